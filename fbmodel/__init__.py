@@ -1,0 +1,114 @@
+"""A model's graphs, module tree and weights in one memory-mapped file."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fbmodel.api import convert, load, save, verify
+from fbmodel.errors import (
+    ChecksumError,
+    CorruptFileError,
+    ExecutionError,
+    FbmodelError,
+    LimitError,
+    MissingDependencyError,
+    SerializationError,
+    TruncatedFileError,
+    UnsupportedFormatError,
+    ValidationError,
+)
+from fbmodel.identification import Identification, identify
+from fbmodel.ir.attributes import Attribute, AttributeKind
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value
+from fbmodel.ir.model import Model, ModelInfo
+from fbmodel.ir.module import EntityType, Method, Module, Slot
+from fbmodel.ir.tensors import LazyTensor, PackedTensor, SparseTensor, TensorInfo
+from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType, TensorType
+from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig, Limits
+from fbmodel.serializer.loader import GraphLoader
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage import InputFile, OutputFile
+from fbmodel.version import __version__
+
+if TYPE_CHECKING:
+    from fbmodel.formats.onnx.export import export_onnx
+    from fbmodel.ir.builder import GraphBuilder
+    from fbmodel.runtime.executable import Executable
+    from fbmodel.serializer.dumper import DumpResult, GraphDumper
+
+__all__ = [
+    "Attribute",
+    "AttributeKind",
+    "ChecksumError",
+    "CorruptFileError",
+    "DType",
+    "DumpResult",
+    "EntityType",
+    "Executable",
+    "ExecutionError",
+    "FbmodelError",
+    "Function",
+    "Graph",
+    "GraphBuilder",
+    "GraphDumpConfig",
+    "GraphDumpFormat",
+    "GraphDumper",
+    "GraphLoadConfig",
+    "GraphLoader",
+    "Identification",
+    "Initializer",
+    "InputFile",
+    "LazyTensor",
+    "LimitError",
+    "Limits",
+    "LoadResult",
+    "MapType",
+    "Method",
+    "MissingDependencyError",
+    "Model",
+    "ModelInfo",
+    "Module",
+    "Node",
+    "OpaqueType",
+    "OptionalType",
+    "OutputFile",
+    "PackedTensor",
+    "SequenceType",
+    "SerializationError",
+    "Slot",
+    "SparseTensor",
+    "TensorInfo",
+    "TensorType",
+    "TruncatedFileError",
+    "UnsupportedFormatError",
+    "ValidationError",
+    "Value",
+    "__version__",
+    "convert",
+    "export_onnx",
+    "identify",
+    "load",
+    "save",
+    "verify",
+]
+
+# A process that only loads pays for none of these.
+_ON_FIRST_USE = {
+    "DumpResult": "fbmodel.serializer.dumper",
+    "Executable": "fbmodel.runtime.executable",
+    "GraphBuilder": "fbmodel.ir.builder",
+    "GraphDumper": "fbmodel.serializer.dumper",
+    "export_onnx": "fbmodel.formats.onnx.export",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("passes", "serving", "torch"):
+        return importlib.import_module(f"fbmodel.{name}")
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+    raise AttributeError(f"module 'fbmodel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "passes", "serving", "torch"]

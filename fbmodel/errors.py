@@ -1,0 +1,54 @@
+"""Every exception that fbmodel raises for a bad file, model or environment."""
+
+import importlib
+from types import ModuleType
+
+
+class FbmodelError(Exception):
+    """Base of all fbmodel errors."""
+
+
+class SerializationError(FbmodelError):
+    """A model could not be written to a file or read from one."""
+
+
+class UnsupportedFormatError(SerializationError):
+    """The file is of a format, version or feature set that this release cannot handle."""
+
+
+class CorruptFileError(SerializationError):
+    """The file breaks the rules of its format."""
+
+
+class TruncatedFileError(CorruptFileError):
+    """The file ends before its contents do."""
+
+
+class ChecksumError(CorruptFileError):
+    """Stored bytes do not match their checksum."""
+
+
+class LimitError(SerializationError):
+    """The model exceeds one of the `Limits`."""
+
+
+class ValidationError(FbmodelError):
+    """A model, or a value meant for one, is not well formed."""
+
+
+class ExecutionError(FbmodelError):
+    """A graph could not be compiled, or run on the given inputs."""
+
+
+class MissingDependencyError(FbmodelError, ImportError):
+    """The feature needs an extra that is not installed."""
+
+
+def require(package: str, extra: str) -> ModuleType:
+    """Import an optional package, or say which extra brings it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise MissingDependencyError(
+            f"this needs the package {package!r} ({error}); install fbmodel with the extra [{extra}]"
+        ) from error

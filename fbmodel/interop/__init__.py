@@ -1,0 +1,1 @@
+"""Our IR to and from other libraries' objects: ONNX messages and torch tensors."""

@@ -1,0 +1,1 @@
+"""The in-memory model: dtypes, tensors, graphs and modules. Nothing here does I/O."""

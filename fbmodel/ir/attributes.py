@@ -1,0 +1,80 @@
+"""The constant arguments of a node."""
+
+import enum
+from typing import Any, NamedTuple, NoReturn
+
+
+class AttributeKind(enum.IntEnum):
+    """Numbered as in ONNX."""
+
+    FLOAT = 1
+    INT = 2
+    STRING = 3
+    TENSOR = 4
+    GRAPH = 5
+    FLOATS = 6
+    INTS = 7
+    STRINGS = 8
+    TENSORS = 9
+    GRAPHS = 10
+    SPARSE_TENSOR = 11
+    SPARSE_TENSORS = 12
+    TYPE = 13
+    TYPES = 14
+
+
+# Each list kind, by the kind of its elements, and the reverse.
+LIST_KINDS = {kind: AttributeKind[kind.name + "S"] for kind in AttributeKind if not kind.name.endswith("S")}
+ELEMENT_KINDS = {many: one for one, many in LIST_KINDS.items()}
+
+
+class Attribute(NamedTuple):
+    """A value and its kind. Lists are tuples, and a string that is not UTF-8 is `bytes`.
+
+    In a function, `reference` may name one of the function's own attributes; `value` is then None.
+    """
+
+    kind: AttributeKind
+    value: Any
+    reference: str = ""
+    onnx_extra: bytes = b""
+
+    @property
+    def element_kind(self) -> AttributeKind:
+        return ELEMENT_KINDS.get(self.kind, self.kind)
+
+    @property
+    def elements(self) -> tuple[Any, ...]:
+        """The value as a tuple, whether or not the kind is a list."""
+        if self.reference:
+            return ()
+        return tuple(self.value) if self.kind in ELEMENT_KINDS else (self.value,)
+
+    def with_elements(self, elements: tuple[Any, ...]) -> "Attribute":
+        if self.reference:
+            return self
+        return self._replace(value=elements if self.kind in ELEMENT_KINDS else elements[0])
+
+
+def text_or_bytes(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+class Attributes(dict[str, Attribute]):
+    """A dict that cannot be changed, since nodes are shared between models."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("a node cannot be changed; make another with node._replace(attributes=...)")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attributes, (dict(self),)
+
+
+NO_ATTRIBUTES = Attributes()

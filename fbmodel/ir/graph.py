@@ -1,0 +1,203 @@
+"""Graphs and their parts. All are immutable, and values are linked by name.
+
+`onnx_extra` holds, as a serialized ONNX message, the fields that inference does not need.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fbmodel.ir.attributes import NO_ATTRIBUTES, Attribute, AttributeKind, Attributes
+from fbmodel.ir.tensors import AnyTensor, SparseTensor
+from fbmodel.ir.text import graph_text, node_text
+from fbmodel.ir.types import ValueType
+
+# Our own operators. CallMethod has the attributes `module` (a slot path) and `method`;
+# CallFunction has `function`; SetGrad passes its first input on, and matters only in training.
+OWN_DOMAIN = "ai.fbmodel"
+CALL_METHOD = "CallMethod"
+CALL_FUNCTION = "CallFunction"
+SET_GRAD = "SetGrad"
+ONNX_DOMAINS = ("", "ai.onnx")
+
+_GRAPH_KINDS = (AttributeKind.GRAPH, AttributeKind.GRAPHS)
+
+
+class Value(NamedTuple):
+    """A named, typed value. A graph's inputs and outputs have an `id` that passes and files keep."""
+
+    name: str
+    type: ValueType | None = None
+    id: int | None = None
+    doc_string: str = ""
+    onnx_extra: bytes = b""
+
+    def __str__(self) -> str:
+        return f"%{self.name}: {self.type}" if self.type else f"%{self.name}"
+
+
+class Initializer(NamedTuple):
+    """Gives `name` a constant `tensor`, or the tensor in `slot`, a path from the method's module."""
+
+    name: str
+    tensor: AnyTensor | SparseTensor | None = None
+    slot: str | None = None
+    onnx_extra: bytes = b""
+
+
+class Node(NamedTuple):
+    """One operator call. An absent optional input or output is None.
+
+    A `pinned` node was inlined from a module with `optimize=False`.
+    """
+
+    op_type: str
+    inputs: tuple[str | None, ...]
+    outputs: tuple[str | None, ...]
+    attributes: Mapping[str, Attribute] = NO_ATTRIBUTES
+    domain: str = ""
+    name: str = ""
+    doc_string: str = ""
+    scope: str = ""
+    source_location: str = ""
+    overload: str = ""
+    pinned: bool = False
+    onnx_extra: bytes = b""
+
+    def subgraphs(self) -> list["Graph"]:
+        return [
+            graph
+            for attribute in self.attributes.values()
+            if attribute.kind in _GRAPH_KINDS
+            for graph in attribute.elements
+        ]
+
+    def map_subgraphs(self, change: Callable[["Graph"], "Graph"]) -> "Node":
+        if not self.attributes or not self.subgraphs():
+            return self
+        attributes = {
+            name: old.with_elements(tuple(map(change, old.elements))) if old.kind in _GRAPH_KINDS else old
+            for name, old in self.attributes.items()
+        }
+        return self._replace(attributes=Attributes(attributes))
+
+    def __str__(self) -> str:
+        return node_text(self)
+
+
+class GraphBody(NamedTuple):
+    """The part of a graph that grows with the model, and that a file decodes only on need."""
+
+    nodes: tuple[Node, ...]
+    initializers: tuple[Initializer, ...]
+    value_info: tuple[Value, ...]
+
+
+class Graph:
+    """Typed inputs and outputs, and nodes in order. `value_info` gives the types of inner values."""
+
+    __slots__ = ("_body", "doc_string", "inputs", "name", "onnx_extra", "outputs")
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    name: str
+    doc_string: str
+    onnx_extra: bytes
+    _body: GraphBody | Callable[[], GraphBody]
+
+    def __init__(
+        self,
+        inputs: Iterable[Value],
+        outputs: Iterable[Value],
+        nodes: Iterable[Node] = (),
+        *,
+        initializers: Iterable[Initializer] = (),
+        value_info: Iterable[Value] = (),
+        name: str = "",
+        doc_string: str = "",
+        onnx_extra: bytes = b"",
+    ) -> None:
+        inputs, outputs = tuple(inputs), tuple(outputs)
+        taken = [value.id for value in inputs + outputs if value.id is not None]
+        if len(taken) < len(inputs) + len(outputs):
+            ids = itertools.count(max(taken, default=-1) + 1)
+            inputs, outputs = (
+                tuple(value._replace(id=next(ids)) if value.id is None else value for value in values)
+                for values in (inputs, outputs)
+            )
+        assign = super().__setattr__
+        assign("inputs", inputs)
+        assign("outputs", outputs)
+        assign("name", name)
+        assign("doc_string", doc_string)
+        assign("onnx_extra", onnx_extra)
+        assign("_body", GraphBody(tuple(nodes), tuple(initializers), tuple(value_info)))
+
+    def _loaded_body(self) -> GraphBody:
+        body = self._body
+        if not isinstance(body, GraphBody):
+            body = body()
+            super().__setattr__("_body", body)
+        return body
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return self._loaded_body().nodes
+
+    @property
+    def initializers(self) -> tuple[Initializer, ...]:
+        return self._loaded_body().initializers
+
+    @property
+    def value_info(self) -> tuple[Value, ...]:
+        return self._loaded_body().value_info
+
+    def replace(self, **changes: Any) -> "Graph":
+        """A graph like this one, with the given constructor arguments changed."""
+        return Graph(**self._arguments() | changes)
+
+    def _arguments(self) -> dict[str, Any]:
+        fields = ("inputs", "outputs", *GraphBody._fields, "name", "doc_string", "onnx_extra")
+        return {field: getattr(self, field) for field in fields}
+
+    def walk(self) -> Iterator["Graph"]:
+        """This graph, then every graph nested in it."""
+        yield self
+        for node in self.nodes:
+            if node.attributes:
+                for graph in node.subgraphs():
+                    yield from graph.walk()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a graph cannot be changed; make another with graph.replace({name}=...)")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Graph, **self._arguments()), ()
+
+    def __str__(self) -> str:
+        return graph_text(self)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
+        return f"<Graph {self.name!r} ({inputs}) -> ({outputs})>"
+
+
+def with_deferred_body(graph: Graph, load_body: Callable[[], GraphBody]) -> Graph:
+    """For codecs: let a new graph get its nodes, initializers and inner types when they are first used."""
+    object.__setattr__(graph, "_body", load_body)
+    return graph
+
+
+class Function(NamedTuple):
+    """A graph that nodes can call: by `CallFunction`, or as the operator `domain`.`name`, as in ONNX.
+
+    `parameters` names its attributes without a default, and `defaults` holds the others.
+    """
+
+    name: str
+    graph: Graph
+    domain: str = OWN_DOMAIN
+    overload: str = ""
+    parameters: tuple[str, ...] = ()
+    defaults: Mapping[str, Attribute] = NO_ATTRIBUTES
+    opset_imports: tuple[tuple[str, int], ...] = ()

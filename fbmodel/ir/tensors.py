@@ -1,0 +1,260 @@
+"""The three forms of a tensor: an ndarray, packed bytes, or a promise of either."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import UnsupportedFormatError, ValidationError, require
+from fbmodel.ir import packing
+from fbmodel.ir.dtypes import DType
+from fbmodel.storage import Bytes
+
+# Small enough that a chunk is still in the CPU's cache when it is written after being hashed.
+CHUNK_BYTES = 1 << 20
+
+
+class TensorInfo(NamedTuple):
+    """What is known of a tensor without touching its data."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+class _DescribedTensor:
+    __slots__ = ("__weakref__", "info")
+    info: TensorInfo
+
+    @property
+    def dtype(self) -> DType:
+        return self.info.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.info.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.info.nbytes
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.info}>"
+
+
+class PackedTensor(_DescribedTensor):
+    """A tensor that numpy cannot view in place: sub-byte numbers, quantized blocks or strings."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, dtype: Any, shape: Sequence[int], data: Any) -> None:
+        if isinstance(data, np.ndarray):
+            self.data: Bytes = data if data.dtype == np.uint8 and data.strides == (1,) else as_bytes(data)
+        else:
+            self.data = np.frombuffer(data, np.uint8)
+        self.info = checked_info(dtype, shape, self.data.size)
+        if not self.dtype.is_packed:
+            raise ValidationError(f"{self.dtype} is not a packed type; use a numpy array")
+
+    def unpack(self) -> NDArray[Any]:
+        """A new array with one element per value. Quantized blocks become float32."""
+        count = math.prod(self.shape)
+        if self.dtype is DType.STRING:
+            strings = packing.unpack_strings(self.data, count)
+            try:
+                return np.array([text.decode() for text in strings], self.dtype.numpy).reshape(self.shape)
+            except UnicodeDecodeError:
+                return np.array(strings, object).reshape(self.shape)
+        if self.dtype.block_size == 1:
+            codes = packing.unpack_bits(self.data, self.dtype.block_bits, count)
+            return codes.view(self.dtype.numpy).reshape(self.shape)
+        if not count:
+            return np.empty(self.shape, np.float32)
+        gguf = require("gguf", "gguf")
+        blocks = self.data.reshape(-1, self.dtype.block_bits // 8)
+        try:
+            with np.errstate(all="ignore"):
+                values: NDArray[Any] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.dtype.name])
+        except NotImplementedError as error:
+            raise UnsupportedFormatError(f"the gguf package cannot dequantize {self.dtype}") from error
+        return values.reshape(self.shape)
+
+
+class LazyTensor(_DescribedTensor):
+    """A tensor that `read()` produces on each need, so that a model larger than memory can be saved.
+
+    Only a string tensor needs `nbytes`, since its shape does not give its size.
+    """
+
+    __slots__ = ("_read",)
+
+    def __init__(
+        self, dtype: Any, shape: Sequence[int], read: Callable[[], Any], nbytes: int | None = None
+    ) -> None:
+        self.info = checked_info(dtype, shape, nbytes)
+        self._read = read
+
+    def read(self) -> "Tensor":
+        tensor = resolve(as_tensor(self._read()))
+        if (found := info_of(tensor)) != self.info:
+            raise ValidationError(
+                f"a lazy tensor declared {self.info} in {self.nbytes:,} bytes "
+                f"and produced {found} in {found.nbytes:,}"
+            )
+        return tensor
+
+
+Tensor = NDArray[Any] | PackedTensor
+AnyTensor = NDArray[Any] | PackedTensor | LazyTensor
+
+
+class SparseTensor(NamedTuple):
+    """ONNX's coordinate form: `indices` places `values` in a dense tensor of `shape`."""
+
+    values: AnyTensor
+    indices: AnyTensor
+    shape: tuple[int, ...]
+
+
+def checked_info(dtype: Any, shape: Sequence[int], nbytes: int | None) -> TensorInfo:
+    """Describe stored bytes, raising `ValidationError` unless shape and size agree."""
+    element = DType.of(dtype)
+    dims = tuple(map(operator.index, shape))
+    # An empty tensor hides the other dimensions from a size check, yet numpy multiplies them.
+    if min(dims, default=0) < 0 or math.prod(filter(None, dims)) >= 1 << 59:
+        raise ValidationError(f"{dims} is not a possible shape")
+    needed = element.nbytes(dims)
+    if element is DType.STRING:
+        if nbytes is None or nbytes < needed:
+            raise ValidationError(f"a string tensor of shape {dims} needs nbytes of at least {needed:,}")
+        return TensorInfo(element, dims, nbytes)
+    if nbytes is not None and nbytes != needed:
+        raise ValidationError(f"{element}{list(dims)} takes {needed:,} bytes, not {nbytes:,}")
+    return TensorInfo(element, dims, needed)
+
+
+_PLAIN_DTYPES: dict[np.dtype[Any], DType] = {}
+
+
+def dtype_of(array: NDArray[Any]) -> DType:
+    """`DType.of(array.dtype)`, remembered."""
+    dtype = _PLAIN_DTYPES.get(array.dtype)
+    if dtype is None:
+        dtype = DType.of(array.dtype)
+        if not dtype.is_packed:
+            _PLAIN_DTYPES[array.dtype] = dtype
+    return dtype
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, np.ndarray | _DescribedTensor)
+
+
+def as_tensor(value: Any) -> AnyTensor:
+    """Accept what a caller offers as a tensor, or refuse it with the reason."""
+    if type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES:
+        return value
+    if isinstance(value, PackedTensor | LazyTensor):
+        return value
+    if not isinstance(value, np.ndarray | np.generic):
+        raise ValidationError(f"expected an array, not {type(value).__name__}")
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+        raise ValidationError("a masked array would lose its mask; store .data and .mask, or .filled()")
+    array = np.asarray(value)
+    if dtype_of(array) is DType.STRING:
+        strings = array.reshape(-1).tolist()
+        try:
+            return PackedTensor(DType.STRING, array.shape, packing.pack_strings(strings))
+        except (TypeError, UnicodeEncodeError) as error:
+            raise ValidationError(f"a string tensor holds something that is not text: {error}") from error
+    return array
+
+
+def info_of(tensor: AnyTensor) -> TensorInfo:
+    if not isinstance(tensor, np.ndarray):
+        return tensor.info
+    dtype = dtype_of(tensor)
+    return TensorInfo(dtype, tensor.shape, dtype.nbytes(tensor.shape) if dtype.is_packed else tensor.nbytes)
+
+
+def resolve(tensor: AnyTensor) -> Tensor:
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor
+
+
+def to_array(tensor: AnyTensor) -> NDArray[Any]:
+    """The values as an ndarray, unpacked if they have to be."""
+    resolved = resolve(tensor)
+    return resolved.unpack() if isinstance(resolved, PackedTensor) else resolved
+
+
+def from_bytes(dtype: DType, shape: Sequence[int], data: Bytes) -> Tensor:
+    """View stored bytes as a tensor, raising `ValidationError` unless shape and size agree."""
+    if dtype.is_packed:
+        return PackedTensor(dtype, shape, data)
+    return np.ndarray(checked_info(dtype, shape, data.size).shape, dtype.numpy, data)
+
+
+def identity_of(tensor: AnyTensor) -> object:
+    """Equal for two live tensors only if they are the very same memory, that is, tied."""
+    array = tensor.data if isinstance(tensor, PackedTensor) else tensor
+    if not isinstance(array, np.ndarray) or not array.size:
+        return id(tensor)
+    strides = None if array.flags.c_contiguous else array.strides
+    return array.ctypes.data, tensor.shape, strides, tensor.dtype
+
+
+def as_bytes(array: NDArray[Any]) -> Bytes:
+    """Little-endian C-order bytes of a plain array: a view where it is laid out so already."""
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"), order="C")
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def stored_bytes(tensor: AnyTensor) -> Bytes:
+    """All of a tensor's stored bytes at once: a view where possible."""
+    resolved = resolve(tensor)
+    if isinstance(resolved, PackedTensor):
+        return resolved.data
+    if dtype_of(resolved).is_packed:
+        return np.concatenate([np.empty(0, np.uint8), *stored_chunks(resolved)])
+    return as_bytes(resolved)
+
+
+def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:
+    """A tensor's stored bytes, never converting more than a chunk at a time."""
+    resolved = resolve(tensor)
+    array = resolved.data if isinstance(resolved, PackedTensor) else resolved
+    dtype = dtype_of(array)
+    if not dtype.is_packed:
+        yield from map(as_bytes, _slabs(array))
+        return
+    # Elements are held back until they fill whole bytes.
+    pending = np.empty(0, np.uint8)
+    for slab in _slabs(array):
+        pending = np.concatenate([pending, as_bytes(slab)])
+        whole = pending.size - pending.size % 4
+        yield packing.pack_bits(pending[:whole], dtype.block_bits)
+        pending = pending[whole:]
+    yield packing.pack_bits(pending, dtype.block_bits)
+
+
+def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Views that cover `array` in C order, none larger than a chunk."""
+    if array.nbytes <= CHUNK_BYTES:
+        yield array
+        return
+    if array.flags.c_contiguous:
+        array = array.reshape(-1)
+    rows = CHUNK_BYTES // (array.nbytes // len(array))
+    if rows:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _slabs(row)

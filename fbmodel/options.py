@@ -1,0 +1,85 @@
+"""The formats, and the settings for dumping and loading."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from fbmodel.errors import LimitError
+
+Mode = Literal["mmap", "cow", "read"]
+Progress = Callable[[int, int], None]
+
+MIN_ALIGNMENT = 16
+MAX_ALIGNMENT = 1 << 30
+
+
+class GraphDumpFormat(enum.Enum):
+    """A file format that fbmodel reads. All but PYTORCH can be written too."""
+
+    FLATBUFFERS = "fbmodel"
+    ONNX = "onnx"
+    SAFETENSORS = "safetensors"
+    GGUF = "gguf"
+    NPZ = "npz"
+    PYTORCH = "pytorch"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds on what a file may ask of its reader. The defaults are far above real models."""
+
+    max_index_bytes: int = 1 << 30
+    max_tensors: int = 4_000_000
+    max_nodes: int = 4_000_000
+    max_modules: int = 250_000
+    max_rank: int = 32
+    max_depth: int = 64
+
+    def check(self, limit: str, amount: int, subject: str) -> None:
+        """Raise `LimitError` if `amount` is past the field named `limit`."""
+        allowed = getattr(self, limit)
+        if amount > allowed:
+            raise LimitError(
+                f"{subject} is {amount:,}, over the limit {limit}={allowed:,}; "
+                "if you trust the model, pass higher `limits`"
+            )
+
+
+DEFAULT_LIMITS = Limits()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphDumpConfig:
+    """What to keep in a dump and how to write it. The defaults lose nothing."""
+
+    outputs: Sequence[str] | None = None
+    keep_var_name: bool = True
+    keep_param_name: bool = True
+    keep_op_name: bool = True
+    keep_source_location: bool = True
+    optimize_for_inference: bool = False
+    alignment: int = 64
+    durable: bool = False
+    progress: Progress | None = None
+    allow_loss: bool = False
+    external_data: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not MIN_ALIGNMENT <= self.alignment <= MAX_ALIGNMENT or self.alignment & (self.alignment - 1):
+            raise ValueError(
+                f"alignment must be a power of two from {MIN_ALIGNMENT} to 2**30, not {self.alignment}"
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphLoadConfig:
+    """How to bring a file into memory and how far to trust it."""
+
+    mode: Mode = "mmap"
+    verify: bool = False
+    limits: Limits = DEFAULT_LIMITS
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("mmap", "cow", "read"):
+            raise ValueError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")

@@ -1,0 +1,116 @@
+"""GraphDumper: from a model to a file of any writable format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fbmodel import formats
+from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
+from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
+from fbmodel.ir.graph import Graph, Node
+from fbmodel.ir.model import Model, top_graphs
+from fbmodel.ir.module import Module
+from fbmodel.ir.tensor_map import TensorMap
+from fbmodel.options import GraphDumpConfig, GraphDumpFormat
+from fbmodel.passes import optimize_for_inference, prune, validate
+from fbmodel.passes.bypass import is_training_edge, remove_nodes
+from fbmodel.passes.strip import strip_labels
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage import OutputFile, Target
+
+Dumpable = Model | LoadResult | Module | Graph | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class DumpResult:
+    """What a dump wrote. `inputs` and `outputs` are those of `forward`, and `params` names the tensors."""
+
+    content_hash: str
+    node_count: int
+    total_bytes: int
+    tensor_bytes: int
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    params: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return (
+            f"<DumpResult {self.content_hash}: {self.total_bytes:,} bytes, "
+            f"{len(self.params):,} tensors, {self.node_count:,} nodes>"
+        )
+
+
+class GraphDumper:
+    """Writes models to one file in one format. Make one with `GraphDumper.make`."""
+
+    def __init__(self, file: Target, format: GraphDumpFormat) -> None:
+        self._target = OutputFile(file)
+        self._format = format
+        self._codec = formats.codec_for(format)
+        if not hasattr(self._codec, "dump"):
+            raise UnsupportedFormatError(
+                f"{self._target.name}: the {format.value} format can be read but not written; save as .fbm"
+            )
+
+    @classmethod
+    def make(cls, file: Target, format: GraphDumpFormat | str | None = None) -> "GraphDumper":
+        """A dumper for `file`. Without `format` the suffix decides, and an unknown one means FLATBUFFERS."""
+        if format is None:
+            return cls(file, formats.format_for_name(OutputFile(file).name))
+        return cls(file, formats.as_format(format))
+
+    @staticmethod
+    def should_remove_in_dump(node: Node) -> bool:
+        """Whether a dump bypasses the node, wiring its first input to its readers. Subclasses may widen it."""
+        return is_training_edge(node)
+
+    def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
+        config = config or GraphDumpConfig()
+        prepared = self._prepared(as_model(model), config)
+        if not config.allow_loss and (losses := self._codec.losses(prepared)):
+            raise SerializationError(
+                f"{self._target.name}: {self._format.value} would lose {'; '.join(losses)}. "
+                "Save as .fbm, or accept that with allow_loss=True (--allow-loss)"
+            )
+        try:
+            written = self._codec.dump(prepared, self._target, config)
+        except UnicodeEncodeError as error:
+            raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
+        graph = prepared.graph
+        return DumpResult(
+            content_hash=written.content_hash,
+            node_count=sum(len(nested.nodes) for top in top_graphs(prepared) for nested in top.walk()),
+            total_bytes=written.total_bytes,
+            tensor_bytes=written.tensor_bytes,
+            inputs=tuple(value.name for value in graph.inputs) if graph else (),
+            outputs=tuple(value.name for value in graph.outputs) if graph else (),
+            params=tuple(prepared.tensors),
+        )
+
+    def _prepared(self, model: Model, config: GraphDumpConfig) -> Model:
+        validate(model)
+        model = remove_nodes(model, self.should_remove_in_dump)
+        if config.outputs is not None:
+            model = prune(model, config.outputs)
+        if config.optimize_for_inference:
+            model = optimize_for_inference(model)
+        return strip_labels(model, config)
+
+
+def as_model(value: Dumpable) -> Model:
+    if isinstance(value, Model):
+        return value
+    if isinstance(value, LoadResult):
+        return value.model
+    if isinstance(value, Module):
+        return Model(module=value)
+    if isinstance(value, Graph):
+        root = Module()
+        root.add_method("forward", value)
+        return Model(module=root)
+    if isinstance(value, TensorMap):
+        return Model(value)
+    if isinstance(value, Mapping):
+        return Model({name: from_torch(t) if is_torch_tensor(t) else t for name, t in value.items()})
+    hint = "; pass its state_dict(), or capture it" if hasattr(value, "state_dict") else ""
+    raise ValidationError(f"expected a model or a dict of arrays, not {type(value).__name__}{hint}")

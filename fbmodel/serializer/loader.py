@@ -1,0 +1,107 @@
+"""GraphLoader: from a file of any readable format to a `LoadResult`."""
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fbmodel import formats
+from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError, UnsupportedFormatError
+from fbmodel.identification import Identification, identify
+from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, resolve
+from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.serializer.result import LoadResult, Origin
+from fbmodel.storage import InputFile, Source, open_input
+
+_DEFAULT_CONFIG = GraphLoadConfig()
+
+
+class _Loaded(NamedTuple):
+    model: Model
+    origin: Origin
+
+
+class GraphLoader:
+    """Loads one file, any number of times. Make one with `GraphLoader.make`."""
+
+    def __init__(self, file: Source, format: GraphDumpFormat | None) -> None:
+        self._file = file
+        self._format = format
+        self._loaded: _Loaded | None = None
+
+    @classmethod
+    def make(cls, file: Source, format: GraphDumpFormat | str | None = None) -> "GraphLoader":
+        """A loader for `file`. Without `format`, the file's content decides."""
+        return cls(file, None if format is None else formats.as_format(format))
+
+    @staticmethod
+    def identify_graph_dump_format(file: Source) -> GraphDumpFormat | None:
+        """The file's format, or None if fbmodel cannot load it. A stream keeps its position."""
+        return identify(file).format
+
+    def load(self, config: GraphLoadConfig | None = None) -> LoadResult:
+        """Repeated calls with one config give independent models over the same tensors."""
+        config = config or _DEFAULT_CONFIG
+        loaded = self._loaded
+        if loaded is None or loaded.origin.config != config:
+            loaded = self._loaded = _Loaded(*open_model(self._file, self._format, config))
+        return LoadResult(loaded.model.replace(), loaded.origin)
+
+    def shared_tensor_id_map(self) -> dict[int, Tensor]:
+        """The tensors that all loads share, numbered in order. Tied names count once."""
+        distinct: dict[object, AnyTensor] = {}
+        for _, tensor in self._shared_model().tensors.entries():
+            distinct.setdefault(identity_of(tensor), tensor)
+        return dict(enumerate(map(resolve, distinct.values())))
+
+    def shared_tensor_name_map(self) -> Mapping[str, Tensor]:
+        """The tensors that all loads share, by name."""
+        model = self._shared_model()
+        if model.info.param_names_stripped:
+            raise SerializationError(
+                "the file was dumped with keep_param_name=False, so its tensors have no names; "
+                "use shared_tensor_id_map()"
+            )
+        return model.tensors
+
+    def _shared_model(self) -> Model:
+        if self._loaded is None:
+            self._loaded = _Loaded(*open_model(self._file, self._format, _DEFAULT_CONFIG))
+        return self._loaded.model
+
+
+def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig) -> tuple[Model, Origin]:
+    folder = None
+    try:
+        source = open_input(file, config.mode)
+    except IsADirectoryError as error:
+        from fbmodel.formats import folder as folders
+
+        folder = os.path.abspath(error.filename)
+        source = open_input(folders.main_file(error.filename), config.mode)
+    format = _checked_format(source, format)
+    model = formats.codec_for(format).load(source, config)
+    if folder is not None:
+        model = model.replace(assets=folders.assets(folder) if not model.assets else model.assets)
+    return model, Origin(source, format, config, folder)
+
+
+def _checked_format(source: InputFile, wanted: GraphDumpFormat | None) -> GraphDumpFormat:
+    found = identify(source)
+    if found.problem and found.format is not GraphDumpFormat.FLATBUFFERS:
+        raise _problem_error(found)(f"{source.name}: {found.problem}")
+    if wanted is not None and found.kind == "unknown":
+        return wanted
+    if found.format is None:
+        what = "not a model file of any known kind" if found.kind == "unknown" else f"a {found.kind} file"
+        readable = ", ".join(format.value for format in GraphDumpFormat)
+        raise UnsupportedFormatError(f"{source.name}: is {what}; fbmodel reads {readable}")
+    if wanted not in (None, found.format):
+        raise UnsupportedFormatError(f"{source.name}: is a {found.kind} file, not {wanted.value}")
+    return found.format
+
+
+def _problem_error(found: Identification) -> type[SerializationError]:
+    if found.problem and found.problem.startswith("truncated"):
+        return TruncatedFileError
+    return UnsupportedFormatError if found.format is None else CorruptFileError

@@ -1,0 +1,155 @@
+"""LoadResult: a loaded model, and the ways to use it."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from fbmodel import formats
+from fbmodel.errors import SerializationError, ValidationError
+from fbmodel.ir.graph import Graph, Value
+from fbmodel.ir.lazy_dict import LazyDict
+from fbmodel.ir.model import Model, was_modified
+from fbmodel.ir.module import Module
+from fbmodel.ir.tensor_map import TensorMap
+from fbmodel.ir.tensors import PackedTensor
+from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.storage import InputFile, mapping
+
+if TYPE_CHECKING:
+    from fbmodel.runtime.executable import Executable
+
+
+class Origin(NamedTuple):
+    """Where a model was loaded from, and how. `folder` is set if the caller named a folder."""
+
+    source: InputFile
+    format: GraphDumpFormat
+    config: GraphLoadConfig
+    folder: str | None
+
+
+class LoadResult:
+    """A loaded model. Safe to read from many threads, and a context manager."""
+
+    def __init__(self, model: Model, origin: Origin) -> None:
+        self._open: tuple[Model, Origin] | None = model, origin
+        self._name = origin.folder or origin.source.name
+
+    @property
+    def model(self) -> Model:
+        return self._state()[0]
+
+    @property
+    def format(self) -> GraphDumpFormat:
+        return self._state()[1].format
+
+    @property
+    def content_hash(self) -> str | None:
+        """The `DumpResult.content_hash` of an fbmodel file. None for other formats."""
+        origin = self._state()[1]
+        hash_of = getattr(formats.codec_for(origin.format), "content_hash", None)
+        return hash_of and hash_of(origin.source)
+
+    @property
+    def tensors(self) -> TensorMap:
+        return self._state()[0].tensors
+
+    @property
+    def metadata(self) -> LazyDict[Any]:
+        return self.model.metadata
+
+    @property
+    def assets(self) -> LazyDict[bytes]:
+        return self.model.assets
+
+    @property
+    def module(self) -> Module | None:
+        return self.model.module
+
+    @property
+    def graph(self) -> Graph | None:
+        return self.model.graph
+
+    @property
+    def output_var_list(self) -> list[Value]:
+        """The outputs of `graph`, in order."""
+        return list(graph.outputs) if (graph := self.graph) else []
+
+    @property
+    def output_var_map(self) -> dict[str, Value]:
+        return {value.name: value for value in self.output_var_list}
+
+    @property
+    def output_var_map_id(self) -> dict[int, Value]:
+        """The outputs by the ids that they had when they were dumped."""
+        return {value.id: value for value in self.output_var_list if value.id is not None}
+
+    def prefetch(self, names: Iterable[str] | None = None) -> None:
+        """Read the whole file, or the named tensors, into the page cache now rather than on first touch."""
+        source = self._state()[1].source
+        if names is None:
+            arrays: list[Any] = [file.buffer for file in (source, *source.siblings)]
+        else:
+            tensors = [self.tensors[name] for name in ([names] if isinstance(names, str) else names)]
+            arrays = [tensor.data if isinstance(tensor, PackedTensor) else tensor for tensor in tensors]
+        mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
+
+    def graph_compile(
+        self,
+        outputs: Sequence[str] | None = None,
+        method: str = "forward",
+        threads: int | None = None,
+        providers: Sequence[Any] | None = None,
+    ) -> "Executable":
+        """Make a method runnable on ONNX Runtime, which reads the weights where they lie."""
+        from fbmodel.runtime.direct import compile_direct
+        from fbmodel.runtime.request import CompileRequest
+
+        return compile_direct(self.model, CompileRequest.of(outputs, method, threads, providers))
+
+    def close(self) -> None:
+        """Drop this object's references. The file is unmapped once no view of it is left."""
+        self._open = None
+
+    def __enter__(self) -> "LoadResult":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        model, origin = self._state()
+        if origin.source.path is None:
+            raise SerializationError(f"{self._name}: only a model that was loaded by path can be pickled")
+        if origin.source.mode == "cow" or was_modified(model):
+            raise SerializationError(
+                f"{self._name}: a model that was changed, or opened with mode='cow', may differ from its "
+                "file and cannot be pickled; save it and load the result"
+            )
+        return _reopened, (origin.folder or origin.source.path, origin.format, origin.config, self._version())
+
+    def _version(self) -> object:
+        source = self._state()[1].source
+        return self.content_hash or [file.identity for file in (source, *source.siblings)]
+
+    def _state(self) -> tuple[Model, Origin]:
+        state = self._open
+        if state is None:
+            raise ValidationError(f"{self._name}: the model was closed; load it again")
+        return state
+
+    def __repr__(self) -> str:
+        if self._open is None:
+            return f"<LoadResult {self._name!r}, closed>"
+        counts = f"{len(self.tensors):,} tensors, {len(self.metadata)} metadata, {len(self.assets)} assets"
+        return f"<LoadResult {self._name!r}: {self.format.value}, {counts}>"
+
+
+def _reopened(path: str, format: GraphDumpFormat, config: GraphLoadConfig, version: object) -> LoadResult:
+    from fbmodel.serializer.loader import open_model
+
+    result = LoadResult(*open_model(path, format, config))
+    if result._version() != version:
+        raise SerializationError(f"{path}: the file changed after the model was pickled; load it anew")
+    return result

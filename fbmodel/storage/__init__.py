@@ -1,0 +1,6 @@
+"""Where bytes come from and go to: mapped files, memory, streams and remote stores."""
+
+from fbmodel.storage.input import Bytes, InputFile, Source, open_input
+from fbmodel.storage.output import OutputFile, Target, Written
+
+__all__ = ["Bytes", "InputFile", "OutputFile", "Source", "Target", "Written", "open_input"]

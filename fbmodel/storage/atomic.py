@@ -1,0 +1,67 @@
+"""Replace a file so that a reader, or a crash, finds the old one or the whole new one."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from typing import IO
+
+
+@contextlib.contextmanager
+def replacing(path: str, *, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Yield a seekable stream that becomes `path` if the block ends without an error."""
+    # Follow a symlink, as open() would, rather than replace it.
+    folder, name = os.path.split(os.path.realpath(path))
+    target = os.path.join(folder, name)
+    temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(8).hex()}.tmp")
+    descriptor = _open_unnamed(folder)
+    unnamed = descriptor is not None
+    if descriptor is None:
+        try:
+            descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+    try:
+        with open(descriptor, "r+b") as stream:
+            with contextlib.suppress(FileNotFoundError):
+                os.fchmod(descriptor, stat.S_IMODE(os.stat(target).st_mode))
+            yield stream
+            stream.flush()
+            # Unsynced, a power cut could keep the rename and lose both the old and the new data.
+            if durable or os.path.exists(target):
+                os.fsync(descriptor)
+            if unnamed:
+                _name_file(descriptor, temporary)
+        os.replace(temporary, target)
+    except BaseException:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)
+        raise
+    if durable:
+        with _opened_folder(folder) as folder_descriptor:
+            os.fsync(folder_descriptor)
+
+
+def _open_unnamed(folder: str) -> int | None:
+    """A file without a name leaves nothing behind when the writer is killed. Only Linux has them."""
+    if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
+        return None
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError:
+        return None
+
+
+def _name_file(descriptor: int, path: str) -> None:
+    # Python calls linkat(), which can follow the /proc link, only when it is given a folder descriptor.
+    with _opened_folder("/proc/self/fd") as descriptors:
+        os.link(str(descriptor), path, src_dir_fd=descriptors, follow_symlinks=True)
+
+
+@contextlib.contextmanager
+def _opened_folder(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

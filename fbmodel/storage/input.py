@@ -1,0 +1,158 @@
+"""One interface over everything that a model can be read from."""
+
+import io
+import mmap
+import os
+import stat
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import IO, Any, NamedTuple, Union
+
+import numpy as np
+
+from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError
+from fbmodel.options import Mode
+from fbmodel.storage.mapping import Bytes, map_file, read_file
+
+__all__ = ["Bytes", "FileIdentity", "InputFile", "Source", "is_plain_file", "open_input"]
+
+Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
+
+
+class FileIdentity(NamedTuple):
+    """What tells one state of a local file from another without reading it."""
+
+    device: int
+    inode: int
+    size: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "FileIdentity":
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+class InputFile:
+    """The bytes of a path, a buffer, or a binary file object from its current position.
+
+    `name` is for messages. `path` and `identity` are set for a local file. `buffer` is all the bytes,
+    or None in a subclass that fetches each range on demand.
+    """
+
+    name: str
+    size: int
+    mode: Mode
+    buffer: Bytes | None = None
+    path: str | None = None
+    identity: FileIdentity | None = None
+    siblings: tuple["InputFile", ...] = ()
+
+    def __init__(self, file: Source, mode: Mode = "mmap") -> None:
+        self.mode = mode
+        if isinstance(file, str | os.PathLike):
+            self._open_path(os.fspath(file))
+        elif isinstance(file, bytes | bytearray | memoryview | np.ndarray | mmap.mmap):
+            self.name = "<buffer>"
+            self._adopt(file)
+        elif hasattr(file, "read") and not isinstance(file, io.TextIOBase | InputFile):
+            self._open_stream(file)
+        else:
+            raise TypeError(f"expected a path, a buffer or a binary file object, not {type(file).__name__}")
+
+    def read(self, offset: int, length: int) -> Bytes:
+        """`length` bytes at `offset`: a view wherever `buffer` is set."""
+        self.check_range(offset, length)
+        return np.ndarray(length, np.uint8, self.buffer, offset)
+
+    def check_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0:
+            raise CorruptFileError(f"{self.name}: a negative offset or length ({offset}, {length})")
+        if offset + length > self.size:
+            raise TruncatedFileError(
+                f"{self.name}: truncated, {self.size:,} of {offset + length:,} bytes; fetch or copy it again"
+            )
+
+    def sibling(self, location: str) -> "InputFile":
+        """Open a file that this one refers to. Its name may not lead out of this file's folder."""
+        posix, windows = PurePosixPath(location), PureWindowsPath(location)
+        if not posix.parts or windows.anchor or ".." in windows.parts or "\0" in location:
+            raise CorruptFileError(
+                f"{self.name}: refers to {location!r}, which is not a path inside its own folder"
+            )
+        opened = self._open_sibling(location)
+        self.siblings += (opened,)
+        return opened
+
+    def _open_sibling(self, location: str) -> "InputFile":
+        if self.path is None:
+            raise SerializationError(f"{self.name}: refers to the file {location!r}; load it by its path")
+        # Symlinks are followed: a hub cache is made of them, and a model file cannot create one.
+        path = os.path.join(os.path.dirname(self.path), location)
+        if not os.path.isfile(path):
+            raise CorruptFileError(f"{self.name}: needs {location!r} beside it, and that file is missing")
+        return InputFile(path, self.mode)
+
+    def _open_path(self, path: str) -> None:
+        self.name = path
+        with open(path, "rb", buffering=0) as stream:
+            status = os.fstat(stream.fileno())
+            if stat.S_ISREG(status.st_mode):
+                self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+                self.identity = FileIdentity.of(status)
+                self._load(stream.fileno(), status.st_size)
+            elif stat.S_ISFIFO(status.st_mode):
+                self._adopt(stream.readall())
+            else:
+                raise SerializationError(f"{path}: is a device or socket, not a file")
+
+    def _open_stream(self, stream: IO[bytes]) -> None:
+        self.name = str(getattr(stream, "name", "<stream>"))
+        if is_plain_file(stream):
+            stream.flush()
+            self._load(stream.fileno(), os.fstat(stream.fileno()).st_size)
+            if start := min(stream.tell(), self.size):
+                self.buffer, self.size = self.read(start, self.size - start), self.size - start
+        elif isinstance(stream, io.BytesIO):
+            self._adopt(memoryview(stream.getvalue())[stream.tell() :])
+        else:
+            start = stream.tell() if is_seekable(stream) else -1
+            self._adopt(stream.read())
+            if start >= 0:
+                stream.seek(start)
+
+    def _load(self, descriptor: int, size: int) -> None:
+        self.size = size
+        if not size:
+            self._adopt(b"")
+        elif self.mode == "read":
+            self.buffer = read_file(descriptor, size, self.name)
+        else:
+            self.buffer = map_file(descriptor, size, self.path, writable=self.mode == "cow")
+
+    def _adopt(self, memory: Any) -> None:
+        self.buffer = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+        if self.mode != "mmap":
+            self.buffer = self.buffer.copy()
+            self.buffer.flags.writeable = self.mode == "cow"
+        self.size = self.buffer.size
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}, {self.size:,} bytes>"
+
+
+def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
+    """Coerce whatever the caller gave. An `InputFile` keeps the mode that it was opened with."""
+    return file if isinstance(file, InputFile) else InputFile(file, mode)
+
+
+def is_seekable(stream: object) -> bool:
+    return bool(getattr(stream, "seekable", bool)())
+
+
+def is_plain_file(stream: object) -> bool:
+    """Whether the stream's bytes are its descriptor's. A gzip stream, say, has a descriptor but differs."""
+    raw = (
+        stream.raw
+        if isinstance(stream, io.BufferedReader | io.BufferedWriter | io.BufferedRandom)
+        else stream
+    )
+    return isinstance(raw, io.FileIO) and stat.S_ISREG(os.fstat(raw.fileno()).st_mode)

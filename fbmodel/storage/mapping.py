@@ -1,0 +1,72 @@
+"""Bring a local file into the address space, by mapping it or by reading it."""
+
+import mmap
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import TruncatedFileError
+
+Bytes = NDArray[np.uint8]
+
+# Without this flag Linux refuses a private mapping that is larger than memory.
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+_PARALLEL_READ_BYTES = 16 << 20
+_READ_THREADS = 8
+
+
+def map_file(descriptor: int, size: int, path: str | None, *, writable: bool) -> Bytes:
+    """One memmap of the whole file. Writes to a writable one stay in this process."""
+    if writable and _MAP_NORESERVE:
+        mapping = mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    else:
+        mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+    # np.memmap's constructor takes no flags, and costs as much as the rest of an open.
+    array: Any = np.ndarray.__new__(np.memmap, size, np.uint8, mapping)
+    array._mmap, array.offset, array.filename = mapping, 0, path
+    array.mode = "c" if writable else "r"
+    return array  # type: ignore[no-any-return]
+
+
+def read_file(descriptor: int, size: int, name: str) -> Bytes:
+    """A read-only private copy of the whole file, page-aligned, fetched by large parallel reads."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(memory, mmap.MADV_HUGEPAGE, 0, size)
+    view = memoryview(memory)
+
+    def fill(start: int) -> None:
+        end = min(start + _PARALLEL_READ_BYTES, size)
+        while start < end:
+            count = os.preadv(descriptor, [view[start:end]], start)
+            if not count:
+                raise TruncatedFileError(f"{name}: shrank to {start:,} of {size:,} bytes while being read")
+            start += count
+
+    if size <= _PARALLEL_READ_BYTES:
+        fill(0)
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            list(pool.map(fill, range(0, size, _PARALLEL_READ_BYTES)))
+    return np.frombuffer(view.toreadonly(), np.uint8)
+
+
+def prefetch(arrays: Iterable[NDArray[Any]]) -> None:
+    """Make the pages behind contiguous arrays resident, so that later reads do not wait for the disk."""
+    for array in arrays:
+        if array.size and array.flags.c_contiguous:
+            pages = array.reshape(-1).view(np.uint8)
+            pages[:: mmap.PAGESIZE].max(initial=pages[-1])
+
+
+def _advise(mapping: mmap.mmap, advice: int, start: int, length: int) -> None:
+    try:
+        mapping.madvise(advice, start, length)
+    except OSError:
+        return  # Advice is optional, and older kernels reject some of it.

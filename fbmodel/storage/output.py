@@ -1,0 +1,138 @@
+"""One interface over everything that a model can be written to."""
+
+import contextlib
+import errno
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, Union
+
+import xxhash
+
+from fbmodel.errors import SerializationError
+from fbmodel.storage.atomic import replacing
+from fbmodel.storage.input import is_plain_file
+
+Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
+
+
+class Written(NamedTuple):
+    """What a codec reports of its dump. `tensor_bytes` is the part of `total_bytes` that is tensor data."""
+
+    total_bytes: int
+    tensor_bytes: int
+    content_hash: str
+
+
+class HashingWriter:
+    """A forward-only stream that counts and hashes what passes through it."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._hash = xxhash.xxh3_128()
+        self._size = 0
+
+    def write(self, data: Any) -> int:
+        self._hash.update(data)
+        count = self._stream.write(data)
+        self._size += count
+        return count
+
+    def tell(self) -> int:
+        return self._size
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def written(self, tensor_bytes: int) -> Written:
+        return Written(self._size, tensor_bytes, self._hash.hexdigest())
+
+
+class OutputFile:
+    """A path, which is replaced atomically, or a binary file object, written from its current position."""
+
+    def __init__(self, file: Target) -> None:
+        self.path: str | None = None
+        self._stream: IO[bytes] | None = None
+        if isinstance(file, OutputFile):
+            self.name: str = file.name
+            self.path, self._stream = file.path, file._stream
+        elif isinstance(file, str | os.PathLike):
+            self.name = self.path = os.fspath(file)
+        elif hasattr(file, "write") and not isinstance(file, io.TextIOBase):
+            self.name, self._stream = str(getattr(file, "name", "<stream>")), file
+        else:
+            raise TypeError(f"expected a path or a binary file object, not {type(file).__name__}")
+
+    @contextlib.contextmanager
+    def seekable(self, *, durable: bool = False) -> Iterator[IO[bytes]]:
+        """Yield a stream that can seek, not always at position 0. Leave it at the end of what you wrote."""
+        if self.path is not None:
+            writing = _writing_path(self.path, durable)
+        else:
+            assert self._stream is not None
+            writing = _writing_stream(self._stream, durable)
+        with writing as stream:
+            yield stream
+
+    @contextlib.contextmanager
+    def sequential(self, *, durable: bool = False) -> Iterator[HashingWriter]:
+        """For formats that are written front to back and hold no hash of their own."""
+        with self.seekable(durable=durable) as stream:
+            yield HashingWriter(stream)
+
+    def sibling(self, suffix: str) -> "OutputFile":
+        """A second file, named like this one plus `suffix`."""
+        if self.path is None:
+            raise SerializationError(f"{self.name}: this needs a second file beside it; save to a path")
+        return OutputFile(self.path + suffix)
+
+    def __repr__(self) -> str:
+        return f"<OutputFile {self.name!r}>"
+
+
+@contextlib.contextmanager
+def _writing_path(path: str, durable: bool) -> Iterator[IO[bytes]]:
+    if os.path.isdir(path):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        # A pipe or device is written to, never replaced.
+        with open(path, "wb") as device, _writing_stream(device, durable) as stream:
+            yield stream
+    else:
+        with replacing(path, durable=durable) as stream:
+            yield stream
+
+
+@contextlib.contextmanager
+def _writing_stream(stream: IO[bytes], durable: bool) -> Iterator[IO[bytes]]:
+    plain = is_plain_file(stream)
+    # An unbuffered file may write short, and one that appends cannot go back to write an index.
+    if isinstance(stream, io.BytesIO) or (
+        plain and isinstance(stream, io.BufferedIOBase) and not _appends(stream)
+    ):
+        yield stream
+    else:
+        import tempfile
+
+        with tempfile.TemporaryFile() as spool:
+            yield spool
+            spool.seek(0)
+            while chunk := spool.read(1 << 20):
+                _write_fully(stream, chunk)
+    if hasattr(stream, "flush"):
+        stream.flush()
+    if durable and plain:
+        os.fsync(stream.fileno())
+
+
+def _appends(stream: IO[bytes]) -> bool:
+    import fcntl
+
+    return bool(fcntl.fcntl(stream.fileno(), fcntl.F_GETFL) & os.O_APPEND)
+
+
+def _write_fully(stream: IO[bytes], chunk: bytes) -> None:
+    while chunk:
+        count = stream.write(chunk)
+        chunk = chunk[count or 0 :] if isinstance(stream, io.RawIOBase) else b""

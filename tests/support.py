@@ -1,0 +1,44 @@
+"""What tests in several folders need."""
+
+import importlib
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def unavailable(reason):
+    """Skip on a user's machine. In CI everything must be there, so fail."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
+def optional(package):
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        return unavailable(f"{package} is not installed: {error}")
+
+
+def program(name):
+    search = os.pathsep.join([str(ROOT / ".flatc/bin"), str(ROOT / ".venv/bin"), os.environ["PATH"]])
+    return shutil.which(name, path=search) or unavailable(f"{name} is not installed")
+
+
+def hub_folder(repo, *patterns):
+    """The local folder of a hub model's files that match `patterns`."""
+    hub = optional("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(repo, allow_patterns=list(patterns)))
+    except Exception as error:
+        return unavailable(f"cannot download {repo}: {error}")
+
+
+def private_bytes():
+    """This process's anonymous memory, which no other process shares."""
+    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["RssAnon"].split()[0]) * 1024
