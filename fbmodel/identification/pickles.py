@@ -1,0 +1,91 @@
+"""Pickles, recognised by stepping over their opcodes. Nothing is ever built from them."""
+
+import pickletools
+import re
+
+from fbmodel.identification.result import Identification
+from fbmodel.identification.window import Window
+from fbmodel.options import GraphDumpFormat
+
+_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
+_CONVINCING_OPCODES = 32
+_LINE_BYTES = 4096
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_LINES = {
+    "decimalnl_short": re.compile(rb"-?\d+\n"),
+    "decimalnl_long": re.compile(rb"-?\d+L?\n"),
+    "floatnl": re.compile(rb"-?(?:[\d.e+-]+|inf|nan)\n"),
+    "stringnl": re.compile(rb"""(['"]).*\1\n"""),
+    "stringnl_noescape_pair": re.compile(rb"[\w.]+\n[\w.]+\n"),
+}
+_ANY_LINE = re.compile(rb".*\n")
+
+
+def check(window: Window) -> Identification | None:
+    head = window.head
+    if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+        if head.startswith(_TORCH_MAGIC, 2 if head[1] < 4 else 11):
+            return Identification("pytorch", GraphDumpFormat.PYTORCH, "legacy")
+        return Identification("pickle", version=str(head[1])) if _protocol(window) is not None else None
+    # Protocols 0 and 1 have no header, and prose can pass for a few of their opcodes.
+    protocol = _protocol(window)
+    if protocol in (0, 1) and window.read(window.size - 1, 1) == b".":
+        return Identification("pickle", version=str(protocol))
+    return None
+
+
+def _protocol(window: Window) -> int | None:
+    """The newest protocol among the first opcodes, or None if they are not a program that could run."""
+    position = protocol = 0
+    # The number of objects on the stack above each mark.
+    depths = [0]
+    for step in range(_CONVINCING_OPCODES):
+        opcode = _OPCODES.get(window.read(position, 1))
+        if opcode is None or not _apply(opcode, depths):
+            return None
+        if opcode.name == "STOP":
+            whole = protocol >= 2 or (step > 1 and position + 1 == window.size)
+            return protocol if whole and depths == [0] else None
+        length = _argument_bytes(window, position + 1, opcode.arg)
+        if length is None:
+            return None
+        position += 1 + length
+        protocol = max(protocol, opcode.proto)
+    # Real ones soon gather what they push; a text that repeats one letter never does.
+    return protocol if protocol >= 2 or len(depths) - 1 + sum(depths) < _CONVINCING_OPCODES else None
+
+
+def _apply(opcode: pickletools.OpcodeInfo, depths: list[int]) -> bool:
+    """Change `depths` as the opcode would change the stack. False if the stack lacks its operands."""
+    taken = len(opcode.stack_before)
+    if pickletools.markobject in opcode.stack_before:
+        if len(depths) == 1:
+            return False
+        depths.pop()
+        taken = opcode.stack_before.index(pickletools.markobject)
+    if depths[-1] < taken:
+        return False
+    if opcode.name == "MARK":
+        depths.append(0)
+    else:
+        depths[-1] += len(opcode.stack_after) - taken
+    return True
+
+
+def _argument_bytes(
+    window: Window, start: int, argument: pickletools.ArgumentDescriptor | None
+) -> int | None:
+    if argument is None:
+        return 0
+    if argument.n == pickletools.UP_TO_NEWLINE:
+        line = _LINES.get(argument.name, _ANY_LINE).match(window.read(start, _LINE_BYTES))
+        return line.end() if line else None
+    if width := _LENGTH_BYTES.get(argument.n):
+        return width + int.from_bytes(window.read(start, width), "little")
+    return argument.n
