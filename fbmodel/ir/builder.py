@@ -24,7 +24,7 @@ from fbmodel.ir.graph import (
 from fbmodel.ir.model import DEFAULT_OPSET, Model
 from fbmodel.ir.module import Module, copy_tree
 from fbmodel.ir.names import NameSource, rename
-from fbmodel.ir.tensors import SparseTensor, as_tensor, info_of, is_tensor
+from fbmodel.ir.tensors import SparseTensor, as_tensor, constant_tensor, info_of, is_tensor
 from fbmodel.ir.types import Dim, TensorType, ValueType
 
 
@@ -66,10 +66,7 @@ class GraphBuilder:
 
     def constant(self, value: Any) -> Value:
         """A tensor that is part of the graph and has no name. Python floats become float32."""
-        if not is_tensor(value) and not isinstance(value, np.generic):
-            value = np.asarray(value)
-            value = value.astype(np.float32) if value.dtype == np.float64 else value
-        tensor = as_tensor(value)
+        tensor = constant_tensor(value)
         return self._bind(Initializer(self._names.fresh("constant"), tensor), tensor)
 
     def op(

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import Function, Graph
 from fbmodel.ir.lazy_dict import LazyDict
-from fbmodel.ir.module import EntityType, Method, Module, copy_tree, distinct_modules, is_modified
+from fbmodel.ir.module import (
+    EntityType,
+    Method,
+    Module,
+    copy_tree,
+    distinct_modules,
+    is_modified,
+    parent_path,
+)
 from fbmodel.ir.tensor_map import TensorDict, TensorMap
 from fbmodel.ir.tensors import AnyTensor
 
@@ -174,7 +182,7 @@ def find_method(model: Model, path: str) -> tuple[str, Module, Method]:
         nearest = difflib.get_close_matches(path, known, n=5, cutoff=0)
         raise ValidationError(f"the model has no method {path!r}; the nearest are {nearest}")
     slot = model.module.slot(path)
-    return path[: -len(slot.name)].removesuffix("."), slot._module, slot.value
+    return parent_path(path, slot.name), slot._module, slot.value
 
 
 def top_graphs(model: Model) -> list[Graph]:
@@ -197,3 +205,15 @@ def map_graphs(model: Model, change: Callable[[Graph, Module | None], Graph]) ->
         module=model.module and copy_tree(model.module, changed_contents),
         functions=[function._replace(graph=change(function.graph, None)) for function in model.functions],
     )
+
+
+def with_method(model: Model, path: str, graph: Graph) -> Model:
+    """A model in which the method at `path` has another graph."""
+    changed = model.replace()
+    _, _, method = find_method(changed, path)
+    assert changed.module is not None
+    names = {value.name for value in graph.inputs}
+    same_outputs = [value.name for value in graph.outputs] == [value.name for value in method.graph.outputs]
+    defaults = {name: value for name, value in method.defaults.items() if name in names}
+    changed.module[path] = Method(graph, defaults, method.output_structure if same_outputs else None)
+    return changed

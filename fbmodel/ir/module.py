@@ -12,7 +12,6 @@ from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of, is_tensor, resolve
 from fbmodel.ir.types import TensorType
-from fbmodel.options import DEFAULT_LIMITS
 
 
 class EntityType(enum.Enum):
@@ -176,15 +175,16 @@ class Module:
 
     def named_slots(self) -> Iterator[tuple[str, Slot]]:
         """Every slot below this module, depth first, with its path. A shared module appears at each path."""
-        return self._walk("", 0)
-
-    def _walk(self, prefix: str, depth: int) -> Iterator[tuple[str, Slot]]:
-        if depth > _PYTHON_DEPTH:
-            DEFAULT_LIMITS.check("max_depth", depth, "the nesting of modules")
-        for name, content in self._contents.items():
-            yield prefix + name, Slot(self, name)
-            if content.entity_type is EntityType.MODULE:
-                yield from content.value._walk(f"{prefix}{name}.", depth + 1)
+        stack = [("", self, iter(self._contents.items()))]
+        while stack:
+            prefix, module, remaining = stack[-1]
+            for name, content in remaining:
+                yield prefix + name, Slot(module, name)
+                if content.entity_type is EntityType.MODULE:
+                    stack.append((f"{prefix}{name}.", content.value, iter(content.value._contents.items())))
+                    break
+            else:
+                stack.pop()
 
     def _find(self, path: str) -> Slot | None:
         if path in self._contents:
@@ -229,10 +229,6 @@ class Module:
         return f"<Module {self._class_name!r}: {len(self._contents):,} slots, methods {list(self.methods)}>"
 
 
-# Past this a recursive walk would overflow Python's stack, whatever the limits allow.
-_PYTHON_DEPTH = 256
-
-
 def _checked(name: str, entity_type: EntityType, value: Any) -> Any:
     try:
         if entity_type is EntityType.PARAMETER or (entity_type is EntityType.ATTRIBUTE and is_tensor(value)):
@@ -260,6 +256,11 @@ def _type_of(value: Any) -> TensorType | str | type:
 
 def join_path(prefix: str, path: str) -> str:
     return f"{prefix}.{path}" if prefix and path else prefix or path
+
+
+def parent_path(path: str, slot_name: str) -> str:
+    """The path of the module that holds the slot at `path`."""
+    return path.removesuffix(slot_name).removesuffix(".")
 
 
 def assembled_module(class_name: str, optimize: bool, contents: dict[str, SlotContent]) -> Module:

@@ -50,10 +50,17 @@ def pack_strings(strings: Iterable[str | bytes]) -> Bytes:
     return np.frombuffer(b"".join([offsets.tobytes(), *encoded]), np.uint8)
 
 
+def string_offsets(data: Bytes, count: int) -> NDArray[np.uint64] | None:
+    """The offsets of packed strings, or None if they do not fit the text."""
+    offsets = data[: 8 * (count + 1)].view("<u8")
+    if offsets[0] != 0 or offsets[-1] != data.size - offsets.nbytes or (offsets[1:] < offsets[:-1]).any():
+        return None
+    return offsets
+
+
 def unpack_strings(data: Bytes, count: int) -> list[bytes]:
-    text_start = 8 * (count + 1)
-    offsets = data[:text_start].view("<u8")
-    if offsets[0] != 0 or offsets[-1] != data.size - text_start or (offsets[1:] < offsets[:-1]).any():
+    offsets = string_offsets(data, count)
+    if offsets is None:
         raise CorruptFileError("a string tensor's offsets do not match its text")
-    text = data[text_start:].tobytes()
+    text = data[offsets.nbytes :].tobytes()
     return [text[start:end] for start, end in pairwise(offsets.tolist())]

@@ -1,11 +1,11 @@
 """Tensors by name, read on access."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
 from typing import Any
 
 from fbmodel.errors import ValidationError
-from fbmodel.ir.tensors import AnyTensor, Tensor, TensorInfo, as_tensor, info_of, resolve
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, Tensor, TensorInfo, as_tensor, info_of, resolve
 
 
 class TensorMap(Mapping[str, Tensor]):
@@ -34,8 +34,32 @@ class TensorMap(Mapping[str, Tensor]):
             return False
         return True
 
+    def items(self) -> ItemsView[str, Tensor]:
+        return _Items(self)
+
+    def values(self) -> ValuesView[Tensor]:
+        return _Values(self)
+
     def __repr__(self) -> str:
         return f"<{len(self):,} tensors>"
+
+
+# These go through `entries`, which a file answers in bulk, rather than look up each name.
+
+
+class _Items(ItemsView[str, Tensor]):
+    _mapping: TensorMap
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for name, entry in self._mapping.entries():
+            yield name, entry.read() if isinstance(entry, LazyTensor) else entry
+
+
+class _Values(ValuesView[Tensor]):
+    _mapping: TensorMap
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (resolve(entry) for _, entry in self._mapping.entries())
 
 
 class TensorDict(TensorMap):

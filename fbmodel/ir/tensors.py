@@ -177,6 +177,18 @@ def as_tensor(value: Any) -> AnyTensor:
     return array
 
 
+def constant_tensor(value: Any, dtype: DType | None = None) -> AnyTensor:
+    """A tensor from a tensor, or from Python numbers and lists. Floats are float32 unless told otherwise."""
+    if not is_tensor(value) and not isinstance(value, np.generic):
+        try:
+            value = np.asarray(value, dtype and dtype.numpy)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValidationError(f"cannot make a {dtype or 'constant'} tensor: {error}") from error
+        if dtype is None and value.dtype == np.float64:
+            value = value.astype(np.float32)
+    return as_tensor(value)
+
+
 def info_of(tensor: AnyTensor) -> TensorInfo:
     if not isinstance(tensor, np.ndarray):
         return tensor.info
@@ -225,6 +237,13 @@ def stored_bytes(tensor: AnyTensor) -> Bytes:
     if dtype_of(resolved).is_packed:
         return np.concatenate([np.empty(0, np.uint8), *stored_chunks(resolved)])
     return as_bytes(resolved)
+
+
+def copy_stored_bytes(tensor: AnyTensor) -> bytes:
+    """For a small tensor this is quicker than a view."""
+    if type(tensor) is np.ndarray and tensor.dtype in _PLAIN_DTYPES and tensor.dtype.isnative:
+        return tensor.tobytes()
+    return stored_bytes(tensor).tobytes()
 
 
 def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:

@@ -1,0 +1,225 @@
+"""Decode nodes, attributes and initializers, a column at a time."""
+
+from collections.abc import Iterator
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.formats.fbm.header import NONE
+from fbmodel.formats.fbm.layout_generated import InitializerKind
+from fbmodel.formats.fbm.strings import StringReader
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.ir.attributes import (
+    ELEMENT_KINDS,
+    NO_ATTRIBUTES,
+    Attribute,
+    AttributeKind,
+    Attributes,
+    text_or_bytes,
+)
+from fbmodel.ir.graph import GraphBody, Initializer, Node, Value
+from fbmodel.ir.tensors import SparseTensor
+
+if TYPE_CHECKING:
+    from fbmodel.formats.fbm.graph_reader import GraphReader
+
+_KINDS = {kind.value: kind for kind in AttributeKind}
+_NODE_TEXTS = ("domain", "name", "doc_string", "scope", "source_location", "overload")
+
+
+class BodyReader:
+    """Checks every range and string id of the `Bodies` table once, so that decoding need not."""
+
+    def __init__(self, store: TensorStore) -> None:
+        self._store = store
+        self._table = table = store.index.bodies()
+        self._strings = StringReader(table)
+        self._nodes, self._edges = table.vector("nodes"), table.vector("edges")
+        self._attributes, self._elements = table.vector("attributes"), table.vector("elements")
+        self._initializers, self._value_info = table.vector("initializers"), table.vector("value_info")
+        self._sparse_tensors = table.rows("sparse_tensors")
+        for field in ("nodes", "initializers", "value_info"):
+            store.index.check_limit("max_nodes", table.span(field)[1], f"the number of {field}")
+        store.check_placement()
+        self._check_ranges()
+        self._strings.check_expansion(self._string_columns(), store.index.limits)
+
+    def body(self, graphs: "GraphReader", ranges: list[int], depth: int) -> GraphBody:
+        nodes, initializers, value_info = (
+            vector[start : start + count]
+            for vector, start, count in zip(
+                (self._nodes, self._initializers, self._value_info), ranges[::2], ranges[1::2], strict=True
+            )
+        )
+        return GraphBody(
+            self._read_nodes(graphs, nodes, depth) if len(nodes) else (),
+            tuple(self._read_initializers(initializers)) if len(initializers) else (),
+            tuple(self._read_values(graphs, value_info)) if len(value_info) else (),
+        )
+
+    def function_defaults(self, graphs: "GraphReader", start: int, count: int) -> Attributes:
+        return self._grouped(self._read_attributes(graphs, start, start + count, 1))
+
+    def _read_nodes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> tuple[Node, ...]:
+        first = int(records["edges_start"][0])
+        starts = records["edges_start"].astype(np.int64) - first
+        middles = starts + records["input_count"]
+        ends = middles + records["output_count"]
+        edges = self._edges[first : first + ends[-1]]
+        names: list[str | None] = [*self._strings.texts(edges)]
+        for absent in np.flatnonzero(edges == 0).tolist():
+            names[absent] = None
+        between = tuple(names).__getitem__
+        columns = zip(
+            self._strings.texts(records["op_type"]),
+            map(between, map(slice, starts.tolist(), middles.tolist())),
+            map(between, map(slice, middles.tolist(), ends.tolist())),
+            self._node_attributes(graphs, records, depth),
+            *(self._texts(records[field]) for field in _NODE_TEXTS),
+            (records["pinned"] != 0).tolist(),
+            self._extras(records),
+            strict=False,
+        )
+        # tuple.__new__ skips Node's constructor, which runs in Python.
+        return tuple(map(tuple.__new__, repeat(Node), columns))  # type: ignore[arg-type]
+
+    def _node_attributes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> list[Attributes]:
+        by_node = [NO_ATTRIBUTES] * len(records)
+        (nodes,) = records["attributes_count"].nonzero()
+        if len(nodes):
+            starts = records["attributes_start"][nodes].astype(np.int64)
+            ends = starts + records["attributes_count"][nodes]
+            first = int(starts[0])
+            named = self._read_attributes(graphs, first, int(ends[-1]), depth)
+            for node, start, end in zip(
+                *np.stack([nodes, starts - first, ends - first]).tolist(), strict=True
+            ):
+                by_node[node] = self._grouped(named[start:end])
+        return by_node
+
+    def _grouped(self, named: list[tuple[str, Attribute]]) -> Attributes:
+        attributes = Attributes(named)
+        if len(attributes) != len(named):
+            raise self._table.corrupt("a node has the same attribute twice")
+        return attributes
+
+    def _read_attributes(
+        self, graphs: "GraphReader", first: int, last: int, depth: int
+    ) -> list[tuple[str, Attribute]]:
+        records = self._attributes[first:last]
+        base = int(records["elements_start"][0])
+        raw = self._elements[base : int(records["elements_start"][-1]) + int(records["elements_count"][-1])]
+        integers = tuple(raw.tolist())
+        # Attributes repeat from node to node, and one object serves all that are equal.
+        shared: dict[object, tuple[str, Attribute]] = {}
+        named = []
+        for name, reference, extra, start, count, code in records.tolist():
+            elements = integers[start - base : start - base + count]
+            key = name, reference, extra, code, elements
+            pair = shared.get(key)
+            if pair is None:
+                attribute = self._attribute(graphs, code, reference, elements, start, depth)
+                pair = self._strings.text(name), attribute._replace(onnx_extra=self._strings.raw(extra))
+                if attribute.element_kind is not AttributeKind.GRAPH:
+                    shared[key] = pair
+            named.append(pair)
+        return named
+
+    def _attribute(
+        self,
+        graphs: "GraphReader",
+        code: int,
+        reference: int,
+        elements: tuple[Any, ...],
+        start: int,
+        depth: int,
+    ) -> Attribute:
+        kind = _KINDS.get(code)
+        if kind is None or not (reference or kind in ELEMENT_KINDS or len(elements) == 1):
+            raise self._table.corrupt("an attribute is of an unknown kind, or has the wrong number of values")
+        if reference:
+            return Attribute(kind, None, self._strings.text(reference))
+        match ELEMENT_KINDS.get(kind, kind):
+            case AttributeKind.FLOAT:
+                elements = tuple(np.array(elements, np.int64).astype(np.uint32).view(np.float32).tolist())
+            case AttributeKind.STRING:
+                elements = tuple(text_or_bytes(self._strings.raw(string)) for string in elements)
+            case AttributeKind.TENSOR:
+                elements = tuple(map(self._store.entry, elements))
+            case AttributeKind.SPARSE_TENSOR:
+                elements = tuple(map(self._sparse_tensor, elements))
+            case AttributeKind.TYPE:
+                elements = tuple(map(graphs.type, elements))
+            case AttributeKind.GRAPH:
+                elements = tuple(
+                    graphs.graph(id, place, depth + 1) for place, id in enumerate(elements, start)
+                )
+        return Attribute(kind, None).with_elements(elements)
+
+    def _sparse_tensor(self, position: int) -> SparseTensor:
+        values, indices, dims_start, rank = self._table.item(self._sparse_tensors, position, "sparse tensor")
+        store = self._store
+        return SparseTensor(store.entry(values), store.entry(indices), store.shape(dims_start, rank))
+
+    def _read_initializers(self, records: NDArray[Any]) -> Iterator[Initializer]:
+        names = self._strings.texts(records["name"])
+        for name, (_, _, target, kind), extra in zip(
+            names, records.tolist(), self._extras(records), strict=False
+        ):
+            match kind:
+                case InitializerKind.SLOT:
+                    yield Initializer(name, None, self._strings.text(target), extra)
+                case InitializerKind.TENSOR:
+                    yield Initializer(name, self._store.entry(target), None, extra)
+                case InitializerKind.SPARSE_TENSOR:
+                    yield Initializer(name, self._sparse_tensor(target), None, extra)
+                case _:
+                    raise self._table.corrupt(f"an initializer is of the unknown kind {kind}")
+
+    def _read_values(self, graphs: "GraphReader", records: NDArray[Any]) -> Iterator[Value]:
+        return map(
+            Value,
+            self._strings.texts(records["name"]),
+            map(graphs.type, records["type"].tolist()),
+            (None if id == NONE else id for id in records["id"].tolist()),
+            self._texts(records["doc_string"]),
+            self._extras(records),
+        )
+
+    def _texts(self, strings: NDArray[Any]) -> Iterator[str]:
+        return iter(self._strings.texts(strings)) if strings.any() else repeat("")
+
+    def _extras(self, records: NDArray[Any]) -> Iterator[bytes]:
+        strings = records["onnx_extra"]
+        return map(self._strings.raw, strings.tolist()) if strings.any() else repeat(b"")
+
+    def _check_ranges(self) -> None:
+        nodes, table, index = self._nodes, self._table, self._store.index
+        edge_counts = nodes["input_count"].astype(np.int64) + nodes["output_count"]
+        table.check_ranges(nodes["edges_start"], edge_counts, len(self._edges), "edges")
+        for records, field, vector in (
+            (nodes, "attributes", self._attributes),
+            (index.vector("functions"), "defaults", self._attributes),
+            (self._attributes, "elements", self._elements),
+            (index.vector("graphs"), "nodes", nodes),
+            (index.vector("graphs"), "initializers", self._initializers),
+            (index.vector("graphs"), "value_info", self._value_info),
+        ):
+            table.check_ranges(records[f"{field}_start"], records[f"{field}_count"], len(vector), field)
+
+    def _string_columns(self) -> list[NDArray[Any]]:
+        attributes, initializers = self._attributes, self._initializers
+        textual = attributes[np.isin(attributes["kind"], (AttributeKind.STRING, AttributeKind.STRINGS))]
+        counts = textual["elements_count"].astype(np.int64)
+        positions = np.repeat(textual["elements_start"] - (counts.cumsum() - counts), counts)
+        return [
+            self._edges,
+            self._elements[positions + np.arange(len(positions))],
+            initializers["target"][initializers["kind"] == InitializerKind.SLOT],
+            *(self._nodes[field] for field in ("op_type", "onnx_extra", *_NODE_TEXTS)),
+            *(attributes[field] for field in ("name", "reference", "onnx_extra")),
+            *(initializers[field] for field in ("name", "onnx_extra")),
+            *(self._value_info[field] for field in ("name", "doc_string", "onnx_extra")),
+        ]

@@ -1,0 +1,47 @@
+"""An opened file's index: header and catalog checked, and nothing decoded."""
+
+import xxhash
+
+from fbmodel.errors import ChecksumError
+from fbmodel.formats.fbm import layout_generated as layout
+from fbmodel.formats.fbm.header import catalog_checksum, read_header
+from fbmodel.formats.fbm.strings import StringReader
+from fbmodel.formats.fbm.table import Table
+from fbmodel.options import Limits
+from fbmodel.storage import InputFile
+
+
+class Index(Table):
+    """The root table. It cannot reach past the catalog, so all that it reads has been checksummed."""
+
+    __slots__ = ("_whole", "header", "limits", "source", "strings")
+
+    def __init__(self, source: InputFile, limits: Limits) -> None:
+        self.source, self.limits = source, limits
+        self.header = header = read_header(source)
+        self.name = source.name
+        self.check_limit("max_index_bytes", header.index_size, "the size of the index")
+        self._whole = source.read(0, header.index_size).data
+        if catalog_checksum(self._whole, header.catalog_size) != header.checksum:
+            raise self._damaged()
+        super().__init__(self._whole[: header.catalog_size], 0, layout.INDEX, source.name)
+        self.strings = StringReader(self)
+
+    def check_bodies(self) -> None:
+        if xxhash.xxh3_64_intdigest(self._whole[self.header.catalog_size :]) != self.header.bodies_checksum:
+            raise self._damaged()
+
+    def bodies(self) -> Table:
+        """Check the rest of the index, and give the table that lies there."""
+        self.check_bodies()
+        pointer = self.field_position("bodies")
+        if not pointer:
+            raise self.corrupt("has graphs, but no nodes for them")
+        return Table(self._whole, pointer, layout.BODIES, self.name)
+
+    def check_limit(self, limit: str, amount: int, subject: str) -> None:
+        if amount > getattr(self.limits, limit):
+            self.limits.check(limit, amount, f"{self.name}: {subject}")
+
+    def _damaged(self) -> ChecksumError:
+        return ChecksumError(f"{self.name}: the index does not match its checksum; fetch or copy it again")

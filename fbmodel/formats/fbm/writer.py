@@ -1,0 +1,92 @@
+"""Stream a model's data out, then go back and write its index."""
+
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fbmodel.formats.fbm import layout_generated as layout
+from fbmodel.formats.fbm.catalog_writer import CatalogWriter
+from fbmodel.formats.fbm.header import HEADER_SIZE, VERSION, Header, seal
+from fbmodel.formats.fbm.index_writer import build_index
+from fbmodel.formats.fbm.table import Table
+from fbmodel.formats.progress import Meter
+from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, copy_stored_bytes
+from fbmodel.options import GraphDumpConfig
+from fbmodel.storage import OutputFile, Written
+
+# Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
+_SMALL_BYTES = 64 << 10
+
+
+def write_model(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+    flattened = CatalogWriter(model)
+    index, catalog_size = build_index(flattened.catalog | {"alignment": config.alignment}, flattened.bodies)
+    records = Table(index, 0, layout.INDEX, target.name).vector("tensors")
+    file_size = _place(records, len(index), config.alignment)
+    data_bytes = int(records["size"].sum())
+
+    with target.seekable(durable=config.durable) as stream:
+        start = stream.tell()
+        stream.seek(start + len(index))
+        data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes))
+        placed = flattened.tensors.tensors, records["offset"].tolist(), records["size"].tolist()
+        records["checksum"] = list(map(data.write, *placed))
+        data.flush()
+        seal(index, Header(HEADER_SIZE, VERSION, 0, len(index), file_size, catalog_size, 0))
+        stream.seek(start)
+        stream.write(index)
+        stream.seek(start + file_size)
+    return Written(file_size, data_bytes - flattened.tensors.blob_bytes, xxhash.xxh3_128_hexdigest(index))
+
+
+def _place(records: NDArray[Any], index_size: int, alignment: int) -> int:
+    """Give each tensor its offset, and return the size of the file."""
+    if not len(records):
+        return index_size
+    padded = (
+        -(-np.concatenate([[index_size], records["size"][:-1].astype(np.int64)]) // alignment) * alignment
+    )
+    records["offset"] = padded.cumsum()
+    return int(records["offset"][-1] + records["size"][-1])
+
+
+class _DataWriter:
+    def __init__(self, stream: IO[bytes], position: int, meter: Meter) -> None:
+        self._stream = stream
+        self._position = position
+        self._meter = meter
+        self._gathered = bytearray()
+        self._gathered_data = 0
+
+    def write(self, tensor: AnyTensor, offset: int, size: int) -> int:
+        """Write padding up to `offset`, then the tensor. Returns its checksum."""
+        gathered = self._gathered
+        if offset != self._position:
+            gathered += bytes(offset - self._position)
+        self._position = offset + size
+        if size > _SMALL_BYTES:
+            return self._write_large(tensor)
+        # A copy, since a lazy tensor's memory may be reused before the next flush.
+        data = copy_stored_bytes(tensor)
+        gathered += data
+        self._gathered_data += size
+        if len(gathered) >= CHUNK_BYTES:
+            self.flush()
+        return xxhash.xxh3_64_intdigest(data)
+
+    def flush(self) -> None:
+        self._stream.write(self._gathered)
+        self._meter.advance(self._gathered_data)
+        self._gathered.clear()
+        self._gathered_data = 0
+
+    def _write_large(self, tensor: AnyTensor) -> int:
+        self.flush()
+        digest = xxhash.xxh3_64()
+        for chunk in self._meter.chunks(tensor):
+            digest.update(chunk.data)
+            self._stream.write(chunk.data)
+        return digest.intdigest()

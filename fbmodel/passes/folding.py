@@ -1,0 +1,87 @@
+"""Replace nodes whose inputs are all constants with their results, as ONNX Runtime computes them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fbmodel.errors import require
+from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
+
+# Random results differ on each run, and an engine needs to see DequantizeLinear to use integer kernels.
+_NEVER_FOLDED = frozenset(
+    {"Bernoulli", "DequantizeLinear", "Dropout", "Multinomial"}
+    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
+# Folding may grow a file by this much for one node, so that a filled or expanded tensor stays a recipe.
+_MOST_GROWTH_BYTES = 1 << 16
+
+
+def constants_of(graph: Graph) -> dict[str, AnyTensor]:
+    """A slot's tensor is no constant, and neither is the default of an input."""
+    inputs = {value.name for value in graph.inputs}
+    return {
+        bound.name: bound.tensor
+        for bound in graph.initializers
+        if bound.tensor is not None
+        and not isinstance(bound.tensor, SparseTensor)
+        and bound.name not in inputs
+    }
+
+
+def fold_constants(
+    graph: Graph, opsets: Mapping[str, int], outer: Mapping[str, AnyTensor] | None = None
+) -> Graph:
+    """The graph must have no shadowed names."""
+    constants = {**(outer or {}), **constants_of(graph)}
+    outputs = {value.name for value in graph.outputs}
+    nodes, initializers = [], list(graph.initializers)
+    for node in graph.nodes:
+        results = None
+        if _is_foldable(node, constants) and outputs.isdisjoint(node.outputs):
+            results = _evaluate(node, constants, opsets)
+        if results is not None:
+            constants |= results
+            initializers += [Initializer(name, tensor) for name, tensor in results.items()]
+        elif node.pinned:
+            nodes.append(node)
+        else:
+            nodes.append(node.map_subgraphs(lambda nested: fold_constants(nested, opsets, constants)))
+    return graph.replace(nodes=nodes, initializers=initializers)
+
+
+def _is_foldable(node: Node, constants: Mapping[str, AnyTensor]) -> bool:
+    return (
+        node.domain in ONNX_DOMAINS
+        and node.op_type not in _NEVER_FOLDED
+        and not node.pinned
+        and all(name is None or name in constants for name in node.inputs)
+        and not node.subgraphs()
+    )
+
+
+def _evaluate(
+    node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
+) -> dict[str, AnyTensor] | None:
+    """None if the node is better left, or the engine cannot run it alone."""
+    names = [name for name in node.outputs if name is not None]
+    if node.op_type == "Constant" and "value" in node.attributes:
+        return dict.fromkeys(names, node.attributes["value"].value)
+    engine = require("onnxruntime", "onnx")
+    from fbmodel.interop.to_onnx import ProtoWriter
+
+    inputs = {name: constants[name] for name in node.inputs if name is not None}
+    initializers = [Initializer(name, tensor) for name, tensor in inputs.items()]
+    alone = Graph([], map(Value, names), [node], initializers=initializers, name="fold")
+    serialized = ProtoWriter().model(alone, opsets).SerializeToString()
+    options = engine.SessionOptions()
+    options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        results = engine.InferenceSession(serialized, options, ["CPUExecutionProvider"]).run(names, {})
+    except Exception:  # The engine's errors share no base class. The node stays, and fails when compiled.
+        return None
+    if not all(isinstance(result, np.ndarray) and result.dtype != object for result in results):
+        return None
+    growth = sum(result.nbytes for result in results) - sum(info_of(t).nbytes for t in inputs.values())
+    return None if growth > _MOST_GROWTH_BYTES else dict(zip(names, map(as_tensor, results), strict=True))

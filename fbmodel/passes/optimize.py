@@ -1,0 +1,68 @@
+"""Remove what inference does not need, and compute what it needs only once."""
+
+import numpy as np
+
+from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
+from fbmodel.ir.model import Model, map_graphs
+from fbmodel.ir.module import EntityType, Module, distinct_modules
+from fbmodel.ir.names import used_names, without_shadowing
+from fbmodel.ir.tensors import AnyTensor, to_array
+from fbmodel.passes.bypass import bypass, is_training_edge
+from fbmodel.passes.folding import constants_of, fold_constants
+from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.passes.validation import validate
+
+
+def optimize_for_inference(model: Model) -> Model:
+    """Drop dead nodes, Identity and inference-mode Dropout, and fold constants, in every method.
+
+    The module tree and all slots stay, and so do the outputs' names, order and ids. A module with
+    `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx].
+    """
+    validate(model)
+    protected = _protected_modules(model.module) if model.module else set()
+
+    def optimize(graph: Graph, module: Module | None) -> Graph:
+        # A function may be called from a protected module, and its attributes are not yet known.
+        if module is None or module in protected:
+            return graph
+        graph = remove_dead_nodes(without_shadowing(graph))
+        graph = fold_constants(graph, model.opset_imports)
+        return remove_dead_nodes(bypass(graph, _PassThrough(graph)))
+
+    return map_graphs(model, optimize)
+
+
+def _protected_modules(root: Module) -> set[Module]:
+    protected = set()
+    for module in reversed(distinct_modules(root)):
+        if not module.optimize or module in protected:
+            children = (c.value for c in module.contents.values() if c.entity_type is EntityType.MODULE)
+            protected |= {module, *children}
+    return protected
+
+
+class _PassThrough:
+    """Whether a node's first output is just its first input. The graph must have no shadowed names."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._constants: dict[str, AnyTensor] = {}
+        self._used: set[str] = set()
+        for nested in graph.walk():
+            self._constants |= constants_of(nested)
+            self._used.update(*map(used_names, nested.nodes), (value.name for value in nested.outputs))
+
+    def __call__(self, node: Node) -> bool:
+        if is_training_edge(node):
+            return True
+        if node.pinned or node.domain not in ONNX_DOMAINS or not node.inputs or node.inputs[0] is None:
+            return False
+        if self._used.intersection(node.outputs[1:]):
+            return False
+        return node.op_type == "Identity" or (node.op_type == "Dropout" and not self._may_train(node))
+
+    def _may_train(self, dropout: Node) -> bool:
+        if len(dropout.inputs) < 3 or dropout.inputs[2] is None:
+            return False
+        mode = self._constants.get(dropout.inputs[2])
+        return mode is None or bool(np.any(to_array(mode)))
