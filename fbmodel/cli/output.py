@@ -66,19 +66,21 @@ def print_json(report: Any) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Progress | None]:
-    """Yield a `progress(done, total)` that draws on stderr, or None if that is not a terminal."""
+def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | None]:
+    """Yield a `progress(done, total)` that draws on stderr, or None if that is not a terminal.
+
+    Work that is not `measured` gets a bar that only shows it is alive.
+    """
     if not sys.stderr.isatty():
         yield None
         return
     from rich import progress
 
+    figures = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
+        *(figures if measured else [progress.TimeElapsedColumn()]),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -1,7 +1,7 @@
 """GGUF. The file does not state its size, which follows from the tensor table behind all the metadata.
 
 A vocabulary there can be stepped over only one string at a time. So a first pass guesses where each long
-list ends, and is believed if it accounts for the file's size exactly. Otherwise a second pass takes every step.
+list ends, and is believed if it accounts for the file's size exactly. If not, a second takes every step.
 """
 
 import math

@@ -1,0 +1,80 @@
+"""`fbmodel convert`."""
+
+import dataclasses
+from typing import Any
+
+import click
+
+from fbmodel import formats
+from fbmodel.api import convert
+from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
+from fbmodel.cli.wording import counted, size
+from fbmodel.options import GraphDumpConfig, GraphDumpFormat
+
+_WRITABLE = [format.value for format in GraphDumpFormat if format is not GraphDumpFormat.PYTORCH]
+_STRIPPED = {
+    "value-names": "keep_var_name",
+    "tensor-names": "keep_param_name",
+    "node-names": "keep_op_name",
+    "source-locations": "keep_source_location",
+}
+
+
+def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: int) -> int:
+    try:
+        return GraphDumpConfig(alignment=alignment).alignment
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+@click.command("convert")
+@click.argument("source", type=LOCATION)
+@click.argument("target", type=LOCATION)
+@click.option("--format", type=click.Choice(_WRITABLE), help="The format to write, whatever the suffix.")
+@click.option("--allow-loss", is_flag=True, help="Drop what the target's format cannot hold.")
+@click.option(
+    "--outputs", multiple=True, metavar="NAME", help="Keep only what this output needs. Repeatable."
+)
+@click.option("--optimize", "optimize_for_inference", is_flag=True, help="Simplify the graph for inference.")
+@click.option(
+    "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
+)
+@click.option(
+    "--alignment",
+    default=GraphDumpConfig.alignment,
+    show_default=True,
+    metavar="BYTES",
+    callback=_checked_alignment,
+    help="Start each tensor at a multiple of this.",
+)
+@click.option(
+    "--external-data/--no-external-data",
+    default=None,
+    help="For ONNX: put the weights in a second file. By default only a model that needs it does.",
+)
+@click.option("--durable", is_flag=True, help="Wait until the file is on disk.")
+@json_option
+def command(
+    source: str,
+    target: str,
+    format: str | None,
+    outputs: tuple[str, ...],
+    strip: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Write the model SOURCE to TARGET, which is replaced atomically.
+
+    SOURCE's content gives its format. TARGET's suffix gives the new one: .onnx, .safetensors, .gguf,
+    .npz, and otherwise .fbm.
+    """
+    format = format or formats.format_for_name(target).value
+    options |= {_STRIPPED[part]: False for part in strip}
+    with progress_bar(f"Writing {target}") as progress:
+        result = convert(source, target, format=format, outputs=outputs or None, progress=progress, **options)
+    if as_json:
+        print_json({"source": source, "target": target, "format": format, **dataclasses.asdict(result)})
+        return
+    facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
+    facts += [counted(result.node_count, "node")] if result.node_count else []
+    print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))

@@ -1,0 +1,91 @@
+"""`fbmodel diff`."""
+
+from collections.abc import Sequence
+
+import click
+
+from fbmodel.api import load
+from fbmodel.cli.failures import ExitCode
+from fbmodel.cli.output import (
+    LOCATION,
+    Cell,
+    Styled,
+    json_option,
+    print_heading,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from fbmodel.cli.reports.comparison import Change, TensorChange, compare_tensors, compare_the_rest
+from fbmodel.cli.wording import counted
+
+_SHOWN_ROWS = 30
+
+
+@click.command("diff")
+@click.argument("first", type=LOCATION)
+@click.argument("second", type=LOCATION)
+@click.option(
+    "--tolerance",
+    default=0.0,
+    type=click.FloatRange(min=0),
+    metavar="GAP",
+    help="Count elements as equal when they are at most this far apart.",
+)
+@click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata and assets.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Show every difference.")
+@json_option
+def command(
+    first: str, second: str, tolerance: float, tensors_only: bool, everything: bool, as_json: bool
+) -> None:
+    """Compare two models: tensors, graphs, modules, metadata and assets. Their formats need not match.
+
+    Exits with 0 if they are the same and with 1 if they differ.
+    """
+    with load(first) as ours, load(second) as theirs, progress_bar("Comparing") as progress:
+        tensors, equal = compare_tensors(ours.tensors, theirs.tensors, tolerance, progress)
+        rest = {} if tensors_only else compare_the_rest(ours.model, theirs.model)
+    parts: dict[str, Sequence[Change | TensorChange]] = {"tensors": tensors, **rest}
+    same = not any(parts.values())
+    gaps = [change.largest_difference for change in tensors if change.largest_difference is not None]
+    largest = max(gaps, default=None)
+    if as_json:
+        listed = {part: [change._asdict() for change in changes] for part, changes in parts.items()}
+        totals = {"same": same, "equal_tensors": equal, "largest_difference": largest}
+        print_json({"first": first, "second": second, **totals, **listed})
+    elif same:
+        print_line(
+            Styled("No differences", "green"), Styled(f" ({counted(equal, 'tensor')} compared)", "dim")
+        )
+    else:
+        print_line(Styled(f"- {first}", "red"))
+        print_line(Styled(f"+ {second}", "green"))
+        for part, changes in parts.items():
+            _print_part(part.capitalize(), changes, everything)
+        print_line()
+        gap = f"; the largest difference is {largest:.3g}" if largest else ""
+        print_line(f"{equal:,} of {counted(equal + len(tensors), 'tensor')} equal{gap}")
+    raise click.exceptions.Exit(0 if same else ExitCode.FOUND)
+
+
+def _print_part(title: str, changes: Sequence[Change | TensorChange], everything: bool) -> None:
+    shown = changes if everything else changes[:_SHOWN_ROWS]
+    if changes:
+        note = "" if len(shown) == len(changes) else f"{len(shown)} of {len(changes):,}; --all shows the rest"
+        print_heading(title, note)
+        print_table(map(_row, shown), "<<<", "  ")
+
+
+def _row(change: Change | TensorChange) -> list[Cell]:
+    if change.second is None:
+        return [Styled(f"- {change.name}", "red"), change.first or "", ""]
+    if change.first is None:
+        return [Styled(f"+ {change.name}", "green"), change.second, ""]
+    looks_alike = change.first == change.second
+    note = "contents differ" if looks_alike else ""
+    if isinstance(change, TensorChange) and change.differing is not None:
+        note = f"differs in {counted(change.differing, 'element')}" if change.differing else "equal values"
+        note += f", by up to {change.largest_difference:.3g}" if change.largest_difference else ""
+    forms = change.first if looks_alike else f"{change.first} -> {change.second}"
+    return [Styled(f"~ {change.name}", "yellow"), forms, note]

@@ -1,0 +1,80 @@
+"""`fbmodel edit`."""
+
+import json
+from typing import Any
+
+import click
+
+from fbmodel.cli.arguments import Assignment
+from fbmodel.cli.output import (
+    LOCATION,
+    Styled,
+    json_option,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from fbmodel.cli.reports.editing import Edits, edit_model
+from fbmodel.cli.wording import size
+
+_STYLES = {"added": "green", "replaced": "yellow", "removed": "red"}
+
+Pairs = tuple[tuple[str, Any], ...]
+
+
+@click.command("edit")
+@click.argument("model", type=LOCATION)
+@click.option(
+    "--set", "texts", multiple=True, type=Assignment(), metavar="KEY=TEXT", help="Set metadata to text."
+)
+@click.option(
+    "--set-json",
+    "values",
+    multiple=True,
+    type=Assignment(json.loads),
+    metavar="KEY=JSON",
+    help="Set metadata to a number, list or other JSON value.",
+)
+@click.option("--remove", "keys", multiple=True, metavar="KEY", help="Remove metadata.")
+@click.option(
+    "--set-asset",
+    "files",
+    multiple=True,
+    type=Assignment(),
+    metavar="NAME=FILE",
+    help="Store a file as an asset.",
+)
+@click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
+@click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
+@json_option
+def command(
+    model: str,
+    texts: Pairs,
+    values: Pairs,
+    keys: tuple[str, ...],
+    files: Pairs,
+    names: tuple[str, ...],
+    output: str | None,
+    as_json: bool,
+) -> None:
+    """Change MODEL's metadata and assets. Every option can be repeated.
+
+    The file is checked as it is copied and then replaced atomically. All else in it stays as it was.
+    """
+    edits = Edits(dict(texts + values), keys, dict(files), names)
+    if not any(edits):
+        raise click.UsageError(
+            "nothing to do; give --set, --set-json, --remove, --set-asset or --remove-asset"
+        )
+    target = output or model
+    with progress_bar(f"Writing {target}") as progress:
+        changes, result = edit_model(model, output, edits, progress)
+    if as_json:
+        changed = [change._asdict() for change in changes]
+        print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
+        return
+    print_table(
+        ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in changes), "<<<"
+    )
+    print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(result.total_bytes)})", "dim"))

@@ -1,0 +1,183 @@
+"""`fbmodel inspect`."""
+
+import itertools
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from fbmodel.cli.output import (
+    LOCATION,
+    Cell,
+    Styled,
+    json_option,
+    print_heading,
+    print_json,
+    print_line,
+    print_table,
+)
+from fbmodel.cli.reports.summary import summarize
+from fbmodel.cli.wording import amount, counted, inert, size
+from fbmodel.ir.model import find_method
+from fbmodel.options import GraphLoadConfig
+from fbmodel.serializer.loader import open_model
+
+Report = dict[str, Any]
+Row = Sequence[Cell]
+
+_SHOWN_ROWS = {"Modules": 40, "Metadata": 40, "Tensors": 10, "Operators": 10}
+_USUAL_ROWS = 20
+_VALUE_CHARACTERS = 60
+
+
+@click.command("inspect")
+@click.argument("model", type=LOCATION)
+@click.option(
+    "-f",
+    "--filter",
+    "patterns",
+    multiple=True,
+    metavar="PATTERN",
+    help="List just the tensors whose names hold this text or match this glob. Repeatable.",
+)
+@click.option(
+    "--depth", type=click.IntRange(min=0), metavar="LEVELS", help="Levels of modules.  [default: 3]"
+)
+@click.option("-a", "--all", "everything", is_flag=True, help="Show every row, and metadata in full.")
+@click.option(
+    "--graph",
+    "method",
+    is_flag=False,
+    flag_value="forward",
+    metavar="[METHOD]",
+    help="List just the nodes of a method, by default forward.",
+)
+@json_option
+def command(
+    model: str,
+    patterns: tuple[str, ...],
+    depth: int | None,
+    everything: bool,
+    method: str | None,
+    as_json: bool,
+) -> None:
+    """Show what MODEL holds, without reading its weights."""
+    loaded, origin = open_model(model, None, GraphLoadConfig())
+    if method is not None:
+        lines = str(find_method(loaded, method)[2].graph).split("\n")
+        if as_json:
+            print_json({"path": model, "method": method, "graph": lines})
+        else:
+            print_table(([line] for line in lines), "<")
+        return
+    report = summarize(loaded, origin, patterns, whole_values=everything)
+    if as_json:
+        print_json({"path": model, **report})
+    elif patterns:
+        print_table(_tensor_rows(report), "<<<><")
+        matched = size(sum(tensor["bytes"] for tensor in report["tensors"]))
+        total = counted(report["tensor_count"], "tensor")
+        print_line(Styled(f"{len(report['tensors']):,} of {total}, {matched}", "dim"))
+    else:
+        print_line(Styled(model, "bold"))
+        print_table(([Styled(label, "dim"), text] for label, text in _facts(report) if text), "<<", "  ")
+        _print_sections(report, depth if depth is not None else sys.maxsize if everything else 3, everything)
+
+
+def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
+    version = f", version {report['version']}" if report["version"] else ""
+    yield "format", report["format"] + version
+    yield "size", size(report["file_bytes"])
+    yield "hash", report["content_hash"]
+    yield "producer", report["producer"]
+    tied = f" ({report['tied_count']:,} tied)" if report["tied_count"] else ""
+    yield "tensors", f"{report['tensor_count']:,}{tied}, with {amount(report['parameters'])} parameters"
+    yield "dtypes", ", ".join(f"{dtype} {size(nbytes)}" for dtype, nbytes in report["dtypes"].items())
+    if report["node_count"]:
+        functions = [counted(len(report["functions"]), "function")] if report["functions"] else []
+        yield "graph", ", ".join([counted(report["node_count"], "node"), *functions])
+        yield "opsets", ", ".join(f"{domain} {number}" for domain, number in report["opsets"].items())
+
+
+def _print_sections(report: Report, depth: int, everything: bool) -> None:
+    root = report["modules"]
+    has_tree = root["children"] or root["class_name"] or root["methods"] not in ([], ["forward"])
+    sections: list[tuple[str, str, list[Row]]] = [
+        ("Inputs", "<<", [[v["name"], Styled(v["type"] or "?", "cyan")] for v in report["inputs"]]),
+        ("Outputs", "<<", [[v["name"], Styled(v["type"] or "?", "cyan")] for v in report["outputs"]]),
+        ("Modules", "<<>><", list(_tree_rows([root], "", "", depth)) if has_tree else []),
+        ("Operators", "<>", [[name, f"{count:,}"] for name, count in report["operators"].items()]),
+        ("Tensors", "<<<><", _tensor_rows(report)),
+        ("Metadata", "<<", _metadata_rows(report, everything)),
+        ("Assets", "<>", [[name, size(nbytes)] for name, nbytes in report["assets"].items()]),
+    ]
+    for title, align, rows in sections:
+        most = _SHOWN_ROWS.get(title, _USUAL_ROWS)
+        shown = rows if everything or len(rows) <= most + 1 else rows[:most]
+        if rows:
+            print_heading(title, "" if shown is rows else f"{most} of {len(rows):,}; --all shows the rest")
+            print_table(shown, align, "  ")
+
+
+def _tensor_rows(report: Report) -> list[Row]:
+    return [
+        [
+            tensor["name"],
+            Styled(tensor["dtype"], "cyan"),
+            Styled(str(list(tensor["shape"])), "cyan"),
+            size(tensor["bytes"]),
+            Styled("" if tensor["tied_to"] is None else f"tied to {tensor['tied_to']}", "dim"),
+        ]
+        for tensor in report["tensors"]
+    ]
+
+
+def _metadata_rows(report: Report, everything: bool) -> list[Row]:
+    most = None if everything else _VALUE_CHARACTERS
+    rows: list[Row] = [
+        [key, Styled(inert(json.dumps(value, ensure_ascii=False), most), "green")]
+        for key, value in report["metadata"].items()
+    ]
+    return rows + [[key, Styled(f"<{size(n)}>", "dim")] for key, n in report["large_metadata"].items()]
+
+
+def _tree_rows(run: list[Report], lead: str, indent: str, depth: int) -> Iterator[Row]:
+    """A branch, standing for all of `run`, and what is below it."""
+    branch = run[0]
+    name = branch["name"] if len(run) == 1 else f"{branch['name']}..{run[-1]['name']}"
+    # A name that only leads to one other is no level of its own.
+    while (
+        lead
+        and not branch["class_name"]
+        and [c["tensors"] for c in branch["children"]] == [branch["tensors"]]
+    ):
+        branch = branch["children"][0]
+        name += f".{branch['name']}"
+    notes = [f"each of {len(run)}"] if len(run) > 1 else []
+    notes += [f"{method}()" for method in branch["methods"] if method != "forward"]
+    notes += [] if branch["optimize"] else ["not optimized"]
+    figures = [amount(branch["parameters"]), size(branch["bytes"])] if branch["tensors"] else ["", ""]
+    yield [
+        lead + name or "(root)",
+        Styled(branch["class_name"], "cyan"),
+        *figures,
+        Styled(", ".join(notes), "dim"),
+    ]
+    runs = _runs(branch["children"]) if depth else []
+    fork, last, stem = (
+        ("├─ ", "└─ ", "│  ") if sys.stdout.encoding.lower().startswith("utf") else ("|- ", "`- ", "|  ")
+    )
+    for child in runs:
+        tip, below = (last, "   ") if child is runs[-1] else (fork, stem)
+        yield from _tree_rows(child, indent + tip, indent + below, depth - 1)
+
+
+def _runs(branches: list[Report]) -> list[list[Report]]:
+    """Numbered layers in order, with those that are alike and consecutive together."""
+    if not all(branch["name"].isdecimal() and len(branch["name"]) < 10 for branch in branches):
+        return [[branch] for branch in branches]
+    ordered = enumerate(sorted(branches, key=lambda branch: int(branch["name"])))
+    runs = itertools.groupby(ordered, lambda item: (int(item[1]["name"]) - item[0], item[1] | {"name": ""}))
+    return [[branch for _, branch in run] for _, run in runs]

@@ -1,0 +1,129 @@
+"""`fbmodel run`."""
+
+import math
+import time
+from typing import Any
+
+import click
+
+from fbmodel.api import load
+from fbmodel.cli.arguments import Assignment
+from fbmodel.cli.output import (
+    LOCATION,
+    Cell,
+    Styled,
+    json_option,
+    print_heading,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+)
+from fbmodel.cli.reports.inputs import generate_inputs, read_inputs
+from fbmodel.cli.reports.results import describe, flattened, save_arrays
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("a size is a whole number")
+    return int(text)
+
+
+@click.command("run")
+@click.argument("model", type=LOCATION)
+@click.option(
+    "-i",
+    "--input",
+    "files",
+    multiple=True,
+    type=LOCATION,
+    metavar="[NAME=]FILE",
+    help="An .npy file for one input, or an .npz of several by name. Repeatable.",
+)
+@click.option(
+    "--dim",
+    "sizes",
+    multiple=True,
+    type=Assignment(_size),
+    metavar="NAME=SIZE",
+    help="A symbolic size of the generated inputs, otherwise 1. Repeatable.",
+)
+@click.option(
+    "--seed", default=0, type=click.IntRange(min=0), metavar="N", help="Seed of the generated inputs."
+)
+@click.option(
+    "--output", "outputs", multiple=True, metavar="NAME", help="Compute just this output. Repeatable."
+)
+@click.option(
+    "--save", "target", type=LOCATION, metavar="FILE", help="Save the outputs, as .npz for example."
+)
+@click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to run.")
+@click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads for each operator.")
+@click.option(
+    "--provider", "providers", multiple=True, metavar="NAME", help="An ONNX Runtime provider. Repeatable."
+)
+@json_option
+def command(
+    model: str,
+    files: tuple[str, ...],
+    sizes: tuple[tuple[str, int], ...],
+    seed: int,
+    outputs: tuple[str, ...],
+    target: str | None,
+    method: str,
+    threads: int | None,
+    providers: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Run MODEL once and describe its outputs. Inputs that are not given are generated."""
+    with load(model) as loaded, progress_bar(f"Running {model}", measured=False):
+        start = time.perf_counter()
+        executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
+        compile_seconds = time.perf_counter() - start
+        given = read_inputs(files, executable.inputs)
+        inputs = given | generate_inputs(executable.inputs, given, dict(sizes), seed)
+        start = time.perf_counter()
+        results = executable.run(inputs)
+        run_seconds = time.perf_counter() - start
+    arrays = flattened(results)
+    if target is not None:
+        save_arrays(arrays, target)
+    fed = [describe(name, array) | {"generated": name not in given} for name, array in inputs.items()]
+    got = [describe(name, array) for name, array in arrays.items()]
+    if as_json:
+        times = {"compile_seconds": compile_seconds, "run_seconds": run_seconds}
+        print_json({"path": model, "inputs": fed, "outputs": got, **times, "saved": target})
+        return
+    times_text = f"  compiled in {compile_seconds * 1000:,.0f} ms, ran in {run_seconds * 1000:,.1f} ms"
+    print_line(Styled(model, "bold"), Styled(times_text, "dim"))
+    if fed:
+        print_heading("Inputs")
+        print_table(
+            ([*_named(a), Styled("generated" if a["generated"] else "", "dim")] for a in fed), "<<<", "  "
+        )
+    print_heading("Outputs")
+    for array in got:
+        print_table([[*_named(array), _figures(array)]], "<<<", "  ")
+        print_line(Styled(f"    {_first_values(array)}", "dim"))
+    if target is not None:
+        print_line()
+        print_line("Wrote ", Styled(target, "bold"))
+
+
+def _named(array: dict[str, Any]) -> list[Cell]:
+    return [array["name"], Styled(f"{array['dtype']}{list(array['shape'])}", "cyan")]
+
+
+def _figures(array: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {_number(array[key])}" for key in ("min", "max", "mean") if array[key] is not None
+    )
+
+
+def _first_values(array: dict[str, Any]) -> str:
+    shown = [_number(value) for value in array["first_values"]]
+    return f"[{', '.join(shown)}{', ...' if math.prod(array['shape']) > len(shown) else ''}]"
+
+
+def _number(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else repr(value)
