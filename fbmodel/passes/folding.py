@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from fbmodel.errors import require
+from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
 
@@ -78,10 +77,12 @@ def _evaluate(
     options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        results = engine.InferenceSession(serialized, options, ["CPUExecutionProvider"]).run(names, {})
+        session = engine.InferenceSession(serialized, options, ["CPUExecutionProvider"])
+        results = session.run(names, {})
     except Exception:  # The engine's errors share no base class. The node stays, and fails when compiled.
         return None
-    if not all(isinstance(result, np.ndarray) and result.dtype != object for result in results):
+    # The engine hands some of the types that numpy lacks back as plain bytes.
+    if not all(is_plain_tensor(type_from_engine(output)) for output in session.get_outputs()):
         return None
     growth = sum(result.nbytes for result in results) - sum(info_of(t).nbytes for t in inputs.values())
     return None if growth > _MOST_GROWTH_BYTES else dict(zip(names, map(as_tensor, results), strict=True))

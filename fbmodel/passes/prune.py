@@ -7,6 +7,7 @@ from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.module import EntityType, Module, SlotContent, copy_tree
 from fbmodel.ir.names import defined_names, used_names
+from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
@@ -34,9 +35,11 @@ def prune(model: Model, outputs: Sequence[str] | None = None, method: str = "for
     return pruned.replace(tensors={}, module=copy_tree(pruned.module, contents))
 
 
-def needed_graph(model: Model, method: str, outputs: Sequence[str] | None) -> Graph:
+def needed_graph(
+    model: Model, method: str, outputs: Sequence[str] | None, limits: Limits = DEFAULT_LIMITS
+) -> Graph:
     """A valid model's method, flat and without dead nodes. Selecting outputs also drops unused inputs."""
-    graph = bypass(inlined_graph(model, method), is_training_edge)
+    graph = bypass(inlined_graph(model, method, limits=limits), is_training_edge)
     if outputs is None:
         return remove_dead_nodes(graph)
     graph = remove_dead_nodes(graph.replace(outputs=_selected(graph, outputs)), keep_pinned=False)

@@ -1,0 +1,124 @@
+"""A model's method as an ONNX model in memory."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, overload
+
+import onnx
+
+from fbmodel.errors import ValidationError
+from fbmodel.interop.onnx_tensors import mark_external
+from fbmodel.interop.onnx_types import type_from_proto
+from fbmodel.interop.to_onnx import Placer, ProtoWriter
+from fbmodel.ir.graph import Graph, Initializer, Node
+from fbmodel.ir.model import Model, find_method
+from fbmodel.ir.names import NameSource, all_defined_names
+from fbmodel.ir.tensor_map import TensorDict
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, Tensor, identity_of, info_of
+from fbmodel.passes.bypass import bypass, is_training_edge
+from fbmodel.passes.flatten import FlatModel, flat_model
+from fbmodel.passes.substitute import inlined_graph
+from fbmodel.passes.validation import validate
+
+_SMALL_BYTES = 1024
+
+
+@overload
+def export_onnx(model: Any, *, method: str = ..., defer_weights: Literal[False] = ...) -> onnx.ModelProto: ...
+@overload
+def export_onnx(
+    model: Any, *, method: str = ..., defer_weights: Literal[True]
+) -> tuple[onnx.ModelProto, Mapping[str, Tensor]]: ...
+def export_onnx(
+    model: Any, *, method: str = "forward", defer_weights: bool = False
+) -> onnx.ModelProto | tuple[onnx.ModelProto, Mapping[str, Tensor]]:
+    """A `Model` or `LoadResult` as a ModelProto, with calls inlined.
+
+    With `defer_weights`, returns the proto and a map of its weights by name. Each is then marked as external
+    data whose location is its name.
+    """
+    model = getattr(model, "model", model)
+    if not isinstance(model, Model):
+        raise ValidationError(f"expected a Model or a LoadResult, not {type(model).__name__}")
+    validate(model)
+    flat = exportable(model, method)
+    if not defer_weights:
+        return to_proto(model, flat, None)
+    weights: dict[str, AnyTensor] = {}
+
+    def defer(proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None) -> bool:
+        if bound is None or bound.slot is None:
+            return False
+        weights[bound.name] = tensor
+        mark_external(proto, bound.name, 0, info_of(tensor).nbytes)
+        return True
+
+    return to_proto(model, flat, defer), TensorDict(weights)
+
+
+def exportable(model: Model, method: str) -> FlatModel:
+    """The flat form of a valid model's method, with its outputs typed and every weight below it kept."""
+    flat = flat_model(model, method, bypass(inlined_graph(model, method), is_training_edge))
+    graph = _with_ties_once(flat.graph)
+    prefix = find_method(model, method)[0]
+    names = NameSource(all_defined_names(graph))
+    present = {identity_of(tensor) for bound in graph.initializers if (tensor := _dense(bound)) is not None}
+    unread = []
+    for name, tensor in model.tensors.entries():
+        if (not prefix or name.startswith(prefix + ".")) and identity_of(tensor) not in present:
+            present.add(identity_of(tensor))
+            unread.append(Initializer(names.fresh(name), tensor, name))
+    flat = flat._replace(graph=graph.replace(initializers=[*graph.initializers, *unread]))
+    return flat if all(value.type for value in graph.outputs) else _with_inferred_outputs(model, flat)
+
+
+def to_proto(model: Model, flat: FlatModel, place: Placer | None) -> onnx.ModelProto:
+    proto = ProtoWriter(place).model(flat.graph, flat.opsets, model.info, flat.functions)
+    for key in model.metadata:
+        if isinstance(value := model.metadata[key], str):
+            proto.metadata_props.add(key=key, value=value)
+    return proto
+
+
+def is_large(tensor: AnyTensor) -> bool:
+    """Whether a tensor may lie outside the message. Shape inference and the engine read the others."""
+    info = info_of(tensor)
+    return info.nbytes >= _SMALL_BYTES and not (
+        len(info.shape) <= 1 and str(info.dtype) in ("int32", "int64")
+    )
+
+
+def _dense(bound: Initializer) -> AnyTensor | None:
+    return None if isinstance(bound.tensor, SparseTensor) else bound.tensor
+
+
+def _with_ties_once(graph: Graph) -> Graph:
+    """ONNX has no ties, so the second name of a large weight becomes an Identity of the first."""
+    inputs = {value.name for value in graph.inputs}
+    first_names: dict[object, str] = {}
+    initializers, copies = [], []
+    for bound in graph.initializers:
+        tensor, first = _dense(bound), bound.name
+        if tensor is not None and bound.slot and is_large(tensor) and bound.name not in inputs:
+            first = first_names.setdefault(identity_of(tensor), bound.name)
+        if first == bound.name:
+            initializers.append(bound)
+        else:
+            copies.append(Node("Identity", (first,), (bound.name,)))
+    return graph.replace(nodes=[*copies, *graph.nodes], initializers=initializers)
+
+
+def _with_inferred_outputs(model: Model, flat: FlatModel) -> FlatModel:
+    def omit(proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:
+        if is_large(tensor):
+            mark_external(proto, "omitted", 0, 0)
+        return is_large(tensor)
+
+    try:
+        inferred = onnx.shape_inference.infer_shapes(to_proto(model, flat, omit), data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ValidationError(f"cannot infer the types of the outputs; declare them. {error}") from error
+    outputs = [
+        value if value.type else value._replace(type=type_from_proto(found.type))
+        for value, found in zip(flat.graph.outputs, inferred.graph.output, strict=True)
+    ]
+    return flat._replace(graph=flat.graph.replace(outputs=outputs))

@@ -1,0 +1,31 @@
+"""Our types for those that ONNX Runtime reports. Imports neither it nor onnx."""
+
+from typing import Any
+
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.types import TensorType, ValueType
+
+_ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DType} | {
+    "tensor(float)": DType.FLOAT32,
+    "tensor(double)": DType.FLOAT64,
+    "tensor(float4e2m1)": DType.FLOAT4_E2M1FN,
+    "tensor(float8e8m0)": DType.FLOAT8_E8M0FNU,
+    "tensor(float6e2m3)": DType.FLOAT6_E2M3FN,
+    "tensor(float6e3m2)": DType.FLOAT6_E3M2FN,
+}
+
+
+def type_from_engine(argument: Any) -> TensorType | None:
+    """For a session's input or output. None if it is no tensor."""
+    dtype = _ENGINE_NAMES.get(argument.type.lower())
+    # The engine reports a scalar and an unknown rank alike.
+    return dtype and TensorType(dtype, tuple(argument.shape) or None)
+
+
+def is_numeric_tensor(of: ValueType | None) -> bool:
+    return isinstance(of, TensorType) and not of.sparse and of.dtype not in (None, DType.STRING)
+
+
+def is_plain_tensor(of: ValueType | None) -> bool:
+    """Whether the engine exchanges this type with numpy as an ordinary array."""
+    return is_numeric_tensor(of) and of.dtype.is_native  # type: ignore[union-attr]

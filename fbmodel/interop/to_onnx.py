@@ -1,0 +1,198 @@
+"""A flat graph as an ONNX ModelProto."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from fbmodel.errors import ValidationError
+from fbmodel.interop.onnx_tensors import describe_tensor, fill_tensor
+from fbmodel.interop.onnx_types import fill_type
+from fbmodel.ir.attributes import ELEMENT_KINDS, Attribute, AttributeKind
+from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value
+from fbmodel.ir.model import ModelInfo
+from fbmodel.ir.tensors import AnyTensor, SparseTensor
+from fbmodel.version import __version__
+
+SCOPE_KEY = "fbmodel.scope"
+ATTRIBUTE_FIELDS = {
+    AttributeKind.FLOAT: "f",
+    AttributeKind.INT: "i",
+    AttributeKind.STRING: "s",
+    AttributeKind.TENSOR: "t",
+    AttributeKind.GRAPH: "g",
+    AttributeKind.SPARSE_TENSOR: "sparse_tensor",
+    AttributeKind.TYPE: "tp",
+    AttributeKind.FLOATS: "floats",
+    AttributeKind.INTS: "ints",
+    AttributeKind.STRINGS: "strings",
+    AttributeKind.TENSORS: "tensors",
+    AttributeKind.GRAPHS: "graphs",
+    AttributeKind.SPARSE_TENSORS: "sparse_tensors",
+    AttributeKind.TYPES: "type_protos",
+}
+# The first IR version with local functions.
+_LEAST_IR_VERSION = 8
+
+# Given a message that describes a tensor, and its initializer if it has one: store the data elsewhere, mark
+# the message so and return True, or return False to have the data put inline.
+Placer = Callable[[onnx.TensorProto, AnyTensor, Initializer | None], bool]
+
+
+class ProtoWriter:
+    """Each message starts from its `onnx_extra`, and the IR's fields are filled in on top."""
+
+    def __init__(self, place: Placer | None = None) -> None:
+        self._place = place
+        self._unnamed_graph = ""
+
+    def model(
+        self,
+        graph: Graph,
+        opsets: Mapping[str, int],
+        info: ModelInfo | None = None,
+        functions: Iterable[Function] = (),
+    ) -> onnx.ModelProto:
+        """Every initializer must hold its tensor, even one that names a slot too."""
+        info = info or ModelInfo()
+        if not info.ir_version:
+            # The model did not come from ONNX, so there are no blanks to be faithful to.
+            self._unnamed_graph = "main"
+            imports = [onnx.helper.make_opsetid(*opset) for opset in opsets.items()]
+            needed = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
+            info = info._replace(ir_version=max(needed, _LEAST_IR_VERSION))
+            if not info.producer_name:
+                info = info._replace(producer_name="fbmodel", producer_version=__version__)
+        proto = onnx.ModelProto()
+        try:
+            proto.MergeFromString(info.onnx_extra)
+            names = (
+                "ir_version",
+                "producer_name",
+                "producer_version",
+                "domain",
+                "model_version",
+                "doc_string",
+            )
+            _assign(proto, **{name: getattr(info, name) for name in names})
+            _add_opsets(proto, opsets.items())
+            self._graph(proto.graph, graph)
+            for function in functions:
+                self._function(proto.functions.add(), function, opsets)
+        except (DecodeError, TypeError, ValueError) as error:
+            raise ValidationError(f"the model holds a value that ONNX cannot: {error}") from error
+        return proto
+
+    def _graph(self, proto: onnx.GraphProto, graph: Graph) -> None:
+        self._body(proto, graph)
+        _assign(proto, name=graph.name or self._unnamed_graph)
+        for values, field in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
+            for value in values:
+                _fill_value(field.add(), value)
+        for bound in graph.initializers:
+            assert bound.tensor is not None
+            if isinstance(bound.tensor, SparseTensor):
+                sparse = proto.sparse_initializer.add()
+                sparse.MergeFromString(bound.onnx_extra)
+                sparse.values.name = bound.name
+                self._sparse(sparse, bound.tensor)
+            else:
+                dense = proto.initializer.add()
+                dense.MergeFromString(bound.onnx_extra)
+                dense.name = bound.name
+                self._tensor(dense, bound.tensor, bound)
+
+    def _function(self, proto: onnx.FunctionProto, function: Function, opsets: Mapping[str, int]) -> None:
+        graph = function.graph
+        # An ONNX function has no initializers.
+        constants = [_constant_node(bound) for bound in graph.initializers]
+        self._body(proto, graph.replace(nodes=[*constants, *graph.nodes]))
+        _assign(proto, name=function.name, domain=function.domain, overload=function.overload)
+        proto.input.extend(value.name for value in graph.inputs)
+        proto.output.extend(value.name for value in graph.outputs)
+        proto.attribute.extend(function.parameters)
+        for name, attribute in function.defaults.items():
+            self._attribute(proto.attribute_proto.add(), name, attribute)
+        _add_opsets(proto, function.opset_imports or opsets.items())
+
+    def _body(self, proto: onnx.GraphProto | onnx.FunctionProto, graph: Graph) -> None:
+        proto.MergeFromString(graph.onnx_extra)
+        _assign(proto, doc_string=graph.doc_string)
+        for node in graph.nodes:
+            self._node(proto.node.add(), node)
+        for value in graph.value_info:
+            _fill_value(proto.value_info.add(), value)
+
+    def _node(self, proto: onnx.NodeProto, node: Node) -> None:
+        proto.MergeFromString(node.onnx_extra)
+        _assign(proto, op_type=node.op_type, domain=node.domain, overload=node.overload, name=node.name)
+        _assign(proto, doc_string=node.doc_string or node.source_location)
+        proto.input.extend([name or "" for name in node.inputs])
+        proto.output.extend([name or "" for name in node.outputs])
+        for name, attribute in node.attributes.items():
+            self._attribute(proto.attribute.add(), name, attribute)
+        if node.scope:
+            proto.metadata_props.add(key=SCOPE_KEY, value=node.scope)
+
+    def _attribute(self, proto: Any, name: str, attribute: Attribute) -> None:
+        proto.MergeFromString(attribute.onnx_extra)
+        _assign(proto, name=name, type=int(attribute.kind), ref_attr_name=attribute.reference)
+        if attribute.reference:
+            return
+        field, elements = ATTRIBUTE_FIELDS[attribute.kind], attribute.elements
+        is_list = attribute.kind in ELEMENT_KINDS
+        fill: Any = {
+            AttributeKind.TENSOR: self._tensor,
+            AttributeKind.GRAPH: self._graph,
+            AttributeKind.SPARSE_TENSOR: self._sparse,
+            AttributeKind.TYPE: fill_type,
+        }.get(attribute.element_kind)
+        if fill is None:
+            plain = [element.encode() if isinstance(element, str) else element for element in elements]
+            getattr(proto, field).extend(plain) if is_list else setattr(proto, field, plain[0])
+        elif is_list:
+            messages = getattr(proto, field)
+            del messages[len(elements) :]
+            for position, element in enumerate(elements):
+                fill(messages[position] if position < len(messages) else messages.add(), element)
+        else:
+            getattr(proto, field).SetInParent()
+            fill(getattr(proto, field), elements[0])
+
+    def _tensor(self, proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None = None) -> None:
+        describe_tensor(proto, tensor)
+        if proto.data_type == onnx.TensorProto.STRING or not (
+            self._place and self._place(proto, tensor, bound)
+        ):
+            fill_tensor(proto, tensor)
+
+    def _sparse(self, proto: onnx.SparseTensorProto, sparse: SparseTensor) -> None:
+        proto.dims[:] = sparse.shape
+        self._tensor(proto.values, sparse.values)
+        self._tensor(proto.indices, sparse.indices)
+
+
+def _constant_node(bound: Initializer) -> Node:
+    if isinstance(bound.tensor, SparseTensor):
+        attributes = {"sparse_value": Attribute(AttributeKind.SPARSE_TENSOR, bound.tensor)}
+    else:
+        attributes = {"value": Attribute(AttributeKind.TENSOR, bound.tensor)}
+    return Node("Constant", (), (bound.name,), attributes)
+
+
+def _fill_value(proto: onnx.ValueInfoProto, value: Value) -> None:
+    proto.MergeFromString(value.onnx_extra)
+    _assign(proto, name=value.name, doc_string=value.doc_string)
+    fill_type(proto.type, value.type)
+
+
+def _add_opsets(proto: Any, opsets: Iterable[tuple[str, int]]) -> None:
+    for domain, version in opsets:
+        proto.opset_import.add(domain=domain, version=version)
+
+
+def _assign(proto: Any, **fields: Any) -> None:
+    for name, value in fields.items():
+        if value:
+            setattr(proto, name, value)

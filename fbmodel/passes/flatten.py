@@ -1,0 +1,83 @@
+"""Turn a method into the one self-contained graph that ONNX needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fbmodel.ir.graph import OWN_DOMAIN, Function, Graph, Initializer, Node
+from fbmodel.ir.model import Model, find_method
+from fbmodel.ir.module import Module, join_path
+from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.tensors import constant_tensor
+from fbmodel.passes.exportable import check_exportable
+
+
+class FlatModel(NamedTuple):
+    graph: Graph
+    opsets: dict[str, int]
+    functions: list[Function]
+
+
+def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
+    """Give each initializer its slot's tensor and full path, and each defaulted argument an initializer."""
+    path, module, found = find_method(model, method)
+    opsets = {domain: v for function in model.functions for domain, v in function.opset_imports}
+    # The domains of our own functions matter once those are inlined. An ONNX function keeps its own.
+    inlined_domains = {node.domain for graph in inlined.walk() for node in graph.nodes}
+    opsets = dict(model.opset_imports) | {
+        domain: v for domain, v in opsets.items() if domain in inlined_domains - model.opset_imports.keys()
+    }
+    opsets.pop(OWN_DOMAIN, None)
+    functions = [function for function in model.functions if function.domain != OWN_DOMAIN]
+    check_exportable(inlined, opsets)
+    for function in functions:
+        check_exportable(function.graph, dict(function.opset_imports) or opsets)
+
+    graph = hoist(_with_slot_tensors(inlined, module, path), lambda bound: bound.slot is not None)
+    taken = {bound.name for bound in graph.initializers}
+    defaults = [
+        Initializer(value.name, constant_tensor(default, getattr(value.type, "dtype", None)))
+        for value in graph.inputs
+        if (default := found.defaults.get(value.name)) is not None and value.name not in taken
+    ]
+    return FlatModel(graph.replace(initializers=[*graph.initializers, *defaults]), opsets, functions)
+
+
+def _with_slot_tensors(graph: Graph, module: Module, path: str) -> Graph:
+    return graph.replace(
+        nodes=[
+            node.map_subgraphs(lambda nested: _with_slot_tensors(nested, module, path))
+            for node in graph.nodes
+        ],
+        initializers=[
+            bound._replace(tensor=module.slot(bound.slot).tensor, slot=join_path(path, bound.slot))
+            if bound.slot
+            else bound
+            for bound in graph.initializers
+        ],
+    )
+
+
+def hoist(graph: Graph, selected: Callable[[Initializer], bool]) -> Graph:
+    """Move the selected initializers of nested graphs up to the main graph."""
+    if not any(selected(bound) for nested in list(graph.walk())[1:] for bound in nested.initializers):
+        return graph
+    graph = without_shadowing(graph)
+    names, hoisted = NameSource(all_defined_names(graph)), []
+
+    def emptied(nested: Graph) -> Graph:
+        inputs, outputs = ({value.name for value in values} for values in (nested.inputs, nested.outputs))
+        kept, copies = [], []
+        for bound in nested.initializers:
+            if bound.name in inputs or not selected(bound):
+                kept.append(bound)
+            elif bound.name in outputs:
+                # A nested graph may not return an outer value directly.
+                hoisted.append(bound._replace(name=names.fresh(bound.name)))
+                copies.append(Node("Identity", (hoisted[-1].name,), (bound.name,)))
+            else:
+                hoisted.append(bound)
+        nodes = [node.map_subgraphs(emptied) for node in nested.nodes]
+        return nested.replace(nodes=copies + nodes, initializers=kept)
+
+    nodes = [node.map_subgraphs(emptied) for node in graph.nodes]
+    return graph.replace(nodes=nodes, initializers=[*graph.initializers, *hoisted])

@@ -1,0 +1,1 @@
+"""Run a model on ONNX Runtime, which reads the weights from our mapping."""

@@ -1,0 +1,102 @@
+"""What a compiled method takes and gives, and the check of a call against it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Value
+from fbmodel.ir.tensors import PackedTensor, constant_tensor, dtype_of
+from fbmodel.ir.types import TensorType
+
+
+class Signature(NamedTuple):
+    """`optional` inputs may be left out. `ignored` names those that the selected outputs do not need."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    optional: tuple[Value, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+    def checked_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(given, Mapping):
+            raise ExecutionError(f"inputs must be a dict by name; expected {self._expected()}")
+        checked = {v.name: _checked(v, given[v.name]) for v in self.inputs + self.optional if v.name in given}
+        unknown = [name for name in given if name not in checked and name not in self.ignored]
+        missing = [value.name for value in self.inputs if value.name not in checked]
+        if unknown or missing:
+            faults = [
+                f"{fault} inputs {names}"
+                for fault, names in (("unknown", unknown), ("missing", missing))
+                if names
+            ]
+            raise ExecutionError(f"{' and '.join(faults)}; expected {self._expected()}")
+        return checked
+
+    def check_buffers(self, out: Mapping[str, Any]) -> None:
+        outputs = {value.name: value for value in self.outputs}
+        for name, buffer in out.items():
+            if name not in outputs:
+                raise ExecutionError(f"`out` names {name!r}, and the outputs are {list(outputs)}")
+            if not (isinstance(buffer, np.ndarray) and buffer.flags.writeable and buffer.flags.c_contiguous):
+                raise ExecutionError(f"out[{name!r}] must be a writable, C-contiguous numpy array")
+            if not isinstance(expected := outputs[name].type, TensorType):
+                raise ExecutionError(f"output {name!r} is no tensor, so it cannot go to a buffer")
+            _check_tensor(f"out[{name!r}]", expected, buffer)
+
+    def _expected(self) -> str:
+        required = [f"{value.name}: {value.type}" for value in self.inputs]
+        optional = [f"optionally {value.name}: {value.type}" for value in self.optional[:8]]
+        return ", ".join(required + optional) or "none"
+
+
+def _checked(value: Value, given: Any) -> Any:
+    expected = value.type
+    if not isinstance(expected, TensorType) or expected.sparse:
+        return given
+    if not isinstance(given, np.ndarray | PackedTensor):
+        given = _as_array(value.name, expected, given)
+    _check_tensor(f"input {value.name!r}", expected, given)
+    if expected.dtype is DType.STRING:
+        return (given.unpack() if isinstance(given, PackedTensor) else given).astype(object)
+    if isinstance(given, np.ndarray) and not given.dtype.isnative:
+        return given.astype(given.dtype.newbyteorder("="))
+    return given
+
+
+def _as_array(name: str, expected: TensorType, given: Any) -> Any:
+    """Python numbers and lists take the expected dtype if they fit it. Anything else keeps its own."""
+    try:
+        array = np.asarray(given)
+        if hasattr(given, "dtype") or expected.dtype is None:
+            return array
+        wanted = expected.dtype.numpy
+        fits = np.can_cast(array.dtype, wanted, "same_kind") or array.dtype.kind + wanted.kind in ("iu", "fV")
+        return constant_tensor(given, expected.dtype) if fits or not array.size else array
+    except (TypeError, ValueError, RuntimeError, ValidationError) as error:
+        raise ExecutionError(f"input {name!r} must be {expected}: {error}") from error
+
+
+def _check_tensor(what: str, expected: TensorType, given: Any) -> None:
+    try:
+        is_text = given.dtype == np.object_ and expected.dtype is DType.STRING
+        dtype = (
+            DType.STRING if is_text else given.dtype if isinstance(given, PackedTensor) else dtype_of(given)
+        )
+    except ValidationError:
+        dtype = given.dtype
+    shape = expected.shape
+    if (expected.dtype is None or dtype is expected.dtype) and (
+        shape is None
+        or (
+            len(shape) == len(given.shape)
+            and all(
+                not isinstance(dim, int) or dim < 0 or dim == size
+                for dim, size in zip(shape, given.shape, strict=True)
+            )
+        )
+    ):
+        return
+    raise ExecutionError(f"{what} must be {expected}, not {dtype}[{', '.join(map(str, given.shape))}]")
