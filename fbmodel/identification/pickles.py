@@ -10,7 +10,8 @@ from fbmodel.options import GraphDumpFormat
 _TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _CONVINCING_OPCODES = 32
-_LINE_BYTES = 4096
+_USUAL_LINE_BYTES = 256
+_MAX_LINE_BYTES = 1 << 20
 _LENGTH_BYTES = {
     pickletools.TAKEN_FROM_ARGUMENT1: 1,
     pickletools.TAKEN_FROM_ARGUMENT4: 4,
@@ -45,6 +46,7 @@ def _protocol(window: Window) -> int | None:
     position = protocol = 0
     # The number of objects on the stack above each mark.
     depths = [0]
+    seen = set()
     for step in range(_CONVINCING_OPCODES):
         opcode = _OPCODES.get(window.read(position, 1))
         if opcode is None or not _apply(opcode, depths):
@@ -56,9 +58,10 @@ def _protocol(window: Window) -> int | None:
         if length is None:
             return None
         position += 1 + length
+        seen.add(opcode.name)
         protocol = max(protocol, opcode.proto)
-    # Real ones soon gather what they push; a text that repeats one letter never does.
-    return protocol if protocol >= 2 or len(depths) - 1 + sum(depths) < _CONVINCING_OPCODES else None
+    # A text that repeats one letter is a valid program too.
+    return protocol if len(seen) > 1 else None
 
 
 def _apply(opcode: pickletools.OpcodeInfo, depths: list[int]) -> bool:
@@ -84,7 +87,10 @@ def _argument_bytes(
     if argument is None:
         return 0
     if argument.n == pickletools.UP_TO_NEWLINE:
-        line = _LINES.get(argument.name, _ANY_LINE).match(window.read(start, _LINE_BYTES))
+        text = window.read(start, _USUAL_LINE_BYTES)
+        if b"\n" not in text:
+            text = window.read(start, _MAX_LINE_BYTES)
+        line = _LINES.get(argument.name, _ANY_LINE).match(text)
         return line.end() if line else None
     if width := _LENGTH_BYTES.get(argument.n):
         return width + int.from_bytes(window.read(start, width), "little")

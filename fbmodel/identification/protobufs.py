@@ -37,19 +37,15 @@ class _Field(NamedTuple):
 
 
 def check(window: Window) -> Identification | None:
-    if window.head[0] & 7 not in (_VARINT, _SIZED):
+    if window.head[0] == 1 << 3 | _SIZED:
+        return Identification("tensorflow") if _is_graph_def(window, 0, window.size) else None
+    if window.head[0] != 1 << 3 | _VARINT:
         return None
-    fields = _fields(window, 0, window.size)
-    first = next(fields, None)
-    if first is None or first.wire_type not in (_ONNX_MODEL.get(first.number), _GRAPH_DEF.get(first.number)):
+    top = list(itertools.islice(_fields(window, 0, window.size), _MAX_FIELDS))
+    if not 1 <= top[0].value <= _MAX_VERSION:
         return None
-    if _is_graph_def(window, 0, window.size):
-        return Identification("tensorflow")
-    top = [first, *itertools.islice(fields, _MAX_FIELDS)]
-    version = next((f.value for f in top if f.number == 1 and f.wire_type == _VARINT), 0)
-    if not 1 <= version <= _MAX_VERSION:
-        return None
-    return _onnx(window, top, str(version)) or _described_model(window, top, str(version))
+    version = str(top[0].value)
+    return _onnx(window, top, version) or _described_model(window, top, version)
 
 
 def _onnx(window: Window, top: list[_Field], version: str) -> Identification | None:
@@ -68,7 +64,7 @@ def _onnx(window: Window, top: list[_Field], version: str) -> Identification | N
 
 def _described_model(window: Window, top: list[_Field], version: str) -> Identification | None:
     """Core ML and a SavedModel both start with a version and a message."""
-    if len(top) < 2 or top[0].number != 1 or top[1][:2] != (2, _SIZED):
+    if len(top) < 2 or top[1][:2] != (2, _SIZED):
         return None
     message = top[1]
     inner = list(itertools.islice(_fields(window, message.start, message.end), _MAX_FIELDS))
