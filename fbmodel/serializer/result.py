@@ -1,11 +1,10 @@
 """LoadResult: a loaded model, and the ways to use it."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fbmodel import formats
 from fbmodel.errors import SerializationError, ValidationError
 from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.lazy_dict import LazyDict
@@ -14,19 +13,13 @@ from fbmodel.ir.module import Module
 from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.ir.tensors import PackedTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.storage import InputFile, mapping
+from fbmodel.serializer.origin import Origin
+from fbmodel.storage import mapping
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
 
-
-class Origin(NamedTuple):
-    """Where a model was loaded from, and how. `folder` is set if the caller named a folder."""
-
-    source: InputFile
-    format: GraphDumpFormat
-    config: GraphLoadConfig
-    folder: str | None
+__all__ = ["LoadResult", "Origin"]
 
 
 class LoadResult:
@@ -47,9 +40,7 @@ class LoadResult:
     @property
     def content_hash(self) -> str | None:
         """The `DumpResult.content_hash` of an fbmodel file. None for other formats."""
-        origin = self._state()[1]
-        hash_of = getattr(formats.codec_for(origin.format), "content_hash", None)
-        return hash_of and hash_of(origin.source)
+        return self._state()[1].content_hash()
 
     @property
     def tensors(self) -> TensorMap:
@@ -86,12 +77,19 @@ class LoadResult:
         return {value.id: value for value in self.output_var_list if value.id is not None}
 
     def prefetch(self, names: Iterable[str] | None = None) -> None:
-        """Read the whole file, or the named tensors, into the page cache now rather than on first touch."""
-        source = self._state()[1].source
+        """Read the whole file, or the named tensors, into the page cache now rather than on first touch.
+
+        A remote file is downloaded into the cache. Named tensors of one are fetched and kept in memory.
+        """
+        from fbmodel.serializer import downloads
+
+        origin = self._state()[1]
         if names is None:
-            arrays: list[Any] = [file.buffer for file in (source, *source.siblings)]
+            downloads.download(origin)
+            arrays: list[Any] = [file.buffer for file in origin.files]
         else:
-            tensors = [self.tensors[name] for name in ([names] if isinstance(names, str) else names)]
+            with downloads.keeping_ranges(origin):
+                tensors = [self.tensors[name] for name in ([names] if isinstance(names, str) else names)]
             arrays = [tensor.data if isinstance(tensor, PackedTensor) else tensor for tensor in tensors]
         mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
 
@@ -102,11 +100,35 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> "Executable":
-        """Make a method runnable on ONNX Runtime, which reads the weights where they lie."""
-        from fbmodel.runtime.direct import compile_direct
+        """Make a method runnable on ONNX Runtime, from the cache if `graph_compile_ahead` has filled it."""
         from fbmodel.runtime.request import CompileRequest
+        from fbmodel.serializer.compiling import compile_model
 
-        return compile_direct(self.model, CompileRequest.of(outputs, method, threads, providers))
+        return compile_model(*self._state(), CompileRequest.of(outputs, method, threads, providers))
+
+    def graph_compile_ahead(
+        self,
+        outputs: Sequence[str] | None = None,
+        method: str = "forward",
+        threads: int | None = None,
+        providers: Sequence[Any] | None = None,
+    ) -> bool:
+        """Optimize a method and pack its weights into the cache, unless this machine has done so already.
+
+        `graph_compile` then starts sooner, and all processes share one copy of the weights. Returns False,
+        and logs why, if the cache cannot hold this model.
+        """
+        from fbmodel.runtime.cache import CacheError
+        from fbmodel.runtime.request import CompileRequest
+        from fbmodel.serializer.compiling import compile_ahead, warn_unprepared
+
+        model, origin = self._state()
+        try:
+            compile_ahead(model, origin, CompileRequest.of(outputs, method, threads, providers))
+        except (CacheError, OSError) as error:
+            warn_unprepared(origin, error)
+            return False
+        return True
 
     def close(self) -> None:
         """Drop this object's references. The file is unmapped once no view of it is left."""
@@ -130,8 +152,7 @@ class LoadResult:
         return _reopened, (origin.folder or origin.source.path, origin.format, origin.config, self._version())
 
     def _version(self) -> object:
-        source = self._state()[1].source
-        return self.content_hash or [file.identity for file in (source, *source.siblings)]
+        return self.content_hash or [file.identity for file in self._state()[1].files]
 
     def _state(self) -> tuple[Model, Origin]:
         state = self._open

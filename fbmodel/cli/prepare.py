@@ -1,0 +1,75 @@
+"""`fbmodel prepare`."""
+
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from fbmodel.cli.failures import complain, exit_code, message
+from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
+from fbmodel.cli.wording import size
+from fbmodel.errors import FbmodelError
+from fbmodel.options import GraphLoadConfig
+from fbmodel.runtime import cache
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.serializer.compiling import compile_ahead
+from fbmodel.serializer.loader import open_model
+from fbmodel.serving.store import SUFFIX, ModelStore
+
+
+@click.command("prepare")
+@click.argument("models", nargs=-1, required=True, type=LOCATION)
+@click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to prepare.")
+@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Just this output. Repeatable.")
+@json_option
+def command(models: tuple[str, ...], method: str, outputs: tuple[str, ...], as_json: bool) -> None:
+    """Optimize MODELS and pack their weights into the cache, where all workers on this machine share them.
+
+    A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
+    """
+    request = CompileRequest.of(outputs or None, method)
+    reports, failures = [], []
+    for location in _expanded(models):
+        try:
+            with progress_bar(f"Preparing {location}", measured=False):
+                report = _prepare(location, request)
+        except (FbmodelError, OSError) as error:
+            failures.append(error)
+            report = {"status": "failed", "error": message(error)}
+            complain(message(error) if location in message(error) else f"{location}: {message(error)}")
+        else:
+            if not as_json:
+                done = (
+                    f"prepared in {report['seconds']:.1f} s"
+                    if report["status"] == "prepared"
+                    else "up to date"
+                )
+                print_line(Styled(location, "bold"), f": {done}, {size(report['bytes'])} in the cache")
+        reports.append({"path": location} | report)
+    if as_json:
+        print_json(reports)
+    if failures:
+        raise click.exceptions.Exit(exit_code(failures[0]))
+    if any(not os.path.exists(report["entry"]) for report in reports):
+        raise cache.CacheError(
+            f"these models do not all fit in the cache; raise FBMODEL_CACHE_LIMIT from {size(cache.limit())}"
+        )
+
+
+def _expanded(models: tuple[str, ...]) -> Iterator[str]:
+    for location in models:
+        names = ModelStore(location).names() if os.path.isdir(location) else []
+        yield from [os.path.join(location, name + SUFFIX) for name in names] or [location]
+
+
+def _prepare(location: str, request: CompileRequest) -> dict[str, Any]:
+    start = time.perf_counter()
+    entry, is_new = compile_ahead(*open_model(location, None, GraphLoadConfig()), request)
+    return {
+        "status": "prepared" if is_new else "up to date",
+        "entry": entry,
+        "bytes": os.path.getsize(entry),
+        "seconds": time.perf_counter() - start,
+    }

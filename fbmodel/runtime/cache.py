@@ -1,0 +1,159 @@
+"""The cache folder: where it is, who may write to it, and how large it may grow.
+
+Everything in it is disposable. A file that is removed stays readable to the processes that mapped it.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import xxhash
+
+from fbmodel.errors import FbmodelError
+
+PREPARED = "prepared"
+DOWNLOAD = "download"
+DEFAULT_LIMIT = 32 << 30
+
+# The folder may be shared with other files, and only names of this form are ever removed.
+_ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}\.(?:{PREPARED}|{DOWNLOAD})")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+log = logging.getLogger("fbmodel.cache")
+
+
+class CacheError(FbmodelError):
+    """Why the cache cannot help. Callers log it and go on without the cache."""
+
+
+class CachedFile(NamedTuple):
+    path: str
+    kind: str
+    nbytes: int
+    last_used: float
+
+
+def folder() -> str:
+    if chosen := os.environ.get("FBMODEL_CACHE_DIR"):
+        return os.path.realpath(os.path.expanduser(chosen))
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    # Real, because the engine refuses data files that it reaches through a symlink.
+    return os.path.realpath(
+        os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "fbmodel")
+    )
+
+
+def limit() -> int:
+    """The most bytes that the cache may hold."""
+    chosen = os.environ.get("FBMODEL_CACHE_LIMIT")
+    try:
+        return parse_size(chosen) if chosen else DEFAULT_LIMIT
+    except ValueError as error:
+        raise CacheError(f"FBMODEL_CACHE_LIMIT: {error}") from None
+
+
+def parse_size(text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 500MB or 8GiB")
+    number, prefix, binary = match.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    return int(float(number) * (1024 if binary else 1000) ** power)
+
+
+def path_for(kind: str, *key: object) -> str:
+    return os.path.join(folder(), f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.{kind}")
+
+
+def entries() -> list[CachedFile]:
+    """The most recently used first."""
+    found = []
+    for path in _paths(""):
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(path)
+            found.append(CachedFile(path, path.rpartition(".")[2], status.st_size, status.st_mtime))
+    return sorted(found, key=lambda entry: -entry.last_used)
+
+
+def mark_used(path: str) -> None:
+    # The kernel's own clock for files is too coarse to order entries. A read-only cache still serves.
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(time.time_ns(),) * 2)
+
+
+def check_room(nbytes: int) -> None:
+    if nbytes > limit():
+        raise CacheError(f"it needs {nbytes:,} bytes and FBMODEL_CACHE_LIMIT allows {limit():,}")
+
+
+def trim(nbytes: int | None) -> list[CachedFile]:
+    """Remove the least recently used entries until `nbytes`, or none, are left. Returns those removed."""
+    for lock in _paths(".lock"):
+        # A lock that can be taken was left by a writer that was killed. Letting go of it tidies up.
+        with contextlib.suppress(BlockingIOError), _locked(lock.removesuffix(".lock"), wait=False):
+            pass
+    kept, removed = entries(), []
+    total = sum(entry.nbytes for entry in kept)
+    while kept and (nbytes is None or total > nbytes):
+        removed.append(kept.pop())
+        total -= removed[-1].nbytes
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(removed[-1].path)
+    return removed
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[str]:
+    """Be the only thread or process that works on an entry. Yields an empty scratch folder."""
+    # Private, since it holds copies of weights that other users may have no right to read.
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with _locked(path, wait=True) as scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.mkdir(scratch)
+        yield scratch
+        mark_used(path)
+    trim(limit())
+
+
+@contextlib.contextmanager
+def _locked(path: str, *, wait: bool) -> Iterator[str]:
+    lock_path, scratch = f"{path}.lock", f"{path}.scratch"
+    while True:
+        with open(lock_path, "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if not is_current(lock.fileno(), lock_path):
+                continue  # The last holder removed the file while we waited for it.
+            try:
+                yield scratch
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(lock_path)
+                # Closing is not enough if a forked child has the descriptor too.
+                fcntl.flock(lock, fcntl.LOCK_UN)
+            return
+
+
+def is_current(descriptor: int, path: str) -> bool:
+    """Whether `path` still names the open file."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _paths(suffix: str) -> list[str]:
+    root = folder()
+    try:
+        names = os.listdir(root)
+    except FileNotFoundError:
+        return []
+    ours = (name for name in names if name.endswith(suffix))
+    return [os.path.join(root, name) for name in ours if _ENTRY_NAME.fullmatch(name.removesuffix(suffix))]

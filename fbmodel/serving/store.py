@@ -1,0 +1,214 @@
+"""ModelStore: a folder of models, each compiled when it is first asked for."""
+
+import copy
+import errno
+import logging
+import os
+import resource
+import stat
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fbmodel.errors import FbmodelError, LimitError
+from fbmodel.ir.graph import Value
+from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.serializer.compiling import compile_for_serving
+from fbmodel.serializer.loader import open_model
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage.input import FileIdentity
+
+if TYPE_CHECKING:
+    from fbmodel.runtime.executable import Executable
+
+SUFFIX = ".fbm"
+DEFAULT_MAX_MODELS = 64
+
+log = logging.getLogger("fbmodel.serving")
+
+
+class ServedModel:
+    """One version of a model. It works for as long as it is held, whatever becomes of the store or file.
+
+    `version` is the file's content hash, and `loaded` gives its metadata and assets.
+    `prepared` says whether it runs from the ahead-of-time cache, and so shares its weights.
+    """
+
+    def __init__(self, name: str, loaded: LoadResult, executable: "Executable", prepared: bool) -> None:
+        self.name = name
+        self.version = str(loaded.content_hash)
+        self.loaded = loaded
+        self.prepared = prepared
+        self._executable = executable
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(self._executable.inputs)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(self._executable.outputs)
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The same as `Executable.run`."""
+        return self._executable.run(inputs, out)
+
+    def __repr__(self) -> str:
+        return f"<ServedModel {self.name!r}, version {self.version}>"
+
+
+class _Resident(NamedTuple):
+    model: ServedModel
+    file: FileIdentity
+
+
+class _Refusal(NamedTuple):
+    error: FbmodelError
+    file: FileIdentity
+
+
+class ModelStore:
+    """The `.fbm` files of a folder, by name without the suffix. Safe to use from many threads.
+
+    It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes.
+    With `prepare`, a model's first use on a machine fills the ahead-of-time cache.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        memory_budget: int | None = None,
+        max_models: int = DEFAULT_MAX_MODELS,
+        threads: int | None = None,
+        prepare: bool = True,
+    ) -> None:
+        self.directory = os.path.abspath(directory)
+        os.scandir(self.directory).close()
+        for option, value in (("memory_budget", memory_budget), ("max_models", max_models)):
+            if value is not None and value < 1:
+                raise ValueError(f"{option} must be at least 1, not {value}")
+        self._budget = memory_budget
+        # Each model holds a descriptor. Most are left for connections and for the rest of the program.
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
+        self._request = CompileRequest.of(None, "forward", threads, None)
+        self._prepare = prepare
+        self._lock = threading.Lock()
+        self._resident: OrderedDict[str, _Resident] = OrderedDict()
+        self._refused: dict[str, _Refusal] = {}
+        self._loading: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+
+    def names(self) -> list[str]:
+        """The models that the folder holds now, sorted. Opens none of them."""
+        with os.scandir(self.directory) as files:
+            stems = [f.name.removesuffix(SUFFIX) for f in files if f.name.endswith(SUFFIX) and f.is_file()]
+        return sorted(filter(_is_name, stems))
+
+    def resident(self) -> dict[str, int]:
+        """The compiled models, least recently used first, with the bytes that each takes of the budget."""
+        with self._lock:
+            return {name: resident.file.size for name, resident in self._resident.items()}
+
+    def get(self, name: str) -> ServedModel:
+        """The newest sound version of a model. Raises `KeyError` if the folder has none by that name."""
+        file = self._identify(name)
+        with self._lock:
+            known = self._use(name)
+            if known and known.file == file:
+                return known.model
+            loading = self._loading.setdefault(name, threading.Lock())
+        # One caller waits for a replacement to compile. The old version answers the others meanwhile.
+        if not loading.acquire(blocking=known is None):
+            assert known is not None
+            return known.model
+        try:
+            return self._refresh(name)
+        finally:
+            loading.release()
+
+    def _refresh(self, name: str) -> ServedModel:
+        file = self._identify(name)
+        with self._lock:
+            known, refusal = self._use(name), self._refused.get(name)
+            if known and known.file == file:
+                return known.model
+            if known and known.file[:2] == file[:2] and not known.model.prepared:
+                # Written over in place, so the weights that the old version maps are gone.
+                del self._resident[name]
+                known = None
+        if refusal and refusal.file == file:
+            if known:
+                return known.model
+            raise copy.copy(refusal.error)
+        try:
+            return self._load(name, file)
+        except (FbmodelError, OSError) as error:
+            if isinstance(error, FbmodelError):
+                # A copy has no traceback, which would keep the file mapped.
+                self._refused[name] = _Refusal(copy.copy(error), file)
+            if known is None:
+                self._identify(name)  # Removed a moment ago is the same as never there.
+                raise
+            log.warning("%s: still serving version %s, because %s", name, known.model.version, str(error))
+            return known.model
+
+    def _load(self, name: str, file: FileIdentity) -> ServedModel:
+        model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, GraphLoadConfig())
+        file = origin.source.identity or file
+        if self._budget is not None and file.size > self._budget:
+            raise LimitError(
+                f"{origin.source.name}: takes {file.size:,} bytes, and the store's whole memory budget is "
+                f"{self._budget:,}; raise the budget"
+            )
+        self._make_room(name, file.size, None)
+        executable, prepared = compile_for_serving(model, origin, self._request, prepare=self._prepare)
+        served = ServedModel(name, LoadResult(model, origin), executable, prepared)
+        self._make_room(name, file.size, _Resident(served, file))
+        self._refused.pop(name, None)
+        log.info("%s: serving version %s", name, served.version)
+        return served
+
+    def _make_room(self, name: str, nbytes: int, newcomer: _Resident | None) -> None:
+        """Evict other models until `nbytes` fit under `name`, and put `newcomer` there if it is ready."""
+        dropped = []  # Held until the lock is free, as ending a session takes a while.
+        with self._lock:
+            others = [other for other in self._resident if other != name]
+            total = nbytes + sum(self._resident[other].file.size for other in others)
+            while len(others) >= self._max_models or (self._budget is not None and total > self._budget):
+                dropped.append(self._resident.pop(others.pop(0)))
+                total -= dropped[-1].file.size
+            if newcomer:
+                dropped.append(self._resident.pop(name, newcomer))
+                self._resident[name] = newcomer
+
+    def _use(self, name: str) -> _Resident | None:
+        if name in self._resident:
+            self._resident.move_to_end(name)
+        return self._resident.get(name)
+
+    def _identify(self, name: str) -> FileIdentity:
+        try:
+            if _is_name(name) and stat.S_ISREG((status := os.stat(self._path(name))).st_mode):
+                return FileIdentity.of(status)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP):
+                raise
+        with self._lock:
+            self._resident.pop(name, None)
+            self._refused.pop(name, None)
+        raise KeyError(f"{self.directory} has no model named {name!r}")
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.directory, name + SUFFIX)
+
+    def __repr__(self) -> str:
+        return f"<ModelStore {self.directory!r}, {len(self._resident)} resident>"
+
+
+def _is_name(name: object) -> bool:
+    """A name is that of a visible file directly in the folder."""
+    return isinstance(name, str) and name[:1] not in ("", ".") and name.isprintable() and "/" not in name

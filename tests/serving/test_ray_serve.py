@@ -1,0 +1,74 @@
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from tests.serving.models import cache_files, save_scaling
+from tests.support import ROOT, program, unavailable
+
+SCRIPT = """
+import json, os, socket, sys
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+
+import ray
+from ray import serve
+from fbmodel.serving import ray_deployment
+from tests.serving.models import X, factor_of, save_scaling
+
+folder, scratch = sys.argv[1:]
+ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20,
+         _node_ip_address="127.0.0.1", _temp_dir=scratch)
+serve.start(proxy_location="Disabled")
+deployment = ray_deployment(threads=1).options(num_replicas=2, max_ongoing_requests=1)
+handle = serve.run(deployment.bind(folder), route_prefix=None)
+
+def ask(name):
+    return handle.options(multiplexed_model_id=name).remote(X)
+
+def replicas_that_map_the_cache():
+    maps = (open(f"/proc/{pid}/maps").read() for pid in os.listdir("/proc") if pid.isdigit())
+    return sum(os.environ["FBMODEL_CACHE_DIR"] in text for text in maps)
+
+report = {"factors": [factor_of(reply.result()) for reply in [ask(name) for name in "abcd" * 4]]}
+report["replicas"] = replicas_that_map_the_cache()
+save_scaling(os.path.join(folder, "a.fbm"), 9)
+report["replaced"] = factor_of(ask("a").result())
+for name in ("missing", ""):
+    try:
+        ask(name).result()
+    except Exception as error:
+        report[name] = str(error).splitlines()[-1]
+ray.shutdown()
+print(json.dumps(report))
+"""
+
+
+def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
+    if not importlib.util.find_spec("ray"):
+        unavailable("ray is not installed")
+    # Only loopback, since Ray listens widely and probes for cloud metadata. Its processes end with this one.
+    isolated = [program("unshare"), "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    isolated += ["sh", "-c", f'{program("ip")} link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*isolated, "true"]).returncode:
+        unavailable("network namespaces are not allowed here")
+    for factor, name in enumerate("abcd", start=1):
+        save_scaling(tmp_path / f"{name}.fbm", factor)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    environment |= {
+        "PYTHONPATH": str(ROOT),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    # Not in tmp_path, which is too long for a Unix socket's name.
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [*isolated, sys.executable, "-c", SCRIPT, tmp_path, scratch]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["factors"] == [1, 2, 3, 4] * 4
+    assert (report["replicas"], report["replaced"]) == (2, 9)
+    assert "no model named 'missing'" in report["missing"]
+    assert "multiplexed_model_id" in report[""]
+    assert len(cache_files()) == 4
