@@ -22,5 +22,5 @@ class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             self.fail(f"expected {param and param.metavar}, not {value!r}", param, ctx)
         try:
             return name, self._parse(text)
-        except ValueError as error:
-            self.fail(f"{value!r}: {error}", param, ctx)
+        except (ValueError, RecursionError) as error:
+            self.fail(f"{value[:80]!r}: {error}", param, ctx)
