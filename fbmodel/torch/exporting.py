@@ -1,0 +1,172 @@
+"""Run PyTorch's ONNX exporter, and gather what it knows about the flat graph that it makes."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.builder import relative_location
+from fbmodel.torch import dimensions
+from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
+from fbmodel.torch.probes import PROBED, Event, Recorder
+from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments, result_name
+
+_FRAME = re.compile(r'File "(?!<eval_with_key)([^"]+)", line (\d+)')
+
+
+class FlatExport(NamedTuple):
+    """One graph for the whole module. A node's `doc_string` is its source location.
+
+    `arguments` and `results` nest as the root's do, with values as leaves. `events` is empty where the trace
+    could not be watched. `sizes` has the formula of each value that is a symbolic size.
+    """
+
+    model: ir.Model
+    program: ExportedProgram
+    arguments: dict[str, Any]
+    results: Any
+    events: list[Event]
+    sizes: dict[ir.Value, str]
+
+
+def export(
+    module: torch.nn.Module | ExportedProgram,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dynamic_shapes: Any,
+    opset: int | None,
+) -> FlatExport:
+    recorder = None
+    with _quiet_exporter():
+        if isinstance(module, ExportedProgram):
+            if args or kwargs:
+                raise ValidationError("an ExportedProgram has its example arguments already; leave them out")
+            model, program = _run_exporter(module, (), {}, None, opset)
+        else:
+            recorder = Recorder(module)
+            args, kwargs = distinct_tensors((args, kwargs))
+            with ready_for_tracing(module, args, kwargs), recorder.watching():
+                named = named_arguments(module, args, kwargs)
+                # The graph's inputs follow the order of the keywords.
+                kwargs = {name: kwargs[name] for name in named if name in kwargs}
+                shapes = dimensions.completed(dynamic_shapes, named)
+                model, program = _run_exporter(module, args, kwargs, shapes, opset)
+    if changed := sorted(_changed_state(program)):
+        raise ValidationError(
+            f"forward changes {', '.join(changed)}, and a saved model keeps no state between runs; "
+            "pass the state in and return it, or change it only in training mode"
+        )
+
+    graph, signature = model.graph, program.graph_signature
+    inputs = [spec.arg for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    outputs = [spec.arg for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    arguments = _with_values(_root_arguments(program), inputs, graph.inputs)
+    results = _with_values(_placeholders(program.call_spec.out_spec), outputs, graph.outputs)
+    events: list[Event] = []
+    if recorder and isinstance(results, dict) and PROBED in results:
+        events = recorder.events
+        results = probed_values(events[-1], graph)
+        for path, kind in recorder.dropped:
+            message = f"the result {result_name(path)!r} is left out: its type, {kind.__name__}, is no tensor"
+            warnings.warn(message, stacklevel=3)
+    if not any(value is not None for _, value in leaves(results)):
+        raise ValidationError("forward returns no tensor, so there is nothing to capture")
+
+    sizes = dimensions.name_sizes(graph, program, arguments, dynamic_shapes)
+    for node in graph.all_nodes():
+        frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace") or "")
+        node.doc_string = relative_location(*frames[-1]) if frames else None
+    return FlatExport(model, program, arguments, results, events, sizes)
+
+
+def probed_values(event: Event, graph: ir.Graph) -> Any:
+    """What the event saw, with values as leaves."""
+
+    def value_behind(_: Path, probe: int | None) -> ir.Value | None:
+        if probe is None:
+            return None
+        copy = graph.outputs[probe]
+        node = copy.producer()
+        source = node.inputs[0] if node and node.op_type in ("Identity", "Cast") else None
+        return source if source is not None and source.dtype == copy.dtype else copy
+
+    return map_leaves(event.seen, value_behind)
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hide the exporter's remarks on torchvision, on its own deprecations and on what is redone here."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "# (ONNX model has different number|The axis name)")
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _run_exporter(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, opset: int | None
+) -> tuple[ir.Model, ExportedProgram]:
+    try:
+        exported: Any = torch.onnx.export(
+            module,
+            # Without keywords, the exporter takes a last argument that is a dict to be them.
+            args if kwargs else (*args, {}),
+            kwargs=kwargs,
+            dynamic_shapes=dynamic_shapes,
+            opset_version=opset,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValidationError(
+            f"PyTorch cannot export this {type(module).__name__}: {type(cause).__name__}: {cause}"
+        ) from error
+    model: ir.Model = exported.model
+    if opset not in (None, model.opset_imports.get("", opset)):
+        raise ValidationError(f"PyTorch cannot export this module at opset {opset}; leave `opset` out")
+    InlinePass()(model)
+    LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    return model, exported.exported_program
+
+
+def _changed_state(program: ExportedProgram) -> set[str]:
+    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    return {repr(spec.target) for spec in program.graph_signature.output_specs if spec.kind in kinds}
+
+
+def _placeholders(spec: Any) -> Any:
+    return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
+
+
+def _root_arguments(program: ExportedProgram) -> dict[str, Any]:
+    args, kwargs = _placeholders(program.call_spec.in_spec)
+    signature = program.module_call_graph[0].signature
+    names = (signature and signature.forward_arg_names) or [f"args_{index}" for index in range(len(args))]
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def _with_values(nested: Any, specs: list[Any], values: Any) -> Any:
+    """Put the graph's inputs or outputs at the leaves, and None where the exporter fixed a constant."""
+    remaining = iter(values)
+    ordered = iter([None if isinstance(spec, ConstantArgument) else next(remaining) for spec in specs])
+    return map_leaves(nested, lambda *_: next(ordered))

@@ -1,0 +1,111 @@
+"""Watch each module call while it is traced.
+
+The exporter does not say what a submodule was given or what it returned. So hooks copy those tensors, and
+the root returns the copies, the probes, after its own results. In the graph, a probe's input is then the
+tensor that was seen, and its position is the moment at which a call began or ended.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments
+
+# Holds what the root returns while it is watched.
+PROBED = "fbmodel.probed"
+
+
+class Event(NamedTuple):
+    """The start or end of a call. `seen` nests as the arguments or results do, with output numbers as leaves.
+
+    `marker` is the number of the event's last probe.
+    """
+
+    module: torch.nn.Module
+    is_start: bool
+    seen: Any
+    marker: int
+
+
+class Recorder:
+    """`events` runs from the root's start to its end. `dropped` has the results that no graph can return."""
+
+    def __init__(self, root: torch.nn.Module) -> None:
+        self._root = root
+        self._depth = 0
+        self._probes: list[torch.Tensor] = []
+        self._probed: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+        self.events: list[Event] = []
+        self.dropped: list[tuple[Path, type]] = []
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in self._root.modules():
+                # The module is bound here because the tracer may call a stand-in for it.
+                start, end = functools.partial(self._start, module), functools.partial(self._end, module)
+                hooks.callback(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True).remove)
+                hooks.callback(module.register_forward_hook(end, always_call=True).remove)
+            yield
+
+    def _start(self, module: torch.nn.Module, _: object, args: Any, kwargs: Any) -> None:
+        if _in_nested_trace():
+            return
+        if not self._depth:
+            self._probes, self._probed, self.events = [], {}, []
+        self._depth += 1
+        self._record(module, True, named_arguments(module, args, kwargs))
+
+    def _end(self, module: torch.nn.Module, _: object, args: Any, result: Any) -> Any:
+        if _in_nested_trace():
+            return None
+        self._depth -= 1
+        if self._depth:
+            self._record(module, False, result)
+            return None
+        result = map_leaves(result, _number_as_tensor)
+        self.dropped = [
+            (path, type(leaf))
+            for path, leaf in leaves(result)
+            if leaf is not None and not isinstance(leaf, torch.Tensor | torch.SymInt)
+        ]
+        self._record(module, False, result)
+        probes, self._probes, self._probed = self._probes, [], {}
+        return {PROBED: probes}
+
+    def _record(self, module: torch.nn.Module, is_start: bool, value: Any) -> None:
+        count = len(self._probes)
+        seen = map_leaves(value, self._probe)
+        if len(self._probes) == count:
+            self._probes.append(torch.scalar_tensor(0))
+        self.events.append(Event(module, is_start, seen, len(self._probes) - 1))
+
+    def _probe(self, _: Path, leaf: Any) -> int | None:
+        if isinstance(leaf, torch.Tensor):
+            # A probe is slow to trace, so one serves for as long as the tensor is not changed in place.
+            state = id(leaf), len(self._probes) if leaf.is_inference() else leaf._version
+            if state in self._probed:
+                return self._probed[state][0]
+            self._probed[state] = len(self._probes), leaf
+            self._probes.append(leaf.clone(memory_format=torch.contiguous_format))
+        elif isinstance(leaf, torch.SymInt):
+            self._probes.append(torch.scalar_tensor(leaf, dtype=torch.int64))  # type: ignore[arg-type]
+        else:
+            return None
+        return len(self._probes) - 1
+
+
+def _number_as_tensor(_: Path, leaf: Any) -> Any:
+    if isinstance(leaf, bool | torch.SymBool):
+        return torch.scalar_tensor(leaf, dtype=torch.bool)  # type: ignore[arg-type]
+    if isinstance(leaf, float | torch.SymFloat):
+        return torch.scalar_tensor(leaf, dtype=torch.float32)  # type: ignore[arg-type]
+    return torch.scalar_tensor(leaf, dtype=torch.int64) if isinstance(leaf, int) else leaf
+
+
+def _in_nested_trace() -> bool:
+    """Whether this is a branch of `torch.cond`, a `vmap` or the like, from which no tensor may escape."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._are_functorch_transforms_active()

@@ -1,0 +1,241 @@
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel import PackedTensor, ValidationError
+from tests.support import optional
+
+torch = optional("torch")
+nn = torch.nn
+
+DTYPES = """
+    bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64
+    complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2
+""".split()  # noqa: SIM905
+
+
+class Tiny(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.embed = nn.Embedding(6, width)
+        self.norm = nn.BatchNorm1d(width)
+        self.head = nn.Linear(width, 6, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.norm(self.embed(ids)))
+
+
+@pytest.fixture
+def source():
+    module = Tiny()
+    module(torch.arange(6))
+    return module.eval()
+
+
+@pytest.fixture
+def path(source, tmp_path):
+    fbmodel.save(source.state_dict(), tmp_path / "tiny.fbm")
+    return tmp_path / "tiny.fbm"
+
+
+def assert_same_state(found, wanted):
+    assert list(found) == list(wanted)
+    torch.testing.assert_close(dict(found), dict(wanted), rtol=0, atol=0)
+
+
+def mapped_file(tensor):
+    """The file whose mapping holds the tensor, or "" for ordinary memory."""
+    with open("/proc/self/maps") as maps:
+        for fields in map(str.split, maps):
+            start, end = (int(address, 16) for address in fields[0].split("-"))
+            if start <= tensor.data_ptr() < end:
+                return fields[5] if len(fields) > 5 and fields[5].startswith("/") else ""
+    raise AssertionError("the tensor is in no mapping")
+
+
+@pytest.mark.parametrize("name", DTYPES)
+def test_every_dtype_comes_back_bit_for_bit_without_a_copy(name, tmp_path):
+    raw = torch.randint(0, 2 if name == "bool" else 256, (3, 32), dtype=torch.uint8)
+    tensor = raw.view(getattr(torch, name))
+    fbmodel.save({"t": tensor}, tmp_path / "t.fbm")
+    found = fbmodel.torch.state_dict(tmp_path / "t.fbm")["t"]
+    assert (found.dtype, found.shape) == (tensor.dtype, tensor.shape)
+    assert torch.equal(found.view(torch.uint8), raw)
+    assert mapped_file(found) == str(tmp_path / "t.fbm")
+
+
+def test_views_scalars_and_empty_tensors(tmp_path):
+    base = torch.randn(4, 6, requires_grad=True)
+    tensors = {
+        "transposed": base.T,
+        "strided": base.bfloat16()[:, ::2],
+        "expanded": base[0].expand(3, 6),
+        "conjugate": torch.randn(3, dtype=torch.complex64).conj(),
+        "scalar": torch.tensor(2.5, dtype=torch.bfloat16),
+        "empty": torch.empty(0, 3, dtype=torch.bfloat16),
+    }
+    fbmodel.save(tensors, tmp_path / "t.fbm")
+    assert_same_state(fbmodel.torch.state_dict(tmp_path / "t.fbm"), tensors)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: torch.empty(2, device="meta"), "meta device"),
+        (lambda: torch.eye(2).to_sparse(), "make it dense"),
+        (lambda: torch.empty(2, dtype=torch.uint4), "no defined layout"),
+    ],
+)
+def test_tensors_without_plain_data_are_refused(make, message, tmp_path):
+    with pytest.raises(ValidationError, match=message):
+        fbmodel.save({"t": make()}, tmp_path / "t.fbm")
+    assert not list(tmp_path.iterdir())
+
+
+def test_ties_are_kept(source, path):
+    state = fbmodel.torch.state_dict(path)
+    assert_same_state(state, source.state_dict())
+    assert state["head.weight"] is state["embed.weight"]
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [str, fbmodel.load, lambda path: fbmodel.load(path, mode="read"), lambda path: path.read_bytes()],
+)
+def test_writing_works_and_reaches_nothing_else(source, path, opened):
+    before, file = path.read_bytes(), opened(path)
+    fbmodel.torch.state_dict(file)["embed.weight"].zero_()
+    assert path.read_bytes() == before
+    assert_same_state(fbmodel.torch.state_dict(file), source.state_dict())
+
+
+def test_a_loaded_model_is_mapped_unless_it_differs_from_its_file(source, path):
+    loaded = fbmodel.load(path)
+    assert mapped_file(fbmodel.torch.state_dict(loaded)["embed.weight"]) == str(path)
+    fbmodel.save(Tiny().state_dict(), path)
+    assert_same_state(fbmodel.torch.state_dict(loaded), source.state_dict())
+    path.unlink()
+    assert_same_state(fbmodel.torch.state_dict(loaded), source.state_dict())
+
+
+def test_a_model_in_memory_is_not_written_through():
+    array = np.ones(3, np.float32)
+    fbmodel.torch.state_dict(fbmodel.Model({"a": array}))["a"].zero_()
+    assert array.all()
+
+
+def test_a_packed_tensor_is_named(tmp_path):
+    fbmodel.save({"q": PackedTensor("int4", (4,), bytes(2))}, tmp_path / "q.fbm")
+    with pytest.raises(ValidationError, match=r"q\.fbm: tensor 'q': torch has no type for int4"):
+        fbmodel.torch.state_dict(tmp_path / "q.fbm")
+
+
+def test_device(path):
+    state = fbmodel.torch.state_dict(path, device="meta")
+    assert all(tensor.is_meta for tensor in state.values())
+    assert state["head.weight"] is state["embed.weight"]
+    module = Tiny()
+    module.register_buffer("cache", torch.ones(2), persistent=False)
+    fbmodel.torch.load_into(module, path, device="meta")
+    assert all(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
+    assert module.head.weight is module.embed.weight
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_load_into_maps_the_file_and_can_train(source, path, device):
+    with torch.device(device):
+        module = Tiny()
+    module.norm.bias.requires_grad = False
+    before = path.read_bytes()
+    assert fbmodel.torch.load_into(module, path) == ([], [])
+    assert_same_state(module.state_dict(), source.state_dict())
+    assert {mapped_file(tensor) for tensor in module.state_dict().values()} == {str(path)}
+    assert module.head.weight is module.embed.weight
+    assert [parameter.requires_grad for parameter in module.parameters()] == [True, True, False]
+    module(torch.arange(6)).square().sum().backward()
+    torch.optim.SGD(module.parameters(), lr=1.0).step()
+    assert not torch.equal(module.embed.weight, source.embed.weight)
+    assert path.read_bytes() == before
+
+
+def test_parameters_stay_the_same_objects(path):
+    module = Tiny()
+    parameter = module.embed.weight
+    fbmodel.torch.load_into(module, path)
+    assert module.embed.weight is parameter
+
+
+def test_a_recurrent_layer_uses_the_loaded_weights(tmp_path):
+    lstm, empty, x = nn.LSTM(2, 3), nn.LSTM(2, 3, device="meta"), torch.randn(4, 2)
+    fbmodel.save(lstm.state_dict(), tmp_path / "lstm.fbm")
+    fbmodel.torch.load_into(empty, tmp_path / "lstm.fbm")
+    torch.testing.assert_close(empty(x), lstm(x))
+
+
+def test_the_module_keeps_its_dtype(source, path):
+    module = Tiny().bfloat16()
+    fbmodel.torch.load_into(module, path)
+    assert_same_state(module.state_dict(), source.bfloat16().state_dict())
+
+
+def test_other_formats(source, tmp_path):
+    optional("safetensors.torch").save_model(source, tmp_path / "one-name-per-tie.safetensors")
+    torch.save(source.state_dict(), tmp_path / "tiny.pt")
+    np.savez(
+        tmp_path / "untied.npz", **{name: tensor.numpy() for name, tensor in source.state_dict().items()}
+    )
+    for file in sorted(tmp_path.iterdir()):
+        with torch.device("meta"):
+            module = Tiny()
+        fbmodel.torch.load_into(module, file)
+        assert_same_state(module.state_dict(), source.state_dict())
+        assert module.head.weight is module.embed.weight
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"norm.running_var": None}, "the file lacks 'norm.running_var'.*strict=False"),
+        ({"other": torch.ones(1)}, "the module has no 'other'"),
+        ({"norm.bias": torch.ones(5)}, r"'norm.bias' is \[5\] in the file and \[4\] in the module"),
+        ({"head.weight": torch.ones(6, 4)}, "'embed.weight' and 'head.weight' are tied in the module"),
+        ({"norm.num_batches_tracked": torch.tensor(0.5)}, "'norm.num_batches_tracked' is torch.float32"),
+    ],
+)
+def test_a_file_that_does_not_fit_changes_nothing(source, tmp_path, change, message):
+    state = {name: tensor for name, tensor in (source.state_dict() | change).items() if tensor is not None}
+    fbmodel.save(state, tmp_path / "bad.fbm")
+    module = Tiny()
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    with pytest.raises(ValidationError, match=f"bad.fbm.*{message}"):
+        fbmodel.torch.load_into(module, tmp_path / "bad.fbm")
+    assert_same_state(module.state_dict(), before)
+
+
+def test_without_strict_the_shared_names_load(source, path):
+    module = Tiny()
+    module.norm = nn.Identity()
+    module.extra = nn.Linear(1, 1, bias=False)
+    result = fbmodel.torch.load_into(module, path, strict=False)
+    assert result.missing_keys == ["extra.weight"]
+    assert result.unexpected_keys == [f"norm.{name}" for name in source.norm.state_dict()]
+    assert torch.equal(module.embed.weight, source.embed.weight)
+
+
+def test_a_non_persistent_buffer_is_missed_only_on_the_meta_device(path):
+    module = Tiny()
+    module.register_buffer("cache", torch.ones(2), persistent=False)
+    fbmodel.torch.load_into(module, path)
+    assert module.cache.tolist() == [1, 1]
+    with pytest.raises(ValidationError, match="the file lacks 'cache'"):
+        fbmodel.torch.load_into(module.to("meta"), path)
+
+
+def test_loading_weights_needs_no_onnx(path, python):
+    script = """
+        import sys, fbmodel
+        fbmodel.torch.state_dict(sys.argv[1])
+        print(sorted({"onnx", "onnxscript", "onnxruntime"} & set(sys.modules)))
+    """
+    assert python(script, path) == "[]"
