@@ -1,17 +1,17 @@
 """GraphLoader: from a file of any readable format to a `LoadResult`."""
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from fbmodel import formats
-from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError, UnsupportedFormatError
-from fbmodel.identification import Identification, identify
+from fbmodel.errors import SerializationError
+from fbmodel.formats.detect import checked_format
+from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, resolve
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.result import LoadResult, Origin
-from fbmodel.storage import InputFile, Source, open_input
+from fbmodel.storage import Source, open_input
 
 _DEFAULT_CONFIG = GraphLoadConfig()
 
@@ -71,37 +71,22 @@ class GraphLoader:
 
 
 def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig) -> tuple[Model, Origin]:
-    folder = None
     try:
         source = open_input(file, config.mode)
     except IsADirectoryError as error:
-        from fbmodel.formats import folder as folders
-
-        folder = os.path.abspath(error.filename)
-        source = open_input(folders.main_file(error.filename), config.mode)
-    format = _checked_format(source, format)
-    model = formats.codec_for(format).load(source, config)
-    if folder is not None:
-        model = model.replace(assets=folders.assets(folder) if not model.assets else model.assets)
-    return model, Origin(source, format, config, folder)
+        location = error.filename
+    else:
+        format = checked_format(source, format)
+        return formats.codec_for(format).load(source, config), Origin(source, format, config, None)
+    return _open_folder(location, format, config)
 
 
-def _checked_format(source: InputFile, wanted: GraphDumpFormat | None) -> GraphDumpFormat:
-    found = identify(source)
-    if found.problem and found.format is not GraphDumpFormat.FLATBUFFERS:
-        raise _problem_error(found)(f"{source.name}: {found.problem}")
-    if wanted is not None and found.kind == "unknown":
-        return wanted
-    if found.format is None:
-        what = "not a model file of any known kind" if found.kind == "unknown" else f"a {found.kind} file"
-        readable = ", ".join(format.value for format in GraphDumpFormat)
-        raise UnsupportedFormatError(f"{source.name}: is {what}; fbmodel reads {readable}")
-    if wanted not in (None, found.format):
-        raise UnsupportedFormatError(f"{source.name}: is a {found.kind} file, not {wanted.value}")
-    return found.format
+def _open_folder(
+    location: str, format: GraphDumpFormat | None, config: GraphLoadConfig
+) -> tuple[Model, Origin]:
+    from fbmodel.formats.folder import main_file, with_assets
+    from fbmodel.storage.folders import Folder
 
-
-def _problem_error(found: Identification) -> type[SerializationError]:
-    if found.problem and found.problem.startswith("truncated"):
-        return TruncatedFileError
-    return UnsupportedFormatError if found.format is None else CorruptFileError
+    folder = Folder(location)
+    model, origin = open_model(folder.open(main_file(folder), config.mode), format, config)
+    return with_assets(model, folder, origin.source), origin._replace(folder=folder.name)

@@ -12,6 +12,7 @@ import numpy as np
 from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError
 from fbmodel.options import Mode
 from fbmodel.storage.mapping import Bytes, map_file, read_file
+from fbmodel.storage.urls import is_url, local_path
 
 __all__ = ["Bytes", "FileIdentity", "InputFile", "Source", "is_plain_file", "open_input"]
 
@@ -49,7 +50,7 @@ class InputFile:
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
         self.mode = mode
         if isinstance(file, str | os.PathLike):
-            self._open_path(os.fspath(file))
+            self._open_path(local_path(os.fsdecode(file)))
         elif isinstance(file, bytes | bytearray | memoryview | np.ndarray | mmap.mmap):
             self.name = "<buffer>"
             self._adopt(file)
@@ -88,8 +89,11 @@ class InputFile:
         # Symlinks are followed: a hub cache is made of them, and a model file cannot create one.
         path = os.path.join(os.path.dirname(self.path), location)
         if not os.path.isfile(path):
-            raise CorruptFileError(f"{self.name}: needs {location!r} beside it, and that file is missing")
+            raise self._missing_sibling(location)
         return InputFile(path, self.mode)
+
+    def _missing_sibling(self, location: str) -> CorruptFileError:
+        return CorruptFileError(f"{self.name}: needs {location!r} beside it, and that file is missing")
 
     def _open_path(self, path: str) -> None:
         self.name = path
@@ -141,7 +145,13 @@ class InputFile:
 
 def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
     """Coerce whatever the caller gave. An `InputFile` keeps the mode that it was opened with."""
-    return file if isinstance(file, InputFile) else InputFile(file, mode)
+    if isinstance(file, InputFile):
+        return file
+    if isinstance(file, str) and is_url(file):
+        from fbmodel.storage.remote import RemoteInputFile
+
+        return RemoteInputFile(file, mode)
+    return InputFile(file, mode)
 
 
 def is_seekable(stream: object) -> bool:

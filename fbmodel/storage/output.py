@@ -12,6 +12,7 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.input import is_plain_file
+from fbmodel.storage.urls import is_url, local_path
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
 
@@ -49,7 +50,7 @@ class HashingWriter:
 
 
 class OutputFile:
-    """A path, which is replaced atomically, or a binary file object, written from its current position."""
+    """A path or URL, replaced atomically, or a binary file object, written from its current position."""
 
     def __init__(self, file: Target) -> None:
         self.path: str | None = None
@@ -58,7 +59,7 @@ class OutputFile:
             self.name: str = file.name
             self.path, self._stream = file.path, file._stream
         elif isinstance(file, str | os.PathLike):
-            self.name = self.path = os.fspath(file)
+            self.name = self.path = local_path(os.fsdecode(file))
         elif hasattr(file, "write") and not isinstance(file, io.TextIOBase):
             self.name, self._stream = str(getattr(file, "name", "<stream>")), file
         else:
@@ -67,7 +68,11 @@ class OutputFile:
     @contextlib.contextmanager
     def seekable(self, *, durable: bool = False) -> Iterator[IO[bytes]]:
         """Yield a stream that can seek, not always at position 0. Leave it at the end of what you wrote."""
-        if self.path is not None:
+        if self.path is not None and is_url(self.path):
+            from fbmodel.storage.remote import uploading
+
+            writing = uploading(self.path)
+        elif self.path is not None:
             writing = _writing_path(self.path, durable)
         else:
             assert self._stream is not None

@@ -1,0 +1,14 @@
+"""safetensors: a JSON header, then the tensors' bytes. A shard index joins several files."""
+
+from fbmodel.formats.safetensors.reader import load_file
+from fbmodel.formats.safetensors.shards import is_index, load_shards
+from fbmodel.formats.safetensors.writer import dump, losses
+from fbmodel.ir.model import Model
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage import InputFile
+
+__all__ = ["dump", "load", "losses"]
+
+
+def load(source: InputFile, config: GraphLoadConfig) -> Model:
+    return load_shards(source, config) if is_index(source) else load_file(source, config)

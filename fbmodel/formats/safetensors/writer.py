@@ -1,0 +1,61 @@
+"""Write one safetensors file."""
+
+import json
+import math
+from typing import Any
+
+from fbmodel.errors import SerializationError
+from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
+from fbmodel.formats.progress import Meter
+from fbmodel.formats.safetensors.reader import LENGTH_BYTES, METADATA_KEY
+from fbmodel.ir.model import Model
+from fbmodel.ir.names import NameSource
+from fbmodel.ir.tensors import TensorInfo
+from fbmodel.options import GraphDumpConfig
+from fbmodel.storage import OutputFile, Written
+
+_MAX_HEADER_BYTES = 100_000_000
+
+
+def losses(model: Model) -> list[str]:
+    not_text = [key for key, value in model.metadata.items() if not isinstance(value, str)]
+    return [
+        *common_losses(model, _fits),
+        *loss("the types of metadata that is not text", not_text),
+        *loss("a tensor name that it reserves", [METADATA_KEY] if METADATA_KEY in model.tensors else []),
+    ]
+
+
+def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+    entries = fitted_tensors(model, _fits)
+    # The header keeps the model's order. The data has no padding, so the widest types go first to be aligned.
+    by_width = sorted(entries, key=lambda entry: -entry.info.dtype.block_bits)
+    header: dict[str, Any] = dict.fromkeys(entry.name for entry in entries)
+    end = 0
+    for name, _, (dtype, shape, nbytes) in by_width:
+        header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (end, end + nbytes)}
+        end += nbytes
+    if METADATA_KEY in header:
+        renamed = NameSource(header).fresh(METADATA_KEY)
+        header[renamed] = header.pop(METADATA_KEY)
+    if model.metadata:
+        header = {METADATA_KEY: {key: as_text(value) for key, value in model.metadata.items()}} | header
+    text = json.dumps(header, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise SerializationError(
+            f"{target.name}: names and metadata take {len(text):,} bytes, "
+            f"and safetensors allows {_MAX_HEADER_BYTES:,}; save as .fbm"
+        )
+    meter = Meter(config.progress, end)
+    with target.sequential(durable=config.durable) as stream:
+        stream.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+        for entry in by_width:
+            for chunk in meter.chunks(entry.tensor):
+                stream.write(chunk)
+    return stream.written(end)
+
+
+def _fits(info: TensorInfo) -> bool:
+    """The format has no way to end a tensor in the middle of a byte."""
+    return info.dtype.safetensors is not None and math.prod(info.shape) * info.dtype.block_bits % 8 == 0

@@ -1,0 +1,47 @@
+"""List and open the files of a local or remote folder."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+
+from fbmodel.options import Mode
+from fbmodel.storage.input import InputFile, open_input
+from fbmodel.storage.urls import is_url
+
+
+class Folder:
+    """`name` is absolute, so that files can still be opened after the working directory has changed."""
+
+    def __init__(self, location: str) -> None:
+        self.name = location if is_url(location) else os.path.realpath(location)
+
+    def files(self, *, recursive: bool) -> dict[str, int]:
+        """Sizes by relative name, in order. Hidden files and caches are left out."""
+        if not is_url(self.name):
+            return dict(sorted(_local_files(self.name, "", recursive)))
+        from fbmodel.storage.remote import list_files
+
+        found = list_files(self.name, recursive=recursive).items()
+        return {name: size for name, size in sorted(found) if not any(map(_is_hidden, name.split("/")))}
+
+    def location(self, name: str) -> str:
+        return posixpath.join(self.name, name)
+
+    def open(self, name: str, mode: Mode) -> InputFile:
+        return open_input(self.location(name), mode)
+
+
+def _local_files(path: str, prefix: str, recursive: bool) -> Iterator[tuple[str, int]]:
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if _is_hidden(entry.name):
+                continue
+            # Links to files are followed, as a hub cache is made of them. Links to folders could loop.
+            if entry.is_file():
+                yield prefix + entry.name, entry.stat().st_size
+            elif recursive and entry.is_dir(follow_symlinks=False):
+                yield from _local_files(entry.path, f"{prefix}{entry.name}/", recursive)
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("", "__pycache__", "__MACOSX")

@@ -1,0 +1,152 @@
+"""Reading, listing and writing on fsspec's file systems, S3 among them."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from fbmodel.errors import MissingDependencyError, SerializationError, require
+from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed, translated_errors
+
+HTTP_SCHEMES = ("http", "https")
+
+S3_SCHEMES = ("s3", "s3a")
+# Where an object appears only once it is whole. Elsewhere an upload goes under another name first.
+_OBJECT_STORES = (*S3_SCHEMES, "gs", "gcs", "az", "abfs", "abfss", "hf", "oci", "oss")
+_VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "LastModified", "created")
+
+
+def scheme_of(url: str) -> str:
+    return url.partition("://")[0].lower()
+
+
+def resolve(url: str) -> tuple[Any, str]:
+    """The file system of a URL, and the path on it."""
+    fsspec, scheme = require("fsspec", "remote"), scheme_of(url)
+    options = _s3_options(fsspec.config.conf.get("s3", {})) if scheme in S3_SCHEMES else {}
+    try:
+        kind = fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise MissingDependencyError(f"{url}: {scheme}:// needs another package: {error}") from error
+    except ValueError:
+        raise SerializationError(f"{url}: fsspec knows no protocol {scheme!r}") from None
+    # Not url_to_fs, which takes "::" in a name for a chain of URLs, and a model file can supply names.
+    return kind(**kind._get_kwargs_from_urls(url) | options), kind._strip_protocol(url)
+
+
+def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
+    # Some servers send the whole object's checksum with a range, which the client would then reject.
+    client = {"response_checksum_validation": "when_required"} | configured.get("config_kwargs", {})
+    # With this check s3fs compares the ETag of each response, rather than trust the server with If-Match.
+    return {"local_expiry_check": True, "config_kwargs": client}
+
+
+def a_folder(url: str) -> IsADirectoryError:
+    return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), url)
+
+
+class FilesystemTransport:
+    """Looks at the file's version again after each read."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._filesystem, self._path = resolve(url)
+        self.size, self.version = self._open()
+        self.head = self._checked(0, min(self.size, HEAD_BYTES)) if self.size else b""
+
+    def fetch(self, offset: int, length: int) -> Bytes:
+        data = self._checked(offset, length)
+        if len(data) != length:
+            raise RangesIgnored
+        return np.frombuffer(data, np.uint8)
+
+    def download(self, stream: IO[bytes]) -> None:
+        with self._filesystem.open(self._path, "rb") as remote:
+            shutil.copyfileobj(remote, stream)
+        self._check_unchanged()
+
+    def _open(self) -> tuple[int | None, str]:
+        self._filesystem.invalidate_cache(self._path)
+        return self._state(self._filesystem.info(self._path))
+
+    def _state(self, info: dict[str, Any]) -> tuple[int | None, str]:
+        if info["type"] == "directory":
+            raise a_folder(self._url)
+        return info["size"], next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+
+    def _checked(self, offset: int, length: int) -> bytes:
+        data: bytes = self._filesystem.cat_file(self._path, start=offset, end=offset + length)
+        self._check_unchanged()
+        return data
+
+    def _check_unchanged(self) -> None:
+        if FilesystemTransport._open(self) != (self.size, self.version):
+            raise changed(self._url)
+
+
+class S3Transport(FilesystemTransport):
+    """Each response has the object's ETag, so a read needs no second request."""
+
+    def _open(self) -> tuple[int | None, str]:
+        self._filesystem.invalidate_cache(self._path)
+        self._file = self._filesystem.open(self._path, "rb", cache_type="none")
+        return self._state(self._file.details)
+
+    def _checked(self, offset: int, length: int) -> bytes:
+        try:
+            # What seek and read come down to, without a position for threads to share.
+            data: bytes = self._file._fetch_range(offset, offset + length)
+        except OSError:
+            self._check_unchanged()
+            raise
+        if not self._file.details.get("ETag"):
+            self._check_unchanged()
+        return data
+
+
+def list_files(url: str, *, recursive: bool) -> dict[str, int]:
+    """The sizes of a folder's files, by relative name."""
+    with translated_errors(url, "list"):
+        filesystem, path = resolve(url)
+        filesystem.invalidate_cache(path)
+        found = filesystem.find(path, maxdepth=None if recursive else 1, detail=True)
+        prefix = path.rstrip("/") + "/"
+        return {name.removeprefix(prefix): info["size"] for name, info in found.items()}
+
+
+@contextlib.contextmanager
+def uploading(url: str) -> Iterator[IO[bytes]]:
+    """Yield a local file that is uploaded if the block ends without an error."""
+    if scheme_of(url) in HTTP_SCHEMES:
+        raise SerializationError(f"{url}: HTTP is read-only; save to a path, or to a store such as s3://")
+    if url.endswith("/"):
+        raise a_folder(url)
+    with translated_errors(url, "write"):
+        filesystem, path = resolve(url)
+    with tempfile.NamedTemporaryFile(prefix="fbmodel-") as spool:
+        yield spool
+        spool.flush()
+        with translated_errors(url, "write"):
+            if scheme_of(url) in _OBJECT_STORES:
+                filesystem.put_file(spool.name, path)
+            else:
+                _put_and_rename(filesystem, spool.name, path)
+
+
+def _put_and_rename(filesystem: Any, local: str, path: str) -> None:
+    if filesystem.isdir(path):
+        raise a_folder(path)
+    temporary = f"{path}.{os.urandom(8).hex()}.tmp"
+    try:
+        filesystem.put_file(local, temporary)
+        filesystem.mv(temporary, path)
+    except BaseException:
+        with contextlib.suppress(Exception):
+            filesystem.rm_file(temporary)
+        raise

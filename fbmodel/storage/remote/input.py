@@ -1,0 +1,95 @@
+"""An `InputFile` that fetches each range when it is asked for."""
+
+import posixpath
+import tempfile
+import threading
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+
+from fbmodel.errors import require
+from fbmodel.options import Mode
+from fbmodel.storage.input import Bytes, InputFile
+from fbmodel.storage.remote import filesystems
+from fbmodel.storage.remote.http import HttpTransport
+from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
+
+
+class RemoteInputFile(InputFile):
+    """One state of the file at a URL: a read gives that state's bytes, or raises.
+
+    `version` is stable while the file is unchanged, and "" if the server has nothing to tell states apart by.
+    """
+
+    def __init__(self, url: str, mode: Mode = "mmap") -> None:
+        self.name, self.mode = url, mode
+        self._copy: InputFile | None = None
+        self._lock = threading.Lock()
+        with translated_errors(url, "read"):
+            self._transport = transport = _connect(url)
+            self.version = transport.version
+            self.size = self._downloaded().size if transport.size is None else transport.size
+        # Without a version, only checksums could tell that two ranges belong together, and only we have them.
+        self._ranges_are_safe = bool(self.version) or transport.head[4:8] == b"FBM1"
+
+    def read(self, offset: int, length: int) -> Bytes:
+        self.check_range(offset, length)
+        head = self._transport.head
+        if not length or offset + length <= len(head):
+            data = np.frombuffer(head[offset : offset + length], np.uint8)
+        else:
+            with translated_errors(self.name, "read"):
+                data = self._fetch(offset, length)
+        if self.mode == "cow":
+            return data if data.flags.writeable else data.copy()
+        data.flags.writeable = False
+        return data
+
+    def _fetch(self, offset: int, length: int) -> Bytes:
+        if self._copy is None and self._ranges_are_safe:
+            try:
+                return self._transport.fetch(offset, length)
+            except RangesIgnored:
+                pass
+        return self._downloaded().read(offset, length)
+
+    def _downloaded(self) -> InputFile:
+        """The whole file from a single response, in a temporary file."""
+        with self._lock:
+            if self._copy is None:
+                with tempfile.TemporaryFile() as spool:
+                    self._transport.download(spool)
+                    spool.seek(0)
+                    copy = InputFile(spool)
+                size, head = self._transport.size, self._transport.head
+                if size not in (None, copy.size) or copy.read(0, min(len(head), copy.size)).tobytes() != head:
+                    raise changed(self.name)
+                self._copy = copy
+            return self._copy
+
+    def _open_sibling(self, location: str) -> InputFile:
+        if filesystems.scheme_of(self.name) in filesystems.HTTP_SCHEMES:
+            # The query stays: it may be a signature that covers the whole folder.
+            parts = urlsplit(self.name)
+            url = parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(location))).geturl()
+        else:
+            url = f"{self.name.rpartition('/')[0]}/{posixpath.normpath(location)}"
+        try:
+            return RemoteInputFile(url, self.mode)
+        except (FileNotFoundError, IsADirectoryError):
+            raise self._missing_sibling(location) from None
+
+
+def _connect(url: str) -> Transport:
+    scheme = filesystems.scheme_of(url)
+    if scheme in filesystems.HTTP_SCHEMES:
+        return HttpTransport(url, url)
+    if scheme == "hf":
+        filesystem, path = filesystems.resolve(url)
+        if filesystem.isdir(path):
+            raise filesystems.a_folder(url)
+        headers = require("huggingface_hub.utils", "remote").build_hf_headers(token=filesystem.token)
+        return HttpTransport(url, filesystem.url(path), headers)
+    if scheme in filesystems.S3_SCHEMES:
+        return filesystems.S3Transport(url)
+    return filesystems.FilesystemTransport(url)

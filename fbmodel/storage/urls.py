@@ -1,0 +1,19 @@
+"""Tell the URL of a remote file from a local path."""
+
+import re
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_LOCAL = ("file:///", "file://localhost/")
+
+
+def is_url(location: str) -> bool:
+    return "://" in location and bool(_SCHEME.match(location)) and not location.startswith(_LOCAL)
+
+
+def local_path(location: str) -> str:
+    """The path that a file:// URL names. Anything else is returned as it is."""
+    if not location.startswith(_LOCAL):
+        return location
+    from urllib.parse import unquote
+
+    return unquote(location.removeprefix("file://").removeprefix("localhost"))

@@ -1,0 +1,162 @@
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
+from fbmodel.storage import open_input
+from tests.support import optional
+
+ARRAYS = {name: np.arange(100_000, dtype=np.float32) + shift for shift, name in enumerate("abc")}
+OTHERS = ARRAYS | {"c": -ARRAYS["c"]}
+
+
+def assert_holds_the_arrays(url):
+    tensors = fbmodel.load(url).tensors
+    for name, array in ARRAYS.items():
+        np.testing.assert_array_equal(tensors[name], array, strict=True)
+        assert not tensors[name].flags.writeable
+
+
+@pytest.mark.parametrize("suffix", ["fbm", "safetensors", "gguf", "npz", "pt"])
+def test_every_format_from_a_real_server(real_http, tmp_path, suffix):
+    path = tmp_path / f"m.{suffix}"
+    if suffix == "pt":
+        torch = optional("torch")
+        torch.save({name: torch.from_numpy(array) for name, array in ARRAYS.items()}, path)
+    else:
+        fbmodel.save(ARRAYS, path)
+    os.utime(path, (1e9, 1e9))
+    assert open_input(f"{real_http}/{path.name}").version
+    assert fbmodel.identify(f"{real_http}/{path.name}") == fbmodel.identify(path)
+    assert_holds_the_arrays(f"{real_http}/{path.name}")
+    fbmodel.convert(f"{real_http}/{path.name}", tmp_path / "copy.fbm")
+    assert_holds_the_arrays(tmp_path / "copy.fbm")
+
+
+@pytest.mark.parametrize("name", ["m.fbm", "m.safetensors", "m.gguf"])
+def test_opening_costs_one_request_and_a_tensor_one_more(site, name):
+    fbmodel.save(ARRAYS, site.folder / name)
+    tensors = fbmodel.load(f"{site.url}/{name}").tensors
+    assert [tensors.info(name).nbytes for name in tensors] == [400_000] * 3
+    assert site.requests == ["bytes=0-65535"]
+    assert tensors["b"][0] == 1
+    ((first, last),) = [map(int, span.removeprefix("bytes=").split("-")) for span in site.requests[1:]]
+    assert last + 1 - first == 400_000
+
+
+def test_a_damaged_tensor_fails_its_checksum(site):
+    path = site.folder / "m.fbm"
+    fbmodel.save(ARRAYS, path)
+    path.write_bytes(path.read_bytes().replace(ARRAYS["c"].tobytes(), OTHERS["c"].tobytes()))
+    with pytest.raises(ChecksumError, match="'c'"):
+        fbmodel.load(f"{site.url}/m.fbm").tensors["c"]
+
+
+@pytest.mark.parametrize(
+    "manner",
+    [
+        {"ranges": "ignored"},
+        {"ranges": "ignored", "sized": False},
+        {"range_step": 4096},
+        {"tag": None},
+        {"faults": [503, None, "cut"]},
+        {"faults": [None, "cut"], "sized": False},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["m.fbm", "m.safetensors"])
+def test_a_poor_server_still_gives_the_right_bytes(site, manner, name):
+    fbmodel.save(ARRAYS, site.folder / name)
+    vars(site).update(manner, faults=list(manner.get("faults", [])))
+    assert_holds_the_arrays(f"{site.url}/{name}")
+
+
+def test_a_server_that_ignores_ranges_is_asked_for_the_file_once(site):
+    fbmodel.save(ARRAYS, site.folder / "m.fbm")
+    site.ranges = "ignored"
+    tensors = fbmodel.load(f"{site.url}/m.fbm").tensors
+    with ThreadPoolExecutor(3) as pool:
+        assert [array[0] for array in pool.map(tensors.get, "abc")] == [0, 1, 2]
+    assert site.requests.count(None) == 1
+
+
+@pytest.mark.parametrize("manner", [{}, {"ranges": "ignored"}, {"tag": None, "dated": True}], ids=str)
+@pytest.mark.parametrize("replacement", [OTHERS, {}], ids=["same size", "shorter"])
+def test_a_replaced_file_is_noticed(site, manner, replacement):
+    path, url = site.folder / "m.safetensors", f"{site.url}/m.safetensors"
+    vars(site).update(manner)
+    fbmodel.save(ARRAYS, path)
+    os.utime(path, (1e9, 1e9))
+    tensors, version = fbmodel.load(url).tensors, open_input(url).version
+    assert version == open_input(url).version != ""
+    fbmodel.save(replacement, path)
+    with pytest.raises(SerializationError, match="changed while"):
+        tensors["c"]
+    assert open_input(url).version != version
+
+
+@pytest.mark.parametrize("tag", [None, 'W/"same"'])
+def test_without_a_version_two_files_are_never_mixed(site, tag):
+    site.tag = tag
+    for name in ("m.fbm", "m.safetensors"):
+        fbmodel.save(ARRAYS, site.folder / name)
+    assert open_input(f"{site.url}/m.fbm").version == ""
+    ours, started, waiting = (
+        fbmodel.load(f"{site.url}/m.{s}").tensors for s in ["fbm", *["safetensors"] * 2]
+    )
+    started["a"]
+    for name in ("m.fbm", "m.safetensors"):
+        fbmodel.save({key: -array for key, array in ARRAYS.items()}, site.folder / name)
+    np.testing.assert_array_equal(started["c"], ARRAYS["c"])
+    with pytest.raises(SerializationError, match="changed while"):
+        waiting["c"]
+    with pytest.raises(ChecksumError):
+        ours["c"]
+
+
+def test_shards_are_found_beside_their_index(site):
+    homes = {name: f"part {name}#1.safetensors" for name in ARRAYS}
+    for name, home in homes.items():
+        fbmodel.save({name: ARRAYS[name]}, site.folder / home)
+    (site.folder / "index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_holds_the_arrays(f"{site.url}/index.json?from=a/b")
+    (site.folder / homes["b"]).unlink()
+    with pytest.raises(CorruptFileError, match=r"part b.*missing"):
+        fbmodel.load(f"{site.url}/index.json")
+
+
+def test_cow_tensors_are_writable(site):
+    fbmodel.save(ARRAYS, site.folder / "m.safetensors")
+    tensors = fbmodel.load(f"{site.url}/m.safetensors", mode="cow").tensors
+    tensors["b"][0] = -5
+    assert tensors["b"][0] == -5
+
+
+def test_failures_are_clear(site):
+    url = f"{site.url}/m.fbm"
+    with pytest.raises(FileNotFoundError, match=url):
+        fbmodel.load(url)
+    (site.folder / "m.fbm").touch()
+    with pytest.raises(UnsupportedFormatError, match="empty"):
+        fbmodel.load(url)
+    for site.faults in ([403], [503] * 3):
+        with pytest.raises(SerializationError, match=f"{url}.*answered {site.faults[0]}"):
+            fbmodel.load(url)
+    with pytest.raises(SerializationError, match="read-only"):
+        fbmodel.save(ARRAYS, url)
+    with pytest.raises(SerializationError, match="no protocol 'nonesuch'"):
+        fbmodel.load("nonesuch://m.fbm")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(SerializationError, match="cannot read it"):
+            fbmodel.load(f"http://127.0.0.1:{deaf.getsockname()[1]}/m.fbm")
+
+
+def test_a_file_url_is_a_local_path(tmp_path):
+    fbmodel.save(ARRAYS, (tmp_path / "a b.fbm").as_uri())
+    assert isinstance(fbmodel.load((tmp_path / "a b.fbm").as_uri()).tensors["a"].base, np.memmap)
