@@ -61,7 +61,7 @@ _of_sparse_tensor = Residue(onnx.SparseTensorProto, "values", "indices", "dims")
 
 def sparse_skeleton(sparse: onnx.SparseTensorProto) -> onnx.SparseTensorProto:
     """The message without its data."""
-    skeleton = onnx.SparseTensorProto.FromString(_of_sparse_tensor(sparse))
+    skeleton: onnx.SparseTensorProto = onnx.SparseTensorProto.FromString(_of_sparse_tensor(sparse))
     skeleton.values.MergeFromString(of_tensor(sparse.values))
     skeleton.indices.MergeFromString(of_tensor(sparse.indices))
     return skeleton

@@ -77,4 +77,4 @@ def _optional_dtype(code: int) -> DType | None:
 
 def _dim(proto: Any) -> Dim:
     kind = proto.WhichOneof("value")
-    return kind and (proto.dim_value if kind == "dim_value" else text(proto.dim_param))  # type: ignore[no-any-return]
+    return kind and (proto.dim_value if kind == "dim_value" else text(proto.dim_param))

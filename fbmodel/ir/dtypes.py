@@ -139,7 +139,8 @@ class DType(enum.Enum):
             return np.dtype(str(self))
         import ml_dtypes  # Slow to import, so only on need.
 
-        return np.dtype(getattr(ml_dtypes, str(self)))
+        scalar: type[np.generic] = getattr(ml_dtypes, str(self))
+        return np.dtype(scalar)
 
     def nbytes(self, shape: Sequence[int]) -> int:
         """The stored size of a tensor. For STRING it is that of the offsets, which the text follows."""

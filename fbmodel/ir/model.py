@@ -111,9 +111,8 @@ class Model:
         if "module" not in changes:
             changes["module"] = self.module and copy_tree(self.module)
         kept = ("functions", "opset_imports", "metadata", "assets", "info")
-        return Model(
-            **{"tensors": self._program.loose} | {name: getattr(self, name) for name in kept} | changes
-        )
+        arguments: dict[str, Any] = {name: getattr(self, name) for name in kept}
+        return Model(**arguments | {"tensors": self._program.loose} | changes)
 
     def _decoded_program(self) -> Program | None:
         """None while a file's program is still undecoded, and so cannot have been changed."""

@@ -167,7 +167,7 @@ class Module:
         return [Slot(self, name) for name in self._contents]
 
     def slot(self, path: str) -> Slot:
-        """The slot at a dotted path. A slot's own name may hold dots, as ONNX weights' names do."""
+        """The slot at a dotted path. A tensor's own name may hold dots, as those of ONNX weights do."""
         found = self._find(path) if isinstance(path, str) else None
         if found is None:
             raise KeyError(path)
@@ -187,21 +187,20 @@ class Module:
                 stack.pop()
 
     def _find(self, path: str) -> Slot | None:
-        if path in self._contents:
-            return Slot(self, path)
-        dot = path.find(".")
-        while dot >= 0:
-            content = self._contents.get(path[:dot])
-            if content is not None and content.entity_type is EntityType.MODULE:
-                found: Slot | None = content.value._find(path[dot + 1 :])
-                if found is not None:
-                    return found
-            dot = path.find(".", dot + 1)
-        return None
+        module = self
+        while path not in module._contents:
+            child, dot, path = path.partition(".")
+            content = module._contents.get(child)
+            if not dot or content is None or content.entity_type is not EntityType.MODULE:
+                return None
+            module = content.value
+        return Slot(module, path)
 
     def _add(self, name: str, entity_type: EntityType, value: Any, persistent: bool = True) -> Slot:
         if not isinstance(name, str) or not name:
             raise ValidationError(f"a slot's name must be a non-empty string, not {name!r}")
+        if entity_type is EntityType.MODULE and "." in name:
+            raise ValidationError(f"a submodule's name cannot hold a dot; nest modules to get {name!r}")
         if name in self._contents:
             raise ValidationError(f"{self._class_name or 'the module'} already has a slot {name!r}")
         self._put(name, SlotContent(entity_type, _checked(name, entity_type, value), persistent))

@@ -71,5 +71,5 @@ def check_arity(node: Node, callee: Callee) -> None:
         absent = position >= len(node.inputs) or (node.inputs[position] is None and not callee.function)
         if absent and argument.name not in callee.defaults:
             raise ValidationError(
-                f"passes nothing for {argument.name!r}, one of the {len(arguments)} arguments of {callee.name}"
+                f"passes nothing for {argument.name!r}, one of {len(arguments)} arguments of {callee.name}"
             )

@@ -40,7 +40,7 @@ def fold_constants(
         if _is_foldable(node, constants) and outputs.isdisjoint(node.outputs):
             results = _evaluate(node, constants, opsets)
         if results is not None:
-            constants |= results
+            constants.update(results)
             initializers += [Initializer(name, tensor) for name, tensor in results.items()]
         elif node.pinned:
             nodes.append(node)

@@ -141,7 +141,7 @@ class _Inliner:
         body = _Body([], [], [], {})
         self._emit(graph, frame, names, body)
         inputs, outputs = (
-            [v._replace(name=names[v.name]) for v in vs] for vs in (graph.inputs, graph.outputs)
+            [v._replace(name=names[v.name] or v.name) for v in vs] for vs in (graph.inputs, graph.outputs)
         )
         return graph.replace(
             inputs=inputs,

@@ -17,7 +17,7 @@ from fbmodel.passes.report import node_error
 
 
 def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:
-    """Raise `ValidationError` for an undefined or doubly defined value, a cycle, a missing slot or a bad call.
+    """Raise `ValidationError` for an undefined or doubly defined value, a cycle, a bad slot or call.
 
     What an ONNX operator makes of its inputs is the engine's to check.
     """
@@ -85,6 +85,8 @@ class _GraphChecker:
         # An initializer may share an input's name: it is then that input's default.
         _refuse_repeats(inputs, f"{self._where} has two inputs named")
         _refuse_repeats(bound, f"{self._where} has two initializers named")
+        if len({value.id for value in graph.outputs}) < len({value.name for value in graph.outputs}):
+            raise ValidationError(f"{self._where} has two outputs with one id")
         for initializer in graph.initializers:
             slot = initializer.slot
             if (slot is None) == (initializer.tensor is None):

@@ -83,7 +83,7 @@ class BodyReader:
             strict=False,
         )
         # tuple.__new__ skips Node's constructor, which runs in Python.
-        return tuple(map(tuple.__new__, repeat(Node), columns))  # type: ignore[arg-type]
+        return tuple(map(tuple.__new__, repeat(Node), columns))
 
     def _node_attributes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> list[Attributes]:
         by_node = [NO_ATTRIBUTES] * len(records)

@@ -53,7 +53,7 @@ class GraphReader:
                 Value(catalog.text(label), self.type(of), id, catalog.text(doc), catalog.raw(value_extra))
                 for label, of, id, doc, value_extra in values.take(start, input_count + output_count)
             ]
-            labels = {"name": catalog.text(name), "doc_string": catalog.text(doc_string)}
+            labels: dict[str, Any] = {"name": catalog.text(name), "doc_string": catalog.text(doc_string)}
             labels |= {"onnx_extra": catalog.raw(extra)}
             self._headers.append((ends[:input_count], ends[input_count:], labels, ranges))
 

@@ -48,6 +48,8 @@ class ProgramReader:
             }
             if len(contents) != count or "" in contents:
                 raise index.corrupt("a slot's name is empty, or appears twice in its module")
+            if any("." in name and c.entity_type is EntityType.MODULE for name, c in contents.items()):
+                raise index.corrupt("a submodule's name holds a dot")
             modules.append(assembled_module(self._text(class_name), bool(optimize), contents))
         if not modules:
             return None

@@ -54,8 +54,9 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     with contextlib.ExitStack() as files:
         # Files are committed in reverse order, so the data is in place before the model that needs it.
         main = files.enter_context(target.sequential(durable=config.durable))
-        data_file = target.sibling(_DATA_SUFFIX) if external else None
-        data = data_file and files.enter_context(data_file.sequential(durable=config.durable))
+        data = None
+        if external:
+            data = files.enter_context(target.sibling(_DATA_SUFFIX).sequential(durable=config.durable))
         placer = _Placer(data, os.path.basename(target.name) + _DATA_SUFFIX, meter)
         main.write(to_proto(model, flat, placer).SerializeToString(deterministic=True))
         main.flush()
