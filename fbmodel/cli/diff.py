@@ -20,7 +20,7 @@ from fbmodel.cli.output import (
 from fbmodel.cli.reports.comparison import Change, TensorChange, compare_tensors, compare_the_rest
 from fbmodel.cli.wording import counted
 
-_SHOWN_ROWS = 30
+_SHOWN_ROWS = 15
 
 
 @click.command("diff")
@@ -70,10 +70,15 @@ def command(
 
 
 def _print_part(title: str, changes: Sequence[Change | TensorChange], everything: bool) -> None:
-    shown = changes if everything else changes[:_SHOWN_ROWS]
+    groups = {
+        "changed": [change for change in changes if None not in (change.first, change.second)],
+        "removed": [change for change in changes if change.second is None],
+        "added": [change for change in changes if change.first is None],
+    }
+    shown = [change for group in groups.values() for change in group[: None if everything else _SHOWN_ROWS]]
     if changes:
-        note = "" if len(shown) == len(changes) else f"{len(shown)} of {len(changes):,}; --all shows the rest"
-        print_heading(title, note)
+        counts = ", ".join(f"{len(group):,} {verb}" for verb, group in groups.items() if group)
+        print_heading(title, counts if len(shown) == len(changes) else f"{counts}; --all shows them all")
         print_table(map(_row, shown), "<<<", "  ")
 
 

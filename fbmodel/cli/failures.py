@@ -53,7 +53,8 @@ def message(error: BaseException) -> str:
 def complain(text: str) -> None:
     """One line on stderr."""
     line = inert(" ".join(text.strip().split("\n")), _MESSAGE_CHARACTERS)
-    click.echo(f"{click.style('error:', fg='red', bold=True)} {line}", err=True)
+    label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
+    click.echo(f"{label} {line}", err=True)
 
 
 @contextlib.contextmanager

@@ -43,7 +43,7 @@ _VALUE_CHARACTERS = 60
     help="List just the tensors whose names hold this text or match this glob. Repeatable.",
 )
 @click.option(
-    "--depth", type=click.IntRange(min=0), metavar="LEVELS", help="Levels of modules.  [default: 3]"
+    "--depth", type=click.IntRange(min=0), metavar="LEVELS", help="Levels of modules; 3 by default."
 )
 @click.option("-a", "--all", "everything", is_flag=True, help="Show every row, and metadata in full.")
 @click.option(
@@ -165,13 +165,23 @@ def _tree_rows(run: list[Report], lead: str, indent: str, depth: int) -> Iterato
         *figures,
         Styled(", ".join(notes), "dim"),
     ]
-    runs = _runs(branch["children"]) if depth else []
+    runs = _runs(branch["children"]) + _own_tensors(branch) if depth and branch["children"] else []
     fork, last, stem = (
         ("├─ ", "└─ ", "│  ") if sys.stdout.encoding.lower().startswith("utf") else ("|- ", "`- ", "|  ")
     )
     for child in runs:
         tip, below = (last, "   ") if child is runs[-1] else (fork, stem)
-        yield from _tree_rows(child, indent + tip, indent + below, depth - 1)
+        yield from _tree_rows(child, indent + tip, indent + below, depth - (len(runs) > 1))
+
+
+def _own_tensors(branch: Report) -> list[list[Report]]:
+    """A row for what is in none of the branch's children, so that the figures add up."""
+    own = {
+        figure: branch[figure] - sum(child[figure] for child in branch["children"])
+        for figure in ("tensors", "parameters", "bytes")
+    }
+    leaf = {"class_name": "", "optimize": True, "methods": [], "children": []}
+    return [[{"name": f"({counted(own['tensors'], 'tensor')})", **leaf, **own}]] if own["tensors"] else []
 
 
 def _runs(branches: list[Report]) -> list[list[Report]]:

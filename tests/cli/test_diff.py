@@ -27,11 +27,11 @@ def test_names_shapes_dtypes_and_values(cli, diff):
     report = diff(first, second)
     assert (report["same"], report["equal_tensors"], report["largest_difference"]) == (False, 1, 2)
     assert cli.lines("diff", "a.fbm", "b.fbm", status=1)[3:] == [
-        "Tensors",
-        "- gone float32[4]",
+        "Tensors 3 changed, 1 removed, 1 added",
         "~ shape float32[4] -> float32[2, 2]",
         "~ dtype float32[4] -> bfloat16[4] equal values",
         "~ value float32[4] differs in 2 elements, by up to 2",
+        "- gone float32[4]",
         "+ new float32[4]",
         "",
         "1 of 6 tensors equal; the largest difference is 2",

@@ -67,6 +67,11 @@ def test_modules_show_their_class_methods_and_flag(cli):
     ]
 
 
+def test_a_branch_adds_up(cli):
+    fbmodel.save({"a.w": np.ones(1), "b": np.ones(2), "c": np.ones(3)}, "m.fbm")
+    assert {"(root) 6 48 B", "├─ a 1 8 B", "└─ (2 tensors) 5 40 B"} <= set(cli.lines("inspect", "m.fbm"))
+
+
 def test_metadata_of_every_type_is_valid_json(cli):
     metadata = {"b": b"\xff", "n": np.float32("nan"), "a": np.eye(2, dtype=int), "long": ["token"] * 999}
     fbmodel.save({}, "m.fbm", metadata=metadata)

@@ -12,7 +12,7 @@ from fbmodel.identification import identify
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig, Progress
 from fbmodel.serializer.dumper import DumpResult
 from fbmodel.serializer.loader import open_model
-from fbmodel.serializer.result import Origin
+from fbmodel.serializer.origin import Origin
 
 
 class Edits(NamedTuple):

@@ -12,7 +12,8 @@ from fbmodel.identification import identify
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.ir.tensors import TensorInfo, identity_of, info_of
-from fbmodel.serializer.result import LoadResult, Origin
+from fbmodel.serializer.origin import Origin
+from fbmodel.serializer.result import LoadResult
 
 # A larger value lies outside an .fbm's index, and would cost a remote file a request.
 _INLINE_METADATA_BYTES = 1024

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from fbmodel.ir.module import Module
@@ -46,7 +46,11 @@ def module_tree(root: Module | None, tensors: Mapping[str, TensorInfo]) -> dict[
             branch.tensors += 1
             branch.parameters += parameters
             branch.bytes += info.nbytes
-    return asdict(top)
+    return _as_dict(top)
+
+
+def _as_dict(branch: _Branch) -> dict[str, Any]:
+    return vars(branch) | {"children": [_as_dict(child) for child in branch.children]}
 
 
 def modules_by_path(root: Module | None) -> dict[str, Module]:
