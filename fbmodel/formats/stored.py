@@ -1,16 +1,18 @@
 """The table of tensors that the formats without graphs load: where each lies, viewed when asked for."""
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.model import Model
 from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, checked_info, info_of
-from fbmodel.options import Limits
+from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
 
 
@@ -78,6 +80,14 @@ class StoredTensors(TensorMap):
 
     def __len__(self) -> int:
         return len(self.records)
+
+
+def verify_by_loading(
+    load: Callable[[InputFile, GraphLoadConfig], Model], source: InputFile, config: GraphLoadConfig
+) -> None:
+    """A codec's `verify`, where each checksum belongs to a tensor."""
+    for _ in load(source, dataclasses.replace(config, verify=True)).tensors.values():
+        pass
 
 
 def declared_info(

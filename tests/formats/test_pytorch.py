@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.errors import ChecksumError, LimitError, UnsupportedFormatError
+from fbmodel.errors import ChecksumError, CorruptFileError, LimitError, UnsupportedFormatError
 from tests.support import optional
 
 torch = optional("torch")
@@ -151,6 +151,8 @@ def test_cycles_and_repeated_references_are_bounded(path):
         torch.save(value, path)
         with pytest.raises(LimitError, match=limit):
             fbmodel.load(path, limits=fbmodel.Limits(max_index_bytes=1 << 20))
+    with pytest.raises(CorruptFileError, match="repeats its own parts"):
+        fbmodel.load(path)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.errors import CorruptFileError, UnsupportedFormatError
+from fbmodel.errors import ChecksumError, CorruptFileError, UnsupportedFormatError
 from tests.support import optional
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
@@ -75,7 +75,11 @@ def test_pytorch_shards(tmp_path):
     torch = optional("torch")
     homes = {name: f"pytorch_model-0000{number}-of-00002.bin" for number, name in enumerate("ab", 1)}
     for number, (name, home) in enumerate(homes.items()):
-        torch.save({name: torch.tensor(number)}, tmp_path / home)
+        torch.save({name: torch.tensor(number + 0.25)}, tmp_path / home)
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
-    assert values(tmp_path) == [("a", 0), ("b", 1)]
+    assert values(tmp_path) == [("a", 0.25), ("b", 1.25)]
     assert not fbmodel.load(tmp_path).assets
+    shard = tmp_path / homes["b"]
+    shard.write_bytes(shard.read_bytes().replace(np.float32(1.25).tobytes(), bytes(4)))
+    with pytest.raises(ChecksumError, match=homes["b"]):
+        fbmodel.verify(tmp_path)

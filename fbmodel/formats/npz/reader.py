@@ -1,6 +1,5 @@
 """Read `.npz` and `.npy` files. Nothing is ever unpickled."""
 
-import dataclasses
 import functools
 import io
 import math
@@ -15,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from fbmodel.errors import CorruptFileError, UnsupportedFormatError, ValidationError
-from fbmodel.formats.stored import Record, Stored, StoredTensors, declared_info
+from fbmodel.formats.stored import Record, Stored, StoredTensors, declared_info, verify_by_loading
 from fbmodel.formats.zips import Member, is_zip, list_members
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
@@ -50,9 +49,7 @@ def load(source: InputFile, config: GraphLoadConfig) -> Model:
 
 
 def verify(source: InputFile, config: GraphLoadConfig) -> None:
-    tensors = load(source, dataclasses.replace(config, verify=True)).tensors
-    for name in tensors:
-        tensors[name]
+    verify_by_loading(load, source, config)
 
 
 def _record(source: InputFile, peek: Callable[[int], bytes], name: str, limits: Limits) -> Record:
@@ -77,7 +74,8 @@ def _record(source: InputFile, peek: Callable[[int], bytes], name: str, limits: 
     info = declared_info(source, name, DType.UINT8 if dtype is DType.STRING else dtype, shape, limits)
     if numpy_dtype.kind not in "biufcSU" or not (dtype is DType.STRING or dtype.is_native):
         raise CorruptFileError(f"{source.name}: .npy has no dtype {numpy_dtype}")
-    length = math.prod(info.shape) * numpy_dtype.itemsize
+    count = math.prod(info.shape)
+    length = count * numpy_dtype.itemsize
     source.check_range(start, length)
     strides = None
     if fortran and length:

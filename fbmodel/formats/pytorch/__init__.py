@@ -26,7 +26,7 @@ def load(source: InputFile, config: GraphLoadConfig) -> Model:
         return model
     if config.verify:
         verify(source, config)
-    tensors, metadata = flatten(_unpickle(source, "cpu"), source.name, config.limits)
+    tensors, metadata = flatten(_unpickle(source, "cpu"), source, config.limits)
     capacity = sum(member.file_size for member in members) or source.size
     return Model(StoredTensors(_in_memory(source, tensors, capacity)), metadata=metadata)
 
@@ -44,7 +44,7 @@ def _mapped(source: InputFile, storages: Storages, config: GraphLoadConfig) -> M
         checkpoint = _unpickle(source, "meta")
     except CorruptFileError:
         return None  # Not every tensor can be rebuilt on the meta device.
-    tensors, metadata = flatten(checkpoint, source.name, config.limits)
+    tensors, metadata = flatten(checkpoint, source, config.limits)
     records = {}
     for name, tensor in tensors.items():
         if (record := storages.locate(name, tensor, config.limits)) is None:

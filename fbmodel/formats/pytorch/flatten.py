@@ -6,34 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from fbmodel.errors import UnsupportedFormatError, ValidationError, require
+from fbmodel.errors import CorruptFileError, UnsupportedFormatError, ValidationError, require
 from fbmodel.interop.torch_tensors import is_torch_tensor
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.module import join_path
 from fbmodel.ir.names import NameSource
 from fbmodel.options import Limits
+from fbmodel.storage import InputFile
 
 log = logging.getLogger("fbmodel")
 
 _UNNAMED = "value"
 _SCALARS = (str, bytes, int, float, type(None))
 _BYTES_PER_ENTRY = 256
+_BYTES_PER_ITEM = 32
+# How far a checkpoint may grow by flattening. No real one comes near.
+_FREE_BYTES = 8 << 20
+_BYTES_PER_FILE_BYTE = 1024
 
 
-def flatten(checkpoint: Any, file_name: str, limits: Limits) -> tuple[dict[str, Any], dict[str, Any]]:
+def flatten(checkpoint: Any, source: InputFile, limits: Limits) -> tuple[dict[str, Any], dict[str, Any]]:
     """The torch tensors, and every other leaf."""
-    walk = _Walk(file_name, limits)
+    walk = _Walk(source, limits)
     if not isinstance(checkpoint, dict) or checkpoint:
         walk.visit("", checkpoint, 0)
-    limits.check("max_tensors", len(walk.tensors), f"{file_name}: the number of tensors")
+    limits.check("max_tensors", len(walk.tensors), f"{source.name}: the number of tensors")
     return walk.tensors, walk.metadata
 
 
 class _Walk:
-    def __init__(self, file_name: str, limits: Limits) -> None:
+    def __init__(self, source: InputFile, limits: Limits) -> None:
         self.tensors: dict[str, Any] = {}
         self.metadata: dict[str, Any] = {}
-        self._file_name, self._limits = file_name, limits
+        self._file_name, self._limits = source.name, limits
+        self._plausible = _FREE_BYTES + _BYTES_PER_FILE_BYTE * source.size
         self._names = NameSource()
         self._spent = 0
 
@@ -66,7 +72,7 @@ class _Walk:
         try:
             leaf = _plain(value)
             for item in leaf if isinstance(leaf, list | tuple) else [leaf]:
-                self._spend(len(encode_literal(item)))
+                self._spend(len(encode_literal(item)) + _BYTES_PER_ITEM)
         except ValidationError as error:
             raise UnsupportedFormatError(f"{self._file_name}: {name!r}: {error}") from None
         return leaf
@@ -74,6 +80,8 @@ class _Walk:
     def _spend(self, size: int) -> None:
         """A small pickle can refer to one object any number of times, so the flat form is what is bounded."""
         self._spent += size
+        if self._spent > self._plausible:
+            raise CorruptFileError(f"{self._file_name}: repeats its own parts too often to be flattened")
         if self._spent > self._limits.max_index_bytes:
             self._limits.check("max_index_bytes", self._spent, f"{self._file_name}: the flattened size")
 

@@ -1,17 +1,19 @@
 """An `InputFile` that fetches each range when it is asked for."""
 
+import contextlib
 import posixpath
 import tempfile
 import threading
+from collections.abc import Iterator
 from urllib.parse import quote, urlsplit
 
 import numpy as np
 
-from fbmodel.errors import require
 from fbmodel.options import Mode
 from fbmodel.storage.input import Bytes, InputFile
 from fbmodel.storage.remote import filesystems
 from fbmodel.storage.remote.http import HttpTransport
+from fbmodel.storage.remote.hub import hub_transport
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
 
 
@@ -25,6 +27,8 @@ class RemoteInputFile(InputFile):
         self.name, self.mode = url, mode
         self._copy: InputFile | None = None
         self._lock = threading.Lock()
+        self._kept: dict[tuple[int, int], Bytes] = {}
+        self._keeping_threads: set[int] = set()
         with translated_errors(url, "read"):
             self._transport = transport = _connect(url)
             self.version = transport.version
@@ -32,14 +36,37 @@ class RemoteInputFile(InputFile):
         # Without a version, only checksums could tell that two ranges belong together, and only we have them.
         self._ranges_are_safe = bool(self.version) or transport.head[4:8] == b"FBM1"
 
+    @property
+    def has_copy(self) -> bool:
+        """Whether reads come from a local copy of the whole file."""
+        return self._copy is not None
+
+    def read_from(self, copy: InputFile) -> None:
+        """Answer later reads from `copy`, a read-only file that the caller knows to have the same bytes."""
+        self._copy = copy
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Keep the ranges that this thread reads inside the block, so that they are never fetched again."""
+        self._keeping_threads.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._keeping_threads.discard(threading.get_ident())
+
     def read(self, offset: int, length: int) -> Bytes:
         self.check_range(offset, length)
         head = self._transport.head
         if not length or offset + length <= len(head):
             data = np.frombuffer(head[offset : offset + length], np.uint8)
+        elif (offset, length) in self._kept:
+            data = self._kept[offset, length]
         else:
             with translated_errors(self.name, "read"):
                 data = self._fetch(offset, length)
+            if threading.get_ident() in self._keeping_threads:
+                data.flags.writeable = False
+                self._kept[offset, length] = data
         if self.mode == "cow":
             return data if data.flags.writeable else data.copy()
         data.flags.writeable = False
@@ -85,11 +112,7 @@ def _connect(url: str) -> Transport:
     if scheme in filesystems.HTTP_SCHEMES:
         return HttpTransport(url, url)
     if scheme == "hf":
-        filesystem, path = filesystems.resolve(url)
-        if filesystem.isdir(path):
-            raise filesystems.a_folder(url)
-        headers = require("huggingface_hub.utils", "remote").build_hf_headers(token=filesystem.token)
-        return HttpTransport(url, filesystem.url(path), headers)
+        return hub_transport(url)
     if scheme in filesystems.S3_SCHEMES:
         return filesystems.S3Transport(url)
     return filesystems.FilesystemTransport(url)

@@ -58,7 +58,6 @@ def bucket(_s3_server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
-    filesystem.clear_instance_cache()
     folder, calls, call = root / os.urandom(6).hex(), [], filesystem._call_s3
     folder.mkdir()
 
@@ -82,6 +81,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         site = self.server
         site.requests.append(self.headers.get("Range"))
         path = site.folder / urllib.parse.unquote(urllib.parse.urlsplit(self.path).path[1:])
+        path = path / "index" if path.is_dir() else path
         fault = site.faults.pop(0) if site.faults else None
         if isinstance(fault, int) or not path.is_file():
             self.send_error(fault or 404)

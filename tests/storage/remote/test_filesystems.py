@@ -57,8 +57,7 @@ def test_a_failed_dump_uploads_nothing(store):
 
 def test_a_refused_upload_leaves_the_old_object(bucket, monkeypatch):
     before = fbmodel.save(ARRAYS, f"{bucket.url}/m.fbm")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    optional("s3fs").S3FileSystem.clear_instance_cache()
+    monkeypatch.setitem(optional("fsspec").config.conf, "s3", {"key": "dummy", "secret": "wrong"})
     with pytest.raises(SerializationError, match=r"m\.fbm: cannot write it.*credentials"):
         fbmodel.save({}, f"{bucket.url}/m.fbm")
     with pytest.raises(SerializationError, match=r"m\.fbm: cannot read it.*credentials"):

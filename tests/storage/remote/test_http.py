@@ -137,6 +137,42 @@ def test_cow_tensors_are_writable(site):
     assert tensors["b"][0] == -5
 
 
+def test_kept_ranges_and_a_local_copy_spare_requests(site):
+    (site.folder / "blob").write_bytes(bytes(range(256)) * 1000)
+    source = open_input(f"{site.url}/blob", "cow")
+    with source.keeping():
+        source.read(128_000, 3)[:] = 9
+    assert source.read(128_000, 3).tolist() == [0, 1, 2]
+    assert not source.has_copy
+    source.read_from(open_input(site.folder / "blob"))
+    assert source.read(128_005, 1).tolist() == [5]
+    assert (source.has_copy, len(site.requests)) == (True, 2)
+
+
+def test_a_hub_repository_is_read_by_ranges(site, monkeypatch):
+    optional("huggingface_hub")
+    commit, path = "0" * 40, site.folder / "m.safetensors"
+    fbmodel.save(ARRAYS, path)
+    model = json.dumps({"id": "org/net", "sha": commit}).encode()
+    files = {"model.safetensors": path.read_bytes(), "config.json": b"{}"}
+    listing = [{"type": "file", "oid": "0", "path": name, "size": len(data)} for name, data in files.items()]
+    answers = {f"org/net/resolve/{commit}/{name}": data for name, data in files.items()}
+    answers["api/models/org/net/tree/main"] = json.dumps(listing).encode()
+    answers["api/models/org/net/revision/main"] = answers["api/models/org/net/index"] = model
+    for name, data in answers.items():
+        (site.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (site.folder / name).write_bytes(data)
+    site.tag = None
+    monkeypatch.setitem(optional("fsspec").config.conf, "hf", {"endpoint": site.url, "token": False})
+    assert dict(fbmodel.load("hf://org/net").assets) == {"config.json": b"{}"}
+    assert_holds_the_arrays("hf://org/net/model.safetensors")
+    source = open_input("hf://org/net/model.safetensors")
+    source.read(source.size - 1, 1)
+    assert (source.version, source.has_copy) == (commit, False)
+    with pytest.raises(FileNotFoundError):
+        fbmodel.load("hf://org/net/absent.fbm")
+
+
 def test_failures_are_clear(site):
     url = f"{site.url}/m.fbm"
     with pytest.raises(FileNotFoundError, match=url):
