@@ -5,18 +5,19 @@ Everything in it is disposable. A file that is removed stays readable to the pro
 
 import contextlib
 import fcntl
-import logging
 import os
 import re
-import shutil
 import sys
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
 from fbmodel.errors import FbmodelError
+
+if TYPE_CHECKING:
+    import logging
 
 PREPARED = "prepared"
 DOWNLOAD = "download"
@@ -24,9 +25,7 @@ DEFAULT_LIMIT = 32 << 30
 
 # The folder may be shared with other files, and only names of this form are ever removed.
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}\.(?:{PREPARED}|{DOWNLOAD})")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-
-log = logging.getLogger("fbmodel.cache")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class CacheError(FbmodelError):
@@ -38,6 +37,12 @@ class CachedFile(NamedTuple):
     kind: str
     nbytes: int
     last_used: float
+
+
+def logger() -> "logging.Logger":
+    import logging  # On need, like shutil below: a worker that finds its entry should start quickly.
+
+    return logging.getLogger("fbmodel.cache")
 
 
 def folder() -> str:
@@ -115,7 +120,6 @@ def writing(path: str) -> Iterator[str]:
     # Private, since it holds copies of weights that other users may have no right to read.
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     with _locked(path, wait=True) as scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
         os.mkdir(scratch)
         yield scratch
         mark_used(path)
@@ -124,6 +128,8 @@ def writing(path: str) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _locked(path: str, *, wait: bool) -> Iterator[str]:
+    import shutil
+
     lock_path, scratch = f"{path}.lock", f"{path}.scratch"
     while True:
         with open(lock_path, "ab") as lock:
@@ -131,6 +137,7 @@ def _locked(path: str, *, wait: bool) -> Iterator[str]:
             if not is_current(lock.fileno(), lock_path):
                 continue  # The last holder removed the file while we waited for it.
             try:
+                shutil.rmtree(scratch, ignore_errors=True)
                 yield scratch
             finally:
                 shutil.rmtree(scratch, ignore_errors=True)

@@ -5,8 +5,8 @@ import json
 import mmap
 import os
 import struct
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 import xxhash
@@ -65,13 +65,15 @@ class Entry:
         with (
             mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ) as mapping,
             memoryview(mapping)[: self.data_size] as data,
-            ThreadPoolExecutor(1) as pool,
         ):
-            checksum = pool.submit(xxhash.xxh3_64_intdigest, data)
+            hasher = xxhash.xxh3_64()
+            hashing = threading.Thread(target=hasher.update, args=(data,))
+            hashing.start()
             try:
                 yield
             finally:
-                if checksum.result() != self._table["data"][1]:
+                hashing.join()
+                if hasher.intdigest() != self._table["data"][1]:
                     raise CacheError("the cache entry is damaged: its data does not match its checksum")
 
     def _read(self, name: str, offset: int, size: int, checksum: int) -> bytes:
@@ -100,7 +102,7 @@ def is_sound(key: Key, *, log: bool = False) -> bool:
         return False
     except (CacheError, OSError) as error:
         if log:
-            cache.log.info("%s: making a new entry, because %s", key.description["source"], str(error))
+            cache.logger().info("%s: making a new entry, because %s", key.description["source"], str(error))
         return False
     return True
 

@@ -17,6 +17,7 @@ from fbmodel.runtime.signature_json import from_json
 from fbmodel.version import __version__
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
+_PROCESS = ctypes.CDLL(None)
 
 
 def prepared_key(location: str, label: str, state: str, request: CompileRequest) -> Key:
@@ -40,6 +41,10 @@ def compile_prepared(key: Key, request: CompileRequest) -> Executable:
         try:
             session = create_session(entry.part("graph"), options, request)
         except ExecutionError as error:
+            # Its checksums may well be right, and it would then pass for sound for good.
+            if cache.is_current(entry.descriptor, key.path):
+                with contextlib.suppress(OSError):
+                    os.unlink(key.path)
             raise CacheError(f"the engine refused the cache entry ({error})") from error
         # The engine opens the entry by its name, and so may have found another file than the one we check.
         if not cache.is_current(entry.descriptor, key.path):
@@ -61,5 +66,5 @@ def _cpu() -> tuple[str, ...]:
 
 def _return_freed_memory() -> None:
     """The engine packs each weight once more, and glibc would keep those buffers for good."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_PROCESS, "malloc_trim", None):
         trim(0)

@@ -27,7 +27,7 @@ def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tupl
     key = _key(model, origin, request)
     if is_sound(key) or not _build(model, origin, request, key):
         return key.path, False
-    _try_out(key, request)
+    compile_prepared(key, request)  # Only an entry that the engine has accepted counts.
     return key.path, True
 
 
@@ -41,7 +41,7 @@ def compile_for_serving(
             with contextlib.suppress(CacheError, OSError):
                 return compile_prepared(key, request), True
             _build(model, origin, request, key)
-            return _try_out(key, request), True
+            return compile_prepared(key, request), True
         except (CacheError, OSError) as error:
             warn_unprepared(origin, error)
     elif executable := _from_cache(model, origin, request):
@@ -51,7 +51,7 @@ def compile_for_serving(
 
 
 def warn_unprepared(origin: Origin, error: Exception) -> None:
-    cache.log.warning("%s: is not prepared, because %s", public_name(origin.source), str(error))
+    cache.logger().warning("%s: is not prepared, because %s", public_name(origin.source), str(error))
 
 
 def _from_cache(model: Model, origin: Origin, request: CompileRequest) -> Executable | None:
@@ -113,14 +113,3 @@ def _build(model: Model, origin: Origin, request: CompileRequest, key: Key) -> b
         if (mapping := getattr(file.buffer, "_mmap", None)) and file.mode == "mmap":
             mapping.madvise(mmap.MADV_DONTNEED)
     return True
-
-
-def _try_out(key: Key, request: CompileRequest) -> Executable:
-    """Open a new entry. One that the engine cannot load must not pass for a sound one."""
-    try:
-        return compile_prepared(key, request)
-    except CacheError as error:
-        if error.__cause__:
-            with contextlib.suppress(OSError):
-                os.unlink(key.path)
-        raise

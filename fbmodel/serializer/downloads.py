@@ -57,7 +57,7 @@ def download(origin: Origin) -> list[InputFile]:
                 copies.append(_mapped(entry.descriptor, file))
             file.read_from(copies[-1])
         except (CacheError, OSError) as error:
-            cache.log.warning("%s: is not kept in the cache, because %s", public_name(file), str(error))
+            cache.logger().warning("%s: is not kept in the cache, because %s", public_name(file), str(error))
     return copies
 
 

@@ -3,16 +3,18 @@
 import copy
 import errno
 import logging
+import math
 import os
 import resource
 import stat
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fbmodel.errors import FbmodelError, LimitError
+from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.ir.graph import Value
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.runtime.request import CompileRequest
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 
 SUFFIX = ".fbm"
 DEFAULT_MAX_MODELS = 64
+_RETRY_SECONDS = 30
 
 log = logging.getLogger("fbmodel.serving")
 
@@ -68,6 +71,7 @@ class _Resident(NamedTuple):
 class _Refusal(NamedTuple):
     error: FbmodelError
     file: FileIdentity
+    until: float
 
 
 class ModelStore:
@@ -140,7 +144,7 @@ class ModelStore:
                 # Written over in place, so the weights that the old version maps are gone.
                 del self._resident[name]
                 known = None
-        if refusal and refusal.file == file:
+        if refusal and refusal.file == file and time.monotonic() < refusal.until:
             if known:
                 return known.model
             raise copy.copy(refusal.error)
@@ -148,8 +152,10 @@ class ModelStore:
             return self._load(name, file)
         except (FbmodelError, OSError) as error:
             if isinstance(error, FbmodelError):
+                # The engine may only have been short of memory or descriptors. Other faults are the file's.
+                wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
                 # A copy has no traceback, which would keep the file mapped.
-                self._refused[name] = _Refusal(copy.copy(error), file)
+                self._refused[name] = _Refusal(copy.copy(error), file, time.monotonic() + wait)
             if known is None:
                 self._identify(name)  # Removed a moment ago is the same as never there.
                 raise

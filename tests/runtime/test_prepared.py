@@ -329,6 +329,13 @@ def test_a_full_disk_leaves_nothing_behind(path, python, room):
     assert (python(script, room), cache_files()) == ("False 2.0", [])
 
 
+def test_an_entry_that_the_engine_refuses_is_not_kept(path, monkeypatch, caplog):
+    create = prepared.create_session
+    monkeypatch.setattr(prepared, "create_session", lambda graph, *args: create(graph[:-9], *args))
+    assert not fbmodel.load(path).graph_compile_ahead()
+    assert ("the engine refused" in caplog.text, cache_files()) == (True, [])
+
+
 def test_a_cache_behind_a_symlink_works(path, tmp_path, monkeypatch, caplog):
     (tmp_path / "link").symlink_to(cache_folder())
     monkeypatch.setenv("FBMODEL_CACHE_DIR", str(tmp_path / "link"))

@@ -150,6 +150,19 @@ def test_a_replacement_that_cannot_run_is_tried_once(folder, compiles):
     assert len(compiles) == 2
 
 
+def test_a_passing_failure_of_the_engine_is_tried_again(folder, monkeypatch):
+    def out_of_memory(*args, **options):
+        raise fbmodel.ExecutionError("bad allocation")
+
+    store = ModelStore(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(store_module, "_RETRY_SECONDS", 0)
+        patch.setattr(store_module, "compile_for_serving", out_of_memory)
+        with pytest.raises(fbmodel.ExecutionError):
+            store.get("a")
+    assert factor_of(store.get("a").run(X)) == 1
+
+
 def test_a_version_whose_weights_were_written_over_is_not_served(folder):
     store = ModelStore(folder, prepare=False)
     store.get("a")

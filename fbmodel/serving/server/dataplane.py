@@ -54,9 +54,12 @@ class StoreDataPlane(DataPlane):  # type: ignore[misc]
 
     async def answer(self, name: str, version: str, protocol: str, respond: Callable[[ServedModel], T]) -> T:
         """Call `respond` with one version of a model, and count the request."""
-        start, outcome = time.perf_counter(), "failed"
+        # Only a model that exists gets a label. The names that clients make up would grow without bound.
+        start, label, outcome = time.perf_counter(), "", "failed"
         try:
-            response = await asyncio.to_thread(respond, await self._served(name, version))
+            model = await self._served(name, version)
+            label = name
+            response = await asyncio.to_thread(respond, model)
             outcome = "ok"
             metrics.SECONDS.labels(name).observe(time.perf_counter() - start)
             return response
@@ -64,11 +67,13 @@ class StoreDataPlane(DataPlane):  # type: ignore[misc]
             outcome = "invalid"
             raise
         except ModelNotFound:
-            # A label for every name that clients make up would grow without bound.
-            name, outcome = "", "not_found"
+            outcome = "not_found"
+            raise
+        except ModelNotReady:
+            label = name
             raise
         finally:
-            metrics.REQUESTS.labels(name, protocol, outcome).inc()
+            metrics.REQUESTS.labels(label, protocol, outcome).inc()
 
     async def _served(self, name: str, version: str) -> ServedModel:
         if name in self.store.resident():

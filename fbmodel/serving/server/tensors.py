@@ -91,7 +91,8 @@ def _from_raw(dtype: DType, raw: bytes | memoryview) -> NDArray[Any]:
 
 
 def _split_strings(raw: bytes | memoryview) -> list[bytes]:
-    strings, end = [], 0
+    strings: list[bytes] = []
+    end = 0
     while end < len(raw):
         start = end + _LENGTH.size
         end = start + int.from_bytes(raw[end:start], "little")

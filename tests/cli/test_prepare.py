@@ -1,0 +1,79 @@
+"""`fbmodel prepare` and `fbmodel cache`, and what `fbmodel serve` refuses before it starts."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import fbmodel
+from tests.serving.models import X, cache_files, cache_folder, cache_is_mapped, factor_of, save_scaling
+from tests.support import optional
+
+optional("onnxruntime")
+
+
+@pytest.fixture
+def models(cli):
+    os.mkdir("models")
+    for factor, name in enumerate("ab", start=1):
+        save_scaling(f"models/{name}.fbm", factor)
+
+
+def test_prepare_fills_the_cache_once(cli, models):
+    assert cli.lines("prepare", "models/b.fbm")[0].startswith("models/b.fbm: prepared in ")
+    reports = cli.json("prepare", "models")
+    assert [(r["path"], r["status"]) for r in reports] == [
+        ("models/a.fbm", "prepared"),
+        ("models/b.fbm", "up to date"),
+    ]
+    assert {r["entry"]: r["bytes"] for r in reports} == {str(f): f.stat().st_size for f in cache_files()}
+    run = fbmodel.load("models/b.fbm").graph_compile()
+    assert (factor_of(run.run(X)), cache_is_mapped()) == (2, True)
+
+
+def test_prepare_goes_on_past_a_failure(cli, models, damaged):
+    reports = cli.json("prepare", damaged, "missing.fbm", "models/a.fbm", status=4)
+    assert [report["status"] for report in reports] == ["failed", "failed", "prepared"]
+    assert "checksum" in reports[0]["error"]
+
+
+def test_prepare_fails_if_the_cache_cannot_hold_the_models(cli, models, monkeypatch):
+    monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "1kB")
+    assert "models/a.fbm: it needs" in cli.error("prepare", "models/a.fbm", status=5)
+    monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "100kB")
+    assert "do not all fit" in cli.error("prepare", "models", status=5)
+
+
+def test_cache_lists_and_clears(cli, models):
+    assert cli.lines("cache") == [f"{cache_folder()}: 0 files, 0 B of 34.4 GB"]
+    [broken] = cli.json("prepare", "models/a.fbm")
+    Path(broken["entry"]).write_bytes(b"")
+    [sound] = cli.json("prepare", "models/b.fbm", "--output", "y")
+    running = fbmodel.load("models/b.fbm").graph_compile(["y"])
+    listed = {entry["path"]: entry for entry in cli.json("cache")["entries"]}
+    assert listed[broken["entry"]]["source"] is None
+    expected = {"kind": "prepared", "source": os.path.abspath("models/b.fbm"), "outputs": ["y"]}
+    assert expected.items() <= listed[sound["entry"]].items()
+    text = cli("cache").stdout
+    assert "damaged" in text
+    assert "b.fbm  forward -> y" in text
+    assert cli.json("cache", "--clear") == {
+        "folder": str(cache_folder()),
+        "removed": 2,
+        "bytes": sound["bytes"],
+    }
+    assert cache_files() == []
+    assert running.run(X)["y"][0, 0] == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "status", "cause"),
+    [
+        (["missing"], 3, "missing: No such file"),
+        (["models/a.fbm"], 3, "Not a directory"),
+        (["models", "--memory-budget", "plenty"], 2, "'plenty' is not a size"),
+        (["models", "--max-request-size", "0"], 2, "at least one byte"),
+    ],
+)
+def test_serve_refuses_bad_arguments(cli, models, args, status, cause):
+    assert cause in cli.error("serve", *args, status=status)
