@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fbmodel.formats.progress import Meter
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, top_graphs
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, TensorInfo, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, TensorInfo, copy_stored_bytes, info_of, to_array
+from fbmodel.storage.output import HashingWriter
 
 Fits = Callable[[TensorInfo], bool]
 
 _NAMES_SHOWN = 3
+# Up to this size, copying a tensor is quicker than cutting it into views.
+_COPIED_BYTES = 16 << 10
 # Each holds every value of its key, but for COMPLEX64. Any other type of number becomes FLOAT32.
 _STAND_INS: dict[DType, DType | None] = {
     DType.BOOL: DType.INT8,
@@ -31,9 +35,18 @@ _STAND_INS: dict[DType, DType | None] = {
 
 
 class Entry(NamedTuple):
+    """A tensor in the form in which it will be written."""
+
     name: str
     tensor: AnyTensor
     info: TensorInfo
+
+    def write(self, stream: HashingWriter, meter: Meter) -> None:
+        if self.info.nbytes <= _COPIED_BYTES:
+            meter.advance(stream.write(copy_stored_bytes(self.tensor)))
+            return
+        for chunk in meter.chunks(self.tensor):
+            stream.write(chunk)
 
 
 def loss(what: str, names: Iterable[str]) -> list[str]:

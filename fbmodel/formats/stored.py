@@ -32,8 +32,8 @@ class Stored(NamedTuple):
 
     def read(self) -> Tensor:
         dtype, shape, _ = self.info
-        if self.is_view and not dtype.is_packed:
-            return np.ndarray(shape, dtype.numpy, self.source.buffer, self.offset, self.strides)
+        if self.is_view and (numpy := _viewed_as(dtype)) is not None:
+            return np.ndarray(shape, numpy, self.source.buffer, self.offset, self.strides)
         data = self.source.read(self.offset, self.length)
         if dtype.is_packed:
             return PackedTensor(dtype, shape, data)
@@ -42,6 +42,11 @@ class Stored(NamedTuple):
             data = data.view(f"u{word_bytes}").byteswap().view(np.uint8)
             data.flags.writeable = self.source.mode == "cow"
         return np.ndarray(shape, dtype.numpy, data, 0, self.strides)
+
+
+@functools.cache
+def _viewed_as(dtype: DType) -> np.dtype[Any] | None:
+    return None if dtype.is_packed else dtype.numpy
 
 
 Record = Stored | AnyTensor

@@ -57,8 +57,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         stream.write(b"".join(header))
         stream.write(padding[: -stream.tell() % alignment])
         for entry in entries:
-            for chunk in meter.chunks(entry.tensor):
-                stream.write(chunk)
+            entry.write(stream, meter)
             stream.write(padding[: -stream.tell() % alignment])
     return stream.written(tensor_bytes)
 

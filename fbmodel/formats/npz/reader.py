@@ -74,8 +74,7 @@ def _record(source: InputFile, peek: Callable[[int], bytes], name: str, limits: 
     info = declared_info(source, name, DType.UINT8 if dtype is DType.STRING else dtype, shape, limits)
     if numpy_dtype.kind not in "biufcSU" or not (dtype is DType.STRING or dtype.is_native):
         raise CorruptFileError(f"{source.name}: .npy has no dtype {numpy_dtype}")
-    count = math.prod(info.shape)
-    length = count * numpy_dtype.itemsize
+    length = math.prod(info.shape) * numpy_dtype.itemsize
     source.check_range(start, length)
     strides = None
     if fortran and length:
@@ -103,7 +102,7 @@ def _read_text(stored: Stored, dtype: np.dtype[Any]) -> AnyTensor:
     source, shape = stored.source, stored.info.shape
     data = source.read(stored.offset, stored.length)
     try:
-        if not dtype.itemsize and math.prod(shape):
+        if not dtype.itemsize and all(shape):
             raise ValueError("its strings have no width")
         if dtype.kind == "U" and data.view(dtype.byteorder + "u4").max(initial=0) > sys.maxunicode:
             raise ValueError("it is not Unicode")

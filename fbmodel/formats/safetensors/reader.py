@@ -42,9 +42,9 @@ def read_json_object(source: InputFile, offset: int, length: int, limits: Limits
         if b"\\" in text:
             json.dumps(parsed, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
-        raise CorruptFileError(f"{source.name}: the header is not valid JSON: {error}") from None
+        raise CorruptFileError(f"{source.name}: its table of tensors is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
-        raise CorruptFileError(f"{source.name}: the header is not a JSON object")
+        raise CorruptFileError(f"{source.name}: its table of tensors is not a JSON object")
     return parsed
 
 

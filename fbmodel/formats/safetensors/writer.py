@@ -51,11 +51,11 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     with target.sequential(durable=config.durable) as stream:
         stream.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
         for entry in by_width:
-            for chunk in meter.chunks(entry.tensor):
-                stream.write(chunk)
+            entry.write(stream, meter)
     return stream.written(end)
 
 
 def _fits(info: TensorInfo) -> bool:
     """The format has no way to end a tensor in the middle of a byte."""
-    return info.dtype.safetensors is not None and math.prod(info.shape) * info.dtype.block_bits % 8 == 0
+    bits = info.dtype.block_bits
+    return info.dtype.safetensors is not None and (bits >= 8 or math.prod(info.shape) * bits % 8 == 0)
