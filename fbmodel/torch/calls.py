@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from fbmodel.ir.module import Module
 from fbmodel.torch.exporting import FlatExport, probed_values
+from fbmodel.torch.signatures import preserved_signatures
 from fbmodel.torch.structure import argument_name, leaves
 from fbmodel.torch.tree import ModuleTree
 
@@ -16,7 +17,7 @@ from fbmodel.torch.tree import ModuleTree
 class Call:
     """One call of a module. `arguments` names what it was given, and `results` nests what it returned.
 
-    Both are empty for the submodules of an `ExportedProgram`. `settle_interfaces` fills the later fields.
+    Both are empty where a program did not record them. `settle_interfaces` fills the later fields.
     """
 
     module: Module
@@ -51,7 +52,8 @@ def call_tree(flat: FlatExport, modules: ModuleTree) -> Call:
     if flat.events:
         _group_by_events(root, flat, modules)
     else:
-        _group_by_module_stack(root, flat)
+        calls = _group_by_module_stack(root, flat)
+        _adopt_signatures(calls, flat)
     _dissolve_foreign_calls(root, modules)
     return root
 
@@ -80,7 +82,9 @@ def _group_by_events(root: Call, flat: FlatExport, modules: ModuleTree) -> None:
             stack.pop().results = probed_values(event, graph)
 
 
-def _group_by_module_stack(root: Call, flat: FlatExport) -> None:
+def _group_by_module_stack(root: Call, flat: FlatExport) -> dict[str, list[Call]]:
+    """Returns the calls of the module at each path."""
+    calls: dict[str, list[Call]] = {}
     stack = [("", root)]
     for node in flat.model.graph:
         origin = node.meta.get("node")
@@ -94,9 +98,19 @@ def _group_by_module_stack(root: Call, flat: FlatExport) -> None:
             del stack[shared + 1 :]
             for key, path in known[shared:]:
                 call = Call(root.module[path])
+                calls.setdefault(path, []).append(call)
                 stack[-1][1].body.append(call)
                 stack.append((key, call))
         stack[-1][1].body.append(node)
+    return calls
+
+
+def _adopt_signatures(calls: dict[str, list[Call]], flat: FlatExport) -> None:
+    for path, (arguments, results) in preserved_signatures(flat.program, flat.model.graph):
+        producers = {value.producer() for _, value in leaves(results) if value is not None}
+        for call in calls.get(path, ()):
+            if producers and producers <= set(call.nodes()):
+                call.arguments, call.results = _names_of(arguments), results
 
 
 def _dissolve_foreign_calls(call: Call, modules: ModuleTree) -> None:

@@ -11,14 +11,14 @@ import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
-from torch.utils import _pytree as pytree
+from torch.export.graph_signature import OutputKind
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import relative_location
 from fbmodel.torch import dimensions
 from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
 from fbmodel.torch.probes import PROBED, Event, Recorder
+from fbmodel.torch.signatures import root_signature
 from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments, result_name
 
 _FRAME = re.compile(r'File "(?!<eval_with_key)([^"]+)", line (\d+)')
@@ -67,11 +67,8 @@ def export(
             "pass the state in and return it, or change it only in training mode"
         )
 
-    graph, signature = model.graph, program.graph_signature
-    inputs = [spec.arg for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
-    outputs = [spec.arg for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
-    arguments = _with_values(_root_arguments(program), inputs, graph.inputs)
-    results = _with_values(_placeholders(program.call_spec.out_spec), outputs, graph.outputs)
+    graph = model.graph
+    arguments, results = root_signature(program, graph)
     events: list[Event] = []
     if recorder and isinstance(results, dict) and PROBED in results:
         events = recorder.events
@@ -112,8 +109,8 @@ def _quiet_exporter() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "# (ONNX model has different number|The axis name)")
-            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
-            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
+            warnings.filterwarnings("ignore", ".*(LeafSpec|_check_is_size)", FutureWarning)
             yield
     finally:
         logger.setLevel(level)
@@ -152,21 +149,3 @@ def _run_exporter(
 def _changed_state(program: ExportedProgram) -> set[str]:
     kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     return {repr(spec.target) for spec in program.graph_signature.output_specs if spec.kind in kinds}
-
-
-def _placeholders(spec: Any) -> Any:
-    return pytree.tree_unflatten([torch.empty(0)] * spec.num_leaves, spec)
-
-
-def _root_arguments(program: ExportedProgram) -> dict[str, Any]:
-    args, kwargs = _placeholders(program.call_spec.in_spec)
-    signature = program.module_call_graph[0].signature
-    names = (signature and signature.forward_arg_names) or [f"args_{index}" for index in range(len(args))]
-    return dict(zip(names, args, strict=False)) | dict(kwargs)
-
-
-def _with_values(nested: Any, specs: list[Any], values: Any) -> Any:
-    """Put the graph's inputs or outputs at the leaves, and None where the exporter fixed a constant."""
-    remaining = iter(values)
-    ordered = iter([None if isinstance(spec, ConstantArgument) else next(remaining) for spec in specs])
-    return map_leaves(nested, lambda *_: next(ordered))

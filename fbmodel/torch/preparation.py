@@ -1,6 +1,7 @@
 """Make a module and its example arguments safe to trace, and leave the module as it was found."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,8 +27,14 @@ def distinct_tensors(arguments: Any) -> Any:
 
 @contextmanager
 def ready_for_tracing(root: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Put a module in eval mode, and afterwards undo that and whatever tracing assigned to it."""
-    before = [(vars(module), dict(vars(module))) for module in root.modules()]
+    """Put a module in eval mode, and afterwards undo that and what tracing did to its attributes."""
+    # One level down too, where hooks and buffers are kept: transformers adds hooks during a first call.
+    before = [
+        (container, container.copy())
+        for module in root.modules()
+        for container in (vars(module), *vars(module).values())
+        if type(container) in (dict, OrderedDict, list, set)
+    ]
     try:
         _spell_out_arguments(root, args, kwargs)
         for module in root.modules():
@@ -36,9 +43,9 @@ def ready_for_tracing(root: torch.nn.Module, args: tuple[Any, ...], kwargs: dict
         with torch.no_grad():
             yield
     finally:
-        for attributes, original in before:
-            attributes.clear()
-            attributes.update(original)
+        for container, original in before:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(original)
 
 
 def _spell_out_arguments(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -34,7 +34,7 @@ class Recorder:
     """`events` runs from the root's start to its end. `dropped` has the results that no graph can return."""
 
     def __init__(self, root: torch.nn.Module) -> None:
-        self._root = root
+        self._modules = list(root.modules())
         self._depth = 0
         self._probes: list[torch.Tensor] = []
         self._probed: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
@@ -44,25 +44,28 @@ class Recorder:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            for module in self._root.modules():
-                # The module is bound here because the tracer may call a stand-in for it.
-                start, end = functools.partial(self._start, module), functools.partial(self._end, module)
+            for index, module in enumerate(self._modules):
+                # By index: one tracer passes hooks a stand-in for the module, and the other would take
+                # a module that is bound here to be a child of its own hook.
+                start, end = functools.partial(self._start, index), functools.partial(self._end, index)
                 hooks.callback(module.register_forward_pre_hook(start, prepend=True, with_kwargs=True).remove)
                 hooks.callback(module.register_forward_hook(end, always_call=True).remove)
             yield
 
-    def _start(self, module: torch.nn.Module, _: object, args: Any, kwargs: Any) -> None:
+    def _start(self, index: int, _: object, args: Any, kwargs: Any) -> None:
         if _in_nested_trace():
             return
         if not self._depth:
             self._probes, self._probed, self.events = [], {}, []
         self._depth += 1
+        module = self._modules[index]
         self._record(module, True, named_arguments(module, args, kwargs))
 
-    def _end(self, module: torch.nn.Module, _: object, args: Any, result: Any) -> Any:
+    def _end(self, index: int, _: object, args: Any, result: Any) -> Any:
         if _in_nested_trace():
             return None
         self._depth -= 1
+        module = self._modules[index]
         if self._depth:
             self._record(module, False, result)
             return None

@@ -1,6 +1,5 @@
 """The module tree and its slots, which come from the module since an export loses tied and unused names."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -89,7 +88,8 @@ class ModuleTree:
         signature = program.graph_signature
         buffers = {name: program.constants[name] for name in signature.non_persistent_buffers}
         tensors: dict[str, Any] = program.state_dict | buffers
-        classes = dict(_class_names(program))
+        stacks = [node.meta.get("nn_module_stack") or {} for node in program.graph.nodes]
+        classes = {path: name.rpartition(".")[2] for stack in stacks for path, name in stack.values()}
         paths = [entry.fqn for entry in program.module_call_graph] + [n.rpartition(".")[0] for n in tensors]
         modules = {"": Module(classes.get("", ""))}
 
@@ -154,10 +154,3 @@ def _stored(path: str, tensor: torch.Tensor) -> AnyTensor:
         return from_torch(tensor)
     except ValidationError as error:
         raise ValidationError(f"tensor {path!r}: {error}") from None
-
-
-def _class_names(program: ExportedProgram) -> Iterator[tuple[str, str]]:
-    for graph_module in program.graph_module.modules():
-        for node in graph_module.graph.nodes:  # type: ignore[union-attr]
-            for path, class_name in (node.meta.get("nn_module_stack") or {}).values():
-                yield path, class_name.rpartition(".")[2]

@@ -1,7 +1,8 @@
 """A file's tensors as torch tensors, alone or in a module."""
 
+import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -83,34 +84,29 @@ class _Weights:
 
     def __init__(self, file: Source | LoadResult | Model) -> None:
         model, self._may_share = _writable_model(file)
-        self.name = "the model" if isinstance(file, Model | LoadResult) else _file_name(file)
+        self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "the model"
         self.entries: dict[str, AnyTensor] = dict(model.tensors.entries())
         slots = model.module.named_slots() if model.module else ()
         transient = {path for path, slot in slots if not slot.persistent}
         self.persistent = [name for name in self.entries if name not in transient]
+        self._read: dict[object, torch.Tensor] = {}
         self._converted: dict[object, torch.Tensor] = {}
 
     def tensor(self, name: str, device: Device = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-        key = identity_of(self.entries[name]), device, dtype
-        if key not in self._converted:
+        identity = identity_of(self.entries[name])
+        if identity not in self._read:
             try:
-                tensor = to_torch(resolve(self.entries[name]), copy=not self._may_share)
+                self._read[identity] = to_torch(resolve(self.entries[name]), copy=not self._may_share)
             except ValidationError as error:
                 raise ValidationError(f"{self.name}: tensor {name!r}: {error}") from None
-            if dtype is not None and not torch.can_cast(tensor.dtype, dtype):
-                raise ValidationError(
-                    f"{self.name}: tensor {name!r} is {tensor.dtype}, which the module's {dtype} cannot hold"
-                )
+        tensor = self._read[identity]
+        if dtype is not None and not torch.can_cast(tensor.dtype, dtype):
+            raise ValidationError(
+                f"{self.name}: tensor {name!r} is {tensor.dtype}, which the module's {dtype} cannot hold"
+            )
+        if (key := (identity, device, dtype)) not in self._converted:
             self._converted[key] = tensor.to(device=device, dtype=dtype)
         return self._converted[key]
-
-
-def _file_name(file: Any) -> str:
-    return (
-        str(file)
-        if isinstance(file, str) or hasattr(file, "__fspath__")
-        else getattr(file, "name", "the file")
-    )
 
 
 def _writable_model(file: Source | LoadResult | Model) -> tuple[Model, bool]:

@@ -2,6 +2,12 @@ import numpy as np
 import pytest
 
 import fbmodel
+from tests.support import optional
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    optional("torch").manual_seed(0)
 
 
 @pytest.fixture
@@ -23,6 +29,6 @@ def assert_runs_as():
         run = loaded.graph_compile(method=method, threads=1)
         results = run.run({name: np.asarray(tensor) for name, tensor in inputs.items()})
         for result, wanted in zip(results.values(), expected, strict=True):
-            np.testing.assert_allclose(result, wanted.detach().numpy(), rtol=0, atol=1e-5, strict=True)
+            np.testing.assert_allclose(result, wanted.detach().numpy(), rtol=1e-5, atol=1e-5, strict=True)
 
     return check

@@ -44,7 +44,7 @@ class Net(nn.Module):
     def forward(self, ids, mask, scale=1.0):
         hidden = self.drop(self.embed(ids))
         for block in self.blocks:
-            hidden = block(hidden, ids * 2, mask=mask[..., None])
+            hidden = block(hidden, ids, mask=mask[..., None])
         return {"logits": self.head(hidden) * scale, "none": None, "states": (hidden, mask)}
 
 
@@ -196,7 +196,10 @@ def test_a_meta_module_is_restored_with_its_non_persistent_buffers(net, model, t
 def test_exported_program(net, saved, assert_runs_as):
     axes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
     shapes = {"ids": axes, "mask": axes, "scale": None}
-    program = torch.export.export(net, (), net_inputs(2, 3) | {"scale": 0.5}, dynamic_shapes=shapes)
+    kwargs = net_inputs(2, 3) | {"scale": 0.5}
+    program = torch.export.export(
+        net, (), kwargs, dynamic_shapes=shapes, preserve_module_call_signature=("blocks.0",)
+    )
     loaded = saved(fbmodel.torch.capture(program, dynamic_shapes=shapes))
     assert set(fbmodel.torch.state_dict(loaded)) == set(net.state_dict())
     assert loaded.graph.inputs[0].type.shape == ("batch", "length")
@@ -207,6 +210,25 @@ def test_exported_program(net, saved, assert_runs_as):
     hidden, mask = torch.randn(3, 6, 4), torch.rand(3, 6, 1)
     expected = net.blocks[1](hidden, mask=mask)
     assert_runs_as(loaded, {"input": hidden, "input_1": mask}, expected, method="blocks.1.forward")
+    expected = net.blocks[0](hidden, mask=mask)
+    assert_runs_as(loaded, {"input": hidden, "mask": mask}, expected, method="blocks.0.forward")
+
+
+class ThroughNumpy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+
+    def forward(self, x):
+        return {"y": self.linear(torch.from_numpy(np.tanh(x.numpy())))}
+
+
+def test_a_module_that_only_the_strict_tracer_can_follow(saved, assert_runs_as):
+    module, x = ThroughNumpy(), torch.randn(3, 2)
+    loaded = saved(fbmodel.torch.capture(module, torch.ones(3, 2)))
+    assert names(loaded.graph.outputs) == ["y"]
+    assert callees(loaded.module) == ["linear.forward"]
+    assert_runs_as(loaded, {"x": x}, module(x)["y"])
 
 
 class Apply(nn.Module):
@@ -238,9 +260,11 @@ class Tangled(nn.Module):
         self.branch = nn.Linear(4, 4)
         self.norm = nn.LayerNorm(4)
         self.calls = 0
+        self.log = []
 
     def forward(self, x, y):
         self.calls += 1
+        self.log.append("called")
         x = self.right(self.left[:2](x)) - y
         with torch.no_grad():
             x = self.norm(self.norm(x))
@@ -252,10 +276,11 @@ class Tangled(nn.Module):
 
 @pytest.fixture(scope="module")
 def tangled():
+    torch.manual_seed(0)
     module, x = Tangled().eval(), torch.randn(3, 4)
     rows = {0: torch.export.Dim("rows")}
     model = fbmodel.torch.capture(module, (x, x), dynamic_shapes=(rows, rows), opset=21)
-    assert module.calls == 0
+    assert (module.calls, module.log) == (0, [])
     return module, model
 
 
@@ -332,7 +357,7 @@ def test_a_last_argument_that_is_a_dict_is_not_taken_for_keywords():
     assert names(fbmodel.torch.capture(Lookup(), ({"x": torch.ones(2)},)).graph.inputs) == ["batch_x"]
 
 
-def test_recurrent_and_attention_layers_in_half_precision_and_full(saved, assert_runs_as):
+def test_recurrent_and_attention_layers_and_bfloat16(saved, assert_runs_as):
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
@@ -349,6 +374,24 @@ def test_recurrent_and_attention_layers_in_half_precision_and_full(saved, assert
     assert_runs_as(loaded, {"x": x}, module(x))
     output, state = module.lstm(x)
     assert_runs_as(loaded, {"input": x}, output, *state, method="lstm.forward")
+
+
+def test_a_language_model_with_its_cache_on_and_extra_keywords(saved, assert_runs_as):
+    transformers = optional("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    module = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
+    kwargs = {"input_ids": torch.randint(0, 50, (1, 5)), "output_hidden_states": True}
+    with pytest.warns(UserWarning, match="left out: its type, DynamicCache"):
+        loaded = saved(fbmodel.torch.capture(module, (), kwargs, {"input_ids": {1: "sequence"}}))
+    assert list(fbmodel.torch.state_dict(loaded)) == list(module.state_dict())
+    assert names(loaded.graph.outputs) == ["logits", "hidden_states_0", "hidden_states_1"]
+    assert names(loaded.module["model.rotary_emb.forward"].arguments) == ["position_ids"]
+    # The hooks that gather hidden states would be there twice if the trace had left its own.
+    ids = torch.randint(0, 50, (1, 9))
+    result = module.eval()(ids, output_hidden_states=True)
+    assert_runs_as(loaded, {"input_ids": ids}, result.logits, *result.hidden_states)
 
 
 class Counter(nn.Module):

@@ -82,14 +82,15 @@ def test_resnet(check_model, tmp_path):
 def test_distilgpt2(check_model, tmp_path):
     recipe, module, path = captured("distilgpt2", tmp_path)
     operators = check_model(recipe, module, path)
-    assert operators["SplitToSequence"] == operators["CastLike"] == 0
+    assert (operators["FastGelu"], operators["Split"], operators["Gemm"]) == (6, 6, 24)
     tensors = fbmodel.load(path).tensors
     assert np.shares_memory(tensors["lm_head.weight"], tensors["transformer.wte.weight"])
 
 
 def test_minilm_and_one_of_its_layers(check_model, check_without_torch, tmp_path):
     recipe, module, path = captured("minilm", tmp_path)
-    assert check_model(recipe, module, path)["BiasGelu"] == 6
+    operators = check_model(recipe, module, path)
+    assert (operators["BiasGelu"], operators["SkipLayerNormalization"]) == (6, 12)
 
     layer = fbmodel.load(path).module["encoder.layer.3.forward"]
     assert [value.name for value in layer.arguments] == ["hidden_states", "attention_mask"]
