@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fbmodel.api import convert, load, save, verify
+from fbmodel.api import convert, export_onnx, load, save, verify
 from fbmodel.errors import (
     ChecksumError,
     CorruptFileError,
@@ -31,7 +31,6 @@ from fbmodel.storage import InputFile, OutputFile
 from fbmodel.version import __version__
 
 if TYPE_CHECKING:
-    from fbmodel.formats.onnx.export import export_onnx
     from fbmodel.ir.builder import GraphBuilder
     from fbmodel.runtime.executable import Executable
     from fbmodel.serializer.dumper import DumpResult, GraphDumper
@@ -98,7 +97,6 @@ _ON_FIRST_USE = {
     "Executable": "fbmodel.runtime.executable",
     "GraphBuilder": "fbmodel.ir.builder",
     "GraphDumper": "fbmodel.serializer.dumper",
-    "export_onnx": "fbmodel.formats.onnx.export",
 }
 
 

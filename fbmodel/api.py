@@ -1,15 +1,17 @@
-"""The four verbs: save, load, verify and convert."""
+"""The verbs: save, load, verify, convert and export_onnx."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fbmodel import formats
 from fbmodel.options import DEFAULT_LIMITS, GraphDumpConfig, GraphDumpFormat, GraphLoadConfig, Limits, Mode
 from fbmodel.serializer.loader import open_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source, Target
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from fbmodel.ir.tensors import Tensor
     from fbmodel.serializer.dumper import Dumpable, DumpResult
 
 
@@ -54,9 +56,7 @@ def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS) -> None:
     from fbmodel.serializer.audit import audit_model
 
     model, origin = open_model(file, None, GraphLoadConfig(limits=limits))
-    codec = formats.codec_for(origin.format)
-    if hasattr(codec, "verify"):
-        codec.verify(origin.source, origin.config)
+    origin.verify()
     audit_model(model, origin)
 
 
@@ -72,3 +72,23 @@ def convert(
     # Verified, or a damaged weight would be given a fresh checksum.
     with load(source, verify=True, limits=limits) as loaded:
         return save(loaded, target, format=format, **options)
+
+
+@overload
+def export_onnx(
+    model: "Dumpable", *, method: str = ..., defer_weights: Literal[False] = ...
+) -> "ModelProto": ...
+@overload
+def export_onnx(
+    model: "Dumpable", *, method: str = ..., defer_weights: Literal[True]
+) -> "tuple[ModelProto, Mapping[str, Tensor]]": ...
+def export_onnx(model: "Dumpable", *, method: str = "forward", defer_weights: bool = False) -> Any:
+    """One method of a model as an ONNX ModelProto, with its calls inlined.
+
+    With `defer_weights`, returns the proto and its weights by name. The proto then marks each weight as
+    external data whose location is its name.
+    """
+    from fbmodel.formats.onnx.export import export
+    from fbmodel.serializer.dumper import as_model
+
+    return export(as_model(model), method, defer_weights)

@@ -24,14 +24,14 @@ IR_ENUMS = ("DType", "AttributeKind")
 
 
 def flatc() -> Path:
-    """The pinned compiler, installed from conda-forge on first use."""
+    """The pinned compiler, from conda-forge on first use. The C++ reader needs its headers and xxHash's."""
     program = FLATC_PREFIX / "bin/flatc"
     if not program.exists() or FLATC_VERSION not in subprocess.check_output(
         [program, "--version"], text=True
     ):
         create = ["micromamba", "create", "-q", "-y", "-p", str(FLATC_PREFIX), "-c", "conda-forge"]
         try:
-            subprocess.run([*create, f"flatbuffers={FLATC_VERSION}"], check=True)
+            subprocess.run([*create, f"flatbuffers={FLATC_VERSION}", "xxhash"], check=True)
         except FileNotFoundError:
             sys.exit(f"install micromamba, or put flatc {FLATC_VERSION} at {program}")
     return program

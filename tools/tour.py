@@ -1,4 +1,4 @@
-"""The main job from end to end, through the installed `fbmodel` command. Writes only to a temporary folder."""
+"""The main job from end to end, through the `fbmodel` command. Writes only to a temporary folder."""
 
 import argparse
 import subprocess

@@ -20,7 +20,7 @@ from fbmodel.ir.attributes import (
 )
 from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value
 from fbmodel.ir.model import Model, ModelInfo
-from fbmodel.ir.module import Module
+from fbmodel.ir.module import Module, copy_tree
 from fbmodel.ir.names import NameSource
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import ValueType
@@ -56,7 +56,7 @@ def model_from_proto(
     opsets = _last_of_each(proto.opset_import, "domain", rest.opset_import)
     metadata = _last_of_each(proto.metadata_props, "key", rest.metadata_props)
     return Model(
-        module=root,
+        module=copy_tree(root),  # A copy counts as unmodified.
         functions=map(reader.function, proto.functions),
         opset_imports={domain: entry.version for domain, entry in opsets.items()},
         metadata={key: text(entry.value) for key, entry in metadata.items()},

@@ -40,7 +40,9 @@ def _names(names: Iterable[str | None]) -> list[str]:
     return ["_" if name is None else f"%{name}" for name in names]
 
 
-def _attribute(attribute: Attribute) -> str:
+def _attribute(attribute: object) -> str:
+    if not isinstance(attribute, Attribute):
+        return repr(attribute)  # Validation prints the node that it refuses.
     if attribute.reference:
         return f"@{attribute.reference}"
     elements = attribute.elements

@@ -4,7 +4,7 @@ from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat
 from fbmodel.passes import validate
-from fbmodel.serializer.result import Origin
+from fbmodel.serializer.origin import Origin
 
 
 def audit_model(model: Model, origin: Origin) -> None:
@@ -13,8 +13,8 @@ def audit_model(model: Model, origin: Origin) -> None:
         validate(model, limits=origin.config.limits)
     except ValidationError as error:
         raise CorruptFileError(f"{origin.source.name}: {error}") from error
-    for key in model.metadata:
-        model.metadata[key]
+    dict(model.metadata)
+    list(model.assets)
     # Our own codec has read every byte by now. The others find their faults only when a tensor is read.
     if origin.format is not GraphDumpFormat.FLATBUFFERS:
         for name in model.tensors:

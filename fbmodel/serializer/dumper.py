@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from fbmodel import formats
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
@@ -111,6 +113,15 @@ def as_model(value: Dumpable) -> Model:
     if isinstance(value, TensorMap):
         return Model(value)
     if isinstance(value, Mapping):
-        return Model({name: from_torch(t) if is_torch_tensor(t) else t for name, t in value.items()})
+        return Model({name: _offered_tensor(name, t) for name, t in value.items()})
     hint = "; pass its state_dict(), or capture it" if hasattr(value, "state_dict") else ""
     raise ValidationError(f"expected a model or a dict of arrays, not {type(value).__name__}{hint}")
+
+
+def _offered_tensor(name: str, value: Any) -> Any:
+    if type(value) is np.ndarray or not is_torch_tensor(value):
+        return value
+    try:
+        return from_torch(value)
+    except ValidationError as error:
+        raise ValidationError(f"tensor {name!r}: {error}") from None

@@ -25,7 +25,8 @@ class Index(Table):
         if catalog_checksum(self._whole, header.catalog_size) != header.checksum:
             raise self._damaged()
         super().__init__(self._whole[: header.catalog_size], 0, layout.INDEX, source.name)
-        self.strings = StringReader(self)
+        # Given this object, it would form a cycle that keeps the file open until a garbage collection.
+        self.strings = StringReader(Table(self.memory, 0, layout.INDEX, source.name))
 
     def check_bodies(self) -> None:
         if xxhash.xxh3_64_intdigest(self._whole[self.header.catalog_size :]) != self.header.bodies_checksum:

@@ -137,8 +137,11 @@ def _load_checked(
     if tensor in loaded:
         return loaded[tensor]
     value = from_bytes(info.dtype, info.shape, _read_checked(index, tensor, offset, info.nbytes, checksum))
-    # Keeping what was fetched from afar would end with the whole model in memory.
-    return value if index.source.buffer is None else loaded.setdefault(tensor, value)
+    if index.source.buffer is None:
+        return value  # Keeping what was fetched would end with the whole model in memory.
+    if isinstance(value, np.ndarray):
+        value = np.ndarray(value.shape, value.dtype, index.source.buffer, offset)  # Its base is the memmap.
+    return loaded.setdefault(tensor, value)
 
 
 def _read_checked(index: Index, tensor: int, offset: int, size: int, checksum: int) -> Bytes:

@@ -1,7 +1,6 @@
 """A model's method as an ONNX model in memory."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, overload
 
 import onnx
 
@@ -22,23 +21,9 @@ from fbmodel.passes.validation import validate
 _SMALL_BYTES = 1024
 
 
-@overload
-def export_onnx(model: Any, *, method: str = ..., defer_weights: Literal[False] = ...) -> onnx.ModelProto: ...
-@overload
-def export_onnx(
-    model: Any, *, method: str = ..., defer_weights: Literal[True]
-) -> tuple[onnx.ModelProto, Mapping[str, Tensor]]: ...
-def export_onnx(
-    model: Any, *, method: str = "forward", defer_weights: bool = False
+def export(
+    model: Model, method: str, defer_weights: bool
 ) -> onnx.ModelProto | tuple[onnx.ModelProto, Mapping[str, Tensor]]:
-    """A `Model` or `LoadResult` as a ModelProto, with calls inlined.
-
-    With `defer_weights`, returns the proto and a map of its weights by name. Each is then marked as external
-    data whose location is its name.
-    """
-    model = getattr(model, "model", model)
-    if not isinstance(model, Model):
-        raise ValidationError(f"expected a Model or a LoadResult, not {type(model).__name__}")
     validate(model)
     flat = exportable(model, method)
     if not defer_weights:

@@ -1,0 +1,76 @@
+"""The C++ reader, built from flatc's output, must find what we find."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel.ir.tensors import stored_bytes
+from tests.hostile import Crafted
+from tests.models import blocks_model, full_model, saved
+from tests.support import ROOT, program
+
+TYPED = ("float32", "float64", "int8", "int32", "int64")
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder, flatc = tmp_path_factory.mktemp("cpp"), Path(program("flatc"))
+    subprocess.run([flatc, "--cpp", "--scoped-enums", ROOT / "schema/fbmodel.fbs"], cwd=folder, check=True)
+    flags = ["-std=c++17", "-O2", "-Wall", "-Werror", "-I.", "-isystem", flatc.parent.parent / "include"]
+    source = ROOT / "tools/cpp_reader/read_tensor.cpp"
+    subprocess.run([program("c++"), *flags, source, "-o", "read_tensor"], cwd=folder, check=True)
+
+    def run(*arguments):
+        done = subprocess.run([folder / "read_tensor", *arguments], capture_output=True, text=True)
+        return done.stdout.splitlines() if done.returncode == 0 else done.stderr.strip()
+
+    return run
+
+
+def assert_same_tensors(read, path):
+    tensors = fbmodel.load(path).tensors
+    assert read(path) == [f"{len(tensors)} named tensors"]
+    for name, tensor in tensors.items():
+        dtype, shape, values = read(path, name)
+        info = tensors.info(name)
+        assert (dtype, tuple(map(int, shape.split()))) == (info.dtype.name, info.shape)
+        expected = tensor.reshape(-1) if str(info.dtype) in TYPED else stored_bytes(tensor)
+        assert list(map(float, values.split())) == list(map(float, expected[:8]))
+
+
+@pytest.mark.parametrize(
+    "model", [full_model(fbmodel.DType), blocks_model(), {}], ids=["full", "blocks", "empty"]
+)
+def test_it_prints_the_same_values(read, tmp_path, model):
+    fbmodel.save(model, tmp_path / "m.fbm")
+    assert_same_tensors(read, tmp_path / "m.fbm")
+    assert read(tmp_path / "m.fbm", "absent") == "no tensor has that name"
+
+
+def test_its_checks_can_fail(read, tmp_path):
+    crafted = Crafted(saved(blocks_model()))
+    crafted.data[crafted.index.span("dims")[0] - 1] = 0x7F
+    for data, problem in ((crafted.data, "catalog is damaged"), (crafted.sealed(), "not a valid FlatBuffer")):
+        (tmp_path / "m.fbm").write_bytes(data)
+        assert problem in read(tmp_path / "m.fbm")
+
+
+@pytest.mark.heavy
+def test_tensors_past_two_and_four_gibibytes_are_read_back_whole(read, tmp_path):
+    path, rows = tmp_path / "m.fbm", np.arange(2049, dtype="i4")[:, None]
+    tensors = {"over two": np.broadcast_to(rows, (2049, 1 << 18)), "past two": np.array([1.5, 2.5])}
+    tensors |= {"filler": np.broadcast_to(np.int8(-1), (1 << 31,)), "past four": np.arange(5)}
+    try:
+        fbmodel.save(tensors, path)
+        fbmodel.verify(path)
+        loaded = fbmodel.load(path).tensors
+        assert loaded["past four"].ctypes.data - loaded["past four"].base.ctypes.data > 1 << 32
+        assert np.array_equal(loaded["over two"].min(axis=1), loaded["over two"].max(axis=1))
+        assert np.array_equal(loaded["over two"][:, -1:], rows)
+        assert (loaded["past two"].tolist(), loaded["past four"].tolist()) == ([1.5, 2.5], [0, 1, 2, 3, 4])
+        assert_same_tensors(read, path)
+    finally:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,184 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel import ExecutionError, GraphBuilder
+from tests.models import blocks_model, full_model, linear, saved
+from tests.support import optional
+
+optional("onnxruntime")
+X = np.array([[1, 2]], "f4")
+
+
+def compiled(model, **options):
+    return fbmodel.load(saved(model)).graph_compile(**options)
+
+
+@pytest.fixture(scope="module")
+def sum_and_product():
+    g = GraphBuilder()
+    a, b = g.input("a", "float32", ["n", 2]), g.input("b", "float32", ["n", 2])
+    g.output(g.Add(a, b), "sum", "float32", ["n", 2])
+    g.output(g.Mul(a, a), "square")
+    return g.model()
+
+
+def test_outputs_come_in_order_and_can_be_selected(sum_and_product):
+    assert list(compiled(sum_and_product).run({"b": X, "a": X})) == ["sum", "square"]
+    assert list(compiled(sum_and_product, outputs=["square", "sum"]).run({"a": X, "b": X})) == [
+        "square",
+        "sum",
+    ]
+    square = compiled(sum_and_product, outputs=["square"])
+    assert repr(square) == "<Executable (%a: float32[n, 2]) -> (%square: float32[n, 2])>"
+    assert (
+        square.run({"a": X})["square"].tolist() == square.run({"a": X, "b": X})["square"].tolist() == [[1, 4]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        (
+            {"a": X, "c": X},
+            r"unknown inputs \['c'\] and missing inputs \['b'\]; expected a: float32\[n, 2\], b",
+        ),
+        ({"a": X, "b": X.astype("f8")}, r"input 'b' must be float32\[n, 2\], not float64\[1, 2\]"),
+        ({"a": X, "b": X.T}, r"must be float32\[n, 2\], not float32\[2, 1\]"),
+        ({"a": X, "b": X[0]}, r"not float32\[2\]"),
+        ({"a": X, "b": [["x", "y"]]}, "not string"),
+        ({"a": X, "b": None}, "not object"),
+        ({"a": X, "b": [[1], [1, 2]]}, "must be float32"),
+        ({"a": np.zeros((2, 2), "f4"), "b": np.zeros((3, 2), "f4")}, "failed on these inputs"),
+        ([X, X], "must be a dict"),
+    ],
+)
+def test_a_wrong_input_is_told_what_was_expected(sum_and_product, inputs, message):
+    with pytest.raises(ExecutionError, match=message):
+        compiled(sum_and_product).run(inputs)
+
+
+@pytest.mark.parametrize("out", [None, {"sum": np.zeros((2, 2), "f4")}])
+def test_any_layout_of_an_input_is_read_rightly(sum_and_product, out):
+    a = np.array([[1, 2], [3, 4]], "f4")
+    assert compiled(sum_and_product).run({"a": a.T, "b": a.astype(">f4")}, out)["sum"].tolist() == [
+        [2, 5],
+        [5, 8],
+    ]
+
+
+def test_out_fills_the_callers_memory_even_if_it_is_an_input(sum_and_product):
+    executable, buffer, a = compiled(sum_and_product), np.zeros((1, 2), "f4"), X.copy()
+    results = executable.run({"a": X, "b": X}, out={"sum": buffer})
+    assert (results["sum"] is buffer, buffer.tolist(), results["square"].tolist()) == (
+        True,
+        [[2, 4]],
+        [[1, 4]],
+    )
+    results = executable.run({"a": a, "b": X}, out={"sum": a})
+    assert (a.tolist(), results["square"].tolist()) == ([[2, 4]], [[1, 4]])
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        ({"nope": X.copy()}, "the outputs are"),
+        ({"sum": np.zeros((1, 2))}, "must be float32"),
+        ({"sum": np.zeros((1, 4), "f4")[:, ::2]}, "C-contiguous"),
+        ({"sum": np.zeros((3, 2), "f4")}, "(?i)shape"),
+    ],
+)
+def test_a_wrong_buffer_is_refused(sum_and_product, out, message):
+    with pytest.raises(ExecutionError, match=message):
+        compiled(sum_and_product).run({"a": X, "b": X}, out=out)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.int4])
+def test_types_that_numpy_lacks_go_in_and_out(dtype):
+    g = GraphBuilder()
+    wide = g.output(g.Cast(g.input("x", dtype, [3]), to=1), "wide")
+    g.output(g.Cast(g.Neg(wide), to=fbmodel.DType.of(dtype).onnx), "narrow")
+    results = compiled(g.model()).run({"x": np.array([-4, 1, 2]).astype(dtype)})
+    assert results["wide"].tolist() == [-4, 1, 2]
+    assert (results["narrow"].dtype, results["narrow"].astype("f4").tolist()) == (dtype, [4, -1, -2])
+
+
+def test_a_default_may_be_left_out_or_given(caplog):
+    executable = compiled(full_model())
+    assert [value.name for value in executable.inputs] == ["x"]
+    assert executable.run({"x": X})["y"].tolist() == [[4, 80]]
+    assert executable.run({"x": X, "flag": False})["y"].tolist() == [[-4, -80]]
+    assert "optimize=False" in caplog.text
+
+
+def test_the_engine_rewrites_unless_a_module_opts_out():
+    for model, level in ((blocks_model(), "ORT_ENABLE_ALL"), (full_model(), "ORT_DISABLE_ALL")):
+        assert compiled(model)._session.get_session_options().graph_optimization_level.name == level
+
+
+def test_a_submodule_runs_alone_and_reads_only_its_weights():
+    data = bytearray(saved(blocks_model()))
+    data[-1] ^= 1
+    loaded = fbmodel.load(data, verify=True)
+    assert loaded.graph_compile(method="blocks.0.forward").run({"x": X})["y"].tolist() == [[2, 4]]
+    with pytest.raises(fbmodel.ChecksumError, match=r"blocks\.1\.conv\.weight"):
+        loaded.graph_compile()
+    with pytest.raises(fbmodel.ValidationError, match=r"nearest are \['blocks\.0\.forward'"):
+        loaded.graph_compile(method="block.0.forward")
+
+
+def test_compiling_after_an_assignment_uses_the_new_value():
+    loaded = fbmodel.load(saved(blocks_model()))
+    before = loaded.graph_compile()
+    loaded.module["blocks.0.conv.weight"] = -np.eye(2, dtype="f4")
+    assert loaded.graph_compile().run({"x": X})["y"].tolist() == [[-3, -6]]
+    assert before.run({"x": X})["y"].tolist() == [[6, 12]]
+
+
+def test_bad_requests_are_refused():
+    with pytest.raises(fbmodel.ValidationError, match="only tensors"):
+        compiled({"a": X})
+    with pytest.raises(ExecutionError, match="'NoSuchProvider' is not available"):
+        compiled(blocks_model(), providers=["NoSuchProvider"])
+    with pytest.raises(ExecutionError, match="threads"):
+        compiled(blocks_model(), threads=0)
+    g = GraphBuilder()
+    g.output(g.NoSuchOperator(g.input("x", "float32")))
+    with pytest.raises(ExecutionError, match="NoSuchOperator"):
+        compiled(g.model())
+
+
+def test_an_executable_keeps_its_file_mapped_and_serves_threads(tmp_path):
+    fbmodel.save(linear(np.eye(64, dtype="f4") * 2), tmp_path / "m.fbm")
+    with fbmodel.load(tmp_path / "m.fbm") as loaded:
+        loaded.module.optimize = False
+        run = loaded.graph_compile().run
+    del loaded
+    gc.collect()
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda n: run({"x": np.full((1, 64), n, "f4")})["y"].max(), range(50))
+    assert list(results) == list(range(0, 100, 2))
+
+
+def test_the_engine_reads_weights_from_the_mapping_even_in_branches_and_constants(tmp_path):
+    """A write to the copy-on-write mapping shows in the result only if the engine made no copy."""
+    g = GraphBuilder()
+    index = g.input("index", "int64", [])
+    yes, no = g.subgraph(), g.subgraph()
+    yes.output(yes.Gather(np.full(1000, 1, "f4"), index))
+    no.output(no.Gather(no.Constant(value=np.full(1000, 2, "f4")), index))
+    g.output(g.If(g.input("flag", "bool", []), then_branch=yes, else_branch=no), "branch")
+    g.output(g.Gather(g.parameter("table", np.full(1000, 3, "f4")), index), "main")
+    fbmodel.save(g.model(), tmp_path / "m.fbm")
+    loaded = fbmodel.load(tmp_path / "m.fbm", mode="cow")
+    run = loaded.graph_compile().run
+    then_branch, else_branch = loaded.graph.nodes[0].subgraphs()
+    for tensor in (then_branch.initializers[0].tensor, else_branch.nodes[0].attributes["value"].value):
+        assert tensor.base is loaded.tensors["table"].base
+        tensor *= 10
+    loaded.tensors["table"][:] *= 10
+    assert [list(run({"index": 5, "flag": flag}).values()) for flag in (True, False)] == [[10, 30], [20, 30]]

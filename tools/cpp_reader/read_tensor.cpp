@@ -1,0 +1,151 @@
+// A second reader of fbmodel files, written from docs/format.md.
+//
+//   flatc --cpp --scoped-enums schema/fbmodel.fbs
+//   c++ -std=c++17 -O2 -I. -I<flatbuffers and xxhash headers> read_tensor.cpp -o read_tensor
+//   ./read_tensor model.fbm [tensor name]
+//
+// Checks the header, both index checksums and FlatBuffers' own verifier. Given a name, it finds that tensor
+// through the hash index, checks it, and prints its dtype, its shape and its first values.
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <iomanip>
+#include <iostream>
+#include <string_view>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "fbmodel_generated.h"
+
+namespace {
+
+struct Header {
+  uint32_t root_offset;
+  char magic[4];
+  uint32_t header_size, version;
+  uint64_t required_features, index_size, file_size, catalog_size, bodies_checksum, reserved, checksum;
+};
+static_assert(sizeof(Header) == 72 && FLATBUFFERS_LITTLEENDIAN);
+
+constexpr uint64_t kShownValues = 8;
+
+void require(bool condition, const char* problem) {
+  if (condition) return;
+  std::cerr << problem << "\n";
+  std::exit(1);
+}
+
+template <typename Vector>
+uint64_t size_of(const Vector* vector) {
+  return vector ? vector->size() : 0;
+}
+
+template <typename Vector>
+auto at(const Vector* vector, uint64_t position) {
+  require(position < size_of(vector), "an id is out of range");
+  return vector->Get(position);
+}
+
+const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
+  const Header& header = *reinterpret_cast<const Header*>(file);
+  require(std::memcmp(header.magic, "FBM1", 4) == 0, "not an fbmodel file");
+  require(header.version == 1 && header.required_features == 0, "needs a newer reader");
+  require(sizeof(Header) <= header.catalog_size && header.catalog_size <= header.index_size &&
+              header.index_size <= header.file_size && header.index_size < FLATBUFFERS_MAX_BUFFER_SIZE,
+          "the header's sizes contradict each other");
+  require(header.file_size <= size, "truncated");
+
+  XXH3_state_t state;
+  XXH3_64bits_reset(&state);
+  XXH3_64bits_update(&state, file, offsetof(Header, checksum));
+  XXH3_64bits_update(&state, file + sizeof(Header), header.catalog_size - sizeof(Header));
+  require(XXH3_64bits_digest(&state) == header.checksum, "the catalog is damaged");
+  require(XXH3_64bits(file + header.catalog_size, header.index_size - header.catalog_size) ==
+              header.bodies_checksum,
+          "the bodies are damaged");
+
+  flatbuffers::Verifier verifier(file, header.index_size);
+  require(fbmodel::VerifyIndexBuffer(verifier), "the index is not a valid FlatBuffer");
+  return *fbmodel::GetIndex(file);
+}
+
+std::string_view string_at(const fbmodel::Index& index, uint64_t id) {
+  uint32_t start = at(index.string_offsets(), id), end = at(index.string_offsets(), id + 1);
+  require(start < end && end <= size_of(index.strings()), "a string lies outside its pool");
+  return {reinterpret_cast<const char*>(index.strings()->data()) + start, end - start - 1};
+}
+
+const fbmodel::Tensor* find_tensor(const fbmodel::Index& index, std::string_view name) {
+  const auto* hashes = index.name_hashes();
+  if (!hashes) return nullptr;
+  auto wanted = static_cast<uint32_t>(XXH3_64bits(name.data(), name.size()));
+  const uint32_t* begin = hashes->data();
+  auto [first, last] = std::equal_range(begin, begin + hashes->size(), wanted);
+  for (const uint32_t* hash = first; hash != last; ++hash) {
+    const fbmodel::Name* entry = at(index.names(), at(index.name_order(), hash - begin));
+    if (string_at(index, entry->name()) == name) return at(index.tensors(), entry->tensor());
+  }
+  return nullptr;
+}
+
+template <typename T>
+void print_values(const uint8_t* data, uint64_t size) {
+  for (uint64_t position = 0; position < std::min(size / sizeof(T), kShownValues); ++position) {
+    T value;
+    std::memcpy(&value, data + position * sizeof(T), sizeof(T));
+    std::cout << +value << " ";
+  }
+}
+
+void print_tensor(const uint8_t* file, const fbmodel::Index& index, const fbmodel::Tensor& tensor) {
+  const Header& header = *reinterpret_cast<const Header*>(file);
+  require(header.index_size <= tensor.offset() && tensor.offset() <= header.file_size &&
+              tensor.size() <= header.file_size - tensor.offset(),
+          "the tensor lies outside the data section");
+  const uint8_t* data = file + tensor.offset();
+  require(XXH3_64bits(data, tensor.size()) == tensor.checksum(), "the tensor is damaged");
+
+  std::cout << fbmodel::EnumNameDType(tensor.dtype()) << "\n";
+  for (uint64_t axis = 0; axis < tensor.rank(); ++axis) {
+    std::cout << at(index.dims(), tensor.dims_start() + axis) << " ";
+  }
+  std::cout << "\n" << std::setprecision(17);
+  switch (tensor.dtype()) {
+    case fbmodel::DType::FLOAT32: print_values<float>(data, tensor.size()); break;
+    case fbmodel::DType::FLOAT64: print_values<double>(data, tensor.size()); break;
+    case fbmodel::DType::INT8: print_values<int8_t>(data, tensor.size()); break;
+    case fbmodel::DType::INT32: print_values<int32_t>(data, tensor.size()); break;
+    case fbmodel::DType::INT64: print_values<int64_t>(data, tensor.size()); break;
+    default: print_values<uint8_t>(data, tensor.size());  // The stored bytes.
+  }
+  std::cout << "\n";
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  require(argc == 2 || argc == 3, "usage: read_tensor FILE [NAME]");
+  int descriptor = open(argv[1], O_RDONLY);
+  struct stat status;
+  require(descriptor >= 0 && fstat(descriptor, &status) == 0, "cannot open the file");
+  require(static_cast<uint64_t>(status.st_size) >= sizeof(Header), "truncated");
+  void* mapping = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+  require(mapping != MAP_FAILED, "cannot map the file");
+
+  const auto* file = static_cast<const uint8_t*>(mapping);
+  const fbmodel::Index& index = checked_index(file, status.st_size);
+  if (argc == 2) {
+    std::cout << size_of(index.names()) << " named tensors\n";
+    return 0;
+  }
+  const fbmodel::Tensor* tensor = find_tensor(index, argv[2]);
+  require(tensor != nullptr, "no tensor has that name");
+  print_tensor(file, index, *tensor);
+}
