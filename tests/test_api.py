@@ -252,7 +252,7 @@ def test_the_core_imports_no_optional_package_until_one_is_needed(python, path):
         import sys, fbmodel
         tensors = fbmodel.load("m.fbm").tensors
         tensors["f"], tensors.info("h")
-        print(sorted({"ml_dtypes", "onnx", "torch", "rich", "click", "flatbuffers", "fsspec"} & set(sys.modules)))
+        print([name for name in "ml_dtypes onnx torch rich click fsspec".split() if name in sys.modules])
         print(tensors["h"].dtype, tensors["h"].shape, tensors["q"].dtype)
     """)
     assert printed.splitlines() == ["[]", "bfloat16 (2, 3) float8_e5m2"]

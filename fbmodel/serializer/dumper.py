@@ -63,7 +63,7 @@ class GraphDumper:
 
     @staticmethod
     def should_remove_in_dump(node: Node) -> bool:
-        """Whether a dump bypasses the node, wiring its first input to its readers. Subclasses may widen it."""
+        """Whether a dump wires the node's first input to its readers instead. Subclasses may widen it."""
         return is_training_edge(node)
 
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:

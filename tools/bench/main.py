@@ -1,0 +1,49 @@
+"""Measure fbmodel beside its peers. Run it as tools/bench/run, on an otherwise idle Linux machine."""
+
+import argparse
+import compileall
+import json
+import tempfile
+from pathlib import Path
+
+from tools.bench import graphs, inference, report, store, weights
+from tools.bench.measure import ROOT
+
+SECTIONS = {"weights": weights, "graphs": graphs, "inference": inference, "store": store}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="tools/bench/run", description=__doc__)
+    parser.add_argument("--section", action="append", choices=SECTIONS, help="measure only this section")
+    parser.add_argument(
+        "--only", action="append", default=[], help='measure only this workload, such as "1 GiB"'
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="how many processes each contender gets")
+    default_folder = Path(tempfile.gettempdir(), "fbmodel-bench")
+    parser.add_argument(
+        "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 8 GB"
+    )
+    parser.add_argument("--write", action="store_true", help="put each section's last results in the docs")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    # An installed package has its bytecode, and so do the peers.
+    compileall.compile_dir(ROOT / "fbmodel", quiet=1)
+
+    saved = options.folder / "results.json"
+    sections = json.loads(saved.read_text()) if saved.exists() else {}
+    measured = {}
+    for name in options.section or SECTIONS:
+        results = SECTIONS[name].measure(options.folder.resolve(), options.rounds, options.only)
+        print(f"\n{report.table(results)}", flush=True)
+        sections.setdefault(name, {}).update(results)
+        measured |= results
+        saved.write_text(json.dumps(sections))
+    print(f"\n{report.target_table(measured)}")
+    if options.write:
+        report.publish(
+            sections, {row: values for results in sections.values() for row, values in results.items()}
+        )
+
+
+if __name__ == "__main__":
+    main()

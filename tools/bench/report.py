@@ -1,0 +1,99 @@
+"""Results as Markdown tables and a chart, and their place in docs/performance.md."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+from tools.bench.measure import ROOT
+from tools.bench.targets import is_won, outcomes
+
+PAGE = ROOT / "docs/performance.md"
+CHART = ROOT / "docs/performance.svg"
+PACKAGES = ("numpy", "safetensors", "ztensor", "gguf", "torch", "onnx", "onnxruntime", "xxhash")
+CHARTED = (
+    *("one tensor: 100,000 tensors", "all tensors: 100,000 tensors", "save: 1 GiB"),
+    *("graph open: 100,000 nodes", "compile: ResNet-50", "memory, 4 running: 500 MB MatMul"),
+)
+# These rows are held against a target of their own rather than against a peer.
+UNRANKED = ("import", "store", "latency", "captured latency")
+
+
+def figure(row: str, value: float) -> str:
+    if "descriptors" in row:
+        return str(value)
+    if "memory" in row:
+        return f"{value / 1e6:,.0f} MB"
+    scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
+    return f"{value * scale:.3g} {unit}" if value * scale < 999 else f"{value * scale:.0f} {unit}"
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def table(results: dict) -> str:
+    names = sorted(dict.fromkeys(name for values in results.values() for name in values), key="limit".__eq__)
+    names.sort(key=lambda name: not name.startswith("fbmodel"))
+    tasks = list(dict.fromkeys(row.split(":")[0] for row in results))
+    rows = [
+        [
+            row,
+            *(figure(row, values[name]) if name in values else "" for name in names),
+            "" if row.startswith(UNRANKED) or is_won(values) else "**lost**",
+        ]
+        for row, values in sorted(results.items(), key=lambda item: tasks.index(item[0].split(":")[0]))
+    ]
+    return _markdown(["Row", *names, ""], rows)
+
+
+def target_table(results: dict) -> str:
+    rows = [[target, measured, "met" if met else "**missed**"] for target, measured, met in outcomes(results)]
+    return _markdown(["Target", "Measured", ""], rows)
+
+
+def machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+    return (
+        f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()} with "
+        f"{gibibytes:.0f} GiB, {platform.system()}, Python {platform.python_version()}, {versions}."
+    )
+
+
+def publish(sections: dict[str, dict], merged: dict) -> None:
+    """Replace what lies between each pair of markers in the page."""
+    blocks = {name: table(results) for name, results in sections.items()}
+    blocks |= {"targets": target_table(merged), "machine": machine()}
+    text = PAGE.read_text()
+    for name, block in blocks.items():
+        start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+        text = f"{text[: text.index(start)]}{start}\n{block}\n{text[text.index(end) :]}"
+    PAGE.write_text(text)
+    draw(merged, CHART)
+
+
+def draw(results: dict, path: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fbmodel", "font.size": 9})
+    from matplotlib import pyplot
+
+    chart, panels = pyplot.subplots(2, 3, figsize=(12, 4.6), layout="constrained", height_ratios=(2, 1))
+    for row, panel in zip(CHARTED, panels.flat, strict=True):
+        values = dict(sorted(results[row].items(), key=lambda item: -item[1]))
+        colours = [
+            "#1b7f5c" if name == "fbmodel" else "#d5d8dc" if name == "limit" else "#85929e" for name in values
+        ]
+        bars = panel.barh(list(values), list(values.values()), color=colours)
+        panel.bar_label(bars, [figure(row, value) for value in values.values()], padding=3)
+        wide = max(values.values()) > 50 * min(values.values())
+        panel.set(title=row + " (log scale)" * wide, xscale="log" if wide else "linear")
+        panel.tick_params(which="both", bottom=False, labelbottom=False, left=False)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+        panel.margins(x=0.25)
+    chart.suptitle("Shorter is better")
+    chart.savefig(path, metadata={"Date": None})

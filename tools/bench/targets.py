@@ -1,0 +1,94 @@
+"""What we aim for, as ratios between figures of one run."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tools.bench.inference import CAPTURED, SERVED
+
+SAFETENSORS = ("safetensors numpy", "safetensors torch")
+ENGINE, LIMIT = ("ONNX Runtime",), ("limit",)
+SCALED_TASKS = (
+    "open",
+    "one tensor",
+    "all tensors",
+    "every byte, warm",
+    "save",
+    "convert",
+    "verify",
+    "identify",
+)
+
+
+class Outcome(NamedTuple):
+    target: str
+    measured: str
+    met: bool
+
+
+# The row, whom we compare with, and how many times as fast we must be.
+FASTER = [
+    ("one tensor: 300 tensors", SAFETENSORS, 1.5),
+    ("one tensor: 10,000 tensors", SAFETENSORS, 25),
+    ("one tensor: 100,000 tensors", SAFETENSORS, 75),
+    ("all tensors: 100,000 tensors", SAFETENSORS, 2),
+    ("save: 100,000 tensors", SAFETENSORS, 2),
+    ("save: 1 GiB", SAFETENSORS, 1.1),
+    ("graph open: 100,000 nodes", ("onnx.load",), 100),
+    ("graph open and walk: 100,000 nodes", ("onnx.load",), 1),
+    ("compile: MiniLM", ENGINE, 2),
+    ("compile: ResNet-50", ENGINE, 5),
+    *((f"first answer: {name}", ENGINE, 1) for name in SERVED),
+]
+# The row, whom we compare with, what to call them, and how many times their figure ours may be.
+AT_MOST = [
+    ("save: 1 GiB", LIMIT, "a plain write", 1.15),
+    ("prefetch, cold: 1 GiB", LIMIT, "a plain read", 1.1),
+    ("verify: 1 GiB", LIMIT, "bare XXH3", 1.2),
+    ("import: package", LIMIT, "numpy", 1.3),
+    *((f"latency: {name}", ENGINE, "ONNX Runtime", 1.05) for name in SERVED),
+    *((f"captured latency: {name}", ENGINE, "the stock export", 1.1) for name in CAPTURED),
+    ("memory, 4 running: 500 MB MatMul", LIMIT, "the weights", 1.35),
+    ("store: list and first answer", LIMIT, "a second", 1),
+    ("store descriptors: peak while cycling", LIMIT, "the limit", 1),
+    ("store memory: peak growth while cycling", LIMIT, "the budget", 1),
+]
+PRIVATE_SHARE = dict(zip(SERVED, (0.2, 0.2, 0.05), strict=True))
+TEN_TIMES = [("10,000 tensors", "100,000 tensors"), ("100 MiB", "1 GiB"), ("10,000 nodes", "100,000 nodes")]
+
+
+def outcomes(results: dict) -> Iterator[Outcome]:
+    for row, peers, factor in FASTER:
+        if row in results:
+            ratio = min(results[row][peer] for peer in peers) / results[row]["fbmodel"]
+            peer = peers[0].removesuffix(" numpy")
+            yield Outcome(f"{row}, at least {factor}x as fast as {peer}", f"{ratio:.3g}x", ratio >= factor)
+    for row, peers, label, factor in AT_MOST:
+        if row in results:
+            ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
+            yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
+    for name, share in PRIVATE_SHARE.items():
+        if f"private memory: {name}" in results:
+            ratio = (
+                results[f"private memory: {name}"]["fbmodel"] / results[f"memory, 1 running: {name}"]["limit"]
+            )
+            yield Outcome(
+                f"private memory: {name}, at most {share:.0%} of the weights", f"{ratio:.1%}", ratio <= share
+            )
+    for small, large in TEN_TIMES:
+        growth = {
+            task: results[f"{task}: {large}"]["fbmodel"] / results[f"{task}: {small}"]["fbmodel"]
+            for task in (*SCALED_TASKS, "graph open", "graph open and walk")
+            if f"{task}: {small}" in results and f"{task}: {large}" in results
+        }
+        if growth:
+            worst = max(growth, key=growth.get)
+            yield Outcome(
+                f"{large} cost at most 12x {small}", f"{growth[worst]:.1f}x ({worst})", growth[worst] <= 12
+            )
+
+
+def is_won(values: dict[str, float]) -> bool:
+    """We lead the fastest peer, or are within 5% of the limit."""
+    peers = [value for name, value in values.items() if name != "limit" and not name.startswith("fbmodel")]
+    near_limit = "limit" in values and values["fbmodel"] <= 1.05 * values["limit"]
+    return near_limit or (bool(peers) and values["fbmodel"] <= min(peers))
