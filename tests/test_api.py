@@ -222,9 +222,9 @@ def test_lazy_tensors_that_reuse_memory_are_not_tied():
 
 def test_progress_runs_up_to_the_total():
     calls = []
-    saved({"a": np.zeros(3 << 20, "u1"), "b": X}, progress=lambda *call: calls.append(call))
+    saved({"a": np.zeros(30 << 20, "u1"), "b": X}, progress=lambda *call: calls.append(call))
     assert calls == sorted(calls)
-    assert calls[-1] == ((3 << 20) + X.nbytes,) * 2
+    assert calls[-1] == ((30 << 20) + X.nbytes,) * 2
     assert len(set(calls)) > 3
 
 

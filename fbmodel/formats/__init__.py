@@ -5,6 +5,7 @@ A codec is a module with `load(source, config) -> Model`. One that writes adds
 One whose format has checksums adds `verify(source, config)` and `content_hash(source) -> str`.
 """
 
+import functools
 import importlib
 import os
 from types import ModuleType
@@ -38,6 +39,7 @@ def as_format(format: object) -> GraphDumpFormat:
         raise UnsupportedFormatError(f"{format!r} is not a supported format; use one of {known}") from None
 
 
+@functools.cache
 def codec_for(format: GraphDumpFormat) -> ModuleType:
     return importlib.import_module(_CODECS[format].module)
 

@@ -5,6 +5,7 @@ from fbmodel.identification import Identification, identify
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 
+_OWN = GraphDumpFormat.FLATBUFFERS
 _CAPTURE = "capture the original module with fbmodel.torch.capture, or save its state_dict() with torch.save"
 _UNREADABLE = {
     "torchscript": f"a TorchScript archive, which holds code; {_CAPTURE}",
@@ -16,9 +17,11 @@ _UNREADABLE = {
 
 def checked_format(source: InputFile, wanted: GraphDumpFormat | None = None) -> GraphDumpFormat:
     """The format of `source`, which must be `wanted` if that is given."""
+    # Our own codec checks its header itself, and says more exactly what is wrong.
+    if wanted in (None, _OWN) and source.read(0, min(source.size, 8)).data[4:] == b"FBM1":
+        return _OWN
     found = identify(source)
-    # Our own codec says more exactly what is wrong.
-    if found.problem and found.format is not GraphDumpFormat.FLATBUFFERS:
+    if found.problem:
         raise _problem_error(found)(f"{source.name}: {found.problem}")
     if wanted is not None and found.kind == "unknown":
         return wanted

@@ -11,7 +11,7 @@ from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensor_map import TensorMap
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, checked_info, info_of
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, info_of, stored_info
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
 
@@ -32,8 +32,8 @@ class Stored(NamedTuple):
 
     def read(self) -> Tensor:
         dtype, shape, _ = self.info
-        if self.is_view and (numpy := _viewed_as(dtype)) is not None:
-            return np.ndarray(shape, numpy, self.source.buffer, self.offset, self.strides)
+        if self.is_view and not dtype.is_packed:
+            return np.ndarray(shape, dtype.numpy, self.source.buffer, self.offset, self.strides)
         data = self.source.read(self.offset, self.length)
         if dtype.is_packed:
             return PackedTensor(dtype, shape, data)
@@ -42,11 +42,6 @@ class Stored(NamedTuple):
             data = data.view(f"u{word_bytes}").byteswap().view(np.uint8)
             data.flags.writeable = self.source.mode == "cow"
         return np.ndarray(shape, dtype.numpy, data, 0, self.strides)
-
-
-@functools.cache
-def _viewed_as(dtype: DType) -> np.dtype[Any] | None:
-    return None if dtype.is_packed else dtype.numpy
 
 
 Record = Stored | AnyTensor
@@ -102,15 +97,9 @@ def declared_info(
     if len(shape) > limits.max_rank:
         limits.check("max_rank", len(shape), f"{source.name}: the rank of tensor {name!r}")
     try:
-        return _sized(dtype, tuple(shape))
+        return stored_info(dtype, tuple(shape), None)
     except (ValidationError, TypeError) as error:
         raise CorruptFileError(f"{source.name}: tensor {name!r} has a bad shape: {error}") from None
-
-
-@functools.lru_cache(maxsize=256)
-def _sized(dtype: DType, shape: tuple[int, ...]) -> TensorInfo:
-    """Remembered, as a model repeats a few shapes many times."""
-    return checked_info(dtype, shape, None)
 
 
 def check_disjoint(source: InputFile, spans: Iterable[tuple[int, int, str]]) -> None:

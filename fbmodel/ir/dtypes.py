@@ -1,6 +1,7 @@
 """The one table of element types, and what other libraries call each."""
 
 import enum
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -118,7 +119,7 @@ class DType(enum.Enum):
         """The `GGMLQuantizationType` name, if GGUF has this type."""
         return self.name if self.block_size > 1 else self._gguf
 
-    @property
+    @functools.cached_property
     def is_packed(self) -> bool:
         """Whether numpy cannot view the stored bytes in place."""
         return self.block_size > 1 or self.block_bits < 8
@@ -128,7 +129,7 @@ class DType(enum.Enum):
         """Whether numpy has this type without ml_dtypes."""
         return self._value_ < DType.BFLOAT16._value_
 
-    @property
+    @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
         """The dtype of a view, or of what `PackedTensor.unpack` returns."""
         if self is DType.STRING:

@@ -59,7 +59,7 @@ class _Values(ValuesView[Tensor]):
     _mapping: TensorMap
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (resolve(entry) for _, entry in self._mapping.entries())
+        return (e.read() if isinstance(e, LazyTensor) else e for _, e in self._mapping.entries())
 
 
 class TensorDict(TensorMap):

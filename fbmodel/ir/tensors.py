@@ -1,5 +1,6 @@
 """The three forms of a tensor: an ndarray, packed bytes, or a promise of either."""
 
+import functools
 import math
 import operator
 import sys
@@ -14,8 +15,8 @@ from fbmodel.ir import packing
 from fbmodel.ir.dtypes import DType
 from fbmodel.storage import Bytes
 
-# Small enough that a chunk is still in the CPU's cache when it is written after being hashed.
-CHUNK_BYTES = 1 << 20
+# The most that is converted at a time, which bounds the memory that a save takes.
+CHUNK_BYTES = 8 << 20
 
 
 class TensorInfo(NamedTuple):
@@ -139,6 +140,9 @@ def checked_info(dtype: Any, shape: Sequence[int], nbytes: int | None) -> Tensor
         raise ValidationError(f"{element}{list(dims)} takes {needed:,} bytes, not {nbytes:,}")
     return TensorInfo(element, dims, needed)
 
+
+# For codecs: a model repeats a few shapes many times.
+stored_info = functools.lru_cache(maxsize=1024)(checked_info)
 
 _PLAIN_DTYPES: dict[np.dtype[Any], DType] = {}
 

@@ -1,10 +1,9 @@
 """GraphDumper: from a model to a file of any writable format."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from fbmodel import formats
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
@@ -113,13 +112,14 @@ def as_model(value: Dumpable) -> Model:
     if isinstance(value, TensorMap):
         return Model(value)
     if isinstance(value, Mapping):
-        return Model({name: _offered_tensor(name, t) for name, t in value.items()})
+        has_torch = "torch" in sys.modules
+        return Model({name: _offered_tensor(name, t) for name, t in value.items()} if has_torch else value)
     hint = "; pass its state_dict(), or capture it" if hasattr(value, "state_dict") else ""
     raise ValidationError(f"expected a model or a dict of arrays, not {type(value).__name__}{hint}")
 
 
 def _offered_tensor(name: str, value: Any) -> Any:
-    if type(value) is np.ndarray or not is_torch_tensor(value):
+    if not is_torch_tensor(value):
         return value
     try:
         return from_torch(value)

@@ -4,7 +4,6 @@ import io
 import mmap
 import os
 import stat
-from pathlib import PurePosixPath, PureWindowsPath
 from typing import IO, Any, NamedTuple, Union
 
 import numpy as np
@@ -14,9 +13,9 @@ from fbmodel.options import Mode
 from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.urls import is_url, local_path
 
-__all__ = ["Bytes", "FileIdentity", "InputFile", "Source", "is_plain_file", "open_input"]
-
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
+
+PATH_TYPES = (str, os.PathLike)
 
 
 class FileIdentity(NamedTuple):
@@ -49,7 +48,7 @@ class InputFile:
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
         self.mode = mode
-        if isinstance(file, str | os.PathLike):
+        if isinstance(file, PATH_TYPES):
             self._open_path(local_path(os.fsdecode(file)))
         elif isinstance(file, bytes | bytearray | memoryview | np.ndarray | mmap.mmap):
             self.name = "<buffer>"
@@ -74,8 +73,9 @@ class InputFile:
 
     def sibling(self, location: str) -> "InputFile":
         """Open a file that this one refers to. Its name may not lead out of this file's folder."""
-        posix, windows = PurePosixPath(location), PureWindowsPath(location)
-        if not posix.parts or windows.anchor or ".." in windows.parts or "\0" in location:
+        parts = set(location.replace("\\", "/").split("/"))
+        is_absolute = location.startswith(("/", "\\")) or location[1:2] == ":"
+        if is_absolute or parts <= {"", "."} or ".." in parts or "\0" in location:
             raise CorruptFileError(
                 f"{self.name}: refers to {location!r}, which is not a path inside its own folder"
             )
@@ -100,7 +100,7 @@ class InputFile:
         with open(path, "rb", buffering=0) as stream:
             status = os.fstat(stream.fileno())
             if stat.S_ISREG(status.st_mode):
-                self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+                self.path = path if path[0] == os.sep else os.path.join(os.getcwd(), path)
                 self.identity = FileIdentity.of(status)
                 self._load(stream.fileno(), status.st_size)
             elif stat.S_ISFIFO(status.st_mode):

@@ -1,6 +1,6 @@
 """Each library's quickest way to do the same things with a file of tensors.
 
-A contender imports its library when it is made, so that no process holds two. It leaves out what it cannot do.
+A contender imports its library when it is made, and leaves out what it cannot do.
 """
 
 import mmap
@@ -23,11 +23,6 @@ class Fbmodel:
 
     def all(self, path):
         return list(self.open(path).tensors.values())
-
-    def all_from_disk(self, path):
-        loaded = self.open(path)
-        loaded.prefetch()
-        return list(loaded.tensors.values())
 
     def prefetch(self, path):
         loaded = self.open(path)

@@ -105,8 +105,7 @@ def time_tasks(contender: str, folder: str, name: str) -> dict[str, float]:
         times["every byte, warm"] = best_time(lambda: touch(take_all(path)))
         if hasattr(library, "verify"):
             times["verify"] = best_time(lambda: library.verify(path))
-        from_disk = getattr(library, "all_from_disk", take_all)
-        times["every byte, cold"] = best_time(lambda: touch(from_disk(path)), lambda: evict(path), least=2)
+        times["every byte, cold"] = best_time(lambda: touch(take_all(path)), lambda: evict(path), least=2)
         if hasattr(library, "prefetch"):
             times["prefetch, cold"] = best_time(lambda: library.prefetch(path), lambda: evict(path), least=2)
     remove()

@@ -1,6 +1,6 @@
 """One inference worker: worker.py ENGINE MODEL INPUTS SECONDS. It imports only what its engine needs.
 
-Prints a line at its first answer, then its figures, then stays until its input closes so that it can be weighed.
+Prints a line at its first answer, then its figures, then waits for its input to close, to be weighed.
 """
 
 import sys

@@ -1,5 +1,6 @@
 """Decode nodes, attributes and initializers, a column at a time."""
 
+import functools
 from collections.abc import Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fbmodel.formats.fbm.bulk import as_tuples, collector_paused
 from fbmodel.formats.fbm.header import NONE
 from fbmodel.formats.fbm.layout_generated import InitializerKind
 from fbmodel.formats.fbm.strings import StringReader
@@ -53,30 +55,36 @@ class BodyReader:
                 (self._nodes, self._initializers, self._value_info), ranges[::2], ranges[1::2], strict=True
             )
         )
-        return GraphBody(
-            self._read_nodes(graphs, nodes, depth) if len(nodes) else (),
-            tuple(self._read_initializers(initializers)) if len(initializers) else (),
-            tuple(self._read_values(graphs, value_info)) if len(value_info) else (),
-        )
+        with collector_paused():
+            return GraphBody(
+                self._read_nodes(graphs, nodes, depth) if len(nodes) else (),
+                tuple(self._read_initializers(initializers)) if len(initializers) else (),
+                tuple(self._read_values(graphs, value_info)) if len(value_info) else (),
+            )
 
     def function_defaults(self, graphs: "GraphReader", start: int, count: int) -> Attributes:
-        return self._grouped(self._read_attributes(graphs, start, start + count, 1))
+        return self._read_attributes(graphs, np.array([start]), np.array([count]), 1)[0]
 
     def _read_nodes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> tuple[Node, ...]:
+        input_counts, output_counts = records["input_count"], records["output_count"]
         first = int(records["edges_start"][0])
         starts = records["edges_start"].astype(np.int64) - first
-        middles = starts + records["input_count"]
-        ends = middles + records["output_count"]
-        edges = self._edges[first : first + ends[-1]]
-        names: list[str | None] = [*self._strings.texts(edges)]
-        for absent in np.flatnonzero(edges == 0).tolist():
-            names[absent] = None
-        between = tuple(names).__getitem__
+        edges = self._edges[first : first + starts[-1] + input_counts[-1] + output_counts[-1]]
+        names = self._strings.text_array(edges)
+        names[edges == 0] = None
+
+        attributes = np.empty(len(records), object)
+        attributes.fill(NO_ATTRIBUTES)
+        (holders,) = records["attributes_count"].nonzero()
+        if len(holders):
+            ranges = records["attributes_start"][holders], records["attributes_count"][holders]
+            attributes[holders] = np.fromiter(self._read_attributes(graphs, *ranges, depth), object)
+
         columns = zip(
             self._strings.texts(records["op_type"]),
-            map(between, map(slice, starts.tolist(), middles.tolist())),
-            map(between, map(slice, middles.tolist(), ends.tolist())),
-            self._node_attributes(graphs, records, depth),
+            as_tuples(names, starts, input_counts).tolist(),
+            as_tuples(names, starts + input_counts, output_counts).tolist(),
+            attributes.tolist(),
             *(self._texts(records[field]) for field in _NODE_TEXTS),
             (records["pinned"] != 0).tolist(),
             self._extras(records),
@@ -85,62 +93,49 @@ class BodyReader:
         # tuple.__new__ skips Node's constructor, which runs in Python.
         return tuple(map(tuple.__new__, repeat(Node), columns))
 
-    def _node_attributes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> list[Attributes]:
-        by_node = [NO_ATTRIBUTES] * len(records)
-        (nodes,) = records["attributes_count"].nonzero()
-        if len(nodes):
-            starts = records["attributes_start"][nodes].astype(np.int64)
-            ends = starts + records["attributes_count"][nodes]
-            first = int(starts[0])
-            named = self._read_attributes(graphs, first, int(ends[-1]), depth)
-            for node, start, end in zip(
-                *np.stack([nodes, starts - first, ends - first]).tolist(), strict=True
-            ):
-                by_node[node] = self._grouped(named[start:end])
-        return by_node
-
-    def _grouped(self, named: list[tuple[str, Attribute]]) -> Attributes:
-        attributes = Attributes(named)
-        if len(attributes) != len(named):
-            raise self._table.corrupt("a node has the same attribute twice")
-        return attributes
-
     def _read_attributes(
-        self, graphs: "GraphReader", first: int, last: int, depth: int
-    ) -> list[tuple[str, Attribute]]:
-        records = self._attributes[first:last]
-        base = int(records["elements_start"][0])
-        raw = self._elements[base : int(records["elements_start"][-1]) + int(records["elements_count"][-1])]
-        integers = tuple(raw.tolist())
-        # Attributes repeat from node to node, and one object serves all that are equal.
-        shared: dict[object, tuple[str, Attribute]] = {}
-        named = []
-        for name, reference, extra, start, count, code in records.tolist():
-            elements = integers[start - base : start - base + count]
-            key = name, reference, extra, code, elements
-            pair = shared.get(key)
-            if pair is None:
-                attribute = self._attribute(graphs, code, reference, elements, start, depth)
-                pair = self._strings.text(name), attribute._replace(onnx_extra=self._strings.raw(extra))
-                if attribute.element_kind is not AttributeKind.GRAPH:
-                    shared[key] = pair
-            named.append(pair)
-        return named
+        self, graphs: "GraphReader", starts: NDArray[Any], counts: NDArray[Any], depth: int
+    ) -> list[Attributes]:
+        """The attributes in each of some ascending ranges. They repeat, and equal ones are decoded once."""
+        first = int(starts[0])
+        records = self._attributes[first : int(starts[-1]) + int(counts[-1])]
+        kinds, element_starts = records["kind"], records["elements_start"]
+        # A graph's position is its owner, and keeps it from being shared.
+        owners = element_starts * ((kinds == AttributeKind.GRAPH) | (kinds == AttributeKind.GRAPHS))
+        rows = zip(
+            *(records[field].tolist() for field in ("name", "onnx_extra", "kind", "reference")),
+            as_tuples(self._elements, element_starts, records["elements_count"]).tolist(),
+            owners.tolist(),
+            strict=True,
+        )
+
+        @functools.cache
+        def decoded(group: tuple[Any, ...]) -> Attributes:
+            attributes = Attributes(
+                (self._strings.text(name), self._attribute(graphs, self._strings.raw(extra), *row, depth))
+                for name, extra, *row in group
+            )
+            if len(attributes) != len(group):
+                raise self._table.corrupt("a node has the same attribute twice")
+            return attributes
+
+        return list(map(decoded, as_tuples(np.fromiter(rows, object), starts - first, counts).tolist()))
 
     def _attribute(
         self,
         graphs: "GraphReader",
+        extra: bytes,
         code: int,
         reference: int,
         elements: tuple[Any, ...],
-        start: int,
+        owner: int,
         depth: int,
     ) -> Attribute:
         kind = _KINDS.get(code)
         if kind is None or not (reference or kind in ELEMENT_KINDS or len(elements) == 1):
             raise self._table.corrupt("an attribute is of an unknown kind, or has the wrong number of values")
         if reference:
-            return Attribute(kind, None, self._strings.text(reference))
+            return Attribute(kind, None, self._strings.text(reference), extra)
         match ELEMENT_KINDS.get(kind, kind):
             case AttributeKind.FLOAT:
                 elements = tuple(np.array(elements, np.int64).astype(np.uint32).view(np.float32).tolist())
@@ -154,9 +149,9 @@ class BodyReader:
                 elements = tuple(map(graphs.type, elements))
             case AttributeKind.GRAPH:
                 elements = tuple(
-                    graphs.graph(id, place, depth + 1) for place, id in enumerate(elements, start)
+                    graphs.graph(id, place, depth + 1) for place, id in enumerate(elements, owner)
                 )
-        return Attribute(kind, None).with_elements(elements)
+        return Attribute(kind, None, "", extra).with_elements(elements)
 
     def _sparse_tensor(self, position: int) -> SparseTensor:
         values, indices, dims_start, rank = self._table.item(self._sparse_tensors, position, "sparse tensor")

@@ -49,7 +49,7 @@ class CatalogWriter:
         DEFAULT_LIMITS.check("max_tensors", len(named), "the number of tensor names")
         names = np.empty(len(named), layout.NAME)
         names["name"] = self._rows.strings.add_all(named)
-        names["tensor"] = [self.tensors.add(tensor) for tensor in named.values()]
+        names["tensor"] = self.tensors.add_named(named.values())
         hashes = name_hashes(map(str.encode, named))
         order = np.argsort(hashes, kind="stable")
         return {"names": names, "name_hashes": hashes[order], "name_order": order}

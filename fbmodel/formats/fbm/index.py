@@ -26,7 +26,7 @@ class Index(Table):
             raise self._damaged()
         super().__init__(self._whole[: header.catalog_size], 0, layout.INDEX, source.name)
         # Given this object, it would form a cycle that keeps the file open until a garbage collection.
-        self.strings = StringReader(Table(self.memory, 0, layout.INDEX, source.name))
+        self.strings = StringReader(self.detached())
 
     def check_bodies(self) -> None:
         if xxhash.xxh3_64_intdigest(self._whole[self.header.catalog_size :]) != self.header.bodies_checksum:

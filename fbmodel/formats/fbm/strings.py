@@ -45,11 +45,15 @@ class StringReader:
 
     def texts(self, strings: NDArray[Any]) -> list[str]:
         """Many at once. Equal ids give the same object, so repeats cost no memory."""
+        texts: list[str] = self.text_array(strings).tolist()
+        return texts
+
+    def text_array(self, strings: NDArray[Any]) -> NDArray[np.object_]:
         if self._texts is None:
             self._texts = np.fromiter(self._decode_all(), object, max(self._count, 0))
         self._check_ids(strings)
-        texts: list[str] = self._texts.take(strings).tolist()
-        if self._may_hold_binary and None in texts:
+        texts = self._texts.take(strings)
+        if self._may_hold_binary and None in texts.tolist():
             raise self._table.corrupt("a name is not UTF-8")
         return texts
 

@@ -34,6 +34,13 @@ class Table:
         except struct.error:
             raise self.corrupt("a table lies outside the index") from None
 
+    def detached(self) -> "Table":
+        """The same table, without whatever a subclass holds."""
+        table = Table.__new__(Table)
+        table.memory, table.name, table._fields = self.memory, self.name, self._fields
+        table._position, table._offsets = self._position, self._offsets
+        return table
+
     def corrupt(self, problem: str) -> CorruptFileError:
         return CorruptFileError(f"{self.name}: {problem}")
 

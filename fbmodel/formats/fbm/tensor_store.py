@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import ChecksumError, UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.index import Index
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, Tensor, TensorInfo, checked_info, from_bytes
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, Tensor, TensorInfo, from_bytes, stored_info
 from fbmodel.storage import Bytes
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
@@ -23,13 +23,14 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 class TensorStore:
     """One object per id, so that tied names stay tied."""
 
-    __slots__ = ("_entries", "_forms", "_lazy", "_loaded", "_start", "count", "index")
+    __slots__ = ("_entries", "_forms", "_lazy", "_loaded", "_placed", "_start", "count", "index")
 
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index
         self._start, self.count = index.span("tensors")
         index.check_limit("max_tensors", self.count, "the number of tensors")
         self._lazy = verify or index.source.buffer is None
+        self._placed = False
         self._entries: dict[int, AnyTensor] = {}
         self._loaded: dict[int, Tensor] = {}
         # For each form: its description, and numpy's dtype if a view is all that it needs.
@@ -87,6 +88,8 @@ class TensorStore:
 
     def check_placement(self) -> None:
         """Whoever walks all tensors checks this first: overlapping ones would multiply the work."""
+        if self._placed:
+            return
         records, header = self.index.vector("tensors"), self.index.header
         offsets, sizes = records["offset"], records["size"]
         if self.count and (
@@ -94,6 +97,7 @@ class TensorStore:
         ):
             raise self.index.corrupt("a tensor lies outside the data section")
         self.index.check_ranges(offsets.view(np.int64), sizes.view(np.int64), header.file_size, "tensor data")
+        self._placed = True
 
     def check_shapes(self) -> None:
         """Check every tensor's dtype, shape and size against each other."""
@@ -117,7 +121,7 @@ class TensorStore:
     def _describe(self, tensor: int, size: int, form: int) -> TensorInfo:
         dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
         try:
-            return checked_info(dtype_for(self.index, code), self.shape(dims_start, rank), size)
+            return stored_info(dtype_for(self.index, code), self.shape(dims_start, rank), size)
         except ValidationError as error:
             raise self.index.corrupt(f"{label(self.index, tensor)}: {error}") from None
 

@@ -1,6 +1,7 @@
 """The tensors of a file that is being written: one id for each distinct one."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,34 @@ from fbmodel.options import DEFAULT_LIMITS
 
 class TensorTable:
     def __init__(self) -> None:
-        # Holding every tensor also keeps its address from being reused, which would fake a tie.
         self.tensors: list[AnyTensor] = []
         self.dims: list[int] = []
         self.blob_bytes = 0
         self._ids: dict[object, int] = {}
         self._dims_starts: dict[tuple[int, ...], int] = {}
+        # Holding all that was offered keeps addresses from being reused, which would fake a tie.
+        self._offered: list[AnyTensor] = []
 
     def add(self, tensor: AnyTensor) -> int:
-        tensor = as_tensor(tensor)
-        id = self._ids.setdefault(identity_of(tensor), len(self.tensors))
-        if id == len(self.tensors):
+        known = self._ids.get(id(tensor))
+        return self._add_by_memory(as_tensor(tensor)) if known is None else known
+
+    def add_named(self, tensors: Collection[AnyTensor]) -> Sequence[int]:
+        """The first tensors of a file. Finding an array's address takes longer than writing a small one."""
+        owners = {id(tensor) for tensor in tensors if type(tensor) is np.ndarray and tensor.base is None}
+        if len(owners) < len(tensors):
+            return list(map(self._add_by_memory, tensors))
+        # Distinct arrays that each own their memory cannot be tied.
+        self.tensors += tensors
+        self._ids = dict(zip(map(id, tensors), range(len(tensors)), strict=True))
+        return range(len(tensors))
+
+    def _add_by_memory(self, tensor: AnyTensor) -> int:
+        self._offered.append(tensor)
+        position = self._ids[id(tensor)] = self._ids.setdefault(identity_of(tensor), len(self.tensors))
+        if position == len(self.tensors):
             self.tensors.append(tensor)
-        return id
+        return position
 
     def add_blob(self, data: Any) -> int:
         """Bytes, which are never shared."""
@@ -47,13 +63,11 @@ class TensorTable:
     def records(self) -> NDArray[Any]:
         """With offsets and checksums still to be filled in."""
         DEFAULT_LIMITS.check("max_tensors", len(self.tensors), "the number of tensors")
-        forms: dict[object, int] = {}
-        distinct: list[tuple[int, ...]] = []
-        positions = []
-        for tensor in self.tensors:
-            position = forms.setdefault((tensor.dtype, tensor.shape, tensor.nbytes), len(distinct))
-            if position == len(distinct):
-                dtype, shape, nbytes = info_of(tensor)
-                distinct.append((0, nbytes, 0, self.add_shape(shape), len(shape), dtype.value))
-            positions.append(position)
+        forms = list(map(operator.attrgetter("dtype", "shape", "nbytes"), self.tensors))
+        examples = dict(zip(forms, self.tensors, strict=True))
+        distinct = [
+            (0, nbytes, 0, self.add_shape(shape), len(shape), dtype.value)
+            for dtype, shape, nbytes in map(info_of, examples.values())
+        ]
+        positions = list(map({form: position for position, form in enumerate(examples)}.__getitem__, forms))
         return np.array(distinct, layout.TENSOR).take(positions)

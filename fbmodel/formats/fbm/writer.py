@@ -1,5 +1,7 @@
 """Stream a model's data out, then go back and write its index."""
 
+import contextlib
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import IO, Any
 
 import numpy as np
@@ -7,31 +9,34 @@ import xxhash
 from numpy.typing import NDArray
 
 from fbmodel.formats.fbm import layout_generated as layout
+from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
 from fbmodel.formats.fbm.header import HEADER_SIZE, VERSION, Header, seal
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.table import Table
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, copy_stored_bytes
+from fbmodel.ir.tensors import AnyTensor, copy_stored_bytes
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
 
 # Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
 _SMALL_BYTES = 64 << 10
+_THREADED_BYTES = 512 << 10
 
 
 def write_model(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    flattened = CatalogWriter(model)
+    with collector_paused():
+        flattened = CatalogWriter(model)
     index, catalog_size = build_index(flattened.catalog | {"alignment": config.alignment}, flattened.bodies)
     records = Table(index, 0, layout.INDEX, target.name).vector("tensors")
     file_size = _place(records, len(index), config.alignment)
     data_bytes = int(records["size"].sum())
 
-    with target.seekable(durable=config.durable) as stream:
+    with target.seekable(durable=config.durable, size=file_size) as stream, ThreadPoolExecutor(1) as hasher:
         start = stream.tell()
         stream.seek(start + len(index))
-        data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes))
+        data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes), hasher)
         placed = flattened.tensors.tensors, records["offset"].tolist(), records["size"].tolist()
         records["checksum"] = list(map(data.write, *placed))
         data.flush()
@@ -54,7 +59,8 @@ def _place(records: NDArray[Any], index_size: int, alignment: int) -> int:
 
 
 class _DataWriter:
-    def __init__(self, stream: IO[bytes], position: int, meter: Meter) -> None:
+    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Executor) -> None:
+        self._hasher = hasher
         self._stream = stream
         self._position = position
         self._meter = meter
@@ -73,7 +79,7 @@ class _DataWriter:
         data = copy_stored_bytes(tensor)
         gathered += data
         self._gathered_data += size
-        if len(gathered) >= CHUNK_BYTES:
+        if len(gathered) >= _THREADED_BYTES:
             self.flush()
         return xxhash.xxh3_64_intdigest(data)
 
@@ -87,6 +93,17 @@ class _DataWriter:
         self.flush()
         digest = xxhash.xxh3_64()
         for chunk in self._meter.chunks(tensor):
-            digest.update(chunk.data)
+            hashing = self._start_hashing(digest, chunk.data)
             self._stream.write(chunk.data)
+            if hashing is not None:
+                hashing.result()
         return digest.intdigest()
+
+    def _start_hashing(self, digest: xxhash.xxh3_64, data: memoryview) -> Future[None] | None:
+        """A large chunk is hashed on another core while it is written."""
+        if len(data) >= _THREADED_BYTES:
+            # No thread can start while the interpreter exits, and a last checkpoint may be saved then.
+            with contextlib.suppress(RuntimeError):
+                return self._hasher.submit(digest.update, data)
+        digest.update(data)
+        return None

@@ -151,3 +151,16 @@ def test_a_mutated_model_that_verifies_can_be_used_in_every_way(model, random):
         except fbmodel.FbmodelError:
             continue
         assert plain(fbmodel.load(data).model) == plain(fbmodel.load(data, verify=True).model)
+
+
+def test_a_graph_large_enough_to_be_decoded_in_bulk_comes_back_whole():
+    nodes = [
+        Node(
+            "Op",
+            ("x", None, *["x"] * 70)[: (0, 1, 2, 3, 70)[n % 5] + (n == 7)],
+            (f"a{n}", None, f"b{n}")[: n % 4],
+            {f"k{k}": Attribute(AttributeKind.INTS, tuple(range(n % 7 + k))) for k in range(n % 3)},
+        )
+        for n in range(2000)
+    ]
+    assert fbmodel.load(saved(Graph([Value("x")], [], nodes))).graph.nodes == tuple(nodes)
