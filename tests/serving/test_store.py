@@ -73,6 +73,12 @@ def test_without_prepare_it_reads_the_cache_and_never_fills_it(folder):
     assert len(cache_files()) == 1
 
 
+def test_an_idle_model_leaves_the_cores_to_the_others(folder):
+    for prepare in (True, True, False):
+        options = ModelStore(folder, prepare=prepare).get("a")._executable._session.get_session_options()
+        assert options.get_session_config_entry("session.force_spinning_stop") == "1"
+
+
 def test_concurrent_requests_compile_once(folder, compiles):
     store = ModelStore(folder)
     with ThreadPoolExecutor(8) as pool:
