@@ -2,7 +2,8 @@
 
 A codec is a module with `load(source, config) -> Model`. One that writes adds
 `dump(model, target, config) -> Written` and `losses(model) -> list[str]`, the things it could not keep.
-One whose format has checksums adds `verify(source, config)` and `content_hash(source) -> str`.
+One whose format has checksums adds `verify(source, config)` and one that has a hash of its content
+`content_hasher(model)`, which gives a function that computes it.
 """
 
 import functools

@@ -18,7 +18,7 @@ _UNREADABLE = {
 def checked_format(source: InputFile, wanted: GraphDumpFormat | None = None) -> GraphDumpFormat:
     """The format of `source`, which must be `wanted` if that is given."""
     # Our own codec checks its header itself, and says more exactly what is wrong.
-    if wanted in (None, _OWN) and source.read(0, min(source.size, 8)).data[4:] == b"FBM1":
+    if wanted in (None, _OWN) and source.read(0, min(source.size, 8)).tobytes()[4:] == b"FBM1":
         return _OWN
     found = identify(source)
     if found.problem:

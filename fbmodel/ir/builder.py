@@ -34,6 +34,8 @@ class GraphBuilder:
     Parameters become slots of `module`, which is a new one unless given.
     """
 
+    module: Module
+
     def __init__(self, module: Module | None = None, *, name: str = "main") -> None:
         self.module = module or Module()
         self._name = name

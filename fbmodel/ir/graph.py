@@ -3,7 +3,6 @@
 `onnx_extra` holds, as a serialized ONNX message, the fields that inference does not need.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -172,7 +171,7 @@ class Graph:
         raise AttributeError(f"a graph cannot be changed; make another with graph.replace({name}=...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(Graph, **self._arguments()), ()
+        return _rebuilt, (self._arguments(),)
 
     def __str__(self) -> str:
         return graph_text(self)
@@ -180,6 +179,10 @@ class Graph:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
         return f"<Graph {self.name!r} ({inputs}) -> ({outputs})>"
+
+
+def _rebuilt(arguments: dict[str, Any]) -> Graph:
+    return Graph(**arguments)
 
 
 def with_deferred_body(graph: Graph, load_body: Callable[[], GraphBody]) -> Graph:

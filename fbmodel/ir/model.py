@@ -112,7 +112,14 @@ class Model:
             changes["module"] = self.module and copy_tree(self.module)
         kept = ("functions", "opset_imports", "metadata", "assets", "info")
         arguments: dict[str, Any] = {name: getattr(self, name) for name in kept}
-        return Model(**arguments | {"tensors": self._program.loose} | changes)
+        arguments["tensors"] = self._program.loose
+        return Model(**arguments | changes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or deep copy holds all the data. It is a `LoadResult` that pickles as a path."""
+        loose, module, functions, opsets, info = self._program
+        fields = dict(loose.entries()), module, functions, dict(opsets), info
+        return _rebuilt, (*fields, dict(self.metadata), dict(self.assets))
 
     def _decoded_program(self) -> Program | None:
         """None while a file's program is still undecoded, and so cannot have been changed."""
@@ -126,6 +133,11 @@ class Model:
         root = f"{self.module!r}, " if self.module else ""
         counts = f"{len(self.tensors):,} tensors, {len(self.metadata)} metadata, {len(self.assets)} assets"
         return f"<Model: {root}{counts}>"
+
+
+def _rebuilt(tensors: Mapping[str, Any], *values: Any) -> Model:
+    names = ("module", "functions", "opset_imports", "info", "metadata", "assets")
+    return Model(tensors, **dict(zip(names, values, strict=True)))
 
 
 class ModelTensors(TensorMap):

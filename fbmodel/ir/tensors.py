@@ -111,6 +111,9 @@ class LazyTensor(_DescribedTensor):
             )
         return tensor
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_tensor, (self.read(),)
+
 
 Tensor = NDArray[Any] | PackedTensor
 AnyTensor = NDArray[Any] | PackedTensor | LazyTensor

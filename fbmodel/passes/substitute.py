@@ -1,6 +1,7 @@
 """Inline calls to methods and functions, so that one flat graph is left."""
 
-from collections.abc import Callable, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import NamedTuple
 
 from fbmodel.errors import LimitError, ValidationError
@@ -72,6 +73,10 @@ def _lineage(root: Module, path: str) -> list[Module]:
     return modules
 
 
+# What each value of an inlined graph is called. None is an absent argument.
+_Names = MutableMapping[str, str | None]
+
+
 class _Frame(NamedTuple):
     """What a call passes down. `attributes` are a function's, and `source_location` is the call's."""
 
@@ -134,10 +139,10 @@ class _Inliner:
         return find_callee(node, module, self._functions)
 
     def top_graph(self, graph: Graph, frame: _Frame) -> Graph:
-        names: dict[str, str | None] = {name: self._values.fresh(name) for name in defined_names(graph)}
+        names: _Names = {name: self._values.fresh(name) for name in defined_names(graph)}
         return self._graph(graph, frame, names)
 
-    def _graph(self, graph: Graph, frame: _Frame, names: dict[str, str | None]) -> Graph:
+    def _graph(self, graph: Graph, frame: _Frame, names: _Names) -> Graph:
         body = _Body([], [], [], {})
         self._emit(graph, frame, names, body)
         inputs, outputs = (
@@ -151,7 +156,7 @@ class _Inliner:
             value_info={value.name: value for value in body.value_info}.values(),
         )
 
-    def _emit(self, graph: Graph, frame: _Frame, names: dict[str, str | None], body: _Body) -> None:
+    def _emit(self, graph: Graph, frame: _Frame, names: _Names, body: _Body) -> None:
         """Append a graph's contents to `body`. `names` may fix what some of its values are called."""
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
@@ -181,10 +186,10 @@ class _Inliner:
                 except ValidationError as error:
                     raise node_error(str(error), graph, position, frame.scope) from None
 
-    def _placed(self, node: Node, frame: _Frame, names: dict[str, str | None]) -> Node:
+    def _placed(self, node: Node, frame: _Frame, names: _Names) -> Node:
         def nested_graph(nested: Graph) -> Graph:
-            own = {name: self._values.fresh(name) for name in defined_names(nested)}
-            return self._graph(nested, frame, names | own)
+            own: _Names = {name: self._values.fresh(name) for name in defined_names(nested)}
+            return self._graph(nested, frame, ChainMap(own, names))
 
         node = rename_node(node, names).map_subgraphs(nested_graph)
         attributes = node.attributes
@@ -217,7 +222,7 @@ class _Inliner:
                 or not all(m.optimize for m in _lineage(caller.module, callee.module_path)),
             )
 
-        names: dict[str, str | None] = {}
+        names: _Names = {}
         for position, argument in enumerate(graph.inputs):
             given = call.inputs[position] if position < len(call.inputs) else None
             names[argument.name] = given or self._default(argument, callee, body)

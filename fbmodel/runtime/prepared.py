@@ -30,7 +30,7 @@ def prepared_key(location: str, label: str, state: str, request: CompileRequest)
     return Key(path, state, {"source": label, "method": request.method, "outputs": request.outputs})
 
 
-def compile_prepared(key: Key, request: CompileRequest, *, shares_cores: bool = False) -> Executable:
+def compile_prepared(key: Key, request: CompileRequest) -> Executable:
     """Raises `FileNotFoundError` if there is no entry, and `CacheError` if it cannot be used."""
     with reading(key) as entry, entry.checking_data():
         signature = from_json(entry.part("signature"))
@@ -38,9 +38,6 @@ def compile_prepared(key: Key, request: CompileRequest, *, shares_cores: bool = 
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", os.path.dirname(key.path)
         )
-        if shares_cores:
-            # After a run the engine's threads spin in wait for the next, and would starve other models.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             session = create_session(entry.part("graph"), options, request)
         except ExecutionError as error:

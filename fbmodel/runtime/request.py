@@ -13,6 +13,7 @@ class CompileRequest(NamedTuple):
     method: str
     threads: int | None
     providers: tuple[Any, ...]
+    shares_cores: bool = False
 
     @classmethod
     def of(

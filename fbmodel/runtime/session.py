@@ -17,6 +17,9 @@ def session_options(request: CompileRequest, *, rewrite: bool) -> Any:
     options, levels = engine().SessionOptions(), engine().GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if rewrite else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads = request.threads or 0
+    if request.shares_cores:
+        # After a run the engine's threads spin in wait for the next, and would starve other models.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     # Whatever it would log as an error, it also raises.
     options.log_severity_level = _FATAL_ONLY
     return options

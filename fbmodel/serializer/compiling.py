@@ -39,12 +39,12 @@ def compile_for_serving(
         try:
             key = _key(model, origin, request)
             with contextlib.suppress(CacheError, OSError):
-                return compile_prepared(key, request, shares_cores=True), True
+                return compile_prepared(key, request), True
             _build(model, origin, request, key)
-            return compile_prepared(key, request, shares_cores=True), True
+            return compile_prepared(key, request), True
         except (CacheError, OSError) as error:
             warn_unprepared(origin, error)
-    elif executable := _from_cache(model, origin, request, shares_cores=True):
+    elif executable := _from_cache(model, origin, request):
         return executable, True
     origin.verify()
     return _directly(model, origin, request), False
@@ -54,15 +54,13 @@ def warn_unprepared(origin: Origin, error: Exception) -> None:
     cache.logger().warning("%s: is not prepared, because %s", public_name(origin.source), str(error))
 
 
-def _from_cache(
-    model: Model, origin: Origin, request: CompileRequest, *, shares_cores: bool = False
-) -> Executable | None:
+def _from_cache(model: Model, origin: Origin, request: CompileRequest) -> Executable | None:
     try:
         key = _key(model, origin, request)
     except CacheError:
         return None
     try:
-        return compile_prepared(key, request, shares_cores=shares_cores)
+        return compile_prepared(key, request)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (CacheError, OSError) as error:

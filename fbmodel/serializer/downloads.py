@@ -9,7 +9,7 @@ from fbmodel.options import GraphDumpFormat
 from fbmodel.runtime import cache
 from fbmodel.runtime.cache import CacheError
 from fbmodel.runtime.cache_entry import Key, creating, is_sound, reading
-from fbmodel.serializer.origin import Origin
+from fbmodel.serializer.origin import Origin, decoded
 from fbmodel.storage import InputFile
 from fbmodel.storage.mapping import map_file
 
@@ -78,9 +78,13 @@ def _fetch(file: InputFile, origin: Origin, key: Key) -> None:
             entry.stream.flush()
             if file is origin.source:
                 copy = origin._replace(source=_mapped(entry.stream.fileno(), file))
-                if copy.content_hash() != origin.content_hash():
+                if (expected := origin.content_hash()) and _content_hash(copy) != expected:
                     raise SerializationError(f"{file.name}: changed while it was being read; load it again")
                 copy.verify()
+
+
+def _content_hash(copy: Origin) -> str | None:
+    return decoded(copy.source, copy.format, copy.config)[1].content_hash()
 
 
 def _mapped(descriptor: int, file: InputFile) -> InputFile:

@@ -10,7 +10,8 @@ from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, resolve
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.serializer.result import LoadResult, Origin
+from fbmodel.serializer.origin import Origin, decoded
+from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source, open_input
 
 _DEFAULT_CONFIG = GraphLoadConfig()
@@ -76,8 +77,7 @@ def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadCo
     except IsADirectoryError as error:
         location = error.filename
     else:
-        format = checked_format(source, format)
-        return formats.codec_for(format).load(source, config), Origin(source, format, config, None)
+        return decoded(source, checked_format(source, format), config)
     return _open_folder(location, format, config)
 
 

@@ -1,8 +1,10 @@
 """Where a loaded model came from."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fbmodel import formats
+from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
 
@@ -13,18 +15,22 @@ class Origin(NamedTuple):
     source: InputFile
     format: GraphDumpFormat
     config: GraphLoadConfig
-    folder: str | None
+    content_hash: Callable[[], str | None]
+    folder: str | None = None
 
     @property
     def files(self) -> tuple[InputFile, ...]:
         """The source, and the shards or external data that it refers to."""
         return self.source, *self.source.siblings
 
-    def content_hash(self) -> str | None:
-        hash_of = getattr(formats.codec_for(self.format), "content_hash", None)
-        return hash_of and hash_of(self.source)
-
     def verify(self) -> None:
         """Check every checksum, if the format has them."""
         if check := getattr(formats.codec_for(self.format), "verify", None):
             check(self.source, self.config)
+
+
+def decoded(source: InputFile, format: GraphDumpFormat, config: GraphLoadConfig) -> tuple[Model, Origin]:
+    codec = formats.codec_for(format)
+    model = codec.load(source, config)
+    content_hash = codec.content_hasher(model) if hasattr(codec, "content_hasher") else lambda: None
+    return model, Origin(source, format, config, content_hash)

@@ -19,8 +19,6 @@ from fbmodel.storage import mapping
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
 
-__all__ = ["LoadResult", "Origin"]
-
 
 class LoadResult:
     """A loaded model. Safe to read from many threads, and a context manager."""

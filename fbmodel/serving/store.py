@@ -40,6 +40,11 @@ class ServedModel:
     `prepared` says whether it runs from the ahead-of-time cache, and so shares its weights.
     """
 
+    name: str
+    version: str
+    loaded: LoadResult
+    prepared: bool
+
     def __init__(self, name: str, loaded: LoadResult, executable: "Executable", prepared: bool) -> None:
         self.name = name
         self.version = str(loaded.content_hash)
@@ -99,7 +104,7 @@ class ModelStore:
         # Each model holds a descriptor. Most are left for connections and for the rest of the program.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
-        self._request = CompileRequest.of(None, "forward", threads, None)
+        self._request = CompileRequest.of(None, "forward", threads, None)._replace(shares_cores=True)
         self._prepare = prepare
         self._lock = threading.Lock()
         self._resident: OrderedDict[str, _Resident] = OrderedDict()

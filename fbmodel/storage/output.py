@@ -104,7 +104,7 @@ class OutputFile:
 
 @contextlib.contextmanager
 def _writing_path(path: str, durable: bool, size: int) -> Iterator[IO[bytes]]:
-    if os.path.isdir(path):
+    if os.path.isdir(path) or not os.path.basename(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if os.path.exists(path) and not os.path.isfile(path):
         # A pipe or device is written to, never replaced.

@@ -1,9 +1,12 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 import fbmodel
 from fbmodel import EntityType, Module, TensorType, ValidationError
-from tests.models import blocks_model, full_model, linear, parent, saved
+from tests.models import blocks_model, full_model, linear, parent, plain, saved
 
 
 @pytest.fixture
@@ -91,3 +94,12 @@ def test_a_tree_refuses_cycles_repeated_names_and_dotted_children():
     root.add_parameter("child.weight", np.zeros(1))
     with pytest.raises(ValidationError, match=r"have the path 'child\.weight'"):
         saved(root)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("verify", [False, True])
+def test_a_model_can_be_copied_whole(duplicate, verify):
+    original = fbmodel.load(saved(full_model()), verify=verify).model
+    twin = duplicate(original)
+    assert plain(twin) == plain(original)
+    assert not np.shares_memory(twin.tensors["scale"], original.tensors["scale"])

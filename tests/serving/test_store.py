@@ -74,7 +74,7 @@ def test_without_prepare_it_reads_the_cache_and_never_fills_it(folder):
 
 
 def test_an_idle_model_leaves_the_cores_to_the_others(folder):
-    for prepare in (True, True, False):
+    for prepare in (False, True, True, False):
         options = ModelStore(folder, prepare=prepare).get("a")._executable._session.get_session_options()
         assert options.get_session_config_entry("session.force_spinning_stop") == "1"
 

@@ -1,22 +1,22 @@
 """The FLATBUFFERS codec: our own format, as docs/format.md specifies it."""
 
-import xxhash
+from collections.abc import Callable
 
-from fbmodel.formats.fbm.header import read_header
 from fbmodel.formats.fbm.index import Index
+from fbmodel.formats.fbm.name_table import NameTable
 from fbmodel.formats.fbm.stored_model import StoredModel
-from fbmodel.formats.fbm.stored_tensors import StoredTensors
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig, GraphLoadConfig
 from fbmodel.storage import InputFile, OutputFile, Written
 
 
 def load(source: InputFile, config: GraphLoadConfig) -> Model:
-    return StoredModel(StoredTensors(Index(source, config.limits), config.verify))
+    return StoredModel(NameTable(Index(source, config.limits), config.verify))
 
 
-def content_hash(source: InputFile) -> str:
-    return xxhash.xxh3_128_hexdigest(source.read(0, read_header(source).index_size).data)
+def content_hasher(model: StoredModel) -> Callable[[], str]:
+    """Of the index as it was loaded: a remote file may have been replaced since."""
+    return model._stored.store.index.content_hash
 
 
 def losses(model: Model) -> list[str]:
@@ -35,4 +35,4 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 def verify(source: InputFile, config: GraphLoadConfig) -> None:
     from fbmodel.formats.fbm.verifier import verify_file
 
-    verify_file(StoredTensors(Index(source, config.limits), verify=False))
+    verify_file(NameTable(Index(source, config.limits), verify=False))

@@ -112,7 +112,7 @@ class BodyReader:
         @functools.cache
         def decoded(group: tuple[Any, ...]) -> Attributes:
             attributes = Attributes(
-                (self._strings.text(name), self._attribute(graphs, self._strings.raw(extra), *row, depth))
+                (self._strings.text(name), self._attribute(graphs, depth, self._strings.raw(extra), *row))
                 for name, extra, *row in group
             )
             if len(attributes) != len(group):
@@ -124,12 +124,12 @@ class BodyReader:
     def _attribute(
         self,
         graphs: "GraphReader",
+        depth: int,
         extra: bytes,
         code: int,
         reference: int,
         elements: tuple[Any, ...],
         owner: int,
-        depth: int,
     ) -> Attribute:
         kind = _KINDS.get(code)
         if kind is None or not (reference or kind in ELEMENT_KINDS or len(elements) == 1):

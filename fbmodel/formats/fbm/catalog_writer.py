@@ -9,7 +9,7 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.header import MAX_INLINE_LITERAL, NONE
 from fbmodel.formats.fbm.layout_generated import SlotKind
-from fbmodel.formats.fbm.stored_tensors import name_hashes
+from fbmodel.formats.fbm.name_table import name_hashes
 from fbmodel.formats.fbm.tensor_table import TensorTable
 from fbmodel.ir.graph import Function
 from fbmodel.ir.literals import encode_literal

@@ -28,6 +28,9 @@ class Index(Table):
         # Given this object, it would form a cycle that keeps the file open until a garbage collection.
         self.strings = StringReader(self.detached())
 
+    def content_hash(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._whole)
+
     def check_bodies(self) -> None:
         if xxhash.xxh3_64_intdigest(self._whole[self.header.catalog_size :]) != self.header.bodies_checksum:
             raise self._damaged()

@@ -8,8 +8,8 @@ import numpy as np
 from fbmodel.formats.fbm.graph_reader import GraphReader
 from fbmodel.formats.fbm.header import NONE
 from fbmodel.formats.fbm.layout_generated import SlotKind
-from fbmodel.formats.fbm.stored_model import deferred_literals
-from fbmodel.formats.fbm.stored_tensors import StoredTensors
+from fbmodel.formats.fbm.literal_reader import deferred_literals
+from fbmodel.formats.fbm.name_table import NameTable
 from fbmodel.formats.fbm.table import Cursor
 from fbmodel.ir.attributes import NO_ATTRIBUTES, Attributes
 from fbmodel.ir.graph import Function
@@ -20,7 +20,7 @@ from fbmodel.ir.tree_limits import check_tree_size
 
 
 class ProgramReader:
-    def __init__(self, tensors: StoredTensors) -> None:
+    def __init__(self, tensors: NameTable) -> None:
         self._tensors = tensors
         self._store = tensors.store
         self._index = index = tensors.store.index

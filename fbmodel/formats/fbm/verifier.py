@@ -8,7 +8,7 @@ import xxhash
 
 from fbmodel.formats.fbm.body_reader import BodyReader
 from fbmodel.formats.fbm.index import Index
-from fbmodel.formats.fbm.stored_tensors import StoredTensors, name_hashes
+from fbmodel.formats.fbm.name_table import NameTable, name_hashes
 from fbmodel.formats.fbm.tensor_store import damaged, label
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.packing import string_offsets
@@ -17,7 +17,7 @@ from fbmodel.options import MIN_ALIGNMENT
 _FETCH_BYTES = 64 << 20
 
 
-def verify_file(tensors: StoredTensors) -> None:
+def verify_file(tensors: NameTable) -> None:
     store, index = tensors.store, tensors.store.index
     if extra := index.source.size - index.header.file_size:
         raise index.corrupt(f"{extra:,} bytes follow the end of the model")
@@ -35,7 +35,7 @@ def verify_file(tensors: StoredTensors) -> None:
             raise index.corrupt(f"the offsets in {label(index, tensor)} do not match its text")
 
 
-def _check_name_index(tensors: StoredTensors) -> None:
+def _check_name_index(tensors: NameTable) -> None:
     index = tensors.store.index
     expected = name_hashes(map(str.encode, tensors))
     hashes, order = index.vector("name_hashes"), index.vector("name_order")

@@ -10,7 +10,8 @@ from urllib.parse import quote, urlsplit
 import numpy as np
 
 from fbmodel.options import Mode
-from fbmodel.storage.input import Bytes, InputFile
+from fbmodel.storage.input import InputFile
+from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote import filesystems
 from fbmodel.storage.remote.http import HttpTransport
 from fbmodel.storage.remote.hub import hub_transport

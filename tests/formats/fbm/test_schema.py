@@ -10,7 +10,7 @@ import pytest
 
 import fbmodel
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.formats.fbm import stored_tensors
+from fbmodel.formats.fbm import name_table
 from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, Header
 from fbmodel.formats.fbm.table import Table
 from tests.formats.fbm import accessors_generated as accessors
@@ -128,7 +128,7 @@ def test_an_unknown_dtype_spoils_only_its_own_tensor():
 
 def test_names_whose_hashes_collide_resolve_rightly():
     candidates = [f"layer{number}" for number in range(300_000)]
-    hashes = stored_tensors.name_hashes(map(str.encode, candidates))
+    hashes = name_table.name_hashes(map(str.encode, candidates))
     values, counts = np.unique(hashes, return_counts=True)
     first, second = (candidates[position] for position in np.flatnonzero(hashes == values[counts == 2][0]))
     both = fbmodel.load(saved({first: np.array(1), second: np.array(2)})).tensors

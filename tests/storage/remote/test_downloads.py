@@ -101,3 +101,15 @@ def test_prefetched_tensors_cost_no_later_request(site, file):
     assert [requests_of(site, lambda n=name: loaded.tensors[n][0]) for name in "bc"] == [(1, 0), (2, 1)]
     loaded.prefetch()
     assert [requests_of(site, lambda n=name: loaded.tensors[n][0]) for name in "ac"] == [(0, 0), (2, 0)]
+
+
+def test_a_loaded_model_never_runs_the_entry_of_the_file_that_replaced_it(site):
+    site.tag, path = None, site.folder / "m.fbm"
+    long_index = {f"key {number}": number for number in range(5000)}
+    save_large(path, 2, metadata=long_index)
+    old, expected = fbmodel.load(f"{site.url}/m.fbm"), fbmodel.load(path).content_hash
+    save_large(path, 3, metadata=long_index)
+    assert fbmodel.load(f"{site.url}/m.fbm").graph_compile_ahead()
+    assert old.content_hash == expected
+    with pytest.raises(fbmodel.SerializationError, match="changed"):
+        old.graph_compile()

@@ -24,7 +24,7 @@ def name_hashes(encoded_names: Iterable[bytes]) -> NDArray[np.uint32]:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, encoded_names), np.uint64).astype(np.uint32)
 
 
-class StoredTensors(TensorMap):
+class NameTable(TensorMap):
     """One lookup decodes one name. Listing the names decodes them all, and later lookups use that."""
 
     __slots__ = ("_count", "_ids", "_index", "_start", "store")
