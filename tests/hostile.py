@@ -119,7 +119,8 @@ def _tensors(loaded):
     repr(loaded)
     for name, tensor in loaded.tensors.items():
         assert loaded.tensors.info(name).shape == loaded.tensors[name].shape
-        to_array(tensor).tobytes()
+        with contextlib.suppress(fbmodel.MissingDependencyError):  # Blocks need the gguf package.
+            to_array(tensor).tobytes()
 
 
 def _labels(loaded):
