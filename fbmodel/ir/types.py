@@ -8,7 +8,7 @@ from fbmodel.ir.dtypes import DType
 Dim = int | str | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorType:
     """A dense or sparse tensor. A `shape` of None leaves even the rank open."""
 
@@ -28,7 +28,7 @@ class TensorType:
         return f"{'sparse ' if self.sparse else ''}{self.dtype or '?'}[{dims}]"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class SequenceType:
     element: "ValueType | None"
 
@@ -36,7 +36,7 @@ class SequenceType:
         return f"sequence<{self.element or '?'}>"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OptionalType:
     element: "ValueType | None"
 
@@ -44,7 +44,7 @@ class OptionalType:
         return f"optional<{self.element or '?'}>"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class MapType:
     key: DType | None
     element: "ValueType | None"
@@ -53,7 +53,7 @@ class MapType:
         return f"map<{self.key or '?'}, {self.element or '?'}>"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class OpaqueType:
     domain: str
     name: str

@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", default=[], help='measure only this workload, such as "1 GiB"'
     )
-    parser.add_argument("--rounds", type=int, default=3, help="how many processes each contender gets")
+    parser.add_argument("--rounds", type=int, default=2, help="how many processes each contender gets")
     default_folder = Path(tempfile.gettempdir(), "fbmodel-bench")
     parser.add_argument(
         "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 8 GB"

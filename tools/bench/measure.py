@@ -37,7 +37,8 @@ def best_time(
         result = work()
         times.append(time.perf_counter() - start)
         del result
-        if times[-1] > 2:
+        # A first run often pays for memory that the machine has never touched, so few are trusted alone.
+        if min(times) > (5 if len(times) == 1 else 1):
             break
     return min(times)
 

@@ -34,8 +34,8 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 
 
 def table(results: dict) -> str:
-    names = sorted(dict.fromkeys(name for values in results.values() for name in values), key="limit".__eq__)
-    names.sort(key=lambda name: not name.startswith("fbmodel"))
+    present = {name for values in results.values() for name in values}
+    names = sorted(present, key=lambda name: (not name.startswith("fbmodel"), name == "limit", name.lower()))
     tasks = list(dict.fromkeys(row.split(":")[0] for row in results))
     rows = [
         [

@@ -3,6 +3,8 @@
 import functools
 import os
 import shutil
+import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
         scratch.mkdir()
         name = isolated(write_source, workload, scratch)
         for contender in [*CONTENDERS, *CLOSE * (rounds - 1)]:
+            print(f"{time.strftime('%X')} {workload}: {contender}", file=sys.stderr)
             for task, seconds in isolated(time_tasks, contender, scratch, name).items():
                 keep_best(results, f"{task}: {workload}", contender, seconds)
         shutil.rmtree(scratch)
@@ -55,6 +58,7 @@ def write_source(workload: str, folder: str) -> str:
         values = np.random.default_rng(0).random((count, 16, size // 16), np.float32)
         fbmodel.save({f"model.layers.{n}.weight": values[n] for n in range(count)}, source)
     evict(source)
+    CONTENDERS["limit"]().prefetch(source)
     tensors = fbmodel.load(source).tensors
     return sorted(tensors, key=lambda name: tensors.info(name).nbytes)[len(tensors) // 2]
 
@@ -95,8 +99,11 @@ def time_tasks(contender: str, folder: str, name: str) -> dict[str, float]:
 
     times["open"] = best_time(lambda: library.open(path))
     if hasattr(library, "one"):
-        assert touch([library.one(path, name)]) == expected
-        times["one tensor"] = best_time(lambda: touch([library.one(path, name)]))
+
+        def read_one() -> None:
+            assert touch([library.one(path, name)]) == expected
+
+        times["one tensor"] = best_time(read_one)
         times["all tensors"] = best_time(lambda: library.all(path))
     if hasattr(library, "identify"):
         times["identify"] = best_time(lambda: library.identify(source), budget=0.1)
