@@ -4,7 +4,6 @@ Whatever JSON has no word for is an object with one key, the tag.
 """
 
 import binascii
-import json
 import math
 from typing import Any
 
@@ -19,6 +18,8 @@ _PLAIN = frozenset({str, int, bool, type(None)})
 
 
 def encode_literal(value: Any) -> bytes:
+    import json  # A tenth of the time to import fbmodel, and of no use to a reader of tensors.
+
     try:
         return json.dumps(_tagged(value, 0), ensure_ascii=False, separators=(",", ":")).encode()
     except ValueError as error:
@@ -27,6 +28,8 @@ def encode_literal(value: Any) -> bytes:
 
 def decode_literal(text: bytes, limits: Limits) -> Any:
     """Raises `ValidationError` for text that `encode_literal` could not have made."""
+    import json
+
     try:
         return _untagged(json.loads(text.decode()), 0, limits)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

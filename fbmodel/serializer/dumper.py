@@ -71,7 +71,7 @@ class GraphDumper:
         if not config.allow_loss and (losses := self._codec.losses(prepared)):
             raise SerializationError(
                 f"{self._target.name}: {self._format.value} would lose {'; '.join(losses)}. "
-                "Save as .fbm, or accept that with allow_loss=True (--allow-loss)"
+                "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
             written = self._codec.dump(prepared, self._target, config)

@@ -6,10 +6,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import graphs, inference, report, store, weights
+from tools.bench import budgets, graphs, inference, report, store, weights
 from tools.bench.measure import ROOT
 
-SECTIONS = {"weights": weights, "graphs": graphs, "inference": inference, "store": store}
+SECTIONS = {"weights": weights, "graphs": graphs, "inference": inference, "store": store, "budgets": budgets}
 
 
 def main() -> None:

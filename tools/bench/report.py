@@ -17,14 +17,14 @@ CHARTED = (
     *("graph open: 100,000 nodes", "compile: ResNet-50", "memory, 4 running: 500 MB MatMul"),
 )
 # These rows are held against a target of their own rather than against a peer.
-UNRANKED = ("import", "store", "latency", "captured latency")
+UNRANKED = ("import", "store", "latency", "captured latency", "added memory", "time to identify")
 
 
 def figure(row: str, value: float) -> str:
     if "descriptors" in row:
         return str(value)
     if "memory" in row:
-        return f"{value / 1e6:,.0f} MB"
+        return f"{value / 1e6:,.{int(value < 1e7)}f} MB"
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
     return f"{value * scale:.3g} {unit}" if value * scale < 999 else f"{value * scale:.0f} {unit}"
 

@@ -66,6 +66,10 @@ def outcomes(results: dict) -> Iterator[Outcome]:
         if row in results:
             ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
+    for row, values in results.items():
+        if row.startswith(("added memory", "time to identify")):
+            ratio = values["fbmodel"] / values["limit"]
+            yield Outcome(f"{row}, within its budget", f"{ratio:.2f}x", ratio <= 1)
     for name, share in PRIVATE_SHARE.items():
         if f"private memory: {name}" in results:
             ratio = (
