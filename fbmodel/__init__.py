@@ -23,7 +23,6 @@ from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value
 from fbmodel.ir.model import Model, ModelInfo
 from fbmodel.ir.module import EntityType, Method, Module, Slot
 from fbmodel.ir.tensors import LazyTensor, PackedTensor, SparseTensor, TensorInfo
-from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType, TensorType
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig, Limits
 from fbmodel.serializer.loader import GraphLoader
 from fbmodel.serializer.result import LoadResult
@@ -32,6 +31,7 @@ from fbmodel.version import __version__
 
 if TYPE_CHECKING:
     from fbmodel.ir.builder import GraphBuilder
+    from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType, TensorType
     from fbmodel.runtime.executable import Executable
     from fbmodel.serializer.dumper import DumpResult, GraphDumper
 
@@ -97,6 +97,9 @@ _ON_FIRST_USE = {
     "Executable": "fbmodel.runtime.executable",
     "GraphBuilder": "fbmodel.ir.builder",
     "GraphDumper": "fbmodel.serializer.dumper",
+    **dict.fromkeys(
+        ("MapType", "OpaqueType", "OptionalType", "SequenceType", "TensorType"), "fbmodel.ir.types"
+    ),
 }
 
 

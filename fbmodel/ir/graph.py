@@ -5,12 +5,14 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.ir.attributes import NO_ATTRIBUTES, Attribute, AttributeKind, Attributes
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.text import graph_text, node_text
-from fbmodel.ir.types import ValueType
+
+if TYPE_CHECKING:
+    from fbmodel.ir.types import ValueType
 
 # Our own operators. CallMethod has the attributes `module` (a slot path) and `method`;
 # CallFunction has `function`; SetGrad passes its first input on, and matters only in training.
@@ -27,7 +29,7 @@ class Value(NamedTuple):
     """A named, typed value. A graph's inputs and outputs have an `id` that passes and files keep."""
 
     name: str
-    type: ValueType | None = None
+    type: "ValueType | None" = None
     id: int | None = None
     doc_string: str = ""
     onnx_extra: bytes = b""

@@ -4,14 +4,16 @@ import copy
 import enum
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.attributes import NO_ATTRIBUTES
 from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of, is_tensor, resolve
-from fbmodel.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from fbmodel.ir.types import TensorType
 
 
 class EntityType(enum.Enum):
@@ -64,7 +66,7 @@ class Slot:
         return self._module.contents[self.name].persistent
 
     @property
-    def type(self) -> TensorType | str | type:
+    def type(self) -> "TensorType | str | type":
         """A tensor type, a module's class name or a plain type. `object` where the value is None."""
         return _type_of(self._module.contents[self.name].value)
 
@@ -244,7 +246,9 @@ def _checked(name: str, entity_type: EntityType, value: Any) -> Any:
     return value
 
 
-def _type_of(value: Any) -> TensorType | str | type:
+def _type_of(value: Any) -> "TensorType | str | type":
+    from fbmodel.ir.types import TensorType  # Slow to import, and of no use to a reader of tensors.
+
     if is_tensor(value):
         info = info_of(value)
         return TensorType(info.dtype, info.shape)

@@ -79,7 +79,9 @@ def draw(results: dict, path: Path) -> None:
     import matplotlib
 
     matplotlib.use("agg")
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "fbmodel", "font.size": 9})
+    matplotlib.rcParams.update(
+        {"svg.fonttype": "none", "svg.hashsalt": "fbmodel", "font.size": 9, "axes.titlesize": 9}
+    )
     from matplotlib import pyplot
 
     chart, panels = pyplot.subplots(2, 3, figsize=(12, 4.6), layout="constrained", height_ratios=(2, 1))
@@ -94,6 +96,6 @@ def draw(results: dict, path: Path) -> None:
         panel.set(title=row + " (log scale)" * wide, xscale="log" if wide else "linear")
         panel.tick_params(which="both", bottom=False, labelbottom=False, left=False)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-        panel.margins(x=0.25)
+        panel.margins(x=0.4)
     chart.suptitle("Shorter is better")
     chart.savefig(path, metadata={"Date": None})
