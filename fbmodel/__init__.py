@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fbmodel.api import convert, export_onnx, load, save, verify
+from fbmodel.api import compile, convert, export_onnx, load, save, verify
 from fbmodel.errors import (
     ChecksumError,
     CorruptFileError,
@@ -30,6 +30,9 @@ from fbmodel.storage import InputFile, OutputFile
 from fbmodel.version import __version__
 
 if TYPE_CHECKING:
+    from fbmodel.editing.edit import EditResult, edit
+    from fbmodel.editing.extract import extract
+    from fbmodel.inspection.comparison import DiffResult, diff
     from fbmodel.ir.builder import GraphBuilder
     from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType, TensorType
     from fbmodel.runtime.executable import Executable
@@ -41,7 +44,9 @@ __all__ = [
     "ChecksumError",
     "CorruptFileError",
     "DType",
+    "DiffResult",
     "DumpResult",
+    "EditResult",
     "EntityType",
     "Executable",
     "ExecutionError",
@@ -83,8 +88,12 @@ __all__ = [
     "ValidationError",
     "Value",
     "__version__",
+    "compile",
     "convert",
+    "diff",
+    "edit",
     "export_onnx",
+    "extract",
     "identify",
     "load",
     "save",
@@ -97,6 +106,9 @@ _ON_FIRST_USE = {
     "Executable": "fbmodel.runtime.executable",
     "GraphBuilder": "fbmodel.ir.builder",
     "GraphDumper": "fbmodel.serializer.dumper",
+    "extract": "fbmodel.editing.extract",
+    **dict.fromkeys(("EditResult", "edit"), "fbmodel.editing.edit"),
+    **dict.fromkeys(("DiffResult", "diff"), "fbmodel.inspection.comparison"),
     **dict.fromkeys(
         ("MapType", "OpaqueType", "OptionalType", "SequenceType", "TensorType"), "fbmodel.ir.types"
     ),

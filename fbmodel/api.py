@@ -1,10 +1,19 @@
-"""The verbs: save, load, verify, convert and export_onnx."""
+"""The verbs: save, load, verify, convert, compile and export_onnx."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fbmodel.options import DEFAULT_LIMITS, GraphDumpConfig, GraphDumpFormat, GraphLoadConfig, Limits, Mode
-from fbmodel.serializer.loader import open_model
+from fbmodel.errors import require
+from fbmodel.options import (
+    DEFAULT_LIMITS,
+    GraphDumpConfig,
+    GraphDumpFormat,
+    GraphLoadConfig,
+    Limits,
+    Mode,
+    for_rewriting,
+)
+from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source, Target
 
@@ -12,6 +21,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from fbmodel.ir.tensors import Tensor
+    from fbmodel.runtime.executable import Executable
     from fbmodel.serializer.dumper import Dumpable, DumpResult
 
 
@@ -32,12 +42,12 @@ def save(
 
     config = GraphDumpConfig(**options)
     dumper = GraphDumper.make(file, format)
-    saved = as_model(model)
     if metadata or assets:
-        saved = saved.replace()
-        saved.metadata.update(metadata or {})
-        saved.assets.update(assets or {})
-    return dumper.dump(saved, config)
+        changed = as_model(model).replace()
+        changed.metadata.update(metadata or {})
+        changed.assets.update(assets or {})
+        model = LoadResult(changed, model._state()[1]) if isinstance(model, LoadResult) else changed
+    return dumper.dump(model, config)
 
 
 def load(
@@ -53,11 +63,9 @@ def load(
 
 def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS) -> None:
     """Check all of a file's structure and every checksum it has. Raises an error that names what is wrong."""
-    from fbmodel.serializer.audit import audit_model
+    from fbmodel.serializer.audit import audit
 
-    model, origin = open_model(file, None, GraphLoadConfig(limits=limits))
-    origin.verify()
-    audit_model(model, origin)
+    audit(file, limits)
 
 
 def convert(
@@ -71,24 +79,55 @@ def convert(
     """Load `source`, whose content gives its format, and save it. `options` are those of `save`."""
     # Verified, or a damaged weight would be given a fresh checksum.
     with load(source, verify=True, limits=limits) as loaded:
-        return save(loaded, target, format=format, **options)
+        return save(loaded, target, format=format, limits=for_rewriting(limits), **options)
+
+
+def compile(
+    model: "Dumpable | Source",
+    outputs: Sequence[str] | None = None,
+    method: str = "forward",
+    threads: int | None = None,
+    providers: Sequence[Any] | None = None,
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+) -> "Executable":
+    """Make a method runnable on ONNX Runtime. `model` is in memory, loaded, or anything that `load` takes.
+
+    A loaded model keeps the `limits` that it was loaded with.
+    """
+    if isinstance(model, LoadResult):
+        return model.graph_compile(outputs, method, threads, providers)
+    from fbmodel.runtime.compiling import compile_in_memory
+    from fbmodel.runtime.request import CompileRequest
+    from fbmodel.serializer.dumper import as_model, is_dumpable
+
+    if not is_dumpable(model):
+        return load(model, limits=limits).graph_compile(outputs, method, threads, providers)
+    return compile_in_memory(as_model(model), CompileRequest.of(outputs, method, threads, providers), limits)
 
 
 @overload
 def export_onnx(
-    model: "Dumpable", *, method: str = ..., defer_weights: Literal[False] = ...
+    model: "Dumpable", *, method: str = ..., defer_weights: Literal[False] = ..., limits: Limits = ...
 ) -> "ModelProto": ...
 @overload
 def export_onnx(
-    model: "Dumpable", *, method: str = ..., defer_weights: Literal[True]
+    model: "Dumpable", *, method: str = ..., defer_weights: Literal[True], limits: Limits = ...
 ) -> "tuple[ModelProto, Mapping[str, Tensor]]": ...
-def export_onnx(model: "Dumpable", *, method: str = "forward", defer_weights: bool = False) -> Any:
+def export_onnx(
+    model: "Dumpable",
+    *,
+    method: str = "forward",
+    defer_weights: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Any:
     """One method of a model as an ONNX ModelProto, with its calls inlined.
 
     With `defer_weights`, returns the proto and its weights by name. The proto then marks each weight as
     external data whose location is its name.
     """
+    require("onnx", "onnx")
     from fbmodel.formats.onnx.export import export
     from fbmodel.serializer.dumper import as_model
 
-    return export(as_model(model), method, defer_weights)
+    return export(as_model(model), method, defer_weights, limits)

@@ -1,6 +1,7 @@
 """The formats, and the settings for dumping and loading."""
 
 import enum
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -17,6 +18,7 @@ MAX_ALIGNMENT = 1 << 30
 class GraphDumpFormat(enum.Enum):
     """A file format that fbmodel reads. All but PYTORCH can be written too."""
 
+    # A member's value names its folder in `formats/`.
     FLATBUFFERS = "fbmodel"
     ONNX = "onnx"
     SAFETENSORS = "safetensors"
@@ -41,12 +43,18 @@ class Limits:
         allowed = getattr(self, limit)
         if amount > allowed:
             raise LimitError(
-                f"{subject} is {amount:,}, over the limit {limit}={allowed:,}; "
-                "if you trust the model, pass higher `limits`"
+                f"{subject} is {amount:,}, over the limit {limit}={allowed:,}; if you trust the model, "
+                f"raise it with limits=Limits({limit}=N), or with --limit {limit}=N"
             )
 
 
 DEFAULT_LIMITS = Limits()
+NO_LIMITS = Limits(**dict.fromkeys(vars(DEFAULT_LIMITS), sys.maxsize))
+
+
+def for_rewriting(limits: Limits) -> Limits:
+    """A model that was read within `limits` may count differently in its new format, so none is lowered."""
+    return Limits(**{name: max(value, getattr(DEFAULT_LIMITS, name)) for name, value in vars(limits).items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +72,7 @@ class GraphDumpConfig:
     progress: Progress | None = None
     allow_loss: bool = False
     external_data: bool | None = None
+    limits: Limits = DEFAULT_LIMITS
 
     def __post_init__(self) -> None:
         if not MIN_ALIGNMENT <= self.alignment <= MAX_ALIGNMENT or self.alignment & (self.alignment - 1):

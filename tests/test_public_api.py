@@ -17,18 +17,27 @@ PINNED = (ROOT / "tests/public_api.txt").read_text().splitlines()
 INTERNAL = {
     "Attribute": {"element_kind", "elements", "with_elements"},
     "DType": {"block_bits", "gguf", "is_native", "safetensors"},
-    "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"},
+    "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
+    | {"chunks", "head", "peek", "release", "trust_ranges", "whole"},
     "LazyDict": {"modified"},
     "Limits": {"check"},
     "Module": {"contents"},
     "Node": {"map_subgraphs"},
-    "OutputFile": {"seekable", "sequential", "sibling"},
+    "OutputFile": {"has_folder", "seekable", "sequential", "sibling"},
     "Slot": {"tensor"},
     "TensorMap": {"entries", "entry"},
 }
 # Only fbmodel makes these.
 NOT_CONSTRUCTED = {"DumpResult", "Executable", "GraphDumper", "GraphLoader", "Identification", "LazyDict"}
-NOT_CONSTRUCTED |= {"LoadResult", "ServedModel", "Slot", "TensorInfo", "TensorMap"}
+NOT_CONSTRUCTED |= {
+    "DiffResult",
+    "EditResult",
+    "LoadResult",
+    "ServedModel",
+    "Slot",
+    "TensorInfo",
+    "TensorMap",
+}
 
 
 def signature(function):

@@ -1,9 +1,12 @@
 """Option types that several commands share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+from fbmodel.options import DEFAULT_LIMITS, Limits
 
 
 class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -24,3 +27,28 @@ class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
             return name, self._parse(text)
         except (ValueError, RecursionError) as error:
             self.fail(f"{value[:80]!r}: {error}", param, ctx)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("it must be a whole number")
+    return int(text)
+
+
+def _as_limits(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[str, int], ...]) -> Limits:
+    if unknown := dict(pairs).keys() - vars(DEFAULT_LIMITS).keys():
+        raise click.BadParameter(
+            f"there is no limit {min(unknown)!r}; there are {', '.join(vars(DEFAULT_LIMITS))}"
+        )
+    return dataclasses.replace(DEFAULT_LIMITS, **dict(pairs))
+
+
+limits_option = click.option(
+    "--limit",
+    "limits",
+    multiple=True,
+    type=Assignment(whole_number),
+    callback=_as_limits,
+    metavar="NAME=N",
+    help="Change a limit on what a file may ask for, such as max_nodes. Repeatable.",
+)

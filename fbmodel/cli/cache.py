@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
-from fbmodel.cli.wording import counted, size
-from fbmodel.runtime import cache
-from fbmodel.runtime.cache_entry import describe
+from fbmodel.inspection.wording import counted, size
+from fbmodel.storage import cache
+from fbmodel.storage.cache_entry import describe
 
 
 @click.command("cache")

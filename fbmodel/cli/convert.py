@@ -5,10 +5,19 @@ from typing import Any
 
 import click
 
-from fbmodel import formats
 from fbmodel.api import convert
-from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
-from fbmodel.cli.wording import counted, size
+from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.output import (
+    LOCATION,
+    Styled,
+    json_option,
+    print_json,
+    print_line,
+    progress_bar,
+    reporting_beside,
+)
+from fbmodel.formats.registry import format_for_name
+from fbmodel.inspection.wording import counted, size
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 
 _WRITABLE = [format.value for format in GraphDumpFormat if format is not GraphDumpFormat.PYTORCH]
@@ -53,6 +62,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     help="For ONNX: put the weights in a second file. By default only a model that needs it does.",
 )
 @click.option("--durable", is_flag=True, help="Wait until the file is on disk.")
+@limits_option
 @json_option
 def command(
     source: str,
@@ -68,13 +78,15 @@ def command(
     SOURCE's content gives its format. TARGET's suffix gives the new one: .onnx, .safetensors, .gguf,
     .npz, and otherwise .fbm.
     """
-    format = format or formats.format_for_name(target).value
     options |= {_STRIPPED[part]: False for part in strip}
-    with progress_bar(f"Writing {target}") as progress:
-        result = convert(source, target, format=format, outputs=outputs or None, progress=progress, **options)
-    if as_json:
-        print_json({"source": source, "target": target, "format": format, **dataclasses.asdict(result)})
-        return
-    facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
-    facts += [counted(result.node_count, "node")] if result.node_count else []
-    print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))
+    with reporting_beside(target):
+        with progress_bar(f"Writing {target}") as progress:
+            options |= {"outputs": outputs or None, "progress": progress}
+            result = convert(source, target, format=format, **options)
+        format = format or (format_for_name(target) or GraphDumpFormat.FLATBUFFERS).value
+        if as_json:
+            print_json({"source": source, "target": target, "format": format, **dataclasses.asdict(result)})
+            return
+        facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
+        facts += [counted(result.node_count, "node")] if result.node_count else []
+        print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))

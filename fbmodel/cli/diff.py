@@ -1,10 +1,11 @@
 """`fbmodel diff`."""
 
+import math
 from collections.abc import Sequence
 
 import click
 
-from fbmodel.api import load
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.failures import ExitCode
 from fbmodel.cli.output import (
     LOCATION,
@@ -17,10 +18,18 @@ from fbmodel.cli.output import (
     print_table,
     progress_bar,
 )
-from fbmodel.cli.reports.comparison import Change, TensorChange, compare_tensors, compare_the_rest
-from fbmodel.cli.wording import counted
+from fbmodel.inspection.comparison import Change, TensorChange, diff
+from fbmodel.inspection.wording import counted
+from fbmodel.options import Limits
 
 _SHOWN_ROWS = 15
+_PARTS = ("tensors", "graph", "modules", "metadata", "assets")
+
+
+def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float:
+    if math.isnan(gap):
+        raise click.BadParameter("it must be a number")
+    return gap
 
 
 @click.command("diff")
@@ -30,26 +39,33 @@ _SHOWN_ROWS = 15
     "--tolerance",
     default=0.0,
     type=click.FloatRange(min=0),
+    callback=_refuse_nan,
     metavar="GAP",
     help="Count elements as equal when they are at most this far apart.",
 )
 @click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata and assets.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Show every difference.")
+@limits_option
 @json_option
 def command(
-    first: str, second: str, tolerance: float, tensors_only: bool, everything: bool, as_json: bool
+    first: str,
+    second: str,
+    tolerance: float,
+    tensors_only: bool,
+    everything: bool,
+    limits: Limits,
+    as_json: bool,
 ) -> None:
     """Compare two models: tensors, graphs, modules, metadata and assets. Their formats need not match.
 
     Exits with 0 if they are the same and with 1 if they differ.
     """
-    with load(first) as ours, load(second) as theirs, progress_bar("Comparing") as progress:
-        tensors, equal = compare_tensors(ours.tensors, theirs.tensors, tolerance, progress)
-        rest = {} if tensors_only else compare_the_rest(ours.model, theirs.model)
-    parts: dict[str, Sequence[Change | TensorChange]] = {"tensors": tensors, **rest}
-    same = not any(parts.values())
-    gaps = [change.largest_difference for change in tensors if change.largest_difference is not None]
-    largest = max(gaps, default=None)
+    with progress_bar("Comparing") as progress:
+        found = diff(
+            first, second, tolerance=tolerance, tensors_only=tensors_only, progress=progress, limits=limits
+        )
+    parts = {part: getattr(found, part) for part in (_PARTS[:1] if tensors_only else _PARTS)}
+    same, equal, largest = found.same, found.equal_tensors, found.largest_difference
     if as_json:
         listed = {part: [change._asdict() for change in changes] for part, changes in parts.items()}
         totals = {"same": same, "equal_tensors": equal, "largest_difference": largest}
@@ -65,7 +81,7 @@ def command(
             _print_part(part.capitalize(), changes, everything)
         print_line()
         gap = f"; the largest difference is {largest:.3g}" if largest else ""
-        print_line(f"{equal:,} of {counted(equal + len(tensors), 'tensor')} equal{gap}")
+        print_line(f"{equal:,} of {counted(equal + len(found.tensors), 'tensor')} equal{gap}")
     raise click.exceptions.Exit(0 if same else ExitCode.FOUND)
 
 

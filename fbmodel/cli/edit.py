@@ -1,11 +1,12 @@
 """`fbmodel edit`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import Assignment
+from fbmodel.cli.arguments import Assignment, limits_option
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
@@ -14,9 +15,11 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
     progress_bar,
+    reporting_beside,
 )
-from fbmodel.cli.reports.editing import Edits, edit_model
-from fbmodel.cli.wording import size
+from fbmodel.editing.edit import edit
+from fbmodel.inspection.wording import size
+from fbmodel.options import Limits
 
 _STYLES = {"added": "green", "replaced": "yellow", "removed": "red"}
 
@@ -47,6 +50,7 @@ Pairs = tuple[tuple[str, Any], ...]
 )
 @click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
 @click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
+@limits_option
 @json_option
 def command(
     model: str,
@@ -56,25 +60,36 @@ def command(
     files: Pairs,
     names: tuple[str, ...],
     output: str | None,
+    limits: Limits,
     as_json: bool,
 ) -> None:
     """Change MODEL's metadata and assets. Every option can be repeated.
 
     The file is checked as it is copied and then replaced atomically. All else in it stays as it was.
     """
-    edits = Edits(dict(texts + values), keys, dict(files), names)
-    if not any(edits):
+    if not (texts or values or keys or files or names):
         raise click.UsageError(
             "nothing to do; give --set, --set-json, --remove, --set-asset or --remove-asset"
         )
     target = output or model
-    with progress_bar(f"Writing {target}") as progress:
-        changes, result = edit_model(model, output, edits, progress)
-    if as_json:
-        changed = [change._asdict() for change in changes]
-        print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
-        return
-    print_table(
-        ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in changes), "<<<"
-    )
-    print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(result.total_bytes)})", "dim"))
+    with reporting_beside(target):
+        with progress_bar(f"Writing {target}") as progress:
+            result = edit(
+                model,
+                metadata=dict(texts + values),
+                assets={name: Path(file).read_bytes() for name, file in files},
+                remove_metadata=keys,
+                remove_assets=names,
+                output=output or None,
+                progress=progress,
+                limits=limits,
+            )
+        if as_json:
+            changed = [change._asdict() for change in result.changes]
+            print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
+            return
+        print_table(
+            ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in result.changes),
+            "<<<",
+        )
+        print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(result.total_bytes)})", "dim"))

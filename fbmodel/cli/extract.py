@@ -1,11 +1,14 @@
 """`fbmodel extract`."""
 
+import os
+
 import click
 
-from fbmodel.api import load
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, print_table
-from fbmodel.cli.reports.extraction import extract_assets
-from fbmodel.cli.wording import size
+from fbmodel.editing.extract import extract
+from fbmodel.inspection.wording import size
+from fbmodel.options import Limits
 
 
 @click.command("extract")
@@ -13,14 +16,16 @@ from fbmodel.cli.wording import size
 @click.argument("folder", type=LOCATION)
 @click.argument("names", nargs=-1)
 @click.option("--force", is_flag=True, help="Replace files that are there already.")
+@limits_option
 @json_option
-def command(model: str, folder: str, names: tuple[str, ...], force: bool, as_json: bool) -> None:
+def command(
+    model: str, folder: str, names: tuple[str, ...], force: bool, limits: Limits, as_json: bool
+) -> None:
     """Write MODEL's assets, or those in NAMES, into FOLDER. Nothing is written outside it."""
-    with load(model, verify=True) as loaded:
-        written = extract_assets(loaded.assets, folder, names, replace=force)
+    written = extract(model, folder, names or None, force=force, limits=limits)
     if as_json:
-        print_json([file._asdict() for file in written])
+        print_json([{"name": n, "path": path, "bytes": os.path.getsize(path)} for n, path in written.items()])
     elif written:
-        print_table(([file.path, Styled(size(file.bytes), "dim")] for file in written), "<>")
+        print_table(([path, Styled(size(os.path.getsize(path)), "dim")] for path in written.values()), "<>")
     else:
         print_line(f"{model} has no assets")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import click
 
-from fbmodel.cli.wording import inert
 from fbmodel.errors import CorruptFileError, ExecutionError, FbmodelError, MissingDependencyError
+from fbmodel.inspection.wording import inert
 
 _MESSAGE_CHARACTERS = 1000
 

@@ -4,8 +4,8 @@ import click
 
 from fbmodel.cli.failures import ExitCode, complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Cell, Styled, json_option, print_json, print_table
-from fbmodel.cli.reports.survey import survey
 from fbmodel.identification import Identification
+from fbmodel.inspection.survey import survey
 
 
 @click.command("identify")

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import (
     LOCATION,
     Cell,
@@ -18,11 +19,11 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
 )
-from fbmodel.cli.reports.summary import summarize
-from fbmodel.cli.wording import amount, counted, inert, size
+from fbmodel.inspection.summary import summarize
+from fbmodel.inspection.wording import amount, counted, inert, size
 from fbmodel.ir.model import find_method
-from fbmodel.options import GraphLoadConfig
-from fbmodel.serializer.loader import open_model
+from fbmodel.options import GraphLoadConfig, Limits
+from fbmodel.serializer.opening import open_model
 
 Report = dict[str, Any]
 Row = Sequence[Cell]
@@ -54,6 +55,7 @@ _VALUE_CHARACTERS = 60
     metavar="[METHOD]",
     help="List just the nodes of a method, by default forward.",
 )
+@limits_option
 @json_option
 def command(
     model: str,
@@ -61,10 +63,11 @@ def command(
     depth: int | None,
     everything: bool,
     method: str | None,
+    limits: Limits,
     as_json: bool,
 ) -> None:
     """Show what MODEL holds, without reading its weights."""
-    loaded, origin = open_model(model, None, GraphLoadConfig())
+    loaded, origin = open_model(model, None, GraphLoadConfig(limits=limits))
     if method is not None:
         lines = str(find_method(loaded, method)[2].graph).split("\n")
         if as_json:

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import math
+import os
+import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from fbmodel.cli.wording import inert
+from fbmodel.inspection.wording import inert
 from fbmodel.options import Progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -87,6 +89,24 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
     ) as bar:
         task = bar.add_task(inert(label, 40), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextlib.contextmanager
+def reporting_beside(target: str | None) -> Iterator[None]:
+    """If `target` is where stdout goes, print to stderr instead, or nowhere if that goes there too."""
+    if target is None or not _is_descriptor(target, 1):
+        yield
+        return
+    with contextlib.redirect_stdout(io.StringIO() if _is_descriptor(target, 2) else sys.stderr):
+        yield
+
+
+def _is_descriptor(path: str, descriptor: int) -> bool:
+    try:
+        status = os.stat(path)
+        return not stat.S_ISCHR(status.st_mode) and os.path.samestat(status, os.fstat(descriptor))
+    except OSError:
+        return False
 
 
 def _segment(cell: Cell) -> Segment:

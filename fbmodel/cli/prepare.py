@@ -7,24 +7,28 @@ from typing import Any
 
 import click
 
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
-from fbmodel.cli.wording import size
 from fbmodel.errors import FbmodelError
-from fbmodel.options import GraphLoadConfig
-from fbmodel.runtime import cache
+from fbmodel.inspection.wording import size
+from fbmodel.options import GraphLoadConfig, Limits
+from fbmodel.runtime.compiling import compile_ahead
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.serializer.compiling import compile_ahead
-from fbmodel.serializer.loader import open_model
+from fbmodel.serializer.opening import open_model
 from fbmodel.serving.store import SUFFIX, ModelStore
+from fbmodel.storage import cache
 
 
 @click.command("prepare")
 @click.argument("models", nargs=-1, required=True, type=LOCATION)
 @click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to prepare.")
 @click.option("--output", "outputs", multiple=True, metavar="NAME", help="Just this output. Repeatable.")
+@limits_option
 @json_option
-def command(models: tuple[str, ...], method: str, outputs: tuple[str, ...], as_json: bool) -> None:
+def command(
+    models: tuple[str, ...], method: str, outputs: tuple[str, ...], limits: Limits, as_json: bool
+) -> None:
     """Optimize MODELS and pack their weights into the cache, where all workers on this machine share them.
 
     A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
@@ -34,7 +38,7 @@ def command(models: tuple[str, ...], method: str, outputs: tuple[str, ...], as_j
     for location in _expanded(models):
         try:
             with progress_bar(f"Preparing {location}", measured=False):
-                report = _prepare(location, request)
+                report = _prepare(location, request, limits)
         except (FbmodelError, OSError) as error:
             failures.append(error)
             report = {"status": "failed", "error": message(error)}
@@ -64,9 +68,9 @@ def _expanded(models: tuple[str, ...]) -> Iterator[str]:
         yield from [os.path.join(location, name + SUFFIX) for name in names] or [location]
 
 
-def _prepare(location: str, request: CompileRequest) -> dict[str, Any]:
+def _prepare(location: str, request: CompileRequest, limits: Limits) -> dict[str, Any]:
     start = time.perf_counter()
-    entry, is_new = compile_ahead(*open_model(location, None, GraphLoadConfig()), request)
+    entry, is_new = compile_ahead(*open_model(location, None, GraphLoadConfig(limits=limits)), request)
     return {
         "status": "prepared" if is_new else "up to date",
         "entry": entry,

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fbmodel.api import load
-from fbmodel.cli.arguments import Assignment
+from fbmodel.cli.arguments import Assignment, limits_option, whole_number
 from fbmodel.cli.output import (
     LOCATION,
     Cell,
@@ -18,15 +18,12 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
     progress_bar,
+    reporting_beside,
 )
-from fbmodel.cli.reports.inputs import generate_inputs, read_inputs
-from fbmodel.cli.reports.results import describe, flattened, save_arrays
-
-
-def _size(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError("a size is a whole number")
-    return int(text)
+from fbmodel.inspection.trial_inputs import generate_inputs, read_inputs
+from fbmodel.inspection.trial_outputs import describe, flattened, save_arrays
+from fbmodel.options import Limits
+from fbmodel.serializer.overwriting import check_elsewhere
 
 
 @click.command("run")
@@ -44,7 +41,7 @@ def _size(text: str) -> int:
     "--dim",
     "sizes",
     multiple=True,
-    type=Assignment(_size),
+    type=Assignment(whole_number),
     metavar="NAME=SIZE",
     help="A symbolic size of the generated inputs, otherwise 1. Repeatable.",
 )
@@ -62,6 +59,7 @@ def _size(text: str) -> int:
 @click.option(
     "--provider", "providers", multiple=True, metavar="NAME", help="An ONNX Runtime provider. Repeatable."
 )
+@limits_option
 @json_option
 def command(
     model: str,
@@ -73,29 +71,43 @@ def command(
     method: str,
     threads: int | None,
     providers: tuple[str, ...],
+    limits: Limits,
     as_json: bool,
 ) -> None:
     """Run MODEL once and describe its outputs. Inputs that are not given are generated."""
-    with load(model) as loaded, progress_bar(f"Running {model}", measured=False):
+    with load(model, verify=True, limits=limits) as loaded, progress_bar(f"Running {model}", measured=False):
+        if target is not None:
+            check_elsewhere(loaded._state()[1], target)
         start = time.perf_counter()
         executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
         compile_seconds = time.perf_counter() - start
-        given = read_inputs(files, executable.inputs)
+        given = read_inputs(files, executable.inputs, limits)
         inputs = given | generate_inputs(executable.inputs, given, dict(sizes), seed)
         start = time.perf_counter()
         results = executable.run(inputs)
         run_seconds = time.perf_counter() - start
     arrays = flattened(results)
-    if target is not None:
-        save_arrays(arrays, target)
-    fed = [describe(name, array) | {"generated": name not in given} for name, array in inputs.items()]
-    got = [describe(name, array) for name, array in arrays.items()]
-    if as_json:
-        times = {"compile_seconds": compile_seconds, "run_seconds": run_seconds}
-        print_json({"path": model, "inputs": fed, "outputs": got, **times, "saved": target})
-        return
-    times_text = f"  compiled in {compile_seconds * 1000:,.0f} ms, ran in {run_seconds * 1000:,.1f} ms"
-    print_line(Styled(model, "bold"), Styled(times_text, "dim"))
+    report = {
+        "path": model,
+        "inputs": [
+            describe(name, array) | {"generated": name not in given} for name, array in inputs.items()
+        ],
+        "outputs": [describe(name, array) for name, array in arrays.items()],
+        "compile_seconds": compile_seconds,
+        "run_seconds": run_seconds,
+        "saved": target,
+    }
+    with reporting_beside(target):
+        if target is not None:
+            save_arrays(arrays, target)
+        (print_json if as_json else _print_report)(report)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    fed, got, target = report["inputs"], report["outputs"], report["saved"]
+    compiling, running = report["compile_seconds"] * 1000, report["run_seconds"] * 1000
+    times = f"  compiled in {compiling:,.0f} ms, ran in {running:,.1f} ms"
+    print_line(Styled(report["path"], "bold"), Styled(times, "dim"))
     if fed:
         print_heading("Inputs")
         print_table(

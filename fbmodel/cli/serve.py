@@ -1,18 +1,18 @@
 """`fbmodel serve`."""
 
 import logging
-import os
-import sys
 from typing import Any
 
 import click
 
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import json_option, print_json, print_line
-from fbmodel.cli.wording import counted
-from fbmodel.runtime.cache import parse_size
+from fbmodel.inspection.wording import counted
+from fbmodel.runtime.cores import usable_cores
 from fbmodel.serving.server.settings import Address
 from fbmodel.serving.server.supervisor import serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
+from fbmodel.storage.cache import parse_size
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
@@ -35,6 +35,7 @@ def _size(text: str) -> int:
 @click.option("--max-models", type=_COUNT, default=DEFAULT_MAX_MODELS, help="Most models in a worker.")
 @click.option("--max-request-size", type=_size, metavar="SIZE", default="64MiB", help="Refuse larger ones.")
 @click.option("--prepare/--no-prepare", default=True, help="Fill the cache on a model's first use.")
+@limits_option
 @json_option
 def command(
     directory: str,
@@ -53,8 +54,7 @@ def command(
     authentication or TLS, so put a proxy in front before you widen --host.
     """
     if threads is None and workers > 1:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        threads = max(cores // workers, 1)
+        threads = max(usable_cores() // workers, 1)
     store = ModelStore(directory, threads=threads, **store_options)
     logging.basicConfig(format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
     logging.getLogger("fbmodel").setLevel(logging.INFO)

@@ -2,48 +2,44 @@
 
 import click
 
-from fbmodel.api import verify
+from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
-from fbmodel.identification import identify
-from fbmodel.options import GraphDumpFormat
-from fbmodel.storage import open_input
+from fbmodel.formats.codec import Checked
+from fbmodel.options import Limits
+from fbmodel.serializer.audit import audit
+
+_EXTENTS = {
+    Checked.ALL: "structure and checksums",
+    Checked.SOME: "structure, and checksums for some of the tensors",
+    Checked.NONE: "structure only",
+}
 
 
 @click.command("verify")
 @click.argument("models", nargs=-1, required=True, type=LOCATION)
+@limits_option
 @json_option
-def command(models: tuple[str, ...], as_json: bool) -> None:
+def command(models: tuple[str, ...], limits: Limits, as_json: bool) -> None:
     """Check all of each model's structure and every checksum that it has.
 
-    Only .fbm has a checksum on each tensor, so a changed weight in another format can pass.
+    Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass.
     """
     status = 0
     reports = []
     for path in models:
         try:
             with progress_bar(f"Verifying {path}", measured=False):
-                checksums = _verified_checksums(path)
+                checked = audit(path, limits)
         except (OSError, FbmodelError) as error:
             complain(message(error))
             status = max(status, exit_code(error))
             reports.append({"path": path, "ok": False, "checksums": False, "error": message(error)})
             continue
-        reports.append({"path": path, "ok": True, "checksums": checksums, "error": None})
+        reports.append({"path": path, "ok": True, "checksums": checked is Checked.ALL, "error": None})
         if not as_json:
-            extent = "structure and checksums" if checksums else "structure only"
-            print_line(f"{path}: ", Styled("ok", "green"), Styled(f" ({extent})", "dim"))
+            print_line(f"{path}: ", Styled("ok", "green"), Styled(f" ({_EXTENTS[checked]})", "dim"))
     if as_json:
         print_json(reports)
     raise click.exceptions.Exit(status)
-
-
-def _verified_checksums(path: str) -> bool:
-    try:
-        source = open_input(path)
-    except IsADirectoryError:
-        verify(path)
-        return False
-    verify(source)
-    return identify(source).format is GraphDumpFormat.FLATBUFFERS

@@ -3,7 +3,7 @@
 import logging
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
@@ -58,10 +58,10 @@ def main_file(folder: Folder) -> str:
     )
 
 
-def with_assets(model: Model, folder: Folder, source: InputFile) -> Model:
-    """The model from `source`, with the folder's configuration and tokenizer files. Its own assets win."""
+def asset_files(folder: Folder, weights: Iterable[InputFile]) -> dict[str, int]:
+    """The sizes of the folder's configuration and tokenizer files, by name."""
     files = folder.files(recursive=True)
-    parts = {file.name for file in (source, *source.siblings)}
+    parts = {file.name for file in weights}
     # A subfolder with weights is an export, a checkpoint or another model, and so is its configuration.
     others = {name.partition("/")[0] for name in files if _holds_weights(name)}
     assets = {}
@@ -72,7 +72,13 @@ def with_assets(model: Model, folder: Folder, source: InputFile) -> Model:
         if top in others and not _PIPELINE_STAGE.fullmatch(top):
             log.info("%s: leaving out %r, which belongs to other weights", folder.name, name)
         else:
-            assets[name] = Deferred(partial(_read, folder, name, size), size)
+            assets[name] = size
+    return assets
+
+
+def with_assets(model: Model, folder: Folder, files: Mapping[str, int]) -> Model:
+    """The model's own assets win over the folder's."""
+    assets = {name: Deferred(partial(_read, folder, name, size), size) for name, size in files.items()}
     own = model.assets
     assets |= {name: Deferred(partial(own.__getitem__, name), own.nbytes(name)) for name in own}
     return model.replace(assets=assets)

@@ -1,78 +1,41 @@
 """The table of tensors that the formats without graphs load: where each lies, viewed when asked for."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.model import Model
+from fbmodel.ir.stored import StoredTensor, tensor_at
 from fbmodel.ir.tensor_map import TensorMap
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, info_of, stored_info
-from fbmodel.options import GraphLoadConfig, Limits
+from fbmodel.ir.tensors import AnyTensor, TensorInfo, info_of, stored_info
+from fbmodel.options import Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Extent
 
-
-class Stored(NamedTuple):
-    """A tensor in `length` bytes of a file. `strides` are in bytes, and None for C order."""
-
-    info: TensorInfo
-    source: InputFile
-    offset: int
-    length: int
-    strides: tuple[int, ...] | None = None
-    big_endian: bool = False
-
-    @property
-    def is_view(self) -> bool:
-        return self.source.buffer is not None and not self.big_endian
-
-    def read(self) -> Tensor:
-        dtype, shape, _ = self.info
-        if self.is_view and not dtype.is_packed:
-            return np.ndarray(shape, dtype.numpy, self.source.buffer, self.offset, self.strides)
-        data = self.source.read(self.offset, self.length)
-        if dtype.is_packed:
-            return PackedTensor(dtype, shape, data)
-        if self.big_endian:
-            word_bytes = dtype.block_bits // (16 if dtype.numpy.kind == "c" else 8)
-            data = data.view(f"u{word_bytes}").byteswap().view(np.uint8)
-            data.flags.writeable = self.source.mode == "cow"
-        return np.ndarray(shape, dtype.numpy, data, 0, self.strides)
-
-
-Record = Stored | AnyTensor
+Located = tuple[TensorInfo, Extent]
+Record = Located | AnyTensor
 
 
 class StoredTensors(TensorMap):
-    """Tensors by name. One that cannot be a view of the file is lazy; equal records are tied."""
+    """Tensors by name. Equal records are tied."""
 
     __slots__ = ("_lazy", "records")
 
     def __init__(self, records: Mapping[str, Record]) -> None:
         self.records = records
-        self._lazy: dict[Stored, LazyTensor] = {}
+        self._lazy: dict[Located, AnyTensor] = {}
 
     def entry(self, name: str) -> AnyTensor:
         record = self.records[name]
-        if not isinstance(record, Stored):
+        if not isinstance(record, tuple):
             return record
-        if record.is_view:
-            return record.read()
-        if record not in self._lazy:
-            # A writable copy is kept, or what the caller wrote to it would be gone at the next access.
-            read = functools.cache(record.read) if record.source.mode == "cow" else record.read
-            self._lazy.setdefault(record, LazyTensor(record.info.dtype, record.info.shape, read))
-        return self._lazy[record]
+        tensor = tensor_at(*record)
+        return self._lazy.setdefault(record, tensor) if isinstance(tensor, StoredTensor) else tensor
 
     def info(self, name: str) -> TensorInfo:
         record = self.records[name]
-        return record.info if isinstance(record, Stored) else info_of(record)
+        return record[0] if isinstance(record, tuple) else info_of(record)
 
-    def __contains__(self, name: Any) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self.records
 
     def __iter__(self) -> Iterator[str]:
@@ -82,12 +45,9 @@ class StoredTensors(TensorMap):
         return len(self.records)
 
 
-def verify_by_loading(
-    load: Callable[[InputFile, GraphLoadConfig], Model], source: InputFile, config: GraphLoadConfig
-) -> None:
-    """A codec's `verify`, where each checksum belongs to a tensor."""
-    for _ in load(source, dataclasses.replace(config, verify=True)).tensors.values():
-        pass
+def records_of(tensors: TensorMap) -> Mapping[str, Record]:
+    """For joining the tables of several files."""
+    return tensors.records if isinstance(tensors, StoredTensors) else dict(tensors.entries())
 
 
 def declared_info(

@@ -3,11 +3,9 @@
 import pickletools
 import re
 
-from fbmodel.identification.result import Identification
-from fbmodel.identification.window import Window
-from fbmodel.options import GraphDumpFormat
+from fbmodel.formats.codec import Finding
+from fbmodel.storage import InputFile
 
-_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _CONVINCING_OPCODES = 32
 _USUAL_LINE_BYTES = 256
@@ -28,33 +26,31 @@ _LINES = {
 _ANY_LINE = re.compile(rb".*\n")
 
 
-def check(window: Window) -> Identification | None:
-    head = window.head
+def probe(source: InputFile) -> Finding | None:
+    head = source.head
     if head[0] == 0x80 and head[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-        if head.startswith(_TORCH_MAGIC, 2 if head[1] < 4 else 11):
-            return Identification("pytorch", GraphDumpFormat.PYTORCH, "legacy")
-        return Identification("pickle", version=str(head[1])) if _protocol(window) is not None else None
+        return Finding("pickle", version=str(head[1])) if _protocol(source) is not None else None
     # Protocols 0 and 1 have no header, and prose can pass for a few of their opcodes.
-    protocol = _protocol(window)
-    if protocol in (0, 1) and window.read(window.size - 1, 1) == b".":
-        return Identification("pickle", version=str(protocol))
+    protocol = _protocol(source)
+    if protocol in (0, 1) and source.peek(source.size - 1, 1) == b".":
+        return Finding("pickle", version=str(protocol))
     return None
 
 
-def _protocol(window: Window) -> int | None:
+def _protocol(source: InputFile) -> int | None:
     """The newest protocol among the first opcodes, or None if they are not a program that could run."""
     position = protocol = 0
     # The number of objects on the stack above each mark.
     depths = [0]
     seen = set()
     for step in range(_CONVINCING_OPCODES):
-        opcode = _OPCODES.get(window.read(position, 1))
+        opcode = _OPCODES.get(source.peek(position, 1))
         if opcode is None or not _apply(opcode, depths):
             return None
         if opcode.name == "STOP":
-            whole = protocol >= 2 or (step > 1 and position + 1 == window.size)
+            whole = protocol >= 2 or (step > 1 and position + 1 == source.size)
             return protocol if whole and depths == [0] else None
-        length = _argument_bytes(window, position + 1, opcode.arg)
+        length = _argument_bytes(source, position + 1, opcode.arg)
         if length is None:
             return None
         position += 1 + length
@@ -82,16 +78,16 @@ def _apply(opcode: pickletools.OpcodeInfo, depths: list[int]) -> bool:
 
 
 def _argument_bytes(
-    window: Window, start: int, argument: pickletools.ArgumentDescriptor | None
+    source: InputFile, start: int, argument: pickletools.ArgumentDescriptor | None
 ) -> int | None:
     if argument is None:
         return 0
     if argument.n == pickletools.UP_TO_NEWLINE:
-        text = window.read(start, _USUAL_LINE_BYTES)
+        text = source.peek(start, _USUAL_LINE_BYTES)
         if b"\n" not in text:
-            text = window.read(start, _MAX_LINE_BYTES)
+            text = source.peek(start, _MAX_LINE_BYTES)
         line = _LINES.get(argument.name, _ANY_LINE).match(text)
         return line.end() if line else None
     if width := _LENGTH_BYTES.get(argument.n):
-        return width + int.from_bytes(window.read(start, width), "little")
+        return width + int.from_bytes(source.peek(start, width), "little")
     return argument.n

@@ -1,9 +1,12 @@
 """Our types for those that ONNX Runtime reports. Imports neither it nor onnx."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.types import TensorType, ValueType
+
+if TYPE_CHECKING:
+    from onnxruntime import NodeArg
 
 _ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DType} | {
     "tensor(float)": DType.FLOAT32,
@@ -15,7 +18,7 @@ _ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DT
 }
 
 
-def type_from_engine(argument: Any) -> TensorType | None:
+def type_from_engine(argument: "NodeArg") -> TensorType | None:
     """For a session's input or output. None if it is no tensor."""
     dtype = _ENGINE_NAMES.get(argument.type.lower())
     # The engine reports a scalar and an unknown rank alike.

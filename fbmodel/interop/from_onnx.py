@@ -24,13 +24,13 @@ from fbmodel.ir.module import Module, copy_tree
 from fbmodel.ir.names import NameSource
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import ValueType
-from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.options import NO_LIMITS, Limits
 
 External = Callable[[onnx.TensorProto], AnyTensor]
 
 
 def model_from_proto(
-    proto: onnx.ModelProto, external: External | None = None, limits: Limits = DEFAULT_LIMITS
+    proto: onnx.ModelProto, external: External | None = None, limits: Limits = NO_LIMITS
 ) -> Model:
     """The root module gets a slot for each initializer of the main graph, and the graph as `forward`.
 

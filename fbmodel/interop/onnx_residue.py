@@ -1,25 +1,21 @@
 """The fields of an ONNX message that the IR has no place for, unknown ones included, as bytes."""
 
-from typing import Any
-
 import onnx
+from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-_TENSOR_DATA = (
-    *("dims", "data_type", "raw_data", "external_data", "data_location"),
-    *("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data"),
-)
+from fbmodel.interop import onnx_fields
 
 
 class Residue:
-    """Extracts all but the `carried` fields from messages of one type."""
+    """Extracts all but the carried fields from messages of one type."""
 
-    def __init__(self, message_type: Any, *carried: str) -> None:
-        self._carried = carried
-        self._others = [field.name for field in message_type.DESCRIPTOR.fields if field.name not in carried]
-        self._blank = message_type()
+    def __init__(self, of: onnx_fields.Message) -> None:
+        self._carried = of.numbers
+        self._blank = getattr(onnx, of.type_name)()
+        self._others = [field.name for field in self._blank.DESCRIPTOR.fields if field.name not in of.numbers]
 
-    def __call__(self, message: Any) -> bytes:
+    def __call__(self, message: Message) -> bytes:
         if not len(UnknownFieldSet(message)) and all(
             getattr(message, name) == getattr(self._blank, name) for name in self._others
         ):
@@ -31,32 +27,15 @@ class Residue:
         return bytes(rest.SerializeToString())
 
 
-of_model = Residue(
-    onnx.ModelProto,
-    *("ir_version", "opset_import", "producer_name", "producer_version", "domain", "model_version"),
-    *("doc_string", "graph", "metadata_props", "functions"),
-)
-of_graph = Residue(
-    onnx.GraphProto,
-    *("node", "name", "initializer", "sparse_initializer", "doc_string", "input", "output", "value_info"),
-)
-of_function = Residue(
-    onnx.FunctionProto,
-    *("name", "input", "output", "attribute", "attribute_proto", "node", "doc_string", "opset_import"),
-    *("domain", "overload", "value_info"),
-)
-of_node = Residue(
-    onnx.NodeProto, "input", "output", "name", "op_type", "domain", "overload", "attribute", "doc_string"
-)
-of_attribute = Residue(
-    onnx.AttributeProto,
-    *("name", "ref_attr_name", "type", "f", "i", "s", "t", "g", "sparse_tensor", "tp"),
-    *("floats", "ints", "strings", "tensors", "graphs", "sparse_tensors", "type_protos"),
-)
-of_value = Residue(onnx.ValueInfoProto, "name", "type", "doc_string")
-of_initializer = Residue(onnx.TensorProto, "name", *_TENSOR_DATA)
-of_tensor = Residue(onnx.TensorProto, *_TENSOR_DATA)
-_of_sparse_tensor = Residue(onnx.SparseTensorProto, "values", "indices", "dims")
+of_model = Residue(onnx_fields.MODEL)
+of_graph = Residue(onnx_fields.GRAPH)
+of_function = Residue(onnx_fields.FUNCTION)
+of_node = Residue(onnx_fields.NODE)
+of_attribute = Residue(onnx_fields.ATTRIBUTE)
+of_value = Residue(onnx_fields.VALUE)
+of_initializer = Residue(onnx_fields.INITIALIZER)
+of_tensor = Residue(onnx_fields.TENSOR)
+_of_sparse_tensor = Residue(onnx_fields.SPARSE_TENSOR)
 
 
 def sparse_skeleton(sparse: onnx.SparseTensorProto) -> onnx.SparseTensorProto:

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from fbmodel.errors import ValidationError
+from fbmodel.interop import onnx_fields as messages
+from fbmodel.interop.onnx_extras import check_extra
 from fbmodel.interop.onnx_tensors import describe_tensor, fill_tensor
 from fbmodel.interop.onnx_types import fill_type
 from fbmodel.ir.attributes import ELEMENT_KINDS, Attribute, AttributeKind
@@ -66,7 +68,10 @@ class ProtoWriter:
                 info = info._replace(producer_name="fbmodel", producer_version=__version__)
         proto = onnx.ModelProto()
         try:
-            proto.MergeFromString(info.onnx_extra)
+            self._start(proto, info.onnx_extra, messages.MODEL)
+            # An extra keeps imports that the model's own override. Any other would take effect.
+            for entry in [entry for entry in proto.opset_import if entry.domain not in opsets]:
+                proto.opset_import.remove(entry)
             names = (
                 "ir_version",
                 "producer_name",
@@ -84,22 +89,28 @@ class ProtoWriter:
             raise ValidationError(f"the model holds a value that ONNX cannot: {error}") from error
         return proto
 
+    def _start(self, proto: Message, extra: bytes, of: messages.Message) -> None:
+        if extra:
+            check_extra(extra, of, must_parse=True)
+            proto.MergeFromString(extra)
+
     def _graph(self, proto: onnx.GraphProto, graph: Graph) -> None:
+        self._start(proto, graph.onnx_extra, messages.GRAPH)
         self._body(proto, graph)
         _assign(proto, name=graph.name or self._unnamed_graph)
         for values, field in ((graph.inputs, proto.input), (graph.outputs, proto.output)):
             for value in values:
-                _fill_value(field.add(), value)
+                self._value(field.add(), value)
         for bound in graph.initializers:
             assert bound.tensor is not None
             if isinstance(bound.tensor, SparseTensor):
                 sparse = proto.sparse_initializer.add()
-                sparse.MergeFromString(bound.onnx_extra)
+                self._start(sparse, bound.onnx_extra, messages.SPARSE_TENSOR)
                 sparse.values.name = bound.name
                 self._sparse(sparse, bound.tensor)
             else:
                 dense = proto.initializer.add()
-                dense.MergeFromString(bound.onnx_extra)
+                self._start(dense, bound.onnx_extra, messages.INITIALIZER)
                 dense.name = bound.name
                 self._tensor(dense, bound.tensor, bound)
 
@@ -107,6 +118,7 @@ class ProtoWriter:
         graph = function.graph
         # An ONNX function has no initializers.
         constants = [_constant_node(bound) for bound in graph.initializers]
+        self._start(proto, graph.onnx_extra, messages.FUNCTION)
         self._body(proto, graph.replace(nodes=[*constants, *graph.nodes]))
         _assign(proto, name=function.name, domain=function.domain, overload=function.overload)
         proto.input.extend(value.name for value in graph.inputs)
@@ -117,15 +129,14 @@ class ProtoWriter:
         _add_opsets(proto, function.opset_imports or opsets.items())
 
     def _body(self, proto: onnx.GraphProto | onnx.FunctionProto, graph: Graph) -> None:
-        proto.MergeFromString(graph.onnx_extra)
         _assign(proto, doc_string=graph.doc_string)
         for node in graph.nodes:
             self._node(proto.node.add(), node)
         for value in graph.value_info:
-            _fill_value(proto.value_info.add(), value)
+            self._value(proto.value_info.add(), value)
 
     def _node(self, proto: onnx.NodeProto, node: Node) -> None:
-        proto.MergeFromString(node.onnx_extra)
+        self._start(proto, node.onnx_extra, messages.NODE)
         _assign(proto, op_type=node.op_type, domain=node.domain, overload=node.overload, name=node.name)
         _assign(proto, doc_string=node.doc_string or node.source_location)
         proto.input.extend([name or "" for name in node.inputs])
@@ -135,8 +146,8 @@ class ProtoWriter:
         if node.scope:
             proto.metadata_props.add(key=SCOPE_KEY, value=node.scope)
 
-    def _attribute(self, proto: Any, name: str, attribute: Attribute) -> None:
-        proto.MergeFromString(attribute.onnx_extra)
+    def _attribute(self, proto: onnx.AttributeProto, name: str, attribute: Attribute) -> None:
+        self._start(proto, attribute.onnx_extra, messages.ATTRIBUTE)
         _assign(proto, name=name, type=int(attribute.kind), ref_attr_name=attribute.reference)
         if attribute.reference:
             return
@@ -152,13 +163,18 @@ class ProtoWriter:
             plain = [element.encode() if isinstance(element, str) else element for element in elements]
             getattr(proto, field).extend(plain) if is_list else setattr(proto, field, plain[0])
         elif is_list:
-            messages = getattr(proto, field)
-            del messages[len(elements) :]
+            filled = getattr(proto, field)
+            del filled[len(elements) :]
             for position, element in enumerate(elements):
-                fill(messages[position] if position < len(messages) else messages.add(), element)
+                fill(filled[position] if position < len(filled) else filled.add(), element)
         else:
             getattr(proto, field).SetInParent()
             fill(getattr(proto, field), elements[0])
+
+    def _value(self, proto: onnx.ValueInfoProto, value: Value) -> None:
+        self._start(proto, value.onnx_extra, messages.VALUE)
+        _assign(proto, name=value.name, doc_string=value.doc_string)
+        fill_type(proto.type, value.type)
 
     def _tensor(self, proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None = None) -> None:
         describe_tensor(proto, tensor)
@@ -181,18 +197,12 @@ def _constant_node(bound: Initializer) -> Node:
     return Node("Constant", (), (bound.name,), attributes)
 
 
-def _fill_value(proto: onnx.ValueInfoProto, value: Value) -> None:
-    proto.MergeFromString(value.onnx_extra)
-    _assign(proto, name=value.name, doc_string=value.doc_string)
-    fill_type(proto.type, value.type)
-
-
-def _add_opsets(proto: Any, opsets: Iterable[tuple[str, int]]) -> None:
+def _add_opsets(proto: onnx.ModelProto | onnx.FunctionProto, opsets: Iterable[tuple[str, int]]) -> None:
     for domain, version in opsets:
         proto.opset_import.add(domain=domain, version=version)
 
 
-def _assign(proto: Any, **fields: Any) -> None:
+def _assign(proto: Message, **fields: Any) -> None:
     for name, value in fields.items():
         if value:
             setattr(proto, name, value)

@@ -12,17 +12,17 @@ import numpy as np
 from fbmodel.errors import ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import PackedTensor, as_tensor, from_bytes, info_of, stored_bytes, to_array
-from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.options import NO_LIMITS, Limits
 
 _PLAIN = frozenset({str, int, bool, type(None)})
 
 
-def encode_literal(value: Any) -> bytes:
+def encode_literal(value: Any, limits: Limits = NO_LIMITS) -> bytes:
     import json  # A tenth of the time to import fbmodel, and of no use to a reader of tensors.
 
     try:
-        return json.dumps(_tagged(value, 0), ensure_ascii=False, separators=(",", ":")).encode()
-    except ValueError as error:
+        return json.dumps(_tagged(value, 0, limits), ensure_ascii=False, separators=(",", ":")).encode()
+    except (ValueError, RecursionError) as error:
         raise ValidationError(f"the value cannot be stored: {error}") from error
 
 
@@ -36,12 +36,12 @@ def decode_literal(text: bytes, limits: Limits) -> Any:
         raise ValidationError(f"not a valid value ({type(error).__name__}: {error})") from error
 
 
-def _tagged(value: Any, depth: int) -> Any:
-    DEFAULT_LIMITS.check("max_depth", depth, "the nesting of a value")
+def _tagged(value: Any, depth: int, limits: Limits) -> Any:
+    limits.check("max_depth", depth, "the nesting of a value")
     if isinstance(value, np.ndarray | np.generic):
         tensor = as_tensor(value)
         info = info_of(tensor)
-        DEFAULT_LIMITS.check("max_rank", len(info.shape), "the rank of an array")
+        limits.check("max_rank", len(info.shape), "the rank of an array")
         fields = [str(info.dtype), info.shape, _base64(stored_bytes(tensor))]
         return {"array" if isinstance(value, np.ndarray) else "scalar": fields}
     if value is None or isinstance(value, str | int):
@@ -51,12 +51,12 @@ def _tagged(value: Any, depth: int) -> Any:
     if isinstance(value, bytes):
         return {"bytes": _base64(value)}
     if isinstance(value, list | tuple):
-        items = [item if type(item) in _PLAIN else _tagged(item, depth + 1) for item in value]
+        items = [item if type(item) in _PLAIN else _tagged(item, depth + 1, limits) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, dict):
         if not all(isinstance(key, str) for key in value):
             raise ValidationError("a stored dict needs string keys")
-        return {"dict": {key: _tagged(item, depth + 1) for key, item in value.items()}}
+        return {"dict": {key: _tagged(item, depth + 1, limits) for key, item in value.items()}}
     raise ValidationError(
         f"a {type(value).__name__} cannot be stored; use str, bytes, numbers, None, arrays, lists or dicts"
     )

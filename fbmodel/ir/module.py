@@ -42,9 +42,12 @@ class Method(NamedTuple):
 
 
 class SlotContent(NamedTuple):
+    """A slot that was added with None `takes_any` type of value, whatever it has been given since."""
+
     entity_type: EntityType
     value: Any
     persistent: bool = True
+    takes_any: bool = False
 
 
 class Slot:
@@ -67,8 +70,9 @@ class Slot:
 
     @property
     def type(self) -> "TensorType | str | type":
-        """A tensor type, a module's class name or a plain type. `object` where the value is None."""
-        return _type_of(self._module.contents[self.name].value)
+        """A tensor type, a module's class name or a plain type. `object` for a slot that began as None."""
+        content = self._module.contents[self.name]
+        return object if content.takes_any else _type_of(content.value)
 
     @property
     def tensor(self) -> AnyTensor | None:
@@ -95,7 +99,7 @@ class Slot:
                 f"slot {self.name!r} of {self._module.class_name or 'the module'} holds "
                 f"{getattr(expected, '__name__', expected)}, not {getattr(found, '__name__', found)}"
             )
-        self._module._put(self.name, content._replace(value=value))
+        self._module._put(self.name, content._replace(value=value, takes_any=expected is object))
 
     @property
     def is_module(self) -> bool:

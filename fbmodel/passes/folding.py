@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from fbmodel.errors import require
+from fbmodel.interop.engine import CPU, confined_options, open_session
 from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
+from fbmodel.ir.attributes import AttributeKind
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
 
@@ -64,20 +66,19 @@ def _evaluate(
 ) -> dict[str, AnyTensor] | None:
     """None if the node is better left, or the engine cannot run it alone."""
     names = [name for name in node.outputs if name is not None]
-    if node.op_type == "Constant" and "value" in node.attributes:
-        return dict.fromkeys(names, node.attributes["value"].value)
-    engine = require("onnxruntime", "onnx")
-    from fbmodel.interop.to_onnx import ProtoWriter
+    value = node.attributes.get("value")
+    if node.op_type == "Constant" and value and value.kind == AttributeKind.TENSOR and not value.reference:
+        return dict.fromkeys(names, value.value)
+    require("onnx", "onnx")
+    from fbmodel.interop.for_engine import for_engine
 
     inputs = {name: constants[name] for name in node.inputs if name is not None}
     initializers = [Initializer(name, tensor) for name, tensor in inputs.items()]
     alone = Graph([], map(Value, names), [node], initializers=initializers, name="fold")
-    serialized = ProtoWriter().model(alone, opsets).SerializeToString()
-    options = engine.SessionOptions()
-    options.graph_optimization_level = engine.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    serialized = for_engine(alone, opsets).SerializeToString()
+    options = confined_options(rewrite=False, threads=1)
     try:
-        session = engine.InferenceSession(serialized, options, ["CPUExecutionProvider"])
+        session = open_session(serialized, options, [CPU])
         results = session.run(names, {})
     except Exception:  # The engine's errors share no base class. The node stays, and fails when compiled.
         return None

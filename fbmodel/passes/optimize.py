@@ -7,19 +7,20 @@ from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.module import EntityType, Module, distinct_modules
 from fbmodel.ir.names import used_names, without_shadowing
 from fbmodel.ir.tensors import AnyTensor, to_array
+from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.folding import constants_of, fold_constants
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.passes.validation import validate
 
 
-def optimize_for_inference(model: Model) -> Model:
+def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Drop dead nodes, Identity and inference-mode Dropout, and fold constants, in every method.
 
     The module tree and all slots stay, and so do the outputs' names, order and ids. A module with
     `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx].
     """
-    validate(model)
+    validate(model, limits=limits)
     protected = _protected_modules(model.module) if model.module else set()
 
     def optimize(graph: Graph, module: Module | None) -> Graph:

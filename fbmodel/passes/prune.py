@@ -13,13 +13,19 @@ from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
 
 
-def prune(model: Model, outputs: Sequence[str] | None = None, method: str = "forward") -> Model:
+def prune(
+    model: Model,
+    outputs: Sequence[str] | None = None,
+    method: str = "forward",
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+) -> Model:
     """A model with only `method`, inlined and cut down to `outputs`, and only the tensors that it reads.
 
     `outputs` may name inner values too. Outputs that stay keep their ids.
     """
-    validate(model)
-    pruned = with_method(model, method, needed_graph(model, method, outputs))
+    validate(model, limits=limits)
+    pruned = with_method(model, method, needed_graph(model, method, outputs, limits))
     _, module, kept_method = find_method(pruned, method)
     assert pruned.module is not None
     initializers = (bound for graph in kept_method.graph.walk() for bound in graph.initializers)

@@ -5,11 +5,14 @@ from collections import ChainMap, Counter
 from collections.abc import Mapping
 
 from fbmodel.errors import ValidationError
+from fbmodel.interop import onnx_fields as messages
+from fbmodel.interop.onnx_extras import check_extra
 from fbmodel.ir.attributes import Attribute, AttributeKind
 from fbmodel.ir.graph import OWN_DOMAIN, SET_GRAD, Function, Graph, Node
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, distinct_modules
 from fbmodel.ir.names import used_names
+from fbmodel.ir.tensors import SparseTensor
 from fbmodel.ir.tree_limits import check_tree_size
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.calls import check_arity, find_callee, function_table, is_call
@@ -19,9 +22,11 @@ from fbmodel.passes.report import node_error
 def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:
     """Raise `ValidationError` for an undefined or doubly defined value, a cycle, a bad slot or call.
 
-    What an ONNX operator makes of its inputs is the engine's to check.
+    Also for an `onnx_extra` that holds more than notes. What an ONNX operator makes of its inputs is
+    the engine's to check.
     """
     functions = function_table(model.functions)
+    check_extra(model.info.onnx_extra, messages.MODEL)
     if model.module is not None:
         modules = distinct_modules(model.module)
         check_tree_size(modules, limits)
@@ -38,12 +43,32 @@ def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:
     _refuse_repeats([(f.domain, f.name, f.overload) for f in model.functions], "two functions are named")
     for function in model.functions:
         checker = _GraphChecker(f"function {function.name}", None, functions, limits)
-        checker.check(function.graph, ChainMap(), 1)
+        checker.check(function.graph, ChainMap(), 1, messages.FUNCTION)
+        checker.check_defaults(function)
 
 
 def _refuse_repeats(items: list[str] | list[tuple[str, str, str]], problem: str) -> None:
     if len(set(items)) != len(items):
         raise ValidationError(f"{problem} {Counter(items).most_common(1)[0][0]!r}")
+
+
+def _check_extras(graph: Graph, of: messages.Message) -> None:
+    check_extra(graph.onnx_extra, of)
+    for value in (*graph.inputs, *graph.outputs, *graph.value_info):
+        if value.onnx_extra:
+            check_extra(value.onnx_extra, messages.VALUE)
+    for bound in graph.initializers:
+        if bound.onnx_extra:
+            is_sparse = isinstance(bound.tensor, SparseTensor)
+            check_extra(bound.onnx_extra, messages.SPARSE_TENSOR if is_sparse else messages.INITIALIZER)
+
+
+def _check_attributes(attributes: Mapping[str, Attribute]) -> None:
+    for name, attribute in attributes.items():
+        if not isinstance(attribute, Attribute) or not isinstance(attribute.kind, AttributeKind):
+            raise ValidationError(f"its attribute {name!r} is not an Attribute with an AttributeKind")
+        if attribute.onnx_extra:
+            check_extra(attribute.onnx_extra, messages.ATTRIBUTE)
 
 
 class _GraphChecker:
@@ -52,8 +77,14 @@ class _GraphChecker:
     ) -> None:
         self._where, self._module, self._functions, self._limits = where, module, functions, limits
 
-    def check(self, graph: Graph, outer: ChainMap[str, int], depth: int) -> None:
+    def check(
+        self, graph: Graph, outer: ChainMap[str, int], depth: int, of: messages.Message = messages.GRAPH
+    ) -> None:
         self._limits.check("max_depth", depth, "the nesting of graphs")
+        try:
+            _check_extras(graph, of)
+        except ValidationError as error:
+            raise ValidationError(f"{self._where}: {error}") from None
         producers = self._definitions(graph)
         visible = outer.new_child(producers)
         in_order = True
@@ -65,7 +96,7 @@ class _GraphChecker:
                 if producer is None and name not in outer:
                     raise node_error(f"reads {name!r}, which nothing defines", graph, position, self._where)
                 in_order = in_order and (producer is None or producer < position)
-            if node.attributes or node.domain == OWN_DOMAIN:
+            if node.attributes or node.onnx_extra or node.domain == OWN_DOMAIN:
                 try:
                     self._check_node(node)
                 except ValidationError as error:
@@ -78,6 +109,19 @@ class _GraphChecker:
                 raise ValidationError(f"{self._where} returns {value.name!r}, which nothing defines")
         if not in_order:
             self._refuse_cycles(graph, producers)
+
+    def check_defaults(self, function: Function) -> None:
+        """A default's graph reads the values around whichever node refers to it, so only its extras count."""
+        try:
+            _check_attributes(function.defaults)
+            for top in Node("", (), (), function.defaults).subgraphs():
+                for graph in top.walk():
+                    _check_extras(graph, messages.GRAPH)
+                    for node in graph.nodes:
+                        check_extra(node.onnx_extra, messages.NODE)
+                        _check_attributes(node.attributes)
+        except ValidationError as error:
+            raise ValidationError(f"{self._where}: {error}") from None
 
     def _definitions(self, graph: Graph) -> dict[str, int]:
         """For each name, the position of the node that defines it, or -1."""
@@ -107,9 +151,9 @@ class _GraphChecker:
         return producers
 
     def _check_node(self, node: Node) -> None:
-        for name, attribute in node.attributes.items():
-            if not isinstance(attribute, Attribute) or not isinstance(attribute.kind, AttributeKind):
-                raise ValidationError(f"its attribute {name!r} is not an Attribute with an AttributeKind")
+        if node.onnx_extra:
+            check_extra(node.onnx_extra, messages.NODE)
+        _check_attributes(node.attributes)
         if is_call(node):
             if callee := find_callee(node, self._module, self._functions):
                 check_arity(node, callee)

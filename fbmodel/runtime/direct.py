@@ -1,13 +1,17 @@
 """Compile without a cache: the engine reads each weight where it lies, and packs some into its own memory."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
+from fbmodel.interop.engine import lend
 from fbmodel.ir.model import Model
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.lowering import Lowered, lower
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
+
+if TYPE_CHECKING:
+    from onnxruntime import SessionOptions
 
 
 def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Executable:
@@ -16,12 +20,8 @@ def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAU
     return Executable(session, lowered.signature, lowered.buffers)
 
 
-def direct_options(lowered: Lowered, request: CompileRequest) -> Any:
+def direct_options(lowered: Lowered, request: CompileRequest) -> "SessionOptions":
     """Session options that lend the engine the weights. `lowered.buffers` must outlive the session."""
     options = session_options(request, rewrite=lowered.rewrite)
-    if lowered.buffers:
-        buffers = list(lowered.buffers.values())
-        sizes = [buffer.size for buffer in buffers]
-        options.add_external_initializers_from_files_in_memory(list(lowered.buffers), buffers, sizes)
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    lend(options, lowered.buffers)
     return options

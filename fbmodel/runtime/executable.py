@@ -2,24 +2,27 @@
 
 import ctypes
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError, FbmodelError
+from fbmodel.interop.engine import engine
 from fbmodel.interop.engine_types import is_numeric_tensor, is_plain_tensor, type_from_engine
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import from_bytes, info_of, stored_bytes, to_array
-from fbmodel.runtime.session import engine
 from fbmodel.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 
 class Executable:
-    """Runs one method. Many threads may call `run` at once. Get one from `LoadResult.graph_compile`."""
+    """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`."""
 
-    def __init__(self, session: Any, signature: Signature, keep_alive: object) -> None:
+    def __init__(self, session: "InferenceSession", signature: Signature, keep_alive: object) -> None:
         inferred = {output.name: type_from_engine(output) for output in session.get_outputs()}
         outputs = tuple(v if v.type else v._replace(type=inferred[v.name]) for v in signature.outputs)
         self._session = session

@@ -1,11 +1,13 @@
 """A method as the engine wants it: one weightless ONNX model, and the buffers that it refers to."""
 
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import onnx
 
 from fbmodel.formats.onnx.export import is_large
+from fbmodel.interop.for_engine import for_engine
 from fbmodel.interop.onnx_tensors import mark_external
-from fbmodel.interop.to_onnx import ProtoWriter
 from fbmodel.ir.attributes import AttributeKind
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node
 from fbmodel.ir.model import Model, find_method
@@ -27,7 +29,7 @@ _OVERRIDABLE_SINCE = 4
 class Lowered(NamedTuple):
     """`buffers` holds each external location's bytes. `rewrite` is whether the engine may optimize."""
 
-    proto: Any
+    proto: onnx.ModelProto
     buffers: dict[str, Bytes]
     signature: Signature
     rewrite: bool
@@ -39,7 +41,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     flat = flat_model(model, request.method, needed_graph(model, request.method, request.outputs, limits))
     # The engine takes buffers only for the initializers of the main graph.
     graph = hoist(_constants_as_initializers(flat.graph), _is_mapped)
-    bound_names, info = {bound.name for bound in graph.initializers}, model.info._replace(onnx_extra=b"")
+    bound_names, info = {bound.name for bound in graph.initializers}, model.info
     if 0 < info.ir_version < _OVERRIDABLE_SINCE:
         graph = graph.replace(inputs=[value for value in graph.inputs if value.name not in bound_names])
         info = info._replace(ir_version=_OVERRIDABLE_SINCE)
@@ -47,7 +49,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     buffers: dict[str, Bytes] = {}
     main_initializers = set(map(id, graph.initializers))
 
-    def place(proto: Any, tensor: AnyTensor, bound: Initializer | None) -> bool:
+    def place(proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None) -> bool:
         if id(bound) not in main_initializers or not is_large(tensor):
             return False
         data = stored_bytes(tensor)
@@ -57,14 +59,14 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         mark_external(proto, location, 0, data.size)
         return True
 
-    proto = ProtoWriter(place).model(graph, flat.opsets, info, flat.functions)
+    proto = for_engine(graph, flat.opsets, info, flat.functions, place)
     optional = tuple(v for v in graph.inputs if v.name in bound_names or isinstance(v.type, OptionalType))
     optional_names, taken = {value.name for value in optional}, {value.name for value in graph.inputs}
     signature = Signature(
         inputs=tuple(value for value in graph.inputs if value.name not in optional_names),
         outputs=graph.outputs,
         optional=optional,
-        ignored=tuple(v.name for v in arguments if v.name not in taken and v.name not in bound_names),
+        ignored=frozenset(v.name for v in arguments if v.name not in taken and v.name not in bound_names),
     )
     rewrite = not any(node.pinned for nested in graph.walk() for node in nested.nodes)
     if not rewrite:

@@ -13,13 +13,13 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import LazyTensor
 from fbmodel.options import Limits
-from fbmodel.runtime.cache import CacheError, check_room
-from fbmodel.runtime.cache_entry import EntryWriter, Key, creating
 from fbmodel.runtime.direct import compile_direct, direct_options
 from fbmodel.runtime.lowering import lower
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session
 from fbmodel.runtime.signature_json import to_json
+from fbmodel.storage.cache import CacheError, check_room
+from fbmodel.storage.cache_entry import EntryWriter, Key, creating
 
 _CHUNK_BYTES = 1 << 20
 

@@ -7,13 +7,14 @@ import itertools
 import os
 
 from fbmodel.errors import ExecutionError
-from fbmodel.runtime import cache
-from fbmodel.runtime.cache import CacheError
-from fbmodel.runtime.cache_entry import Key, reading
+from fbmodel.interop.engine import CPU, engine
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.runtime.session import create_session, engine, session_options
+from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature_json import from_json
+from fbmodel.storage import cache
+from fbmodel.storage.cache import CacheError
+from fbmodel.storage.cache_entry import Key, reading
 from fbmodel.version import __version__
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
@@ -22,8 +23,7 @@ _PROCESS = ctypes.CDLL(None)
 
 def prepared_key(location: str, label: str, state: str, request: CompileRequest) -> Key:
     """The number of threads is no part of it, since that changes neither the graph nor the packing."""
-    names = [provider if isinstance(provider, str) else provider[0] for provider in request.providers]
-    if names != ["CPUExecutionProvider"]:
+    if request.provider_names != [CPU]:
         raise CacheError("only the CPU provider can run weights where they lie in a file")
     asked = request.method, request.outputs, request.providers
     path = cache.path_for(cache.PREPARED, location, asked, __version__, engine().__version__, _cpu())
@@ -34,10 +34,7 @@ def compile_prepared(key: Key, request: CompileRequest) -> Executable:
     """Raises `FileNotFoundError` if there is no entry, and `CacheError` if it cannot be used."""
     with reading(key) as entry, entry.checking_data():
         signature = from_json(entry.part("signature"))
-        options = session_options(request, rewrite=False)
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", os.path.dirname(key.path)
-        )
+        options = session_options(request, rewrite=False, folder=os.path.dirname(key.path))
         try:
             session = create_session(entry.part("graph"), options, request)
         except ExecutionError as error:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fbmodel.errors import ExecutionError
+from fbmodel.interop.engine import CPU, Provider
 
 
 class CompileRequest(NamedTuple):
@@ -12,8 +13,12 @@ class CompileRequest(NamedTuple):
     outputs: tuple[str, ...] | None
     method: str
     threads: int | None
-    providers: tuple[Any, ...]
+    providers: tuple[Provider, ...]
     shares_cores: bool = False
+
+    @property
+    def provider_names(self) -> list[str]:
+        return [provider if isinstance(provider, str) else provider[0] for provider in self.providers]
 
     @classmethod
     def of(
@@ -29,7 +34,7 @@ class CompileRequest(NamedTuple):
             None if outputs is None else _as_tuple(outputs),
             method,
             threads,
-            _as_tuple(providers or "CPUExecutionProvider"),
+            _as_tuple(providers or CPU),
         )
 
 

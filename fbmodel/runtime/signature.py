@@ -18,7 +18,7 @@ class Signature(NamedTuple):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     optional: tuple[Value, ...] = ()
-    ignored: tuple[str, ...] = ()
+    ignored: frozenset[str] = frozenset()
 
     def checked_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, Mapping):

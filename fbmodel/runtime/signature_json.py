@@ -9,7 +9,7 @@ from fbmodel.ir.graph import Value
 from fbmodel.ir.types import ValueType
 from fbmodel.runtime.signature import Signature
 
-_CLASSES = {kind.__name__: kind for kind in (Signature, Value, DType, bytes, *get_args(ValueType))}
+_CLASSES = {kind.__name__: kind for kind in (Signature, Value, DType, bytes, frozenset, *get_args(ValueType))}
 
 
 def to_json(signature: Signature) -> bytes:
@@ -27,6 +27,8 @@ def _plain(value: Any) -> Any:
         arguments: Any = [value.value]
     elif isinstance(value, bytes):
         arguments = [list(value)]
+    elif isinstance(value, frozenset):
+        arguments = [sorted(value)]
     elif dataclasses.is_dataclass(value):
         arguments = [_plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
     elif isinstance(value, tuple):

@@ -1,21 +1,25 @@
-"""The part of `verify` that is the same for every format."""
+"""`verify`: the codec's own checks, and those that are the same for every format."""
 
 from fbmodel.errors import CorruptFileError, ValidationError
-from fbmodel.ir.model import Model
-from fbmodel.options import GraphDumpFormat
+from fbmodel.formats.codec import Checked
+from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.passes import validate
-from fbmodel.serializer.origin import Origin
+from fbmodel.serializer.opening import open_model
+from fbmodel.storage import Source
 
 
-def audit_model(model: Model, origin: Origin) -> None:
-    """Decode everything that loading left for later, and check that the model is well formed."""
+def audit(file: Source, limits: Limits) -> Checked:
+    """Check every checksum, decode everything that loading left for later, and validate the model."""
+    model, origin = open_model(file, None, GraphLoadConfig(limits=limits))
+    checked = origin.verify()
     try:
-        validate(model, limits=origin.config.limits)
+        validate(model, limits=limits)
     except ValidationError as error:
         raise CorruptFileError(f"{origin.source.name}: {error}") from error
     dict(model.metadata)
     list(model.assets)
-    # Our own codec has read every byte by now. The others find their faults only when a tensor is read.
-    if origin.format is not GraphDumpFormat.FLATBUFFERS:
+    # Bytes without a checksum have not been read yet, and a remote file may fail to give them.
+    if checked is not Checked.ALL:
         for name in model.tensors:
             model.tensors[name]
+    return checked

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fbmodel import formats
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
+from fbmodel.formats.registry import as_format, codec_for, format_for_name
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
 from fbmodel.ir.graph import Graph, Node
 from fbmodel.ir.model import Model, top_graphs
@@ -16,8 +16,12 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
+from fbmodel.serializer.overwriting import check_target
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 Dumpable = Model | LoadResult | Module | Graph | Mapping[str, Any]
 
@@ -47,18 +51,20 @@ class GraphDumper:
     def __init__(self, file: Target, format: GraphDumpFormat) -> None:
         self._target = OutputFile(file)
         self._format = format
-        self._codec = formats.codec_for(format)
-        if not hasattr(self._codec, "dump"):
+        self._format_is_guess = False
+        if (writer := codec_for(format).writer()) is None:
             raise UnsupportedFormatError(
                 f"{self._target.name}: the {format.value} format can be read but not written; save as .fbm"
             )
+        self._writer = writer
 
     @classmethod
     def make(cls, file: Target, format: GraphDumpFormat | str | None = None) -> "GraphDumper":
         """A dumper for `file`. Without `format` the suffix decides, and an unknown one means FLATBUFFERS."""
-        if format is None:
-            return cls(file, formats.format_for_name(OutputFile(file).name))
-        return cls(file, formats.as_format(format))
+        asked = format_for_name(OutputFile(file).name) if format is None else as_format(format)
+        dumper = cls(file, asked or GraphDumpFormat.FLATBUFFERS)
+        dumper._format_is_guess = asked is None
+        return dumper
 
     @staticmethod
     def should_remove_in_dump(node: Node) -> bool:
@@ -67,14 +73,16 @@ class GraphDumper:
 
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
         config = config or GraphDumpConfig()
+        if isinstance(model, LoadResult):
+            check_target(model._state()[1], self._target, self._format, is_guess=self._format_is_guess)
         prepared = self._prepared(as_model(model), config)
-        if not config.allow_loss and (losses := self._codec.losses(prepared)):
+        if not config.allow_loss and (losses := self._writer.losses(prepared)):
             raise SerializationError(
                 f"{self._target.name}: {self._format.value} would lose {'; '.join(losses)}. "
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            written = self._codec.dump(prepared, self._target, config)
+            written = self._writer.dump(prepared, self._target, config)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
         graph = prepared.graph
@@ -89,13 +97,18 @@ class GraphDumper:
         )
 
     def _prepared(self, model: Model, config: GraphDumpConfig) -> Model:
-        validate(model)
+        validate(model, limits=config.limits)
         model = remove_nodes(model, self.should_remove_in_dump)
         if config.outputs is not None:
-            model = prune(model, config.outputs)
+            model = prune(model, config.outputs, limits=config.limits)
         if config.optimize_for_inference:
-            model = optimize_for_inference(model)
+            model = optimize_for_inference(model, limits=config.limits)
         return strip_labels(model, config)
+
+
+def is_dumpable(value: object) -> "TypeIs[Dumpable]":
+    """Whether it is a model already, rather than a file."""
+    return isinstance(value, Model | LoadResult | Module | Graph | Mapping) or hasattr(value, "state_dict")
 
 
 def as_model(value: Dumpable) -> Model:

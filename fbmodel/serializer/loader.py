@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fbmodel import formats
 from fbmodel.errors import SerializationError
-from fbmodel.formats.detect import checked_format
+from fbmodel.formats.origin import Origin
+from fbmodel.formats.registry import as_format
 from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, resolve
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.serializer.origin import Origin, decoded
+from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage import Source, open_input
+from fbmodel.storage import Source
 
 _DEFAULT_CONFIG = GraphLoadConfig()
 
@@ -33,7 +33,7 @@ class GraphLoader:
     @classmethod
     def make(cls, file: Source, format: GraphDumpFormat | str | None = None) -> "GraphLoader":
         """A loader for `file`. Without `format`, the file's content decides."""
-        return cls(file, None if format is None else formats.as_format(format))
+        return cls(file, None if format is None else as_format(format))
 
     @staticmethod
     def identify_graph_dump_format(file: Source) -> GraphDumpFormat | None:
@@ -69,24 +69,3 @@ class GraphLoader:
         if self._loaded is None:
             self._loaded = _Loaded(*open_model(self._file, self._format, _DEFAULT_CONFIG))
         return self._loaded.model
-
-
-def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig) -> tuple[Model, Origin]:
-    try:
-        source = open_input(file, config.mode)
-    except IsADirectoryError as error:
-        location = error.filename
-    else:
-        return decoded(source, checked_format(source, format), config)
-    return _open_folder(location, format, config)
-
-
-def _open_folder(
-    location: str, format: GraphDumpFormat | None, config: GraphLoadConfig
-) -> tuple[Model, Origin]:
-    from fbmodel.formats.folder import main_file, with_assets
-    from fbmodel.storage.folders import Folder
-
-    folder = Folder(location)
-    model, origin = open_model(folder.open(main_file(folder), config.mode), format, config)
-    return with_assets(model, folder, origin.source), origin._replace(folder=folder.name)

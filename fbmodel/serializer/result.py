@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fbmodel.errors import SerializationError, ValidationError
+from fbmodel.formats.origin import Origin
 from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.lazy_dict import LazyDict
 from fbmodel.ir.model import Model, was_modified
@@ -13,7 +14,7 @@ from fbmodel.ir.module import Module
 from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.ir.tensors import PackedTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.serializer.origin import Origin
+from fbmodel.serializer.opening import open_model
 from fbmodel.storage import mapping
 
 if TYPE_CHECKING:
@@ -79,14 +80,12 @@ class LoadResult:
 
         A remote file is downloaded into the cache. Named tensors of one are fetched and kept in memory.
         """
-        from fbmodel.serializer import downloads
-
         origin = self._state()[1]
         if names is None:
-            downloads.download(origin)
+            origin.download()
             arrays: list[Any] = [file.buffer for file in origin.files]
         else:
-            with downloads.keeping_ranges(origin):
+            with origin.keeping_ranges():
                 tensors = [self.tensors[name] for name in ([names] if isinstance(names, str) else names)]
             arrays = [tensor.data if isinstance(tensor, PackedTensor) else tensor for tensor in tensors]
         mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
@@ -99,8 +98,8 @@ class LoadResult:
         providers: Sequence[Any] | None = None,
     ) -> "Executable":
         """Make a method runnable on ONNX Runtime, from the cache if `graph_compile_ahead` has filled it."""
+        from fbmodel.runtime.compiling import compile_model
         from fbmodel.runtime.request import CompileRequest
-        from fbmodel.serializer.compiling import compile_model
 
         return compile_model(*self._state(), CompileRequest.of(outputs, method, threads, providers))
 
@@ -116,9 +115,9 @@ class LoadResult:
         `graph_compile` then starts sooner, and all processes share one copy of the weights. Returns False,
         and logs why, if the cache cannot hold this model.
         """
-        from fbmodel.runtime.cache import CacheError
+        from fbmodel.runtime.compiling import compile_ahead, warn_unprepared
         from fbmodel.runtime.request import CompileRequest
-        from fbmodel.serializer.compiling import compile_ahead, warn_unprepared
+        from fbmodel.storage.cache import CacheError
 
         model, origin = self._state()
         try:
@@ -166,8 +165,6 @@ class LoadResult:
 
 
 def _reopened(path: str, format: GraphDumpFormat, config: GraphLoadConfig, version: object) -> LoadResult:
-    from fbmodel.serializer.loader import open_model
-
     result = LoadResult(*open_model(path, format, config))
     if result._version() != version:
         raise SerializationError(f"{path}: the file changed after the model was pickled; load it anew")

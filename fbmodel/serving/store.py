@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.ir.graph import Value
-from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits
+from fbmodel.runtime.compiling import compile_for_serving
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.serializer.compiling import compile_for_serving
-from fbmodel.serializer.loader import open_model
+from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.input import FileIdentity
 
@@ -94,6 +94,7 @@ class ModelStore:
         max_models: int = DEFAULT_MAX_MODELS,
         threads: int | None = None,
         prepare: bool = True,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self.directory = os.path.abspath(directory)
         os.scandir(self.directory).close()
@@ -106,6 +107,11 @@ class ModelStore:
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
         self._request = CompileRequest.of(None, "forward", threads, None)._replace(shares_cores=True)
         self._prepare = prepare
+        self._config = GraphLoadConfig(limits=limits)
+        self._start_empty()
+        _stores.add(self)
+
+    def _start_empty(self) -> None:
         self._lock = threading.Lock()
         self._resident: OrderedDict[str, _Resident] = OrderedDict()
         self._refused: dict[str, _Refusal] = {}
@@ -168,7 +174,7 @@ class ModelStore:
             return known.model
 
     def _load(self, name: str, file: FileIdentity) -> ServedModel:
-        model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, GraphLoadConfig())
+        model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
         file = origin.source.identity or file
         if self._budget is not None and file.size > self._budget:
             raise LimitError(
@@ -218,6 +224,18 @@ class ModelStore:
 
     def __repr__(self) -> str:
         return f"<ModelStore {self.directory!r}, {len(self._resident)} resident>"
+
+
+_stores: weakref.WeakSet[ModelStore] = weakref.WeakSet()
+
+
+def _empty_stores() -> None:
+    """A forked child has neither the threads of the compiled models nor those that hold a store's locks."""
+    for store in list(_stores):
+        store._start_empty()
+
+
+os.register_at_fork(after_in_child=_empty_stores)
 
 
 def _is_name(name: object) -> bool:

@@ -2,14 +2,18 @@
 
 import contextlib
 import os
-import stat
 from collections.abc import Iterator
 from typing import IO
 
+from fbmodel.storage.access import copy_access
+
 
 @contextlib.contextmanager
-def replacing(path: str, *, durable: bool = False) -> Iterator[IO[bytes]]:
-    """Yield a seekable stream that becomes `path` if the block ends without an error."""
+def replacing(path: str, *, durable: bool = False, access_from: str | None = None) -> Iterator[IO[bytes]]:
+    """Yield a seekable stream that becomes `path` if the block ends without an error.
+
+    It keeps the owner and permissions of the file that it replaces, or else takes those of `access_from`.
+    """
     # Follow a symlink, as open() would, rather than replace it.
     folder, name = os.path.split(os.path.realpath(path))
     target = os.path.join(folder, name)
@@ -23,8 +27,8 @@ def replacing(path: str, *, durable: bool = False) -> Iterator[IO[bytes]]:
             raise OSError(error.errno, error.strerror, path) from None
     try:
         with open(descriptor, "r+b") as stream:
-            with contextlib.suppress(FileNotFoundError):
-                os.fchmod(descriptor, stat.S_IMODE(os.stat(target).st_mode))
+            if not copy_access(target, descriptor) and access_from is not None:
+                copy_access(access_from, descriptor)
             yield stream
             stream.flush()
             # Unsynced, a power cut could keep the rename and lose both the old and the new data.

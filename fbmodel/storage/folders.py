@@ -5,7 +5,8 @@ import posixpath
 from collections.abc import Iterator
 
 from fbmodel.options import Mode
-from fbmodel.storage.input import InputFile, open_input
+from fbmodel.storage.input import InputFile
+from fbmodel.storage.opening import open_input
 from fbmodel.storage.urls import is_url
 
 

@@ -4,18 +4,24 @@ import io
 import mmap
 import os
 import stat
+from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Union
 
 import numpy as np
 
 from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError
 from fbmodel.options import Mode
+from fbmodel.storage.blocks import BlockCache
 from fbmodel.storage.mapping import Bytes, map_file, read_file
-from fbmodel.storage.urls import is_url, local_path
+from fbmodel.storage.urls import local_path
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
 
 PATH_TYPES = (str, os.PathLike)
+HEAD_BYTES = 4096
+FETCH_AGAIN = "fetch or copy it again"
+
+_CHUNK_BYTES = 64 << 20
 
 
 class FileIdentity(NamedTuple):
@@ -45,6 +51,8 @@ class InputFile:
     path: str | None = None
     identity: FileIdentity | None = None
     siblings: tuple["InputFile", ...] = ()
+    _head: bytes | None = None
+    _blocks: BlockCache | None = None
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
         self.mode = mode
@@ -63,13 +71,50 @@ class InputFile:
         self.check_range(offset, length)
         return np.ndarray(length, np.uint8, self.buffer, offset)
 
+    def chunks(self, offset: int, length: int) -> Iterator[Bytes]:
+        """A range in pieces, for work that need not hold all of it at once."""
+        for start in range(offset, offset + length, _CHUNK_BYTES):
+            yield self.read(start, min(_CHUNK_BYTES, offset + length - start))
+
+    @property
+    def head(self) -> bytes:
+        """The first bytes, which every probe looks at."""
+        if self._head is None:
+            self._head = self._copy_of(0, min(self.size, HEAD_BYTES)) if self.size else b""
+        return self._head
+
+    def peek(self, offset: int, length: int) -> bytes:
+        """Up to `length` bytes, for parsing: fewer where the file ends first. None is fetched twice."""
+        end = min(offset + length, self.size)
+        if not 0 <= offset < end:
+            return b""
+        return self.head[offset:end] if end <= HEAD_BYTES else self._peek_past_head(offset, end - offset)
+
+    def _peek_past_head(self, offset: int, length: int) -> bytes:
+        if self.buffer is not None:
+            return self._copy_of(offset, length)
+        if self._blocks is None:
+            self._blocks = BlockCache(self.size)
+        return self._blocks.read(offset, length, self._copy_of)
+
+    def _copy_of(self, offset: int, length: int) -> bytes:
+        return self.read(offset, length).tobytes()
+
+    def whole(self) -> "InputFile":
+        """The same bytes in a file that has a `buffer`, for a format that cannot be read by ranges."""
+        return self
+
+    def trust_ranges(self) -> None:
+        """Say that checksums will tell if two ranges come from different states of the file."""
+
+    def release(self) -> None:
+        """Give back the descriptor of a file that was opened only to be peeked at."""
+
     def check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0:
             raise CorruptFileError(f"{self.name}: a negative offset or length ({offset}, {length})")
         if offset + length > self.size:
-            raise TruncatedFileError(
-                f"{self.name}: truncated, {self.size:,} of {offset + length:,} bytes; fetch or copy it again"
-            )
+            raise TruncatedFileError(f"{self.name}: {truncation(self.size, offset + length)}")
 
     def sibling(self, location: str) -> "InputFile":
         """Open a file that this one refers to. Its name may not lead out of this file's folder."""
@@ -143,15 +188,9 @@ class InputFile:
         return f"<{type(self).__name__} {self.name!r}, {self.size:,} bytes>"
 
 
-def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
-    """Coerce whatever the caller gave. An `InputFile` keeps the mode that it was opened with."""
-    if isinstance(file, InputFile):
-        return file
-    if isinstance(file, str) and is_url(file):
-        from fbmodel.storage.remote import RemoteInputFile
-
-        return RemoteInputFile(file, mode)
-    return InputFile(file, mode)
+def truncation(size: int, needed: int, *, exact: bool = True) -> str:
+    """What to say of a file of `size` bytes whose content calls for `needed`."""
+    return f"truncated, {size:,} of {'' if exact else 'at least '}{needed:,} bytes; {FETCH_AGAIN}"
 
 
 def is_seekable(stream: object) -> bool:

@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple, Union
 
 import xxhash
 
-from fbmodel.errors import SerializationError
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.input import is_plain_file
+from fbmodel.storage.places import named_descriptor
 from fbmodel.storage.urls import is_url, local_path
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
@@ -58,6 +58,7 @@ class OutputFile:
     def __init__(self, file: Target) -> None:
         self.path: str | None = None
         self._stream: IO[bytes] | None = None
+        self._access_from: str | None = None
         if isinstance(file, OutputFile):
             self.name: str = file.name
             self.path, self._stream = file.path, file._stream
@@ -79,7 +80,7 @@ class OutputFile:
 
             writing = uploading(self.path)
         elif self.path is not None:
-            writing = _writing_path(self.path, durable, size)
+            writing = _writing_path(self.path, durable, size, self._access_from)
         else:
             assert self._stream is not None
             writing = _writing_stream(self._stream, durable)
@@ -92,28 +93,40 @@ class OutputFile:
         with self.seekable(durable=durable) as stream:
             yield HashingWriter(stream)
 
-    def sibling(self, suffix: str) -> "OutputFile":
-        """A second file, named like this one plus `suffix`."""
-        if self.path is None:
-            raise SerializationError(f"{self.name}: this needs a second file beside it; save to a path")
-        return OutputFile(self.path + suffix)
+    def sibling(self, location: str) -> "OutputFile":
+        """A second file, which if it is new is open to the same users as this one."""
+        second = OutputFile(location)
+        second._access_from = self.path
+        return second
+
+    def has_folder(self) -> bool:
+        """Whether a second file could lie beside this one."""
+        return self.path is not None and named_descriptor(self.path) is None and not _is_device(self.path)
 
     def __repr__(self) -> str:
         return f"<OutputFile {self.name!r}>"
 
 
 @contextlib.contextmanager
-def _writing_path(path: str, durable: bool, size: int) -> Iterator[IO[bytes]]:
+def _writing_path(path: str, durable: bool, size: int, access_from: str | None) -> Iterator[IO[bytes]]:
     if os.path.isdir(path) or not os.path.basename(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    if os.path.exists(path) and not os.path.isfile(path):
-        # A pipe or device is written to, never replaced.
+    if (descriptor := named_descriptor(path)) is not None:
+        # Opening /dev/stdout anew would empty a file that the shell opened to append to.
+        with open(descriptor, "wb", closefd=False) as opened, _writing_stream(opened, durable) as stream:
+            yield stream
+    elif _is_device(path):
         with open(path, "wb") as device, _writing_stream(device, durable) as stream:
             yield stream
     else:
-        with replacing(path, durable=durable) as stream:
+        with replacing(path, durable=durable, access_from=access_from) as stream:
             _reserve(stream.fileno(), size)
             yield stream
+
+
+def _is_device(path: str) -> bool:
+    """A pipe or device is written to, never replaced."""
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def _reserve(descriptor: int, size: int) -> None:

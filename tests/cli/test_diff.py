@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.cli.reports.numbers import distance
+from fbmodel.inspection.numbers import distance
 from tests.support import optional
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import fbmodel
-from fbmodel.cli.reports.extraction import extract_assets
+from fbmodel.editing.extract import extract_assets
 
 ASSETS = {"config.json": b"{}", "sub/vocab.txt": b"words"}
 

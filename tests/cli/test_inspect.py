@@ -85,9 +85,9 @@ def test_no_weight_is_read(cli, python):
     fbmodel.save({"w": np.broadcast_to(np.uint8(1), 64 << 20)}, "m.fbm")
     script = """
         import re, sys
-        from fbmodel.cli.reports.summary import summarize
+        from fbmodel.inspection.summary import summarize
         from fbmodel.options import GraphLoadConfig
-        from fbmodel.serializer.loader import open_model
+        from fbmodel.serializer.opening import open_model
         opened = open_model("m.fbm", None, GraphLoadConfig())
         summarize(*opened, [], whole_values=True)
         print(re.search(r"m\\.fbm\\n.*?Rss: +(\\d+)", open("/proc/self/smaps").read(), re.DOTALL)[1])

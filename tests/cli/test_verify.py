@@ -1,4 +1,11 @@
+import json
+import os
+from pathlib import Path
+
 import numpy as np
+
+import fbmodel
+from tests.support import optional
 
 
 def test_each_model_is_reported(cli, network, damaged):
@@ -13,3 +20,26 @@ def test_each_model_is_reported(cli, network, damaged):
 def test_it_does_not_claim_checksums_that_a_format_lacks(cli):
     np.save("w.npy", np.ones(3))
     assert cli.lines("verify", "w.npy") == ["w.npy: ok (structure only)"]
+
+
+def test_it_claims_the_checksums_that_it_checked(cli, network):
+    os.mkdir("folder")
+    os.rename(network, "folder/m.fbm")
+    np.savez("w.npz", w=np.ones(3))
+    assert cli.lines("verify", "folder", "w.npz") == [
+        "folder: ok (structure and checksums)",
+        "w.npz: ok (structure and checksums)",
+    ]
+
+
+def test_checkpoints_and_shards_have_checksums_or_not(cli):
+    torch = optional("torch")
+    torch.save({"a": torch.ones(2)}, "zip.pt")
+    torch.save({"a": torch.ones(2)}, "legacy.pt", _use_new_zipfile_serialization=False)
+    fbmodel.save({"b": np.ones(2)}, "b.safetensors")
+    Path("mixed.json").write_text(json.dumps({"weight_map": {"a": "zip.pt", "b": "b.safetensors"}}))
+    assert cli.lines("verify", "zip.pt", "legacy.pt", "mixed.json") == [
+        "zip.pt: ok (structure and checksums)",
+        "legacy.pt: ok (structure only)",
+        "mixed.json: ok (structure, and checksums for some of the tensors)",
+    ]

@@ -9,6 +9,7 @@ import pytest
 
 import fbmodel
 from fbmodel.errors import FbmodelError, LimitError, SerializationError, TruncatedFileError
+from fbmodel.formats.registry import codec_for
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import Module
 from fbmodel.ir.tensors import LazyTensor, PackedTensor, to_array
@@ -269,11 +270,11 @@ def mutated(data, generator):
 )
 def test_mutated_files_load_or_raise_our_errors(kind, format):
     data, generator, refused = sample(kind), random.Random(kind), 0
-    codec = fbmodel.formats.codec_for(fbmodel.GraphDumpFormat(format))
+    codec = codec_for(fbmodel.GraphDumpFormat(format))
     for _ in range(MUTATIONS):
         try:
             config = fbmodel.GraphLoadConfig(verify=generator.random() < 0.2)
-            model = codec.load(fbmodel.InputFile(mutated(data, generator)), config)
+            model = codec.read(fbmodel.InputFile(mutated(data, generator)), config).model
             dict(model.metadata)
             for name, tensor in model.tensors.items():
                 assert tensor.shape == model.tensors.info(name).shape

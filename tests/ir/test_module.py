@@ -103,3 +103,15 @@ def test_a_model_can_be_copied_whole(duplicate, verify):
     twin = duplicate(original)
     assert plain(twin) == plain(original)
     assert not np.shares_memory(twin.tensors["scale"], original.tensors["scale"])
+
+
+def test_a_slot_that_began_as_none_takes_anything_for_good():
+    module = fbmodel.Module()
+    slot = module.add_attribute("cache", None)
+    for value in (np.ones(2), np.ones(3, "i1"), "text", None):
+        slot.value = value
+        assert (slot.type, type(slot.value)) == (object, type(value))
+    slot.value = np.ones(2)
+    copy = fbmodel.Model(module=module).replace().module
+    copy["cache"] = None
+    assert (copy["cache"], module["cache"].tolist()) == (None, [1, 1])

@@ -193,3 +193,32 @@ def test_a_save_works_while_the_interpreter_exits(python, tmp_path):
         atexit.register(lambda: fbmodel.save({"w": np.ones(400_000)}, "m.fbm"))
     """)
     assert (tmp_path / "m.fbm").read_bytes() == saved(NEW)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner_and_group(path):
+    os.chown(path, 1234, 5678)
+    path.chmod(0o600)
+    fbmodel.edit(path, metadata={"a": 1})
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)) == (1234, 5678, 0o600)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("groups", "expected"), [([5678], (5678, 0o664)), ([], (99, 0o644))])
+def test_a_group_that_cannot_be_kept_passes_no_rights_on(path, caplog, groups, expected):
+    os.chown(path, 1234, 5678)
+    path.chmod(0o664)
+    path.parent.chmod(0o777)
+
+    def save_as_another_user():
+        os.chroot(path.parent)
+        os.setgroups(groups)
+        os.setgid(99)
+        os.setuid(99)
+        fbmodel.save(NEW, "/m.fbm")
+        return "you may not keep its owner" in caplog.text
+
+    assert in_child(save_as_another_user) == 0
+    assert (path.stat().st_gid, stat.S_IMODE(path.stat().st_mode)) == expected

@@ -1,38 +1,39 @@
 """The FLATBUFFERS codec: our own format, as docs/format.md specifies it."""
 
-from collections.abc import Callable
+import functools
 
+from fbmodel.formats.codec import Checked, Codec, Contents, Evidence, Writer
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.name_table import NameTable
+from fbmodel.formats.fbm.probe import probe, shortfall
 from fbmodel.formats.fbm.stored_model import StoredModel
-from fbmodel.ir.model import Model
-from fbmodel.options import GraphDumpConfig, GraphLoadConfig
-from fbmodel.storage import InputFile, OutputFile, Written
-
-
-def load(source: InputFile, config: GraphLoadConfig) -> Model:
-    return StoredModel(NameTable(Index(source, config.limits), config.verify))
-
-
-def content_hasher(model: StoredModel) -> Callable[[], str]:
-    """Of the index as it was loaded: a remote file may have been replaced since."""
-    return model._stored.store.index.content_hash
-
-
-def losses(model: Model) -> list[str]:
-    return []
-
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage import InputFile
 
 # Writing and verifying are imported on need, to keep them out of the time to open a file.
 
 
-def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    from fbmodel.formats.fbm.writer import write_model
+class _Fbm(Codec):
+    suffixes = (".fbm",)
+    evidence = Evidence.MAGIC
+    probe, shortfall = staticmethod(probe), staticmethod(shortfall)
 
-    return write_model(model, target, config)
+    def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
+        index = Index(source, config.limits)
+        tensors = NameTable(index, config.verify)
+        verify = functools.partial(_verify, tensors)
+        return Contents(StoredModel(tensors), verify, index.content_hash, index.alignment)
+
+    def writer(self) -> Writer:
+        from fbmodel.formats.fbm import writer
+
+        return writer
 
 
-def verify(source: InputFile, config: GraphLoadConfig) -> None:
+def _verify(tensors: NameTable) -> Checked:
     from fbmodel.formats.fbm.verifier import verify_file
 
-    verify_file(NameTable(Index(source, config.limits), verify=False))
+    return verify_file(tensors)
+
+
+CODEC = _Fbm()

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,14 +21,20 @@ from fbmodel.ir.attributes import (
     Attributes,
     text_or_bytes,
 )
-from fbmodel.ir.graph import GraphBody, Initializer, Node, Value
+from fbmodel.ir.graph import Graph, GraphBody, Initializer, Node, Value
 from fbmodel.ir.tensors import SparseTensor
-
-if TYPE_CHECKING:
-    from fbmodel.formats.fbm.graph_reader import GraphReader
+from fbmodel.ir.types import ValueType
 
 _KINDS = {kind.value: kind for kind in AttributeKind}
 _NODE_TEXTS = ("domain", "name", "doc_string", "scope", "source_location", "overload")
+
+
+class Graphs(Protocol):
+    """What nodes refer to in the catalog."""
+
+    def type(self, position: int) -> ValueType | None: ...
+
+    def graph(self, graph: int, owner: object, depth: int) -> Graph: ...
 
 
 class BodyReader:
@@ -44,11 +50,13 @@ class BodyReader:
         self._sparse_tensors = table.rows("sparse_tensors")
         for field in ("nodes", "initializers", "value_info"):
             store.index.check_limit("max_nodes", table.span(field)[1], f"the number of {field}")
-        store.check_placement()
-        self._check_ranges()
-        self._strings.check_expansion(self._string_columns(), store.index.limits)
+        if not store.bodies_are_checked:
+            store.check_placement()
+            self._check_ranges()
+            self._strings.check_expansion(self._string_columns(), store.index.limits)
+            store.bodies_are_checked = True
 
-    def body(self, graphs: "GraphReader", ranges: list[int], depth: int) -> GraphBody:
+    def body(self, graphs: Graphs, ranges: list[int], depth: int) -> GraphBody:
         nodes, initializers, value_info = (
             vector[start : start + count]
             for vector, start, count in zip(
@@ -62,10 +70,10 @@ class BodyReader:
                 tuple(self._read_values(graphs, value_info)) if len(value_info) else (),
             )
 
-    def function_defaults(self, graphs: "GraphReader", start: int, count: int) -> Attributes:
+    def function_defaults(self, graphs: Graphs, start: int, count: int) -> Attributes:
         return self._read_attributes(graphs, np.array([start]), np.array([count]), 1)[0]
 
-    def _read_nodes(self, graphs: "GraphReader", records: NDArray[Any], depth: int) -> tuple[Node, ...]:
+    def _read_nodes(self, graphs: Graphs, records: NDArray[Any], depth: int) -> tuple[Node, ...]:
         input_counts, output_counts = records["input_count"], records["output_count"]
         first = int(records["edges_start"][0])
         starts = records["edges_start"].astype(np.int64) - first
@@ -94,7 +102,7 @@ class BodyReader:
         return tuple(map(tuple.__new__, repeat(Node), columns))
 
     def _read_attributes(
-        self, graphs: "GraphReader", starts: NDArray[Any], counts: NDArray[Any], depth: int
+        self, graphs: Graphs, starts: NDArray[Any], counts: NDArray[Any], depth: int
     ) -> list[Attributes]:
         """The attributes in each of some ascending ranges. They repeat, and equal ones are decoded once."""
         first = int(starts[0])
@@ -123,7 +131,7 @@ class BodyReader:
 
     def _attribute(
         self,
-        graphs: "GraphReader",
+        graphs: Graphs,
         depth: int,
         extra: bytes,
         code: int,
@@ -173,7 +181,7 @@ class BodyReader:
                 case _:
                     raise self._table.corrupt(f"an initializer is of the unknown kind {kind}")
 
-    def _read_values(self, graphs: "GraphReader", records: NDArray[Any]) -> Iterator[Value]:
+    def _read_values(self, graphs: Graphs, records: NDArray[Any]) -> Iterator[Value]:
         return map(
             Value,
             self._strings.texts(records["name"]),

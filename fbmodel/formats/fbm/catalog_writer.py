@@ -16,16 +16,17 @@ from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import EntityType, Method, Module, SlotContent, distinct_modules
 from fbmodel.ir.tensors import is_tensor
-from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.options import Limits
 
 
 class CatalogWriter:
     """After construction, `catalog` and `bodies` hold the fields of the two tables."""
 
-    def __init__(self, model: Model) -> None:
-        self.tensors = TensorTable()
-        self._rows = rows = Rows()
-        self._graphs = GraphWriter(rows, self.tensors)
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._limits = limits
+        self.tensors = TensorTable(limits)
+        self._rows = rows = Rows(limits)
+        self._graphs = GraphWriter(rows, self.tensors, limits)
         fields = self._add_names(model)
         if model.module is not None:
             self._add_modules(model.module)
@@ -38,15 +39,15 @@ class CatalogWriter:
         self.catalog = fields | rows.columns()
         self.bodies = self._graphs.bodies.columns() if rows.vectors["graphs"] else None
         for field in ("graphs", "values"):
-            DEFAULT_LIMITS.check("max_nodes", len(rows.vectors[field]), f"the number of {field}")
+            limits.check("max_nodes", len(rows.vectors[field]), f"the number of {field}")
         for field in ("nodes", "initializers", "value_info"):
             count = len(self._graphs.bodies.vectors[field])
-            DEFAULT_LIMITS.check("max_nodes", count, f"the number of {field}")
-        DEFAULT_LIMITS.check("max_modules", len(model.functions), "the number of functions")
+            limits.check("max_nodes", count, f"the number of {field}")
+        limits.check("max_modules", len(model.functions), "the number of functions")
 
     def _add_names(self, model: Model) -> dict[str, Any]:
         named = dict(model.tensors.entries())
-        DEFAULT_LIMITS.check("max_tensors", len(named), "the number of tensor names")
+        self._limits.check("max_tensors", len(named), "the number of tensor names")
         names = np.empty(len(named), layout.NAME)
         names["name"] = self._rows.strings.add_all(named)
         names["tensor"] = self.tensors.add_named(named.values())
@@ -66,7 +67,7 @@ class CatalogWriter:
             ids[module] = rows.append("modules", row)
 
     def _slot_target(self, content: SlotContent, modules: dict[Module, int]) -> tuple[int, int]:
-        entity_type, value, _ = content
+        entity_type, value = content.entity_type, content.value
         if entity_type is EntityType.MODULE:
             return SlotKind.MODULE, modules[value]
         if entity_type is EntityType.METHOD:
@@ -112,7 +113,7 @@ class CatalogWriter:
                 raise ValidationError(f"asset {name!r}: {error}") from None
 
     def _literal(self, value: Any) -> tuple[int, int]:
-        text = encode_literal(value)
+        text = encode_literal(value, self._limits)
         if len(text) <= MAX_INLINE_LITERAL:
             return self._rows.strings.add(text), NONE
         return 0, self.tensors.add_blob(text)

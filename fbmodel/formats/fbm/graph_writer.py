@@ -14,14 +14,14 @@ from fbmodel.ir.attributes import Attribute, AttributeKind
 from fbmodel.ir.graph import Graph, Initializer, Node, Value
 from fbmodel.ir.tensors import SparseTensor
 from fbmodel.ir.types import Dim, MapType, OpaqueType, SequenceType, TensorType, ValueType
-from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.options import Limits
 
 
 class Rows:
     """The vectors of one table, as lists, and its string pool."""
 
-    def __init__(self) -> None:
-        self.strings = StringWriter()
+    def __init__(self, limits: Limits) -> None:
+        self.strings = StringWriter(limits)
         self.vectors: dict[str, list[Any]] = defaultdict(list)
 
     def append(self, field: str, row: Any) -> int:
@@ -39,8 +39,9 @@ class Rows:
 
 
 class GraphWriter:
-    def __init__(self, catalog: Rows, tensors: TensorTable) -> None:
-        self.bodies = Rows()
+    def __init__(self, catalog: Rows, tensors: TensorTable, limits: Limits) -> None:
+        self.bodies = Rows(limits)
+        self._limits = limits
         self._catalog = catalog
         self._tensors = tensors
         self._type_ids: dict[ValueType, int] = {}
@@ -135,14 +136,14 @@ class GraphWriter:
     def _add_type(self, of: ValueType | None, depth: int = 1) -> int:
         if of is None:
             return NONE
-        DEFAULT_LIMITS.check("max_depth", depth, "the nesting of a type")
+        self._limits.check("max_depth", depth, "the nesting of a type")
         element = self._add_type(getattr(of, "element", None), depth + 1)
         if of in self._type_ids:
             return self._type_ids[of]
         dtype, shape, labels = None, None, [0, 0]
         if isinstance(of, TensorType):
             kind, dtype, shape = TypeKind.SPARSE_TENSOR if of.sparse else TypeKind.TENSOR, of.dtype, of.shape
-            DEFAULT_LIMITS.check("max_rank", len(shape or ()), "the rank of a type")
+            self._limits.check("max_rank", len(shape or ()), "the rank of a type")
         elif isinstance(of, OpaqueType):
             kind, labels = TypeKind.OPAQUE, self._catalog.strings.add_all((of.domain, of.name))
         elif isinstance(of, MapType):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from fbmodel.errors import CorruptFileError, TruncatedFileError, UnsupportedFormatError
+from fbmodel.errors import CorruptFileError, UnsupportedFormatError
 from fbmodel.storage import InputFile
 
 MAGIC = b"FBM1"
@@ -16,10 +16,12 @@ NONE = 0xFFFFFFFF
 MAX_INLINE_LITERAL = 1024
 
 _LAYOUT = struct.Struct("<IIQQQQQQQ")
+_GLANCE = struct.Struct("<II16xQ")
 HEADER_START = 8
 HEADER_SIZE = _LAYOUT.size
 HEADER_END = HEADER_START + HEADER_SIZE
 _CHECKSUM_START = HEADER_END - 8
+_GLANCE_END = HEADER_START + _GLANCE.size
 
 
 class Header(NamedTuple):
@@ -43,13 +45,21 @@ class Header(NamedTuple):
         return cls._make(_LAYOUT.unpack_from(file_start, HEADER_START))
 
 
+def has_magic(source: InputFile) -> bool:
+    return source.head.startswith(MAGIC, 4)
+
+
+def glance(source: InputFile) -> tuple[int, int, int] | None:
+    """The header's size, the version and the file's size, unchecked. None if the file stops before them."""
+    return _GLANCE.unpack_from(source.head, HEADER_START) if source.size >= _GLANCE_END else None
+
+
 def read_header(source: InputFile) -> Header:
     """The header of a file that this release can read and that is all there."""
-    start = source.read(0, min(source.size, HEADER_END)).data
-    if start[4:8] != MAGIC:
+    if not has_magic(source):
         raise UnsupportedFormatError(f"{source.name}: is not an fbmodel file")
     source.check_range(0, HEADER_END)
-    header = Header.from_bytes(start)
+    header = Header.from_bytes(source.head)
     if header.version != VERSION:
         raise UnsupportedFormatError(
             f"{source.name}: has format version {header.version} and this release reads {VERSION}; "
@@ -65,10 +75,7 @@ def read_header(source: InputFile) -> Header:
         or header.index_size > min(header.file_size, MAX_INDEX_SIZE)
     ):
         raise CorruptFileError(f"{source.name}: the sizes in the header contradict each other")
-    if source.size < header.file_size:
-        raise TruncatedFileError(
-            f"{source.name}: truncated, {source.size:,} of {header.file_size:,} bytes; fetch or copy it again"
-        )
+    source.check_range(0, header.file_size)
     return header
 
 

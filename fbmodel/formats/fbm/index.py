@@ -7,20 +7,22 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.header import catalog_checksum, read_header
 from fbmodel.formats.fbm.strings import StringReader
 from fbmodel.formats.fbm.table import Table
-from fbmodel.options import Limits
+from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
 from fbmodel.storage import InputFile
 
 
 class Index(Table):
     """The root table. It cannot reach past the catalog, so all that it reads has been checksummed."""
 
-    __slots__ = ("_whole", "header", "limits", "source", "strings")
+    __slots__ = ("_bodies_are_sound", "_whole", "header", "limits", "source", "strings")
 
     def __init__(self, source: InputFile, limits: Limits) -> None:
         self.source, self.limits = source, limits
         self.header = header = read_header(source)
         self.name = source.name
         self.check_limit("max_index_bytes", header.index_size, "the size of the index")
+        source.trust_ranges()
+        self._bodies_are_sound = False
         self._whole = source.read(0, header.index_size).data
         if catalog_checksum(self._whole, header.catalog_size) != header.checksum:
             raise self._damaged()
@@ -31,9 +33,18 @@ class Index(Table):
     def content_hash(self) -> str:
         return xxhash.xxh3_128_hexdigest(self._whole)
 
+    def alignment(self) -> int:
+        alignment = self.scalar("alignment")
+        if not MIN_ALIGNMENT <= alignment <= MAX_ALIGNMENT or alignment & (alignment - 1):
+            raise self.corrupt(f"the tensors are not aligned to a power of two of at least {MIN_ALIGNMENT}")
+        return alignment
+
     def check_bodies(self) -> None:
+        if self._bodies_are_sound:
+            return
         if xxhash.xxh3_64_intdigest(self._whole[self.header.catalog_size :]) != self.header.bodies_checksum:
             raise self._damaged()
+        self._bodies_are_sound = True
 
     def bodies(self) -> Table:
         """Check the rest of the index, and give the table that lies there."""

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, HEADER_START, MAGIC
+from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, HEADER_START, MAGIC, MAX_INDEX_SIZE
 from fbmodel.formats.fbm.table import Fields
-from fbmodel.options import DEFAULT_LIMITS
 
 _PREPEND_SCALAR = {1: "PrependUint8Slot", 4: "PrependUint32Slot", 8: "PrependInt64Slot"}
 # More than the tables, lengths and padding around the vectors can take.
@@ -25,7 +24,8 @@ def build_index(catalog: Mapping[str, Any], bodies: Mapping[str, Any] | None) ->
     body_fields = _encoded(bodies or {}, layout.BODIES)
     values = [*root_fields.values(), *body_fields.values()]
     size = sum(value.nbytes for value in values if isinstance(value, np.ndarray)) + _OVERHEAD_BYTES
-    DEFAULT_LIMITS.check("max_index_bytes", size, "the size of the index")
+    if size > MAX_INDEX_SIZE:
+        raise ValidationError(f"the model's index takes {size:,} bytes, and the format allows under 2 GiB")
 
     # A FlatBuffer is built back to front, so the bodies end up last.
     builder = flatbuffers.Builder(-(-size // 8) * 8)

@@ -41,7 +41,7 @@ class NameTable(TensorMap):
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self.store.entry(self._find(name) if self._ids is None else self._ids[name])
-        return entry.read() if type(entry) is LazyTensor else entry  # type: ignore[return-value]
+        return entry.read() if isinstance(entry, LazyTensor) else entry
 
     def info(self, name: str) -> TensorInfo:
         return self.store.info(self._find(name) if self._ids is None else self._ids[name])

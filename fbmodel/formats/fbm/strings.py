@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm.table import Table
-from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.options import Limits
 
 _BOUNDS = struct.Struct("<II").unpack_from
 EXPANDED = "the size of the index with shared strings written out"
@@ -104,7 +104,8 @@ def _text_or_none(data: bytes) -> str | None:
 class StringWriter:
     """Gives each distinct string one id."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._ids: dict[str | bytes, int] = {"": 0}
         self._expanded = 0
 
@@ -120,7 +121,7 @@ class StringWriter:
         return [ids.setdefault(string, len(ids)) if string else 0 for string in strings]
 
     def columns(self) -> dict[str, Any]:
-        DEFAULT_LIMITS.check("max_index_bytes", self._expanded, EXPANDED)
+        self._limits.check("max_index_bytes", self._expanded, EXPANDED)
         try:
             encoded = [string if isinstance(string, bytes) else string.encode() for string in self._ids]
         except AttributeError as error:

@@ -2,17 +2,17 @@
 
 import functools
 import struct
-from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fbmodel.errors import ChecksumError, UnsupportedFormatError, ValidationError
+from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.index import Index
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, Tensor, TensorInfo, from_bytes, stored_info
-from fbmodel.storage import Bytes
+from fbmodel.ir.stored import tensor_at, views_at
+from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
+from fbmodel.storage.extents import Checksum, Extent
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
 _RECORD = struct.Struct("<QQQQ")
@@ -23,61 +23,58 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 class TensorStore:
     """One object per id, so that tied names stay tied."""
 
-    __slots__ = ("_entries", "_forms", "_lazy", "_loaded", "_placed", "_start", "count", "index")
+    __slots__ = ("_entries", "_forms", "_placed", "_start", "_verify", "bodies_are_checked", "count", "index")
 
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index
         self._start, self.count = index.span("tensors")
         index.check_limit("max_tensors", self.count, "the number of tensors")
-        self._lazy = verify or index.source.buffer is None
-        self._placed = False
+        # What comes over a network is always checked.
+        self._verify = verify or index.source.buffer is None
+        self._placed = self.bodies_are_checked = False
         self._entries: dict[int, AnyTensor] = {}
-        self._loaded: dict[int, Tensor] = {}
-        # For each form: its description, and numpy's dtype if a view is all that it needs.
-        self._forms: dict[int, tuple[TensorInfo, np.dtype[Any] | None]] = {}
+        self._forms: dict[int, TensorInfo] = {}
 
     def entry(self, tensor: int) -> AnyTensor:
         entry = self._entries.get(tensor)
         if entry is not None:
             return entry
         offset, size, checksum, form = self._record(tensor)
-        known = self._forms.get(form)
-        if known is None or known[0].nbytes != size:
-            info = self._describe(tensor, size, form)
-            known = self._forms[form] = info, None if self._lazy or info.dtype.is_packed else info.dtype.numpy
-        info, numpy = known
-        if numpy is not None:
-            entry = np.ndarray(info.shape, numpy, self.index.source.buffer, offset)
-        elif self._lazy:
-            # Not a method, whose reference to this store would keep the file mapped until a collection.
-            read = functools.partial(_load_checked, self.index, self._loaded, tensor, info, offset, checksum)
-            entry = LazyTensor(info.dtype, info.shape, read, size)
-        else:
-            entry = from_bytes(info.dtype, info.shape, self.index.source.read(offset, size))
-        return self._entries.setdefault(tensor, entry)
+        extent = Extent(self.index.source, offset, size, self.checksum(tensor, checksum))
+        return self._entries.setdefault(
+            tensor, tensor_at(self._info(tensor, size, form), extent, self._verify)
+        )
 
     def all_entries(self) -> list[AnyTensor]:
         """`entry` for every id, at a fraction of the cost."""
         self.check_placement()
+        if self._verify or len(self._entries) == self.count:
+            return list(map(self.entry, range(self.count)))
         offsets, sizes, forms = self._columns()[[0, 1, 3]].tolist()
-        entries, known, buffer = self._entries, self._forms, self.index.source.buffer
-        for tensor, (offset, size, form) in enumerate(zip(offsets, sizes, forms, strict=True)):
-            info, numpy = known.get(form, _UNKNOWN_FORM)
-            if numpy is None or info.nbytes != size:
-                self.entry(tensor)
-            else:
-                entries.setdefault(tensor, np.ndarray(info.shape, numpy, buffer, offset))
-        return list(map(entries.__getitem__, range(self.count)))
+        known = self._forms.get
+        infos = [
+            info if (info := known(form)) and info[2] == size else self._info(tensor, size, form)
+            for tensor, size, form in zip(range(self.count), sizes, forms, strict=True)
+        ]
+        # Tensors that were handed out already have to stand.
+        views = views_at(self.index.source, infos, offsets)
+        return list(map(self._entries.setdefault, range(self.count), views))
+
+    def extent(self, tensor: int) -> Extent:
+        offset, size, checksum, _ = self._record(tensor)
+        return Extent(self.index.source, offset, size, self.checksum(tensor, checksum))
+
+    def checksum(self, tensor: int, value: int) -> Checksum:
+        # Not a method, whose reference to this store would keep the file mapped until a collection.
+        return Checksum(xxhash.xxh3_64, value, functools.partial(_subject, self.index, tensor))
 
     def info(self, tensor: int) -> TensorInfo:
         _, size, _, form = self._record(tensor)
-        known = self._forms.get(form)
-        return known[0] if known and known[0].nbytes == size else self._describe(tensor, size, form)
+        return self._info(tensor, size, form)
 
     def blob(self, tensor: int) -> bytes:
         """An asset or a long literal. These are always checked, since they are copied anyway."""
-        offset, size, checksum, _ = self._record(tensor)
-        return _read_checked(self.index, tensor, offset, size, checksum).tobytes()
+        return self.extent(tensor).read(verify=True).tobytes()
 
     def shape(self, start: int, rank: int) -> tuple[int, ...]:
         self.index.check_limit("max_rank", rank, "the rank of a tensor")
@@ -118,15 +115,16 @@ class TensorStore:
             raise self.index.corrupt(f"{label(self.index, tensor)} lies outside the data section")
         return record
 
-    def _describe(self, tensor: int, size: int, form: int) -> TensorInfo:
-        dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
-        try:
-            return stored_info(dtype_for(self.index, code), self.shape(dims_start, rank), size)
-        except ValidationError as error:
-            raise self.index.corrupt(f"{label(self.index, tensor)}: {error}") from None
-
-
-_UNKNOWN_FORM = TensorInfo(DType.UINT8, (), 0), None
+    def _info(self, tensor: int, size: int, form: int) -> TensorInfo:
+        info = self._forms.get(form)
+        if info is None or info.nbytes != size:
+            dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
+            try:
+                info = stored_info(dtype_for(self.index, code), self.shape(dims_start, rank), size)
+            except ValidationError as error:
+                raise self.index.corrupt(f"{label(self.index, tensor)}: {error}") from None
+            self._forms[form] = info
+        return info
 
 
 def dtype_for(index: Index, code: int) -> DType:
@@ -135,30 +133,8 @@ def dtype_for(index: Index, code: int) -> DType:
     return _DTYPES[code]
 
 
-def _load_checked(
-    index: Index, loaded: dict[int, Tensor], tensor: int, info: TensorInfo, offset: int, checksum: int
-) -> Tensor:
-    if tensor in loaded:
-        return loaded[tensor]
-    value = from_bytes(info.dtype, info.shape, _read_checked(index, tensor, offset, info.nbytes, checksum))
-    if index.source.buffer is None:
-        return value  # Keeping what was fetched would end with the whole model in memory.
-    if isinstance(value, np.ndarray):
-        value = np.ndarray(value.shape, value.dtype, index.source.buffer, offset)  # Its base is the memmap.
-    return loaded.setdefault(tensor, value)
-
-
-def _read_checked(index: Index, tensor: int, offset: int, size: int, checksum: int) -> Bytes:
-    data = index.source.read(offset, size)
-    if xxhash.xxh3_64_intdigest(data.data) != checksum:
-        raise damaged(index, tensor)
-    return data
-
-
-def damaged(index: Index, tensor: int) -> ChecksumError:
-    return ChecksumError(
-        f"{index.name}: {label(index, tensor)} does not match its checksum; fetch or copy the file again"
-    )
+def _subject(index: Index, tensor: int) -> str:
+    return f"{index.name}: {label(index, tensor)}"
 
 
 def label(index: Index, tensor: int) -> str:

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.ir.tensors import AnyTensor, as_tensor, identity_of, info_of
-from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.options import Limits
 
 
 class TensorTable:
-    def __init__(self) -> None:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self.tensors: list[AnyTensor] = []
         self.dims: list[int] = []
         self.blob_bytes = 0
@@ -55,14 +56,14 @@ class TensorTable:
     def add_shape(self, shape: Sequence[int]) -> int:
         start = self._dims_starts.get(shape := tuple(shape))
         if start is None:
-            DEFAULT_LIMITS.check("max_rank", len(shape), "the rank of a tensor")
+            self._limits.check("max_rank", len(shape), "the rank of a tensor")
             start = self._dims_starts[shape] = len(self.dims)
             self.dims += shape
         return start
 
     def records(self) -> NDArray[Any]:
         """With offsets and checksums still to be filled in."""
-        DEFAULT_LIMITS.check("max_tensors", len(self.tensors), "the number of tensors")
+        self._limits.check("max_tensors", len(self.tensors), "the number of tensors")
         forms = list(map(operator.attrgetter("dtype", "shape", "nbytes"), self.tensors))
         examples = dict(zip(forms, self.tensors, strict=True))
         distinct = [

@@ -25,10 +25,15 @@ _SMALL_BYTES = 64 << 10
 _THREADED_BYTES = 512 << 10
 
 
-def write_model(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+def losses(model: Model) -> list[str]:
+    return []
+
+
+def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     with collector_paused():
-        flattened = CatalogWriter(model)
+        flattened = CatalogWriter(model, config.limits)
     index, catalog_size = build_index(flattened.catalog | {"alignment": config.alignment}, flattened.bodies)
+    config.limits.check("max_index_bytes", len(index), "the size of the index")
     records = Table(index, 0, layout.INDEX, target.name).vector("tensors")
     file_size = _place(records, len(index), config.alignment)
     data_bytes = int(records["size"].sum())

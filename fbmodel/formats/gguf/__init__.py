@@ -1,6 +1,25 @@
 """GGUF: typed metadata, a table of tensors, then their aligned bytes, which may be quantized blocks."""
 
-from fbmodel.formats.gguf.reader import load
-from fbmodel.formats.gguf.writer import dump, losses
+from fbmodel.formats.codec import Codec, Contents, Evidence, Split, Writer
+from fbmodel.formats.gguf.probe import probe, shortfall
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage import InputFile
 
-__all__ = ["dump", "load", "losses"]
+
+class _Gguf(Codec):
+    suffixes = (".gguf",)
+    evidence = Evidence.MAGIC
+    probe, shortfall = staticmethod(probe), staticmethod(shortfall)
+
+    def read(self, source: InputFile, config: GraphLoadConfig) -> Contents | Split:
+        from fbmodel.formats.gguf.reader import read
+
+        return read(source, config)
+
+    def writer(self) -> Writer:
+        from fbmodel.formats.gguf import writer
+
+        return writer
+
+
+CODEC = _Gguf()

@@ -2,134 +2,196 @@
 
 import copy
 import struct
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from fbmodel.errors import CorruptFileError, UnsupportedFormatError
-from fbmodel.formats.gguf.layout import ARRAY, MAGIC, NUMBER_TYPES, STRING, VERSION
+from fbmodel.errors import CorruptFileError, TruncatedFileError, UnsupportedFormatError
+from fbmodel.formats.gguf import layout
+from fbmodel.formats.gguf.layout import ARRAY, NUMBER_TYPES, STRING
+from fbmodel.ir.attributes import text_or_bytes
+from fbmodel.ir.dtypes import DType
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.input import truncation
 
-_FIRST_WINDOW_BYTES = 1 << 16
+_FIRST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 64 << 10, 16 << 20
+_NUMBER_BYTES = {kind: dtype.itemsize for kind, dtype in NUMBER_TYPES.items()}
+_STRUCTS = {order + code: struct.Struct(order + code) for order in "<>" for code in "IQ"}
+
+
+class Preamble(NamedTuple):
+    version: int
+    big_endian: bool
+
+
+def preamble(source: InputFile) -> Preamble | None:
+    """None without the magic. A version is small, which tells the byte order."""
+    head = source.head
+    if not head.startswith(layout.MAGIC) or len(head) < 8:
+        return None
+    big_endian = head[4:6] == b"\0\0"
+    return Preamble(int.from_bytes(head[4:8], "big" if big_endian else "little"), big_endian)
 
 
 class Cursor:
-    """A position in the header, starting after the version. It reads the file in growing steps."""
+    """A position in the header, starting after the version. `needed` is how far it last had to see."""
 
     def __init__(self, source: InputFile, limits: Limits) -> None:
-        self._source, self._limits = source, limits
-        self._window = b""
-        self.position = 0
-        if self.take(4) != MAGIC:
+        self.source, self._limits = source, limits
+        if (opening := preamble(source)) is None:
             raise CorruptFileError(f"{source.name}: does not begin as a GGUF file does")
-        raw_version = self.take(4)
-        self.big_endian = raw_version[:2] == b"\0\0"
-        self._order: Literal[">", "<"] = ">" if self.big_endian else "<"
-        self._u32, self._u64 = struct.Struct(self._order + "I"), struct.Struct(self._order + "Q")
-        (version,) = self._u32.unpack(raw_version)
-        if not 1 <= version <= VERSION:
+        version, self.big_endian = opening
+        if not 1 <= version <= layout.VERSION:
             raise UnsupportedFormatError(f"{source.name}: is GGUF version {version}; try a newer fbmodel")
+        self._order: Literal[">", "<"] = ">" if self.big_endian else "<"
+        self._u32, self._u64 = _STRUCTS[self._order + "I"], _STRUCTS[self._order + "Q"]
         self._count = self._u32 if version == 1 else self._u64
+        self.position = self.needed = 8
+        self._chunk, self._chunk_start = source.head[: limits.max_index_bytes], 0
 
-    def take(self, length: int) -> bytes:
-        self._skip(length)
-        return self._window[self.position - length : self.position]
+    def counts(self) -> tuple[int, int]:
+        """How many tensors and how many metadata entries there are. They come first."""
+        counts = self._number(self._count), self._number(self._count)
+        self._check_limit("max_tensors", counts[0], "the number of tensors")
+        return counts
 
-    def u32(self) -> int:
-        return self._number(self._u32)
+    def metadata(self, count: int) -> dict[str, tuple[int, int, int]]:
+        """Check and pass over the entries. Returns each one's kind, start and end, for `value`."""
+        entries = {}
+        for _ in range(count):
+            key, kind, start = self._name(), self._number(self._u32), self.position
+            if key in entries:
+                raise CorruptFileError(f"{self.source.name}: gives the metadata key {key!r} twice")
+            self._skip_values(kind, 1, 0)
+            entries[key] = kind, start, self.position
+        self._reach(0)
+        return entries
 
-    def u64(self) -> int:
-        return self._number(self._u64)
+    def alignment(self, entries: dict[str, tuple[int, int, int]]) -> int:
+        entry = entries.get(layout.ALIGNMENT_KEY)
+        alignment = layout.alignment_of({layout.ALIGNMENT_KEY: self.value(*entry)} if entry else {})
+        if alignment is None:
+            raise CorruptFileError(f"{self.source.name}: {layout.ALIGNMENT_RULE}")
+        return alignment
 
-    def count(self) -> int:
-        """A length or dimension, whose width depends on the version."""
-        return self._number(self._count)
+    def tensor(self) -> tuple[str, DType, list[int], int]:
+        """The next entry of the tensor table: name, dtype, shape, and offset from the start of the data."""
+        name, rank = self._name(), self._number(self._u32)
+        if rank > self._limits.max_rank:
+            self._check_limit("max_rank", rank, f"the rank of tensor {name!r}")
+        shape = [self._number(self._count) for _ in range(rank)][::-1]
+        code, offset = self._number(self._u32), self._number(self._u64)
+        if code not in layout.TENSOR_TYPES:
+            raise UnsupportedFormatError(
+                f"{self.source.name}: tensor {name!r} has the unknown type {code}; try a newer fbmodel"
+            )
+        return name, layout.TENSOR_TYPES[code], shape, offset
 
-    def name(self) -> str:
-        text = _text(self.take(self.count()))
-        if isinstance(text, bytes):
-            raise CorruptFileError(f"{self._source.name}: the name {text[:80]!r} is not UTF-8")
-        return text
+    def value(self, kind: int, start: int, end: int) -> Any:
+        """Decode one value. This cursor does not move, so threads may share it."""
+        cursor = copy.copy(self)
+        cursor.position = cursor._chunk_start = start
+        cursor._chunk = self.source.peek(start, end - start)
+        value = cursor._values(kind, 1)[0]
+        return bool(value) if isinstance(value, np.bool_) else value
 
-    def skip_value(self, kind: int, count: int = 1, depth: int = 0) -> None:
-        """Check and pass over `count` values. `value_at` can then decode them."""
-        if kind in NUMBER_TYPES:
-            self._skip(count * NUMBER_TYPES[kind].itemsize)
+    def _skip_values(self, kind: int, count: int, depth: int) -> None:
+        if kind in _NUMBER_BYTES:
+            self.position += count * _NUMBER_BYTES[kind]
         elif kind == STRING:
             self._skip_strings(count)
         elif kind == ARRAY:
-            self._limits.check("max_depth", depth, f"{self._source.name}: the nesting of a value")
-            for _ in range(count):
-                self.skip_value(self.u32(), self.count(), depth + 1)
+            self._skip_arrays(count, depth)
         else:
-            raise CorruptFileError(
-                f"{self._source.name}: unknown value type {kind} at byte {self.position:,}"
-            )
+            raise CorruptFileError(f"{self.source.name}: unknown value type {kind} at byte {self.position:,}")
 
-    def value_at(self, position: int, kind: int) -> Any:
-        """Decode one value. This cursor does not move, so threads may share it."""
-        cursor = copy.copy(self)
-        cursor.position = position
-        value = cursor._values(kind, 1)[0]
-        return bool(value) if isinstance(value, np.bool_) else value
+    def _skip_arrays(self, count: int, depth: int) -> None:
+        self._check_limit("max_depth", depth, "the nesting of a value")
+        for _ in range(count):
+            self._skip_values(self._number(self._u32), self._number(self._count), depth + 1)
 
     def _values(self, kind: int, count: int) -> Any:
         if kind == STRING:
             return self._strings(count)
         if kind == ARRAY:
             # An empty list already stands for an array of no strings.
-            return [self._values(self.u32(), self.count()) for _ in range(count)] or ()
+            arrays = (self._values(self._number(self._u32), self._number(self._count)) for _ in range(count))
+            return list(arrays) or ()
         dtype = NUMBER_TYPES[kind]
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype.newbyteorder(self._order)).astype(dtype)
+        return np.frombuffer(self._take(count * dtype.itemsize), dtype.newbyteorder(self._order)).astype(
+            dtype
+        )
 
     # A vocabulary goes through the next two loops, so they call as little as they can.
 
     def _skip_strings(self, count: int) -> None:
         unpack, width = self._count.unpack_from, self._count.size
-        self._reach(self.position + count * width)
-        window, position = self._window, self.position
-        last = len(window) - width
-        for _ in range(count):
-            if position > last:
-                self._reach(position + width)
-                window, last = self._window, len(self._window) - width
-            position += width + unpack(window, position)[0]
-        self._skip(position - self.position)
+        if count > 1:
+            self._check_reachable(self.position + count * width)
+        while count:
+            place = self._reach(width)
+            chunk, last = self._chunk, len(self._chunk) - width
+            for done in range(count):
+                if place > last:
+                    count -= done
+                    break
+                place += width + unpack(chunk, place)[0]
+            else:
+                count = 0
+            self.position = self._chunk_start + place
 
     def _strings(self, count: int) -> list[str | bytes]:
         unpack, width = self._count.unpack_from, self._count.size
-        window, end = self._window, self.position
-        strings = []
+        chunk, end = self._chunk, self.position - self._chunk_start
+        strings: list[str | bytes] = []
         for _ in range(count):
             start = end + width
-            end = start + unpack(window, end)[0]
-            strings.append(_text(window[start:end]))
-        self.position = end
+            end = start + unpack(chunk, end)[0]
+            # Some vocabularies hold pieces of characters. Those stay bytes.
+            strings.append(text_or_bytes(chunk[start:end]))
+        self.position = self._chunk_start + end
         return strings
 
-    def _number(self, layout: struct.Struct) -> int:
-        self._skip(layout.size)
-        number: int = layout.unpack_from(self._window, self.position - layout.size)[0]
+    def _name(self) -> str:
+        name = self._take(self._number(self._count))
+        try:
+            return name.decode()
+        except UnicodeDecodeError:
+            raise CorruptFileError(f"{self.source.name}: the name {name[:80]!r} is not UTF-8") from None
+
+    def _take(self, length: int) -> bytes:
+        place = self._reach(length)
+        self.position += length
+        return self._chunk[place : place + length]
+
+    def _number(self, form: struct.Struct) -> int:
+        place = self._reach(form.size)
+        self.position += form.size
+        number: int = form.unpack_from(self._chunk, place)[0]
         return number
 
-    def _skip(self, length: int) -> None:
-        self.position += length
-        if self.position > len(self._window):
-            self._reach(self.position)
+    def _reach(self, length: int) -> int:
+        """Have the next `length` bytes in the chunk, and say where."""
+        place = self.position - self._chunk_start
+        if place + length <= len(self._chunk):
+            return place
+        self._check_reachable(self.position + length)
+        self._chunk_start = self.position
+        ahead = min(self._next_chunk_bytes(), self._limits.max_index_bytes - self.position)
+        self._chunk = self.source.peek(self.position, max(length, ahead))
+        return 0
 
-    def _reach(self, end: int) -> None:
-        held = len(self._window)
-        if end > held:
-            self._source.check_range(0, end)
-            self._limits.check("max_index_bytes", end, f"{self._source.name}: the size of the header")
-            ahead = min(max(2 * held, _FIRST_WINDOW_BYTES), self._source.size, self._limits.max_index_bytes)
-            self._window += self._source.read(held, max(end, ahead) - held).tobytes()
+    def _next_chunk_bytes(self) -> int:
+        """Doubling keeps the requests for a remote header few, and what is fetched in vain small."""
+        return min(max(self.position, _FIRST_CHUNK_BYTES - self.position), _LARGEST_CHUNK_BYTES)
 
+    def _check_reachable(self, end: int) -> None:
+        self.needed, source = end, self.source
+        if end > source.size:
+            raise TruncatedFileError(f"{source.name}: {truncation(source.size, end, exact=False)}")
+        self._check_limit("max_index_bytes", end, "the size of the header")
 
-def _text(raw: bytes) -> str | bytes:
-    """Some vocabularies hold pieces of characters. Those stay bytes."""
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw
+    def _check_limit(self, limit: str, amount: int, subject: str) -> None:
+        if amount > getattr(self._limits, limit):
+            self._limits.check(limit, amount, f"{self.source.name}: {subject}")

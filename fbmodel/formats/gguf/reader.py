@@ -1,44 +1,58 @@
 """Read a GGUF file, or all the parts of a split one."""
 
 import re
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fbmodel.errors import CorruptFileError, SerializationError, UnsupportedFormatError
-from fbmodel.formats.detect import checked_format
+from fbmodel.formats.codec import Contents, Part, Split
 from fbmodel.formats.gguf.cursor import Cursor
-from fbmodel.formats.gguf.layout import ALIGNMENT_RULE, TENSOR_TYPES, alignment_of
-from fbmodel.formats.stored import Stored, StoredTensors, check_disjoint, declared_info
+from fbmodel.formats.stored import Located, Record, StoredTensors, check_disjoint, declared_info, records_of
 from fbmodel.ir.lazy_dict import Deferred, LazyDict
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Extent, Layout
 
 _FIRST_PART = re.compile(r"([^/]*)-00001-of-(\d{5})\.gguf(?:\?.*)?$")
 
 
-def load(source: InputFile, config: GraphLoadConfig) -> Model:
-    records, metadata = _read_part(source, config.limits)
+def read(source: InputFile, config: GraphLoadConfig) -> Contents | Split:
+    cursor = Cursor(source, config.limits)
+    tensor_count, key_count = cursor.counts()
+    entries = cursor.metadata(key_count)
+    metadata: LazyDict[Any] = LazyDict(
+        {key: Deferred(partial(cursor.value, *entry), entry[2] - entry[1]) for key, entry in entries.items()}
+    )
+    records = _read_tensors(cursor, tensor_count, cursor.alignment(entries), config.limits)
     part_count = _integer(metadata, "split.count")
     if part_count > 1 and _integer(metadata, "split.no") == 0:
-        for name in _later_parts(source, part_count):
-            part = source.sibling(name)
-            checked_format(part, GraphDumpFormat.GGUF)
-            more = _read_part(part, config.limits)[0]
-            if repeated := records.keys() & more:
-                raise CorruptFileError(f"{part.name}: tensor {min(repeated)!r} is in an earlier part too")
-            records |= more
-        config.limits.check("max_tensors", len(records), f"{source.name}: the number of tensors")
-        if _integer(metadata, "split.tensors.count") not in (0, len(records)):
-            raise CorruptFileError(
-                f"{source.name}: its parts hold other tensors than it counts; fetch all again"
-            )
-        for key in [key for key in metadata if key.startswith("split.")]:
-            del metadata[key]
-    return Model(StoredTensors(records), metadata=metadata)
+        join = partial(_join, source, dict(records), metadata, config.limits)
+        return Split(_later_parts(source, part_count), (GraphDumpFormat.GGUF,), join)
+    return Contents(Model(StoredTensors(records), metadata=metadata))
+
+
+def _join(
+    first: InputFile,
+    records: dict[str, Record],
+    metadata: LazyDict[Any],
+    limits: Limits,
+    later: Sequence[Part],
+) -> Contents:
+    for source, contents in later:
+        more = records_of(contents.model.tensors)
+        if repeated := records.keys() & more:
+            raise CorruptFileError(f"{source.name}: tensor {min(repeated)!r} is in an earlier part too")
+        records |= more
+    limits.check("max_tensors", len(records), f"{first.name}: the number of tensors")
+    if _integer(metadata, "split.tensors.count") not in (0, len(records)):
+        raise CorruptFileError(f"{first.name}: its parts hold other tensors than it counts; fetch all again")
+    for key in [key for key in metadata if key.startswith("split.")]:
+        del metadata[key]
+    return Contents(Model(StoredTensors(records), metadata=metadata))
 
 
 def _integer(metadata: LazyDict[Any], key: str) -> int:
@@ -56,47 +70,23 @@ def _later_parts(first: InputFile, count: int) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{match[2]}.gguf" for number in range(2, count + 1)]
 
 
-def _read_part(source: InputFile, limits: Limits) -> tuple[dict[str, Stored], LazyDict[Any]]:
-    cursor = Cursor(source, limits)
-    tensor_count, key_count = cursor.count(), cursor.count()
-    limits.check("max_tensors", tensor_count, f"{source.name}: the number of tensors")
-    metadata: LazyDict[Any] = LazyDict()
-    for _ in range(key_count):
-        key, kind, start = cursor.name(), cursor.u32(), cursor.position
-        if key in metadata:
-            raise CorruptFileError(f"{source.name}: gives the metadata key {key!r} twice")
-        cursor.skip_value(kind)
-        metadata[key] = Deferred(partial(cursor.value_at, start, kind), cursor.position - start)
-    alignment = alignment_of(metadata)
-    if alignment is None:
-        raise CorruptFileError(f"{source.name}: {ALIGNMENT_RULE}")
-    table = [_read_tensor(source, cursor, limits) for _ in range(tensor_count)]
+def _read_tensors(cursor: Cursor, count: int, alignment: int, limits: Limits) -> dict[str, Located]:
+    source, layout = cursor.source, Layout(big_endian=cursor.big_endian)
+    table = [cursor.tensor() for _ in range(count)]
     start = cursor.position + -cursor.position % alignment
-    records: dict[str, Stored] = {}
-    for name, info, offset in table:
+    records: dict[str, Located] = {}
+    for name, dtype, shape, offset in table:
+        if cursor.big_endian and dtype.is_packed:
+            # Writers disagree on whether the scales inside a block are swapped, and the file does not say.
+            raise UnsupportedFormatError(
+                f"{source.name}: tensor {name!r} is {dtype} in a big-endian file; "
+                "make the file little-endian with gguf-convert-endian"
+            )
         if name in records:
             raise CorruptFileError(f"{source.name}: has two tensors named {name!r}")
         if offset % alignment:
             raise CorruptFileError(f"{source.name}: tensor {name!r} is not aligned to {alignment} bytes")
-        records[name] = Stored(info, source, start + offset, info.nbytes, None, cursor.big_endian)
-    check_disjoint(source, [(record.offset, record.length, name) for name, record in records.items()])
-    return records, metadata
-
-
-def _read_tensor(source: InputFile, cursor: Cursor, limits: Limits) -> tuple[str, TensorInfo, int]:
-    name, rank = cursor.name(), cursor.u32()
-    limits.check("max_rank", rank, f"{source.name}: the rank of tensor {name!r}")
-    shape = [cursor.count() for _ in range(rank)][::-1]
-    code, offset = cursor.u32(), cursor.u64()
-    dtype = TENSOR_TYPES.get(code)
-    if dtype is None:
-        raise UnsupportedFormatError(
-            f"{source.name}: tensor {name!r} has the unknown type {code}; try a newer fbmodel"
-        )
-    if cursor.big_endian and dtype.is_packed:
-        # Writers disagree on whether the scales inside a block are swapped, and the file does not say.
-        raise UnsupportedFormatError(
-            f"{source.name}: tensor {name!r} is {dtype} in a big-endian file; "
-            "make the file little-endian with gguf-convert-endian"
-        )
-    return name, declared_info(source, name, dtype, shape, limits), offset
+        info = declared_info(source, name, dtype, shape, limits)
+        records[name] = info, Extent(source, start + offset, info.nbytes, None, layout)
+    check_disjoint(source, [(extent.offset, extent.size, name) for name, (_, extent) in records.items()])
+    return records

@@ -1,6 +1,25 @@
 """NumPy's `.npy`, one array behind a text header, and `.npz`, a zip of those."""
 
-from fbmodel.formats.npz.reader import load, verify
-from fbmodel.formats.npz.writer import dump, losses
+from fbmodel.formats.codec import Codec, Contents, Evidence, Writer
+from fbmodel.formats.npz.probe import probe
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage import InputFile
 
-__all__ = ["dump", "load", "losses", "verify"]
+
+class _Npz(Codec):
+    suffixes = (".npz",)
+    evidence = Evidence.MAGIC
+    probe = staticmethod(probe)
+
+    def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
+        from fbmodel.formats.npz.reader import read
+
+        return read(source, config)
+
+    def writer(self) -> Writer:
+        from fbmodel.formats.npz import writer
+
+        return writer
+
+
+CODEC = _Npz()

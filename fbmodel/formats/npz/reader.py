@@ -4,25 +4,26 @@ import functools
 import io
 import math
 import operator
-import sys
 import warnings
-from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from fbmodel.errors import CorruptFileError, UnsupportedFormatError, ValidationError
-from fbmodel.formats.stored import Record, Stored, StoredTensors, declared_info, verify_by_loading
-from fbmodel.formats.zips import Member, is_zip, list_members
+from fbmodel.formats.codec import Checked, Contents
+from fbmodel.formats.npz.probe import SUFFIX
+from fbmodel.formats.npz.text import text_at
+from fbmodel.formats.stored import Record, StoredTensors, declared_info
+from fbmodel.formats.zip_directory import is_zip
+from fbmodel.formats.zip_member import Member, list_members
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import AnyTensor, as_tensor
+from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
-
-SUFFIX = ".npy"
+from fbmodel.storage.extents import Extent, Layout
 
 # What np.savez calls an array that was given no name.
 _UNNAMED = "arr_0"
@@ -31,35 +32,51 @@ _MAX_HEADER_BYTES = 10_000
 _dtype_of = functools.lru_cache(maxsize=64)(DType.of)
 
 
-def load(source: InputFile, config: GraphLoadConfig) -> Model:
+class _Array(NamedTuple):
+    """`text` is numpy's dtype for an array of strings, of whose `info` only the shape counts."""
+
+    info: TensorInfo
+    extent: Extent
+    text: np.dtype[Any] | None
+
+    def record(self) -> Record:
+        return self[:2] if self.text is None else text_at(self.extent, self.text, self.info.shape)
+
+
+def read(source: InputFile, config: GraphLoadConfig) -> Contents:
+    limits = config.limits
     if not is_zip(source):
-
-        def peek(length: int) -> bytes:
-            return source.read(0, min(length, source.size)).tobytes()
-
-        return Model(StoredTensors({_UNNAMED: _record(source, peek, _UNNAMED, config.limits)}))
-    records = {}
-    for entry in list_members(source, config.limits):
-        if not entry.filename.endswith(SUFFIX):
-            raise UnsupportedFormatError(f"{source.name}: holds {entry.filename!r}, which is not an array")
-        member, name = Member(source, entry, verify=config.verify), entry.filename.removesuffix(SUFFIX)
-        record = _record(member, member.peek, name, config.limits)
-        records[name] = member.direct(record) if isinstance(record, Stored) else record
-    return Model(StoredTensors(records))
-
-
-def verify(source: InputFile, config: GraphLoadConfig) -> None:
-    verify_by_loading(load, source, config)
+        return Contents(Model(StoredTensors({_UNNAMED: _array(source, _UNNAMED, limits).record()})))
+    arrays, members, inflated_text = {}, [], 0
+    for entry in list_members(source, limits):
+        if not entry.name.endswith(SUFFIX):
+            raise UnsupportedFormatError(f"{source.name}: holds {entry.name!r}, which is not an array")
+        member, name = Member(source, entry, verify=config.verify), entry.name.removesuffix(SUFFIX)
+        info, extent, text = _array(member, name, limits)
+        arrays[name] = _Array(info, member.direct(extent), text)
+        members.append(member.extent)
+        if text is not None and member.is_compressed:
+            inflated_text += extent.size + DType.STRING.nbytes(info.shape)
+    limits.check("max_index_bytes", inflated_text, f"{source.name}: the size of its compressed text")
+    records = {name: array.record() for name, array in arrays.items()}
+    return Contents(Model(StoredTensors(records)), functools.partial(_verify, members))
 
 
-def _record(source: InputFile, peek: Callable[[int], bytes], name: str, limits: Limits) -> Record:
-    head = peek(_USUAL_HEADER_BYTES)
+def _verify(members: list[Extent]) -> Checked:
+    for member in members:
+        member.check()
+    return Checked.ALL
+
+
+def _array(source: InputFile, name: str, limits: Limits) -> _Array:
+    head = source.peek(0, _USUAL_HEADER_BYTES)
     length_end = 10 if head[6:7] == b"\x01" else 12
     start = length_end + int.from_bytes(head[8:length_end], "little")
     try:
         if start > _MAX_HEADER_BYTES:
             raise ValueError(f"it is {start:,} bytes long")
-        shape, fortran, numpy_dtype = _parse_header(head[:start] if start <= len(head) else peek(start))
+        header = head[:start] if start <= len(head) else source.peek(0, start)
+        shape, fortran, numpy_dtype = _parse_header(header)
     except ValueError as error:
         raise CorruptFileError(f"{source.name}: a bad .npy header: {error}") from None
     try:
@@ -79,8 +96,8 @@ def _record(source: InputFile, peek: Callable[[int], bytes], name: str, limits: 
     strides = None
     if fortran and length:
         strides = tuple(accumulate(info.shape, operator.mul, initial=numpy_dtype.itemsize))[:-1]
-    stored = Stored(info, source, start, length, strides, numpy_dtype.byteorder == ">")
-    return _read_text(stored, numpy_dtype) if dtype is DType.STRING else stored
+    extent = Extent(source, start, length, None, Layout(strides, numpy_dtype.byteorder == ">"))
+    return _Array(info, extent, numpy_dtype if dtype is DType.STRING else None)
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,17 +112,3 @@ def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
             return (npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0)(stream)
     except Exception as error:  # It evaluates a Python literal, which can fail in nearly any way.
         raise ValueError(str(error)[:200]) from None
-
-
-def _read_text(stored: Stored, dtype: np.dtype[Any]) -> AnyTensor:
-    """Text is read at once, since its size in our form is known only then."""
-    source, shape = stored.source, stored.info.shape
-    data = source.read(stored.offset, stored.length)
-    try:
-        if not dtype.itemsize and all(shape):
-            raise ValueError("its strings have no width")
-        if dtype.kind == "U" and data.view(dtype.byteorder + "u4").max(initial=0) > sys.maxunicode:
-            raise ValueError("it is not Unicode")
-        return as_tensor(np.ndarray(shape, dtype, data, 0, stored.strides))
-    except (ValueError, ValidationError) as error:
-        raise CorruptFileError(f"{source.name}: a bad array of text: {error}") from None

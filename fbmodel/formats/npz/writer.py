@@ -12,9 +12,9 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from fbmodel.formats.lossy import common_losses, fitted_tensors, loss
-from fbmodel.formats.npz.reader import SUFFIX
+from fbmodel.formats.npz.probe import SUFFIX
 from fbmodel.formats.progress import Meter
-from fbmodel.formats.zips import LOCAL_HEADER
+from fbmodel.formats.zip_directory import LOCAL_HEADER
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.names import NameSource

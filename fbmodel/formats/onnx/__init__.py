@@ -1,10 +1,28 @@
-"""The ONNX codec."""
+"""ONNX: one protocol buffer, with the weights inside it or in files beside it."""
 
 from fbmodel.errors import require
+from fbmodel.formats.codec import Codec, Contents, Evidence, Writer
+from fbmodel.formats.onnx.probe import probe
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage import InputFile
 
-require("onnx", "onnx")
 
-from fbmodel.formats.onnx.reader import load  # noqa: E402
-from fbmodel.formats.onnx.writer import dump, losses  # noqa: E402
+class _Onnx(Codec):
+    suffixes = (".onnx",)
+    evidence = Evidence.FIELD_NUMBERS
+    probe = staticmethod(probe)
 
-__all__ = ["dump", "load", "losses"]
+    def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
+        require("onnx", "onnx")
+        from fbmodel.formats.onnx.reader import read
+
+        return read(source, config)
+
+    def writer(self) -> Writer:
+        require("onnx", "onnx")
+        from fbmodel.formats.onnx import writer
+
+        return writer
+
+
+CODEC = _Onnx()

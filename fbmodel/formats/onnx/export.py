@@ -13,6 +13,7 @@ from fbmodel.ir.model import Model, find_method
 from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.ir.tensor_map import TensorDict
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, Tensor, identity_of, info_of
+from fbmodel.options import Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.substitute import inlined_graph
@@ -22,10 +23,10 @@ _SMALL_BYTES = 1024
 
 
 def export(
-    model: Model, method: str, defer_weights: bool
+    model: Model, method: str, defer_weights: bool, limits: Limits
 ) -> onnx.ModelProto | tuple[onnx.ModelProto, Mapping[str, Tensor]]:
-    validate(model)
-    flat = exportable(model, method)
+    validate(model, limits=limits)
+    flat = exportable(model, method, limits)
     if not defer_weights:
         return to_proto(model, flat, None)
     weights: dict[str, AnyTensor] = {}
@@ -40,9 +41,9 @@ def export(
     return to_proto(model, flat, defer), TensorDict(weights)
 
 
-def exportable(model: Model, method: str) -> FlatModel:
+def exportable(model: Model, method: str, limits: Limits) -> FlatModel:
     """The flat form of a valid model's method, with its outputs typed and every weight below it kept."""
-    flat = flat_model(model, method, bypass(inlined_graph(model, method), is_training_edge))
+    flat = flat_model(model, method, bypass(inlined_graph(model, method, limits=limits), is_training_edge))
     graph = _with_ties_once(flat.graph)
     prefix = find_method(model, method)[0]
     names = NameSource(all_defined_names(graph))

@@ -1,44 +1,58 @@
 """Read an ONNX file. Its weights, inline or external, stay where they are and are mapped."""
 
+import copy
+
 import onnx
 from google.protobuf.message import DecodeError
 
 from fbmodel.errors import CorruptFileError, LimitError, UnsupportedFormatError, ValidationError
+from fbmodel.formats.codec import Contents
 from fbmodel.formats.onnx.wire import without_weights
 from fbmodel.interop.from_onnx import model_from_proto
 from fbmodel.interop.onnx_tensors import mark_external
 from fbmodel.interop.onnx_types import dtype_from_onnx, text
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, checked_info, from_bytes
+from fbmodel.ir.stored import tensor_at
+from fbmodel.ir.tensors import AnyTensor, checked_info
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Extent
 
 # The location of data that lies in the model's own file. No real location holds a zero byte.
 _OWN_FILE = "\0"
 
 
-def load(source: InputFile, config: GraphLoadConfig) -> Model:
-    whole = source if source.buffer is not None else InputFile(source.read(0, source.size))
+def read(source: InputFile, config: GraphLoadConfig) -> Contents:
+    whole = source.whole()
     try:
-        serialized, spans = without_weights(whole.read(0, whole.size).data)
+        data = whole.read(0, whole.size).data
+        serialized, spans = without_weights(data, config.limits)
         proto = onnx.ModelProto.FromString(serialized)
         if not proto.HasField("graph"):
             raise ValidationError("it has no graph")
         for initializer, span in zip(proto.graph.initializer, spans, strict=True):
             if span and initializer.data_location != onnx.TensorProto.EXTERNAL:
                 mark_external(initializer, _OWN_FILE, *span)
-        return model_from_proto(proto, _ExternalData(source, whole), config.limits)
+        return Contents(model_from_proto(proto, _ExternalData(source, whole), config.limits))
     except (DecodeError, ValidationError) as error:
         raise CorruptFileError(f"{source.name}: is not a valid ONNX model: {error}") from error
     except (LimitError, UnsupportedFormatError) as error:
         raise type(error)(f"{source.name}: {error}") from error
 
 
+def _viewed(file: InputFile) -> InputFile:
+    """The `base` of an ONNX weight is a plain array of the file's bytes, and the memmap is that array's."""
+    if file.buffer is None:
+        return file
+    viewed = copy.copy(file)
+    viewed.buffer = file.read(0, file.size)
+    return viewed
+
+
 class _ExternalData:
     def __init__(self, source: InputFile, whole: InputFile) -> None:
         self._source = source
-        self._files = {_OWN_FILE: whole}
+        self._files = {_OWN_FILE: _viewed(whole)}
 
     def __call__(self, proto: onnx.TensorProto) -> AnyTensor:
         entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
@@ -53,11 +67,7 @@ class _ExternalData:
         info = checked_info(dtype, proto.dims, length)
         location = entries.get("location", "")
         if location not in self._files:
-            self._files[location] = self._source.sibling(location)
+            self._files[location] = _viewed(self._source.sibling(location))
         file = self._files[location]
         file.check_range(offset, info.nbytes)
-
-        def read() -> AnyTensor:
-            return from_bytes(dtype, info.shape, file.read(offset, info.nbytes))
-
-        return LazyTensor(dtype, info.shape, read) if file.buffer is None else read()
+        return tensor_at(info, Extent(file, offset, info.nbytes))

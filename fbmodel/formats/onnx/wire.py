@@ -1,79 +1,91 @@
-"""Cut the main graph's weights out of a serialized model, so that protobuf never copies them."""
+"""Go over a serialized model before protobuf does: count its parts, and cut the main graph's weights out."""
 
-from collections.abc import Iterator
+from collections import Counter
 
-from fbmodel.errors import ValidationError
+from fbmodel.interop.onnx_fields import GRAPH, MODEL, NESTED, TENSOR, Message
+from fbmodel.interop.protobuf import SIZED, fields, sized_field
+from fbmodel.options import Limits
 
-_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+# For each field that a limit bounds: what it is counted as, and by which limit.
+_COUNTED = {
+    "node": ("nodes", "max_nodes"),
+    "input": ("inputs and outputs", "max_nodes"),
+    "output": ("inputs and outputs", "max_nodes"),
+    "value_info": ("typed values", "max_nodes"),
+    "initializer": ("tensors", "max_tensors"),
+    "sparse_initializer": ("tensors", "max_tensors"),
+    "tensors": ("tensors", "max_tensors"),
+    "sparse_tensors": ("tensors", "max_tensors"),
+    "graphs": ("graphs", "max_nodes"),
+    "functions": ("functions", "max_modules"),
+}
+_SMALLEST_FIELD_BYTES = 2
+# Protobuf itself refuses a deeper message.
+_MAX_NESTING = 100
+_CUT = {MODEL: MODEL.numbers["graph"], GRAPH: GRAPH.numbers["initializer"]}
+_RAW_DATA = TENSOR.numbers["raw_data"]
 
 
-def without_weights(model: memoryview) -> tuple[bytes, list[tuple[int, int] | None]]:
+def without_weights(model: memoryview, limits: Limits) -> tuple[bytes, list[tuple[int, int] | None]]:
     """The model less each initializer's `raw_data`, and for each the offset and length that it had."""
-    spans: list[tuple[int, int] | None] = []
+    walk = _Walk(model, limits)
+    return walk.cut(MODEL, 0, len(model)), walk.spans
 
-    def tensor(start: int, end: int) -> bytes:
-        pieces, span = [], None
-        for field_start, content, field_end in _fields(model, start, end, _TENSOR_RAW_DATA):
-            pieces.append(model[start:field_start])
-            start, span = field_end, (content, field_end - content)
-        spans.append(span)
-        return b"".join([*pieces, model[start:end]])
 
-    def rewritten(start: int, end: int, number: int) -> bytes:
+class _Walk:
+    """Protobuf takes a hundred times the size of a small field in memory, so limits have to come first."""
+
+    def __init__(self, data: memoryview, limits: Limits) -> None:
+        self.spans: list[tuple[int, int] | None] = []
+        self._data, self._limits = data, limits
+        self._counts: Counter[str] = Counter()
+        # Looking inside every node would triple the time. These bytes cannot hide much, whatever they hold.
+        self._unexamined = _SMALLEST_FIELD_BYTES * limits.max_nodes
+
+    def cut(self, message: Message, start: int, end: int) -> bytes:
+        data, nested = self._data, NESTED[message]
         pieces: list[bytes | memoryview] = []
-        for field_start, content, field_end in _fields(model, start, end, number):
-            inner = (
-                rewritten(content, field_end, _GRAPH_INITIALIZER)
-                if number == _MODEL_GRAPH
-                else tensor(content, field_end)
-            )
-            pieces += [
-                model[start:field_start],
-                _varint(number << 3 | _DELIMITED),
-                _varint(len(inner)),
-                inner,
-            ]
-            start = field_end
-        return b"".join([*pieces, model[start:end]])
+        kept_from = previous_end = start
+        for number, wire_type, _, content, field_end in fields(data, start, end):
+            if wire_type == SIZED and number in nested:
+                name, inner = nested[number]
+                if number == _CUT[message]:
+                    self._count(name)
+                    cut = self._tensor if inner is TENSOR else self.cut
+                    pieces += [
+                        data[kept_from:previous_end],
+                        sized_field(number, cut(inner, content, field_end)),
+                    ]
+                    kept_from = field_end
+                else:
+                    self._pass(name, inner, content, field_end, 1)
+            previous_end = field_end
+        return b"".join([*pieces, data[kept_from:end]])
 
-    return rewritten(0, len(model), _MODEL_GRAPH), spans
+    def _tensor(self, _: Message, start: int, end: int) -> bytes:
+        pieces, span = [], None
+        kept_from = previous_end = start
+        for number, wire_type, length, content, field_end in fields(self._data, start, end):
+            if number == _RAW_DATA and wire_type == SIZED:
+                pieces.append(self._data[kept_from:previous_end])
+                kept_from, span = field_end, (content, length)
+            previous_end = field_end
+        self.spans.append(span)
+        return b"".join([*pieces, self._data[kept_from:end]])
 
+    def _pass(self, name: str, message: Message, start: int, end: int, depth: int) -> None:
+        self._count(name)
+        if end - start <= self._unexamined:
+            self._unexamined -= end - start
+        elif (nested := NESTED.get(message)) and depth < _MAX_NESTING:
+            for number, wire_type, _, content, field_end in fields(self._data, start, end):
+                if wire_type == SIZED and number in nested:
+                    name, inner = nested[number]
+                    self._pass(name, inner, content, field_end, depth + 1)
 
-def _fields(data: memoryview, position: int, end: int, number: int) -> Iterator[tuple[int, int, int]]:
-    """For each length-delimited field `number`: where it starts, where its content does, and its end."""
-    while position < end:
-        start = position
-        tag, position = _read_varint(data, position, end)
-        wire_type = tag & 7
-        if wire_type in (_VARINT, _DELIMITED):
-            value, content = _read_varint(data, position, end)
-            position = content + (value if wire_type == _DELIMITED else 0)
-        elif wire_type in (_FIXED64, _FIXED32):
-            position += 8 if wire_type == _FIXED64 else 4
-        else:
-            raise ValidationError(f"byte {start:,} does not start a protobuf field")
-        if position > end:
-            raise ValidationError(f"the field at byte {start:,} runs past the end of its message")
-        if tag == number << 3 | _DELIMITED:
-            yield start, content, position
-
-
-def _read_varint(data: memoryview, position: int, end: int) -> tuple[int, int]:
-    value = shift = 0
-    while position < end and shift < 70:
-        byte = data[position]
-        position += 1
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            return value, position
-        shift += 7
-    raise ValidationError(f"the number before byte {position:,} does not end")
-
-
-def _varint(value: int) -> bytes:
-    encoded = bytearray()
-    while value > 0x7F:
-        encoded.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*encoded, value])
+    def _count(self, name: str) -> None:
+        if name in _COUNTED:
+            what, limit = _COUNTED[name]
+            self._counts[what] += 1
+            if self._counts[what] > getattr(self._limits, limit):
+                self._limits.check(limit, self._counts[what], f"the number of {what} so far")

@@ -1,11 +1,11 @@
 """Write an ONNX file, with its weights inline or in a data file beside it."""
 
 import contextlib
-import os
 
 import onnx
 
 from fbmodel.errors import SerializationError
+from fbmodel.formats.onnx.data_file import data_file
 from fbmodel.formats.onnx.export import exportable, is_large, to_proto
 from fbmodel.formats.progress import Meter
 from fbmodel.interop.onnx_tensors import mark_external
@@ -17,7 +17,6 @@ from fbmodel.storage import OutputFile, Written
 from fbmodel.storage.output import HashingWriter
 
 PROTOBUF_LIMIT = (1 << 31) - 1
-_DATA_SUFFIX = ".data"
 # Engines map external data only at page boundaries.
 _DATA_ALIGNMENT = 4096
 
@@ -35,7 +34,7 @@ def losses(model: Model) -> list[str]:
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     if model.graph is None:
         raise SerializationError(f"{target.name}: ONNX needs a graph, and the model has no `forward` method")
-    flat = exportable(model, "forward")
+    flat = exportable(model, "forward", config.limits)
     sizes: list[tuple[int, bool]] = []
 
     def measure(proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:
@@ -54,10 +53,8 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     with contextlib.ExitStack() as files:
         # Files are committed in reverse order, so the data is in place before the model that needs it.
         main = files.enter_context(target.sequential(durable=config.durable))
-        data = None
-        if external:
-            data = files.enter_context(target.sibling(_DATA_SUFFIX).sequential(durable=config.durable))
-        placer = _Placer(data, os.path.basename(target.name) + _DATA_SUFFIX, meter)
+        location, data = files.enter_context(data_file(target, config)) if external else ("", None)
+        placer = _Placer(data, location, meter)
         main.write(to_proto(model, flat, placer).SerializeToString(deterministic=True))
         main.flush()
     written = main.written(tensor_bytes)

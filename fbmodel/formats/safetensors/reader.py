@@ -4,20 +4,22 @@ import json
 from typing import Any
 
 from fbmodel.errors import CorruptFileError, UnsupportedFormatError
-from fbmodel.formats.stored import Stored, StoredTensors, check_disjoint, declared_info
+from fbmodel.formats.codec import Contents
+from fbmodel.formats.safetensors.probe import LENGTH_BYTES, header_length
+from fbmodel.formats.stored import Located, StoredTensors, check_disjoint, declared_info
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Extent
 
 METADATA_KEY = "__metadata__"
-LENGTH_BYTES = 8
 
 _DTYPES = {dtype.safetensors: dtype for dtype in DType if dtype.safetensors}
 
 
-def load_file(source: InputFile, config: GraphLoadConfig) -> Model:
-    length = int.from_bytes(source.read(0, LENGTH_BYTES).tobytes(), "little")
+def read_file(source: InputFile, config: GraphLoadConfig) -> Contents:
+    length = header_length(source)
     header = read_json_object(source, LENGTH_BYTES, length, config.limits)
     metadata = header.pop(METADATA_KEY, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
@@ -25,11 +27,11 @@ def load_file(source: InputFile, config: GraphLoadConfig) -> Model:
     config.limits.check("max_tensors", len(header), f"{source.name}: the number of tensors")
     start = LENGTH_BYTES + length
     records = {name: _record(source, start, name, entry, config.limits) for name, entry in header.items()}
-    check_disjoint(source, [(record.offset, record.length, name) for name, record in records.items()])
+    check_disjoint(source, [(extent.offset, extent.size, name) for name, (_, extent) in records.items()])
     # This also finds a name that the header gives twice, since JSON keeps only the last.
-    if unused := source.size - start - sum(record.length for record in records.values()):
+    if unused := source.size - start - sum(extent.size for _, extent in records.values()):
         raise CorruptFileError(f"{source.name}: {unused:,} bytes of its data belong to no tensor")
-    return Model(StoredTensors(records), metadata=metadata)
+    return Contents(Model(StoredTensors(records), metadata=metadata))
 
 
 def read_json_object(source: InputFile, offset: int, length: int, limits: Limits) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def read_json_object(source: InputFile, offset: int, length: int, limits: Limits
     return parsed
 
 
-def _record(source: InputFile, start: int, name: str, entry: Any, limits: Limits) -> Stored:
+def _record(source: InputFile, start: int, name: str, entry: Any, limits: Limits) -> Located:
     try:
         dtype, shape, (begin, end) = _DTYPES.get(entry["dtype"]), entry["shape"], entry["data_offsets"]
         well_formed = type(shape) is list and type(begin) is type(end) is int and begin >= 0
@@ -66,4 +68,4 @@ def _record(source: InputFile, start: int, name: str, entry: Any, limits: Limits
             f"{source.name}: tensor {name!r} is {info}, or {info.nbytes:,} bytes, "
             f"but its data_offsets are {begin} and {end}"
         )
-    return Stored(info, source, start + begin, info.nbytes)
+    return info, Extent(source, start + begin, info.nbytes)

@@ -7,14 +7,13 @@ from typing import Any
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
 from fbmodel.formats.progress import Meter
-from fbmodel.formats.safetensors.reader import LENGTH_BYTES, METADATA_KEY
+from fbmodel.formats.safetensors.probe import LENGTH_BYTES, MAX_HEADER_BYTES
+from fbmodel.formats.safetensors.reader import METADATA_KEY
 from fbmodel.ir.model import Model
 from fbmodel.ir.names import NameSource
 from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
-
-_MAX_HEADER_BYTES = 100_000_000
 
 
 def losses(model: Model) -> list[str]:
@@ -42,10 +41,10 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         header = {METADATA_KEY: {key: as_text(value) for key, value in model.metadata.items()}} | header
     text = json.dumps(header, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _MAX_HEADER_BYTES:
+    if len(text) > MAX_HEADER_BYTES:
         raise SerializationError(
             f"{target.name}: names and metadata take {len(text):,} bytes, "
-            f"and safetensors allows {_MAX_HEADER_BYTES:,}; save as .fbm"
+            f"and safetensors allows {MAX_HEADER_BYTES:,}; save as .fbm"
         )
     meter = Meter(config.progress, end)
     with target.sequential(durable=config.durable) as stream:

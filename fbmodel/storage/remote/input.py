@@ -34,8 +34,16 @@ class RemoteInputFile(InputFile):
             self._transport = transport = _connect(url)
             self.version = transport.version
             self.size = self._downloaded().size if transport.size is None else transport.size
-        # Without a version, only checksums could tell that two ranges belong together, and only we have them.
-        self._ranges_are_safe = bool(self.version) or transport.head[4:8] == b"FBM1"
+        # Without a version, only a format's checksums could tell that two ranges belong together.
+        self._ranges_are_safe = bool(self.version)
+
+    def trust_ranges(self) -> None:
+        self._ranges_are_safe = True
+
+    def whole(self) -> InputFile:
+        if self._copy is None:
+            self._copy = InputFile(self.read(0, self.size))
+        return self._copy
 
     @property
     def has_copy(self) -> bool:

@@ -1,1 +1,0 @@
-"""What the commands find out or do, as plain data. Nothing here prints."""

@@ -1,0 +1,1 @@
+"""Change a file's metadata and assets, and write its assets out."""

@@ -1,0 +1,89 @@
+"""Rewrite a model with other metadata and assets."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fbmodel.api import load, save
+from fbmodel.editing.names import as_names, check_asset_name, require_entry
+from fbmodel.errors import SerializationError
+from fbmodel.formats.origin import Origin
+from fbmodel.options import DEFAULT_LIMITS, Limits, Progress, for_rewriting
+from fbmodel.storage import Source, Target
+from fbmodel.storage.urls import is_url
+
+
+class Edited(NamedTuple):
+    """`action` is "added", "replaced" or "removed", and `part` is "metadata" or "asset"."""
+
+    action: str
+    part: str
+    name: str
+
+
+@dataclass(frozen=True)
+class EditResult:
+    """What an edit changed, and the file that it wrote."""
+
+    changes: tuple[Edited, ...]
+    content_hash: str
+    total_bytes: int
+
+
+def edit(
+    file: Source,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    assets: Mapping[str, bytes] | None = None,
+    remove_metadata: Iterable[str] = (),
+    remove_assets: Iterable[str] = (),
+    output: Target | None = None,
+    progress: Progress | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> EditResult:
+    """Set and remove metadata and assets. All else stays, and the file is replaced atomically.
+
+    With `output`, the result goes there instead, in the format of its suffix. Removals come first.
+    """
+    for name in assets or ():
+        check_asset_name(name)
+    # Verified, or a damaged weight would be given a fresh checksum.
+    with load(file, verify=True, limits=limits) as loaded:
+        origin = loaded._state()[1]
+        changes = _apply(loaded.metadata, "metadata", metadata or {}, remove_metadata)
+        changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
+        written = save(
+            loaded,
+            _own_place(origin) if output is None else output,
+            format=origin.format if output is None else None,
+            alignment=origin.contents.alignment(),
+            progress=progress,
+            limits=for_rewriting(limits),
+        )
+    return EditResult(tuple(changes), written.content_hash, written.total_bytes)
+
+
+def _own_place(origin: Origin) -> str:
+    source = origin.source
+    # The kind differs from the format for a file that the writer would not give back, such as an .npy.
+    is_whole = not origin.folder and not source.siblings and origin.found.kind == origin.format.value
+    if not is_whole or not (source.path or is_url(source.name)):
+        raise SerializationError(
+            f"{origin.folder or source.name}: this cannot be rewritten in place as it is; "
+            "name a new file with output= (-o)"
+        )
+    return source.name
+
+
+def _apply(
+    entries: MutableMapping[str, Any], part: str, assigned: Mapping[str, Any], removed: Iterable[str]
+) -> list[Edited]:
+    changes = []
+    for name in as_names(removed):
+        require_entry(entries, name, part)
+        del entries[name]
+        changes.append(Edited("removed", part, name))
+    for name, value in assigned.items():
+        changes.append(Edited("replaced" if name in entries else "added", part, name))
+        entries[name] = value
+    return changes

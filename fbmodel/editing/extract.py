@@ -1,0 +1,71 @@
+"""Write assets to a folder. Their names come from a file, so none is trusted."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import PurePosixPath
+
+from fbmodel.api import load
+from fbmodel.editing.names import as_names, check_asset_name, require_entry
+from fbmodel.errors import ValidationError
+from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.storage import Source
+from fbmodel.storage.atomic import replacing
+
+
+def extract(
+    file: Source,
+    folder: str | os.PathLike[str],
+    names: Iterable[str] | None = None,
+    *,
+    force: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+) -> dict[str, str]:
+    """Write a model's assets, or those in `names`, into `folder`. Returns the path of each.
+
+    Nothing is written outside the folder, or at all if one of them fails. `force` replaces existing files.
+    """
+    with load(file, verify=True, limits=limits) as loaded:
+        chosen, origin = as_names(loaded.assets if names is None else names), loaded._state()[1]
+        # A folder's own assets may be written over themselves, but never its weights.
+        weights = origin._replace(asset_files=())
+        for name in chosen:
+            require_entry(loaded.assets, name, "asset")
+            check_asset_name(name)
+            check_elsewhere(weights, os.path.join(folder, name))
+        return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force) if chosen else {}
+
+
+def extract_assets(
+    assets: Mapping[str, bytes], folder: str, names: Iterable[str], *, replace: bool
+) -> dict[str, str]:
+    """Write the named assets, or all. Every name and checksum is checked before the first write."""
+    paths = {name: os.path.join(folder, name) for name in names or assets}
+    for name in paths:
+        check_asset_name(name)
+        _check_place(folder, name, paths, replace)
+    contents = {name: assets[name] for name in paths}
+    for name, path in paths.items():
+        os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
+        with replacing(path) as stream:
+            stream.write(contents[name])
+    return paths
+
+
+def _check_place(folder: str, name: str, others: Collection[str], replace: bool) -> None:
+    parents = [str(parent) for parent in PurePosixPath(name).parents[:-1]]
+    for step in (*parents, name):
+        path = os.path.join(folder, step)
+        if os.path.islink(path):
+            obstacle = f"{path} is a symbolic link, which could lead out of the folder; remove it"
+        elif step != name and step in others:
+            obstacle = f"the asset {step!r} has its folder's name; extract them one at a time"
+        elif not os.path.exists(path):
+            continue
+        elif not (os.path.isfile(path) if step == name else os.path.isdir(path)):
+            obstacle = f"{path} is in the way; remove it"
+        elif step == name and not replace:
+            obstacle = f"{path} exists; replace it with force=True (--force)"
+        else:
+            continue
+        raise ValidationError(f"cannot extract {name!r}: {obstacle}")

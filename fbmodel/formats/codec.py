@@ -1,0 +1,104 @@
+"""What a format's folder provides, and what it answers with."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from fbmodel.errors import SerializationError, TruncatedFileError
+from fbmodel.ir.model import Model
+from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig
+from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.input import truncation
+
+
+class Fault(NamedTuple):
+    """What is wrong with a file: the error that a load raises, and its words."""
+
+    cause: type[SerializationError]
+    text: str
+
+
+def cut_short(source: InputFile, needed: int, *, exact: bool = True) -> Fault | None:
+    """The fault of a file whose content calls for `needed` bytes, if it has fewer."""
+    if source.size >= needed:
+        return None
+    return Fault(TruncatedFileError, truncation(source.size, needed, exact=exact))
+
+
+class Finding(NamedTuple):
+    """What a probe takes a file for. A `tentative` finding counts only if no other probe has one."""
+
+    kind: str
+    format: GraphDumpFormat | None = None
+    version: str | None = None
+    fault: Fault | None = None
+    tentative: bool = False
+
+
+class Evidence(enum.IntEnum):
+    """What a probe goes by. The surest are asked first, since one format's bytes can pass for another's."""
+
+    MAGIC = 0
+    STRUCTURE = 1
+    FIELD_NUMBERS = 2
+
+
+class Checked(enum.Enum):
+    """How many of a model's tensors had a checksum."""
+
+    NONE = 0
+    SOME = 1
+    ALL = 2
+
+    @classmethod
+    def of(cls, parts: Sequence["Checked"]) -> "Checked":
+        return cls.SOME if len(set(parts)) > 1 else parts[0] if parts else cls.NONE
+
+
+class Contents(NamedTuple):
+    """A file that has been opened. `verify` checks what loading did not, from the index that it opened."""
+
+    model: Model
+    verify: Callable[[], Checked] = lambda: Checked.NONE
+    content_hash: Callable[[], str | None] = lambda: None
+    alignment: Callable[[], int] = lambda: GraphDumpConfig.alignment
+
+
+class Part(NamedTuple):
+    source: InputFile
+    contents: Contents
+
+
+class Split(NamedTuple):
+    """A file whose model goes on in others beside it. The loader opens those, and `join` makes one model."""
+
+    names: Sequence[str]
+    formats: tuple[GraphDumpFormat, ...]
+    join: Callable[[Sequence[Part]], Contents]
+
+
+class Writer(Protocol):
+    def losses(self, model: Model) -> list[str]:
+        """The things that the format could not keep."""
+
+    def dump(self, model: Model, target: OutputFile, config: GraphDumpConfig) -> Written: ...
+
+
+class Codec(Protocol):
+    """Each folder's `CODEC`. Every one is imported to probe a file, so it imports its reader on need."""
+
+    suffixes: tuple[str, ...]
+    evidence: Evidence
+
+    def probe(self, source: InputFile) -> Finding | None:
+        """Whether a file that is not empty is of this format, from a few bytes. No content makes it raise."""
+
+    def shortfall(self, source: InputFile) -> Fault | None:
+        """Whether a probed file is cut short, for `identify`. A load leaves that to the reader."""
+        return None
+
+    def read(self, source: InputFile, config: GraphLoadConfig) -> Contents | Split: ...
+
+    def writer(self) -> Writer | None:
+        """None for a format that is only read."""
+        return None

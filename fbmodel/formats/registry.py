@@ -1,0 +1,32 @@
+"""Find the codec of each `GraphDumpFormat`: it is in the folder that the member's value names."""
+
+import functools
+import importlib
+import os
+
+from fbmodel.errors import UnsupportedFormatError
+from fbmodel.formats.codec import Codec
+from fbmodel.options import GraphDumpFormat
+
+
+def as_format(format: object) -> GraphDumpFormat:
+    """Accept a member or its value, such as "onnx"."""
+    try:
+        return GraphDumpFormat(format)
+    except ValueError:
+        known = ", ".join(member.value for member in GraphDumpFormat)
+        raise UnsupportedFormatError(f"{format!r} is not a supported format; use one of {known}") from None
+
+
+@functools.cache
+def codec_for(format: GraphDumpFormat) -> Codec:
+    folder = "fbm" if format is GraphDumpFormat.FLATBUFFERS else format.value
+    codec: Codec = importlib.import_module(f"{__package__}.{folder}").CODEC
+    return codec
+
+
+def format_for_name(name: str) -> GraphDumpFormat | None:
+    """The format that a file name's suffix asks for, if it is one of theirs."""
+    if suffix := os.path.splitext(name)[1].lower():
+        return next((format for format in GraphDumpFormat if suffix in codec_for(format).suffixes), None)
+    return None

@@ -1,0 +1,16 @@
+"""The start of a text file, however an editor saved it."""
+
+import codecs
+
+# UTF-32's little-endian mark begins with UTF-16's.
+_WIDE_ENCODINGS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
+
+def as_utf8(text: bytes) -> bytes:
+    for encoding, marks in _WIDE_ENCODINGS.items():
+        if text.startswith(marks):
+            return text.decode(encoding, "replace").encode()
+    return text.removeprefix(codecs.BOM_UTF8)

@@ -1,0 +1,123 @@
+"""The members of a zip archive, left where they lie."""
+
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from fbmodel.errors import CorruptFileError, UnsupportedFormatError
+from fbmodel.formats import zip_directory
+from fbmodel.formats.stored import check_disjoint
+from fbmodel.formats.zip_directory import DEFLATED, STORED, Entry
+from fbmodel.options import Limits
+from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.extents import Checksum, Crc32, Extent
+
+_ENCRYPTED = 0x1
+_MAX_DEFLATE_RATIO = 1032
+_INFLATE_STEP_BYTES = 1 << 16
+_INFLATED_CHUNK_BYTES = 1 << 20
+
+
+def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
+    """The files in the archive, once their sizes are known to be possible."""
+    if (directory := zip_directory.find_directory(archive)) is None:
+        fault = zip_directory.missing_directory(archive)
+        raise fault.cause(f"{archive.name}: {fault.text}")
+    members = [entry for entry in directory.entries(limits) if not entry.name.endswith("/")]
+    names = set()
+    for member in members:
+        where = f"{archive.name}: {member.name!r}"
+        if member.flags & _ENCRYPTED or member.method not in (STORED, DEFLATED):
+            raise UnsupportedFormatError(f"{where} is encrypted, or compressed by other means than deflate")
+        if member.size > member.stored_size * (1 if member.method == STORED else _MAX_DEFLATE_RATIO):
+            raise CorruptFileError(f"{where} has an impossible place or size")
+        if member.name in names:
+            raise CorruptFileError(f"{where} is in the archive twice")
+        names.add(member.name)
+    check_disjoint(archive, [(m.header_offset, m.stored_size, m.name) for m in members])
+    return members
+
+
+class Member(InputFile):
+    """One file of an archive. With `verify`, the first `read` checks its CRC; inflating always does."""
+
+    def __init__(self, archive: InputFile, entry: Entry, *, verify: bool, start: int | None = None) -> None:
+        name = self.name = f"{archive.name}: {entry.name!r}"
+        self.size, self.mode = entry.size, archive.mode
+        start = zip_directory.data_start(archive, entry) if start is None else start
+        archive.check_range(start, entry.stored_size)
+        self.is_compressed = entry.method == DEFLATED
+        if self.is_compressed:
+            archive, start = _Inflated(name, Extent(archive, start, entry.stored_size), entry.size), 0
+        self.extent = Extent(archive, start, entry.size, Checksum(Crc32, entry.crc, name.__str__))
+        self._unchecked = self._has_to_be_read = verify or self.is_compressed
+
+    def direct(self, inner: Extent) -> Extent:
+        """An extent of this member as one of the archive itself, if nothing has to be inflated or checked."""
+        if self._has_to_be_read:
+            return inner
+        return Extent(self.extent.source, self.extent.offset + inner.offset, inner.size, None, inner.layout)
+
+    def peek(self, offset: int, length: int) -> bytes:
+        """Unchecked."""
+        length = min(length, self.size - offset)
+        return self.extent.source.read(self.extent.offset + offset, length).tobytes()
+
+    def read(self, offset: int, length: int) -> Bytes:
+        self.check_range(offset, length)
+        if not self._unchecked:
+            return self.extent.source.read(self.extent.offset + offset, length)
+        data = self.extent.read(verify=True)
+        self._unchecked = self.is_compressed
+        return data[offset : offset + length]
+
+    def chunks(self, offset: int, length: int) -> Iterator[Bytes]:
+        """Always checked, so all of the member goes by."""
+        return _between(self.extent.checked_chunks(), offset, offset + length)
+
+
+class _Inflated(InputFile):
+    """A deflated extent, which can only be read from its start."""
+
+    def __init__(self, name: str, packed: Extent, size: int) -> None:
+        self.name, self.size, self.mode = name, size, packed.source.mode
+        self._packed = packed
+
+    def read(self, offset: int, length: int) -> Bytes:
+        data = bytearray()
+        for chunk in self.chunks(offset, length):
+            data += chunk.data
+        return np.frombuffer(data if self.mode == "cow" else memoryview(data).toreadonly(), np.uint8)
+
+    def chunks(self, offset: int, length: int) -> Iterator[Bytes]:
+        return _between(self._inflate(offset + length), offset, offset + length)
+
+    def _inflate(self, left: int) -> Iterator[Bytes]:
+        packed = self._packed
+        if left < self.size:
+            # No deflate stream needs this much input for so many bytes, short of padding.
+            packed = packed._replace(size=min(packed.size, 2 * left + 1024))
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        for chunk in packed.checked_chunks():
+            for start in range(0, chunk.size, _INFLATE_STEP_BYTES):
+                step = chunk[start : start + _INFLATE_STEP_BYTES].tobytes()
+                while left:
+                    try:
+                        data = inflater.decompress(step, min(left, _INFLATED_CHUNK_BYTES))
+                    except zlib.error as error:
+                        raise CorruptFileError(f"{self.name} cannot be decompressed: {error}") from None
+                    if not data:
+                        break
+                    step, left = inflater.unconsumed_tail, left - len(data)
+                    yield np.frombuffer(data, np.uint8)
+        if left:
+            raise CorruptFileError(f"{self.name} decompresses to less than its stated size")
+
+
+def _between(chunks: Iterator[Bytes], start: int, end: int) -> Iterator[Bytes]:
+    position = 0
+    for chunk in chunks:
+        if position + chunk.size > start and position < end:
+            yield chunk[max(start - position, 0) : end - position]
+        position += chunk.size

@@ -1,0 +1,217 @@
+"""The differences between two models, whatever formats they came from."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from fbmodel.api import load
+from fbmodel.formats.progress import Meter
+from fbmodel.inspection.fingerprints import attributes_fingerprint, fingerprints, value_fingerprint
+from fbmodel.inspection.numbers import distance
+from fbmodel.inspection.summary import operator_counts
+from fbmodel.inspection.tree import modules_by_path
+from fbmodel.inspection.values import plain
+from fbmodel.inspection.wording import counted, inert, size
+from fbmodel.ir.graph import Graph
+from fbmodel.ir.literals import encode_literal
+from fbmodel.ir.model import Model
+from fbmodel.ir.module import EntityType, join_path
+from fbmodel.ir.tensor_map import TensorMap
+from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
+from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
+from fbmodel.storage import Source
+
+T = TypeVar("T")
+
+_VALUE_CHARACTERS = 80
+
+
+class Change(NamedTuple):
+    """Something that differs, as each model has it. None means that the model lacks it."""
+
+    name: str
+    first: str | None
+    second: str | None
+
+
+class TensorChange(NamedTuple):
+    """A `Change`, with the number of elements that differ and the largest gap where shapes agree."""
+
+    name: str
+    first: str | None
+    second: str | None
+    differing: int | None = None
+    largest_difference: float | None = None
+
+
+@dataclass(frozen=True)
+class DiffResult:
+    """What differs between two models. It is true if anything does."""
+
+    equal_tensors: int
+    tensors: tuple[TensorChange, ...]
+    graph: tuple[Change, ...] = ()
+    modules: tuple[Change, ...] = ()
+    metadata: tuple[Change, ...] = ()
+    assets: tuple[Change, ...] = ()
+
+    @property
+    def same(self) -> bool:
+        return not (self.tensors or self.graph or self.modules or self.metadata or self.assets)
+
+    @property
+    def largest_difference(self) -> float | None:
+        """Among the tensors that differ and could be measured."""
+        gaps = (change.largest_difference for change in self.tensors)
+        return max((gap for gap in gaps if gap is not None), default=None)
+
+    def __bool__(self) -> bool:
+        return not self.same
+
+
+def diff(
+    first: Dumpable | Source,
+    second: Dumpable | Source,
+    *,
+    tolerance: float = 0.0,
+    tensors_only: bool = False,
+    progress: Progress | None = None,
+    limits: Limits = DEFAULT_LIMITS,
+) -> DiffResult:
+    """Compare two models, each in memory or in a file of any readable format.
+
+    Elements that are at most `tolerance` apart count as equal.
+    """
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance must be a number that is not negative, not {tolerance}")
+    ours, theirs = (as_model(m) if is_dumpable(m) else load(m, limits=limits).model for m in (first, second))
+    tensors, equal = _compare_tensors(ours.tensors, theirs.tensors, tolerance, progress)
+    rest = {} if tensors_only else _compare_the_rest(ours, theirs)
+    return DiffResult(equal, tuple(tensors), **{part: tuple(changes) for part, changes in rest.items()})
+
+
+def _compare_tensors(
+    first: TensorMap, second: TensorMap, tolerance: float, progress: Progress | None
+) -> tuple[list[TensorChange], int]:
+    """What differs, and how many tensors are the same."""
+    ours, theirs = ({name: tensors.info(name) for name in tensors} for tensors in (first, second))
+    comparable = {name for name in ours.keys() & theirs.keys() if ours[name].shape == theirs[name].shape}
+    meter = Meter(progress, sum(ours[name].nbytes for name in comparable))
+    changes = []
+    names = ours | theirs
+    for name in names:
+        described = [str(infos[name]) if name in infos else None for infos in (ours, theirs)]
+        if name not in comparable:
+            changes.append(TensorChange(name, described[0], described[1]))
+            continue
+        gap = distance(first[name], second[name], tolerance, meter.advance)
+        if gap.differing != 0 or described[0] != described[1]:
+            changes.append(TensorChange(name, described[0], described[1], *gap))
+    return changes, len(names) - len(changes)
+
+
+def _compare_the_rest(first: Model, second: Model) -> dict[str, list[Change]]:
+    return {
+        "graph": list(_graph_changes(first, second)),
+        "modules": _changes(_settings(first), _settings(second), str, str)
+        if first.module and second.module
+        else [],
+        "metadata": _changes(first.metadata, second.metadata, encode_literal, _shown),
+        "assets": _changes(first.assets, second.assets, bytes, lambda content: size(len(content))),
+    }
+
+
+def _changes(
+    first: Mapping[str, T], second: Mapping[str, T], key: Callable[[T], object], show: Callable[[T], str]
+) -> list[Change]:
+    return [
+        Change(name, *(show(side[name]) if name in side else None for side in (first, second)))
+        for name in dict.fromkeys([*first, *second])
+        if name not in first or name not in second or key(first[name]) != key(second[name])
+    ]
+
+
+def _shown(value: Any) -> str:
+    text = inert(json.dumps(plain(value), ensure_ascii=False), _VALUE_CHARACTERS)
+    return f"{text} ({value.dtype})" if hasattr(value, "dtype") else text
+
+
+def _settings(model: Model) -> dict[str, str]:
+    """All that the module tree holds besides tensors and graphs."""
+    settings = {}
+    for path, module in modules_by_path(model.module).items():
+        settings[path or "(root)"] = (module.class_name or "module") + (
+            "" if module.optimize else ", not optimized"
+        )
+        for slot in module.slots():
+            if slot.entity_type is EntityType.ATTRIBUTE and slot.tensor is None:
+                settings[join_path(path, slot.name)] = encode_literal(slot.value).decode()
+        for name, method in module.methods.items():
+            for argument, default in method.defaults.items():
+                settings[f"{join_path(path, name)} default {argument}"] = value_fingerprint(default)
+    return settings
+
+
+def _graph_changes(first: Model, second: Model) -> Iterator[Change]:
+    ours, theirs = _graphs(first), _graphs(second)
+    if ours and theirs:
+        yield from _changes(_context(first), _context(second), str, str)
+    for name in ours | theirs:
+        if name in ours and name in theirs:
+            yield from (
+                c._replace(name=f"{name}: {c.name}") for c in _method_changes(ours[name], theirs[name])
+            )
+        else:
+            sizes = (
+                counted(len(side[name].nodes), "node") if name in side else None for side in (ours, theirs)
+            )
+            yield Change(name, *sizes)
+
+
+def _graphs(model: Model) -> dict[str, Graph]:
+    modules = modules_by_path(model.module).items()
+    methods = {
+        join_path(path, name): m.graph for path, module in modules for name, m in module.methods.items()
+    }
+    return methods | {_function_name(f.domain, f.name, f.overload): f.graph for f in model.functions}
+
+
+def _function_name(domain: str, name: str, overload: str) -> str:
+    return f"function {join_path(domain, name)}{':' if overload else ''}{overload}"
+
+
+def _context(model: Model) -> dict[str, str]:
+    """What gives a model's nodes their meaning."""
+    opsets = {f"opset {domain or 'ai.onnx'}": str(version) for domain, version in model.opset_imports.items()}
+    return opsets | {
+        f"{_function_name(f.domain, f.name, f.overload)}: defaults": attributes_fingerprint(f.defaults)
+        for f in model.functions
+        if f.defaults
+    }
+
+
+def _method_changes(first: Graph, second: Graph) -> Iterator[Change]:
+    yield from _changes(_signature(first), _signature(second), str, str)
+    ours, theirs = operator_counts([first]), operator_counts([second])
+    for operator in sorted(ours | theirs):
+        if ours[operator] != theirs[operator]:
+            yield Change(f"{operator} nodes", str(ours[operator]), str(theirs[operator]))
+    for place, (one, other) in enumerate(zip(fingerprints(first), fingerprints(second), strict=False)):
+        if one != other:
+            yield Change(f"first difference, at node {place}", _node(first, place), _node(second, place))
+            return
+
+
+def _signature(graph: Graph) -> dict[str, str]:
+    return {
+        f"{role} {place}": f"{value.name} {value.type or '?'}"
+        for role, values in (("input", graph.inputs), ("output", graph.outputs))
+        for place, value in enumerate(values)
+    }
+
+
+def _node(graph: Graph, place: int) -> str:
+    if place == len(graph.nodes):
+        return f"return {', '.join(value.name for value in graph.outputs)}"
+    return str(graph.nodes[place]._replace(name="", scope="", source_location=""))

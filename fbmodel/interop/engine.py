@@ -1,0 +1,85 @@
+"""The one module that imports ONNX Runtime. Every session starts here, confined to what it is lent."""
+
+import ctypes
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from fbmodel.errors import require
+from fbmodel.storage import Bytes
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, SessionOptions
+
+# A provider's name, or that and its options.
+Provider = str | tuple[str, dict[str, Any]]
+
+CPU = "CPUExecutionProvider"
+
+_TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
+_FATAL_ONLY = 4
+_sessions: "weakref.WeakSet[InferenceSession]" = weakref.WeakSet()
+
+
+@functools.cache
+def engine() -> ModuleType:
+    keep_telemetry_off()
+    return require("onnxruntime", "onnx")
+
+
+def keep_telemetry_off() -> None:
+    """Unless the user's environment says otherwise. The engine reads it once, when it is loaded."""
+    if _TELEMETRY_OFF not in os.environ:
+        os.environ[_TELEMETRY_OFF] = "1"
+        if loaded := sys.modules.get("onnxruntime"):
+            loaded.disable_telemetry_events()
+
+
+def confined_options(*, rewrite: bool, threads: int | None, folder: str = os.devnull) -> "SessionOptions":
+    """The engine can open files only below `folder`, and by default that has nothing below it.
+
+    Lending it buffers is no such fence: that covers the main graph's initializers and nothing nested.
+    """
+    options, levels = engine().SessionOptions(), engine().GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if rewrite else levels.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads or 0
+    # Whatever it would log as an error, it also raises.
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    # It would take a model whose producer is named ORTM for one in its own format.
+    options.add_session_config_entry("session.load_model_format", "ONNX")
+    return options
+
+
+def lend(options: "SessionOptions", buffers: Mapping[str, Bytes]) -> None:
+    """Let the engine read external data in place, by location. The buffers must outlive the session."""
+    if buffers:
+        sizes = [buffer.size for buffer in buffers.values()]
+        options.add_external_initializers_from_files_in_memory(list(buffers), list(buffers.values()), sizes)
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+
+
+def open_session(
+    model: bytes, options: "SessionOptions", providers: Sequence[Provider]
+) -> "InferenceSession":
+    """Raises the engine's own errors, which share no base class."""
+    session = engine().InferenceSession(
+        model, options, list(providers), enable_fallback=0, read_config_from_model=0
+    )
+    _sessions.add(session)
+    return session
+
+
+def _abandon_sessions() -> None:
+    """Ending a session waits for its threads, which a forked child lacks. So the child never ends them."""
+    for session in list(_sessions):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session._sess))
+    _sessions.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_sessions)

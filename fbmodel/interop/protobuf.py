@@ -1,0 +1,95 @@
+"""The wire format of protocol buffers, for where the library would copy too much or is not installed."""
+
+from collections.abc import Iterator, Mapping
+
+from fbmodel.errors import ValidationError
+from fbmodel.storage import InputFile
+
+VARINT, SIZED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+# A tag and a varint, ten bytes each at most.
+_FIELD_HEAD_BYTES = 20
+_MOST_TOP_FIELDS = 64
+_MAX_VERSION = 99
+
+# A field's number, its wire type, a varint's value, and where the payload of any other starts and ends.
+Field = tuple[int, int, int, int, int]
+
+
+def fields(data: bytes | memoryview, position: int, end: int) -> Iterator[Field]:
+    """The fields of the message between two positions. Raises `ValidationError` at a malformed one."""
+    while position < end:
+        field = _field_at(data, position, 0)
+        if field is None:
+            raise ValidationError(f"byte {position:,} does not start a protobuf field")
+        if field[4] > end:
+            raise ValidationError(f"the field at byte {position:,} runs past the end of its message")
+        position = field[4]
+        yield field
+
+
+def peeked_fields(source: InputFile, position: int, end: int, most: int) -> list[Field]:
+    """A message's first fields, as far as they are well formed. The last may claim to run past the end."""
+    found: list[Field] = []
+    while position < end and len(found) < most:
+        field = _field_at(source.peek(position, _FIELD_HEAD_BYTES), 0, position)
+        if field is None:
+            break
+        found.append(field)
+        position = field[4]
+    return found
+
+
+def versioned_fields(source: InputFile) -> list[Field]:
+    """The first fields of a file that opens with a small version number, as model formats do. Else none."""
+    if source.head[0] != 1 << 3 | VARINT:
+        return []
+    top = peeked_fields(source, 0, source.size, _MOST_TOP_FIELDS)
+    return top if 1 <= top[0][2] <= _MAX_VERSION else []
+
+
+def fit(found: list[Field], wire_types: Mapping[int, int], end: int) -> bool:
+    """Whether each field has the wire type given for its number, and lies before `end`."""
+    return all(wire_types.get(field[0]) == field[1] and field[4] <= end for field in found)
+
+
+def sized_field(number: int, payload: bytes) -> bytes:
+    return b"".join([_encoded_varint(number << 3 | SIZED), _encoded_varint(len(payload)), payload])
+
+
+def _field_at(data: bytes | memoryview, position: int, base: int) -> Field | None:
+    """`base` is where `data` starts in its file."""
+    tag, start = _varint(data, position)
+    number, wire_type, value = tag >> 3, tag & 7, 0
+    if not number:
+        return None
+    if wire_type in (VARINT, SIZED):
+        value, start = _varint(data, start)
+        length = value if wire_type == SIZED else 0
+    elif wire_type in _FIXED_BYTES:
+        length = _FIXED_BYTES[wire_type]
+    else:
+        return None
+    return number, wire_type, value, base + start, base + start + length
+
+
+def _varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
+    """The number and where it ends. One that does not end is 0, and ends a byte past `data`."""
+    value = shift = 0
+    size = len(data)
+    while position < size and shift < 70:
+        byte = data[position]
+        position += 1
+        if byte < 0x80:
+            return value | byte << shift, position
+        value |= (byte & 0x7F) << shift
+        shift += 7
+    return 0, size + 1
+
+
+def _encoded_varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*encoded, value])

@@ -1,0 +1,50 @@
+"""How many cores this process may use. The engine looks only at how many the machine has."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+
+
+def usable_cores() -> int:
+    """Within both the process's affinity and its cgroups' quotas."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(min([allowed, *map(math.floor, _quotas())]), 1)
+
+
+def default_threads() -> int | None:
+    """None where the engine's own choice is right: one thread pinned to each of the machine's cores."""
+    usable = usable_cores()
+    return None if usable == os.cpu_count() else min(usable, _physical_cores() or usable)
+
+
+def _physical_cores() -> int | None:
+    """The two hardware threads of a core share its arithmetic units."""
+    try:
+        return len({Path(_TOPOLOGY.format(cpu)).read_bytes() for cpu in os.sched_getaffinity(0)})
+    except OSError:
+        return None
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, from this process's cgroup and each above it, in either version of cgroups."""
+    try:
+        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in memberships:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        # A container may be told its path on the host, and see only its own group, as the root.
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((_CGROUPS / controllers / group / name).read_text() for name in files)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield quota / period

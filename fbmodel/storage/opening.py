@@ -1,0 +1,36 @@
+"""Choose the kind of `InputFile` for whatever a caller gave."""
+
+import io
+import os
+import stat
+from typing import IO, cast
+
+from fbmodel.options import Mode
+from fbmodel.storage.input import PATH_TYPES, InputFile, Source, is_seekable
+from fbmodel.storage.unmapped import UnmappedFile, UnmappedStream
+from fbmodel.storage.urls import is_url
+
+
+def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
+    """An `InputFile` keeps the mode that it was opened with."""
+    if isinstance(file, InputFile):
+        return file
+    if isinstance(file, str) and is_url(file):
+        from fbmodel.storage.remote import RemoteInputFile
+
+        return RemoteInputFile(file, mode)
+    return InputFile(file, mode)
+
+
+def open_to_peek(file: Source) -> InputFile:
+    """For a few small reads. Call `release` afterwards."""
+    if isinstance(file, PATH_TYPES):
+        try:
+            status = os.stat(file)
+        except OSError:
+            return open_input(file)  # It may be a URL. If not, this raises the error again.
+        if stat.S_ISREG(status.st_mode):
+            return UnmappedFile(os.fspath(file), status.st_size)
+    elif is_seekable(file) and not isinstance(file, io.TextIOBase):
+        return UnmappedStream(cast("IO[bytes]", file))
+    return open_input(file)
