@@ -5,6 +5,8 @@ from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.builder import as_attribute
 from fbmodel.ir.graph import Node
 
+INTERPOLATE = "torch.nn.functional.interpolate"
+
 # PyTorch's mode: ONNX's mode, and the number of resized axes where the name fixes it.
 _MODES = {
     "nearest": ("nearest", None),

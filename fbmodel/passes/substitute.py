@@ -16,14 +16,14 @@ from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import identity
 from fbmodel.passes.calls import Callee, find_callee, function_table, is_call, text_attribute
 from fbmodel.passes.report import node_error
-from fbmodel.passes.resize import interpolate_to_resize
+from fbmodel.passes.resize import INTERPOLATE, interpolate_to_resize
 from fbmodel.passes.scopes import class_label, join_scopes, pushes_scope, scope_label
 from fbmodel.passes.validation import validate
 
 # The name of an ONNX operator, or a function from the call (less its `function` attribute) to one node.
 Substitution = str | Callable[[Node], Node]
 
-DEFAULT_SUBSTITUTIONS: Mapping[str, Substitution] = {"torch.nn.functional.interpolate": interpolate_to_resize}
+DEFAULT_SUBSTITUTIONS: Mapping[str, Substitution] = {INTERPOLATE: interpolate_to_resize}
 
 
 def substitute_calls(

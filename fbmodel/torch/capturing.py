@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from fbmodel.errors import ValidationError, require
+from fbmodel.ir.graph import OWN_DOMAIN
 from fbmodel.ir.model import Model, ModelInfo
+from fbmodel.ir.module import distinct_modules
 
 # The exporter writes its operators for this opset. It can convert upwards reliably, but not down.
 _OLDEST_OPSET = 18
@@ -25,7 +27,7 @@ def capture(
     An `ExportedProgram` needs no arguments. The model shares its CPU tensors with the module.
     """
     require("onnxscript", "torch")
-    from fbmodel.torch import calls, exporting, methods, sizes, tree
+    from fbmodel.torch import calls, exporting, interpolate_body, methods, sizes, tree
 
     newest = require("onnx", "torch").defs.onnx_opset_version()
     if opset is not None and not _OLDEST_OPSET <= opset <= newest:
@@ -47,8 +49,11 @@ def capture(
     sizes.recompute_sizes(root, flat)
     calls.settle_interfaces(root, modules)
     methods.add_methods(root, flat, modules)
+    opsets = {domain: version for domain, version in flat.model.opset_imports.items() if domain != OWN_DOMAIN}
+    graphs = (method.graph for owner in distinct_modules(modules.root) for method in owner.methods.values())
     return Model(
         module=modules.root,
-        opset_imports=flat.model.opset_imports,
+        functions=interpolate_body.interpolate_functions(graphs, opsets.get("", _OLDEST_OPSET)),
+        opset_imports=opsets,
         info=ModelInfo(producer_name="pytorch", producer_version=str(torch.__version__)),
     )

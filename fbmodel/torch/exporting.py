@@ -15,7 +15,7 @@ from torch.export.graph_signature import OutputKind
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import relative_location
-from fbmodel.torch import dimensions
+from fbmodel.torch import dimensions, interpolation
 from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
 from fbmodel.torch.probes import PROBED, Event, Recorder
 from fbmodel.torch.signatures import root_signature
@@ -127,6 +127,7 @@ def _run_exporter(
             kwargs=kwargs,
             dynamic_shapes=dynamic_shapes,
             opset_version=opset,
+            custom_translation_table=interpolation.translations(),
             dynamo=True,
             optimize=False,
             verbose=False,

@@ -5,11 +5,13 @@ from typing import Any
 import onnx_ir as ir
 
 from fbmodel.interop.from_onnx import model_from_proto
-from fbmodel.ir.graph import CALL_METHOD, OWN_DOMAIN, Graph, Initializer
+from fbmodel.ir.graph import CALL_FUNCTION, CALL_METHOD, OWN_DOMAIN, Graph, Initializer, Node
 from fbmodel.ir.module import Method, Module
 from fbmodel.ir.names import NameSource
 from fbmodel.torch.calls import Call, reads
 from fbmodel.torch.exporting import FlatExport
+from fbmodel.torch.interpolate_body import INTERPOLATE_INPUTS
+from fbmodel.torch.layout_barrier import needs_barriers, with_barriers
 from fbmodel.torch.simplify import simplify
 from fbmodel.torch.structure import Path, map_leaves, result_name
 from fbmodel.torch.tree import ModuleTree
@@ -24,6 +26,7 @@ class _MethodWriter:
     def __init__(self, flat: FlatExport, modules: ModuleTree) -> None:
         self._flat = flat
         self._modules = modules
+        self._needs_barriers = needs_barriers(flat.model)
         self._written: dict[Module, dict[object, str]] = {}
 
     def write(self, call: Call) -> str:
@@ -45,6 +48,9 @@ class _MethodWriter:
         if key not in written:
             written[key] = f"forward@{len(written)}" if written else "forward"
             method_graph = _imported(proto, draft.slots).replace(name=written[key])
+            if self._needs_barriers:
+                # Only now, as simplifying would remove them.
+                method_graph = with_barriers(method_graph)
             call.module.add_method(written[key], Method(method_graph, output_structure=structure))
         return written[key]
 
@@ -134,7 +140,7 @@ def _imported(proto: Any, slots: dict[str, str]) -> Graph:
     graph = model.graph
     constants = [Initializer(bound.name, model.tensors[bound.name]) for bound in graph.initializers]
     used = {name for nested in graph.walk() for node in nested.nodes for name in node.inputs}
-    return _located(graph).replace(
+    return _restored(graph).replace(
         inputs=[value._replace(id=None) for value in graph.inputs if value.name not in slots],
         outputs=[value._replace(id=None) for value in graph.outputs],
         initializers=[Initializer(name, slot=path) for name, path in slots.items() if name in used]
@@ -142,6 +148,13 @@ def _imported(proto: Any, slots: dict[str, str]) -> Graph:
     )
 
 
-def _located(graph: Graph) -> Graph:
+def _restored(graph: Graph) -> Graph:
+    """Put back what ONNX has no place for: source locations, and absent inputs at the end of a call."""
     nodes = (node._replace(source_location=node.doc_string, doc_string="") for node in graph.nodes)
-    return graph.replace(nodes=[node.map_subgraphs(_located) for node in nodes])
+    return graph.replace(nodes=[_with_all_arguments(node).map_subgraphs(_restored) for node in nodes])
+
+
+def _with_all_arguments(node: Node) -> Node:
+    if node.op_type != CALL_FUNCTION:
+        return node
+    return node._replace(inputs=node.inputs + (None,) * (len(INTERPOLATE_INPUTS) - len(node.inputs)))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, rewriter
 
-from fbmodel.ir.graph import OWN_DOMAIN
+from fbmodel.ir.graph import CALL_METHOD, OWN_DOMAIN
 from fbmodel.ir.names import NameSource
 
 _ROUNDS = 2
@@ -52,7 +52,11 @@ def _rename(graph: ir.Graph) -> None:
 
 
 def _stem(node: ir.Node) -> str:
-    return node.attributes["module"].as_string() if node.domain == OWN_DOMAIN else node.op_type.lower()
+    if node.domain != OWN_DOMAIN:
+        return node.op_type.lower()
+    if node.op_type == CALL_METHOD:
+        return node.attributes["module"].as_string()
+    return node.attributes["function"].as_string().rpartition(".")[2]
 
 
 def _clear_metadata(graph: ir.Graph) -> None:
@@ -64,7 +68,7 @@ def _clear_metadata(graph: ir.Graph) -> None:
         for node in nested:
             node.name = None
             node.metadata_props.clear()
-            if node.domain != OWN_DOMAIN:
+            if node.op_type != CALL_METHOD:
                 # A node that replaced others is taken to come from the same line as its neighbour.
                 location = node.doc_string = node.doc_string or location
             for value in node.outputs:
