@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from fbmodel.errors import require
 from fbmodel.options import (
     DEFAULT_LIMITS,
+    DEFAULT_LOAD,
     GraphDumpConfig,
     GraphDumpFormat,
     GraphLoadConfig,
@@ -58,7 +59,10 @@ def load(
     `mode` is "mmap" for read-only views of the file, "cow" for writable views whose changes stay in this
     process, or "read" for a private copy. With `verify`, each tensor is checked on first access.
     """
-    return LoadResult(*open_model(file, None, GraphLoadConfig(mode=mode, verify=verify, limits=limits)))
+    config = DEFAULT_LOAD
+    if mode != config.mode or verify or limits is not config.limits:
+        config = GraphLoadConfig(mode=mode, verify=verify, limits=limits)
+    return LoadResult(*open_model(file, None, config))
 
 
 def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS) -> None:

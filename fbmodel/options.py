@@ -26,6 +26,9 @@ class GraphDumpFormat(enum.Enum):
     NPZ = "npz"
     PYTORCH = "pytorch"
 
+    # Enum's own hash runs in Python, and every load looks its codec up by this.
+    __hash__ = object.__hash__
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -92,3 +95,6 @@ class GraphLoadConfig:
     def __post_init__(self) -> None:
         if self.mode not in ("mmap", "cow", "read"):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
+
+
+DEFAULT_LOAD = GraphLoadConfig()

@@ -31,6 +31,9 @@ class StoredTensors(TensorMap):
         tensor = tensor_at(*record)
         return self._lazy.setdefault(record, tensor) if isinstance(tensor, StoredTensor) else tensor
 
+    def entries(self) -> Iterable[tuple[str, AnyTensor]]:
+        return zip(self.records, map(self.entry, self.records), strict=True)
+
     def info(self, name: str) -> TensorInfo:
         record = self.records[name]
         return record[0] if isinstance(record, tuple) else info_of(record)

@@ -99,7 +99,8 @@ class Sample:
         return member_start(self._source, entry.header_offset, entry.stored_size).strip()
 
     def _names(self, place: int) -> Iterator[bytes]:
-        while 0 <= (place := self._data.find(_ENTRY_MAGIC, place)) <= len(self._data) - _ENTRY.size:
+        find, last = self._data.find, len(self._data) - _ENTRY.size
+        while 0 <= (place := find(_ENTRY_MAGIC, place)) <= last:
             name = self._name_at(place)
             yield name
             place += _ENTRY.size + len(name)

@@ -7,6 +7,7 @@ from fbmodel.formats.codec import Fault, Finding
 from fbmodel.formats.text import as_utf8
 from fbmodel.storage import InputFile
 
+_ANY_OPENING = re.compile(rb"version |7767517|\s*<")
 _LFS_POINTER = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/v(\d+)\r?\n")
 _LFS_SIZE = re.compile(rb"^size (\d{1,20})\s*$", re.MULTILINE)
 _NCNN = re.compile(rb"7767517[ \t]*\r?\n")
@@ -18,6 +19,8 @@ _XML_VERSION = re.compile(rb"""\sversion\s*=\s*["'](\d+)["']""")
 
 def probe(source: InputFile) -> Finding | None:
     head = as_utf8(source.head)
+    if not _ANY_OPENING.match(head):
+        return None
     if pointer := _LFS_POINTER.match(head):
         size = _LFS_SIZE.search(head)
         real = f"the real file of {int(size[1]):,} bytes" if size else "the real file"

@@ -1,5 +1,7 @@
 """The fields of an ONNX message that the IR has no place for, unknown ones included, as bytes."""
 
+import operator
+
 import onnx
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
@@ -12,13 +14,13 @@ class Residue:
 
     def __init__(self, of: onnx_fields.Message) -> None:
         self._carried = of.numbers
-        self._blank = getattr(onnx, of.type_name)()
-        self._others = [field.name for field in self._blank.DESCRIPTOR.fields if field.name not in of.numbers]
+        blank = getattr(onnx, of.type_name)()
+        others = [field.name for field in blank.DESCRIPTOR.fields if field.name not in of.numbers]
+        self._others = operator.attrgetter("DESCRIPTOR", *others)
+        self._blanks = self._others(blank)
 
     def __call__(self, message: Message) -> bytes:
-        if not len(UnknownFieldSet(message)) and all(
-            getattr(message, name) == getattr(self._blank, name) for name in self._others
-        ):
+        if not len(UnknownFieldSet(message)) and self._others(message) == self._blanks:
             return b""
         rest = type(message)()
         rest.CopyFrom(message)

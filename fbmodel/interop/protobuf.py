@@ -19,7 +19,12 @@ Field = tuple[int, int, int, int, int]
 def fields(data: bytes | memoryview, position: int, end: int) -> Iterator[Field]:
     """The fields of the message between two positions. Raises `ValidationError` at a malformed one."""
     while position < end:
-        field = _field_at(data, position, 0)
+        # Nearly every field has a tag of one byte, and a short payload.
+        tag = data[position]
+        if tag & 0x87 == SIZED and tag > 7 and position + 1 < end and (length := data[position + 1]) < 0x80:
+            field: Field | None = tag >> 3, SIZED, length, position + 2, position + 2 + length
+        else:
+            field = _field_at(data, position, 0)
         if field is None:
             raise ValidationError(f"byte {position:,} does not start a protobuf field")
         if field[4] > end:

@@ -136,9 +136,17 @@ class ProtoWriter:
             self._value(proto.value_info.add(), value)
 
     def _node(self, proto: onnx.NodeProto, node: Node) -> None:
-        self._start(proto, node.onnx_extra, messages.NODE)
-        _assign(proto, op_type=node.op_type, domain=node.domain, overload=node.overload, name=node.name)
-        _assign(proto, doc_string=node.doc_string or node.source_location)
+        if node.onnx_extra:
+            self._start(proto, node.onnx_extra, messages.NODE)
+        notes = node.doc_string or node.source_location
+        _assign(
+            proto,
+            op_type=node.op_type,
+            domain=node.domain,
+            overload=node.overload,
+            name=node.name,
+            doc_string=notes,
+        )
         proto.input.extend([name or "" for name in node.inputs])
         proto.output.extend([name or "" for name in node.outputs])
         for name, attribute in node.attributes.items():

@@ -23,9 +23,8 @@ class StoredTensor(LazyTensor):
             return self._kept[0]
         extent = self.extent
         data = extent.read(verify=self._verify)
-        if _can_be_viewed(extent):
-            tensor = _view(self.info, extent)
-        else:
+        tensor = tensor_at(self.info, extent)
+        if isinstance(tensor, LazyTensor):
             tensor = _decoded(self.info, extent, data)
             # Keeping every copy would end with the whole model in memory. A writable one has to be kept,
             # or what the caller wrote to it would be gone at the next access.
@@ -38,9 +37,14 @@ class StoredTensor(LazyTensor):
 
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:
     """With `verify`, a checksum that the extent has is checked when the tensor is first read."""
-    if _can_be_viewed(extent) and not (verify and extent.checksum):
-        return _view(info, extent)
-    return StoredTensor(info, extent, verify)
+    source, offset, size, checksum, (strides, big_endian) = extent
+    if source.buffer is None or big_endian or (verify and checksum):
+        return StoredTensor(info, extent, verify)
+    dtype, shape, _ = info
+    if dtype.is_packed:
+        return PackedTensor(dtype, shape, source.read(offset, size))
+    # Made from the source's own buffer, so that its base is the memmap.
+    return np.ndarray(shape, dtype.numpy, source.buffer, offset, strides)
 
 
 def views_at(source: InputFile, infos: Iterable[TensorInfo], offsets: Iterable[int]) -> list[Tensor]:
@@ -52,18 +56,6 @@ def views_at(source: InputFile, infos: Iterable[TensorInfo], offsets: Iterable[i
         else ndarray(shape, dtype.numpy, buffer, offset)
         for (dtype, shape, size), offset in zip(infos, offsets, strict=True)
     ]
-
-
-def _can_be_viewed(extent: Extent) -> bool:
-    return extent.source.buffer is not None and not extent.layout.big_endian
-
-
-def _view(info: TensorInfo, extent: Extent) -> Tensor:
-    dtype, shape, _ = info
-    if dtype.is_packed:
-        return PackedTensor(dtype, shape, extent.read(verify=False))
-    # Made from the source's own buffer, so that its base is the memmap.
-    return np.ndarray(shape, dtype.numpy, extent.source.buffer, extent.offset, extent.layout.strides)
 
 
 def _decoded(info: TensorInfo, extent: Extent, data: Bytes) -> Tensor:

@@ -9,12 +9,10 @@ from fbmodel.formats.registry import as_format
 from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, resolve
-from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
-
-_DEFAULT_CONFIG = GraphLoadConfig()
 
 
 class _Loaded(NamedTuple):
@@ -42,7 +40,7 @@ class GraphLoader:
 
     def load(self, config: GraphLoadConfig | None = None) -> LoadResult:
         """Repeated calls with one config give independent models over the same tensors."""
-        config = config or _DEFAULT_CONFIG
+        config = config or DEFAULT_LOAD
         loaded = self._loaded
         if loaded is None or loaded.origin.config != config:
             loaded = self._loaded = _Loaded(*open_model(self._file, self._format, config))
@@ -67,5 +65,5 @@ class GraphLoader:
 
     def _shared_model(self) -> Model:
         if self._loaded is None:
-            self._loaded = _Loaded(*open_model(self._file, self._format, _DEFAULT_CONFIG))
+            self._loaded = _Loaded(*open_model(self._file, self._format, DEFAULT_LOAD))
         return self._loaded.model

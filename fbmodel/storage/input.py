@@ -1,11 +1,12 @@
 """One interface over everything that a model can be read from."""
 
+import errno
 import io
 import mmap
 import os
 import stat
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple, Union
+from typing import IO, Any, NamedTuple, Union, cast
 
 import numpy as np
 
@@ -37,6 +38,16 @@ class FileIdentity(NamedTuple):
         return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
+class _Head:
+    """A file's first bytes, which every probe looks at. Like `cached_property`, without its lock."""
+
+    def __get__(self, file: "InputFile | None", owner: type) -> bytes:
+        if file is None:
+            return b""
+        head = vars(file)["head"] = file._copy_of(0, min(file.size, HEAD_BYTES))
+        return head
+
+
 class InputFile:
     """The bytes of a path, a buffer, or a binary file object from its current position.
 
@@ -50,8 +61,8 @@ class InputFile:
     buffer: Bytes | None = None
     path: str | None = None
     identity: FileIdentity | None = None
+    head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
-    _head: bytes | None = None
     _blocks: BlockCache | None = None
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
@@ -76,29 +87,23 @@ class InputFile:
         for start in range(offset, offset + length, _CHUNK_BYTES):
             yield self.read(start, min(_CHUNK_BYTES, offset + length - start))
 
-    @property
-    def head(self) -> bytes:
-        """The first bytes, which every probe looks at."""
-        if self._head is None:
-            self._head = self._copy_of(0, min(self.size, HEAD_BYTES)) if self.size else b""
-        return self._head
-
     def peek(self, offset: int, length: int) -> bytes:
         """Up to `length` bytes, for parsing: fewer where the file ends first. None is fetched twice."""
-        end = min(offset + length, self.size)
+        end = offset + length if offset + length < self.size else self.size
         if not 0 <= offset < end:
             return b""
-        return self.head[offset:end] if end <= HEAD_BYTES else self._peek_past_head(offset, end - offset)
-
-    def _peek_past_head(self, offset: int, length: int) -> bytes:
+        if end <= HEAD_BYTES:
+            return self.head[offset:end]
         if self.buffer is not None:
-            return self._copy_of(offset, length)
+            return self._copy_of(offset, end - offset)
         if self._blocks is None:
             self._blocks = BlockCache(self.size)
-        return self._blocks.read(offset, length, self._copy_of)
+        return self._blocks.read(offset, end - offset, self._copy_of)
 
     def _copy_of(self, offset: int, length: int) -> bytes:
-        return self.read(offset, length).tobytes()
+        if self.buffer is None:
+            return self.read(offset, length).tobytes()
+        return self.buffer.data[offset : offset + length].tobytes()
 
     def whole(self) -> "InputFile":
         """The same bytes in a file that has a `buffer`, for a format that cannot be read by ranges."""
@@ -142,16 +147,21 @@ class InputFile:
 
     def _open_path(self, path: str) -> None:
         self.name = path
-        with open(path, "rb", buffering=0) as stream:
-            status = os.fstat(stream.fileno())
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            status = os.fstat(descriptor)
             if stat.S_ISREG(status.st_mode):
                 self.path = path if path[0] == os.sep else os.path.join(os.getcwd(), path)
                 self.identity = FileIdentity.of(status)
-                self._load(stream.fileno(), status.st_size)
+                self._load(descriptor, status.st_size)
             elif stat.S_ISFIFO(status.st_mode):
-                self._adopt(stream.readall())
+                self._adopt(io.FileIO(descriptor, closefd=False).readall())
+            elif stat.S_ISDIR(status.st_mode):
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
             else:
                 raise SerializationError(f"{path}: is a device or socket, not a file")
+        finally:
+            os.close(descriptor)
 
     def _open_stream(self, stream: IO[bytes]) -> None:
         self.name = str(getattr(stream, "name", "<stream>"))

@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from fbmodel.storage.input import InputFile
+from fbmodel.storage.input import HEAD_BYTES, InputFile
 from fbmodel.storage.mapping import Bytes
 
 
@@ -23,13 +23,25 @@ class UnmappedFile(_Unmapped):
     def __init__(self, path: str, size: int) -> None:
         self.name, self.size = path, size
         self._descriptor = os.open(path, os.O_RDONLY)
+        try:
+            self.head = os.pread(self._descriptor, HEAD_BYTES, 0)
+        except BaseException:
+            self.release()
+            raise
+        if len(self.head) < HEAD_BYTES:
+            self.size = len(self.head)
 
-    def _copy_of(self, offset: int, length: int) -> bytes:
+    def peek(self, offset: int, length: int) -> bytes:
+        """The page cache keeps the blocks already."""
+        end = offset + length if offset + length < self.size else self.size
+        if not 0 <= offset < end:
+            return b""
+        if end <= HEAD_BYTES:
+            return self.head[offset:end]
         # Padded, in case the file has shrunk since its size was taken.
-        return os.pread(self._descriptor, length, offset).ljust(length, b"\0")
+        return os.pread(self._descriptor, end - offset, offset).ljust(end - offset, b"\0")
 
-    # The page cache keeps the blocks already.
-    _peek_past_head = _copy_of
+    _copy_of = peek
 
     def release(self) -> None:
         os.close(self._descriptor)

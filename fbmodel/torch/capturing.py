@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fbmodel.errors import ValidationError, require
+from fbmodel.interop.engine import keep_telemetry_off
 from fbmodel.ir.graph import OWN_DOMAIN
 from fbmodel.ir.model import Model, ModelInfo
 from fbmodel.ir.module import distinct_modules
@@ -26,6 +27,7 @@ def capture(
     `dynamic_shapes` is that of `torch.export.export`, where a string may name a size: {"x": {0: "batch"}}.
     An `ExportedProgram` needs no arguments. The model shares its CPU tensors with the module.
     """
+    keep_telemetry_off()  # The exporter may load the engine.
     require("onnxscript", "torch")
     from fbmodel.torch import calls, exporting, interpolate_body, methods, sizes, tree
 

@@ -1,21 +1,25 @@
 """The working tree's speed beside that of a commit: python -m tools.bench.against COMMIT [ROUNDS].
 
-The two take turns, each in a process of its own, and a time is the least of all its runs.
+Each has a process of its own. They take turns at every task, so that a busy moment slows both, and a time is
+the least of all its runs.
 """
 
 import compileall
+import contextlib
+import functools
 import io
-import json
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from tools.bench.measure import ROOT, best_time
+from tools.bench.measure import ROOT, best_time, keep_best
 
 ALLOWED = 1.05
+TURNS = 3
 SIZES = {"300 tensors": (300, 256), "10,000 tensors": (10_000, 256), "100 MiB": (25, 1 << 20)}
 SUFFIXES = ("fbm", "safetensors", "gguf", "npz")
 
@@ -45,7 +49,7 @@ def write_files(folder: str) -> None:
     os.sync()
 
 
-def time_tasks(folder: str) -> dict[str, float]:
+def timers(folder: str) -> dict[str, Callable[[], float]]:
     import fbmodel
 
     tasks = {}
@@ -63,47 +67,68 @@ def time_tasks(folder: str) -> dict[str, float]:
             )
             tasks[f"read all tensors: {name}"] = lambda path=path: list(fbmodel.load(path).tensors.values())
     tasks["identify: a text file"] = lambda: fbmodel.identify(__file__)
-    times = {row: best_time(task, budget=0.05) for row, task in tasks.items()}
+    times = {row: functools.partial(best_time, task, budget=0.02, least=2) for row, task in tasks.items()}
 
     saved = {f"300 tensors.{suffix}": tensors("300 tensors") for suffix in SUFFIXES}
     saved |= {f"{workload}.fbm": tensors(workload) for workload in SIZES}
     saved |= dict.fromkeys(("graph.fbm", "graph.onnx"), fbmodel.load(f"{folder}/graph.fbm").model)
     for name, model in saved.items():
         target = Path(folder, f"saved {name}")
-        times[f"save: {name}"] = best_time(
+        times[f"save: {name}"] = functools.partial(
+            best_time,
             lambda model=model, target=target: fbmodel.save(model, target),
             lambda target=target: target.unlink(missing_ok=True),
-            budget=0.1,
+            budget=0.02,
+            least=2,
         )
     return times
 
 
-def run_in(tree: Path, script: str) -> str:
+def answer(folder: str) -> None:
+    """Name the tasks, then time each that is asked for."""
+    known = timers(folder)
+    print("\t".join(known), flush=True)
+    for row in sys.stdin:
+        print(known[row.strip()](), flush=True)
+
+
+def python_in(tree: Path, script: str) -> subprocess.Popen:
     """`python -c` puts the working folder first on the path, so its fbmodel is the one that is imported."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.check_output([sys.executable, "-c", script], cwd=tree, env=environment, text=True)
+    return subprocess.Popen([sys.executable, "-c", script], cwd=tree, env=environment, **pipes)
 
 
-def main(commit: str, rounds: str = "9") -> None:
-    call = "import json, tools.bench.against as a; print(json.dumps(a.{}({!r})))"
+def one_round(trees: list[Path], folder: str, results: dict) -> None:
     importing = "import time; start = time.perf_counter(); import fbmodel; print(time.perf_counter() - start)"
+    answering = f"from tools.bench.against import answer; answer({folder!r})"
+    with contextlib.ExitStack() as stack:
+        workers = {tree: stack.enter_context(python_in(tree, answering)) for tree in trees}
+        rows, _ = (worker.stdout.readline().strip().split("\t") for worker in workers.values())
+        for row in rows:
+            for tree in trees * TURNS:
+                print(row, file=workers[tree].stdin)
+                keep_best(results, row, tree, float(workers[tree].stdout.readline()))
+    for tree in trees * 3 * TURNS:
+        keep_best(results, "import", tree, float(python_in(tree, importing).communicate()[0]))
+
+
+def main(commit: str, rounds: str = "7") -> None:
+    results: dict = {}
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", commit, "fbmodel"], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as tree_files:
             tree_files.extractall(folder, filter="data")
-        best: dict[Path, dict[str, float]] = {Path(folder): {}, ROOT: {}}
-        for tree in best:
+        trees = [Path(folder), ROOT]
+        for tree in trees:
             compileall.compile_dir(tree / "fbmodel", quiet=1)
-        run_in(ROOT, call.format("write_files", folder))
-        for tree in list(best) * int(rounds):
-            times = json.loads(run_in(tree, call.format("time_tasks", folder)))
-            times["import"] = min(float(run_in(tree, importing)) for _ in range(5))
-            best[tree] = {row: min(time, best[tree].get(row, time)) for row, time in times.items()}
-    theirs, ours = best.values()
-    for row in sorted(ours):
-        ratio = ours[row] / theirs[row]
-        verdict = "slower" if ratio > ALLOWED else ""
-        print(f"{row:44} {theirs[row] * 1e6:12,.1f} µs {ours[row] * 1e6:12,.1f} µs {ratio:6.2f}x {verdict}")
+        write_files(folder)
+        for _ in range(int(rounds)):
+            one_round(trees, folder, results)
+    for row, times in sorted(results.items()):
+        theirs, ours = (times[tree] for tree in trees)
+        verdict = "slower" if ours > ALLOWED * theirs else ""
+        print(f"{row:44} {theirs * 1e6:12,.1f} µs {ours * 1e6:12,.1f} µs {ours / theirs:6.2f}x {verdict}")
 
 
 if __name__ == "__main__":

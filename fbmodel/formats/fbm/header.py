@@ -16,12 +16,12 @@ NONE = 0xFFFFFFFF
 MAX_INLINE_LITERAL = 1024
 
 _LAYOUT = struct.Struct("<IIQQQQQQQ")
-_GLANCE = struct.Struct("<II16xQ")
 HEADER_START = 8
 HEADER_SIZE = _LAYOUT.size
 HEADER_END = HEADER_START + HEADER_SIZE
 _CHECKSUM_START = HEADER_END - 8
-_GLANCE_END = HEADER_START + _GLANCE.size
+# The identifier, `header_size`, `version` and `file_size`: all that a probe needs.
+GLANCE = struct.Struct("<4x4sII16xQ")
 
 
 class Header(NamedTuple):
@@ -47,11 +47,6 @@ class Header(NamedTuple):
 
 def has_magic(source: InputFile) -> bool:
     return source.head.startswith(MAGIC, 4)
-
-
-def glance(source: InputFile) -> tuple[int, int, int] | None:
-    """The header's size, the version and the file's size, unchecked. None if the file stops before them."""
-    return _GLANCE.unpack_from(source.head, HEADER_START) if source.size >= _GLANCE_END else None
 
 
 def read_header(source: InputFile) -> Header:

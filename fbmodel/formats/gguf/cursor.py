@@ -2,7 +2,7 @@
 
 import copy
 import struct
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,18 +20,13 @@ _NUMBER_BYTES = {kind: dtype.itemsize for kind, dtype in NUMBER_TYPES.items()}
 _STRUCTS = {order + code: struct.Struct(order + code) for order in "<>" for code in "IQ"}
 
 
-class Preamble(NamedTuple):
-    version: int
-    big_endian: bool
-
-
-def preamble(source: InputFile) -> Preamble | None:
-    """None without the magic. A version is small, which tells the byte order."""
+def preamble(source: InputFile) -> tuple[int, bool] | None:
+    """The version, and whether it is written big-endian. None without the magic."""
     head = source.head
     if not head.startswith(layout.MAGIC) or len(head) < 8:
         return None
     big_endian = head[4:6] == b"\0\0"
-    return Preamble(int.from_bytes(head[4:8], "big" if big_endian else "little"), big_endian)
+    return int.from_bytes(head[4:8], "big" if big_endian else "little"), big_endian
 
 
 class Cursor:
@@ -166,8 +161,10 @@ class Cursor:
         return self._chunk[place : place + length]
 
     def _number(self, form: struct.Struct) -> int:
-        place = self._reach(form.size)
-        self.position += form.size
+        place, size = self.position - self._chunk_start, form.size
+        if place + size > len(self._chunk):
+            place = self._reach(size)
+        self.position += size
         number: int = form.unpack_from(self._chunk, place)[0]
         return number
 

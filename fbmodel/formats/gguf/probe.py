@@ -4,7 +4,6 @@ A vocabulary there can be stepped over only one string at a time. So a first pas
 list ends, and is believed if it accounts for the file's size exactly. If not, a second takes every step.
 """
 
-import contextlib
 import re
 
 from fbmodel.errors import CorruptFileError, FbmodelError, LimitError, TruncatedFileError
@@ -14,29 +13,29 @@ from fbmodel.formats.gguf.layout import VERSION
 from fbmodel.options import GraphDumpFormat, Limits
 from fbmodel.storage import InputFile
 
+_VERSIONS = {n: Finding("gguf", GraphDumpFormat.GGUF, str(n)) for n in range(1, VERSION + 1)}
 _BOUNDS = Limits(max_index_bytes=64 << 20, max_tensors=100_000, max_rank=8, max_depth=8)
 _MAX_STRINGS = 1_000_000
 _LONG_LIST = 256
 _PROBE_BYTES = 256
 _STRING_RUN = re.compile(rb"\0{7}[^\0]+\0{7}[^\0]+\0{7}[^\0]+\0{7}")
-_TENSOR_ENTRIES = re.compile(
-    rb"(?:(.)\0{7}[ -~]++(?:\x02\0\0\0.{28}|\x01\0\0\0.{20}|\x03\0\0\0.{36}|\x04\0\0\0.{44}))++", re.DOTALL
-)
+# The tensor table, as far as the length of the last entry's name.
+_NAME_LENGTH = rb"[^\0]\0{7}"
+_REST_OF_ENTRY = rb"[ -~]++(?:\x02\0\0\0.{28}|\x01\0\0\0.{20}|\x03\0\0\0.{36}|\x04\0\0\0.{44})"
+_TENSOR_ENTRIES = re.compile(b"%s(?:%s%s)*+" % (_NAME_LENGTH, _REST_OF_ENTRY, _NAME_LENGTH), re.DOTALL)
 
 
 def probe(source: InputFile) -> Finding | None:
     opening = preamble(source)
-    if opening is None or not 1 <= opening.version <= VERSION:
-        return None
-    return Finding("gguf", GraphDumpFormat.GGUF, str(opening.version))
+    return opening and _VERSIONS.get(opening[0])
 
 
 def shortfall(source: InputFile) -> Fault | None:
-    opening = preamble(source)
-    if opening and opening.version > 1 and not opening.big_endian:
-        with contextlib.suppress(FbmodelError):
-            if source.size in _GuessingWalk(source, _BOUNDS).sizes():
-                return None
+    try:
+        if source.size in _GuessingWalk(source, _BOUNDS).sizes():
+            return None
+    except FbmodelError:
+        pass
     walk = _Walk(source, _BOUNDS)
     try:
         needed, padded = walk.sizes()
@@ -93,7 +92,7 @@ class _GuessingWalk(_Walk):
         entries = _TENSOR_ENTRIES.match(self.source.peek(self.position, 128 * tensors))
         if entries is None:
             raise CorruptFileError("the guess did not lead to the tensor table")
-        self.position += entries.start(1)
+        self.position += entries.end() - 8
         return self._tensor_end()
 
     def _skip_strings(self, count: int) -> None:

@@ -8,6 +8,7 @@ from fbmodel.storage import InputFile
 SUFFIX = ".npy"
 
 _MAGIC = b"\x93NUMPY"
+_NPZ = Finding("npz", GraphDumpFormat.NPZ)
 _SUFFIX_BYTES = SUFFIX.encode()
 
 
@@ -18,7 +19,6 @@ def probe(source: InputFile) -> Finding | None:
     if not is_zip(source) or ((first := first_name(source)) and not first.endswith(_SUFFIX_BYTES)):
         return None
     if (directory := find_directory(source)) is None:
-        return Finding("npz", GraphDumpFormat.NPZ, fault=missing_directory(source)) if first else None
-    names = list(Sample(directory).names())
-    is_npz = not directory.size or (names and all(name.endswith(_SUFFIX_BYTES) for name in names))
-    return Finding("npz", GraphDumpFormat.NPZ) if is_npz else None
+        return _NPZ._replace(fault=missing_directory(source)) if first else None
+    is_array = {name.endswith(_SUFFIX_BYTES) for name in Sample(directory).names()}
+    return _NPZ if is_array == {True} or not directory.size else None

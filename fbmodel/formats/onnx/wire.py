@@ -1,7 +1,5 @@
 """Go over a serialized model before protobuf does: count its parts, and cut the main graph's weights out."""
 
-from collections import Counter
-
 from fbmodel.interop.onnx_fields import GRAPH, MODEL, NESTED, TENSOR, Message
 from fbmodel.interop.protobuf import SIZED, fields, sized_field
 from fbmodel.options import Limits
@@ -38,7 +36,7 @@ class _Walk:
     def __init__(self, data: memoryview, limits: Limits) -> None:
         self.spans: list[tuple[int, int] | None] = []
         self._data, self._limits = data, limits
-        self._counts: Counter[str] = Counter()
+        self._counts = {what: 0 for what, _ in _COUNTED.values()}
         # Looking inside every node would triple the time. These bytes cannot hide much, whatever they hold.
         self._unexamined = _SMALLEST_FIELD_BYTES * limits.max_nodes
 
