@@ -18,7 +18,7 @@ MAX_ALIGNMENT = 1 << 30
 class GraphDumpFormat(enum.Enum):
     """A file format that fbmodel reads. All but PYTORCH can be written too."""
 
-    # A member's value names its folder in `formats/`.
+    # A member's value names its folder in `formats/`, except that our own is `fbm/`.
     FLATBUFFERS = "fbmodel"
     ONNX = "onnx"
     SAFETENSORS = "safetensors"

@@ -16,11 +16,11 @@ from fbmodel.cli.output import (
     progress_bar,
     reporting_beside,
 )
-from fbmodel.formats.registry import format_for_name
+from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.inspection.wording import counted, size
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 
-_WRITABLE = [format.value for format in GraphDumpFormat if format is not GraphDumpFormat.PYTORCH]
+_WRITABLE = [format.value for format in writable_formats()]
 _STRIPPED = {
     "value-names": "keep_var_name",
     "tensor-names": "keep_param_name",

@@ -9,7 +9,8 @@ from fbmodel.editing.names import as_names, check_asset_name, require_entry
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress, for_rewriting
-from fbmodel.storage import Source, Target
+from fbmodel.storage import OutputFile, Source, Target
+from fbmodel.storage.places import is_same_place
 from fbmodel.storage.urls import is_url
 
 
@@ -52,10 +53,11 @@ def edit(
         origin = loaded._state()[1]
         changes = _apply(loaded.metadata, "metadata", metadata or {}, remove_metadata)
         changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
+        is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
         written = save(
             loaded,
             _own_place(origin) if output is None else output,
-            format=origin.format if output is None else None,
+            format=origin.format if is_in_place else None,
             alignment=origin.contents.alignment(),
             progress=progress,
             limits=for_rewriting(limits),

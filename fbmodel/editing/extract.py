@@ -31,16 +31,15 @@ def extract(
         weights = origin._replace(asset_files=())
         for name in chosen:
             require_entry(loaded.assets, name, "asset")
-            check_asset_name(name)
             check_elsewhere(weights, os.path.join(folder, name))
-        return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force) if chosen else {}
+        return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
 
 
 def extract_assets(
     assets: Mapping[str, bytes], folder: str, names: Iterable[str], *, replace: bool
 ) -> dict[str, str]:
-    """Write the named assets, or all. Every name and checksum is checked before the first write."""
-    paths = {name: os.path.join(folder, name) for name in names or assets}
+    """Every name and checksum is checked before the first write."""
+    paths = {name: os.path.join(folder, name) for name in names}
     for name in paths:
         check_asset_name(name)
         _check_place(folder, name, paths, replace)

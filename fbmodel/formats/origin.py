@@ -41,7 +41,7 @@ class Origin(NamedTuple):
 
     def is_made_of(self, location: str) -> bool:
         """Whether writing to a path or URL would replace one of the model's files."""
-        places = [file.path or file.name for file in self.files]
+        places = [file.place for file in self.files]
         places += [posixpath.join(self.folder or "", name) for name in self.asset_files]
         return any(is_same_place(location, place) for place in places)
 

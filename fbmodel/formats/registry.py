@@ -1,4 +1,4 @@
-"""Find the codec of each `GraphDumpFormat`: it is in the folder that the member's value names."""
+"""Find the codec of each `GraphDumpFormat`: it is in `fbm/`, or the folder that the member's value names."""
 
 import functools
 import importlib
@@ -23,6 +23,11 @@ def codec_for(format: GraphDumpFormat) -> Codec:
     folder = "fbm" if format is GraphDumpFormat.FLATBUFFERS else format.value
     codec: Codec = importlib.import_module(f"{__package__}.{folder}").CODEC
     return codec
+
+
+def writable_formats() -> list[GraphDumpFormat]:
+    """Without importing a writer, some of which need a library."""
+    return [format for format in GraphDumpFormat if type(codec_for(format)).writer is not Codec.writer]
 
 
 def format_for_name(name: str) -> GraphDumpFormat | None:

@@ -5,7 +5,7 @@ The engine is never given these bytes. An export is, and other programs run what
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.onnx_fields import ATTRIBUTE, MODEL, NESTED, NODE, SPARSE_TENSOR, TENSOR, VALUE, Message
-from fbmodel.interop.protobuf import SIZED, fields
+from fbmodel.interop.protobuf import SIZED, ungrouped_fields
 
 # The IR holds these too, and wins where the two differ. An extra keeps a type's denotations, and the
 # entries that a later one with their key overrides.
@@ -37,7 +37,7 @@ def check_extra(extra: bytes, message: Message, *, must_parse: bool = False) -> 
 
 
 def _meaningful_field(data: bytes, message: Message, start: int, end: int) -> str | None:
-    for number, wire_type, _, content, field_end in fields(data, start, end):
+    for number, wire_type, _, content, field_end in ungrouped_fields(data, start, end):
         name = message.names.get(number)
         inner = NESTED.get(message, {}).get(number) if wire_type == SIZED else None
         if inner and name is None:
@@ -54,8 +54,8 @@ def _meaningful_field(data: bytes, message: Message, start: int, end: int) -> st
 
 def _has_external_data(data: bytes, message: Message, start: int, end: int, depth: int) -> bool:
     if depth > _MAX_NESTING:
-        raise ValidationError("it is nested too deeply")
-    for number, wire_type, _, content, field_end in fields(data, start, end):
+        return True  # For all that can be told.
+    for number, wire_type, _, content, field_end in ungrouped_fields(data, start, end):
         if message is TENSOR and number == TENSOR.numbers["external_data"]:
             return True
         inner = NESTED.get(message, {}).get(number) if wire_type == SIZED else None

@@ -6,6 +6,7 @@ from fbmodel.errors import ValidationError
 from fbmodel.storage import InputFile
 
 VARINT, SIZED = 0, 2
+_GROUP_START, _GROUP_END = 3, 4
 _FIXED_BYTES = {1: 8, 5: 4}
 # A tag and a varint, ten bytes each at most.
 _FIELD_HEAD_BYTES = 20
@@ -31,6 +32,22 @@ def fields(data: bytes | memoryview, position: int, end: int) -> Iterator[Field]
             raise ValidationError(f"the field at byte {position:,} runs past the end of its message")
         position = field[4]
         yield field
+
+
+def ungrouped_fields(data: bytes, position: int, end: int) -> Iterator[Field]:
+    """As `fields`, but steps over groups, which the library keeps as unknown fields."""
+    depth = 0
+    while position < end:
+        tag, after_tag = _varint(data, position)
+        if tag & 7 in (_GROUP_START, _GROUP_END):
+            depth, position = depth + (1 if tag & 7 == _GROUP_START else -1), after_tag
+            if depth < 0:
+                raise ValidationError(f"a group ends at byte {position:,} that never started")
+        else:
+            field = next(fields(data, position, end))
+            position = field[4]
+            if not depth:
+                yield field
 
 
 def peeked_fields(source: InputFile, position: int, end: int, most: int) -> list[Field]:

@@ -16,7 +16,7 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
-from fbmodel.serializer.overwriting import check_target
+from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target
 
@@ -73,8 +73,11 @@ class GraphDumper:
 
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
         config = config or GraphDumpConfig()
+        target = OutputFile(self._target)
         if isinstance(model, LoadResult):
-            check_target(model._state()[1], self._target, self._format, is_guess=self._format_is_guess)
+            origin = model._state()[1]
+            check_target(origin, target, self._format, is_guess=self._format_is_guess)
+            target.spared = still_needed(origin, target)
         prepared = self._prepared(as_model(model), config)
         if not config.allow_loss and (losses := self._writer.losses(prepared)):
             raise SerializationError(
@@ -82,7 +85,7 @@ class GraphDumper:
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            written = self._writer.dump(prepared, self._target, config)
+            written = self._writer.dump(prepared, target, config)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
         graph = prepared.graph

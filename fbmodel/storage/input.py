@@ -77,6 +77,11 @@ class InputFile:
         else:
             raise TypeError(f"expected a path, a buffer or a binary file object, not {type(file).__name__}")
 
+    @property
+    def place(self) -> str:
+        """The absolute path, or else the URL."""
+        return self.path or self.name
+
     def read(self, offset: int, length: int) -> Bytes:
         """`length` bytes at `offset`: a view wherever `buffer` is set."""
         self.check_range(offset, length)
@@ -137,10 +142,10 @@ class InputFile:
         if self.path is None:
             raise SerializationError(f"{self.name}: refers to the file {location!r}; load it by its path")
         # Symlinks are followed: a hub cache is made of them, and a model file cannot create one.
-        path = os.path.join(os.path.dirname(self.path), location)
-        if not os.path.isfile(path):
-            raise self._missing_sibling(location)
-        return InputFile(path, self.mode)
+        for own_path in (self.path, os.path.realpath(self.path)):
+            if os.path.isfile(path := os.path.join(os.path.dirname(own_path), location)):
+                return InputFile(path, self.mode)
+        raise self._missing_sibling(location)
 
     def _missing_sibling(self, location: str) -> CorruptFileError:
         return CorruptFileError(f"{self.name}: needs {location!r} beside it, and that file is missing")

@@ -59,6 +59,8 @@ class OutputFile:
         self.path: str | None = None
         self._stream: IO[bytes] | None = None
         self._access_from: str | None = None
+        # Files that a second file must not replace.
+        self.spared: tuple[str, ...] = ()
         if isinstance(file, OutputFile):
             self.name: str = file.name
             self.path, self._stream = file.path, file._stream

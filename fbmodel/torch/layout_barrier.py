@@ -11,15 +11,18 @@ from fbmodel.ir.builder import as_attribute
 from fbmodel.ir.graph import CALL_FUNCTION, OWN_DOMAIN, Graph, Node
 from fbmodel.ir.names import NameSource, all_defined_names
 
-# The engine puts transposes of its own around quantized convolutions.
-_TRANSPOSING = ("Transpose", "DequantizeLinear")
-
 
 def needs_barriers(flat: ir.Model) -> bool:
     """Decided for the whole model, since a Transpose can travel far and from one module into another."""
-    return OWN_DOMAIN in flat.opset_imports and any(
-        node.op_type in _TRANSPOSING for node in flat.graph.all_nodes()
-    )
+    return OWN_DOMAIN in flat.opset_imports and any(map(_may_transpose_an_image, flat.graph.all_nodes()))
+
+
+def _may_transpose_an_image(node: ir.Node) -> bool:
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm")
+        return order is None or len(order) == 4
+    # The engine puts transposes of its own around quantized convolutions.
+    return node.op_type == "DequantizeLinear"
 
 
 def with_barriers(graph: Graph) -> Graph:

@@ -48,7 +48,7 @@ def test_replacing_needs_force(cli, packed):
 def test_a_bad_name_stops_everything(tmp_path, name):
     assets = {"good": b"", name.format(tmp=tmp_path): b"x"}
     with pytest.raises(fbmodel.ValidationError):
-        extract_assets(assets, str(tmp_path / "out"), [], replace=True)
+        extract_assets(assets, str(tmp_path / "out"), assets, replace=True)
     assert os.listdir(tmp_path) == []
 
 

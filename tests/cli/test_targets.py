@@ -10,6 +10,7 @@ import pytest
 
 import fbmodel
 from tests.cli.test_main import COMMAND, ENVIRONMENT
+from tests.formats.test_gguf import finish
 from tests.serving.models import scaling
 from tests.support import optional
 
@@ -36,6 +37,7 @@ def models(cli, network):
     "command",
     [
         "convert hub/model.safetensors.index.json hub/model.safetensors.index.json",
+        "convert hub/model.safetensors.index.json hub/model.safetensors.index.json --format safetensors",
         "convert hub/model.safetensors.index.json hub/a.safetensors",
         "convert hub hub/../hub/b.safetensors --allow-loss",
         "convert hub hub/config.json",
@@ -60,6 +62,29 @@ def test_external_data_is_not_replaced(cli):
     cli.error("convert", "m.onnx", "m.onnx.data", status=5)
     cli.error("run", "m.onnx", "--save", "m.onnx.data", status=5)
     assert files() == before
+
+
+def test_the_second_of_two_gguf_parts_is_not_replaced(cli):
+    writer = optional("gguf").GGUFWriter("m.gguf", "llama", split_max_tensors=1)
+    for name in "ab":
+        writer.add_tensor(name, np.ones(2, "f4"))
+    finish(writer)
+    before = files()
+    assert "would" in cli.error("convert", "m-00001-of-00002.gguf", "m-00002-of-00002.gguf", status=5)
+    assert files() == before
+
+
+def test_a_model_is_not_appended_to_itself(network):
+    before = files()
+    with open(network, "ab") as own:
+        command = [*COMMAND, "convert", network, "/dev/stdout"]
+        assert subprocess.run(command, env=ENVIRONMENT, stdout=own, check=False).returncode == 5
+    assert files() == before
+
+
+def test_an_edit_that_names_its_own_file_keeps_the_format(models):
+    fbmodel.edit("blob", metadata={"a": "b"}, output="blob")
+    assert (fbmodel.identify("blob").kind, fbmodel.load("blob").metadata["a"]) == ("safetensors", "b")
 
 
 def test_a_model_may_replace_itself(cli, models):

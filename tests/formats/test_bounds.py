@@ -43,9 +43,17 @@ def test_compressed_text_past_the_limit_is_refused_before_it_is_inflated():
     crc = zipfile.ZipFile(archive).infolist()[0].CRC.to_bytes(4, "little")
     damaged = archive.getvalue().replace(crc, b"\1\2\3\4")
     with pytest.raises(fbmodel.LimitError, match="compressed text"):
-        fbmodel.load(damaged, limits=fbmodel.Limits(max_index_bytes=1_000_000))
+        fbmodel.load(damaged, limits=fbmodel.Limits(max_index_bytes=500_000))
     with pytest.raises(fbmodel.ChecksumError):
         fbmodel.load(damaged)
+
+
+def test_the_padding_of_compressed_text_does_not_count():
+    archive = io.BytesIO()
+    np.savez_compressed(archive, words=np.array(["a" * 10_000] + ["b"] * 999))
+    assert fbmodel.load(archive.getvalue(), limits=fbmodel.Limits(max_index_bytes=20_000)).tensors
+    with pytest.raises(fbmodel.LimitError, match="compressed text"):
+        fbmodel.load(archive.getvalue(), limits=fbmodel.Limits(max_index_bytes=15_000))
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

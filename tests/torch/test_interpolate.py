@@ -217,6 +217,14 @@ def test_a_call_on_a_channels_last_image():
         assert_matches(variant, module, {"x": x})
 
 
+def test_a_linear_layer_brings_no_barrier():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Upsample(scale_factor=2), nn.Conv2d(3, 3, 1)).eval()
+    image = torch.randn(1, 3, 4, 4)
+    model = fbmodel.torch.capture(module, (image,))
+    operators = [node.op_type for node in fbmodel.export_onnx(model).graph.node]
+    assert (operators.count("Resize"), operators.count("Flatten")) == (1, 0)
+
+
 def test_a_call_in_a_branch_of_cond():
     class Branching(nn.Module):
         def forward(self, x):

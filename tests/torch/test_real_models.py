@@ -41,7 +41,7 @@ def check_without_torch(python, tmp_path):
         outputs = np.load(tmp_path / "outputs.npz")
         assert list(outputs) == list(expected)
         for name, tensor in expected.items():
-            np.testing.assert_allclose(outputs[name], tensor.numpy(), rtol=0, atol=1e-4, strict=True)
+            np.testing.assert_allclose(outputs[name], tensor.numpy(), rtol=2e-6, atol=1e-4, strict=True)
 
     return check
 

@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib import format as npy
@@ -20,7 +20,7 @@ from fbmodel.formats.zip_directory import is_zip
 from fbmodel.formats.zip_member import Member, list_members
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import TensorInfo
+from fbmodel.ir.tensors import LazyTensor, TensorInfo
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent, Layout
@@ -47,7 +47,7 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
     limits = config.limits
     if not is_zip(source):
         return Contents(Model(StoredTensors({_UNNAMED: _array(source, _UNNAMED, limits).record()})))
-    arrays, members, inflated_text = {}, [], 0
+    arrays, members, compressed_text = {}, [], []
     for entry in list_members(source, limits):
         if not entry.name.endswith(SUFFIX):
             raise UnsupportedFormatError(f"{source.name}: holds {entry.name!r}, which is not an array")
@@ -56,9 +56,14 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
         arrays[name] = _Array(info, member.direct(extent), text)
         members.append(member.extent)
         if text is not None and member.is_compressed:
-            inflated_text += extent.size + DType.STRING.nbytes(info.shape)
-    limits.check("max_index_bytes", inflated_text, f"{source.name}: the size of its compressed text")
+            compressed_text.append(name)
+    # The offsets' size is known at once. The text's has to be counted, since most of an array can be padding.
+    subject = f"{source.name}: the size of its compressed text"
+    offsets = sum(DType.STRING.nbytes(arrays[name].info.shape) for name in compressed_text)
+    limits.check("max_index_bytes", offsets, subject)
     records = {name: array.record() for name, array in arrays.items()}
+    texts = (records[name] for name in compressed_text)
+    limits.check("max_index_bytes", sum(cast(LazyTensor, text).nbytes for text in texts), subject)
     return Contents(Model(StoredTensors(records)), functools.partial(_verify, members))
 
 

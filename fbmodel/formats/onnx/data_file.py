@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.formats.onnx.reader import read
@@ -16,6 +17,7 @@ from fbmodel.storage.places import is_same_place
 from fbmodel.storage.urls import is_url
 
 _SUFFIX = ".data"
+_log = logging.getLogger("fbmodel")
 
 
 @contextlib.contextmanager
@@ -23,21 +25,23 @@ def data_file(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[str
     """Yield the name by which the model refers to its data, and a stream for that data.
 
     It is NAME.data, or NAME.1.data and so on where that file belongs to something else. A save follows a
-    link, so the data lies beside the link's target, with a link to it beside the link itself.
+    link, so the data lies beside the link's target.
     """
     if target.path is None or not target.has_folder():
         raise SerializationError(f"{target.name}: this needs a second file beside it; save to a path")
     model, link_folder = target.path, None
     if not is_url(model):
         model, link_folder = os.path.realpath(model), os.path.realpath(os.path.dirname(model))
-    place = _free_place(model, link_folder, config.limits)
+    place = _free_place(model, link_folder, target.spared, config.limits)
     with target.sibling(place).sequential(durable=config.durable) as stream:
         yield posixpath.basename(place), stream
-    if link_folder is not None and not os.path.lexists(link := _seen_from(link_folder, place)):
-        os.symlink(os.path.relpath(place, link_folder), link)
+    if place != model + _SUFFIX:
+        _log.warning(
+            "%s: its data is in %s, as %s may be another model's", target.name, place, model + _SUFFIX
+        )
 
 
-def _free_place(model: str, link_folder: str | None, limits: Limits) -> str:
+def _free_place(model: str, link_folder: str | None, spared: tuple[str, ...], limits: Limits) -> str:
     own_data = functools.cache(lambda: _data_files(model, limits))
     for number in itertools.count():
         place = f"{model}.{number}{_SUFFIX}" if number else model + _SUFFIX
@@ -47,17 +51,17 @@ def _free_place(model: str, link_folder: str | None, limits: Limits) -> str:
                 return f"{model}.{os.urandom(8).hex()}{_SUFFIX}"
         else:
             # Whatever a link leads to may be another model's data too.
-            seen = _seen_from(link_folder, place)
+            seen = os.path.join(link_folder, os.path.basename(place))
             if os.path.islink(place) or (os.path.lexists(seen) and os.path.realpath(seen) != place):
                 continue
             is_taken = os.path.exists(place)
-        if not is_taken or any(is_same_place(place, own) for own in own_data()):
+        if not is_taken or (_is_among(place, own_data()) and not _is_among(place, spared)):
             break
     return place
 
 
-def _seen_from(folder: str, place: str) -> str:
-    return os.path.join(folder, os.path.basename(place))
+def _is_among(place: str, others: Iterable[str]) -> bool:
+    return any(is_same_place(place, other) for other in others)
 
 
 def _data_files(model: str, limits: Limits) -> list[str]:
@@ -67,7 +71,7 @@ def _data_files(model: str, limits: Limits) -> list[str]:
         read(source, GraphLoadConfig(limits=limits))
     except (FbmodelError, OSError):
         return []
-    return [file.path or file.name for file in source.siblings]
+    return [file.place for file in source.siblings]
 
 
 def _remote_exists(url: str) -> bool | None:

@@ -18,6 +18,7 @@ _COUNTED = {
     "functions": ("functions", "max_modules"),
 }
 _SMALLEST_FIELD_BYTES = 2
+_MAX_UNEXAMINED_BYTES = 4096
 # Protobuf itself refuses a deeper message.
 _MAX_NESTING = 100
 _CUT = {MODEL: MODEL.numbers["graph"], GRAPH: GRAPH.numbers["initializer"]}
@@ -73,7 +74,7 @@ class _Walk:
 
     def _pass(self, name: str, message: Message, start: int, end: int, depth: int) -> None:
         self._count(name)
-        if end - start <= self._unexamined:
+        if end - start <= min(self._unexamined, _MAX_UNEXAMINED_BYTES):
             self._unexamined -= end - start
         elif (nested := NESTED.get(message)) and depth < _MAX_NESTING:
             for number, wire_type, _, content, field_end in fields(self._data, start, end):

@@ -46,6 +46,27 @@ def test_saving_through_a_link(beside_link):
     assert len(os.listdir("v2")) == (3 if beside_link == "copy" else 2)
 
 
+def test_a_link_that_is_pointed_elsewhere_finds_the_data_there():
+    os.mkdir("v3")
+    os.symlink("../v2/m.onnx", "live/m.onnx")
+    save(2, "live/m.onnx")
+    save(3, "v3/m.onnx")
+    os.remove("live/m.onnx")
+    os.symlink("../v3/m.onnx", "live/m.onnx")
+    assert factor("live/m.onnx") == 3
+
+
+def test_the_data_of_the_source_is_spared(caplog):
+    save(2, "m.onnx")
+    Path("old.onnx").write_bytes(Path("m.onnx").read_bytes())
+    with fbmodel.load("old.onnx", mode="cow") as loaded:
+        for weight in loaded.tensors.values():
+            weight *= 2
+        fbmodel.save(loaded, "m.onnx", external_data=True)
+    assert (factor("old.onnx"), factor("m.onnx")) == (2, 4)
+    assert "m.onnx.1.data" in caplog.text
+
+
 def test_a_link_under_another_name():
     save(2, "v2/m.onnx")
     os.symlink("m.onnx", "v2/current.onnx")

@@ -161,8 +161,7 @@ def test_a_meaningful_extra_is_refused_everywhere(case, monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["initializer", "tensor attribute in a branch", "initializer in a function"])
-def test_an_extra_that_only_protobuf_can_parse_neither_runs_nor_is_exported(case):
-    """A group is an unknown field to protobuf, and the end of the message to our own check."""
+def test_a_group_hides_nothing(case):
     group = b"\xa3\x06\xa4\x06"
 
     def hidden(record):
@@ -174,12 +173,8 @@ def test_an_extra_that_only_protobuf_can_parse_neither_runs_nor_is_exported(case
         return graph.replace(nodes=[node.map_subgraphs(hide_in) for node in nodes], initializers=initializers)
 
     model = fbmodel.ir.model.map_graphs(MODELS[case], lambda graph, _: hide_in(graph))
-    for runnable in (model, fbmodel.passes.optimize_for_inference(model)):
-        (result,) = fbmodel.compile(runnable).run({}).values()
-        assert result.tobytes() == OWN.tobytes()
-    if "function" not in case:  # There an initializer becomes a Constant, without its extra.
-        with pytest.raises(fbmodel.ValidationError, match="onnx_extra is not a"):
-            fbmodel.export_onnx(model)
+    with pytest.raises(fbmodel.ValidationError, match="would change what the model computes"):
+        fbmodel.compile(model)
 
 
 def test_an_extra_cannot_import_a_domain():
