@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -55,11 +55,11 @@ def confined_options(*, rewrite: bool, threads: int | None, folder: str = os.dev
     return options
 
 
-def lend(options: "SessionOptions", buffers: Mapping[str, Bytes]) -> None:
-    """Let the engine read external data in place, by location. The buffers must outlive the session."""
+def lend(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
+    """Let the engine read external data in place, by position. The buffers must outlive the session."""
     if buffers:
-        sizes = [buffer.size for buffer in buffers.values()]
-        options.add_external_initializers_from_files_in_memory(list(buffers), list(buffers.values()), sizes)
+        locations, sizes = list(map(str, range(len(buffers)))), [buffer.size for buffer in buffers]
+        options.add_external_initializers_from_files_in_memory(locations, buffers, sizes)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
 
 

@@ -75,7 +75,7 @@ def _evaluate(
     inputs = {name: constants[name] for name in node.inputs if name is not None}
     initializers = [Initializer(name, tensor) for name, tensor in inputs.items()]
     alone = Graph([], map(Value, names), [node], initializers=initializers, name="fold")
-    serialized = for_engine(alone, opsets).SerializeToString()
+    serialized = for_engine(alone, opsets).graph
     options = confined_options(rewrite=False, threads=1)
     try:
         session = open_session(serialized, options, [CPU])

@@ -1,27 +1,33 @@
-"""Compile without a cache: the engine reads each weight where it lies, and packs some into its own memory."""
+"""Compile without a plan: the engine reads each weight where it lies, and packs some into its own memory."""
 
-from typing import TYPE_CHECKING
+import logging
 
 from fbmodel.interop.engine import lend
 from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import AnyTensor, info_of, stored_bytes
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.lowering import Lowered, lower
+from fbmodel.runtime.lowering import lower
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
+from fbmodel.storage import Bytes
 
-if TYPE_CHECKING:
-    from onnxruntime import SessionOptions
+_log = logging.getLogger("fbmodel")
 
 
 def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Executable:
     lowered = lower(model, request, limits)
-    session = create_session(lowered.proto.SerializeToString(), direct_options(lowered, request), request)
-    return Executable(session, lowered.signature, lowered.buffers)
+    if is_pinned := lowered.has_pinned_nodes():
+        _log.warning(
+            "%s runs a module with optimize=False, so the engine rewrites none of it", request.method
+        )
+    graph, weights = lowered.serialized()
+    options = session_options(request, rewrite=not is_pinned)
+    lend(options, buffers := list(map(aligned_bytes, weights)))
+    return Executable(create_session(graph, options, request), lowered.signature, buffers)
 
 
-def direct_options(lowered: Lowered, request: CompileRequest) -> "SessionOptions":
-    """Session options that lend the engine the weights. `lowered.buffers` must outlive the session."""
-    options = session_options(request, rewrite=lowered.rewrite)
-    lend(options, lowered.buffers)
-    return options
+def aligned_bytes(tensor: AnyTensor) -> Bytes:
+    """Weights mapped from a format that does not align them have to be copied."""
+    data = stored_bytes(tensor)
+    return data.copy() if data.ctypes.data % max(info_of(tensor).dtype.block_bits // 8, 1) else data

@@ -1,17 +1,14 @@
-"""A method as the engine wants it: one weightless ONNX model, and the buffers that it refers to."""
+"""A method as the engine wants it: one flat graph, whose large tensors are initializers at its top."""
 
-import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
-import onnx
-
-from fbmodel.formats.onnx.export import is_large
-from fbmodel.interop.for_engine import for_engine
-from fbmodel.interop.onnx_tensors import mark_external
+from fbmodel.interop.external import is_large
+from fbmodel.interop.for_engine import EngineModel, for_engine
 from fbmodel.ir.attributes import AttributeKind
-from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node
-from fbmodel.ir.model import Model, find_method
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, info_of, stored_bytes
+from fbmodel.ir.graph import ONNX_DOMAINS, Function, Graph, Initializer, Node
+from fbmodel.ir.model import Model, ModelInfo, find_method
+from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import OptionalType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.flatten import flat_model, hoist
@@ -19,20 +16,23 @@ from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.signature import Signature
-from fbmodel.storage import Bytes
 
-_log = logging.getLogger("fbmodel")
 # Before this IR version every initializer had to be listed as an input too, and was still a constant.
 _OVERRIDABLE_SINCE = 4
 
 
 class Lowered(NamedTuple):
-    """`buffers` holds each external location's bytes. `rewrite` is whether the engine may optimize."""
-
-    proto: onnx.ModelProto
-    buffers: dict[str, Bytes]
+    graph: Graph
+    opsets: dict[str, int]
+    info: ModelInfo
+    functions: list[Function]
     signature: Signature
-    rewrite: bool
+
+    def serialized(self, is_external: Callable[[AnyTensor], bool] = is_large) -> EngineModel:
+        return for_engine(self.graph, self.opsets, self.info, self.functions, is_external=is_external)
+
+    def has_pinned_nodes(self) -> bool:
+        return any(node.pinned for nested in self.graph.walk() for node in nested.nodes)
 
 
 def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Lowered:
@@ -45,21 +45,6 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     if 0 < info.ir_version < _OVERRIDABLE_SINCE:
         graph = graph.replace(inputs=[value for value in graph.inputs if value.name not in bound_names])
         info = info._replace(ir_version=_OVERRIDABLE_SINCE)
-
-    buffers: dict[str, Bytes] = {}
-    main_initializers = set(map(id, graph.initializers))
-
-    def place(proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None) -> bool:
-        if id(bound) not in main_initializers or not is_large(tensor):
-            return False
-        data = stored_bytes(tensor)
-        # Weights mapped from a format that does not align them have to be copied.
-        aligned = data.ctypes.data % max(info_of(tensor).dtype.block_bits // 8, 1) == 0
-        buffers[location := f"weight{len(buffers)}"] = data if aligned else data.copy()
-        mark_external(proto, location, 0, data.size)
-        return True
-
-    proto = for_engine(graph, flat.opsets, info, flat.functions, place)
     optional = tuple(v for v in graph.inputs if v.name in bound_names or isinstance(v.type, OptionalType))
     optional_names, taken = {value.name for value in optional}, {value.name for value in graph.inputs}
     signature = Signature(
@@ -68,12 +53,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         optional=optional,
         ignored=frozenset(v.name for v in arguments if v.name not in taken and v.name not in bound_names),
     )
-    rewrite = not any(node.pinned for nested in graph.walk() for node in nested.nodes)
-    if not rewrite:
-        _log.warning(
-            "%s runs a module with optimize=False, so the engine rewrites none of it", request.method
-        )
-    return Lowered(proto, buffers, signature, rewrite)
+    return Lowered(graph, flat.opsets, info, flat.functions, signature)
 
 
 def _is_mapped(bound: Initializer) -> bool:

@@ -8,15 +8,16 @@ from typing import IO
 import onnx
 
 from fbmodel.errors import ExecutionError
-from fbmodel.formats.onnx.export import is_large
+from fbmodel.interop.engine import lend
+from fbmodel.interop.external import is_large
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import LazyTensor
 from fbmodel.options import Limits
-from fbmodel.runtime.direct import compile_direct, direct_options
+from fbmodel.runtime.direct import aligned_bytes, compile_direct
 from fbmodel.runtime.lowering import lower
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.runtime.session import create_session
+from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature_json import to_json
 from fbmodel.storage.cache import CacheError, check_room
 from fbmodel.storage.cache_entry import EntryWriter, Key, creating
@@ -26,9 +27,12 @@ _CHUNK_BYTES = 1 << 20
 
 def build_entry(model: Model, request: CompileRequest, limits: Limits, key: Key, scratch: str) -> None:
     lowered = lower(model, request, limits)
-    check_room(sum(buffer.size for buffer in lowered.buffers.values()))
+    graph, weights = lowered.serialized()
+    buffers = list(map(aligned_bytes, weights))
+    check_room(sum(buffer.size for buffer in buffers))
     graph_path, weights_path = Path(scratch, "model.onnx"), Path(scratch, "weights")
-    options = direct_options(lowered, request)
+    options = session_options(request, rewrite=not lowered.has_pinned_nodes())
+    lend(options, buffers)
     options.optimized_model_filepath = str(graph_path)
     for name, value in (
         ("optimized_model_external_initializers_file_name", weights_path.name),
@@ -37,7 +41,7 @@ def build_entry(model: Model, request: CompileRequest, limits: Limits, key: Key,
     ):
         options.add_session_config_entry(f"session.{name}", value)
     try:
-        create_session(lowered.proto.SerializeToString(), options, request)
+        create_session(graph, options, request)
     except ExecutionError as error:
         compile_direct(model, request, limits)  # Raises if the fault is the model's.
         raise CacheError(f"the engine could not save its work ({error})") from error

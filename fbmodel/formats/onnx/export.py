@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import onnx
 
 from fbmodel.errors import ValidationError
+from fbmodel.interop.external import is_large
 from fbmodel.interop.onnx_tensors import mark_external
 from fbmodel.interop.onnx_types import type_from_proto
 from fbmodel.interop.to_onnx import Placer, ProtoWriter
@@ -18,8 +19,6 @@ from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
-
-_SMALL_BYTES = 1024
 
 
 def export(
@@ -63,14 +62,6 @@ def to_proto(model: Model, flat: FlatModel, place: Placer | None) -> onnx.ModelP
         if isinstance(value := model.metadata[key], str):
             proto.metadata_props.add(key=key, value=value)
     return proto
-
-
-def is_large(tensor: AnyTensor) -> bool:
-    """Whether a tensor may lie outside the message. Shape inference and the engine read the others."""
-    info = info_of(tensor)
-    return info.nbytes >= _SMALL_BYTES and not (
-        len(info.shape) <= 1 and str(info.dtype) in ("int32", "int64")
-    )
 
 
 def _dense(bound: Initializer) -> AnyTensor | None:

@@ -6,8 +6,9 @@ import onnx
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.onnx.data_file import data_file
-from fbmodel.formats.onnx.export import exportable, is_large, to_proto
+from fbmodel.formats.onnx.export import exportable, to_proto
 from fbmodel.formats.progress import Meter
+from fbmodel.interop.external import is_large
 from fbmodel.interop.onnx_tensors import mark_external
 from fbmodel.ir.graph import Initializer
 from fbmodel.ir.model import Model
