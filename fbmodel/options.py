@@ -76,6 +76,7 @@ class GraphDumpConfig:
     allow_loss: bool = False
     external_data: bool | None = None
     limits: Limits = DEFAULT_LIMITS
+    prepare: bool = False
 
     def __post_init__(self) -> None:
         if not MIN_ALIGNMENT <= self.alignment <= MAX_ALIGNMENT or self.alignment & (self.alignment - 1):

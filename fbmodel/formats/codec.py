@@ -2,13 +2,16 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from fbmodel.errors import SerializationError, TruncatedFileError
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.input import truncation
+
+if TYPE_CHECKING:
+    from fbmodel.ir.plan import Plan
 
 
 class Fault(NamedTuple):
@@ -56,12 +59,16 @@ class Checked(enum.Enum):
 
 
 class Contents(NamedTuple):
-    """A file that has been opened. `verify` checks what loading did not, from the index that it opened."""
+    """A file that has been opened. `verify` checks what loading did not, from the index that it opened.
+
+    `plans` gives the plan of one method, if the file has it, or with None all that it has.
+    """
 
     model: Model
     verify: Callable[[], Checked] = lambda: Checked.NONE
     content_hash: Callable[[], str | None] = lambda: None
     alignment: Callable[[], int] = lambda: GraphDumpConfig.alignment
+    plans: Callable[[str | None], Sequence["Plan"]] = lambda method: ()
 
 
 class Part(NamedTuple):

@@ -1,12 +1,16 @@
 """The one place where an extent becomes a tensor: a view if it can be one, and otherwise read on access."""
 
+import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo
+from fbmodel.ir.blocking import from_blocks, to_blocks
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, stored_bytes, to_array
 from fbmodel.storage import Bytes, InputFile
-from fbmodel.storage.extents import Extent
+from fbmodel.storage.extents import Blocking, Extent
 
 
 class StoredTensor(LazyTensor):
@@ -18,11 +22,13 @@ class StoredTensor(LazyTensor):
         self.info, self.extent, self._verify = info, extent, verify
         self._kept: list[Tensor] = []
 
+    def stored_data(self) -> Bytes:
+        return self.extent.read(verify=self._verify)
+
     def read(self) -> Tensor:
         if self._kept:
             return self._kept[0]
-        extent = self.extent
-        data = extent.read(verify=self._verify)
+        extent, data = self.extent, self.stored_data()
         tensor = tensor_at(self.info, extent)
         if isinstance(tensor, LazyTensor):
             tensor = _decoded(self.info, extent, data)
@@ -35,9 +41,38 @@ class StoredTensor(LazyTensor):
         return self._kept[0]
 
 
+class BlockedTensor(StoredTensor):
+    """Each reader gets the same array for as long as any holds it, so that tied weights stay tied."""
+
+    __slots__ = ("_last",)
+
+    def read(self) -> Tensor:
+        last = getattr(self, "_last", None)
+        array: NDArray[Any] | None = last and last()
+        if array is None:
+            assert self.extent.layout.blocking is not None
+            array = from_blocks(self.stored_data(), self.shape, self.extent.layout.blocking)
+            array.flags.writeable = self.extent.source.mode == "cow"
+            self._last = weakref.ref(array)
+            if array.flags.writeable:
+                self._kept.append(array)
+        return self._kept[0] if self._kept else array
+
+
+def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
+    """A tensor's bytes in those blocks, or else in C order: a view if they are stored that way."""
+    if blocking is None:
+        return stored_bytes(tensor)
+    if isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking == blocking and not tensor._kept:
+        return tensor.stored_data()
+    return to_blocks(to_array(tensor), blocking)
+
+
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:
     """With `verify`, a checksum that the extent has is checked when the tensor is first read."""
-    source, offset, size, checksum, (strides, big_endian) = extent
+    source, offset, size, checksum, (strides, big_endian, blocking) = extent
+    if blocking:
+        return BlockedTensor(info, extent, verify)
     if source.buffer is None or big_endian or (verify and checksum):
         return StoredTensor(info, extent, verify)
     dtype, shape, _ = info

@@ -41,11 +41,20 @@ class Checksum(NamedTuple):
         return ChecksumError(f"{self.subject()} does not match its checksum; fetch or copy the file again")
 
 
+class Blocking(NamedTuple):
+    """The order in which the engine's blocked kernels read a weight. See `ir/blocking.py`."""
+
+    output_block: int
+    input_block: int
+    output_axis: int
+
+
 class Layout(NamedTuple):
     """How elements are arranged. `strides` are in bytes, and None for C order."""
 
     strides: tuple[int, ...] | None = None
     big_endian: bool = False
+    blocking: Blocking | None = None
 
 
 PLAIN = Layout()

@@ -1,6 +1,8 @@
 """The FLATBUFFERS codec: our own format, as docs/format.md specifies it."""
 
 import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fbmodel.formats.codec import Checked, Codec, Contents, Evidence, Writer
 from fbmodel.formats.fbm.index import Index
@@ -10,7 +12,10 @@ from fbmodel.formats.fbm.stored_model import StoredModel
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
 
-# Writing and verifying are imported on need, to keep them out of the time to open a file.
+if TYPE_CHECKING:
+    from fbmodel.ir.plan import Plan
+
+# Plans, writing and verifying are imported on need, to keep them out of the time to open a file.
 
 
 class _Fbm(Codec):
@@ -19,15 +24,28 @@ class _Fbm(Codec):
     probe, shortfall = staticmethod(probe), staticmethod(shortfall)
 
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
-        index = Index(source, config.limits)
-        tensors = NameTable(index, config.verify)
-        verify = functools.partial(_verify, tensors)
-        return Contents(StoredModel(tensors), verify, index.content_hash, index.alignment)
+        return read(source, config)
 
     def writer(self) -> Writer:
         from fbmodel.formats.fbm import writer
 
         return writer
+
+
+def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] = ()) -> Contents:
+    """`bases` are the files that this one borrows from, in the order of its own list."""
+    index = Index(source, config.limits, bases)
+    tensors = NameTable(index, config.verify)
+    verify, plans = functools.partial(_verify, tensors), functools.partial(_plans, tensors)
+    return Contents(StoredModel(tensors), verify, index.content_hash, index.alignment, plans)
+
+
+def _plans(tensors: NameTable, method: str | None) -> list["Plan"]:
+    if not tensors.store.index.span("plans")[1]:
+        return []
+    from fbmodel.formats.fbm.plan_reader import read_plans
+
+    return read_plans(tensors.store, method)
 
 
 def _verify(tensors: NameTable) -> Checked:

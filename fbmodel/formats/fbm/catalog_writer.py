@@ -1,5 +1,6 @@
 """Flatten a model into the columns of the index, and the list of tensors that they refer to."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,24 @@ from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.header import MAX_INLINE_LITERAL, NONE
 from fbmodel.formats.fbm.layout_generated import SlotKind
 from fbmodel.formats.fbm.name_table import name_hashes
+from fbmodel.formats.fbm.plan_writer import add_plans
 from fbmodel.formats.fbm.tensor_table import TensorTable
 from fbmodel.ir.graph import Function
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import EntityType, Method, Module, SlotContent, distinct_modules
+from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import is_tensor
 from fbmodel.options import Limits
+from fbmodel.storage import InputFile
 
 
 class CatalogWriter:
     """After construction, `catalog` and `bodies` hold the fields of the two tables."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, plans: Sequence[Plan] = (), bases: Sequence[InputFile] = ()
+    ) -> None:
         self._limits = limits
         self.tensors = TensorTable(limits)
         self._rows = rows = Rows(limits)
@@ -35,6 +41,7 @@ class CatalogWriter:
         rows.extend("opsets", self._opsets(model.opset_imports.items()))
         self._add_metadata_and_assets(model)
         fields |= self._add_info(model)
+        add_plans(plans, bases, rows, self._graphs, self.tensors)
         fields |= {"tensors": self.tensors.records(), "dims": self.tensors.dims}
         self.catalog = fields | rows.columns()
         self.bodies = self._graphs.bodies.columns() if rows.vectors["graphs"] else None

@@ -50,10 +50,10 @@ class GraphWriter:
         # Nested graphs go first, so that this graph's own rows are contiguous.
         nested = [self._add_subgraphs(node.attributes) if node.attributes else {} for node in graph.nodes]
         nodes = [self._node(node, ids) for node, ids in zip(graph.nodes, nested, strict=True)]
-        ends = [self._value(value, self._catalog) for value in graph.inputs + graph.outputs]
+        ends = self.add_values(graph.inputs + graph.outputs)
         row = (
             *self._catalog.strings.add_all((graph.name, graph.doc_string, graph.onnx_extra)),
-            self._catalog.extend("values", ends)[0],
+            ends,
             len(graph.inputs),
             len(graph.outputs),
             *self.bodies.extend("nodes", nodes),
@@ -63,6 +63,10 @@ class GraphWriter:
             ),
         )
         return self._catalog.append("graphs", row)
+
+    def add_values(self, values: Sequence[Value]) -> int:
+        """Returns where they start."""
+        return self._catalog.extend("values", [self._value(value, self._catalog) for value in values])[0]
 
     def add_defaults(self, attributes: Mapping[str, Attribute]) -> tuple[int, int]:
         return self._add_attributes(attributes, self._add_subgraphs(attributes))

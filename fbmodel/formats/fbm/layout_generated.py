@@ -186,6 +186,47 @@ FUNCTION: np.dtype[Any] = np.dtype([
     ('opsets_count', '<u4'),
 ], align=True)
 
+BLOCKING: np.dtype[Any] = np.dtype([
+    ('tensor', '<u4'),
+    ('output_block', '<u2'),
+    ('input_block', '<u2'),
+    ('output_axis', 'u1'),
+], align=True)
+
+
+class WeightUse:
+    STREAMED = 0
+    LOOKED_UP = 1
+    PACKED = 2
+
+
+PLAN_WEIGHT: np.dtype[Any] = np.dtype([
+    ('tensor', '<u4'),
+    ('use', 'u1'),
+], align=True)
+
+PLAN: np.dtype[Any] = np.dtype([
+    ('method', '<u4'),
+    ('engine_version', '<u4'),
+    ('machine', '<u4'),
+    ('block', '<u4'),
+    ('graph', '<u4'),
+    ('weights_start', '<u4'),
+    ('weights_count', '<u4'),
+    ('values_start', '<u4'),
+    ('input_count', '<u4'),
+    ('optional_count', '<u4'),
+    ('ignored_count', '<u4'),
+    ('output_count', '<u4'),
+    ('finished', 'u1'),
+], align=True)
+
+BASE: np.dtype[Any] = np.dtype([
+    ('path', '<u4'),
+    ('borrowed_start', '<u4'),
+    ('borrowed_count', '<u4'),
+], align=True)
+
 # field: (slot in the vtable, element type)
 INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'strings': (0, np.dtype('u1')),
@@ -220,4 +261,9 @@ INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'ir_version': (29, np.dtype('<i8')),
     'param_names_stripped': (30, np.dtype('u1')),
     'onnx_extra': (31, np.dtype('<u4')),
+    'blockings': (32, np.dtype(BLOCKING)),
+    'plans': (33, np.dtype(PLAN)),
+    'plan_weights': (34, np.dtype(PLAN_WEIGHT)),
+    'bases': (35, np.dtype(BASE)),
+    'borrowed': (36, np.dtype(TENSOR)),
 }

@@ -1,18 +1,23 @@
 """A file's tensors by id: views of its bytes, made on first use."""
 
 import functools
+import math
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
+from fbmodel.formats.fbm.blockings import read_blocked_layouts
 from fbmodel.formats.fbm.index import Index
+from fbmodel.ir.blocking import blocked_nbytes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.stored import tensor_at, views_at
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
-from fbmodel.storage.extents import Checksum, Extent
+from fbmodel.storage import InputFile
+from fbmodel.storage.extents import PLAIN, Blocking, Checksum, Extent, Layout
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
 _RECORD = struct.Struct("<QQQQ")
@@ -23,7 +28,10 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 class TensorStore:
     """One object per id, so that tied names stay tied."""
 
-    __slots__ = ("_entries", "_forms", "_placed", "_start", "_verify", "bodies_are_checked", "count", "index")
+    __slots__ = (
+        "_blocked", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
+        "bodies_are_checked", "count", "index",
+    )  # fmt: skip
 
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index
@@ -32,6 +40,8 @@ class TensorStore:
         # What comes over a network is always checked.
         self._verify = verify or index.source.buffer is None
         self._placed = self.bodies_are_checked = False
+        self._has_features = index.header.required_features
+        self._blocked: dict[int, Layout] | None = None
         self._entries: dict[int, AnyTensor] = {}
         self._forms: dict[int, TensorInfo] = {}
 
@@ -39,16 +49,37 @@ class TensorStore:
         entry = self._entries.get(tensor)
         if entry is not None:
             return entry
-        offset, size, checksum, form = self._record(tensor)
-        extent = Extent(self.index.source, offset, size, self.checksum(tensor, checksum))
-        return self._entries.setdefault(
-            tensor, tensor_at(self._info(tensor, size, form), extent, self._verify)
-        )
+        return self._entries.setdefault(tensor, self._view(tensor, self.index.source, self._record(tensor)))
+
+    def borrowed_entries(self) -> list[AnyTensor]:
+        """The tensors that lie in the bases, whose ids follow the file's own."""
+        index, entries = self.index, list[AnyTensor]()
+        records, bases = index.vector("borrowed").view("<u8").reshape(-1, 4).tolist(), index.rows("bases")
+        if len(bases) > len(index.bases):
+            raise index.corrupt("has a base, and not the feature bit for it")
+        for (_, start, count), base in zip(bases, index.bases, strict=False):
+            if start != len(entries) or start + count > len(records):
+                raise index.corrupt("ranges of borrowed tensors leave a gap or run past their end")
+            for record in records[start : start + count]:
+                base.check_range(*record[:2])
+                entries.append(self._view(self.count + len(entries), base, record))
+        return entries
+
+    def blocked_layouts(self) -> dict[int, Layout]:
+        if self._blocked is None:
+            self._blocked = read_blocked_layouts(self.index)
+        return self._blocked
+
+    def _view(self, tensor: int, source: InputFile, record: Sequence[int]) -> AnyTensor:
+        offset, size, checksum, form = record
+        layout = self.blocked_layouts().get(tensor, PLAIN) if self._has_features else PLAIN
+        extent = Extent(source, offset, size, self.checksum(tensor, checksum), layout)
+        return tensor_at(self._info(tensor, size, form), extent, self._verify)
 
     def all_entries(self) -> list[AnyTensor]:
         """`entry` for every id, at a fraction of the cost."""
         self.check_placement()
-        if self._verify or len(self._entries) == self.count:
+        if self._verify or self._has_features or len(self._entries) == self.count:
             return list(map(self.entry, range(self.count)))
         offsets, sizes, forms = self._columns()[[0, 1, 3]].tolist()
         known = self._forms.get
@@ -100,7 +131,9 @@ class TensorStore:
         """Check every tensor's dtype, shape and size against each other."""
         _, sizes, _, forms = self._columns()
         _, firsts, groups = np.unique(forms, return_index=True, return_inverse=True)
-        for tensor in [*firsts.tolist(), *np.flatnonzero(sizes != sizes[firsts][groups]).tolist()]:
+        odd = np.flatnonzero(sizes != sizes[firsts][groups]).tolist()
+        # A blocked tensor's size says nothing of a plain one with its shape.
+        for tensor in range(self.count) if self.blocked_layouts() else [*firsts.tolist(), *odd]:
             self.info(tensor)
 
     def _columns(self) -> NDArray[np.uint64]:
@@ -116,6 +149,8 @@ class TensorStore:
         return record
 
     def _info(self, tensor: int, size: int, form: int) -> TensorInfo:
+        if self._has_features and (blocking := self.blocked_layouts().get(tensor, PLAIN).blocking):
+            return self._blocked_info(tensor, size, form, blocking)
         info = self._forms.get(form)
         if info is None or info.nbytes != size:
             dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
@@ -125,6 +160,18 @@ class TensorStore:
                 raise self.index.corrupt(f"{label(self.index, tensor)}: {error}") from None
             self._forms[form] = info
         return info
+
+    def _blocked_info(self, tensor: int, size: int, form: int, blocking: Blocking) -> TensorInfo:
+        dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
+        shape = self.shape(dims_start, rank)
+        if (
+            code != DType.FLOAT32.value
+            or rank < 2
+            or min(shape) < 1
+            or blocked_nbytes(shape, blocking) != size
+        ):
+            raise self.index.corrupt(f"{label(self.index, tensor)} does not fit its blocks")
+        return TensorInfo(DType.FLOAT32, shape, 4 * math.prod(shape))
 
 
 def dtype_for(index: Index, code: int) -> DType:

@@ -1,5 +1,6 @@
 """The tensors of a file that is being written: one id for each distinct one."""
 
+import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,8 +10,11 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.ir.tensors import AnyTensor, as_tensor, identity_of, info_of
+from fbmodel.ir.blocking import blocked_nbytes
+from fbmodel.ir.stored import bytes_in_layout
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, as_tensor, identity_of, info_of
 from fbmodel.options import Limits
+from fbmodel.storage.extents import Blocking
 
 
 class TensorTable:
@@ -19,6 +23,7 @@ class TensorTable:
         self.tensors: list[AnyTensor] = []
         self.dims: list[int] = []
         self.blob_bytes = 0
+        self.blockings: dict[int, Blocking] = {}
         self._ids: dict[object, int] = {}
         self._dims_starts: dict[tuple[int, ...], int] = {}
         # Holding all that was offered keeps addresses from being reused, which would fake a tie.
@@ -71,4 +76,17 @@ class TensorTable:
             for dtype, shape, nbytes in map(info_of, examples.values())
         ]
         positions = list(map({form: position for position, form in enumerate(examples)}.__getitem__, forms))
-        return np.array(distinct, layout.TENSOR).take(positions)
+        records = np.array(distinct, layout.TENSOR).take(positions)
+        for position, blocking in self.blockings.items():
+            records["size"][position] = blocked_nbytes(self.tensors[position].shape, blocking)
+        return records
+
+    def as_stored(self) -> list[AnyTensor]:
+        """`tensors`, with the bytes of its blocks in the place of each that is blocked."""
+        stored = self.tensors.copy()
+        for position, blocking in self.blockings.items():
+            blocks = functools.partial(bytes_in_layout, stored[position], blocking)
+            stored[position] = LazyTensor(
+                np.uint8, [blocked_nbytes(stored[position].shape, blocking)], blocks
+            )
+        return stored

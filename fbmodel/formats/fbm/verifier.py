@@ -7,6 +7,7 @@ import numpy as np
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.fbm.body_reader import BodyReader
 from fbmodel.formats.fbm.name_table import NameTable, name_hashes
+from fbmodel.formats.fbm.plan_reader import read_plans
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.packing import string_offsets
@@ -25,6 +26,7 @@ def verify_file(tensors: NameTable) -> Checked:
     _check_data(store)
     records = index.vector("tensors")
     store.check_shapes()
+    read_plans(store, None)
     for tensor in np.flatnonzero(records["dtype"] == DType.STRING.value).tolist():
         data = store.extent(tensor).read(verify=False)
         if string_offsets(data, math.prod(store.info(tensor).shape)) is None:

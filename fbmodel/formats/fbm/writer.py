@@ -1,6 +1,7 @@
 """Stream a model's data out, then go back and write its index."""
 
 import contextlib
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import IO, Any
 
@@ -11,14 +12,15 @@ from numpy.typing import NDArray
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
-from fbmodel.formats.fbm.header import HEADER_SIZE, VERSION, Header, seal
+from fbmodel.formats.fbm.header import BASE, BLOCKED, HEADER_SIZE, VERSION, Header, seal
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.table import Table
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.model import Model
+from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import AnyTensor, copy_stored_bytes
 from fbmodel.options import GraphDumpConfig
-from fbmodel.storage import OutputFile, Written
+from fbmodel.storage import InputFile, OutputFile, Written
 
 # Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
 _SMALL_BYTES = 64 << 10
@@ -30,26 +32,51 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    with collector_paused():
-        flattened = CatalogWriter(model, config.limits)
-    index, catalog_size = build_index(flattened.catalog | {"alignment": config.alignment}, flattened.bodies)
-    config.limits.check("max_index_bytes", len(index), "the size of the index")
-    records = Table(index, 0, layout.INDEX, target.name).vector("tensors")
-    file_size = _place(records, len(index), config.alignment)
-    data_bytes = int(records["size"].sum())
+    return Draft(model, config).write(target)
 
-    with target.seekable(durable=config.durable, size=file_size) as stream, ThreadPoolExecutor(1) as hasher:
-        start = stream.tell()
-        stream.seek(start + len(index))
-        data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes), hasher)
-        placed = flattened.tensors.tensors, records["offset"].tolist(), records["size"].tolist()
-        records["checksum"] = list(map(data.write, *placed))
-        data.flush()
-        seal(index, Header(HEADER_SIZE, VERSION, 0, len(index), file_size, catalog_size, 0))
-        stream.seek(start)
-        stream.write(index)
-        stream.seek(start + file_size)
-    return Written(file_size, data_bytes - flattened.tensors.blob_bytes, xxhash.xxh3_128_hexdigest(index))
+
+class Draft:
+    """A file that has been laid out. Weights of `plans` that lie in one of `bases` are left there."""
+
+    def __init__(
+        self,
+        model: Model,
+        config: GraphDumpConfig,
+        plans: Sequence[Plan] = (),
+        bases: Sequence[InputFile] = (),
+    ) -> None:
+        with collector_paused():
+            flattened = CatalogWriter(model, config.limits, plans, bases)
+        catalog = flattened.catalog | {"alignment": config.alignment}
+        self._config, self._tensors = config, flattened.tensors
+        self._features = BLOCKED * bool(catalog.get("blockings")) | BASE * bool(catalog.get("bases"))
+        self._index, self._catalog_size = build_index(catalog, flattened.bodies)
+        config.limits.check("max_index_bytes", len(self._index), "the size of the index")
+        self._records = Table(self._index, 0, layout.INDEX, "the new file").vector("tensors")
+        self.size = _place(self._records, len(self._index), config.alignment)
+
+    def offset_of(self, tensor: AnyTensor) -> int:
+        return int(self._records["offset"][self._tensors.add(tensor)])
+
+    def write(self, target: OutputFile) -> Written:
+        index, records, config = self._index, self._records, self._config
+        data_bytes = int(records["size"].sum())
+        with (
+            target.seekable(durable=config.durable, size=self.size) as stream,
+            ThreadPoolExecutor(1) as hasher,
+        ):
+            start = stream.tell()
+            stream.seek(start + len(index))
+            data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes), hasher)
+            placed = self._tensors.as_stored(), records["offset"].tolist(), records["size"].tolist()
+            records["checksum"] = list(map(data.write, *placed))
+            data.flush()
+            sizes = len(index), self.size, self._catalog_size
+            seal(index, Header(HEADER_SIZE, VERSION, self._features, *sizes, 0))
+            stream.seek(start)
+            stream.write(index)
+            stream.seek(start + self.size)
+        return Written(self.size, data_bytes - self._tensors.blob_bytes, xxhash.xxh3_128_hexdigest(index))
 
 
 def _place(records: NDArray[Any], index_size: int, alignment: int) -> int:

@@ -113,6 +113,12 @@ class SlotKind(object):
     METHOD = 4
 
 
+class WeightUse(object):
+    STREAMED = 0
+    LOOKED_UP = 1
+    PACKED = 2
+
+
 # A run of bytes in the data section, little-endian and in C order. Runs ascend with their ids and never
 # overlap. Assets and long literals are UINT8 tensors of rank 1.
 class Tensor(object):
@@ -981,6 +987,154 @@ def CreateFunction(builder, name, domain, overload, graph, parametersStart, para
     return builder.Offset()
 
 
+# A FLOAT32 tensor of rank 2 or more whose bytes are in blocks rather than in C order. `output_axis`, 0 or 1,
+# has O elements, and the other of the first two axes has I. The bytes are those of an array of shape
+# [ceil(O / output_block), ceil(I / input_block), the remaining axes..., input_block, output_block],
+# padded with zeros. Needs the feature bit BLOCKED.
+class Blocking(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 12
+
+    # Blocking
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Blocking
+    def Tensor(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # Blocking
+    def OutputBlock(self): return self._tab.Get(flatbuffers.number_types.Uint16Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+    # Blocking
+    def InputBlock(self): return self._tab.Get(flatbuffers.number_types.Uint16Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(6))
+    # Blocking
+    def OutputAxis(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+
+def CreateBlocking(builder, tensor, outputBlock, inputBlock, outputAxis):
+    builder.Prep(4, 12)
+    builder.Pad(3)
+    builder.PrependUint8(outputAxis)
+    builder.PrependUint16(inputBlock)
+    builder.PrependUint16(outputBlock)
+    builder.PrependUint32(tensor)
+    return builder.Offset()
+
+
+class PlanWeight(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 8
+
+    # PlanWeight
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # PlanWeight
+    def Tensor(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # PlanWeight
+    def Use(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+
+def CreatePlanWeight(builder, tensor, use):
+    builder.Prep(4, 8)
+    builder.Pad(3)
+    builder.PrependUint8(use)
+    builder.PrependUint32(tensor)
+    return builder.Offset()
+
+
+# One of the root's methods, made ready for one version of ONNX Runtime on one class of processor.
+# A reader may ignore it.
+class Plan(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 52
+
+    # Plan
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Plan
+    def Method(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # Plan
+    def EngineVersion(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+    # Plan
+    def Machine(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+    # Plan
+    def Block(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(12))
+    # A UINT8 tensor: a serialized ONNX model. An external location in it is a position, in decimal, among
+    # this plan's weights, and stands for that tensor's bytes as they are stored.
+    # Plan
+    def Graph(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(16))
+    # Plan
+    def WeightsStart(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(20))
+    # Plan
+    def WeightsCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(24))
+    # In Index.values, after those of the graphs: required inputs, optional inputs, arguments that are
+    # accepted and not read, then outputs.
+    # Plan
+    def ValuesStart(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(28))
+    # Plan
+    def InputCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(32))
+    # Plan
+    def OptionalCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(36))
+    # Plan
+    def IgnoredCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(40))
+    # Plan
+    def OutputCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(44))
+    # Plan
+    def Finished(self): return self._tab.Get(flatbuffers.number_types.BoolFlags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(48))
+
+def CreatePlan(builder, method, engineVersion, machine, block, graph, weightsStart, weightsCount, valuesStart, inputCount, optionalCount, ignoredCount, outputCount, finished):
+    builder.Prep(4, 52)
+    builder.Pad(3)
+    builder.PrependBool(finished)
+    builder.PrependUint32(outputCount)
+    builder.PrependUint32(ignoredCount)
+    builder.PrependUint32(optionalCount)
+    builder.PrependUint32(inputCount)
+    builder.PrependUint32(valuesStart)
+    builder.PrependUint32(weightsCount)
+    builder.PrependUint32(weightsStart)
+    builder.PrependUint32(graph)
+    builder.PrependUint32(block)
+    builder.PrependUint32(machine)
+    builder.PrependUint32(engineVersion)
+    builder.PrependUint32(method)
+    return builder.Offset()
+
+
+# Another file, in which some of this one's tensors lie. Needs the feature bit BASE.
+class Base(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 12
+
+    # Base
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Base
+    def Path(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # Base
+    def BorrowedStart(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+    # Base
+    def BorrowedCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+
+def CreateBase(builder, path, borrowedStart, borrowedCount):
+    builder.Prep(4, 12)
+    builder.PrependUint32(borrowedCount)
+    builder.PrependUint32(borrowedStart)
+    builder.PrependUint32(path)
+    return builder.Offset()
+
+
 class Index(object):
     __slots__ = ['_tab']
 
@@ -1642,8 +1796,124 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(66))
         return o == 0
 
+    # Index
+    def Blockings(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(68))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 12
+            obj = Blocking()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def BlockingsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(68))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def BlockingsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(68))
+        return o == 0
+
+    # Index
+    def Plans(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(70))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 52
+            obj = Plan()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def PlansLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(70))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def PlansIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(70))
+        return o == 0
+
+    # Index
+    def PlanWeights(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(72))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 8
+            obj = PlanWeight()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def PlanWeightsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(72))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def PlanWeightsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(72))
+        return o == 0
+
+    # Index
+    def Bases(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(74))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 12
+            obj = Base()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def BasesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(74))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def BasesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(74))
+        return o == 0
+
+    # Their ids follow those of `tensors`. An offset is from the start of the base, and has no alignment.
+    # Index
+    def Borrowed(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(76))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 32
+            obj = Tensor()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def BorrowedLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(76))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def BorrowedIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(76))
+        return o == 0
+
 def IndexStart(builder):
-    builder.StartObject(32)
+    builder.StartObject(37)
 
 def IndexAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -1809,6 +2079,36 @@ def IndexAddOnnxExtra(builder, onnxExtra):
 
 def IndexStartOnnxExtraVector(builder, numElems):
     return builder.StartVector(4, numElems, 4)
+
+def IndexAddBlockings(builder, blockings):
+    builder.PrependUOffsetTRelativeSlot(32, flatbuffers.number_types.UOffsetTFlags.py_type(blockings), 0)
+
+def IndexStartBlockingsVector(builder, numElems):
+    return builder.StartVector(12, numElems, 4)
+
+def IndexAddPlans(builder, plans):
+    builder.PrependUOffsetTRelativeSlot(33, flatbuffers.number_types.UOffsetTFlags.py_type(plans), 0)
+
+def IndexStartPlansVector(builder, numElems):
+    return builder.StartVector(52, numElems, 4)
+
+def IndexAddPlanWeights(builder, planWeights):
+    builder.PrependUOffsetTRelativeSlot(34, flatbuffers.number_types.UOffsetTFlags.py_type(planWeights), 0)
+
+def IndexStartPlanWeightsVector(builder, numElems):
+    return builder.StartVector(8, numElems, 4)
+
+def IndexAddBases(builder, bases):
+    builder.PrependUOffsetTRelativeSlot(35, flatbuffers.number_types.UOffsetTFlags.py_type(bases), 0)
+
+def IndexStartBasesVector(builder, numElems):
+    return builder.StartVector(12, numElems, 4)
+
+def IndexAddBorrowed(builder, borrowed):
+    builder.PrependUOffsetTRelativeSlot(36, flatbuffers.number_types.UOffsetTFlags.py_type(borrowed), 0)
+
+def IndexStartBorrowedVector(builder, numElems):
+    return builder.StartVector(32, numElems, 8)
 
 def IndexEnd(builder):
     return builder.EndObject()

@@ -1,0 +1,66 @@
+"""Decode a file's plans, and none of its graphs."""
+
+from fbmodel.formats.fbm.graph_reader import CatalogStrings
+from fbmodel.formats.fbm.header import NONE
+from fbmodel.formats.fbm.table import Cursor
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.formats.fbm.type_reader import read_types
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Value
+from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
+from fbmodel.ir.stored import StoredTensor
+from fbmodel.storage.extents import PLAIN
+
+_USES = {use.value: use for use in Use}
+
+
+def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
+    """All of them, or that of one method."""
+    index = store.index
+    index.check_limit("max_modules", index.span("plans")[1], "the number of plans")
+    index.check_limit("max_tensors", index.span("plan_weights")[1], "the number of weights in plans")
+    catalog, rows = CatalogStrings(index), index.rows("plans")
+    methods = [catalog.text(row[0]) for row in rows]
+    if len(set(methods)) < len(rows) or len({row[4] for row in rows}) < len(rows):
+        raise index.corrupt("two plans have the same method or graph")
+    if only is not None and only not in methods:
+        return []
+    store.check_placement()
+    types, borrowed, layouts = (
+        read_types(index, catalog.text),
+        store.borrowed_entries(),
+        store.blocked_layouts(),
+    )
+    values, weights = Cursor(index, "values"), Cursor(index, "plan_weights")
+
+    def value(name: int, of: int, id: int, doc_string: int, extra: int) -> Value:
+        known = None if of == NONE else index.item(types, of, "type")
+        labels = catalog.text(doc_string), catalog.raw(extra)
+        return Value(catalog.text(name), known, None if id == NONE else id, *labels)
+
+    def weight(tensor: int, use: int) -> PlanWeight:
+        if use not in _USES:
+            raise index.corrupt(f"a plan uses a weight in the unknown way {use}")
+        place = tensor - store.count
+        entry = store.entry(tensor) if place < 0 else index.item(borrowed, place, "borrowed tensor")
+        return PlanWeight(entry, layouts.get(tensor, PLAIN).blocking, _USES[use])
+
+    plans = []
+    for method, (_, version, machine, block, graph, *ranges, finished) in zip(methods, rows, strict=True):
+        if only not in (None, method):
+            continue
+        weights_start, weights_count, start, *counts = ranges
+        ends = iter(values.take(start, sum(counts)))
+        if (info := store.info(graph)).dtype is not DType.UINT8:
+            raise index.corrupt("a plan's graph is not made of bytes")
+        plans.append(
+            Plan(
+                method,
+                Platform(catalog.text(version), catalog.text(machine), block),
+                StoredTensor(info, store.extent(graph), verify=True),
+                tuple(weight(*row) for row in weights.take(weights_start, weights_count)),
+                bool(finished),
+                *(tuple(value(*next(ends)) for _ in range(count)) for count in counts),
+            )
+        )
+    return plans
