@@ -18,7 +18,7 @@ INTERNAL = {
     "Attribute": {"element_kind", "elements", "with_elements"},
     "DType": {"block_bits", "gguf", "is_native", "safetensors"},
     "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
-    | {"chunks", "head", "peek", "place", "release", "trust_ranges", "whole"},
+    | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"},
     "LazyDict": {"modified"},
     "Limits": {"check"},
     "Module": {"contents"},

@@ -7,8 +7,8 @@ import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
 from fbmodel.inspection.wording import counted, size
+from fbmodel.runtime.prepared import describe
 from fbmodel.storage import cache
-from fbmodel.storage.cache_entry import describe
 
 
 @click.command("cache")

@@ -45,6 +45,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     "--outputs", multiple=True, metavar="NAME", help="Keep only what this output needs. Repeatable."
 )
 @click.option("--optimize", "optimize_for_inference", is_flag=True, help="Simplify the graph for inference.")
+@click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
 @click.option(
     "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
 )

@@ -29,8 +29,9 @@ from fbmodel.storage import cache
 def command(
     models: tuple[str, ...], method: str, outputs: tuple[str, ...], limits: Limits, as_json: bool
 ) -> None:
-    """Optimize MODELS and pack their weights into the cache, where all workers on this machine share them.
+    """Prepare MODELS in the cache, where all workers on this machine share their weights.
 
+    The files stay as they are. To make one that needs no cache, use `fbmodel convert --prepare`.
     A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
     """
     request = CompileRequest.of(outputs or None, method)
@@ -45,21 +46,23 @@ def command(
             complain(message(error) if location in message(error) else f"{location}: {message(error)}")
         else:
             if not as_json:
-                done = (
-                    f"prepared in {report['seconds']:.1f} s"
-                    if report["status"] == "prepared"
-                    else "up to date"
-                )
-                print_line(Styled(location, "bold"), f": {done}, {size(report['bytes'])} in the cache")
+                print_line(Styled(location, "bold"), f": {_outcome(report)}")
         reports.append({"path": location} | report)
     if as_json:
         print_json(reports)
     if failures:
         raise click.exceptions.Exit(exit_code(failures[0]))
-    if any(not os.path.exists(report["entry"]) for report in reports):
+    if any(report["entry"] and not os.path.exists(report["entry"]) for report in reports):
         raise cache.CacheError(
             f"these models do not all fit in the cache; raise FBMODEL_CACHE_LIMIT from {size(cache.limit())}"
         )
+
+
+def _outcome(report: dict[str, Any]) -> str:
+    if report["entry"] is None:
+        return "runs in place, and needs no cache"
+    done = f"prepared in {report['seconds']:.1f} s" if report["status"] == "prepared" else "up to date"
+    return f"{done}, {size(report['bytes'])} in the cache"
 
 
 def _expanded(models: tuple[str, ...]) -> Iterator[str]:
@@ -74,6 +77,6 @@ def _prepare(location: str, request: CompileRequest, limits: Limits) -> dict[str
     return {
         "status": "prepared" if is_new else "up to date",
         "entry": entry,
-        "bytes": os.path.getsize(entry),
+        "bytes": os.path.getsize(entry) if entry else 0,
         "seconds": time.perf_counter() - start,
     }

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fbmodel.api import load, save
+from fbmodel.api import load
 from fbmodel.editing.names import as_names, check_asset_name, require_entry
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
-from fbmodel.options import DEFAULT_LIMITS, Limits, Progress, for_rewriting
+from fbmodel.options import DEFAULT_LIMITS, GraphDumpConfig, Limits, Progress, for_rewriting
+from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.storage import OutputFile, Source, Target
 from fbmodel.storage.places import is_same_place
 from fbmodel.storage.urls import is_url
@@ -42,7 +43,7 @@ def edit(
     progress: Progress | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> EditResult:
-    """Set and remove metadata and assets. All else stays, and the file is replaced atomically.
+    """Set and remove metadata and assets. All else stays, plans too, and the file is replaced atomically.
 
     With `output`, the result goes there instead, in the format of its suffix. Removals come first.
     """
@@ -54,14 +55,13 @@ def edit(
         changes = _apply(loaded.metadata, "metadata", metadata or {}, remove_metadata)
         changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
         is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
-        written = save(
-            loaded,
-            _own_place(origin) if output is None else output,
-            format=origin.format if is_in_place else None,
-            alignment=origin.contents.alignment(),
-            progress=progress,
-            limits=for_rewriting(limits),
+        dumper = GraphDumper.make(
+            _own_place(origin) if output is None else output, origin.format if is_in_place else None
         )
+        config = GraphDumpConfig(
+            alignment=origin.contents.alignment(), progress=progress, limits=for_rewriting(limits)
+        )
+        written = dumper._dump(loaded, config, origin.contents.plans(None))
     return EditResult(tuple(changes), written.content_hash, written.total_bytes)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import sys
 import weakref
@@ -61,6 +62,17 @@ def lend(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
         locations, sizes = list(map(str, range(len(buffers)))), [buffer.size for buffer in buffers]
         options.add_external_initializers_from_files_in_memory(locations, buffers, sizes)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+
+
+def share(
+    options: "SessionOptions", name: str, element_type: int, shape: Sequence[int], data: Bytes
+) -> object:
+    """Let the engine read one initializer in place, by name. The result must outlive the session."""
+    array = data.view(f"u{data.size // math.prod(shape)}").reshape(shape)
+    options.add_initializer(
+        name, value := engine().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_type)
+    )
+    return value
 
 
 def open_session(

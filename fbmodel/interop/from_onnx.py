@@ -72,6 +72,12 @@ def model_from_proto(
     )
 
 
+def program_from_proto(proto: onnx.ModelProto, external: External) -> tuple[Graph, list[Function]]:
+    """Only what a model computes, with its tensors as constants."""
+    reader = _ProtoReader(external, NO_LIMITS)
+    return reader.graph(proto.graph), list(map(reader.function, proto.functions))
+
+
 def _last_of_each(entries: Iterable[Any], key: str, overridden: Any) -> dict[str, Any]:
     """A dict holds one entry for each key. Earlier ones go to `overridden`, so that they are kept."""
     kept: dict[str, Any] = {}

@@ -177,9 +177,12 @@ def loose_tensors(model: Model) -> TensorMap:
 
 def was_modified(model: Model) -> bool:
     """Whether a slot, flag, metadata value or asset was changed since the model was loaded."""
+    return tree_was_modified(model) or model.metadata.modified or model.assets.modified
+
+
+def tree_was_modified(model: Model) -> bool:
     program = model._decoded_program()
-    tree_changed = program is not None and program.module is not None and is_modified(program.module)
-    return tree_changed or model.metadata.modified or model.assets.modified
+    return program is not None and program.module is not None and is_modified(program.module)
 
 
 def find_method(model: Model, path: str) -> tuple[str, Module, Method]:

@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.ir.blocking import from_blocks, to_blocks
-from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, TensorInfo, stored_bytes, to_array
+from fbmodel.ir.tensors import (
+    AnyTensor,
+    LazyTensor,
+    PackedTensor,
+    Tensor,
+    TensorInfo,
+    info_of,
+    stored_bytes,
+    to_array,
+)
 from fbmodel.storage import Bytes, InputFile
 from fbmodel.storage.extents import Blocking, Extent
 
@@ -23,7 +32,10 @@ class StoredTensor(LazyTensor):
         self._kept: list[Tensor] = []
 
     def stored_data(self) -> Bytes:
-        return self.extent.read(verify=self._verify)
+        data = self.extent.read(verify=self._verify)
+        # Mapped bytes need checking only once. Others are fetched anew.
+        self._verify = self._verify and self.extent.source.buffer is None
+        return data
 
     def read(self) -> Tensor:
         if self._kept:
@@ -66,6 +78,12 @@ def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
     if isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking == blocking and not tensor._kept:
         return tensor.stored_data()
     return to_blocks(to_array(tensor), blocking)
+
+
+def aligned_bytes(tensor: AnyTensor, blocking: Blocking | None = None) -> Bytes:
+    """For the engine. Weights mapped from a format that does not align them have to be copied."""
+    data = bytes_in_layout(tensor, blocking)
+    return data.copy() if data.ctypes.data % max(info_of(tensor).dtype.block_bits // 8, 1) else data
 
 
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:

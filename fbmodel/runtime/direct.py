@@ -4,13 +4,12 @@ import logging
 
 from fbmodel.interop.engine import lend
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import AnyTensor, info_of, stored_bytes
+from fbmodel.ir.stored import aligned_bytes
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.lowering import lower
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
-from fbmodel.storage import Bytes
 
 _log = logging.getLogger("fbmodel")
 
@@ -25,9 +24,3 @@ def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAU
     options = session_options(request, rewrite=not is_pinned)
     lend(options, buffers := list(map(aligned_bytes, weights)))
     return Executable(create_session(graph, options, request), lowered.signature, buffers)
-
-
-def aligned_bytes(tensor: AnyTensor) -> Bytes:
-    """Weights mapped from a format that does not align them have to be copied."""
-    data = stored_bytes(tensor)
-    return data.copy() if data.ctypes.data % max(info_of(tensor).dtype.block_bits // 8, 1) else data

@@ -24,7 +24,7 @@ class Executable:
 
     def __init__(self, session: "InferenceSession", signature: Signature, keep_alive: object) -> None:
         inferred = {output.name: type_from_engine(output) for output in session.get_outputs()}
-        outputs = tuple(v if v.type else v._replace(type=inferred[v.name]) for v in signature.outputs)
+        outputs = tuple(v if v.type else v._replace(type=inferred.get(v.name)) for v in signature.outputs)
         self._session = session
         self._signature = signature._replace(outputs=outputs)
         # The engine reads the weights through bare pointers.

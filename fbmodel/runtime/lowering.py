@@ -40,7 +40,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     arguments = find_method(model, request.method)[2].arguments
     flat = flat_model(model, request.method, needed_graph(model, request.method, request.outputs, limits))
     # The engine takes buffers only for the initializers of the main graph.
-    graph = hoist(_constants_as_initializers(flat.graph), _is_mapped)
+    graph = hoist(_constants_as_initializers(flat.graph), is_mapped)
     bound_names, info = {bound.name for bound in graph.initializers}, model.info
     if 0 < info.ir_version < _OVERRIDABLE_SINCE:
         graph = graph.replace(inputs=[value for value in graph.inputs if value.name not in bound_names])
@@ -56,7 +56,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     return Lowered(graph, flat.opsets, info, flat.functions, signature)
 
 
-def _is_mapped(bound: Initializer) -> bool:
+def is_mapped(bound: Initializer) -> bool:
     return bound.tensor is not None and not isinstance(bound.tensor, SparseTensor) and is_large(bound.tensor)
 
 

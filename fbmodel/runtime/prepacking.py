@@ -1,107 +1,99 @@
-"""Have the engine optimize a method and pack its weights, and move what it saves into a cache entry."""
+"""Write a cache entry: a prepared file that holds one plan, and borrows what it can from the user's file."""
 
+import contextlib
 import os
-from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import onnx
 
-from fbmodel.errors import ExecutionError
-from fbmodel.interop.engine import lend
-from fbmodel.interop.external import is_large
+from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import LazyTensor
-from fbmodel.options import Limits
-from fbmodel.runtime.direct import aligned_bytes, compile_direct
-from fbmodel.runtime.lowering import lower
+from fbmodel.ir.plan import Plan, PlanWeight, Use
+from fbmodel.options import NO_LIMITS, GraphDumpConfig, Limits
+from fbmodel.runtime.planning.planner import PlanningError, plan_methods
+from fbmodel.runtime.planning.saving import PACKED_NOTE, Saved
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.runtime.session import create_session, session_options
-from fbmodel.runtime.signature_json import to_json
+from fbmodel.storage import Bytes, InputFile, OutputFile
 from fbmodel.storage.cache import CacheError, check_room
-from fbmodel.storage.cache_entry import EntryWriter, Key, creating
+from fbmodel.storage.cache_entry import Key
 
-_CHUNK_BYTES = 1 << 20
+# The engine silently copies a packed weight that is not aligned to 256 bytes.
+_PACKED_ALIGNMENT = 256
+_SHAREABLE_BITS = (8, 16, 32, 64)
 
 
-def build_entry(model: Model, request: CompileRequest, limits: Limits, key: Key, scratch: str) -> None:
-    lowered = lower(model, request, limits)
-    graph, weights = lowered.serialized()
-    buffers = list(map(aligned_bytes, weights))
-    check_room(sum(buffer.size for buffer in buffers))
-    graph_path, weights_path = Path(scratch, "model.onnx"), Path(scratch, "weights")
-    options = session_options(request, rewrite=not lowered.has_pinned_nodes())
-    lend(options, buffers)
-    options.optimized_model_filepath = str(graph_path)
-    for name, value in (
-        ("optimized_model_external_initializers_file_name", weights_path.name),
-        ("optimized_model_external_initializers_min_size_in_bytes", "1024"),
-        ("save_external_prepacked_constant_initializers", "1"),
-    ):
-        options.add_session_config_entry(f"session.{name}", value)
+def build_entry(
+    model: Model, request: CompileRequest, limits: Limits, key: Key, scratch: str, bases: Sequence[InputFile]
+) -> None:
     try:
-        create_session(graph, options, request)
-    except ExecutionError as error:
-        compile_direct(model, request, limits)  # Raises if the fault is the model's.
-        raise CacheError(f"the engine could not save its work ({error})") from error
-    optimized = onnx.ModelProto.FromString(graph_path.read_bytes())
-    weights_path.touch()
-    with weights_path.open("rb") as saved, creating(key) as entry:
-        _relocate(optimized, saved, entry, os.path.basename(key.path))
-        entry.parts = {"graph": optimized.SerializeToString(), "signature": to_json(lowered.signature)}
+        [(plan, packing)] = plan_methods(model, [request], limits, scratch, for_cache=True)
+    except PlanningError as error:
+        raise CacheError(str(error)) from error
+    config = GraphDumpConfig(alignment=_PACKED_ALIGNMENT, durable=True, limits=NO_LIMITS)
+
+    def laid_out(plan: Plan, shared: Sequence[Any] | None) -> Draft:
+        metadata = {"state": key.state, "description": key.description, "shared": shared}
+        return Draft(Model(metadata=metadata), config, [plan], bases)
+
+    if packing is None:
+        draft = laid_out(plan, None)
+    else:
+        # The graph names offsets in the file that it is part of. They have a fixed width, so twice is enough.
+        packer = _Packer(plan, packing, os.path.basename(key.path))
+        draft = laid_out(*packer.by_path(lambda span: 0))
+        draft = laid_out(*packer.by_path(draft.offset_of))
+    check_room(draft.size)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(key.path)  # It may be anything by now, and must not pass on its permissions.
+    draft.write(OutputFile(key.path))
 
 
-def _relocate(model: onnx.ModelProto, saved: IO[bytes], entry: EntryWriter, location: str) -> None:
-    """Copy each external tensor of `model` from `saved` to `entry`, and point the model at `location`."""
-    moved: dict[tuple[int, int], int] = {}
+class _Packer:
+    """The engine takes packed weights only from a file that it opens, and then borrows no buffer by location.
 
-    def move(offset: str, length: str) -> str:
-        span = int(offset), int(length)
-        if span not in moved:
-            moved[span] = entry.align()
-            for chunk in _chunks(saved, *span):
-                entry.write(chunk)
-        return str(moved[span])
+    So the other weights are shared with it by name.
+    """
 
-    for tensor in _initializers(model.graph):
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            continue
-        fields = {field.key: field for field in tensor.external_data}
-        offset, length = fields["offset"].value, fields["length"].value
-        if _must_be_inline(tensor):
-            tensor.raw_data = b"".join(_chunks(saved, int(offset), int(length)))
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-            continue
-        # The original stays too: the engine packs it again at each start, to learn the packed form's key.
-        fields["location"].value, fields["offset"].value = location, move(offset, length)
-        for key, field in fields.items():
-            if key.startswith("prepacked"):
-                # Written as "operator+hash|offset;length;checksum|...".
-                name, *blobs = field.value.split("|")
-                spans = (blob.split(";") for blob in blobs)
-                field.value = "|".join([name, *(";".join([move(*s[:2]), *s[1:]]) for s in spans)])
+    def __init__(self, plan: Plan, packing: Saved, location: str) -> None:
+        self._plan, self._packing, self._location = plan, packing, location
+        self._spans: dict[tuple[int, int], Bytes] = {}
 
+    def by_path(self, offset_of: Callable[[Bytes], int]) -> tuple[Plan, list[Any]]:
+        """The plan, and the name, element type and shape of each of its first weights."""
 
-def _must_be_inline(tensor: onnx.TensorProto) -> bool:
-    """The engine saves by size alone, yet on loading it needs whatever could be a shape inside the model."""
-    return not is_large(LazyTensor(DType(tensor.data_type), tensor.dims, read=bytes))
+        def moved(offset: str, length: str) -> str:
+            start, size = int(offset), int(length)
+            if start + size > self._packing.data.size:
+                raise CacheError("the engine could not write all of the weights; is the disk full?")
+            return (
+                f"{offset_of(self._spans.setdefault((start, size), self._packing.data[start:][:size])):020}"
+            )
 
-
-def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            for nested in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _initializers(nested)
-
-
-def _chunks(saved: IO[bytes], offset: int, length: int) -> Iterator[bytes]:
-    saved.seek(offset)
-    while length:
-        chunk = saved.read(min(length, _CHUNK_BYTES))
-        if not chunk:
-            raise CacheError("the engine could not write all of the weights; is the disk full?")
-        length -= len(chunk)
-        yield chunk
+        proto = onnx.ModelProto.FromString(np.asarray(self._plan.graph).tobytes())
+        weights, shared = [], []
+        for tensor in (tensor for tensor in proto.graph.initializer if tensor.external_data):
+            notes = {entry.key: entry.value for entry in tensor.external_data}
+            if (
+                self._packing.is_packed(tensor.name)
+                or DType(tensor.data_type).block_bits not in _SHAREABLE_BITS
+            ):
+                # The original stays too: the engine packs it at each start, to learn the packed form's key.
+                notes = self._packing.notes[tensor.name].copy()
+                notes["offset"] = moved(notes["offset"], notes["length"])
+                for note in [note for note in notes if note.startswith(PACKED_NOTE)]:
+                    # Written as "operator+hash|offset;length;checksum|...".
+                    name, *blobs = notes[note].split("|")
+                    spans = (blob.split(";") for blob in blobs)
+                    notes[note] = "|".join([name, *(";".join([moved(*s[:2]), *s[1:]]) for s in spans)])
+            else:
+                weights.append(self._plan.weights[int(notes["location"])])
+                shared.append([tensor.name, tensor.data_type, list(tensor.dims)])
+            del tensor.external_data[:]
+            for note, value in (notes | {"location": self._location}).items():
+                tensor.external_data.add(key=note, value=value)
+        weights += [PlanWeight(span, None, Use.PACKED) for span in self._spans.values()]
+        graph = np.frombuffer(proto.SerializeToString(), np.uint8)
+        return self._plan._replace(graph=graph, weights=tuple(weights)), shared

@@ -1,20 +1,31 @@
-"""Compile from a cache entry: the engine maps weights that were packed ahead. Never imports onnx."""
+"""Compile from a cache entry, which is a prepared file whose base is the user's. Never imports onnx."""
 
 import contextlib
 import ctypes
 import functools
 import itertools
 import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from fbmodel.errors import ExecutionError
-from fbmodel.interop.engine import CPU, engine
+import numpy as np
+
+from fbmodel.errors import ExecutionError, SerializationError
+from fbmodel.formats import fbm
+from fbmodel.interop.engine import CPU, engine, share
+from fbmodel.ir.plan import Plan
+from fbmodel.ir.stored import StoredTensor, aligned_bytes
+from fbmodel.ir.tensors import copy_stored_bytes
+from fbmodel.options import NO_LIMITS, GraphLoadConfig
 from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.planned import compile_plan, signature_of
+from fbmodel.runtime.platform import this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
-from fbmodel.runtime.signature_json import from_json
-from fbmodel.storage import cache
+from fbmodel.storage import InputFile, cache, cache_entry
 from fbmodel.storage.cache import CacheError
-from fbmodel.storage.cache_entry import Key, reading
+from fbmodel.storage.cache_entry import Key
+from fbmodel.storage.input import FileIdentity
 from fbmodel.version import __version__
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
@@ -30,24 +41,93 @@ def prepared_key(location: str, label: str, state: str, request: CompileRequest)
     return Key(path, state, {"source": label, "method": request.method, "outputs": request.outputs})
 
 
-def compile_prepared(key: Key, request: CompileRequest) -> Executable:
-    """Raises `FileNotFoundError` if there is no entry, and `CacheError` if it cannot be used."""
-    with reading(key) as entry, entry.checking_data():
-        signature = from_json(entry.part("signature"))
-        options = session_options(request, rewrite=False, folder=os.path.dirname(key.path))
+class Entry(NamedTuple):
+    """`shared` is set if the engine has to open the entry itself, for its packed weights."""
+
+    key: Key
+    source: InputFile
+    plan: Plan
+    shared: list[Any] | None
+
+
+def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is_new: bool = False) -> Entry:
+    """Raises `FileNotFoundError` if there is none, and `CacheError` if it cannot be used.
+
+    All of it is hashed if it is new or was written to since. With `verify`, so is every weight of its plan.
+    """
+    with open(key.path, "rb", buffering=0) as stream:
+        is_changed = is_new or not cache.is_marked(stream.fileno())
+        source = InputFile(stream)
+        source.identity = FileIdentity.of(os.fstat(stream.fileno()))
         try:
-            session = create_session(entry.part("graph"), options, request)
-        except ExecutionError as error:
-            # Its checksums may well be right, and it would then pass for sound for good.
-            if cache.is_current(entry.descriptor, key.path):
-                with contextlib.suppress(OSError):
-                    os.unlink(key.path)
-            raise CacheError(f"the engine refused the cache entry ({error})") from error
-        # The engine opens the entry by its name, and so may have found another file than the one we check.
-        if not cache.is_current(entry.descriptor, key.path):
-            raise CacheError("the cache entry was replaced while it was being opened")
-    _return_freed_memory()
-    return Executable(session, signature, None)
+            contents = fbm.read(source, GraphLoadConfig(verify=verify, limits=NO_LIMITS), bases)
+            metadata = contents.model.metadata
+            if metadata.get("state") != key.state:
+                raise CacheError("the cache entry is stale: the model's file has changed")
+            if is_changed:
+                contents.verify()
+                source.release_pages()
+            [plan] = contents.plans(None)
+            graph = np.frombuffer(copy_stored_bytes(plan.graph), np.uint8)
+            for weight in plan.weights if verify else ():
+                if isinstance(weight.tensor, StoredTensor):
+                    weight.tensor.stored_data()
+        except SerializationError as error:
+            raise CacheError(f"the cache entry is damaged: {error}") from error
+        if plan.platform != this_platform():
+            raise CacheError(f"the cache entry is for {plan.platform}")
+        cache.mark_used(stream.fileno())
+    if verify:
+        source.release_pages()
+    return Entry(key, source, plan._replace(graph=graph), metadata["shared"])
+
+
+def compile_entry(entry: Entry, request: CompileRequest) -> Executable:
+    """Raises `CacheError` if the entry cannot be used."""
+    try:
+        executable = compile_plan(entry.plan, request) if entry.shared is None else _by_path(entry, request)
+    except ExecutionError as error:
+        # Its checksums may well be right, and it would then pass for sound for good.
+        if _is_current(entry):
+            with contextlib.suppress(OSError):
+                os.unlink(entry.key.path)
+        raise CacheError(f"the engine refused the cache entry ({error})") from error
+    # The engine may have found another file under the name than the one that was checked.
+    if entry.shared is not None and not _is_current(entry):
+        raise CacheError("the cache entry was replaced while it was being opened")
+    return executable
+
+
+def describe(path: str) -> dict[str, Any]:
+    """What an entry of either kind was made from. Empty if it cannot be read."""
+    with contextlib.suppress(SerializationError, OSError):
+        source = InputFile(path)
+        return dict(fbm.read(source, GraphLoadConfig(), [source]).model.metadata.get("description", {}))
+    return cache_entry.describe(path)
+
+
+def _by_path(entry: Entry, request: CompileRequest) -> Executable:
+    plan, options = (
+        entry.plan,
+        session_options(request, rewrite=False, folder=os.path.dirname(entry.key.path)),
+    )
+    values = [
+        share(options, name, element_type, shape, aligned_bytes(weight.tensor, weight.blocking))
+        for (name, element_type, shape), weight in zip(entry.shared or (), plan.weights, strict=False)
+    ]
+    session = create_session(copy_stored_bytes(plan.graph), options, request)
+    return_freed_memory()
+    return Executable(session, signature_of(plan), values)
+
+
+def _is_current(entry: Entry) -> bool:
+    try:
+        return (
+            entry.source.identity is not None
+            and FileIdentity.of(os.stat(entry.key.path))[:2] == entry.source.identity[:2]
+        )
+    except FileNotFoundError:
+        return False
 
 
 @functools.cache
@@ -61,7 +141,7 @@ def _cpu() -> tuple[str, ...]:
     return system.machine, system.nodename
 
 
-def _return_freed_memory() -> None:
-    """The engine packs each weight once more, and glibc would keep those buffers for good."""
+def return_freed_memory() -> None:
+    """The engine packs each packed weight once more, and glibc would keep those buffers for good."""
     if trim := getattr(_PROCESS, "malloc_trim", None):
         trim(0)

@@ -1,7 +1,7 @@
 """GraphDumper: from a model to a file of any writable format."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +18,12 @@ from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
 from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage import OutputFile, Target
+from fbmodel.storage import OutputFile, Target, Written
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
+
+    from fbmodel.ir.plan import Plan
 
 Dumpable = Model | LoadResult | Module | Graph | Mapping[str, Any]
 
@@ -72,34 +74,48 @@ class GraphDumper:
         return is_training_edge(node)
 
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
-        config = config or GraphDumpConfig()
+        return self._dump(model, config or GraphDumpConfig())
+
+    def _dump(self, model: Dumpable, config: GraphDumpConfig, plans: Sequence["Plan"] = ()) -> DumpResult:
+        """`plans` are the model's own, for a caller that has changed neither its graphs nor its slots."""
         target = OutputFile(self._target)
         if isinstance(model, LoadResult):
             origin = model._state()[1]
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
-        prepared = self._prepared(as_model(model), config)
-        if not config.allow_loss and (losses := self._writer.losses(prepared)):
+        final = self._transformed(as_model(model), config)
+        if not config.allow_loss and (losses := self._writer.losses(final)):
             raise SerializationError(
                 f"{self._target.name}: {self._format.value} would lose {'; '.join(losses)}. "
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            written = self._writer.dump(prepared, target, config)
+            written = self._write(final, target, config, plans)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
-        graph = prepared.graph
+        graph = final.graph
         return DumpResult(
             content_hash=written.content_hash,
-            node_count=sum(len(nested.nodes) for top in top_graphs(prepared) for nested in top.walk()),
+            node_count=sum(len(nested.nodes) for top in top_graphs(final) for nested in top.walk()),
             total_bytes=written.total_bytes,
             tensor_bytes=written.tensor_bytes,
             inputs=tuple(value.name for value in graph.inputs) if graph else (),
             outputs=tuple(value.name for value in graph.outputs) if graph else (),
-            params=tuple(prepared.tensors),
+            params=tuple(final.tensors),
         )
 
-    def _prepared(self, model: Model, config: GraphDumpConfig) -> Model:
+    def _write(
+        self, model: Model, target: OutputFile, config: GraphDumpConfig, plans: Sequence["Plan"]
+    ) -> Written:
+        if not config.prepare and not (plans and self._format is GraphDumpFormat.FLATBUFFERS):
+            return self._writer.dump(model, target, config)
+        from fbmodel.serializer.preparing import dump_prepared, dump_with_plans
+
+        if config.prepare:
+            return dump_prepared(model, target, self._format, config)
+        return dump_with_plans(model, plans, target, config)
+
+    def _transformed(self, model: Model, config: GraphDumpConfig) -> Model:
         validate(model, limits=config.limits)
         model = remove_nodes(model, self.should_remove_in_dump)
         if config.outputs is not None:

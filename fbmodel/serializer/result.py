@@ -97,7 +97,7 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> "Executable":
-        """Make a method runnable on ONNX Runtime, from the cache if `graph_compile_ahead` has filled it."""
+        """Make a method runnable on ONNX Runtime: in place if the file is prepared or the cache has it."""
         from fbmodel.runtime.compiling import compile_model
         from fbmodel.runtime.request import CompileRequest
 
@@ -110,12 +110,13 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> bool:
-        """Optimize a method and pack its weights into the cache, unless this machine has done so already.
+        """Prepare a method in the cache, unless the file runs in place or this machine has done so already.
 
         `graph_compile` then starts sooner, and all processes share one copy of the weights. Returns False,
         and logs why, if the cache cannot hold this model.
         """
-        from fbmodel.runtime.compiling import compile_ahead, warn_unprepared
+        from fbmodel.runtime.caching import warn_unprepared
+        from fbmodel.runtime.compiling import compile_ahead
         from fbmodel.runtime.request import CompileRequest
         from fbmodel.storage.cache import CacheError
 

@@ -37,7 +37,7 @@ class ServedModel:
     """One version of a model. It works for as long as it is held, whatever becomes of the store or file.
 
     `version` is the file's content hash, and `loaded` gives its metadata and assets.
-    `prepared` says whether it runs from the ahead-of-time cache, and so shares its weights.
+    `prepared` says whether it runs in place, from its file or the cache, and so shares its weights.
     """
 
     name: str
@@ -151,7 +151,7 @@ class ModelStore:
             known, refusal = self._use(name), self._refused.get(name)
             if known and known.file == file:
                 return known.model
-            if known and known.file[:2] == file[:2] and not known.model.prepared:
+            if known and known.file[:2] == file[:2]:
                 # Written over in place, so the weights that the old version maps are gone.
                 del self._resident[name]
                 known = None

@@ -26,6 +26,7 @@ DEFAULT_LIMIT = 32 << 30
 # The folder may be shared with other files, and only names of this form are ever removed.
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}\.(?:{PREPARED}|{DOWNLOAD})")
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_MARK_PERIOD_NS, _MARK_NS = 100_000, 54_321
 
 
 class CacheError(FbmodelError):
@@ -87,10 +88,16 @@ def entries() -> list[CachedFile]:
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
-def mark_used(path: str) -> None:
-    # The kernel's own clock for files is too coarse to order entries. A read-only cache still serves.
-    with contextlib.suppress(OSError):
-        os.utime(path, ns=(time.time_ns(),) * 2)
+def mark_used(entry: str | int) -> None:
+    """For an entry that is known to be sound. Its time orders it, and the last digits of that are a mark."""
+    now = time.time_ns() // _MARK_PERIOD_NS * _MARK_PERIOD_NS + _MARK_NS
+    with contextlib.suppress(OSError):  # A read-only cache still serves.
+        os.utime(entry, ns=(now, now))
+
+
+def is_marked(descriptor: int) -> bool:
+    """Any write replaces the mark. A file system with coarser times keeps none, which is safe."""
+    return os.fstat(descriptor).st_mtime_ns % _MARK_PERIOD_NS == _MARK_NS
 
 
 def check_room(nbytes: int) -> None:
@@ -122,7 +129,6 @@ def writing(path: str) -> Iterator[str]:
     with _locked(path, wait=True) as scratch:
         os.mkdir(scratch)
         yield scratch
-        mark_used(path)
     trim(limit())
 
 

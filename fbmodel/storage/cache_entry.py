@@ -1,11 +1,10 @@
-"""One file in the cache: data from offset 0, then small named parts, a JSON table of them, and a trailer."""
+"""A download in the cache: its bytes from offset 0, then a JSON table that describes them, and a trailer."""
 
 import contextlib
 import json
 import mmap
 import os
 import struct
-import threading
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -14,9 +13,6 @@ import xxhash
 from fbmodel.storage import cache
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.cache import CacheError
-
-# The engine silently copies a packed weight that is not aligned to 256 bytes.
-ALIGNMENT = 4096
 
 _MAGIC = b"FBMCACHE"
 # The table's size and checksum, then the magic.
@@ -49,32 +45,13 @@ class Entry:
         if self.data_size > end:
             raise CacheError("the cache entry is damaged: some of its data is missing")
 
-    def part(self, name: str) -> bytes:
-        return self._read(name, *self._table["parts"][name])
-
     def check(self) -> None:
-        with self.checking_data():
-            for name in self._table["parts"]:
-                self.part(name)
-
-    @contextlib.contextmanager
-    def checking_data(self) -> Iterator[None]:
-        """Hash the data in a thread while the block runs, and raise at its end if it is damaged."""
-        # One call for all of it, which needs the GIL only to start: the engine may hold that throughout.
-        # The mapping is then dropped, so that pages which the engine does not use do not stay resident.
         with (
             mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ) as mapping,
             memoryview(mapping)[: self.data_size] as data,
         ):
-            hasher = xxhash.xxh3_64()
-            hashing = threading.Thread(target=hasher.update, args=(data,))
-            hashing.start()
-            try:
-                yield
-            finally:
-                hashing.join()
-                if hasher.intdigest() != self._table["data"][1]:
-                    raise CacheError("the cache entry is damaged: its data does not match its checksum")
+            if xxhash.xxh3_64_intdigest(data) != self._table["data"][1]:
+                raise CacheError("the cache entry is damaged: its data does not match its checksum")
 
     def _read(self, name: str, offset: int, size: int, checksum: int) -> bytes:
         content = os.pread(self.descriptor, size, offset)
@@ -90,7 +67,7 @@ def reading(key: Key) -> Iterator[Entry]:
         if entry.state != key.state:
             raise CacheError("the cache entry is stale: the model's file has changed")
         yield entry
-    cache.mark_used(key.path)
+        cache.mark_used(entry.descriptor)
 
 
 def is_sound(key: Key, *, log: bool = False) -> bool:
@@ -117,28 +94,17 @@ def describe(path: str) -> dict[str, Any]:
 
 
 class EntryWriter:
-    """Collects an entry's data, and in `parts` the small things that go with it."""
-
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream = stream
-        self.parts: dict[str, bytes] = {}
         self._hasher = xxhash.xxh3_64()
-
-    def align(self) -> int:
-        """Pad the data, and return the offset of what is written next."""
-        self.write(bytes(-self.stream.tell() % ALIGNMENT))
-        return self.stream.tell()
 
     def write(self, data: Any) -> None:
         self._hasher.update(data)
         self.stream.write(data)
 
     def finish(self, key: Key) -> None:
-        data, parts = (self.stream.tell(), self._hasher.intdigest()), {}
-        for name, content in self.parts.items():
-            parts[name] = self.stream.tell(), len(content), xxhash.xxh3_64_intdigest(content)
-            self.stream.write(content)
-        fields = {"state": key.state, "description": key.description, "data": data, "parts": parts}
+        data = self.stream.tell(), self._hasher.intdigest()
+        fields = {"state": key.state, "description": key.description, "data": data}
         table = json.dumps(fields).encode()
         self.stream.write(table + _TRAILER.pack(len(table), xxhash.xxh3_64_intdigest(table), _MAGIC))
         cache.check_room(self.stream.tell())

@@ -58,6 +58,7 @@ def _fetch(file: InputFile, key: Key, check: Callable[[InputFile], None] | None)
             entry.stream.flush()
             if check is not None:
                 check(_mapped(entry.stream.fileno(), file))
+        cache.mark_used(key.path)
 
 
 def _mapped(descriptor: int, file: InputFile) -> InputFile:

@@ -120,6 +120,11 @@ class InputFile:
     def release(self) -> None:
         """Give back the descriptor of a file that was opened only to be peeked at."""
 
+    def release_pages(self) -> None:
+        """Stop what has been read from counting against this process. Views stay valid."""
+        if self.mode == "mmap" and (mapping := getattr(self.buffer, "_mmap", None)):
+            mapping.madvise(mmap.MADV_DONTNEED)
+
     def check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0:
             raise CorruptFileError(f"{self.name}: a negative offset or length ({offset}, {length})")

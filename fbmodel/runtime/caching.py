@@ -1,0 +1,103 @@
+"""Find a method's entry in the cache, or make it."""
+
+import contextlib
+import os
+
+from fbmodel.errors import require
+from fbmodel.formats.origin import Origin
+from fbmodel.ir.model import Model, was_modified
+from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.prepared import Entry, compile_entry, open_entry, prepared_key, return_freed_memory
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.storage import InputFile, cache
+from fbmodel.storage.cache import CacheError
+from fbmodel.storage.cache_entry import Key
+from fbmodel.storage.downloads import public_name, remote_state
+from fbmodel.storage.input import FileIdentity
+
+
+def from_cache(
+    model: Model, origin: Origin, request: CompileRequest, *, fill: bool, verify: bool
+) -> Executable | None:
+    """None, and a warning unless there simply is no entry, if the cache cannot help."""
+    key = None
+    try:
+        key = _key(model, origin, request)
+        if fill:
+            return compile_entry(_found_or_built(model, origin, request, key, verify)[0], request)
+        return compile_entry(open_entry(key, _bases(origin), verify=verify), request)
+    except (CacheError, OSError) as error:
+        if fill or (key and not isinstance(error, FileNotFoundError | NotADirectoryError)):
+            warn_unprepared(origin, error)
+        return None
+
+
+def make_entry(model: Model, origin: Origin, request: CompileRequest) -> tuple[str, bool]:
+    key = _key(model, origin, request)
+    entry, is_new = _found_or_built(model, origin, request, key, verify=False)
+    if is_new:
+        compile_entry(entry, request)  # Only an entry that the engine has accepted counts.
+    return key.path, is_new
+
+
+def warn_unprepared(origin: Origin, error: Exception) -> None:
+    cache.logger().warning("%s: is not prepared, because %s", public_name(origin.source), str(error))
+
+
+def warn_passed_over(origin: Origin, reason: str) -> None:
+    advice = "prepare the file again on this machine to run it in place"
+    cache.logger().warning(
+        "%s: its plan is not used, because %s; %s", public_name(origin.source), reason, advice
+    )
+
+
+def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
+    source = origin.source
+    if source.mode == "cow" or was_modified(model):
+        raise CacheError("a model that was changed, or opened with mode='cow', may differ from its file")
+    content_hash = origin.content_hash()
+    # Not the hash alone, since a stranger's file can claim any.
+    states = [file.identity or remote_state(file, content_hash) for file in origin.files]
+    if not all(states):
+        raise CacheError(
+            "only a model that was loaded by its path, or by a versioned URL, can be found again"
+        )
+    if source.path is None:
+        return prepared_key(source.name, public_name(source), ascii(states), request)
+    location = os.path.realpath(source.path)
+    return prepared_key(location, location, ascii((content_hash, states)), request)
+
+
+def _bases(origin: Origin) -> list[InputFile]:
+    """Nothing is borrowed from a remote file, so that its entry spares the download."""
+    return [file for file in origin.files if file.path]
+
+
+def _found_or_built(
+    model: Model, origin: Origin, request: CompileRequest, key: Key, verify: bool
+) -> tuple[Entry, bool]:
+    bases = _bases(origin)
+    with contextlib.suppress(CacheError, OSError):
+        return open_entry(key, bases, verify=verify), False
+    with cache.writing(key.path) as scratch:
+        try:
+            return open_entry(key, bases, verify=verify), False  # Another worker was first.
+        except FileNotFoundError:
+            pass
+        except (CacheError, OSError) as error:
+            cache.logger().info("%s: making a new entry, because %s", key.description["source"], str(error))
+        # A slow worker must not put an old version's entry in the place of the new one's.
+        if any(FileIdentity.of(os.stat(file.place)) != file.identity for file in bases):
+            raise CacheError("its file has changed since it was loaded")
+        require("onnx", "onnx")
+        from fbmodel.runtime.prepacking import build_entry
+
+        copies = origin.download()
+        if origin.source.buffer is not None:
+            origin.verify()  # Or a damaged weight would be given a fresh checksum.
+        build_entry(model, request, origin.config.limits, key, scratch, bases)
+        entry = open_entry(key, bases, is_new=True)
+    for file in (*origin.files, *copies):
+        file.release_pages()
+    return_freed_memory()
+    return entry, True

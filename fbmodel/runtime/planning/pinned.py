@@ -1,0 +1,53 @@
+"""Hide the nodes of a module with `optimize=False` while the engine rewrites the rest.
+
+Each waits in an If whose condition is unknown. No rewrite crosses that, and types still do.
+"""
+
+from fbmodel.ir.attributes import Attributes
+from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Graph, Node, Value
+from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.types import TensorType
+
+
+class HiddenNodes:
+    """`graph` is what the engine may rewrite, and `read` is what the hidden nodes read."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._original = self.graph = graph
+        self._hidden: dict[str, Node] = {}
+        self._names = NameSource(all_defined_names(graph) | {node.name for node in graph.nodes})
+        self._condition = Value(self._names.fresh("unknown"), TensorType(DType.BOOL, ()))
+        nodes = [self._hide(node) if _holds_pinned(node) else node for node in graph.nodes]
+        self.read = {name for node in self._hidden.values() for name in used_names(node)}
+        if self._hidden:
+            # The engine keeps outputs, and their names.
+            ends = self.read.union(*(filter(None, node.outputs) for node in self._hidden.values()))
+            kept = sorted(ends - {value.name for value in graph.outputs})
+            self.graph = graph.replace(
+                nodes=nodes,
+                inputs=[*graph.inputs, self._condition],
+                outputs=[*graph.outputs, *map(Value, kept)],
+            )
+
+    def restored(self, rewritten: Graph) -> Graph:
+        return rewritten.replace(
+            nodes=[self._hidden.get(node.name, node) for node in rewritten.nodes],
+            inputs=[value for value in rewritten.inputs if value.name != self._condition.name],
+            outputs=rewritten.outputs[: len(self._original.outputs)],
+        )
+
+    def _hide(self, node: Node) -> Node:
+        inner = tuple(name and self._names.fresh(name) for name in node.outputs)
+        branch = as_attribute(
+            Graph((), map(Value, filter(None, inner)), [node._replace(outputs=inner)], name="b")
+        )
+        self._hidden[label := self._names.fresh("hidden")] = node
+        branches = Attributes(then_branch=branch, else_branch=branch)
+        return Node("If", (self._condition.name,), tuple(filter(None, node.outputs)), branches, name=label)
+
+
+def _holds_pinned(node: Node) -> bool:
+    nested = (inner for top in node.subgraphs() for graph in top.walk() for inner in graph.nodes)
+    return node.pinned or any(inner.pinned for inner in nested)

@@ -1,0 +1,225 @@
+"""From a model's methods to their plans."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fbmodel.errors import ExecutionError
+from fbmodel.interop.external import is_large
+from fbmodel.ir.blocking import padded_shape
+from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Value
+from fbmodel.ir.model import Model
+from fbmodel.ir.names import without_shadowing
+from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
+from fbmodel.options import Limits
+from fbmodel.passes.flatten import hoist
+from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.runtime.direct import compile_direct
+from fbmodel.runtime.lowering import Lowered, is_mapped, lower
+from fbmodel.runtime.planning.lent import Blocks
+from fbmodel.runtime.planning.matrices import choose_blockings, is_product
+from fbmodel.runtime.planning.pinned import HiddenNodes
+from fbmodel.runtime.planning.products import OLDEST_OPSET, with_blocked_products
+from fbmodel.runtime.planning.recognizing import Originals
+from fbmodel.runtime.planning.saving import Saved, saved_by_engine
+from fbmodel.runtime.platform import BLOCKED_DOMAIN, this_platform
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.storage.extents import Blocking
+
+# These would fold other weights into a convolution's, which could then not be stored once.
+_WEIGHT_FOLDING = ("ConvBNFusion", "ConvMulFusion", "ConvAddFusion")
+# Only there have blocked products been found as quick as packed ones.
+_BLOCKING_MACHINES = ("x86_64", "amd64")
+# A file may hold this much that the engine computed from its weights, and this share of them more.
+_FREE_DERIVED_BYTES, _FREE_DERIVED_SHARE = 1 << 18, 0.02
+
+
+class Planned(NamedTuple):
+    """`packing` has the packed forms of the plan's PACKED weights, if it is finished and has any."""
+
+    plan: Plan
+    packing: Saved | None
+
+
+def plan_methods(
+    model: Model, requests: Sequence[CompileRequest], limits: Limits, scratch: str, *, for_cache: bool = False
+) -> list[Planned]:
+    """The plans' tensors may lie in the folder `scratch`. For the cache, every plan is finished."""
+    platform = this_platform()
+    methods = [lower(model, request, limits) for request in requests]
+    methods = [method._replace(graph=without_shadowing(method.graph)) for method in methods]
+    try:
+        types = [
+            _product_types(method, request, scratch)
+            for method, request in zip(methods, requests, strict=True)
+        ]
+        blockings = {}
+        if platform.block and platform.machine in _BLOCKING_MACHINES and _opset(methods[0]) >= OLDEST_OPSET:
+            blockings = choose_blockings((method.graph for method in methods), platform.block)
+        planners = [
+            _Planner(_with_blocks(method, blockings, known), request, platform, scratch)
+            for method, request, known in zip(methods, requests, types, strict=True)
+        ]
+        return _with_one_layout_each([planner.planned(for_cache) for planner in planners])
+    except ExecutionError as error:
+        for request in requests:
+            compile_direct(model, request, limits)  # Raises if the fault is the model's.
+        raise PlanningError(f"the engine could not save its work ({error})") from error
+
+
+class PlanningError(ExecutionError):
+    """The method runs, and yet no plan could be made of it."""
+
+
+def _opset(method: Lowered) -> int:
+    return max(method.opsets.get(domain, 0) for domain in ONNX_DOMAINS)
+
+
+def _product_types(method: Lowered, request: CompileRequest, scratch: str) -> list[Value]:
+    """The engine cannot see through a blocked product, and its fusions need shapes. This checks them too."""
+    inferred = saved_by_engine(method, request, scratch, lambda _, tensor: is_large(tensor)).method.graph
+    products = {node.outputs[0] for node in method.graph.nodes if is_product(node)}
+    products.update(
+        node.outputs[0] for node in method.graph.nodes if products.intersection(node.inputs) and node.outputs
+    )
+    return [value for value in inferred.value_info if value.name in products]
+
+
+def _with_blocks(method: Lowered, blockings: dict[object, Blocking], types: Iterable[Value]) -> Lowered:
+    if not blockings:
+        return method
+    graph = method.graph.replace(value_info={v.name: v for v in (*method.graph.value_info, *types)}.values())
+    graph = with_blocked_products(graph, blockings, _opset(method))
+    return method._replace(graph=graph, opsets=method.opsets | {BLOCKED_DOMAIN: 1})
+
+
+class _Planner:
+    def __init__(self, method: Lowered, request: CompileRequest, platform: Platform, scratch: str) -> None:
+        self._method, self._request, self._platform, self._scratch = method, request, platform, scratch
+        self._own = {identity_of(tensor): tensor for tensor in _large_tensors(method.graph).values()}
+
+    def planned(self, for_cache: bool) -> Planned:
+        finished = self._finished()
+        tensors = _large_tensors(finished.graph)
+        kept = {identity_of(t.weight.tensor if isinstance(t, Blocks) else t) for t in tensors.values()}
+        derived = (
+            t for t in tensors.values() if not isinstance(t, Blocks) and identity_of(t) not in self._own
+        )
+        allowed = _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(self._own.values())
+        looked_up = _looked_up(finished.graph)
+        packing = saved_by_engine(
+            finished,
+            self._request,
+            self._scratch,
+            lambda name, t: isinstance(t, Blocks) or name in looked_up,
+            pack=True,
+        )
+        packed = {identity_of(tensors[name]) for name in tensors if packing.is_packed(name)}
+        if for_cache or self._method.has_pinned_nodes() or _nbytes(derived) <= allowed:
+            return Planned(self._plan(finished, packed, finished=True), packing if packed else None)
+        # The engine will do its work at each start, and then reorders the kernels of convolutions too.
+        plain = {identity_of(tensor) for tensor in tensors.values()} & kept
+        changed = {key for key, t in self._own.items() if not isinstance(t, Blocks) and key not in plain}
+        return Planned(self._plan(self._method, packed | changed, finished=False), None)
+
+    def _finished(self) -> Lowered:
+        hidden = HiddenNodes(self._method.graph)
+        untouched = hidden.read | _looked_up(self._method.graph)
+        saved = saved_by_engine(
+            self._method._replace(graph=hidden.graph),
+            self._request,
+            self._scratch,
+            lambda name, tensor: isinstance(tensor, Blocks) or (name in untouched and is_large(tensor)),
+            disabled=_WEIGHT_FOLDING if self._platform.block else (*_WEIGHT_FOLDING, "NchwcTransformer"),
+        ).method
+        graph = hoist(remove_dead_nodes(hidden.restored(saved.graph)), is_mapped)
+        originals = Originals(
+            (t for t in self._own.values() if not isinstance(t, Blocks)), self._platform.block
+        )
+        found = {
+            name: original
+            for name, tensor in _large_tensors(graph).items()
+            if identity_of(tensor) not in self._own and (original := originals.find(tensor)) is not None
+        }
+        initializers = [
+            bound._replace(tensor=found.get(bound.name, bound.tensor)) for bound in graph.initializers
+        ]
+        # The engine saves them in no fixed order.
+        graph = graph.replace(
+            initializers=sorted(initializers, key=lambda bound: bound.name),
+            value_info=sorted(graph.value_info),
+        )
+        domains = {
+            node.domain for nested in graph.walk() for node in nested.nodes
+        } | self._method.opsets.keys()
+        opsets = {domain: version for domain, version in sorted(saved.opsets.items()) if domain in domains}
+        return saved._replace(graph=graph, opsets=opsets)
+
+    def _plan(self, method: Lowered, packed: set[object], *, finished: bool) -> Plan:
+        graph, tensors = method.serialized(_is_lent)
+        named = _large_tensors(method.graph)
+        looked_up = {identity_of(named[name]) for name in _looked_up(method.graph) & named.keys()}
+
+        def weight(tensor: AnyTensor) -> PlanWeight:
+            if isinstance(tensor, Blocks):
+                return tensor.weight
+            key = identity_of(tensor)
+            return PlanWeight(tensor, None, Use.PACKED if key in packed else Use(key in looked_up))
+
+        inputs, outputs, optional, ignored = method.signature
+        ends = inputs, optional, tuple(map(Value, sorted(ignored))), outputs
+        serialized = np.frombuffer(graph, np.uint8)
+        return Plan(
+            self._request.method, self._platform, serialized, tuple(map(weight, tensors)), finished, *ends
+        )
+
+
+def _with_one_layout_each(planned: list[Planned]) -> list[Planned]:
+    """A kernel that is needed in two layouts stays plain, and its blocks become a tensor of their own."""
+    layouts = defaultdict(set)
+    for plan, _ in planned:
+        for weight in plan.weights:
+            layouts[identity_of(weight.tensor)].add(weight.blocking)
+    copies: dict[object, AnyTensor] = {}
+
+    def settled(weight: PlanWeight) -> PlanWeight:
+        key = identity_of(weight.tensor)
+        if weight.blocking is None or len(layouts[key]) == 1:
+            return weight
+        blocks = Blocks(weight, padded_shape(weight.tensor.shape, weight.blocking))
+        return PlanWeight(copies.setdefault((key, weight.blocking), blocks), None, weight.use)
+
+    return [
+        Planned(plan._replace(weights=tuple(map(settled, plan.weights))), packing)
+        for plan, packing in planned
+    ]
+
+
+def _is_lent(tensor: AnyTensor) -> bool:
+    return isinstance(tensor, Blocks) or is_large(tensor)
+
+
+def _large_tensors(graph: Graph) -> dict[str, AnyTensor]:
+    return {
+        bound.name: tensor
+        for bound in graph.initializers
+        if not isinstance(tensor := bound.tensor, SparseTensor | None) and _is_lent(tensor)
+    }
+
+
+def _looked_up(graph: Graph) -> set[str]:
+    """The names from which only rows are taken."""
+    tables, others = set[str](), {value.name for nested in graph.walk() for value in nested.outputs}
+    for nested in graph.walk():
+        for node in nested.nodes:
+            is_gather = node.op_type == "Gather" and node.domain in ONNX_DOMAINS
+            tables.update(filter(None, node.inputs[:is_gather]))
+            others.update(filter(None, node.inputs[is_gather:]))
+    return (tables - others) & _large_tensors(graph).keys()
+
+
+def _nbytes(tensors: Iterable[AnyTensor]) -> int:
+    return sum(info_of(tensor).nbytes for tensor in tensors)

@@ -1,0 +1,253 @@
+"""Rewrite the readers of blocked matrices, so that they take the blocks as they are.
+
+A product's rows become the pixels of an image one pixel high. The engine refuses an image without pixels,
+and takes a batch without images, so that is what no rows become.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbmodel.ir.attributes import Attributes
+from fbmodel.ir.blocking import padded_shape, positions
+from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Graph, Initializer, Node
+from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.plan import PlanWeight, Use
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
+from fbmodel.passes.folding import constants_of
+from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.runtime.planning.lent import Blocks
+from fbmodel.runtime.planning.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
+from fbmodel.runtime.platform import blocked_product, into_blocks, out_of_blocks
+from fbmodel.storage.extents import Blocking
+
+# The first with the integer operators that the shapes are computed with.
+OLDEST_OPSET = 9
+
+_ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Erf", "Exp", "Identity", "Clip", "Elu", "Gelu"),
+    *("HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Sigmoid", "Softplus", "Swish", "Tanh"),
+)
+_CHANNEL_MULTIPLE = 4
+
+
+class _Blocked(NamedTuple):
+    """A value in blocks. It has the leading axes of the value `rows`, and then `width` elements."""
+
+    name: str
+    rows: str
+    width: int
+
+
+def with_blocked_products(graph: Graph, blockings: Mapping[object, Blocking], opset: int) -> Graph:
+    """No name may be shadowed."""
+    shared = _Shared(graph, blockings, opset)
+    rewritten = _Scope(shared, graph).rewritten()
+    return remove_dead_nodes(rewritten.replace(initializers=[*graph.initializers, *shared.added.values()]))
+
+
+class _Shared:
+    """What a graph and those nested in it have in common."""
+
+    def __init__(self, graph: Graph, blockings: Mapping[object, Blocking], opset: int) -> None:
+        self.opset, self.names, self.constants = (
+            opset,
+            NameSource(all_defined_names(graph)),
+            constants_of(graph),
+        )
+        self.matrices = {
+            name: (matrix, blocking)
+            for name, matrix in matrices_of(graph).items()
+            if (blocking := blockings.get(identity_of(matrix.tensor)))
+        }
+        self.added: dict[object, Initializer] = {}
+
+    def initializer(self, key: object, make: Callable[[], AnyTensor]) -> str:
+        if key not in self.added:
+            self.added[key] = Initializer(self.names.fresh("w"), make())
+        return self.added[key].name
+
+    def numbers(self, values: Any, dtype: type = np.int64) -> str:
+        return self.initializer((repr(values), dtype), lambda: np.array(values, dtype))
+
+    def blocks(self, matrix: Matrix, blocking: Blocking, use: Use) -> str:
+        shape = padded_shape(matrix.tensor.shape, blocking)
+        shape = (*shape, 1, 1) if use is Use.STREAMED else (math.prod(shape),)
+        weight = PlanWeight(matrix.tensor, blocking, use)
+        return self.initializer((identity_of(matrix.tensor), use), lambda: Blocks(weight, shape))
+
+
+class _Scope:
+    """Every value is still made in its plain form. Those that nothing then reads are removed at the end."""
+
+    def __init__(self, shared: _Shared, graph: Graph) -> None:
+        self._shared, self._graph = shared, graph
+        self._nodes: list[Node] = []
+        self._made: dict[object, str] = {}
+        self._blocked: dict[str | None, _Blocked] = {}
+        self._readers: dict[str | None, list[Node | None]] = defaultdict(list)
+        for node in graph.nodes:
+            for name in used_names(node):
+                self._readers[name].append(node)
+        for value in graph.outputs:
+            self._readers[value.name].append(None)
+        self._scalars = {name for name, tensor in shared.constants.items() if tensor.shape in ((), (1,))}
+        self._scalars |= {str(node.outputs[0]) for node in graph.nodes if _is_scalar(node)}
+        self._before_product = self._values_before_products()
+        self._fused: set[str | None] = set()
+
+    def rewritten(self) -> Graph:
+        matrices = self._shared.matrices
+        for node in self._graph.nodes:
+            if is_product(node) and node.inputs[1] in matrices:
+                self._product(node, *matrices[node.inputs[1]])
+            elif is_lookup(node) and node.inputs[0] in matrices:
+                self._lookup(node, *matrices[node.inputs[0]])
+            elif self._fused.isdisjoint(node.outputs) and not self._stays_in_blocks(node):
+                self._nodes.append(
+                    node.map_subgraphs(lambda nested: _Scope(self._shared, nested).rewritten())
+                )
+        return self._graph.replace(nodes=self._nodes)
+
+    def _values_before_products(self) -> set[str | None]:
+        """Those from which only elementwise operators lead to a product."""
+        found: set[str | None] = set()
+        for node in reversed(self._graph.nodes):
+            if is_product(node) and node.inputs[1] in self._shared.matrices:
+                found.add(node.inputs[0])
+            elif is_plain(node, *_ELEMENTWISE) and node.outputs[0] in found:
+                found.update(node.inputs)
+        return found
+
+    def _product(self, node: Node, matrix: Matrix, blocking: Blocking) -> None:
+        shared, x, result = self._shared, str(node.inputs[0]), str(node.outputs[0])
+        width, depth = (
+            matrix.tensor.shape[axis] for axis in (blocking.output_axis, 1 - blocking.output_axis)
+        )
+        if attribute(node, "transA", 0):
+            x = self._make("Transpose", x)
+        alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
+        term = node.inputs[2] if len(node.inputs) > 2 and beta else None
+        # Otherwise the padding would have to be kept from everything downstream.
+        is_whole, bias = not width % blocking.output_block, None
+        if is_whole and alpha == 1 and term is None:
+            bias, result = self._added_bias(result, width)
+        elif is_whole and alpha == beta == 1 and self._is_bias(term, width):
+            bias, term = term, None
+        source = self._blocked.get(x)
+        if source is None or source.width != depth:
+            source = _Blocked(self._in_blocks(x, depth), x, depth)
+        product = _Blocked(shared.names.fresh("b"), source.rows, width)
+        inputs = source.name, shared.blocks(matrix, blocking, Use.STREAMED), *filter(None, [bias])
+        self._nodes.append(blocked_product(inputs, product.name, node.name))
+        if alpha == 1 and term is None:
+            self._make_plain(product, result)
+            if is_whole:
+                self._blocked[result] = product
+            return
+        self._make_plain(product, plain := shared.names.fresh("v"))
+        terms = [self._scaled(name, factor) for name, factor in ((plain, alpha), (term, beta)) if name]
+        self._nodes.append(Node("Add" if term else "Identity", tuple(terms), (result,)))
+
+    def _scaled(self, name: str, factor: float) -> str:
+        return name if factor == 1 else self._make("Mul", name, self._shared.numbers(factor, np.float32))
+
+    def _is_bias(self, name: str | None, width: int) -> bool:
+        tensor = self._shared.constants.get(name or "")
+        return tensor is not None and info_of(tensor)[:2] == (DType.FLOAT32, (width,))
+
+    def _added_bias(self, result: str, width: int) -> tuple[str | None, str]:
+        """If all that happens to a product is that a bias is added: that bias, and the sum's name."""
+        match self._readers[result]:
+            case [Node() as reader] if is_plain(reader, "Add"):
+                bias = reader.inputs[reader.inputs[0] == result]
+                if self._is_bias(bias, width):
+                    self._fused.add(reader.outputs[0])
+                    return bias, str(reader.outputs[0])
+        return None, result
+
+    def _stays_in_blocks(self, node: Node) -> bool:
+        """Between two products an activation can work on the blocks, which saves two reorders."""
+        if not is_plain(node, *_ELEMENTWISE) or node.outputs[0] not in self._before_product:
+            return False
+        operands = [self._blocked.get(name) for name in node.inputs if name and name not in self._scalars]
+        forms = {operand and operand[1:] for operand in operands}
+        if len(forms) != 1 or operands[0] is None:
+            return False
+        result = self._blocked[node.outputs[0]] = operands[0]._replace(name=self._shared.names.fresh("b"))
+        inputs = tuple(self._blocked[name].name if name in self._blocked else name for name in node.inputs)
+        self._nodes.append(node._replace(inputs=inputs, outputs=(result.name,)))
+        self._make_plain(result, str(node.outputs[0]))
+        return True
+
+    def _in_blocks(self, x: str, depth: int) -> str:
+        numbers = self._shared.numbers
+        pixels = self._make("Reshape", x, numbers([-1, 1, 1, depth]))
+        # From [rows, 1, 1, depth] to [-1, 1, rows, depth], where 0 rows stand for the 1 that is there.
+        to_image = numbers([[0, 0, 1, 0], [-1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 0, 1]])
+        image = self._make("Reshape", pixels, self._make("MatMul", self._make("Shape", pixels), to_image))
+        if missing := -depth % _CHANNEL_MULTIPLE:
+            pads = [0] * 7 + [missing]
+            is_input = self._shared.opset >= 11
+            image = (
+                self._make("Pad", image, numbers(pads)) if is_input else self._make("Pad", image, pads=pads)
+            )
+        return self._once(image, lambda blocked: into_blocks(image, blocked))
+
+    def _make_plain(self, value: _Blocked, result: str) -> None:
+        opset, numbers = self._shared.opset, self._shared.numbers
+        if opset >= 15:
+            leading = self._make("Shape", value.rows, end=-1)
+        elif opset >= 10:
+            leading = self._make("Slice", self._make("Shape", value.rows), numbers([0]), numbers([-1]))
+        else:
+            leading = self._make("Slice", self._make("Shape", value.rows), starts=[0], ends=[-1])
+        if opset < 14:
+            # Until then a 0 meant "as in the input", and an empty axis has to be left for Reshape to find.
+            is_filled = self._make("Cast", leading, to=DType.BOOL.onnx)
+            leading = self._make("Where", is_filled, leading, numbers([-1]))
+        shape = self._make("Concat", leading, numbers([value.width]), axis=0)
+        image = self._once(value, lambda name: out_of_blocks(value.name, name, value.width))
+        self._nodes.append(
+            _node("Reshape", (image, shape), result, **({"allowzero": 1} if opset >= 14 else {}))
+        )
+
+    def _lookup(self, node: Node, matrix: Matrix, blocking: Blocking) -> None:
+        """For an embedding that is tied to a product. Each element of a row is fetched on its own."""
+        shared, shape = self._shared, matrix.tensor.shape
+        dtype = np.int32 if math.prod(padded_shape(shape, blocking)) < 1 << 31 else np.int64
+        rows, columns = positions(shape, blocking)[:: -1 if matrix.transposed else 1]
+        key = shape, blocking, matrix.transposed
+        starts = shared.initializer((key, "rows"), lambda: rows.astype(dtype)[:, None])
+        steps = shared.initializer((key, "columns"), lambda: columns.astype(dtype))
+        places = self._make("Add", self._make("Gather", starts, str(node.inputs[1])), steps)
+        self._nodes.append(node._replace(inputs=(shared.blocks(matrix, blocking, Use.LOOKED_UP), places)))
+
+    def _make(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        key = op_type, inputs, repr(attributes)
+        return self._once(key, lambda output: _node(op_type, inputs, output, **attributes))
+
+    def _once(self, key: object, make: Callable[[str], Node]) -> str:
+        if key not in self._made:
+            self._made[key] = self._shared.names.fresh("v")
+            self._nodes.append(make(self._made[key]))
+        return self._made[key]
+
+
+def _node(op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> Node:
+    known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
+    return Node(op_type, tuple(inputs), (output,), known)
+
+
+def _is_scalar(node: Node) -> bool:
+    if not is_plain(node, "Constant"):
+        return False
+    return "value_float" in node.attributes or getattr(attribute(node, "value", None), "shape", None) in (
+        (),
+        (1,),
+    )

@@ -1,0 +1,45 @@
+"""Tell which of the tensors that the engine saved are the model's own, as they are or in blocks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+from fbmodel.ir.blocking import padded_shape
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.plan import PlanWeight, Use
+from fbmodel.ir.stored import bytes_in_layout
+from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of, stored_bytes
+from fbmodel.runtime.planning.lent import Blocks
+from fbmodel.storage.extents import Blocking
+
+
+class Originals:
+    """Goes by the bytes, since the engine renames what it reorders, and may change what it does not."""
+
+    def __init__(self, tensors: Iterable[AnyTensor], block: int) -> None:
+        self._by_form: dict[tuple[object, ...], list[PlanWeight]] = defaultdict(list)
+        self._by_content: dict[tuple[object, ...], PlanWeight] = {}
+        for tensor in {identity_of(tensor): tensor for tensor in tensors}.values():
+            info = info_of(tensor)
+            self._by_form[info[:2]].append(PlanWeight(tensor, None, Use.STREAMED))
+            for blocking in _kernel_blockings(info, block):
+                form = info.dtype, padded_shape(info.shape, blocking)
+                self._by_form[form].append(PlanWeight(tensor, blocking, Use.STREAMED))
+
+    def find(self, saved: AnyTensor) -> AnyTensor | None:
+        form, data = info_of(saved)[:2], stored_bytes(saved)
+        for weight in self._by_form.pop(form, ()):
+            content = xxhash.xxh3_128_digest(bytes_in_layout(weight.tensor, weight.blocking).data)
+            self._by_content.setdefault((*form, content), weight)
+        found = self._by_content.get((*form, xxhash.xxh3_128_digest(data.data)))
+        if found is None or not np.array_equal(bytes_in_layout(found.tensor, found.blocking), data):
+            return None
+        return Blocks(found, saved.shape) if found.blocking else found.tensor
+
+
+def _kernel_blockings(info: TensorInfo, block: int) -> Iterator[Blocking]:
+    """The second is for a convolution over few channels, or over each on its own."""
+    if block and info.dtype is DType.FLOAT32 and len(info.shape) == 4:
+        yield from (Blocking(block, block, 0), Blocking(block, 1, 0))

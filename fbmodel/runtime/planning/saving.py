@@ -1,0 +1,100 @@
+"""Have the engine save a graph as it would run it, and read that back."""
+
+import os
+import tempfile
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from fbmodel.errors import ExecutionError
+from fbmodel.interop.engine import lend
+from fbmodel.interop.from_onnx import program_from_proto
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Initializer, Value
+from fbmodel.ir.stored import aligned_bytes
+from fbmodel.ir.tensors import AnyTensor, from_bytes, info_of
+from fbmodel.ir.types import TensorType
+from fbmodel.passes.folding import constants_of
+from fbmodel.runtime.lowering import Lowered
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.runtime.session import create_session, session_options
+from fbmodel.storage import Bytes, InputFile
+
+PACKED_NOTE = "prepacked"
+_DATA = "weights"
+
+
+class Saved(NamedTuple):
+    """`notes` say where in `data` the engine put each initializer, and its packed forms if it made any."""
+
+    method: Lowered
+    data: Bytes
+    notes: dict[str, dict[str, str]]
+
+    def is_packed(self, name: str) -> bool:
+        return any(key.startswith(PACKED_NOTE) for key in self.notes.get(name, ()))
+
+
+def saved_by_engine(
+    method: Lowered,
+    request: CompileRequest,
+    scratch: str,
+    is_withheld: Callable[[str, AnyTensor], bool],
+    *,
+    disabled: Collection[str] | None = None,
+    pack: bool = False,
+) -> Saved:
+    """With a list of `disabled` optimizers, the others rewrite the graph.
+
+    The engine takes a withheld weight for an input, and so neither reads, changes nor saves it.
+    """
+    graph = method.graph
+    withheld = {name: t for name, t in constants_of(graph).items() if is_withheld(name, t)}
+    shown = graph.replace(
+        inputs=[*graph.inputs, *(Value(name, TensorType(*info_of(t)[:2])) for name, t in withheld.items())],
+        initializers=[bound for bound in graph.initializers if bound.name not in withheld],
+    )
+    serialized, weights = method._replace(graph=shown).serialized()
+    options = session_options(request._replace(threads=1), rewrite=disabled is not None)
+    lend(options, buffers := list(map(aligned_bytes, weights)))
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    options.optimized_model_filepath = os.fspath(folder / "model.onnx")
+    for name, value in (
+        ("session.optimized_model_external_initializers_file_name", _DATA),
+        ("session.optimized_model_external_initializers_min_size_in_bytes", "1024"),
+        (
+            "session.save_external_prepacked_constant_initializers" if pack else "session.disable_prepacking",
+            "1",
+        ),
+        ("optimization.disable_specified_optimizers", ";".join(disabled or ["None"])),
+    ):
+        options.add_session_config_entry(name, value)
+    create_session(serialized, options, request)
+    del buffers
+
+    (folder / _DATA).touch()
+    data = InputFile(folder / _DATA)
+    proto = onnx.ModelProto.FromString((folder / "model.onnx").read_bytes())
+
+    def external(tensor: onnx.TensorProto) -> AnyTensor:
+        notes = _notes(tensor)
+        offset, length = int(notes["offset"]), int(notes["length"])
+        if offset + length > data.size:
+            raise ExecutionError("ONNX Runtime could not write all of the weights; is the disk full?")
+        return from_bytes(DType(tensor.data_type), tensor.dims, data.read(offset, length))
+
+    result, functions = program_from_proto(proto, external)
+    result = result.replace(
+        inputs=[value for value in result.inputs if value.name not in withheld],
+        initializers=[*result.initializers, *(Initializer(name, t) for name, t in withheld.items())],
+    )
+    opsets = {entry.domain: entry.version for entry in proto.opset_import}
+    info = method.info._replace(ir_version=proto.ir_version)
+    notes = {tensor.name: _notes(tensor) for tensor in proto.graph.initializer}
+    return Saved(Lowered(result, opsets, info, functions, method.signature), data.read(0, data.size), notes)
+
+
+def _notes(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
