@@ -3,6 +3,8 @@
 Their numbers are here so that the core can check a model without onnx. A test holds them against it.
 """
 
+from fbmodel.ir.attributes import AttributeKind
+
 
 class Message:
     """`numbers` has the fields that the IR carries."""
@@ -41,6 +43,24 @@ MODEL = Message(
 )
 TRAINING = Message("TrainingInfoProto", initialization=1, algorithm=2)
 # fmt: on
+
+# Where an attribute of each kind has its value.
+ATTRIBUTE_FIELDS = {
+    AttributeKind.FLOAT: "f",
+    AttributeKind.INT: "i",
+    AttributeKind.STRING: "s",
+    AttributeKind.TENSOR: "t",
+    AttributeKind.GRAPH: "g",
+    AttributeKind.SPARSE_TENSOR: "sparse_tensor",
+    AttributeKind.TYPE: "tp",
+    AttributeKind.FLOATS: "floats",
+    AttributeKind.INTS: "ints",
+    AttributeKind.STRINGS: "strings",
+    AttributeKind.TENSORS: "tensors",
+    AttributeKind.GRAPHS: "graphs",
+    AttributeKind.SPARSE_TENSORS: "sparse_tensors",
+    AttributeKind.TYPES: "type_protos",
+}
 
 
 def _holding(message: Message, **inner: Message) -> dict[int, tuple[str, Message]]:

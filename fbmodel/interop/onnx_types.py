@@ -1,12 +1,13 @@
 """Value types to and from ONNX's TypeProto."""
 
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.types import Dim, MapType, OpaqueType, OptionalType, SequenceType, TensorType, ValueType
+
+if TYPE_CHECKING:
+    import onnx
 
 _DTYPES = {dtype.onnx: dtype for dtype in DType if dtype.onnx}
 
@@ -30,7 +31,7 @@ def dtype_to_onnx(dtype: DType | None) -> int:
     return 0 if dtype is None else dtype.value
 
 
-def type_from_proto(proto: onnx.TypeProto) -> ValueType | None:
+def type_from_proto(proto: "onnx.TypeProto") -> ValueType | None:
     kind = proto.WhichOneof("value")
     content: Any = kind and getattr(proto, kind)
     match kind:
@@ -48,7 +49,7 @@ def type_from_proto(proto: onnx.TypeProto) -> ValueType | None:
     return None
 
 
-def fill_type(proto: onnx.TypeProto, of: ValueType | None) -> None:
+def fill_type(proto: "onnx.TypeProto", of: ValueType | None) -> None:
     """A message that says the same already is left, since it may carry denotations too."""
     if type_from_proto(proto) == of:
         return

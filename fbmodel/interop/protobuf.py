@@ -1,13 +1,18 @@
 """The wire format of protocol buffers, for where the library would copy too much or is not installed."""
 
-from collections.abc import Iterator, Mapping
+import math
+import operator
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 
 from fbmodel.errors import ValidationError
 from fbmodel.storage import InputFile
 
 VARINT, SIZED = 0, 2
 _GROUP_START, _GROUP_END = 3, 4
-_FIXED_BYTES = {1: 8, 5: 4}
+_FIXED64, _FIXED32 = 1, 5
+_FIXED_BYTES = {_FIXED64: 8, _FIXED32: 4}
+_ONE_BYTE = [bytes([value]) for value in range(0x80)]
 # A tag and a varint, ten bytes each at most.
 _FIELD_HEAD_BYTES = 20
 _MOST_TOP_FIELDS = 64
@@ -76,7 +81,33 @@ def fit(found: list[Field], wire_types: Mapping[int, int], end: int) -> bool:
 
 
 def sized_field(number: int, payload: bytes) -> bytes:
+    if number < 16 and len(payload) < 0x80:
+        return b"%c%c%b" % (number << 3 | SIZED, len(payload), payload)
     return b"".join([_encoded_varint(number << 3 | SIZED), _encoded_varint(len(payload)), payload])
+
+
+def text_field(number: int, text: str) -> bytes:
+    """This and the writers below raise `TypeError` or `ValueError` for a value that the field cannot hold."""
+    return sized_field(number, str.encode(text))
+
+
+def integer_field(number: int, value: int) -> bytes:
+    return _encoded_varint(number << 3 | VARINT) + _encoded_int64(value)
+
+
+def integers_field(number: int, values: Iterable[int]) -> bytes:
+    """Packed, which a parser accepts for any repeated number."""
+    payload = b"".join(map(_encoded_int64, values))
+    return payload and sized_field(number, payload)
+
+
+def float_field(number: int, value: float) -> bytes:
+    return _encoded_varint(number << 3 | _FIXED32) + _encoded_float(value)
+
+
+def floats_field(number: int, values: Iterable[float]) -> bytes:
+    payload = b"".join(map(_encoded_float, values))
+    return payload and sized_field(number, payload)
 
 
 def _field_at(data: bytes | memoryview, position: int, base: int) -> Field | None:
@@ -110,8 +141,29 @@ def _varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
 
 
 def _encoded_varint(value: int) -> bytes:
+    if value < 0x80:
+        return _ONE_BYTE[value]
     encoded = bytearray()
     while value > 0x7F:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7
-    return bytes([*encoded, value])
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _encoded_int64(value: int) -> bytes:
+    value = operator.index(value)
+    if 0 <= value < 0x80:
+        return _ONE_BYTE[value]
+    if not -(1 << 63) <= value < 1 << 63:
+        raise ValueError(f"{value} does not fit in 64 bits")
+    return _encoded_varint(value % (1 << 64))
+
+
+def _encoded_float(value: float) -> bytes:
+    try:
+        return struct.pack("<f", value)
+    except OverflowError:  # The library rounds it to infinity too.
+        return struct.pack("<f", math.copysign(math.inf, value))
+    except struct.error:
+        raise TypeError(f"expected a float, not {type(value).__name__}") from None

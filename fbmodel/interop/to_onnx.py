@@ -9,33 +9,16 @@ from google.protobuf.message import DecodeError, Message
 from fbmodel.errors import ValidationError
 from fbmodel.interop import onnx_fields as messages
 from fbmodel.interop.onnx_extras import check_extra
+from fbmodel.interop.onnx_fields import ATTRIBUTE_FIELDS as ATTRIBUTE_FIELDS
+from fbmodel.interop.onnx_required import completed_info, constant_node, unnamed_graph
 from fbmodel.interop.onnx_tensors import describe_tensor, fill_tensor
 from fbmodel.interop.onnx_types import fill_type
 from fbmodel.ir.attributes import ELEMENT_KINDS, Attribute, AttributeKind
 from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value
 from fbmodel.ir.model import ModelInfo
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
-from fbmodel.version import __version__
 
 SCOPE_KEY = "fbmodel.scope"
-ATTRIBUTE_FIELDS = {
-    AttributeKind.FLOAT: "f",
-    AttributeKind.INT: "i",
-    AttributeKind.STRING: "s",
-    AttributeKind.TENSOR: "t",
-    AttributeKind.GRAPH: "g",
-    AttributeKind.SPARSE_TENSOR: "sparse_tensor",
-    AttributeKind.TYPE: "tp",
-    AttributeKind.FLOATS: "floats",
-    AttributeKind.INTS: "ints",
-    AttributeKind.STRINGS: "strings",
-    AttributeKind.TENSORS: "tensors",
-    AttributeKind.GRAPHS: "graphs",
-    AttributeKind.SPARSE_TENSORS: "sparse_tensors",
-    AttributeKind.TYPES: "type_protos",
-}
-# The first IR version with local functions.
-_LEAST_IR_VERSION = 8
 
 # Given a message that describes a tensor, and its initializer if it has one: store the data elsewhere, mark
 # the message so and return True, or return False to have the data put inline.
@@ -58,14 +41,10 @@ class ProtoWriter:
     ) -> onnx.ModelProto:
         """Every initializer must hold its tensor, even one that names a slot too."""
         info = info or ModelInfo()
+        self._unnamed_graph = unnamed_graph(info)
         if not info.ir_version:
-            # The model did not come from ONNX, so there are no blanks to be faithful to.
-            self._unnamed_graph = "main"
             imports = [onnx.helper.make_opsetid(*opset) for opset in opsets.items()]
-            needed = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
-            info = info._replace(ir_version=max(needed, _LEAST_IR_VERSION))
-            if not info.producer_name:
-                info = info._replace(producer_name="fbmodel", producer_version=__version__)
+            info = completed_info(info, onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True))
         proto = onnx.ModelProto()
         try:
             self._start(proto, info.onnx_extra, messages.MODEL)
@@ -116,8 +95,7 @@ class ProtoWriter:
 
     def _function(self, proto: onnx.FunctionProto, function: Function, opsets: Mapping[str, int]) -> None:
         graph = function.graph
-        # An ONNX function has no initializers.
-        constants = [_constant_node(bound) for bound in graph.initializers]
+        constants = [constant_node(bound) for bound in graph.initializers]
         self._start(proto, graph.onnx_extra, messages.FUNCTION)
         self._body(proto, graph.replace(nodes=[*constants, *graph.nodes]))
         _assign(proto, name=function.name, domain=function.domain, overload=function.overload)
@@ -195,14 +173,6 @@ class ProtoWriter:
         proto.dims[:] = sparse.shape
         self._tensor(proto.values, sparse.values)
         self._tensor(proto.indices, sparse.indices)
-
-
-def _constant_node(bound: Initializer) -> Node:
-    if isinstance(bound.tensor, SparseTensor):
-        attributes = {"sparse_value": Attribute(AttributeKind.SPARSE_TENSOR, bound.tensor)}
-    else:
-        attributes = {"value": Attribute(AttributeKind.TENSOR, bound.tensor)}
-    return Node("Constant", (), (bound.name,), attributes)
 
 
 def _add_opsets(proto: onnx.ModelProto | onnx.FunctionProto, opsets: Iterable[tuple[str, int]]) -> None:

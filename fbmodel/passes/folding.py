@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from fbmodel.errors import require
 from fbmodel.interop.engine import CPU, confined_options, open_session
 from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
 from fbmodel.ir.attributes import AttributeKind
@@ -69,8 +68,7 @@ def _evaluate(
     value = node.attributes.get("value")
     if node.op_type == "Constant" and value and value.kind == AttributeKind.TENSOR and not value.reference:
         return dict.fromkeys(names, value.value)
-    require("onnx", "onnx")
-    from fbmodel.interop.for_engine import for_engine
+    from fbmodel.interop.for_engine import for_engine  # A save imports this file too, and never needs it.
 
     inputs = {name: constants[name] for name in node.inputs if name is not None}
     initializers = [Initializer(name, tensor) for name, tensor in inputs.items()]
