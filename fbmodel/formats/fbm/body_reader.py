@@ -1,7 +1,7 @@
 """Decode nodes, attributes and initializers, a column at a time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import Any, Protocol
 
@@ -27,6 +27,9 @@ from fbmodel.ir.types import ValueType
 
 _KINDS = {kind.value: kind for kind in AttributeKind}
 _NODE_TEXTS = ("domain", "name", "doc_string", "scope", "source_location", "overload")
+# Going through numpy costs as much for one record as for fifty, and a module tree is many small graphs.
+# So their records are decoded a block at a time.
+_BLOCK_RECORDS = 512
 
 
 class Graphs(Protocol):
@@ -48,7 +51,9 @@ class BodyReader:
         self._attributes, self._elements = table.vector("attributes"), table.vector("elements")
         self._initializers, self._value_info = table.vector("initializers"), table.vector("value_info")
         self._sparse_tensors = table.rows("sparse_tensors")
-        for field in ("nodes", "initializers", "value_info"):
+        self._records = {field: table.vector(field) for field in GraphBody._fields}
+        self._blocks: dict[tuple[str, int], tuple[Any, ...] | None] = {}
+        for field in GraphBody._fields:
             store.index.check_limit("max_nodes", table.span(field)[1], f"the number of {field}")
         if not store.bodies_are_checked:
             store.check_placement()
@@ -57,21 +62,37 @@ class BodyReader:
             store.bodies_are_checked = True
 
     def body(self, graphs: Graphs, ranges: list[int], depth: int) -> GraphBody:
-        nodes, initializers, value_info = (
-            vector[start : start + count]
-            for vector, start, count in zip(
-                (self._nodes, self._initializers, self._value_info), ranges[::2], ranges[1::2], strict=True
-            )
-        )
         with collector_paused():
             return GraphBody(
-                self._read_nodes(graphs, nodes, depth) if len(nodes) else (),
-                tuple(self._read_initializers(initializers)) if len(initializers) else (),
-                tuple(self._read_values(graphs, value_info)) if len(value_info) else (),
+                self._decoded("nodes", ranges[0:2], lambda part: self._read_nodes(graphs, part, depth)),
+                self._decoded("initializers", ranges[2:4], self._read_initializers),
+                self._decoded("value_info", ranges[4:6], lambda part: self._read_values(graphs, part)),
             )
 
     def function_defaults(self, graphs: Graphs, start: int, count: int) -> Attributes:
         return self._read_attributes(graphs, np.array([start]), np.array([count]), 1)[0]
+
+    def _decoded(
+        self, field: str, span: list[int], read: Callable[[NDArray[Any]], Iterable[Any]]
+    ) -> tuple[Any, ...]:
+        start, count = span
+        if not count:
+            return ()
+        records, (block, place) = self._records[field], divmod(start, _BLOCK_RECORDS)
+        if place + count <= _BLOCK_RECORDS:
+            if (field, block) not in self._blocks:
+                whole = records[start - place : start - place + _BLOCK_RECORDS]
+                # A nested graph has its owner's depth, and would tie this reader into a reference cycle.
+                is_shared = field != "nodes" or not self._hold_graphs(whole)
+                self._blocks[field, block] = tuple(read(whole)) if is_shared else None
+            if decoded := self._blocks[field, block]:
+                return decoded[place : place + count]
+        return tuple(read(records[start : start + count]))
+
+    def _hold_graphs(self, nodes: NDArray[Any]) -> bool:
+        starts, counts = nodes["attributes_start"], nodes["attributes_count"]
+        kinds = self._attributes["kind"][int(starts[0]) : int(starts[-1]) + int(counts[-1])]
+        return bool(_are_graphs(kinds).any())
 
     def _read_nodes(self, graphs: Graphs, records: NDArray[Any], depth: int) -> tuple[Node, ...]:
         input_counts, output_counts = records["input_count"], records["output_count"]
@@ -107,9 +128,9 @@ class BodyReader:
         """The attributes in each of some ascending ranges. They repeat, and equal ones are decoded once."""
         first = int(starts[0])
         records = self._attributes[first : int(starts[-1]) + int(counts[-1])]
-        kinds, element_starts = records["kind"], records["elements_start"]
+        element_starts = records["elements_start"]
         # A graph's position is its owner, and keeps it from being shared.
-        owners = element_starts * ((kinds == AttributeKind.GRAPH) | (kinds == AttributeKind.GRAPHS))
+        owners = element_starts * _are_graphs(records["kind"])
         rows = zip(
             *(records[field].tolist() for field in ("name", "onnx_extra", "kind", "reference")),
             as_tuples(self._elements, element_starts, records["elements_count"]).tolist(),
@@ -159,7 +180,7 @@ class BodyReader:
                 elements = tuple(
                     graphs.graph(id, place, depth + 1) for place, id in enumerate(elements, owner)
                 )
-        return Attribute(kind, None, "", extra).with_elements(elements)
+        return Attribute(kind, elements if kind in ELEMENT_KINDS else elements[0], "", extra)
 
     def _sparse_tensor(self, position: int) -> SparseTensor:
         values, indices, dims_start, rank = self._table.item(self._sparse_tensors, position, "sparse tensor")
@@ -214,7 +235,8 @@ class BodyReader:
 
     def _string_columns(self) -> list[NDArray[Any]]:
         attributes, initializers = self._attributes, self._initializers
-        textual = attributes[np.isin(attributes["kind"], (AttributeKind.STRING, AttributeKind.STRINGS))]
+        kinds = attributes["kind"]
+        textual = attributes[(kinds == AttributeKind.STRING.value) | (kinds == AttributeKind.STRINGS.value)]
         counts = textual["elements_count"].astype(np.int64)
         positions = np.repeat(textual["elements_start"] - (counts.cumsum() - counts), counts)
         return [
@@ -226,3 +248,8 @@ class BodyReader:
             *(initializers[field] for field in ("name", "onnx_extra")),
             *(self._value_info[field] for field in ("name", "doc_string", "onnx_extra")),
         ]
+
+
+def _are_graphs(kinds: NDArray[Any]) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = (kinds == AttributeKind.GRAPH.value) | (kinds == AttributeKind.GRAPHS.value)
+    return found
