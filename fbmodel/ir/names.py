@@ -48,10 +48,11 @@ def free_names(graph: Graph) -> list[str]:
 
 def rename_node(node: Node, names: Mapping[str, str | None]) -> Node:
     """Rename a node's own inputs and outputs. Its nested graphs are left as they are."""
-    return node._replace(
-        inputs=tuple(name and names.get(name, name) for name in node.inputs),
-        outputs=tuple(name and names.get(name, name) for name in node.outputs),
-    )
+    return node._replace(inputs=renamed_edges(node.inputs, names), outputs=renamed_edges(node.outputs, names))
+
+
+def renamed_edges(edges: Iterable[str | None], names: Mapping[str, str | None]) -> tuple[str | None, ...]:
+    return tuple([name and names.get(name, name) for name in edges])
 
 
 def rename(graph: Graph, names: Mapping[str, str], nested_name: Callable[[str], str] = str) -> Graph:

@@ -47,15 +47,20 @@ def find_callee(node: Node, module: Module | None, functions: Mapping[str, Funct
         raise ValidationError("a function has no module, so it cannot call a method")
     path, name = text_attribute(node, "module", ""), text_attribute(node, "method", "forward")
     if path:
-        if path not in module or not module.slot(path).is_module:
-            raise ValidationError(f"calls into {path!r}, which is not a submodule")
-        module = module.slot(path).to_module()
+        module = _submodule(module, path)
     content = module.contents.get(name)
     if content is None or content.entity_type is not EntityType.METHOD:
         raise ValidationError(
             f"calls {name!r}, and the methods of {path or 'self'} are {list(module.methods)}"
         )
     return Callee(name, content.value.graph, content.value.defaults, module, path)
+
+
+def _submodule(module: Module, path: str) -> Module:
+    try:
+        return module.slot(path).to_module()
+    except (KeyError, ValidationError):
+        raise ValidationError(f"calls into {path!r}, which is not a submodule") from None
 
 
 def check_arity(node: Node, callee: Callee) -> None:

@@ -17,10 +17,13 @@ _BY_OPERATOR = {
 
 def check_exportable(graph: Graph, domains: Collection[str]) -> None:
     """Operators of the custom `domains` that the model imports pass, whatever they are."""
+    passed = set()
     for nested in graph.walk():
         for position, node in enumerate(nested.nodes):
-            if problem := _problem(node, domains):
-                raise node_error(problem, nested, position)
+            if (operator := (node.domain, node.op_type)) not in passed:
+                if problem := _problem(node, domains):
+                    raise node_error(problem, nested, position)
+                passed.add(operator)
 
 
 def _problem(node: Node, domains: Collection[str]) -> str | None:

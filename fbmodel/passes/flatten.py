@@ -22,10 +22,9 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
     path, module, found = find_method(model, method)
     opsets = {domain: v for function in model.functions for domain, v in function.opset_imports}
     # The domains of our own functions matter once those are inlined. An ONNX function keeps its own.
-    inlined_domains = {node.domain for graph in inlined.walk() for node in graph.nodes}
-    opsets = dict(model.opset_imports) | {
-        domain: v for domain, v in opsets.items() if domain in inlined_domains - model.opset_imports.keys()
-    }
+    if added := opsets.keys() - model.opset_imports.keys():
+        added &= {node.domain for graph in inlined.walk() for node in graph.nodes}
+    opsets = dict(model.opset_imports) | {domain: v for domain, v in opsets.items() if domain in added}
     opsets.pop(OWN_DOMAIN, None)
     functions = [function for function in model.functions if function.domain != OWN_DOMAIN]
     check_exportable(inlined, opsets)
@@ -43,17 +42,18 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
 
 
 def _with_slot_tensors(graph: Graph, module: Module, path: str) -> Graph:
+    def bound_to_slot(bound: Initializer) -> Initializer:
+        if not bound.slot:
+            return bound
+        tensor = module.slot(bound.slot).tensor
+        return Initializer(bound.name, tensor, join_path(path, bound.slot), bound.onnx_extra)
+
+    def in_nested(nested: Graph) -> Graph:
+        return _with_slot_tensors(nested, module, path)
+
     return graph.replace(
-        nodes=[
-            node.map_subgraphs(lambda nested: _with_slot_tensors(nested, module, path))
-            for node in graph.nodes
-        ],
-        initializers=[
-            bound._replace(tensor=module.slot(bound.slot).tensor, slot=join_path(path, bound.slot))
-            if bound.slot
-            else bound
-            for bound in graph.initializers
-        ],
+        nodes=[node.map_subgraphs(in_nested) if node.attributes else node for node in graph.nodes],
+        initializers=map(bound_to_slot, graph.initializers),
     )
 
 

@@ -73,10 +73,11 @@ def _selected(graph: Graph, outputs: Sequence[str]) -> list[Value]:
 
 
 def remove_dead_nodes(graph: Graph, keep_pinned: bool = True) -> Graph:
+    def in_nested(nested: Graph) -> Graph:
+        return remove_dead_nodes(nested, keep_pinned)
+
     nodes = [
-        node
-        if node.pinned and keep_pinned
-        else node.map_subgraphs(lambda g: remove_dead_nodes(g, keep_pinned))
+        node.map_subgraphs(in_nested) if node.attributes and not (node.pinned and keep_pinned) else node
         for node in graph.nodes
     ]
     producers = {name: position for position, node in enumerate(nodes) for name in node.outputs}

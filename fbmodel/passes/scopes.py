@@ -1,17 +1,19 @@
 """The scope names that inlined nodes carry, such as `Net::/Block::blocks.0/Conv2d::conv`."""
 
-import re
-
 from fbmodel.ir.module import Module, parent_path
 
 UNKNOWN_CLASS = "UNKNOWN_CLASS"
-_NOISE = re.compile(r"__torch__|___torch_mangle_\d+")
+_MANGLED = "___torch_mangle_"
 _CONTAINERS = ("ModuleList", "ModuleDict")
 
 
 def class_label(module: Module) -> str:
-    parts = [part for part in module.class_name.split(".") if part and not _NOISE.fullmatch(part)]
+    parts = [part for part in module.class_name.split(".") if part and not _is_noise(part)]
     return ".".join(parts) or UNKNOWN_CLASS
+
+
+def _is_noise(part: str) -> bool:
+    return part == "__torch__" or (part.startswith(_MANGLED) and part.removeprefix(_MANGLED).isdecimal())
 
 
 def pushes_scope(method: str) -> bool:

@@ -9,7 +9,7 @@ from fbmodel.ir.attributes import Attribute, Attributes
 from fbmodel.ir.graph import CALL_FUNCTION, Graph, Initializer, Node, Value
 from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.module import Module, join_path, parent_path
-from fbmodel.ir.names import NameSource, defined_names, rename_node
+from fbmodel.ir.names import NameSource, defined_names, renamed_edges
 from fbmodel.ir.tensors import constant_tensor
 from fbmodel.ir.types import TensorType
 from fbmodel.options import DEFAULT_LIMITS, Limits
@@ -100,6 +100,8 @@ class _Inliner:
         self._functions = function_table(model.functions)
         self._top, self._table, self._limits = top, table, limits
         self._sizes: dict[tuple[Graph, Module | None], tuple[int, int]] = {}
+        # By the id of a call's attributes, which the entry holds to keep that id taken.
+        self._callees: dict[tuple[str, int, Module | None], tuple[Callee | None, object]] = {}
         self._values, self._node_names = NameSource(), NameSource()
 
     def measure(
@@ -113,6 +115,8 @@ class _Inliner:
             self._check("max_depth", len(active), "the nesting of calls and graphs", chain)
             size, depth = len(graph.nodes) + len(graph.initializers) + len(graph.value_info) + 1, 0
             for node in graph.nodes:
+                if not node.attributes and not is_call(node):
+                    continue
                 parts = [(nested, module, chain) for nested in node.subgraphs()]
                 if callee := self._callee(node, module):
                     owner = f"{class_label(callee.module)}." if callee.module else ""
@@ -132,11 +136,14 @@ class _Inliner:
             raise LimitError(f"{' -> '.join(chain)}: {error}") from None
 
     def _callee(self, node: Node, module: Module | None) -> Callee | None:
-        if not is_call(node) or (
-            node.op_type == CALL_FUNCTION and text_attribute(node, "function") in self._table
-        ):
+        if not is_call(node):
             return None
-        return find_callee(node, module, self._functions)
+        key = node.op_type, id(node.attributes), module
+        if key not in self._callees:
+            is_substituted = node.op_type == CALL_FUNCTION and text_attribute(node, "function") in self._table
+            callee = None if is_substituted else find_callee(node, module, self._functions)
+            self._callees[key] = callee, node.attributes
+        return self._callees[key][0]
 
     def top_graph(self, graph: Graph, frame: _Frame) -> Graph:
         names: _Names = {name: self._values.fresh(name) for name in defined_names(graph)}
@@ -166,13 +173,13 @@ class _Inliner:
                 continue
             name = names.get(bound.name) or self._values.fresh(slot or join_path(frame.path, bound.name))
             names[bound.name] = name
-            body.initializers.append(bound._replace(name=name, slot=slot))
+            body.initializers.append(Initializer(name, bound.tensor, slot, bound.onnx_extra))
             if slot is not None and bound.name not in defaulted:
                 body.slot_names.setdefault(slot, name)
         for name in defined_names(graph):
             if name not in names:
                 names[name] = self._values.fresh(f"{frame.path}/{name}" if frame.path else name)
-        body.value_info.extend(v._replace(name=new) for v in graph.value_info if (new := names.get(v.name)))
+        body.value_info.extend([Value(new, *v[1:]) for v in graph.value_info if (new := names.get(v.name))])
 
         for position, original in enumerate(graph.nodes):
             node = self._placed(original, frame, names)
@@ -191,43 +198,51 @@ class _Inliner:
             own: _Names = {name: self._values.fresh(name) for name in defined_names(nested)}
             return self._graph(nested, frame, ChainMap(own, names))
 
-        node = rename_node(node, names).map_subgraphs(nested_graph)
         attributes = node.attributes
-        if any(attribute.reference for attribute in attributes.values()):
-            attributes = Attributes(
-                (name, frame.attributes[own.reference] if own.reference else own)
-                for name, own in attributes.items()
-                if not own.reference or own.reference in frame.attributes
-            )
-        return node._replace(
-            attributes=attributes,
-            name=node.name and self._node_names.fresh(node.name),
-            scope=join_scopes(frame.scope, node.scope),
-            source_location=node.source_location or frame.source_location,
-            pinned=node.pinned or frame.pinned,
+        if attributes:
+            attributes = node.map_subgraphs(nested_graph).attributes
+            if any(attribute.reference for attribute in attributes.values()):
+                attributes = Attributes(
+                    (name, frame.attributes[own.reference] if own.reference else own)
+                    for name, own in attributes.items()
+                    if not own.reference or own.reference in frame.attributes
+                )
+        # Several times quicker than `_replace`.
+        return Node(
+            node.op_type,
+            renamed_edges(node.inputs, names),
+            renamed_edges(node.outputs, names),
+            attributes,
+            node.domain,
+            node.name and self._node_names.fresh(node.name),
+            node.doc_string,
+            join_scopes(frame.scope, node.scope),
+            node.source_location or frame.source_location,
+            node.overload,
+            node.pinned or frame.pinned,
+            node.onnx_extra,
         )
 
     def _emit_call(self, call: Node, callee: Callee, caller: _Frame, body: _Body) -> None:
         graph = callee.graph
-        frame = _Frame(callee.module, caller.path, call.scope, call.pinned, {}, call.source_location)
+        path, scope, pinned, attributes = caller.path, call.scope, call.pinned, {}
         if callee.function:
-            frame = frame._replace(attributes={**callee.function.defaults, **call.attributes})
+            attributes = {**callee.function.defaults, **call.attributes}
         else:
             assert caller.module is not None
-            path = join_path(caller.path, callee.module_path)
-            frame = frame._replace(
-                path=path,
-                scope=join_scopes(call.scope, scope_label(self._top, path) * pushes_scope(callee.name)),
-                pinned=call.pinned
-                or not all(m.optimize for m in _lineage(caller.module, callee.module_path)),
-            )
+            path = join_path(path, callee.module_path)
+            if pushes_scope(callee.name):
+                scope = join_scopes(scope, scope_label(self._top, path))
+            pinned = pinned or not all(m.optimize for m in _lineage(caller.module, callee.module_path))
+        frame = _Frame(callee.module, path, scope, pinned, attributes, call.source_location)
 
         names: _Names = {}
         for position, argument in enumerate(graph.inputs):
             given = call.inputs[position] if position < len(call.inputs) else None
             names[argument.name] = given or self._default(argument, callee, body)
         # An initializer under an argument's name is a default that a call has overridden.
-        graph = graph.replace(initializers=[bound for bound in graph.initializers if bound.name not in names])
+        if any(bound.name in names for bound in graph.initializers):
+            graph = graph.replace(initializers=[b for b in graph.initializers if b.name not in names])
         produced = {name for node in graph.nodes for name in node.outputs}
         copies = []
         for result, target in zip(graph.outputs, call.outputs, strict=True):

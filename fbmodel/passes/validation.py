@@ -1,6 +1,5 @@
 """Check that a model is well formed."""
 
-import graphlib
 from collections import ChainMap, Counter
 from collections.abc import Mapping
 
@@ -165,6 +164,8 @@ class _GraphChecker:
 
     def _refuse_cycles(self, graph: Graph, producers: dict[str, int]) -> None:
         """Nodes that are merely out of order pass, as they do in ONNX Runtime."""
+        import graphlib  # Most graphs are in order, and never get here.
+
         needs = {
             position: [producers[name] for name in used_names(node) if name in producers]
             for position, node in enumerate(graph.nodes)

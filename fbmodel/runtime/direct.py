@@ -1,7 +1,6 @@
 """Compile without a plan: the engine reads each weight where it lies, and packs some into its own memory."""
 
-import logging
-
+from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.interop.engine import lend
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, info_of, stored_bytes
@@ -12,16 +11,17 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.storage import Bytes
 
-_log = logging.getLogger("fbmodel")
-
 
 def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Executable:
-    lowered = lower(model, request, limits)
+    with collector_paused():
+        lowered = lower(model, request, limits)
+        graph, weights = lowered.serialized()
     if is_pinned := lowered.has_pinned_nodes():
-        _log.warning(
+        import logging  # Slow to import, so only on need.
+
+        logging.getLogger("fbmodel").warning(
             "%s runs a module with optimize=False, so the engine rewrites none of it", request.method
         )
-    graph, weights = lowered.serialized()
     options = session_options(request, rewrite=not is_pinned)
     lend(options, buffers := list(map(aligned_bytes, weights)))
     return Executable(create_session(graph, options, request), lowered.signature, buffers)

@@ -63,7 +63,9 @@ def _is_mapped(bound: Initializer) -> bool:
 def _constants_as_initializers(graph: Graph) -> Graph:
     nodes, initializers = [], list(graph.initializers)
     for node in graph.nodes:
-        if bound := _large_constant(node):
+        if not node.attributes:
+            nodes.append(node)
+        elif bound := _large_constant(node):
             initializers.append(bound)
         else:
             nodes.append(node.map_subgraphs(_constants_as_initializers))
