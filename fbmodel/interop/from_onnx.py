@@ -7,9 +7,10 @@ import onnx
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop import onnx_residue as residue
+from fbmodel.interop.onnx_fields import ATTRIBUTE_FIELDS
 from fbmodel.interop.onnx_tensors import fill_tensor, tensor_from_proto
 from fbmodel.interop.onnx_types import fill_type, text, type_from_proto
-from fbmodel.interop.to_onnx import ATTRIBUTE_FIELDS, SCOPE_KEY
+from fbmodel.interop.to_onnx import SCOPE_KEY
 from fbmodel.ir.attributes import (
     ELEMENT_KINDS,
     NO_ATTRIBUTES,

@@ -23,10 +23,9 @@ class Executable:
     """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`."""
 
     def __init__(self, session: "InferenceSession", signature: Signature, keep_alive: object) -> None:
-        inferred = {output.name: type_from_engine(output) for output in session.get_outputs()}
-        outputs = tuple(v if v.type else v._replace(type=inferred.get(v.name)) for v in signature.outputs)
         self._session = session
-        self._signature = signature._replace(outputs=outputs)
+        self._signature = with_inferred_types(signature, session)
+        outputs = self._signature.outputs
         # The engine reads the weights through bare pointers.
         self._keep_alive = keep_alive
         self._output_names = list(dict.fromkeys(value.name for value in outputs))
@@ -99,6 +98,13 @@ class Executable:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, values)) for values in (self.inputs, self.outputs))
         return f"<Executable ({inputs}) -> ({outputs})>"
+
+
+def with_inferred_types(signature: Signature, session: "InferenceSession") -> Signature:
+    """For the outputs that were declared without one."""
+    inferred = {output.name: type_from_engine(output) for output in session.get_outputs()}
+    outputs = tuple(v if v.type else v._replace(type=inferred.get(v.name)) for v in signature.outputs)
+    return signature._replace(outputs=outputs)
 
 
 def _is_unusual(value: Value) -> bool:

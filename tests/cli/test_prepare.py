@@ -40,7 +40,7 @@ def test_prepare_goes_on_past_a_failure(cli, models, damaged):
 def test_prepare_fails_if_the_cache_cannot_hold_the_models(cli, models, monkeypatch):
     monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "1kB")
     assert "models/a.fbm: it needs" in cli.error("prepare", "models/a.fbm", status=5)
-    monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "100kB")
+    monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "50kB")
     assert "do not all fit" in cli.error("prepare", "models", status=5)
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import fbmodel
 from fbmodel.runtime import cores
-from fbmodel.runtime.signature_json import from_json, to_json
 from tests.serving.models import save_scaling, scaling
 from tests.support import optional
 
@@ -133,4 +132,3 @@ def test_inputs_to_ignore_are_not_compared_with_each_other():
     run = fbmodel.compile(g.model(), outputs=["y"])
     assert run.run({CountedName(f"x{n}"): np.ones(1, "f4") for n in range(count)})["y"].tolist() == [-1]
     assert CountedName.comparisons < 3 * count
-    assert from_json(to_json(run._signature)) == run._signature

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.runtime import prepared
+from fbmodel.formats import fbm
+from fbmodel.runtime import planned, prepared
+from tests.runtime.plans import assert_close, needs_blocks, random
 from tests.serving.models import (
     WIDTH,
     X,
@@ -32,10 +34,6 @@ def path(tmp_path):
     return tmp_path / "m.fbm"
 
 
-def random(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 def both_routes(path, caplog, **options):
     loaded = fbmodel.load(path)
     direct = loaded.graph_compile(**options)
@@ -48,9 +46,7 @@ def both_routes(path, caplog, **options):
 
 def assert_same_results(routes, inputs):
     direct, ahead = (route.run(inputs) for route in routes)
-    assert list(ahead) == list(direct)
-    for name in direct:
-        np.testing.assert_array_equal(ahead[name], direct[name], strict=True)
+    assert_close(ahead, direct)
 
 
 def test_preparing_keeps_output_names_order_and_ids(path, caplog):
@@ -130,6 +126,7 @@ def test_a_model_without_weights(tmp_path, caplog):
     assert_same_results(both_routes(tmp_path / "m.fbm", caplog), X)
 
 
+@needs_blocks
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_module_that_is_not_to_be_optimized_is_not_rewritten(tmp_path, caplog, optimize):
     g = fbmodel.GraphBuilder(fbmodel.Module(optimize=optimize))
@@ -138,7 +135,7 @@ def test_a_module_that_is_not_to_be_optimized_is_not_rewritten(tmp_path, caplog,
     fbmodel.save(g.model(), tmp_path / "m.fbm")
     assert_same_results(both_routes(tmp_path / "m.fbm", caplog), X)
     entry = cache_files()[0].read_bytes()
-    assert (b"Gemm" in entry, b"prepacked_0" in entry) == (optimize, True)
+    assert (b"Add" in entry, b"prepacked_0" in entry) == (not optimize, not optimize)
 
 
 def test_an_onnx_file_is_stale_once_its_external_data_changes(tmp_path, caplog):
@@ -230,6 +227,61 @@ def test_workers_that_start_together_prepare_once_and_share_the_weights(tmp_path
     assert 0.9 * weights < growth["Anonymous:"] + growth["Pss_File:"] < 1.35 * weights
 
 
+def mixed(rows):
+    """A table that stays as it is, a matrix for blocks, and one that has to be packed."""
+    g = fbmodel.GraphBuilder()
+    x = g.MatMul(
+        g.Gather(g.parameter("table", random(rows, 64)), g.input("ids", "int64", ["n"])),
+        g.parameter("w", random(64, 64)),
+    )
+    g.output(x, "blocked")
+    codes = g.parameter("codes", (random(64, 64) * 20).astype(np.int8))
+    g.output(g.MatMulInteger(g.Cast(g.Abs(x), to=2), codes), "packed")
+    return g.model()
+
+
+@pytest.mark.parametrize("outputs", [["blocked"], ["blocked", "packed"]])
+@pytest.mark.parametrize(
+    ("file", "options"), [("m.fbm", {}), ("m.fbm", {"prepare": True}), ("m.onnx", {"external_data": True})]
+)
+def test_an_entry_borrows_the_weights_whose_layout_stays(tmp_path, caplog, file, options, outputs):
+    fbmodel.save(mixed(4000), tmp_path / file, **options)
+    routes, feed = both_routes(tmp_path / file, caplog, outputs=outputs), {"ids": np.array([0, 3999])}
+    assert_same_results(routes, feed)
+    assert cache_files()[0].stat().st_size < (16_000 if options.get("prepare") else 32_000)
+    with open(max(tmp_path.glob("m.*"), key=os.path.getsize), "r+b") as base:
+        base.seek(base.read().index(random(4000, 64)[0].tobytes()))
+        base.write(bytes(4 * 64))
+    assert not routes[1].run(feed)["blocked"][0].any()
+
+
+def test_an_entry_is_hashed_again_only_if_it_was_written_to(path, monkeypatch):
+    fbmodel.load(path).graph_compile_ahead()
+    hashed, verify = [], fbm._verify
+    monkeypatch.setattr(fbm, "_verify", lambda tensors: hashed.append(verify(tensors)))
+    counts = []
+    for touch in (False, True, False):
+        if touch:
+            os.utime(cache_files()[0], ns=(10**18,) * 2)
+        assert factor_of(fbmodel.load(path).graph_compile().run(X)) == 2
+        counts.append(len(hashed))
+    assert counts == [0, 1, 1]
+
+
+def test_a_store_checks_an_entry_that_looks_untouched(path):
+    fbmodel.load(path).graph_compile_ahead()
+    [entry] = cache_files()
+    marked = entry.stat().st_mtime_ns
+    replace(entry, flipped(entry.read_bytes(), -1))
+    os.utime(entry, ns=(marked, marked))
+    assert fbmodel.load(path).graph_compile().run(X)["z"][0, -1] != -4
+    for run in (
+        fbmodel.load(path, verify=True).graph_compile(),
+        fbmodel.serving.ModelStore(path.parent).get("m"),
+    ):
+        assert factor_of(run.run(X)) == 2
+
+
 def test_a_stale_entry_is_passed_over_and_then_replaced(path, caplog):
     old = fbmodel.load(path)
     old.graph_compile_ahead()
@@ -256,12 +308,11 @@ def test_a_file_that_claims_the_same_hash_does_not_get_the_entry(path):
 
 
 DAMAGE = {
-    "weight": lambda content: flipped(content, 3),
-    "packed weight": lambda content: flipped(content, 4 * WIDTH * WIDTH + 3),
-    "graph": lambda content: flipped(content, content.index(b"prepacked_0")),
-    "signature": lambda content: flipped(content, content.index(b"Signature")),
-    "table": lambda content: flipped(content, -30),
-    "trailer": lambda content: flipped(content, -17),
+    "header": lambda content: flipped(content, 3),
+    "weight": lambda content: flipped(content, 4 * WIDTH * WIDTH + 3),
+    "graph": lambda content: flipped(content, content.index(b"ReorderInput")),
+    "signature": lambda content: flipped(content, content.index(b"batch")),
+    "last weight": lambda content: flipped(content, -30),
     "end missing": lambda content: content[:-5000],
     "start missing": lambda content: content[5000:],
     "empty": lambda content: b"",
@@ -282,6 +333,7 @@ def test_a_damaged_entry_gives_a_right_result_and_is_repaired(path, caplog, dama
 
 
 def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("fbmodel.runtime.planning.planner._BLOCKING_MACHINES", ())  # So it opens it by name.
     save_scaling(tmp_path / "other.fbm", 3)
     fbmodel.load(tmp_path / "other.fbm").graph_compile_ahead()
     other = cache_files()[0].rename(tmp_path / "other.entry")
@@ -299,7 +351,7 @@ def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tm
     [
         ("FBMODEL_CACHE_DIR", f"{os.devnull}/cache", "Not a directory"),
         ("FBMODEL_CACHE_LIMIT", "1kB", "FBMODEL_CACHE_LIMIT allows 1,000"),
-        ("FBMODEL_CACHE_LIMIT", "40kB", "FBMODEL_CACHE_LIMIT allows 40,000"),
+        ("FBMODEL_CACHE_LIMIT", "34kB", "FBMODEL_CACHE_LIMIT allows 34,000"),
         ("FBMODEL_CACHE_LIMIT", "lots", "'lots' is not a size"),
     ],
 )
@@ -316,7 +368,7 @@ def test_an_unusable_cache_gives_a_right_result_and_says_why(
     assert (served.prepared, list(folder.iterdir())) == (False, [])
 
 
-@pytest.mark.parametrize("room", [100, 40_000, 65_700])
+@pytest.mark.parametrize("room", [100, 20_000, 34_000])
 def test_a_full_disk_leaves_nothing_behind(path, python, room):
     script = """
         import resource, sys, fbmodel
@@ -330,8 +382,8 @@ def test_a_full_disk_leaves_nothing_behind(path, python, room):
 
 
 def test_an_entry_that_the_engine_refuses_is_not_kept(path, monkeypatch, caplog):
-    create = prepared.create_session
-    monkeypatch.setattr(prepared, "create_session", lambda graph, *args: create(graph[:-9], *args))
+    create = planned.create_session
+    monkeypatch.setattr(planned, "create_session", lambda graph, *args: create(graph[:-9], *args))
     assert not fbmodel.load(path).graph_compile_ahead()
     assert ("the engine refused" in caplog.text, cache_files()) == (True, [])
 

@@ -20,7 +20,7 @@ from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.direct import compile_direct
 from fbmodel.runtime.lowering import Lowered, is_mapped, lower
 from fbmodel.runtime.planning.lent import Blocks
-from fbmodel.runtime.planning.matrices import choose_blockings, is_product
+from fbmodel.runtime.planning.matrices import choose_blockings, is_plain, is_product
 from fbmodel.runtime.planning.pinned import HiddenNodes
 from fbmodel.runtime.planning.products import OLDEST_OPSET, with_blocked_products
 from fbmodel.runtime.planning.recognizing import Originals
@@ -52,16 +52,13 @@ def plan_methods(
     methods = [lower(model, request, limits) for request in requests]
     methods = [method._replace(graph=without_shadowing(method.graph)) for method in methods]
     try:
-        types = [
-            _product_types(method, request, scratch)
-            for method, request in zip(methods, requests, strict=True)
-        ]
+        methods = [_with_types(*pair, scratch) for pair in zip(methods, requests, strict=True)]
         blockings = {}
         if platform.block and platform.machine in _BLOCKING_MACHINES and _opset(methods[0]) >= OLDEST_OPSET:
             blockings = choose_blockings((method.graph for method in methods), platform.block)
         planners = [
-            _Planner(_with_blocks(method, blockings, known), request, platform, scratch)
-            for method, request, known in zip(methods, requests, types, strict=True)
+            _Planner(_with_blocks(method, blockings), request, platform, scratch)
+            for method, request in zip(methods, requests, strict=True)
         ]
         return _with_one_layout_each([planner.planned(for_cache) for planner in planners])
     except ExecutionError as error:
@@ -78,21 +75,21 @@ def _opset(method: Lowered) -> int:
     return max(method.opsets.get(domain, 0) for domain in ONNX_DOMAINS)
 
 
-def _product_types(method: Lowered, request: CompileRequest, scratch: str) -> list[Value]:
+def _with_types(method: Lowered, request: CompileRequest, scratch: str) -> Lowered:
     """The engine cannot see through a blocked product, and its fusions need shapes. This checks them too."""
-    inferred = saved_by_engine(method, request, scratch, lambda _, tensor: is_large(tensor)).method.graph
-    products = {node.outputs[0] for node in method.graph.nodes if is_product(node)}
-    products.update(
-        node.outputs[0] for node in method.graph.nodes if products.intersection(node.inputs) and node.outputs
-    )
-    return [value for value in inferred.value_info if value.name in products]
+    graph = method.graph
+    inferred = saved_by_engine(method, request, scratch, lambda _, tensor: is_large(tensor)).method
+    products = {node.outputs[0] for node in graph.nodes if is_product(node)}
+    sums = {node.outputs[0] for node in graph.nodes if is_plain(node, "Add") and products & {*node.inputs}}
+    known = [value for value in inferred.graph.value_info if value.name in products or value.name in sums]
+    value_info = {value.name: value for value in (*graph.value_info, *known)}.values()
+    return method._replace(graph=graph.replace(value_info=value_info), signature=inferred.signature)
 
 
-def _with_blocks(method: Lowered, blockings: dict[object, Blocking], types: Iterable[Value]) -> Lowered:
+def _with_blocks(method: Lowered, blockings: dict[object, Blocking]) -> Lowered:
     if not blockings:
         return method
-    graph = method.graph.replace(value_info={v.name: v for v in (*method.graph.value_info, *types)}.values())
-    graph = with_blocked_products(graph, blockings, _opset(method))
+    graph = with_blocked_products(method.graph, blockings, _opset(method))
     return method._replace(graph=graph, opsets=method.opsets | {BLOCKED_DOMAIN: 1})
 
 
@@ -103,27 +100,31 @@ class _Planner:
 
     def planned(self, for_cache: bool) -> Planned:
         finished = self._finished()
-        tensors = _large_tensors(finished.graph)
-        kept = {identity_of(t.weight.tensor if isinstance(t, Blocks) else t) for t in tensors.values()}
-        derived = (
-            t for t in tensors.values() if not isinstance(t, Blocks) and identity_of(t) not in self._own
-        )
+        tensors, looked_up = _large_tensors(finished.graph), _looked_up(finished.graph)
+        plain = {identity_of(t): t for t in tensors.values() if not isinstance(t, Blocks)}
+        try:
+            packing = saved_by_engine(
+                finished,
+                self._request,
+                self._scratch,
+                lambda name, tensor: isinstance(tensor, Blocks) or name in looked_up,
+                pack=True,
+            )
+        except ExecutionError:  # It cannot always load what it has saved.
+            if for_cache:
+                raise
+            return self._unfinished(in_place={identity_of(tensors[name]) for name in looked_up})
+        packed = {identity_of(tensor) for name, tensor in tensors.items() if packing.is_packed(name)}
+        derived = _nbytes(tensor for key, tensor in plain.items() if key not in self._own)
         allowed = _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(self._own.values())
-        looked_up = _looked_up(finished.graph)
-        packing = saved_by_engine(
-            finished,
-            self._request,
-            self._scratch,
-            lambda name, t: isinstance(t, Blocks) or name in looked_up,
-            pack=True,
-        )
-        packed = {identity_of(tensors[name]) for name in tensors if packing.is_packed(name)}
-        if for_cache or self._method.has_pinned_nodes() or _nbytes(derived) <= allowed:
+        if for_cache or derived <= allowed or self._method.has_pinned_nodes():
             return Planned(self._plan(finished, packed, finished=True), packing if packed else None)
-        # The engine will do its work at each start, and then reorders the kernels of convolutions too.
-        plain = {identity_of(tensor) for tensor in tensors.values()} & kept
-        changed = {key for key, t in self._own.items() if not isinstance(t, Blocks) and key not in plain}
-        return Planned(self._plan(self._method, packed | changed, finished=False), None)
+        return self._unfinished(in_place=plain.keys() - packed)
+
+    def _unfinished(self, in_place: set[object]) -> Planned:
+        """The engine does its work at each start, unless that would rewrite pinned nodes."""
+        is_final = self._method.has_pinned_nodes()
+        return Planned(self._plan(self._method, self._own.keys() - in_place, finished=is_final), None)
 
     def _finished(self) -> Lowered:
         hidden = HiddenNodes(self._method.graph)

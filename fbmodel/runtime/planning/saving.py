@@ -17,6 +17,7 @@ from fbmodel.ir.stored import aligned_bytes
 from fbmodel.ir.tensors import AnyTensor, from_bytes, info_of
 from fbmodel.ir.types import TensorType
 from fbmodel.passes.folding import constants_of
+from fbmodel.runtime.executable import with_inferred_types
 from fbmodel.runtime.lowering import Lowered
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
@@ -71,8 +72,8 @@ def saved_by_engine(
         ("optimization.disable_specified_optimizers", ";".join(disabled or ["None"])),
     ):
         options.add_session_config_entry(name, value)
-    create_session(serialized, options, request)
-    del buffers
+    signature = with_inferred_types(method.signature, create_session(serialized, options, request))
+    del buffers  # The engine has held only bare pointers.
 
     (folder / _DATA).touch()
     data = InputFile(folder / _DATA)
@@ -93,7 +94,7 @@ def saved_by_engine(
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     info = method.info._replace(ir_version=proto.ir_version)
     notes = {tensor.name: _notes(tensor) for tensor in proto.graph.initializer}
-    return Saved(Lowered(result, opsets, info, functions, method.signature), data.read(0, data.size), notes)
+    return Saved(Lowered(result, opsets, info, functions, signature), data.read(0, data.size), notes)
 
 
 def _notes(tensor: onnx.TensorProto) -> dict[str, str]:

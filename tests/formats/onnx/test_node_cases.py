@@ -1,7 +1,9 @@
 """ONNX's own node test cases: through a .fbm, back to ONNX, and run."""
 
+import copy
 import io
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ onnx = optional("onnx")
 ort = optional("onnxruntime")
 
 from tests.formats.onnx.compare import fields  # noqa: E402
+from tests.runtime.plans import blocked_names, needs_blocks, plan_of, prepared  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -91,3 +94,41 @@ def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cas
     assert (changed, failed) == ([], [])
     assert len(cases) >= 2228
     assert passed >= 1578
+
+
+def test_every_case_that_runs_passes_when_prepared(cases, caplog):
+    failed, passed = [], 0
+    for case in filter(plain_engine_passes, cases):
+        caplog.clear()
+        executable = prepared(through_fbm(case)).graph_compile(threads=1)
+        passed += 1
+        if not passes(lambda feed, run=executable.run: list(run(feed).values()), case) or caplog.text:
+            failed.append(case.name)
+    assert (failed, passed >= 1578) == ([], True)
+
+
+@needs_blocks
+def test_products_and_convolutions_pass_with_their_weights_in_blocks(cases, monkeypatch):
+    # These weights are so small that they would be left inside the graph.
+    monkeypatch.setattr("fbmodel.interop.external._SMALL_BYTES", 1)
+    blocked = Counter()
+    for case in cases:
+        operator, *others = (node.op_type for node in case.model.graph.node)
+        if others or operator not in ("MatMul", "Gemm", "Conv") or not plain_engine_passes(case):
+            continue
+        [((x, *weights), outputs)] = case.data_sets
+        model = copy.deepcopy(case.model)
+        names = [value.name for value in model.graph.input]
+        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, names[1:]))
+        del model.graph.input[1:]
+        loaded = prepared(fbmodel.load(model.SerializeToString()))
+        assert matches(list(loaded.graph_compile().run({names[0]: x}).values()), list(outputs), case), (
+            case.name
+        )
+        # The engine packs no vector and no stack of matrices, and has blocks only for images.
+        has_blocks = weights[0].dtype == np.float32 and weights[0].ndim == (4 if operator == "Conv" else 2)
+        assert (names[1] in blocked_names(loaded), plan_of(loaded).runs_in_place) == (has_blocks, True), (
+            case.name
+        )
+        blocked[operator] += has_blocks
+    assert blocked >= Counter(MatMul=1, Gemm=11, Conv=6)

@@ -1,0 +1,228 @@
+"""Whatever shape a product or convolution takes, a prepared file answers as the unprepared one does."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fbmodel
+from fbmodel.runtime.planning import planner
+from tests.runtime.plans import check, needs_blocks, operators, plan_of, random
+
+pytestmark = needs_blocks
+SEEDED = settings(max_examples=120, deadline=None, derandomize=True, database=None)
+SIZES = st.sampled_from([16, 17, 18, 24, 31, 32, 40, 64, 67])
+
+
+def with_opset(g, opset):
+    return g.model().replace(opset_imports={"": opset})
+
+
+@SEEDED
+@given(
+    st.lists(st.integers(0, 4), max_size=4),
+    st.lists(SIZES, min_size=2, max_size=4),
+    st.lists(
+        st.tuples(st.booleans(), st.booleans(), st.sampled_from([None, "Relu", "Sigmoid"])),
+        min_size=3,
+        max_size=3,
+    ),
+    st.sampled_from([9, 10, 11, 13, 14, 15, 21]),
+    st.sampled_from(["fixed", "symbolic", "unknown"]),
+)
+def test_random_chains_of_products(leading, widths, layers, opset, declared):
+    if opset < 14 and leading.count(0) > 1:
+        leading = [0, *(size or 1 for size in leading[1:])]
+    g = fbmodel.GraphBuilder()
+    shapes = {
+        "fixed": [*leading, widths[0]],
+        "symbolic": [*"abcd"[: len(leading)], widths[0]],
+        "unknown": None,
+    }
+    x = g.input("x", "float32", shapes[declared])
+    for place, (depth, width, (transposed, has_bias, activation)) in enumerate(
+        zip(widths, widths[1:], layers, strict=False)
+    ):
+        weight = g.parameter(
+            f"w{place}", random(width, depth) + place if transposed else random(depth, width) - place
+        )
+        x = g.MatMul(x, g.Transpose(weight) if transposed else weight)
+        x = g.Add(g.parameter(f"b{place}", random(width)), x) if has_bias else x
+        x = getattr(g, activation)(g.Mul(x, 0.1)) if activation else x
+    g.output(x, "y")
+    names = [f"w{place}" for place in range(len(widths) - 1)]
+    check(with_opset(g, opset), {"x": random(*leading, widths[0])}, blocked=names)
+
+
+@SEEDED
+@given(
+    st.integers(0, 5), SIZES, SIZES, st.booleans(), st.booleans(), st.sampled_from([1.0, -0.5]),
+    st.sampled_from([1.0, 0.0, 2.0]), st.sampled_from([None, "", "n", "1n", "m1", "mn"]),
+)  # fmt: skip
+def test_random_gemms(rows, depth, width, flip_a, flip_b, alpha, beta, term):
+    g = fbmodel.GraphBuilder()
+    inputs = [
+        g.input("x", "float32", ["a", "b"]),
+        g.parameter("w", random(*(depth, width)[:: -1 if flip_b else 1])),
+    ]
+    if term is not None:
+        inputs.append(
+            g.parameter("c", np.asarray(random(*({"m": rows, "n": width, "1": 1}[axis] for axis in term))))
+        )
+    g.output(g.Gemm(*inputs, transA=int(flip_a), transB=int(flip_b), alpha=alpha, beta=beta), "y")
+    check(g.model(), {"x": random(*(rows, depth)[:: -1 if flip_a else 1])}, blocked=["w"])
+
+
+@settings(SEEDED, max_examples=40)
+@given(
+    st.sampled_from([3, 16, 20, 32]),
+    st.sampled_from([16, 40, 64]),
+    st.sampled_from([1, 3]),
+    st.booleans(),
+    st.integers(0, 2),
+)
+def test_random_convolutions(channels, filters, side, has_norm, batch):
+    g = fbmodel.GraphBuilder()
+    x = g.Conv(
+        g.input("x", "float32", ["n", channels, "h", "w"]),
+        g.parameter("first", random(filters, channels, 3, 3)),
+    )
+    if has_norm:
+        x = g.BatchNormalization(x, *(g.parameter(name, np.abs(random(filters)) + 1) for name in "sbmv"))
+    x = g.Conv(g.Relu(x), g.parameter("each", random(filters, 1, 5, 5)), group=filters)
+    g.output(
+        g.Conv(x, g.parameter("last", random(32, filters, side, side)), g.parameter("bias", random(32))), "y"
+    )
+    check(g.model(), {"x": random(batch, channels, 11, 10)}, blocked=["first", "each", "last"])
+
+
+def test_an_activation_between_products_stays_in_blocks():
+    g = fbmodel.GraphBuilder()
+    x = g.input("x", "float32", ["a", "b", 32])
+    gate, up = (g.MatMul(x, g.parameter(name, random(32, 64) + len(name))) for name in ("gate", "up"))
+    g.output(g.MatMul(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), g.parameter("down", random(64, 32))), "y")
+    found = operators(plan_of(check(g.model(), {"x": random(2, 3, 32)}, {"x": random(0, 0, 32)})))
+    assert (found["Conv"], found["ReorderInput"], found["ReorderOutput"]) == (3, 1, 1)
+
+
+def test_products_of_other_rows_are_not_mixed_in_blocks():
+    g = fbmodel.GraphBuilder()
+    weight = g.parameter("w", random(32, 32))
+    first, second = (g.MatMul(g.input(name, "float32"), weight) for name in "ab")
+    g.output(g.MatMul(g.Add(first, second), weight), "y")
+    g.output(first, "first")
+    check(g.model(), {"a": random(3, 1, 32), "b": random(1, 3, 32)}, blocked=["w"])
+
+
+def test_infinities_do_not_spread_through_the_padding():
+    g = fbmodel.GraphBuilder()
+    hidden = g.MatMul(g.input("x", "float32", [2, 18]), g.parameter("w", np.abs(random(18, 20))))
+    g.output(g.MatMul(g.Div(1.0, hidden), g.parameter("v", random(20, 20))), "y")
+    check(g.model(), {"x": np.array([[np.inf] * 18, [1] * 18], "f4")}, blocked="wv")
+
+
+def test_an_input_of_the_wrong_width_is_an_error():
+    g = fbmodel.GraphBuilder()
+    g.output(g.MatMul(g.input("x", "float32"), g.parameter("w", random(32, 32))), "y")
+    with pytest.raises(fbmodel.ExecutionError):
+        check(g.model()).graph_compile().run({"x": random(2, 64)})
+
+
+@pytest.mark.parametrize("stored", ["rows", "columns"])
+def test_an_embedding_that_is_tied_to_the_head(stored):
+    g = fbmodel.GraphBuilder()
+    weight = random(301, 20) if stored == "rows" else random(20, 301)
+    table, head = g.parameter("table", weight), g.parameter("head", weight)
+    table, head = (table, g.Transpose(head)) if stored == "rows" else (g.Transpose(table), head)
+    g.output(g.MatMul(g.Gather(table, g.input("ids", "int64")), head), "y")
+    feeds = [{"ids": np.array(ids, np.int64)} for ids in ([[0, 300], [-1, 17]], 5, [])]
+    loaded = check(g.model(), *feeds, blocked=["table", "head"])
+    assert loaded.tensors["table"] is loaded.tensors["head"]
+    with pytest.raises(fbmodel.ExecutionError, match="bounds"):
+        loaded.graph_compile().run({"ids": np.array([301])})
+
+
+def test_methods_share_one_blocked_weight():
+    root, weight = fbmodel.Module(), random(300, 32)
+    root.add_parameter("w", weight)
+    for name in ("forward", "embed"):
+        g = fbmodel.GraphBuilder(root)
+        x, w = g.input("x", "float32" if name == "forward" else "int64"), g.slot("w")
+        g.output(g.Gemm(x, w, transB=1) if name == "forward" else g.Gather(w, x), "y")
+        root.add_method(name, g.graph())
+    model = fbmodel.Model(module=root)
+    check(model, {"x": random(2, 32)}, blocked="w")
+    loaded = check(model, {"x": np.array([4, 299])}, blocked="w", method="embed")
+    assert loaded._state()[1].source.size < 1.3 * weight.nbytes
+
+
+def test_products_inside_branches_and_loops():
+    g = fbmodel.GraphBuilder()
+    x, weight = g.input("x", "float32", ["n", 32]), g.parameter("w", random(32, 32))
+    branches = {name: g.subgraph(name) for name in ("then_branch", "else_branch")}
+    for branch, right in zip(branches.values(), (weight, None), strict=True):
+        branch.output(branch.MatMul(x, right or branch.constant(random(32, 32) + 1)), dtype="float32")
+    g.output(g.If(g.input("flag", "bool", []), **branches), "y")
+    check(g.model(), *({"x": random(3, 32), "flag": np.array(flag)} for flag in (True, False)), blocked="w")
+
+
+@pytest.mark.parametrize("other_use", ["transposed", "summed", "returned", "overridable"])
+def test_a_matrix_that_is_also_needed_plain_is_stored_once_and_packed(other_use):
+    g = fbmodel.GraphBuilder()
+    weight = g.parameter("w", random(400, 400))
+    y = g.MatMul(g.input("x", "float32", [2, 400]), weight)
+    g.output(g.Gemm(y, weight, transB=1) if other_use == "transposed" else y, "y")
+    if other_use in ("summed", "returned"):
+        g.output(g.Add(y, g.ReduceSum(weight)) if other_use == "summed" else weight, "z")
+    model, feeds = g.model(), [{"x": random(2, 400)}]
+    if other_use == "overridable":
+        model.module["forward"] = model.graph.replace(
+            inputs=[*model.graph.inputs, fbmodel.Value("w", fbmodel.TensorType("float32", (400, 400)))]
+        )
+        feeds.append(feeds[0] | {"w": random(400, 400) + 1})
+    loaded = check(model, *feeds, blocked=[], in_place=other_use == "overridable")
+    assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
+
+
+def test_a_weight_that_the_engine_would_fold_is_not_stored_twice():
+    g = fbmodel.GraphBuilder()
+    scaled = g.Mul(g.parameter("w", random(400, 400)), g.parameter("s", random(400)))
+    g.output(
+        g.MatMul(g.MatMul(g.input("x", "float32", [2, 400]), scaled), g.parameter("v", random(400, 32))), "y"
+    )
+    loaded = check(g.model(), {"x": random(2, 400)}, blocked="v", in_place=False)
+    assert (plan_of(loaded).finished, loaded._state()[1].source.size < 1.05 * 4 * 400 * 433) == (False, True)
+
+
+def test_a_kernel_that_is_also_needed_plain():
+    g = fbmodel.GraphBuilder()
+    kernel = g.parameter("k", random(32, 32, 3, 3))
+    g.output(g.Conv(g.input("x", "float32", [1, 32, 5, 5]), kernel), "y")
+    g.output(g.Mul(kernel, g.input("s", "float32", [])), "z")
+    check(g.model(), {"x": random(1, 32, 5, 5), "s": np.float32(2)}, blocked=[])
+
+
+def test_other_machines_keep_the_packed_route(monkeypatch):
+    monkeypatch.setattr(planner, "_BLOCKING_MACHINES", ())
+    g = fbmodel.GraphBuilder()
+    g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.parameter("w", random(32, 32))), "y")
+    check(g.model(), {"x": random(2, 32)}, blocked=[], in_place=False)
+
+
+def test_only_the_module_that_is_not_to_be_optimized_is_exempt(caplog):
+    def layer(width, **options):
+        g = fbmodel.GraphBuilder(fbmodel.Module(**options))
+        weight = g.Transpose(g.parameter("w", random(width, 32)))
+        y = g.Add(g.MatMul(g.input("x", "float32", [2, 32]), weight), g.parameter("b", random(width)))
+        g.output(g.Identity(g.Mul(y, g.Sigmoid(y))), "y")
+        return g.model().module
+
+    root = fbmodel.Module()
+    root.add_module("kept", layer(32, optimize=False))
+    root.add_module("free", layer(48))
+    g = fbmodel.GraphBuilder(root)
+    g.output(g.call("free", g.call("kept", g.Neg(g.input("x", "float32", [2, 32])))), "y")
+    plan = plan_of(check(g.model(), {"x": random(2, 32)}, blocked=["free.w"]))
+    found = operators(plan)
+    assert [found[name] for name in ("Transpose", "MatMul", "Add", "Sigmoid", "Identity")] == [1] * 5
+    assert (found["Conv"], found["QuickGelu"], found["If"]) == (1, 1, 0)
