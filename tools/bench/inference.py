@@ -1,139 +1,93 @@
-"""Serving beside ONNX Runtime on external data, and captured PyTorch models beside their stock export."""
+"""From a model's path to its first answer beside ONNX Runtime and OpenVINO, and the memory and disk used."""
 
 import contextlib
-import os
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
+from tools.bench import models, routes
+from tools.bench.driving import started
+from tools.bench.measure import best_time, evict, isolated, keep_best, memory, read_plainly
+from tools.bench.routes import EXTERNAL, OPENVINO, PREPARED, UNPREPARED, Route
 
-from tools.bench.measure import isolated, keep_best, memory
-
-SERVED = ("MiniLM", "ResNet-50", "500 MB MatMul")
-CAPTURED = {"minilm": (1, 128), "resnet-50": (1, 224), "distilgpt2": (1, 64)}
-WORKER = Path(__file__).with_name("worker.py")
+WORKERS = (1, 4)
 
 
 def measure(folder: Path, rounds: int, only: list[str]) -> dict:
     results: dict = {}
-    for name in [name for name in SERVED if name in only or not only]:
-        place = _built(folder / name, build_served, name)
-        weights = isolated(prepare, place)
-        contenders = {
-            "fbmodel": ("fbmodel", "model.fbm", "cache"),
-            "fbmodel, not prepared": ("fbmodel", "model.fbm", "no-cache"),
-            "ONNX Runtime": ("onnxruntime", "model.onnx", "no-cache"),
-        }
-        for contender, setup in list(contenders.items()) * (rounds + 3):
-            with _worker(place, *setup, seconds=0.7) as (_, figures):
-                for task, value in figures.items():
-                    keep_best(results, f"{task}: {name}", contender, value)
-        for contender, setup in contenders.items():
-            for count in (1, 4):
-                with contextlib.ExitStack() as stack:
-                    processes = [stack.enter_context(_worker(place, *setup))[0] for _ in range(count)]
-                    total = sum(memory(process, "Pss") for process in processes)
-                results.setdefault(f"memory, {count} running: {name}", {"limit": weights})[contender] = total
-    for name in [name for name in CAPTURED if name in only or not only]:
-        place = _built(folder / f"captured {name}", build_captured, name)
-        for contender, setup in [
-            ("fbmodel", ("fbmodel", "model.fbm")),
-            ("ONNX Runtime", ("onnxruntime", "model.onnx")),
-        ] * (rounds + 1):
-            with _worker(place, *setup, "no-cache", seconds=1.5) as (_, figures):
-                keep_best(results, f"captured latency: {name}", contender, figures["latency"])
+    for name, place in models.served(folder, only).items():
+        with routes.made(place, routes.ALL, {}) as contenders:
+            results |= {f"{task}: {name}": row for task, row in _served(place, contenders, rounds).items()}
+    for name, place in models.captured(folder, only).items():
+        with routes.made(place, (PREPARED, UNPREPARED), {}) as contenders:
+            results[f"file size: captured {name}"] = _file_sizes(contenders)
     return results
 
 
-@contextlib.contextmanager
-def _worker(
-    place: Path, engine: str, model: str, cache: str, seconds: float = 0
-) -> Iterator[tuple[int, dict]]:
-    names = [path.stem for path in place.glob("*.npy")]
-    command = [sys.executable, WORKER, engine, place / model, place, str(seconds), *names]
-    environment = os.environ | {"FBMODEL_CACHE_DIR": str(place / cache)}
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
-        assert process.stdout.readline() == b"answered\n"
-        answered = time.perf_counter() - start
-        values = map(float, process.stdout.readline().split())
-        yield (
-            process.pid,
-            dict(
-                zip(("compile", "private memory", "latency"), values, strict=True),
-                **{"first answer": answered},
-            ),
-        )
+def _served(place: Path, contenders: dict[str, Route], rounds: int) -> dict:
+    with started(contenders[EXTERNAL], place) as worker:
+        expected = worker.answer()
+    with started(contenders[OPENVINO], place):
+        pass  # Fills its cache.
+    rows: dict = {"first answer, warm": {}, "first answer, cold": {}}  # These lead the table.
+    _fill_page_cache(contenders)
+    _warm_starts(rows, place, contenders, expected, rounds + 2)
+    _cold_starts(rows, place, contenders, expected, rounds + 1)
+    _fill_page_cache(contenders)
+    _shared_memory(rows, place, contenders)
+    rows["file size"] = _file_sizes(contenders)
+    assert contenders[PREPARED].files() == [contenders[PREPARED].model], "the prepared file used the cache"
+    return rows
 
 
-def _built(place: Path, build, name: str) -> Path:
-    """Models take minutes to export, so they are kept between runs."""
-    if not (place / "model.fbm").exists():
-        place.mkdir(exist_ok=True)
-        isolated(build, place, name)
-        os.sync()
-    return place
+def _fill_page_cache(contenders: dict[str, Route]) -> None:
+    """By a plain read for all, as what a writer or a mapping left there is quicker or slower to map."""
+    for path in {path for route in contenders.values() for path in route.files()}:
+        evict(path)
+        read_plainly(path)
 
 
-def prepare(place: str) -> int:
-    """Fill the cache, and return the size of the weights."""
+def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
+    for name, route in list(contenders.items()) * rounds:
+        with started(route, place) as worker:
+            worker.check(expected)
+            keep_best(rows, "first answer, warm", name, worker.first_answer)
+            keep_best(rows, "process start to first answer", name, worker.since_start)
+            if name in (UNPREPARED, EXTERNAL):
+                keep_best(rows, "unprepared compile", name, worker.compile)
+            keep_best(rows, "private memory", name, worker.private_memory)
+            if name in (PREPARED, EXTERNAL):
+                keep_best(rows, "first answer, warm", "limit", worker.least_time(0.3))
+
+
+def _cold_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
+    prepared, warm_run = contenders[PREPARED].model, rows["first answer, warm"]["limit"]
+    for _ in range(rounds):
+        for name, route in contenders.items():
+            for path in route.files():
+                evict(path)
+            with started(route, place) as worker:
+                worker.check(expected)
+                keep_best(rows, "first answer, cold", name, worker.first_answer)
+        read = best_time(lambda: read_plainly(prepared), lambda: evict(prepared), budget=0, least=1)
+        keep_best(rows, "first answer, cold", "limit", read + warm_run)
+
+
+def _shared_memory(rows: dict, place: Path, contenders: dict[str, Route]) -> None:
+    weights = isolated(weight_bytes, place)
+    for name, route in contenders.items():
+        with contextlib.ExitStack() as stack:
+            workers: list = []
+            for count in WORKERS:
+                workers += [stack.enter_context(started(route, place)) for _ in range(count - len(workers))]
+                total = sum(memory(worker.pid, "Pss") for worker in workers)
+                rows.setdefault(f"memory, {count} running", {"limit": weights})[name] = total
+
+
+def _file_sizes(contenders: dict[str, Route]) -> dict[str, int]:
+    return {name: contenders[name].model.stat().st_size for name in (PREPARED, UNPREPARED)}
+
+
+def weight_bytes(place: str) -> int:
     import fbmodel
 
-    os.environ["FBMODEL_CACHE_DIR"] = f"{place}/cache"
-    loaded = fbmodel.load(f"{place}/model.fbm")
-    assert loaded.graph_compile_ahead(threads=1)
-    os.sync()
-    return sum(loaded.tensors.info(name).nbytes for name in loaded.tensors)
-
-
-def build_served(place: str, name: str) -> None:
-    import fbmodel
-
-    onnx_path, random = f"{place}/model.onnx", np.random.default_rng(0)
-    if name == "MiniLM":
-        from huggingface_hub import hf_hub_download
-
-        fbmodel.convert(
-            hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), onnx_path, external_data=True
-        )
-        ids = random.integers(1000, 20_000, (1, 32))
-        _save_inputs(place, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
-    elif name == "ResNet-50":
-        _export_stock(place, "resnet-50")
-    else:
-        g = fbmodel.GraphBuilder()
-        x = g.input("x", "float32", ["batch", 2048])
-        for layer in range(30):
-            x = g.Tanh(g.MatMul(x, g.parameter(f"w{layer}", random.standard_normal((2048, 2048), "f4") / 45)))
-        g.output(x, "y")
-        fbmodel.save(g.model(), onnx_path, external_data=True)
-        _save_inputs(place, {"x": random.standard_normal((8, 2048), "f4")})
-    fbmodel.convert(onnx_path, f"{place}/model.fbm")
-
-
-def build_captured(place: str, name: str) -> None:
-    import fbmodel
-
-    module, example, dynamic_shapes = _export_stock(place, name)
-    fbmodel.save(fbmodel.torch.capture(module, (), example, dynamic_shapes), f"{place}/model.fbm")
-
-
-def _export_stock(place: str, name: str) -> tuple:
-    import torch
-
-    from tools.bench.torch_models import RECIPES
-
-    recipe = RECIPES[name]
-    module, example = recipe.load(), recipe.inputs(*recipe.example)
-    options = {"dynamic_shapes": recipe.dynamic_shapes, "external_data": True, "verbose": False}
-    torch.onnx.export(module, (), f"{place}/model.onnx", kwargs=example, dynamo=True, **options)
-    _save_inputs(place, {key: tensor.numpy() for key, tensor in recipe.inputs(*CAPTURED[name]).items()})
-    return module, example, recipe.dynamic_shapes
-
-
-def _save_inputs(place: str, inputs: dict) -> None:
-    for name, array in inputs.items():
-        np.save(f"{place}/{name}.npy", array)
+    tensors = fbmodel.load(f"{place}/model.fbm").tensors
+    return sum(tensors.info(name).nbytes for name in tensors)

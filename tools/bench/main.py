@@ -6,10 +6,17 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import budgets, graphs, inference, report, store, weights
+from tools.bench import budgets, graphs, inference, latency, report, store, weights
 from tools.bench.measure import ROOT
 
-SECTIONS = {"weights": weights, "graphs": graphs, "inference": inference, "store": store, "budgets": budgets}
+SECTIONS = {
+    "weights": weights,
+    "graphs": graphs,
+    "inference": inference,
+    "latency": latency,
+    "store": store,
+    "budgets": budgets,
+}
 
 
 def main() -> None:
@@ -21,7 +28,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="how many processes each contender gets")
     default_folder = Path(tempfile.gettempdir(), "fbmodel-bench")
     parser.add_argument(
-        "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 8 GB"
+        "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 12 GB"
     )
     parser.add_argument("--write", action="store_true", help="put each section's last results in the docs")
     options = parser.parse_args()
@@ -31,6 +38,11 @@ def main() -> None:
 
     saved = options.folder / "results.json"
     sections = json.loads(saved.read_text()) if saved.exists() else {}
+    if options.write:
+        if unmeasured := SECTIONS.keys() - {*sections, *(options.section or SECTIONS)}:
+            parser.error(f"--write needs every section, and {saved} lacks {', '.join(sorted(unmeasured))}")
+        if unmarked := report.unmarked(SECTIONS):
+            parser.error(f"{report.PAGE} has no markers for {', '.join(unmarked)}")
     measured = {}
     for name in options.section or SECTIONS:
         results = SECTIONS[name].measure(options.folder.resolve(), options.rounds, options.only)

@@ -14,13 +14,21 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
-def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
+def child_environment(variables: dict[str, str] | None = None) -> dict[str, str]:
+    return os.environ | NO_TELEMETRY | (variables or {})
+
+
+def isolated(function: Callable[..., Any], *arguments: Any, variables: dict[str, str] | None = None) -> Any:
     """`function(*arguments)` in a fresh interpreter. Arguments and result travel as JSON."""
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tools.bench.measure", call], cwd=ROOT, text=True
+        [sys.executable, "-m", "tools.bench.measure", call],
+        cwd=ROOT,
+        env=child_environment(variables),
+        text=True,
     )
     return json.loads(printed.splitlines()[-1])
 
@@ -53,6 +61,13 @@ def evict(path: Path) -> None:
     with open(path, "rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_plainly(path: Path) -> None:
+    chunk = bytearray(1 << 20)
+    with open(path, "rb", buffering=0) as file:
+        while file.readinto(chunk):
+            pass
 
 
 def memory(process: int | str, field: str) -> int:

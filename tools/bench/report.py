@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from tools.bench.measure import ROOT
@@ -11,19 +12,22 @@ from tools.bench.targets import is_won, outcomes
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
-PACKAGES = ("numpy", "safetensors", "ztensor", "gguf", "torch", "onnx", "onnxruntime", "xxhash")
+PACKAGES = ("numpy", "safetensors", "ztensor", "gguf", "torch", "onnx", "onnxruntime", "openvino", "xxhash")
 CHARTED = (
     *("one tensor: 100,000 tensors", "all tensors: 100,000 tensors", "save: 1 GiB"),
-    *("graph open: 100,000 nodes", "compile: ResNet-50", "memory, 4 running: 500 MB MatMul"),
+    *("graph open: 100,000 nodes", "first answer, warm: SmolLM2", "memory, 4 running: 500 MB MatMul"),
 )
 # These rows are held against a target of their own rather than against a peer.
-UNRANKED = ("import", "store", "latency", "captured latency", "added memory", "time to identify")
+UNRANKED = (
+    *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
+    *("unprepared compile", "file size"),
+)
 
 
 def figure(row: str, value: float) -> str:
     if "descriptors" in row:
         return str(value)
-    if "memory" in row:
+    if "memory" in row or row.startswith("file size"):
         return f"{value / 1e6:,.{int(value < 1e7)}f} MB"
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
     return f"{value * scale:.3g} {unit}" if value * scale < 999 else f"{value * scale:.0f} {unit}"
@@ -63,13 +67,22 @@ def machine() -> str:
     )
 
 
+def _markers(name: str) -> tuple[str, str]:
+    return f"<!-- {name} -->", f"<!-- end of {name} -->"
+
+
+def unmarked(sections: Iterable[str]) -> list[str]:
+    text = PAGE.read_text()
+    return [name for name in sections if not all(marker in text for marker in _markers(name))]
+
+
 def publish(sections: dict[str, dict], merged: dict) -> None:
     """Replace what lies between each pair of markers in the page."""
     blocks = {name: table(results) for name, results in sections.items()}
     blocks |= {"targets": target_table(merged), "machine": machine()}
     text = PAGE.read_text()
     for name, block in blocks.items():
-        start, end = f"<!-- {name} -->", f"<!-- end of {name} -->"
+        start, end = _markers(name)
         text = f"{text[: text.index(start)]}{start}\n{block}\n{text[text.index(end) :]}"
     PAGE.write_text(text)
     draw(merged, CHART)
@@ -84,7 +97,7 @@ def draw(results: dict, path: Path) -> None:
     )
     from matplotlib import pyplot
 
-    chart, panels = pyplot.subplots(2, 3, figsize=(12, 4.6), layout="constrained", height_ratios=(2, 1))
+    chart, panels = pyplot.subplots(2, 3, figsize=(13, 5.6), layout="constrained")
     for row, panel in zip(CHARTED, panels.flat, strict=True):
         values = dict(sorted(results[row].items(), key=lambda item: -item[1]))
         colours = [

@@ -1,12 +1,16 @@
 """What we aim for, as ratios between figures of one run."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench.inference import CAPTURED, SERVED
+from tools.bench.latency import AVX2, AVX512
+from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
+from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
 
 SAFETENSORS = ("safetensors numpy", "safetensors torch")
-ENGINE, LIMIT = ("ONNX Runtime",), ("limit",)
+ENGINE, LIMIT = (EXTERNAL, PREPACKED), ("limit",)
+FASTEST = "the fastest peer"
 SCALED_TASKS = (
     "open",
     "one tensor",
@@ -35,9 +39,12 @@ FASTER = [
     ("save: 1 GiB", SAFETENSORS, 1.1),
     ("graph open: 100,000 nodes", ("onnx.load",), 100),
     ("graph open and walk: 100,000 nodes", ("onnx.load",), 1),
-    ("compile: MiniLM", ENGINE, 2),
-    ("compile: ResNet-50", ENGINE, 5),
-    *((f"first answer: {name}", ENGINE, 1) for name in SERVED),
+    (f"first answer, warm: {MINILM}", PEERS, 1.5),
+    (f"first answer, warm: {RESNET}", PEERS, 1),
+    (f"first answer, warm: {MATMUL}", PEERS, 4),
+    (f"first answer, warm: {SMOLLM}", PEERS, 3),
+    *((f"first answer, cold: {name}", PEERS, 1 if name == RESNET else 2) for name in SERVED),
+    *((f"process start to first answer: {name}", PEERS, 1) for name in (MATMUL, SMOLLM)),
 ]
 # The row, whom we compare with, what to call them, and how many times their figure ours may be.
 AT_MOST = [
@@ -45,14 +52,17 @@ AT_MOST = [
     ("prefetch, cold: 1 GiB", LIMIT, "a plain read", 1.1),
     ("verify: 1 GiB", LIMIT, "bare XXH3", 1.2),
     ("import: package", LIMIT, "numpy", 1.3),
-    *((f"latency: {name}", ENGINE, "ONNX Runtime", 1.05) for name in SERVED),
-    *((f"captured latency: {name}", ENGINE, "the stock export", 1.1) for name in CAPTURED),
+    *((f"process start to first answer: {name}", PEERS, FASTEST, 1.05) for name in (MINILM, RESNET)),
+    *((f"file size: {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in SERVED),
+    *((f"file size: captured {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in CAPTURED),
+    *((f"captured latency: {name}", (EXTERNAL,), "the stock export", 1.1) for name in CAPTURED),
     ("memory, 4 running: 500 MB MatMul", LIMIT, "the weights", 1.35),
     ("store: list and first answer", LIMIT, "a second", 1),
     ("store descriptors: peak while cycling", LIMIT, "the limit", 1),
     ("store memory: peak growth while cycling", LIMIT, "the budget", 1),
 ]
-PRIVATE_SHARE = dict(zip(SERVED, (0.2, 0.2, 0.05), strict=True))
+LATENCY = {AVX512: 1.05, AVX2: 1.1}
+PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
 TEN_TIMES = [("10,000 tensors", "100,000 tensors"), ("100 MiB", "1 GiB"), ("10,000 nodes", "100,000 nodes")]
 
 
@@ -60,13 +70,17 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     for row, peers, factor in FASTER:
         if row in results:
             ratio = min(results[row][peer] for peer in peers) / results[row]["fbmodel"]
-            peer = peers[0].removesuffix(" numpy")
+            peer = FASTEST if peers == PEERS else peers[0].removesuffix(" numpy")
             yield Outcome(f"{row}, at least {factor}x as fast as {peer}", f"{ratio:.3g}x", ratio >= factor)
     for row, peers, label, factor in AT_MOST:
         if row in results:
             ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
+    yield from _latency_outcomes(results)
     for row, values in results.items():
+        if row.startswith("unprepared compile"):
+            ratio = values[UNPREPARED] / values[EXTERNAL]
+            yield Outcome(f"{row}, at most 1x ONNX Runtime", f"{ratio:.2f}x", ratio <= 1)
         if row.startswith(("added memory", "time to identify")):
             ratio = values["fbmodel"] / values["limit"]
             yield Outcome(f"{row}, within its budget", f"{ratio:.2f}x", ratio <= 1)
@@ -89,6 +103,21 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             yield Outcome(
                 f"{large} cost at most 12x {small}", f"{growth[worst]:.1f}x ({worst})", growth[worst] <= 12
             )
+
+
+def _latency_outcomes(results: dict) -> Iterator[Outcome]:
+    """For each model and CPU class, the worst of its rows and threads."""
+    for (cpu, factor), name in itertools.product(LATENCY.items(), SERVED):
+        task = f"latency, {cpu}, "
+        ratios = {
+            row.removeprefix(task).replace(f": {name}", ""): values["fbmodel"] / min(map(values.get, ENGINE))
+            for row, values in results.items()
+            if row.startswith(task) and f": {name}, " in row
+        }
+        if ratios:
+            worst = max(ratios, key=ratios.get)
+            target = f"latency, {cpu}: {name}, at most {factor}x ONNX Runtime's best"
+            yield Outcome(target, f"{ratios[worst]:.2f}x ({worst})", ratios[worst] <= factor)
 
 
 def is_won(values: dict[str, float]) -> bool:

@@ -62,3 +62,13 @@ RECIPES = {
         (3, 29),
     ),
 }
+# Apart from the rest, as capturing it takes too long for the tests.
+SMOLLM2 = Recipe(
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "AutoModelForCausalLM",
+    {"use_cache": False, "dtype": torch.float32},
+    tokens,
+    _TOKEN_AXES,
+    (2, 16),
+    (3, 29),
+)

@@ -1,0 +1,108 @@
+"""The models that inference is measured on. Each has a folder with model.onnx, model.fbm and its inputs."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from tools.bench.measure import isolated
+
+MINILM, RESNET, MATMUL, SMOLLM = SERVED = ("MiniLM", "ResNet-50", "500 MB MatMul", "SmolLM2")
+# The batch, and the sequence's length or the image's side.
+CAPTURED = {"minilm": (1, 128), "resnet-50": (1, 224), "distilgpt2": (1, 64)}
+PROMPT = "The capital of France is"
+
+
+def served(folder: Path, only: list[str]) -> dict[str, Path]:
+    names = [name for name in SERVED if name in only or not only]
+    return {name: _built(folder / name, build_served, name) for name in names}
+
+
+def captured(folder: Path, only: list[str]) -> dict[str, Path]:
+    names = [name for name in CAPTURED if name in only or not only]
+    return {name: _built(folder / f"captured {name}", build_captured, name) for name in names}
+
+
+def inputs_with_rows(place: Path, rows: int) -> dict[str, np.ndarray]:
+    """The model's inputs, repeated or cut to so many tokens, or else to a batch of that size."""
+    arrays = {path.stem: np.load(path) for path in place.glob("*.npy")}
+    return {
+        name: array.take(range(rows), axis=1 if array.dtype.kind == "i" else 0, mode="wrap")
+        for name, array in arrays.items()
+    }
+
+
+def _built(place: Path, build, name: str) -> Path:
+    """Models take minutes to export, so they are kept between runs."""
+    if not (place / "model.fbm").exists():
+        place.mkdir(exist_ok=True)
+        isolated(build, place, name)
+        os.sync()
+    return place
+
+
+def build_served(place: str, name: str) -> None:
+    import fbmodel
+
+    onnx_path, random = f"{place}/model.onnx", np.random.default_rng(0)
+    if name == MINILM:
+        from huggingface_hub import hf_hub_download
+
+        fbmodel.convert(
+            hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), onnx_path, external_data=True
+        )
+        ids = random.integers(1000, 20_000, (1, 32))
+        save_inputs(place, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+    elif name == RESNET:
+        _export_stock(place, "resnet-50")
+    elif name == SMOLLM:
+        _export_smollm(place)
+    else:
+        g = fbmodel.GraphBuilder()
+        x = g.input("x", "float32", ["batch", 2048])
+        for layer in range(30):
+            x = g.Tanh(g.MatMul(x, g.parameter(f"w{layer}", random.standard_normal((2048, 2048), "f4") / 45)))
+        g.output(x, "y")
+        fbmodel.save(g.model(), onnx_path, external_data=True)
+        save_inputs(place, {"x": random.standard_normal((8, 2048), "f4")})
+    fbmodel.convert(onnx_path, f"{place}/model.fbm")
+
+
+def build_captured(place: str, name: str) -> None:
+    import fbmodel
+
+    module, example, dynamic_shapes = _export_stock(place, name)
+    fbmodel.save(fbmodel.torch.capture(module, (), example, dynamic_shapes), f"{place}/model.fbm")
+
+
+def _export_stock(place: str, name: str) -> tuple:
+    from tools.bench.torch_models import RECIPES
+
+    recipe = RECIPES[name]
+    exported = _export(place, recipe)
+    save_inputs(place, {key: tensor.numpy() for key, tensor in recipe.inputs(*CAPTURED[name]).items()})
+    return exported
+
+
+def _export_smollm(place: str) -> None:
+    import transformers
+
+    from tools.bench.torch_models import SMOLLM2
+
+    prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM2.repo)(PROMPT, return_tensors="np")
+    save_inputs(place, {name: prompt[name] for name in SMOLLM2.dynamic_shapes})
+    _export(place, SMOLLM2)
+
+
+def _export(place: str, recipe) -> tuple:
+    import torch
+
+    module, example = recipe.load(), recipe.inputs(*recipe.example)
+    options = {"dynamic_shapes": recipe.dynamic_shapes, "external_data": True, "verbose": False}
+    torch.onnx.export(module, (), f"{place}/model.onnx", kwargs=example, dynamo=True, **options)
+    return module, example, recipe.dynamic_shapes
+
+
+def save_inputs(place: str | Path, arrays: dict) -> None:
+    for name, array in arrays.items():
+        np.save(f"{place}/{name}.npy", array)
