@@ -4,10 +4,9 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_MEMBERSHIP = Path("/proc/self/cgroup")
+_CGROUPS = "/sys/fs/cgroup"
+_MEMBERSHIP = "/proc/self/cgroup"
 _TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
@@ -26,7 +25,7 @@ def default_threads() -> int | None:
 def _physical_cores() -> int | None:
     """The two hardware threads of a core share its arithmetic units."""
     try:
-        return len({Path(_TOPOLOGY.format(cpu)).read_bytes() for cpu in os.sched_getaffinity(0)})
+        return len({_read(_TOPOLOGY.format(cpu)) for cpu in os.sched_getaffinity(0)})
     except OSError:
         return None
 
@@ -34,7 +33,7 @@ def _physical_cores() -> int | None:
 def _quotas() -> Iterator[float]:
     """In cores, from this process's cgroup and each above it, in either version of cgroups."""
     try:
-        memberships = [line.split(":", 2) for line in _MEMBERSHIP.read_text().splitlines()]
+        memberships = [line.split(":", 2) for line in _read(_MEMBERSHIP).splitlines()]
     except OSError:
         return
     for _, controllers, path in memberships:
@@ -42,9 +41,15 @@ def _quotas() -> Iterator[float]:
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         # A container may be told its path on the host, and see only its own group, as the root.
-        for group in (own := Path(path.lstrip("/")), *own.parents):
+        steps = path.strip("/").split("/")
+        for depth in range(len(steps) + 1):
             with contextlib.suppress(OSError, ValueError):
-                text = " ".join((_CGROUPS / controllers / group / name).read_text() for name in files)
+                text = " ".join(_read(_CGROUPS, controllers, *steps[:depth], name) for name in files)
                 quota, period = map(int, text.split())
                 if quota > 0:
                     yield quota / period
+
+
+def _read(*path: str) -> str:
+    with open(os.path.join(*path)) as file:  # Importing pathlib would take a tenth of a small model's start.
+        return file.read()

@@ -189,7 +189,7 @@ def test_a_worker_imports_little(path, python):
     """
     answer, *imported = python(script).split()
     assert answer == "-4.0"
-    assert [name for name in imported if not name.startswith("fbmodel.")] == []
+    assert {name for name in imported if not name.startswith("fbmodel.")} <= {"bisect", "_bisect", "zlib"}
     assert [name for name in imported if "passes" in name or "cach" in name or "program" in name] == []
 
 

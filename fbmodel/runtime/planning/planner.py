@@ -77,13 +77,19 @@ def _opset(method: Lowered) -> int:
 
 def _with_types(method: Lowered, request: CompileRequest, scratch: str) -> Lowered:
     """The engine cannot see through a blocked product, and its fusions need shapes. This checks them too."""
-    graph = method.graph
-    inferred = saved_by_engine(method, request, scratch, lambda _, tensor: is_large(tensor)).method
+    graph, signature = method.graph, method.signature
     products = {node.outputs[0] for node in graph.nodes if is_product(node)}
     sums = {node.outputs[0] for node in graph.nodes if is_plain(node, "Add") and products & {*node.inputs}}
-    known = [value for value in inferred.graph.value_info if value.name in products or value.name in sums]
-    value_info = {value.name: value for value in (*graph.value_info, *known)}.values()
-    return method._replace(graph=graph.replace(value_info=value_info), signature=inferred.signature)
+    typed = {value.name for value in (*graph.outputs, *graph.value_info)}
+    asked = tuple(Value(name) for name in sorted(filter(None, products | sums)) if name not in typed)
+    asking = method._replace(
+        graph=graph.replace(outputs=graph.outputs + asked),
+        signature=signature._replace(outputs=signature.outputs + asked),
+    )
+    inferred = saved_by_engine(asking, request, scratch, lambda _, tensor: is_large(tensor)).method.signature
+    outputs, inner = inferred.outputs[: len(signature.outputs)], inferred.outputs[len(signature.outputs) :]
+    graph = graph.replace(value_info=[*graph.value_info, *(value for value in inner if value.type)])
+    return method._replace(graph=graph, signature=signature._replace(outputs=outputs))
 
 
 def _with_blocks(method: Lowered, blockings: dict[object, Blocking]) -> Lowered:
@@ -148,11 +154,8 @@ class _Planner:
         initializers = [
             bound._replace(tensor=found.get(bound.name, bound.tensor)) for bound in graph.initializers
         ]
-        # The engine saves them in no fixed order.
-        graph = graph.replace(
-            initializers=sorted(initializers, key=lambda bound: bound.name),
-            value_info=sorted(graph.value_info),
-        )
+        # The engine saves them in no fixed order. It starts sooner without the types of inner values.
+        graph = graph.replace(initializers=sorted(initializers, key=lambda bound: bound.name), value_info=())
         domains = {
             node.domain for nested in graph.walk() for node in nested.nodes
         } | self._method.opsets.keys()

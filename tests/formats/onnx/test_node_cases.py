@@ -114,10 +114,15 @@ def test_products_and_convolutions_pass_with_their_weights_in_blocks(cases, monk
     blocked = Counter()
     for case in cases:
         operator, *others = (node.op_type for node in case.model.graph.node)
-        if others or operator not in ("MatMul", "Gemm", "Conv") or not plain_engine_passes(case):
+        if others or operator not in ("MatMul", "Gemm", "Conv"):
+            continue
+        case = copy.deepcopy(case)
+        # The engine lacks the newest versions of these, whose cases mostly hold for the older ones too.
+        case.model.opset_import[0].version, case.model.ir_version = 22, 10
+        if not plain_engine_passes(case):
             continue
         [((x, *weights), outputs)] = case.data_sets
-        model = copy.deepcopy(case.model)
+        model = case.model
         names = [value.name for value in model.graph.input]
         model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, names[1:]))
         del model.graph.input[1:]
