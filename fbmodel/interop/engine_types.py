@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.types import TensorType, ValueType
+from fbmodel.ir.tensor_type import TensorType
 
 if TYPE_CHECKING:
     from onnxruntime import NodeArg
+
+    from fbmodel.ir.types import ValueType
 
 _ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DType} | {
     "tensor(float)": DType.FLOAT32,
@@ -25,10 +27,10 @@ def type_from_engine(argument: "NodeArg") -> TensorType | None:
     return dtype and TensorType(dtype, tuple(argument.shape) or None)
 
 
-def is_numeric_tensor(of: ValueType | None) -> bool:
+def is_numeric_tensor(of: "ValueType | None") -> bool:
     return isinstance(of, TensorType) and not of.sparse and of.dtype not in (None, DType.STRING)
 
 
-def is_plain_tensor(of: ValueType | None) -> bool:
+def is_plain_tensor(of: "ValueType | None") -> bool:
     """Whether the engine exchanges this type with numpy as an ordinary array."""
     return is_numeric_tensor(of) and of.dtype.is_native  # type: ignore[union-attr]

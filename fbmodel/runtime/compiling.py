@@ -7,7 +7,7 @@ from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.plan import Plan
 from fbmodel.options import Limits
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.planned import compile_plan, misfit
+from fbmodel.runtime.planned import compile_plan, misfit, read_ahead
 from fbmodel.runtime.request import CompileRequest
 
 # The other routes are imported on need: a worker that runs a prepared file should start quickly.
@@ -49,6 +49,8 @@ def _compiled(
     model: Model, origin: Origin, request: CompileRequest, prepare: bool | None, verify: bool
 ) -> tuple[Executable, bool]:
     plan = _own_plan(model, origin, request)
+    if plan:
+        read_ahead(plan)
     reason = plan and misfit(plan)
     if plan and not reason and plan.runs_in_place:
         try:

@@ -1,17 +1,33 @@
 """Compile from a plan: the engine runs the file's own bytes. Never imports onnx."""
 
+from collections import defaultdict
+
+import numpy as np
+
 from fbmodel.interop.engine import lend
 from fbmodel.ir.plan import Plan
-from fbmodel.ir.stored import aligned_bytes
+from fbmodel.ir.stored import BlockedTensor, aligned_bytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.platform import this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature import Signature
+from fbmodel.storage.mapping import populate_in_background
 
 # Two operators can open a file, and with the last the engine marks a bare address.
 _REACHING_OUTSIDE = ((b"EPContext",), (b"StringNormalizer", b"locale"), (b"_ORT_MEM_ADDR_",))
+
+
+def read_ahead(plan: Plan) -> None:
+    """The first run needs every blocked weight. The disk can work on them while the engine starts."""
+    ranges = defaultdict(list)
+    for tensor in (weight.tensor for weight in plan.weights):
+        if isinstance(tensor, BlockedTensor):
+            ranges[tensor.extent.source].append(tensor.extent[1:3])
+    for source, wanted in ranges.items():
+        if isinstance(source.buffer, np.memmap):
+            populate_in_background(source.buffer, wanted)
 
 
 def misfit(plan: Plan) -> str | None:

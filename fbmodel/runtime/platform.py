@@ -6,13 +6,9 @@ import os
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
-from fbmodel.interop.for_engine import for_engine
-from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
+from fbmodel.interop.protobuf import integer_field, sized_field, text_field
 from fbmodel.ir.blocking import to_blocks
-from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph, Node, Value
 from fbmodel.ir.plan import Platform
-from fbmodel.ir.types import TensorType
 from fbmodel.storage.extents import Blocking
 
 # The engine's own domain for kernels over blocked channels.
@@ -26,32 +22,14 @@ def this_platform() -> Platform:
     return Platform(engine().__version__, os.uname().machine, _block())
 
 
-def into_blocks(image: str, blocked: str) -> Node:
-    return Node("ReorderInput", (image,), (blocked,), _integers(channels_last=1), BLOCKED_DOMAIN)
-
-
-def blocked_product(inputs: tuple[str, ...], product: str, name: str = "") -> Node:
-    """A product is a convolution with a kernel of one pixel, whose weight needs no packing."""
-    return Node("Conv", inputs, (product,), domain=BLOCKED_DOMAIN, name=name)
-
-
-def out_of_blocks(blocked: str, image: str, width: int) -> Node:
-    return Node(
-        "ReorderOutput", (blocked,), (image,), _integers(channels=width, channels_last=1), BLOCKED_DOMAIN
-    )
-
-
 @functools.cache
 def _block() -> int:
     """The engine does not tell, and a wrong size gives wrong numbers without an error. So we try each."""
-    nodes = into_blocks("x", "a"), blocked_product(("a", "w"), "b"), out_of_blocks("b", "y", _WIDTH)
-    x, w, y = (Value(name, TensorType(DType.FLOAT32)) for name in "xwy")
-    graph = for_engine(Graph((x, w), (y,), nodes), {"": 21, BLOCKED_DOMAIN: 1}).graph
     # Whole numbers, so that the right answer is exact. The rows pick out those of the weight.
     rows = np.eye(_WIDTH, dtype=np.float32)[None, None]
     weight = np.arange(_WIDTH * _WIDTH, dtype=np.float32).reshape(_WIDTH, _WIDTH)
     try:
-        session = open_session(graph, confined_options(rewrite=False, threads=1), [CPU])
+        session = open_session(_trial_model(), confined_options(rewrite=False, threads=1), [CPU])
         for block in _BLOCKS:
             blocks = (
                 to_blocks(weight, Blocking(block, block, 1)).view(np.float32).reshape(_WIDTH, _WIDTH, 1, 1)
@@ -63,5 +41,29 @@ def _block() -> int:
     return 0
 
 
-def _integers(**values: int) -> Attributes:
-    return Attributes({name: Attribute(AttributeKind.INT, value) for name, value in values.items()})
+def _trial_model() -> bytes:
+    """`y = x @ w` as a plan computes it. Importing `for_engine` would take longer than the trial."""
+
+    def node(op_type: str, inputs: str, output: str, **integers: int) -> bytes:
+        fields = [text_field(1, name) for name in inputs]
+        fields += [text_field(2, output), text_field(4, op_type), text_field(7, BLOCKED_DOMAIN)]
+        for name, value in integers.items():
+            fields.append(
+                sized_field(5, text_field(1, name) + integer_field(3, value) + integer_field(20, 2))
+            )
+        return sized_field(1, b"".join(fields))
+
+    floats = sized_field(2, sized_field(1, integer_field(1, 1)))
+    graph = [
+        node("ReorderInput", "x", "a", channels_last=1),
+        node("Conv", "aw", "b"),
+        node("ReorderOutput", "b", "y", channels=_WIDTH, channels_last=1),
+        *(
+            sized_field(role, text_field(1, name) + floats)
+            for role, name in ((11, "x"), (11, "w"), (12, "y"))
+        ),
+    ]
+    opsets = [text_field(1, domain) + integer_field(2, v) for domain, v in (("", 13), (BLOCKED_DOMAIN, 1))]
+    return b"".join(
+        [integer_field(1, 8), sized_field(7, b"".join(graph)), *(sized_field(8, o) for o in opsets)]
+    )

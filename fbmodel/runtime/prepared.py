@@ -18,7 +18,7 @@ from fbmodel.ir.stored import StoredTensor, aligned_bytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.options import NO_LIMITS, GraphLoadConfig
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.planned import compile_plan, signature_of
+from fbmodel.runtime.planned import compile_plan, read_ahead, signature_of
 from fbmodel.runtime.platform import this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
@@ -84,6 +84,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
 
 def compile_entry(entry: Entry, request: CompileRequest) -> Executable:
     """Raises `CacheError` if the entry cannot be used."""
+    read_ahead(entry.plan)
     try:
         executable = compile_plan(entry.plan, request) if entry.shared is None else _by_path(entry, request)
     except ExecutionError as error:

@@ -8,8 +8,8 @@ import numpy as np
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
+from fbmodel.ir.tensor_type import TensorType
 from fbmodel.ir.tensors import PackedTensor, constant_tensor, dtype_of
-from fbmodel.ir.types import TensorType
 
 
 class Signature(NamedTuple):

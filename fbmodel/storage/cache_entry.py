@@ -1,7 +1,6 @@
 """A download in the cache: its bytes from offset 0, then a JSON table that describes them, and a trailer."""
 
 import contextlib
-import json
 import mmap
 import os
 import struct
@@ -38,6 +37,8 @@ class Entry:
         size, checksum, magic = _TRAILER.unpack(trailer)
         if magic != _MAGIC or size > min(end, _MAX_TABLE_BYTES):
             raise CacheError("the cache entry is damaged: its end is missing")
+        import json  # On need, since every compile looks in the cache.
+
         self._table = json.loads(self._read("table", end - size, size, checksum))
         self.state: str = self._table["state"]
         self.description: dict[str, Any] = self._table["description"]
@@ -103,6 +104,8 @@ class EntryWriter:
         self.stream.write(data)
 
     def finish(self, key: Key) -> None:
+        import json
+
         data = self.stream.tell(), self._hasher.intdigest()
         fields = {"state": key.state, "description": key.description, "data": data}
         table = json.dumps(fields).encode()

@@ -1,5 +1,8 @@
 """Bring a local file into the address space, by mapping it or by reading it."""
 
+import _thread
+import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -17,6 +20,8 @@ Bytes = NDArray[np.uint8]
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _PARALLEL_READ_BYTES = 16 << 20
 _READ_THREADS = 8
+_POPULATE_READ = 22
+_BRIDGED_BYTES = 1 << 20
 
 
 def map_file(descriptor: int, size: int, path: str | None, *, writable: bool) -> Bytes:
@@ -63,6 +68,30 @@ def prefetch(arrays: Iterable[NDArray[Any]]) -> None:
         if array.size and array.flags.c_contiguous:
             pages = array.reshape(-1).view(np.uint8)
             pages[:: mmap.PAGESIZE].max(initial=pages[-1])
+
+
+def populate_in_background(buffer: Bytes, ranges: Iterable[tuple[int, int]]) -> None:
+    """Have another thread bring in these (offset, size) ranges of a mapped file, and return at once."""
+    runs: list[list[int]] = []
+    for offset, size in sorted(ranges):
+        if runs and offset - runs[-1][1] < _BRIDGED_BYTES:
+            runs[-1][1] = offset + size
+        else:
+            runs.append([offset - offset % mmap.PAGESIZE, offset + size])
+    if sys.platform != "linux" or sum(end - start for start, end in runs) < _PARALLEL_READ_BYTES:
+        return
+    # Not mmap.madvise, which keeps the GIL. A kernel that lacks this advice does nothing.
+    advise, address, started = ctypes.CDLL(None).madvise, buffer.ctypes.data, _thread.allocate_lock()
+
+    def populate(keep_mapped: Bytes) -> None:
+        started.release()
+        for start, end in runs:
+            advise(ctypes.c_void_p(address + start), ctypes.c_size_t(end - start), _POPULATE_READ)
+
+    with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
+        started.acquire()
+        _thread.start_new_thread(populate, (buffer,))  # Importing `threading` takes a millisecond.
+        started.acquire()  # Or the engine would take the GIL first, and keep it.
 
 
 def _advise(mapping: mmap.mmap, advice: int, start: int, length: int) -> None:

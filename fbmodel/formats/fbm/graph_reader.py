@@ -11,10 +11,10 @@ from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.type_reader import read_types
 from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.graph import Graph, GraphBody, Value, with_deferred_body
-from fbmodel.ir.types import ValueType
 
 if TYPE_CHECKING:
     from fbmodel.formats.fbm.body_reader import BodyReader
+    from fbmodel.ir.types import ValueType
 
 
 class CatalogStrings:
@@ -57,7 +57,7 @@ class GraphReader:
             labels |= {"onnx_extra": catalog.raw(extra)}
             self._headers.append((ends[:input_count], ends[input_count:], labels, ranges))
 
-    def type(self, position: int) -> ValueType | None:
+    def type(self, position: int) -> "ValueType | None":
         return None if position == NONE else self.index.item(self._types, position, "type")
 
     def top_graph(self, graph: int) -> Graph:

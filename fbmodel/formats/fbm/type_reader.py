@@ -1,17 +1,20 @@
 """Decode the table of value types."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fbmodel.formats.fbm.header import NONE
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import AxisKind, TypeKind
 from fbmodel.formats.fbm.table import Cursor
 from fbmodel.formats.fbm.tensor_store import dtype_for
-from fbmodel.ir.types import Dim, MapType, OpaqueType, OptionalType, SequenceType, TensorType, ValueType
+from fbmodel.ir.tensor_type import Dim, TensorType
+
+if TYPE_CHECKING:
+    from fbmodel.ir.types import ValueType
 
 
-def read_types(index: Index, text: Callable[[int], str]) -> list[ValueType]:
+def read_types(index: Index, text: Callable[[int], str]) -> list["ValueType"]:
     types: list[ValueType] = []
     depths: list[int] = []
     axes = Cursor(index, "axes")
@@ -28,9 +31,12 @@ def read_types(index: Index, text: Callable[[int], str]) -> list[ValueType]:
         element: Any = None if element_id == NONE else index.item(types, element_id, "type")
         depths.append(1 if element is None else depths[element_id] + 1)
         index.check_limit("max_depth", depths[-1], "the nesting of a type")
+        if kind in (TypeKind.TENSOR, TypeKind.SPARSE_TENSOR):
+            types.append(TensorType(dtype, shape if has_shape else None, kind == TypeKind.SPARSE_TENSOR))
+            continue
+        from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType
+
         match kind:
-            case TypeKind.TENSOR | TypeKind.SPARSE_TENSOR:
-                types.append(TensorType(dtype, shape if has_shape else None, kind == TypeKind.SPARSE_TENSOR))
             case TypeKind.SEQUENCE:
                 types.append(SequenceType(element))
             case TypeKind.OPTIONAL:

@@ -1,7 +1,8 @@
 """Rewrite the readers of blocked matrices, so that they take the blocks as they are.
 
-A product's rows become the pixels of an image one pixel high. The engine refuses an image without pixels,
-and takes a batch without images, so that is what no rows become.
+A product becomes a convolution with a kernel of one pixel, whose weight needs no packing. Its rows become
+the pixels of an image one pixel high. The engine refuses an image without pixels, and takes a batch
+without images, so that is what no rows become.
 """
 
 import math
@@ -23,7 +24,7 @@ from fbmodel.passes.folding import constants_of
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.planning.lent import Blocks
 from fbmodel.runtime.planning.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
-from fbmodel.runtime.platform import blocked_product, into_blocks, out_of_blocks
+from fbmodel.runtime.platform import BLOCKED_DOMAIN
 from fbmodel.storage.extents import Blocking
 
 # The first with the integer operators that the shapes are computed with.
@@ -144,7 +145,7 @@ class _Scope:
             source = _Blocked(self._in_blocks(x, depth), x, depth)
         product = _Blocked(shared.names.fresh("b"), source.rows, width)
         inputs = source.name, shared.blocks(matrix, blocking, Use.STREAMED), *filter(None, [bias])
-        self._nodes.append(blocked_product(inputs, product.name, node.name))
+        self._nodes.append(Node("Conv", inputs, (product.name,), domain=BLOCKED_DOMAIN, name=node.name))
         if alpha == 1 and term is None:
             self._make_plain(product, result)
             if is_whole:
@@ -197,7 +198,7 @@ class _Scope:
             image = (
                 self._make("Pad", image, numbers(pads)) if is_input else self._make("Pad", image, pads=pads)
             )
-        return self._once(image, lambda blocked: into_blocks(image, blocked))
+        return self._make("ReorderInput", image, domain=BLOCKED_DOMAIN, channels_last=1)
 
     def _make_plain(self, value: _Blocked, result: str) -> None:
         opset, numbers = self._shared.opset, self._shared.numbers
@@ -212,10 +213,11 @@ class _Scope:
             is_filled = self._make("Cast", leading, to=DType.BOOL.onnx)
             leading = self._make("Where", is_filled, leading, numbers([-1]))
         shape = self._make("Concat", leading, numbers([value.width]), axis=0)
-        image = self._once(value, lambda name: out_of_blocks(value.name, name, value.width))
-        self._nodes.append(
-            _node("Reshape", (image, shape), result, **({"allowzero": 1} if opset >= 14 else {}))
+        image = self._make(
+            "ReorderOutput", value.name, domain=BLOCKED_DOMAIN, channels=value.width, channels_last=1
         )
+        literally: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
+        self._nodes.append(_node("Reshape", (image, shape), result, **literally))
 
     def _lookup(self, node: Node, matrix: Matrix, blocking: Blocking) -> None:
         """For an embedding that is tied to a product. Each element of a row is fetched on its own."""
@@ -230,18 +232,15 @@ class _Scope:
 
     def _make(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         key = op_type, inputs, repr(attributes)
-        return self._once(key, lambda output: _node(op_type, inputs, output, **attributes))
-
-    def _once(self, key: object, make: Callable[[str], Node]) -> str:
         if key not in self._made:
             self._made[key] = self._shared.names.fresh("v")
-            self._nodes.append(make(self._made[key]))
+            self._nodes.append(_node(op_type, inputs, self._made[key], **attributes))
         return self._made[key]
 
 
-def _node(op_type: str, inputs: Sequence[str], output: str, **attributes: Any) -> Node:
+def _node(op_type: str, inputs: Sequence[str], output: str, domain: str = "", **attributes: Any) -> Node:
     known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
-    return Node(op_type, tuple(inputs), (output,), known)
+    return Node(op_type, tuple(inputs), (output,), known, domain)
 
 
 def _is_scalar(node: Node) -> bool:
