@@ -9,15 +9,19 @@ _LARGEST_BLOCK = 64
 
 def read_blocked_layouts(index: Index) -> dict[int, Layout]:
     """By tensor id."""
-    rows = index.rows("blockings")
-    if bool(rows) != bool(index.header.required_features & BLOCKED):
+    blocked = index.span("blockings")[1]
+    if bool(blocked) != bool(index.header.required_features & BLOCKED):
         raise index.corrupt("its blocked tensors do not match its feature bits")
-    layouts = {row[1:]: Layout(blocking=Blocking(*row[1:])) for row in {(0, *row[1:]) for row in rows}}
-    for output_block, input_block, axis in layouts:
-        if not (1 <= output_block <= _LARGEST_BLOCK and 1 <= input_block <= _LARGEST_BLOCK and axis <= 1):
-            raise index.corrupt("a tensor's blocks are of an impossible size or axis")
-    tensors = [row[0] for row in rows]
-    count = index.span("tensors")[1] + index.span("borrowed")[1]
-    if tensors != sorted(set(tensors)) or (tensors and tensors[-1] >= count):
-        raise index.corrupt("the blocked tensors do not ascend, or do not exist")
-    return {row[0]: layouts[row[1:]] for row in rows}
+    index.check_limit("max_tensors", blocked, "the number of blocked tensors")
+    count = index.span("tensors")[1] + (index.span("borrowed")[1] if index.bases else 0)
+    known: dict[tuple[int, int, int], Layout] = {}
+    layouts, last = {}, -1
+    for tensor, output_block, input_block, axis in index.rows("blockings"):
+        if not last < tensor < count:
+            raise index.corrupt("the blocked tensors do not ascend, or do not exist")
+        if (form := (output_block, input_block, axis)) not in known:
+            if not (1 <= output_block <= _LARGEST_BLOCK and 1 <= input_block <= _LARGEST_BLOCK and axis <= 1):
+                raise index.corrupt("a tensor's blocks are of an impossible size or axis")
+            known[form] = Layout(blocking=Blocking(*form))
+        layouts[tensor], last = known[form], tensor
+    return layouts

@@ -20,7 +20,7 @@ class Index(Table):
 
     def __init__(self, source: InputFile, limits: Limits, bases: Sequence[InputFile] = ()) -> None:
         self.source, self.limits, self.bases = source, limits, bases
-        self.header = header = read_header(source, BLOCKED | BASE if bases else BLOCKED)
+        self.header = header = read_header(source, BLOCKED | BASE) if bases else read_header(source)
         self.name = source.name
         self.check_limit("max_index_bytes", header.index_size, "the size of the index")
         source.trust_ranges()

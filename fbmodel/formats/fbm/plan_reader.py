@@ -9,6 +9,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.ir.stored import StoredTensor
+from fbmodel.options import MIN_ALIGNMENT
 from fbmodel.storage.extents import PLAIN
 
 _USES = {use.value: use for use in Use}
@@ -19,6 +20,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     index = store.index
     index.check_limit("max_modules", index.span("plans")[1], "the number of plans")
     index.check_limit("max_tensors", index.span("plan_weights")[1], "the number of weights in plans")
+    index.check_limit("max_nodes", index.span("values")[1], "the number of inputs and outputs")
     catalog, rows = CatalogStrings(index), index.rows("plans")
     methods = [catalog.text(row[0]) for row in rows]
     if len(set(methods)) < len(rows) or len({row[4] for row in rows}) < len(rows):
@@ -26,6 +28,9 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     if only is not None and only not in methods:
         return []
     store.check_placement()
+    # A misaligned weight would be copied for the engine, once for every time that a plan lists it.
+    if (index.vector("tensors")["offset"] % MIN_ALIGNMENT).any():
+        raise index.corrupt(f"the tensors are not aligned to {MIN_ALIGNMENT} bytes")
     types, borrowed, layouts = (
         read_types(index, catalog.text),
         store.borrowed_entries(),
@@ -42,7 +47,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
         if use not in _USES:
             raise index.corrupt(f"a plan uses a weight in the unknown way {use}")
         place = tensor - store.count
-        entry = store.entry(tensor) if place < 0 else index.item(borrowed, place, "borrowed tensor")
+        entry = borrowed[place] if 0 <= place < len(borrowed) else store.entry(tensor)
         return PlanWeight(entry, layouts.get(tensor, PLAIN).blocking, _USES[use])
 
     plans = []
@@ -51,7 +56,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
             continue
         weights_start, weights_count, start, *counts = ranges
         ends = iter(values.take(start, sum(counts)))
-        if (info := store.info(graph)).dtype is not DType.UINT8:
+        if (info := store.info(graph)).dtype is not DType.UINT8 or len(info.shape) != 1:
             raise index.corrupt("a plan's graph is not made of bytes")
         plans.append(
             Plan(

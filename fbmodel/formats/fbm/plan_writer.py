@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import xxhash
 
+from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.tensor_table import TensorTable
 from fbmodel.ir.plan import Plan, PlanWeight
@@ -20,6 +21,8 @@ def add_plans(
     """The last thing to add, since borrowed tensors are numbered after all others."""
     graph_ids = [tensors.add_blob(copy_stored_bytes(plan.graph)) for plan in plans]
     weights = {identity_of(weight.tensor): weight for plan in plans for weight in plan.weights}
+    if any(weights[identity_of(w.tensor)].blocking != w.blocking for plan in plans for w in plan.weights):
+        raise ValidationError("plans ask for one weight in two layouts, and a file holds it in one")
     lent = {key: extent for key, weight in weights.items() if (extent := _place_among(bases, weight))}
     ids = {key: tensors.add(weight.tensor) for key, weight in weights.items() if key not in lent}
     for base in bases if lent else ():

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.blockings import read_blocked_layouts
+from fbmodel.formats.fbm.header import BASE
 from fbmodel.formats.fbm.index import Index
 from fbmodel.ir.blocking import blocked_nbytes
 from fbmodel.ir.dtypes import DType
@@ -40,7 +41,8 @@ class TensorStore:
         # What comes over a network is always checked.
         self._verify = verify or index.source.buffer is None
         self._placed = self.bodies_are_checked = False
-        self._has_features = index.header.required_features
+        # Without their bit, blocks must be refused rather than read as if in C order.
+        self._has_features = index.header.required_features or index.field_position("blockings")
         self._blocked: dict[int, Layout] | None = None
         self._entries: dict[int, AnyTensor] = {}
         self._forms: dict[int, TensorInfo] = {}
@@ -54,15 +56,23 @@ class TensorStore:
     def borrowed_entries(self) -> list[AnyTensor]:
         """The tensors that lie in the bases, whose ids follow the file's own."""
         index, entries = self.index, list[AnyTensor]()
-        records, bases = index.vector("borrowed").view("<u8").reshape(-1, 4).tolist(), index.rows("bases")
-        if len(bases) > len(index.bases):
-            raise index.corrupt("has a base, and not the feature bit for it")
-        for (_, start, count), base in zip(bases, index.bases, strict=False):
+        bases, borrowed = index.span("bases")[1], index.span("borrowed")[1]
+        if bool(bases) != bool(index.header.required_features & BASE) or (borrowed and not bases):
+            raise index.corrupt("its bases do not match its feature bits or its borrowed tensors")
+        if not bases:
+            return entries
+        if bases > len(index.bases):
+            raise index.corrupt(f"has {bases:,} bases, and was opened with {len(index.bases)}")
+        index.check_limit("max_tensors", borrowed, "the number of borrowed tensors")
+        records = index.vector("borrowed").view("<u8").reshape(-1, 4).tolist()
+        for (_, start, count), base in zip(index.rows("bases"), index.bases, strict=False):
             if start != len(entries) or start + count > len(records):
                 raise index.corrupt("ranges of borrowed tensors leave a gap or run past their end")
             for record in records[start : start + count]:
                 base.check_range(*record[:2])
                 entries.append(self._view(self.count + len(entries), base, record))
+        if len(entries) < borrowed:
+            raise index.corrupt("a borrowed tensor is in no base")
         return entries
 
     def blocked_layouts(self) -> dict[int, Layout]:
@@ -190,6 +200,7 @@ def label(index: Index, tensor: int) -> str:
         ("tensor", index.vector("names")["name"], index.vector("names")["tensor"]),
         ("asset", index.vector("assets")["name"], index.vector("assets")["tensor"]),
         ("metadata", index.vector("metadata_keys"), index.vector("metadata_values")["tensor"]),
+        ("the plan of", index.vector("plans")["method"], index.vector("plans")["graph"]),
     ):
         for position in np.flatnonzero(tensors[: len(names)] == tensor)[:1]:
             return f"{what} {index.strings.text(int(names[position]))[:200]!r}"

@@ -6,9 +6,11 @@ import numpy as np
 
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.fbm.body_reader import BodyReader
+from fbmodel.formats.fbm.layout_generated import SlotKind
 from fbmodel.formats.fbm.name_table import NameTable, name_hashes
 from fbmodel.formats.fbm.plan_reader import read_plans
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
+from fbmodel.ir.blocking import padded_shape
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.packing import string_offsets
 from fbmodel.storage.extents import Sweep
@@ -26,7 +28,8 @@ def verify_file(tensors: NameTable) -> Checked:
     _check_data(store)
     records = index.vector("tensors")
     store.check_shapes()
-    read_plans(store, None)
+    _check_block_padding(store)
+    _check_plans(store)
     for tensor in np.flatnonzero(records["dtype"] == DType.STRING.value).tolist():
         data = store.extent(tensor).read(verify=False)
         if string_offsets(data, math.prod(store.info(tensor).shape)) is None:
@@ -44,6 +47,37 @@ def _check_name_index(tensors: NameTable) -> None:
         and (hashes[1:] >= hashes[:-1]).all()
     ):
         raise index.corrupt("the name index does not match the names")
+
+
+def _check_block_padding(store: TensorStore) -> None:
+    """The engine multiplies by it, so a NaN there would reach the answer without showing in any tensor."""
+    for tensor, (_, _, blocking) in store.blocked_layouts().items():
+        if blocking is None or tensor >= store.count:
+            continue
+        shape, (output_block, input_block, axis) = store.info(tensor).shape, blocking
+        outputs, inputs = padded_shape(shape, blocking)[:2]
+        spare_outputs, spare_inputs = outputs - shape[axis], inputs - shape[1 - axis]
+        if spare_outputs or spare_inputs:
+            words = store.extent(tensor).read(verify=False).view("<u4")
+            blocks = words.reshape(
+                outputs // output_block, inputs // input_block, -1, input_block, output_block
+            )
+            if (
+                blocks[-1, ..., output_block - spare_outputs :].any()
+                or blocks[:, -1, :, input_block - spare_inputs :].any()
+            ):
+                raise store.index.corrupt(f"the padding in {label(store.index, tensor)} is not all zero")
+
+
+def _check_plans(store: TensorStore) -> None:
+    index, plans = store.index, read_plans(store, None)
+    # A cache entry has no modules: its plan is of a method in another file.
+    if plans and len(modules := index.vector("modules")):
+        slots = index.vector("slots")[int(modules["slots_start"][-1]) :][: int(modules["slots_count"][-1])]
+        methods = set(index.strings.texts(slots["name"][slots["kind"] == SlotKind.METHOD]))
+        for plan in plans:
+            if plan.method not in methods:
+                raise index.corrupt(f"has a plan for {plan.method[:200]!r}, which is no method of the root")
 
 
 def _check_data(store: TensorStore) -> None:
