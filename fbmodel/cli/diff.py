@@ -18,12 +18,13 @@ from fbmodel.cli.output import (
     print_table,
     progress_bar,
 )
-from fbmodel.inspection.comparison import Change, TensorChange, diff
+from fbmodel.inspection.changes import Change
+from fbmodel.inspection.comparison import TensorChange, diff
 from fbmodel.inspection.wording import counted
 from fbmodel.options import Limits
 
 _SHOWN_ROWS = 15
-_PARTS = ("tensors", "graph", "modules", "metadata", "assets")
+_PARTS = ("tensors", "graph", "modules", "metadata", "assets", "plans")
 
 
 def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float:
@@ -43,7 +44,7 @@ def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float
     metavar="GAP",
     help="Count elements as equal when they are at most this far apart.",
 )
-@click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata and assets.")
+@click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata, assets and plans.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Show every difference.")
 @limits_option
 @json_option
@@ -56,7 +57,7 @@ def command(
     limits: Limits,
     as_json: bool,
 ) -> None:
-    """Compare two models: tensors, graphs, modules, metadata and assets. Their formats need not match.
+    """Compare two models: tensors, graphs, modules, metadata, assets and plans. Their formats need not match.
 
     Exits with 0 if they are the same and with 1 if they differ.
     """

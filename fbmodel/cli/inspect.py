@@ -22,6 +22,7 @@ from fbmodel.cli.output import (
 from fbmodel.inspection.summary import summarize
 from fbmodel.inspection.wording import amount, counted, inert, size
 from fbmodel.ir.model import find_method
+from fbmodel.ir.plan import Platform
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.serializer.opening import open_model
 
@@ -110,6 +111,8 @@ def _print_sections(report: Report, depth: int, everything: bool) -> None:
     sections: list[tuple[str, str, list[Row]]] = [
         ("Inputs", "<<", [[v["name"], Styled(v["type"] or "?", "cyan")] for v in report["inputs"]]),
         ("Outputs", "<<", [[v["name"], Styled(v["type"] or "?", "cyan")] for v in report["outputs"]]),
+        ("Plans", "<<<<", [_plan_row(plan) for plan in report["plans"]]),
+        ("Weights that do not run in place", "<<<<>", _packed_rows(report)),
         ("Modules", "<<>><", list(_tree_rows([root], "", "", depth)) if has_tree else []),
         ("Operators", "<>", [[name, f"{count:,}"] for name, count in report["operators"].items()]),
         ("Tensors", "<<<><", _tensor_rows(report)),
@@ -134,6 +137,36 @@ def _tensor_rows(report: Report) -> list[Row]:
             Styled("" if tensor["tied_to"] is None else f"tied to {tensor['tied_to']}", "dim"),
         ]
         for tensor in report["tensors"]
+    ]
+
+
+def _plan_row(plan: Report) -> Row:
+    platform = Platform(*(plan[field] for field in Platform._fields))
+    notes = [] if plan["finished"] else ["optimized at each start"]
+    if packed := plan["packed"]:
+        notes.append(f"{counted(len(packed), 'weight')} packed, {size(sum(w['bytes'] for w in packed))}")
+    if plan["fits"]:
+        fit = Styled("fits here", "green")
+    else:
+        verdict = "fit unknown" if plan["fits"] is None else "does not fit"
+        # The row has said what it is for.
+        reason = plan["reason"].removeprefix(f"it is for {platform}, and ")
+        fit = Styled(f"{verdict}: {reason}", "yellow")
+    return [plan["method"], Styled(str(platform), "cyan"), "; ".join(notes) or "runs in place", fit]
+
+
+def _packed_rows(report: Report) -> list[Row]:
+    return [
+        [
+            method,
+            Styled("(constant)", "dim") if weight["name"] is None else weight["name"],
+            Styled(weight["dtype"], "cyan"),
+            Styled(str(list(weight["shape"])), "cyan"),
+            size(weight["bytes"]),
+        ]
+        for plan in report["plans"]
+        for method in [inert(plan["method"], _VALUE_CHARACTERS)]
+        for weight in plan["packed"]
     ]
 
 

@@ -1,14 +1,16 @@
 """The differences between two models, whatever formats they came from."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from fbmodel.api import load
 from fbmodel.formats.progress import Meter
+from fbmodel.inspection.changes import Change, changes_between
 from fbmodel.inspection.fingerprints import attributes_fingerprint, fingerprints, value_fingerprint
 from fbmodel.inspection.numbers import distance
+from fbmodel.inspection.plan_comparison import plan_changes
 from fbmodel.inspection.summary import operator_counts
 from fbmodel.inspection.tree import modules_by_path
 from fbmodel.inspection.values import plain
@@ -22,17 +24,7 @@ from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
 
-T = TypeVar("T")
-
 _VALUE_CHARACTERS = 80
-
-
-class Change(NamedTuple):
-    """Something that differs, as each model has it. None means that the model lacks it."""
-
-    name: str
-    first: str | None
-    second: str | None
 
 
 class TensorChange(NamedTuple):
@@ -55,10 +47,11 @@ class DiffResult:
     modules: tuple[Change, ...] = ()
     metadata: tuple[Change, ...] = ()
     assets: tuple[Change, ...] = ()
+    plans: tuple[Change, ...] = ()
 
     @property
     def same(self) -> bool:
-        return not (self.tensors or self.graph or self.modules or self.metadata or self.assets)
+        return not (self.tensors or self.graph or self.modules or self.metadata or self.assets or self.plans)
 
     @property
     def largest_difference(self) -> float | None:
@@ -85,9 +78,10 @@ def diff(
     """
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, not {tolerance}")
-    ours, theirs = (as_model(m) if is_dumpable(m) else load(m, limits=limits).model for m in (first, second))
+    sides = [side if is_dumpable(side) else load(side, limits=limits) for side in (first, second)]
+    ours, theirs = map(as_model, sides)
     tensors, equal = _compare_tensors(ours.tensors, theirs.tensors, tolerance, progress)
-    rest = {} if tensors_only else _compare_the_rest(ours, theirs)
+    rest = {} if tensors_only else _compare_the_rest(ours, theirs) | {"plans": list(plan_changes(*sides))}
     return DiffResult(equal, tuple(tensors), **{part: tuple(changes) for part, changes in rest.items()})
 
 
@@ -114,22 +108,12 @@ def _compare_tensors(
 def _compare_the_rest(first: Model, second: Model) -> dict[str, list[Change]]:
     return {
         "graph": list(_graph_changes(first, second)),
-        "modules": _changes(_settings(first), _settings(second), str, str)
+        "modules": changes_between(_settings(first), _settings(second), str, str)
         if first.module and second.module
         else [],
-        "metadata": _changes(first.metadata, second.metadata, encode_literal, _shown),
-        "assets": _changes(first.assets, second.assets, bytes, lambda content: size(len(content))),
+        "metadata": changes_between(first.metadata, second.metadata, encode_literal, _shown),
+        "assets": changes_between(first.assets, second.assets, bytes, lambda content: size(len(content))),
     }
-
-
-def _changes(
-    first: Mapping[str, T], second: Mapping[str, T], key: Callable[[T], object], show: Callable[[T], str]
-) -> list[Change]:
-    return [
-        Change(name, *(show(side[name]) if name in side else None for side in (first, second)))
-        for name in dict.fromkeys([*first, *second])
-        if name not in first or name not in second or key(first[name]) != key(second[name])
-    ]
 
 
 def _shown(value: Any) -> str:
@@ -156,7 +140,7 @@ def _settings(model: Model) -> dict[str, str]:
 def _graph_changes(first: Model, second: Model) -> Iterator[Change]:
     ours, theirs = _graphs(first), _graphs(second)
     if ours and theirs:
-        yield from _changes(_context(first), _context(second), str, str)
+        yield from changes_between(_context(first), _context(second), str, str)
     for name in ours | theirs:
         if name in ours and name in theirs:
             yield from (
@@ -192,7 +176,7 @@ def _context(model: Model) -> dict[str, str]:
 
 
 def _method_changes(first: Graph, second: Graph) -> Iterator[Change]:
-    yield from _changes(_signature(first), _signature(second), str, str)
+    yield from changes_between(_signature(first), _signature(second), str, str)
     ours, theirs = operator_counts([first]), operator_counts([second])
     for operator in sorted(ours | theirs):
         if ours[operator] != theirs[operator]:

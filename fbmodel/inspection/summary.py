@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fbmodel.formats.origin import Origin
+from fbmodel.inspection.plan_summary import summarize_plans
 from fbmodel.inspection.tree import module_tree
 from fbmodel.inspection.values import plain
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
@@ -55,6 +56,7 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
         "metadata": {key: plain(metadata[key]) for key in metadata if key not in large},
         "large_metadata": large,
         "assets": {name: model.assets.nbytes(name) for name in model.assets},
+        "plans": summarize_plans(origin, first_names),
     }
 
 
