@@ -1,6 +1,7 @@
 """Damage a file while keeping its checksums valid, and walk whatever it then loads as."""
 
 import contextlib
+import io
 import struct
 
 import numpy as np
@@ -10,8 +11,10 @@ import fbmodel
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.header import HEADER_END, Header, seal
 from fbmodel.formats.fbm.table import Table
+from fbmodel.inspection.summary import summarize
 from fbmodel.ir.model import top_graphs
 from fbmodel.ir.tensors import to_array
+from tests.formats.fbm.planned import opened_with
 from tests.models import saved
 
 EDGE_VALUES = (
@@ -50,8 +53,23 @@ class Crafted:
             field
         )
 
+    def hide(self, *fields):
+        """Make fields of the index absent. This object's own view of them stays."""
+        table = struct.unpack_from("<I", self.data)[0]
+        vtable = table - struct.unpack_from("<i", self.data, table)[0]
+        for field in filter(self.index.field_position, fields):
+            struct.pack_into("<H", self.data, vtable + 4 + 2 * layout.INDEX[field][0], 0)
+
     def sealed(self, **header_changes):
         return resealed(self.data, **header_changes)
+
+
+def assign(vector, field, position, value):
+    def change(crafted):
+        column = crafted[vector][field] if field else crafted[vector]
+        column[position] = value(column) if callable(value) else value
+
+    return change
 
 
 def resealed(data, **header_changes):
@@ -70,13 +88,14 @@ def resealed(data, **header_changes):
     return bytes(data)
 
 
-def mutated(data, random):
-    """One to three changes, mostly to whole fields of the index, where they reach the decoders."""
+def mutated(data, random, fields=None):
+    """One to three changes, mostly to whole `fields` of the index, where they reach the decoders."""
     crafted = Crafted(data)
     vectors = (
         [crafted.body(field) for field in layout.BODIES] if crafted.index.field_position("bodies") else []
     )
     vectors += [crafted[field] for field in layout.INDEX if _is_vector(field)]
+    vectors = [crafted[field] for field in fields] if fields else vectors
     vectors = [vector for vector in vectors if len(vector)]
     for _ in range(random.choice((1, 1, 2, 3))):
         if random.random() < 0.7:
@@ -114,6 +133,20 @@ def walk(data):
     return refusals
 
 
+def walk_with_bases(data, bases):
+    """Use a file as the cache uses an entry. Raises at the first fault."""
+    contents = opened_with(data, bases)
+    contents.verify()
+    for plan in contents.plans(None):
+        for tensor in (plan.graph, *(weight.tensor for weight in plan.weights)):
+            with contextlib.suppress(fbmodel.MissingDependencyError):
+                to_array(tensor).tobytes()
+
+
+def inspected(loaded):
+    return summarize(*loaded._state(), (), whole_values=True)
+
+
 def _tensors(loaded):
     loaded.tensors.get("scale")
     repr(loaded)
@@ -142,4 +175,12 @@ def _rewrite(loaded):
         fbmodel.passes.prune(loaded.model)
 
 
-_STEPS = (_tensors, _labels, _program, _rewrite)
+def _plans(loaded):
+    origin = loaded._state()[1]
+    if origin.contents.plans(None):
+        inspected(loaded)
+        assert not fbmodel.diff(loaded, loaded).plans
+        fbmodel.edit(origin.source.read(0, origin.source.size).tobytes(), output=io.BytesIO())
+
+
+_STEPS = (_tensors, _labels, _program, _rewrite, _plans)

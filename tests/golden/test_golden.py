@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fbmodel
@@ -12,7 +13,7 @@ from tests.support import optional
 FOLDER = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["full", "stripped", "weights", "empty"])
+@pytest.mark.parametrize("name", ["full", "stripped", "weights", "empty", "prepared-16", "prepared-8"])
 def test_a_released_file_opens_whole(name):
     path = FOLDER / f"v1-{name}.fbm"
     fbmodel.verify(path)
@@ -39,3 +40,31 @@ def test_a_released_model_gives_the_same_answer(name):
     optional("onnxruntime")
     run = fbmodel.load(FOLDER / f"v1-{name}.fbm").graph_compile().run
     assert run({"x": [[1, 2]], "flag": False})["y"].tolist() == [[-4, -80]]
+
+
+@pytest.mark.parametrize("block", [16, 8])
+def test_a_released_plan_means_the_same(block):
+    loaded = fbmodel.load(FOLDER / f"v1-prepared-{block}.fbm")
+    [plan] = loaded._state()[1].contents.plans(None)
+    assert (plan.method, plan.platform, plan.runs_in_place) == ("forward", ("1.32.0", "x86_64", block), True)
+    assert [value.name for value in (*plan.inputs, *plan.outputs)] == ["ids", "image", "logits", "features"]
+    blockings = {id(weight.tensor): weight.blocking for weight in plan.weights}
+    assert {name: blockings[id(tensor)] for name, tensor in loaded.tensors.entries()} == {
+        "embedding": (block, block, 0),
+        "head": (block, block, 0),
+        "matrix": (block, block, 1),
+        "kernel": (block, block, 0),
+    }
+
+
+@pytest.mark.parametrize("block", [16, 8])
+def test_a_released_prepared_model_gives_the_right_answer_on_any_machine(block):
+    optional("onnxruntime")
+    loaded = fbmodel.load(FOLDER / f"v1-prepared-{block}.fbm")
+    embedding, matrix, kernel = (loaded.tensors[name] for name in ("embedding", "matrix", "kernel"))
+    ids, image = np.array([3, 0, 34]), (np.arange(2 * 16 * 3 * 4, dtype="f4") % 5).reshape(2, 16, 3, 4)
+    answer = loaded.graph_compile().run({"ids": ids, "image": image})
+    windows = np.lib.stride_tricks.sliding_window_view(image, (2, 2), (2, 3))
+    # All are small whole numbers, so every order of summation gives the same.
+    np.testing.assert_array_equal(answer["logits"], embedding[ids] @ matrix @ embedding.T)
+    np.testing.assert_array_equal(answer["features"], np.einsum("nchwyx,mcyx->nmhw", windows, kernel))

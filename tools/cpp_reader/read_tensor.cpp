@@ -2,10 +2,11 @@
 //
 //   flatc --cpp --scoped-enums schema/fbmodel.fbs
 //   c++ -std=c++17 -O2 -I. -I<flatbuffers and xxhash headers> read_tensor.cpp -o read_tensor
-//   ./read_tensor model.fbm [tensor name]
+//   ./read_tensor model.fbm [NAME [COUNT]]
 //
 // Checks the header, both index checksums and FlatBuffers' own verifier. Given a name, it finds that tensor
-// through the hash index, checks it, and prints its dtype, its shape and its first values.
+// through the hash index, checks it, and prints its dtype, its shape and its first values, or as many
+// as COUNT asks for. The values of a blocked tensor come in C order, like any other's.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -17,6 +18,7 @@
 #include <cstring>
 #include <iomanip>
 #include <iostream>
+#include <optional>
 #include <string_view>
 
 #define XXH_INLINE_ALL
@@ -34,7 +36,7 @@ struct Header {
 };
 static_assert(sizeof(Header) == 72 && FLATBUFFERS_LITTLEENDIAN);
 
-constexpr uint64_t kShownValues = 8;
+constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kLargestBlock = 64;
 
 void require(bool condition, const char* problem) {
   if (condition) return;
@@ -56,7 +58,7 @@ auto at(const Vector* vector, uint64_t position) {
 const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
   const Header& header = *reinterpret_cast<const Header*>(file);
   require(std::memcmp(header.magic, "FBM1", 4) == 0, "not an fbmodel file");
-  require(header.version == 1 && header.required_features == 0, "needs a newer reader");
+  require(header.version == 1 && (header.required_features & ~kBlocked) == 0, "needs a newer reader");
   require(sizeof(Header) <= header.catalog_size && header.catalog_size <= header.index_size &&
               header.index_size <= header.file_size && header.index_size < FLATBUFFERS_MAX_BUFFER_SIZE,
           "the header's sizes contradict each other");
@@ -73,7 +75,10 @@ const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
 
   flatbuffers::Verifier verifier(file, header.index_size);
   require(fbmodel::VerifyIndexBuffer(verifier), "the index is not a valid FlatBuffer");
-  return *fbmodel::GetIndex(file);
+  const fbmodel::Index& index = *fbmodel::GetIndex(file);
+  require((size_of(index.blockings()) != 0) == ((header.required_features & kBlocked) != 0),
+          "the blocked tensors do not match the feature bits");
+  return index;
 }
 
 std::string_view string_at(const fbmodel::Index& index, uint64_t id) {
@@ -82,29 +87,69 @@ std::string_view string_at(const fbmodel::Index& index, uint64_t id) {
   return {reinterpret_cast<const char*>(index.strings()->data()) + start, end - start - 1};
 }
 
-const fbmodel::Tensor* find_tensor(const fbmodel::Index& index, std::string_view name) {
+std::optional<uint32_t> find_tensor(const fbmodel::Index& index, std::string_view name) {
   const auto* hashes = index.name_hashes();
-  if (!hashes) return nullptr;
+  if (!hashes) return std::nullopt;
   auto wanted = static_cast<uint32_t>(XXH3_64bits(name.data(), name.size()));
   const uint32_t* begin = hashes->data();
   auto [first, last] = std::equal_range(begin, begin + hashes->size(), wanted);
   for (const uint32_t* hash = first; hash != last; ++hash) {
     const fbmodel::Name* entry = at(index.names(), at(index.name_order(), hash - begin));
-    if (string_at(index, entry->name()) == name) return at(index.tensors(), entry->tensor());
+    if (string_at(index, entry->name()) == name) return entry->tensor();
+  }
+  return std::nullopt;
+}
+
+const fbmodel::Blocking* find_blocking(const fbmodel::Index& index, uint32_t id) {
+  for (uint64_t position = 0; position < size_of(index.blockings()); ++position) {
+    if (at(index.blockings(), position)->tensor() == id) return at(index.blockings(), position);
   }
   return nullptr;
 }
 
+uint64_t times(uint64_t first, uint64_t second) {
+  require(second != 0 && first <= UINT64_MAX / second, "the tensor does not fit its blocks");
+  return first * second;
+}
+
+void print_blocked(const uint8_t* data, const fbmodel::Index& index, const fbmodel::Tensor& tensor,
+                   const fbmodel::Blocking& blocking, uint64_t count) {
+  const uint64_t bo = blocking.output_block(), bi = blocking.input_block(), axis = blocking.output_axis();
+  require(1 <= bo && bo <= kLargestBlock && 1 <= bi && bi <= kLargestBlock && axis <= 1 &&
+              tensor.dtype() == fbmodel::DType::FLOAT32 && tensor.rank() >= 2,
+          "the tensor cannot have these blocks");
+  auto dim = [&](uint64_t position) -> uint64_t {
+    int64_t size = at(index.dims(), tensor.dims_start() + position);
+    require(size >= 1, "the tensor cannot have these blocks");
+    return size;
+  };
+  uint64_t rest = 1;
+  for (uint64_t position = 2; position < tensor.rank(); ++position) rest = times(rest, dim(position));
+  const uint64_t output_blocks = (dim(axis) + bo - 1) / bo, input_blocks = (dim(1 - axis) + bi - 1) / bi;
+  require(times(times(times(output_blocks, input_blocks), rest), 4 * bi * bo) == tensor.size(),
+          "the tensor does not fit its blocks");
+
+  for (uint64_t element = 0; element < std::min(dim(0) * dim(1) * rest, count); ++element) {
+    const uint64_t r = element % rest, leading[2] = {element / rest / dim(1), element / rest % dim(1)};
+    const uint64_t o = leading[axis], i = leading[1 - axis];
+    const uint64_t position = (((o / bo * input_blocks + i / bi) * rest + r) * bi + i % bi) * bo + o % bo;
+    float value;
+    std::memcpy(&value, data + 4 * position, 4);
+    std::cout << value << " ";
+  }
+}
+
 template <typename T>
-void print_values(const uint8_t* data, uint64_t size) {
-  for (uint64_t position = 0; position < std::min(size / sizeof(T), kShownValues); ++position) {
+void print_values(const uint8_t* data, uint64_t size, uint64_t count) {
+  for (uint64_t position = 0; position < std::min(size / sizeof(T), count); ++position) {
     T value;
     std::memcpy(&value, data + position * sizeof(T), sizeof(T));
     std::cout << +value << " ";
   }
 }
 
-void print_tensor(const uint8_t* file, const fbmodel::Index& index, const fbmodel::Tensor& tensor) {
+void print_tensor(const uint8_t* file, const fbmodel::Index& index, uint32_t id, uint64_t count) {
+  const fbmodel::Tensor& tensor = *at(index.tensors(), id);
   const Header& header = *reinterpret_cast<const Header*>(file);
   require(header.index_size <= tensor.offset() && tensor.offset() <= header.file_size &&
               tensor.size() <= header.file_size - tensor.offset(),
@@ -117,13 +162,18 @@ void print_tensor(const uint8_t* file, const fbmodel::Index& index, const fbmode
     std::cout << at(index.dims(), tensor.dims_start() + axis) << " ";
   }
   std::cout << "\n" << std::setprecision(17);
+  if (const fbmodel::Blocking* blocking = find_blocking(index, id)) {
+    print_blocked(data, index, tensor, *blocking, count);
+    std::cout << "\n";
+    return;
+  }
   switch (tensor.dtype()) {
-    case fbmodel::DType::FLOAT32: print_values<float>(data, tensor.size()); break;
-    case fbmodel::DType::FLOAT64: print_values<double>(data, tensor.size()); break;
-    case fbmodel::DType::INT8: print_values<int8_t>(data, tensor.size()); break;
-    case fbmodel::DType::INT32: print_values<int32_t>(data, tensor.size()); break;
-    case fbmodel::DType::INT64: print_values<int64_t>(data, tensor.size()); break;
-    default: print_values<uint8_t>(data, tensor.size());  // The stored bytes.
+    case fbmodel::DType::FLOAT32: print_values<float>(data, tensor.size(), count); break;
+    case fbmodel::DType::FLOAT64: print_values<double>(data, tensor.size(), count); break;
+    case fbmodel::DType::INT8: print_values<int8_t>(data, tensor.size(), count); break;
+    case fbmodel::DType::INT32: print_values<int32_t>(data, tensor.size(), count); break;
+    case fbmodel::DType::INT64: print_values<int64_t>(data, tensor.size(), count); break;
+    default: print_values<uint8_t>(data, tensor.size(), count);  // The stored bytes.
   }
   std::cout << "\n";
 }
@@ -131,7 +181,7 @@ void print_tensor(const uint8_t* file, const fbmodel::Index& index, const fbmode
 }  // namespace
 
 int main(int argc, char** argv) {
-  require(argc == 2 || argc == 3, "usage: read_tensor FILE [NAME]");
+  require(2 <= argc && argc <= 4, "usage: read_tensor FILE [NAME [COUNT]]");
   int descriptor = open(argv[1], O_RDONLY);
   struct stat status;
   require(descriptor >= 0 && fstat(descriptor, &status) == 0, "cannot open the file");
@@ -145,7 +195,7 @@ int main(int argc, char** argv) {
     std::cout << size_of(index.names()) << " named tensors\n";
     return 0;
   }
-  const fbmodel::Tensor* tensor = find_tensor(index, argv[2]);
-  require(tensor != nullptr, "no tensor has that name");
-  print_tensor(file, index, *tensor);
+  std::optional<uint32_t> tensor = find_tensor(index, argv[2]);
+  require(tensor.has_value(), "no tensor has that name");
+  print_tensor(file, index, *tensor, argc == 4 ? std::strtoull(argv[3], nullptr, 10) : kShownValues);
 }

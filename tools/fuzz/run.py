@@ -6,6 +6,7 @@
 Arguments after the target go to libFuzzer. A finding's input is written to the working folder.
 """
 
+import contextlib
 import io
 import sys
 import tempfile
@@ -23,15 +24,22 @@ atheris.instrument_imports(include=["fbmodel"]).__enter__()
 
 import fbmodel  # noqa: E402
 from tests import hostile, models  # noqa: E402
+from tests.formats.fbm import planned  # noqa: E402
 
 WEIGHTS = {"w": np.arange(6, dtype="f4").reshape(2, 3), "b": np.array([-1], "i1")}
 METADATA = {"text": "a", "list": ["b", "c"], "numbers": np.array([1, 2], "u2"), "flag": True}
+ENTRY, BASES = planned.with_bases()
 
 
 def fbm_seeds() -> list[bytes]:
-    return [
-        models.saved(model, alignment=16) for model in (models.full_model(), models.blocks_model(), WEIGHTS)
-    ]
+    unprepared = models.full_model(), models.blocks_model(), WEIGHTS
+    prepared = planned.prepared(), planned.prepared(blocked=False)
+    return [*(models.saved(model, alignment=16) for model in unprepared), *prepared, ENTRY]
+
+
+def walk_entry(data: bytes) -> None:
+    with contextlib.suppress(fbmodel.FbmodelError):
+        hostile.walk_with_bases(hostile.resealed(data), BASES)
 
 
 def onnx_seeds() -> list[bytes]:
@@ -70,6 +78,7 @@ def identify_seeds() -> list[bytes]:
 
 TARGETS = {
     "fbm": (fbm_seeds, lambda data: hostile.walk(hostile.resealed(data))),
+    "bases": (lambda: [ENTRY], walk_entry),
     "onnx": (onnx_seeds, hostile.walk),
     "safetensors": (lambda: weights_seeds("safetensors"), hostile.walk),
     "gguf": (lambda: weights_seeds("gguf"), hostile.walk),

@@ -10,7 +10,7 @@ import fbmodel
 from fbmodel import CorruptFileError
 from fbmodel.formats.fbm.header import Header
 from fbmodel.formats.fbm.layout_generated import SlotKind
-from tests.hostile import Crafted, mutated, walk
+from tests.hostile import Crafted, assign, mutated, walk
 from tests.models import blocks_model, full_model, saved
 
 FULL = saved(full_model(), alignment=16)
@@ -67,14 +67,6 @@ def test_damaged_nodes_are_found_when_they_are_first_used():
     graph = fbmodel.load(data).graph
     with pytest.raises(fbmodel.ChecksumError):
         graph.nodes  # noqa: B018
-
-
-def assign(vector, field, position, value):
-    def change(crafted):
-        column = crafted[vector][field] if field else crafted[vector]
-        column[position] = value(column) if callable(value) else value
-
-    return change
 
 
 def module_holds_itself(crafted):

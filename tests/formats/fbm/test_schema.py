@@ -13,7 +13,9 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm import name_table
 from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, Header
 from fbmodel.formats.fbm.table import Table
+from fbmodel.ir.plan import Use
 from tests.formats.fbm import accessors_generated as accessors
+from tests.formats.fbm.planned import with_bases
 from tests.hostile import Crafted, resealed
 from tests.models import full_model, plain, saved
 from tests.support import ROOT, program
@@ -42,13 +44,15 @@ def test_each_record_layout_matches_the_generated_accessors(name):
 
 
 def test_the_tables_match_the_generated_accessors():
-    data = saved(full_model())
+    data, entry = saved(full_model()), with_bases()[0]
     crafted, root = Crafted(data), accessors.Index.GetRootAs(data)
+    of_plans = {"blockings", "plans", "plan_weights", "bases", "borrowed"}
     for fields, table, read in (
-        (layout.INDEX, root, crafted.__getitem__),
+        (layout.INDEX.keys() - of_plans - {"bodies"}, root, crafted.__getitem__),
+        (of_plans, accessors.Index.GetRootAs(entry), Crafted(entry).__getitem__),
         (layout.BODIES, root.Bodies(), crafted.body),
     ):
-        for field in fields.keys() - {"bodies"}:
+        for field in fields:
             if hasattr(table, camel(field) + "Length"):
                 assert getattr(table, camel(field) + "Length")() == len(read(field)) > 0, field
             else:
@@ -58,6 +62,7 @@ def test_the_tables_match_the_generated_accessors():
 def test_the_enums_match_the_generated_ones():
     assert members(accessors.DType) == {dtype.name: dtype.value for dtype in fbmodel.DType}
     assert members(accessors.AttributeKind) == {kind.name: kind.value for kind in fbmodel.AttributeKind}
+    assert members(accessors.WeightUse) == {use.name: use.value for use in Use}
     for name in ("TypeKind", "AxisKind", "SlotKind", "InitializerKind"):
         assert members(getattr(accessors, name)) == members(getattr(layout, name))
 

@@ -8,7 +8,8 @@ import pytest
 
 import fbmodel
 from fbmodel.ir.tensors import stored_bytes
-from tests.hostile import Crafted
+from tests.formats.fbm.planned import prepared, with_bases
+from tests.hostile import Crafted, resealed
 from tests.models import blocks_model, full_model, saved
 from tests.support import ROOT, program
 
@@ -48,6 +49,27 @@ def test_it_prints_the_same_values(read, tmp_path, model):
     fbmodel.save(model, tmp_path / "m.fbm")
     assert_same_tensors(read, tmp_path / "m.fbm")
     assert read(tmp_path / "m.fbm", "absent") == "no tensor has that name"
+
+
+@pytest.mark.parametrize("golden", [None, "v1-prepared-16.fbm", "v1-prepared-8.fbm"])
+def test_it_puts_every_blocked_value_in_its_place(read, tmp_path, golden):
+    path = tmp_path / "m.fbm"
+    path.write_bytes((ROOT / "tests/golden" / golden).read_bytes() if golden else prepared())
+    assert_same_tensors(read, path)
+    for name, tensor in fbmodel.load(path).tensors.items():
+        assert list(map(float, read(path, name, "1000000")[2].split())) == tensor.ravel().tolist()
+
+
+def test_it_refuses_bases_and_blocks_that_do_not_add_up(read, tmp_path):
+    crafted = Crafted(prepared())
+    crafted["blockings"]["input_block"][0] = 64
+    for data, problem in (
+        (with_bases()[0], "needs a newer reader"),
+        (resealed(prepared(), required_features=0), "do not match the feature bits"),
+        (crafted.sealed(), "does not fit its blocks"),
+    ):
+        (tmp_path / "m.fbm").write_bytes(data)
+        assert problem in read(tmp_path / "m.fbm", "padded")
 
 
 def test_its_checks_can_fail(read, tmp_path):
