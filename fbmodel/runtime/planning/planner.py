@@ -80,8 +80,12 @@ def _with_types(method: Lowered, request: CompileRequest, scratch: str) -> Lower
     graph, signature = method.graph, method.signature
     products = {node.outputs[0] for node in graph.nodes if is_product(node)}
     sums = {node.outputs[0] for node in graph.nodes if is_plain(node, "Add") and products & {*node.inputs}}
-    typed = {value.name for value in (*graph.outputs, *graph.value_info)}
-    asked = tuple(Value(name) for name in sorted(filter(None, products | sums)) if name not in typed)
+    typed = {value.name for value in (*graph.inputs, *graph.outputs, *graph.value_info)}
+    factors = {node.inputs[0] for node in graph.nodes if is_product(node) and node.inputs}
+    factors -= {bound.name for bound in graph.initializers}
+    asked = tuple(
+        Value(name) for name in sorted(filter(None, factors | products | sums)) if name not in typed
+    )
     asking = method._replace(
         graph=graph.replace(outputs=graph.outputs + asked),
         signature=signature._replace(outputs=signature.outputs + asked),

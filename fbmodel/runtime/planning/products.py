@@ -66,6 +66,11 @@ class _Shared:
             for name, matrix in matrices_of(graph).items()
             if (blocking := blockings.get(identity_of(matrix.tensor)))
         }
+        self.widths = {
+            value.name: shape[-1]
+            for value in (*graph.inputs, *graph.value_info)
+            if (shape := getattr(value.type, "shape", None))
+        }
         self.added: dict[object, Initializer] = {}
 
     def initializer(self, key: object, make: Callable[[], AnyTensor]) -> str:
@@ -143,7 +148,7 @@ class _Scope:
         source = self._blocked.get(x)
         if source is None or source.width != depth:
             source = _Blocked(self._in_blocks(x, depth), x, depth)
-        product = _Blocked(shared.names.fresh("b"), source.rows, width)
+        product = source._replace(name=shared.names.fresh("b"), width=width)
         inputs = source.name, shared.blocks(matrix, blocking, Use.STREAMED), *filter(None, [bias])
         self._nodes.append(Node("Conv", inputs, (product.name,), domain=BLOCKED_DOMAIN, name=node.name))
         if alpha == 1 and term is None:
@@ -202,22 +207,28 @@ class _Scope:
 
     def _make_plain(self, value: _Blocked, result: str) -> None:
         opset, numbers = self._shared.opset, self._shared.numbers
-        if opset >= 15:
-            leading = self._make("Shape", value.rows, end=-1)
-        elif opset >= 10:
-            leading = self._make("Slice", self._make("Shape", value.rows), numbers([0]), numbers([-1]))
-        else:
-            leading = self._make("Slice", self._make("Shape", value.rows), starts=[0], ends=[-1])
+        # Every node costs time at each start, so the usual case takes the shape as it is. Where the width
+        # is not known, this Reshape is what refuses a wrong one.
+        is_as_wide = value.width == self._shared.widths.get(value.rows)
+        shape = self._make("Shape", value.rows) if is_as_wide else self._leading_shape(value.rows)
         if opset < 14:
             # Until then a 0 meant "as in the input", and an empty axis has to be left for Reshape to find.
-            is_filled = self._make("Cast", leading, to=DType.BOOL.onnx)
-            leading = self._make("Where", is_filled, leading, numbers([-1]))
-        shape = self._make("Concat", leading, numbers([value.width]), axis=0)
+            shape = self._make("Where", self._make("Cast", shape, to=DType.BOOL.onnx), shape, numbers([-1]))
+        if not is_as_wide:
+            shape = self._make("Concat", shape, numbers([value.width]), axis=0)
         image = self._make(
             "ReorderOutput", value.name, domain=BLOCKED_DOMAIN, channels=value.width, channels_last=1
         )
         literally: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
         self._nodes.append(_node("Reshape", (image, shape), result, **literally))
+
+    def _leading_shape(self, name: str) -> str:
+        opset, numbers = self._shared.opset, self._shared.numbers
+        if opset >= 15:
+            return self._make("Shape", name, end=-1)
+        if opset >= 10:
+            return self._make("Slice", self._make("Shape", name), numbers([0]), numbers([-1]))
+        return self._make("Slice", self._make("Shape", name), starts=[0], ends=[-1])
 
     def _lookup(self, node: Node, matrix: Matrix, blocking: Blocking) -> None:
         """For an embedding that is tied to a product. Each element of a row is fetched on its own."""
