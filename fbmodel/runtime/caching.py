@@ -45,7 +45,7 @@ def warn_unprepared(origin: Origin, error: Exception) -> None:
 
 
 def warn_passed_over(origin: Origin, reason: str) -> None:
-    advice = "prepare the file again on this machine to run it in place"
+    advice = "prepare the file again to replace it"
     cache.logger().warning(
         "%s: its plan is not used, because %s; %s", public_name(origin.source), reason, advice
     )

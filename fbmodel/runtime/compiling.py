@@ -1,8 +1,13 @@
 """Choose what to compile from: the file's own plan, a cache entry, or else the graph."""
 
+import contextlib
+import enum
+import functools
+
 from fbmodel.errors import ExecutionError
 from fbmodel.formats.origin import Origin
 from fbmodel.interop.engine import CPU, engine
+from fbmodel.ir.graph import ONNX_DOMAINS
 from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.plan import Plan
 from fbmodel.options import Limits
@@ -13,16 +18,22 @@ from fbmodel.runtime.request import CompileRequest
 # The other routes are imported on need: a worker that runs a prepared file should start quickly.
 
 
+class Filling(enum.Enum):
+    """When a compile makes the cache entry that it lacks."""
+
+    NEVER, IF_MISFIT, ALWAYS = range(3)
+
+
 def compile_model(model: Model, origin: Origin, request: CompileRequest) -> Executable:
     """Fills the cache only for a file that was prepared, and whose plan cannot run here."""
-    return _compiled(model, origin, request, None, origin.config.verify)[0]
+    return _compiled(model, origin, request, Filling.IF_MISFIT, origin.config.verify)[0]
 
 
 def compile_for_serving(
     model: Model, origin: Origin, request: CompileRequest, *, prepare: bool
 ) -> tuple[Executable, bool]:
     """An executable whose weights match their checksums, and whether it shares them all."""
-    return _compiled(model, origin, request, prepare, True)
+    return _compiled(model, origin, request, Filling.ALWAYS if prepare else Filling.NEVER, True)
 
 
 def compile_in_memory(model: Model, request: CompileRequest, limits: Limits) -> Executable:
@@ -41,13 +52,33 @@ def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tupl
     plan = _own_plan(model, origin, request)
     if plan is not None and plan.runs_in_place and not misfit(plan):
         origin.download()
-        return None, False
+        origin.verify()
+        with contextlib.suppress(ExecutionError):
+            compile_plan(plan, request)
+            return None, False
     return make_entry(model, origin, request)
 
 
 def _compiled(
-    model: Model, origin: Origin, request: CompileRequest, prepare: bool | None, verify: bool
+    model: Model, origin: Origin, request: CompileRequest, filling: Filling, verify: bool
 ) -> tuple[Executable, bool]:
+    if (planned := _from_file_or_cache(model, origin, request, filling, verify)) is None:
+        _fetch_and_check(origin, verify)
+        return compile_in_memory(model, request, origin.config.limits), False
+    planned[0]._for_empty_axes = functools.partial(_without_blocks, model, origin, request)
+    return planned
+
+
+def _without_blocks(model: Model, origin: Origin, request: CompileRequest) -> Executable | None:
+    """Before opset 14 no view can give a blocked product two empty axes. It is too rare a case to keep."""
+    if tree_was_modified(model) or max(model.opset_imports.get(domain, 0) for domain in ONNX_DOMAINS) >= 14:
+        return None
+    return compile_in_memory(model, request, origin.config.limits)
+
+
+def _from_file_or_cache(
+    model: Model, origin: Origin, request: CompileRequest, filling: Filling, verify: bool
+) -> tuple[Executable, bool] | None:
     plan = _own_plan(model, origin, request)
     if plan:
         read_ahead(plan)
@@ -61,7 +92,7 @@ def _compiled(
 
     if reason:
         warn_passed_over(origin, reason)
-    fill = bool(reason) if prepare is None else prepare
+    fill = filling is Filling.ALWAYS or (filling is Filling.IF_MISFIT and bool(reason))
     if executable := from_cache(model, origin, request, fill=fill, verify=verify):
         return executable, True
     if plan and not reason:
@@ -69,8 +100,7 @@ def _compiled(
             return _from_plan(plan, origin, request, verify), False
         except ExecutionError as error:
             warn_passed_over(origin, str(error))
-    _fetch_and_check(origin, verify)
-    return compile_in_memory(model, request, origin.config.limits), False
+    return None
 
 
 def _own_plan(model: Model, origin: Origin, request: CompileRequest) -> Plan | None:

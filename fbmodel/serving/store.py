@@ -34,7 +34,7 @@ log = logging.getLogger("fbmodel.serving")
 
 
 class ServedModel:
-    """One version of a model. It works for as long as it is held, whatever becomes of the store or file.
+    """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
 
     `version` is the file's content hash, and `loaded` gives its metadata and assets.
     `prepared` says whether it runs in place, from its file or the cache, and so shares its weights.

@@ -31,8 +31,6 @@ def with_opset(g, opset):
     st.sampled_from(["fixed", "symbolic", "unknown"]),
 )
 def test_random_chains_of_products(leading, widths, layers, opset, declared):
-    if opset < 14 and leading.count(0) > 1:
-        leading = [0, *(size or 1 for size in leading[1:])]
     g = fbmodel.GraphBuilder()
     shapes = {
         "fixed": [*leading, widths[0]],
@@ -190,7 +188,7 @@ def test_a_weight_that_the_engine_would_fold_is_not_stored_twice():
     g.output(
         g.MatMul(g.MatMul(g.input("x", "float32", [2, 400]), scaled), g.parameter("v", random(400, 32))), "y"
     )
-    loaded = check(g.model(), {"x": random(2, 400)}, blocked="v", in_place=False)
+    loaded = check(g.model(), {"x": random(2, 400)}, blocked=[], in_place=False)
     assert (plan_of(loaded).finished, loaded._state()[1].source.size < 1.05 * 4 * 400 * 433) == (False, True)
 
 
@@ -224,5 +222,49 @@ def test_only_the_module_that_is_not_to_be_optimized_is_exempt(caplog):
     g.output(g.call("free", g.call("kept", g.Neg(g.input("x", "float32", [2, 32])))), "y")
     plan = plan_of(check(g.model(), {"x": random(2, 32)}, blocked=["free.w"]))
     found = operators(plan)
-    assert [found[name] for name in ("Transpose", "MatMul", "Add", "Sigmoid", "Identity")] == [1] * 5
+    assert [found[name] for name in ("Transpose", "Add", "Sigmoid", "Mul", "Identity")] == [1] * 5
     assert (found["Conv"], found["QuickGelu"], found["If"]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("width", [64, 48])
+@pytest.mark.parametrize("product", ["MatMul", "Gemm"])
+def test_a_shape_hint_left_over_from_a_fixed_batch_is_not_believed(opset, width, product):
+    leading = ["a", "b"] if product == "MatMul" else ["a"]
+    g = fbmodel.GraphBuilder()
+    hidden = g.Relu(g.input("x", "float32", [*leading, 64]))
+    y = getattr(g, product)(
+        hidden, g.parameter("w", random(64, width)), *[random(width)][: product == "Gemm"]
+    )
+    g.output(g.Reshape(y, np.array([0] * len(leading) + [4, width // 4])), "y")
+    model = with_opset(g, opset)
+    hint = fbmodel.Value(hidden.name, fbmodel.TensorType("float32", (1, 8, 64)[-len(leading) - 1 :]))
+    model.module["forward"] = model.graph.replace(value_info=[hint])
+    check(model, *({"x": random(*sizes[: len(leading)], 64)} for sizes in ((2, 4), (3, 5))), blocked="w")
+
+
+def test_a_shape_that_the_engine_infers_wrongly_is_not_believed():
+    g = fbmodel.GraphBuilder()
+    options = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
+    pooled = g.Transpose(g.MaxPool(g.input("x", "float32", [1, 64, 5, 5]), **options), perm=[0, 2, 3, 1])
+    g.output(g.MatMul(pooled, g.parameter("w", random(64, 64))), "y")
+    check(with_opset(g, 17), {"x": random(1, 64, 5, 5)}, blocked="w")
+
+
+def test_a_pinned_module_does_not_get_a_folded_weight_stored_twice():
+    g = fbmodel.GraphBuilder(fbmodel.Module(optimize=False))
+    g.output(g.Neg(g.input("x", "float32", [2, 400])), "y")
+    root = fbmodel.Module()
+    root.add_module("kept", g.model().module)
+    g = fbmodel.GraphBuilder(root)
+    scaled = g.Mul(g.parameter("w", random(400, 400)), g.parameter("s", random(400)))
+    g.output(g.call("kept", g.MatMul(g.input("x", "float32", [2, 400]), scaled)), "y")
+    loaded = check(g.model(), {"x": random(2, 400)}, in_place=False)
+    assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
+
+
+def test_a_pinned_sequence_at_an_old_opset():
+    g = fbmodel.GraphBuilder(fbmodel.Module(optimize=False))
+    x = g.input("x", "float32", [2, 4])
+    g.output(g.ConcatFromSequence(g.SequenceConstruct(x, x), axis=0), "y")
+    check(with_opset(g, 11), {"x": random(2, 4)})

@@ -175,7 +175,11 @@ def test_a_compile_checks_the_plan_and_a_store_the_weights(path):
         fbmodel.load(path).graph_compile()
     replace(path, flipped(content, weight.offset + 3))
     assert fbmodel.load(path).graph_compile().run(X)["y"][0, 0] == 2
-    for answer in (fbmodel.load(path, verify=True).graph_compile, lambda: ModelStore(path.parent).get("m")):
+    for answer in (
+        fbmodel.load(path, verify=True).graph_compile,
+        fbmodel.load(path).graph_compile_ahead,
+        lambda: ModelStore(path.parent).get("m"),
+    ):
         with pytest.raises(fbmodel.ChecksumError, match="second"):
             answer()
 
@@ -208,6 +212,23 @@ def test_a_fault_of_the_model_is_raised_in_its_own_words():
     g.output(g.MatMul(g.input("x", "float32", [2, 64]), g.parameter("w", random(32, 32))), "y")
     with pytest.raises(fbmodel.ExecutionError, match=r"cannot compile forward.*MatMul"):
         prepared(g.model())
+
+
+def test_a_method_that_cannot_run_alone_gets_no_plan(caplog):
+    model = scaling(2)
+    g = fbmodel.GraphBuilder(model.module)
+    g.output(g.Neg(g.input("untyped", None)), "y")
+    model.module.add_method("helper", g.graph())
+    loaded = prepared(model)
+    assert [plan.method for plan in loaded._state()[1].contents.plans(None)] == ["forward"]
+    assert (factor(loaded), "helper is not prepared" in caplog.text) == (2, True)
+
+
+def test_no_plan_is_written_that_would_be_passed_over(caplog):
+    g = fbmodel.GraphBuilder()
+    g.output(g.StringNormalizer(g.input("x", "string", [1]), locale="C", case_change_action="UPPER"), "y")
+    loaded = prepared(g.model())
+    assert (loaded._state()[1].contents.plans(None), "forward is not prepared" in caplog.text) == ([], True)
 
 
 def rewrite(path, change):

@@ -30,7 +30,7 @@ def main() -> None:
     parser.add_argument(
         "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 12 GB"
     )
-    parser.add_argument("--write", action="store_true", help="put each section's last results in the docs")
+    parser.add_argument("--write", action="store_true", help="put these sections' results in the docs")
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
     # An installed package has its bytecode, and so do the peers.
@@ -38,11 +38,8 @@ def main() -> None:
 
     saved = options.folder / "results.json"
     sections = json.loads(saved.read_text()) if saved.exists() else {}
-    if options.write:
-        if unmeasured := SECTIONS.keys() - {*sections, *(options.section or SECTIONS)}:
-            parser.error(f"--write needs every section, and {saved} lacks {', '.join(sorted(unmeasured))}")
-        if unmarked := report.unmarked(SECTIONS):
-            parser.error(f"{report.PAGE} has no markers for {', '.join(unmarked)}")
+    if options.write and (unmarked := report.unmarked(SECTIONS)):
+        parser.error(f"{report.PAGE} has no markers for {', '.join(unmarked)}")
     measured = {}
     for name in options.section or SECTIONS:
         results = SECTIONS[name].measure(options.folder.resolve(), options.rounds, options.only)
@@ -52,9 +49,7 @@ def main() -> None:
         saved.write_text(json.dumps(sections))
     print(f"\n{report.target_table(measured)}")
     if options.write:
-        report.publish(
-            sections, {row: values for results in sections.values() for row, values in results.items()}
-        )
+        report.publish({name: sections[name] for name in options.section or SECTIONS})
 
 
 if __name__ == "__main__":

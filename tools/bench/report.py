@@ -12,7 +12,15 @@ from tools.bench.targets import is_won, outcomes
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
-PACKAGES = ("numpy", "safetensors", "ztensor", "gguf", "torch", "onnx", "onnxruntime", "openvino", "xxhash")
+PACKAGES = {
+    "weights": ("safetensors", "ztensor", "gguf", "torch", "xxhash"),
+    "graphs": ("onnx",),
+    "inference": ("onnxruntime", "openvino"),
+    "latency": ("onnxruntime",),
+    "store": ("onnxruntime",),
+    "budgets": (),
+}
+UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6}
 CHARTED = (
     *("one tensor: 100,000 tensors", "all tensors: 100,000 tensors", "save: 1 GiB"),
     *("graph open: 100,000 nodes", "first answer, warm: SmolLM2", "memory, 4 running: 500 MB MatMul"),
@@ -57,10 +65,10 @@ def target_table(results: dict) -> str:
     return _markdown(["Target", "Measured", ""], rows)
 
 
-def machine() -> str:
+def machine(packages: Iterable[str]) -> str:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
         f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()} with "
         f"{gibibytes:.0f} GiB, {platform.system()}, Python {platform.python_version()}, {versions}."
@@ -76,16 +84,30 @@ def unmarked(sections: Iterable[str]) -> list[str]:
     return [name for name in sections if not all(marker in text for marker in _markers(name))]
 
 
-def publish(sections: dict[str, dict], merged: dict) -> None:
-    """Replace what lies between each pair of markers in the page."""
-    blocks = {name: table(results) for name, results in sections.items()}
-    blocks |= {"targets": target_table(merged), "machine": machine()}
+def publish(sections: dict[str, dict]) -> None:
+    """Replace what lies between the markers of these sections. The others stay, and so may be older."""
     text = PAGE.read_text()
-    for name, block in blocks.items():
+    for name, results in sections.items():
         start, end = _markers(name)
+        block = "\n\n".join([machine(("numpy", *PACKAGES[name])), target_table(results), table(results)])
         text = f"{text[: text.index(start)]}{start}\n{block}\n{text[text.index(end) :]}"
     PAGE.write_text(text)
-    draw(merged, CHART)
+    draw(_charted(text), CHART)
+
+
+def _charted(page: str) -> dict:
+    """The chart's rows, as the page has them."""
+    results, names = {}, []
+    for line in page.splitlines():
+        row, *cells = [cell.strip() for cell in line.split("|")[1:-2]] or [""]
+        if row == "Row":
+            names = cells
+        elif row in CHARTED:
+            figures = {name: cell.replace(",", "").split() for name, cell in zip(names, cells, strict=True)}
+            results[row] = {
+                name: float(parts[0]) * UNITS[parts[1]] for name, parts in figures.items() if parts
+            }
+    return results
 
 
 def draw(results: dict, path: Path) -> None:

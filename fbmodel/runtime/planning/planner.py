@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from fbmodel.runtime.planning.pinned import HiddenNodes
 from fbmodel.runtime.planning.products import OLDEST_OPSET, with_blocked_products
 from fbmodel.runtime.planning.recognizing import Originals
 from fbmodel.runtime.planning.saving import Saved, saved_by_engine
+from fbmodel.runtime.planning.veils import unveiled
 from fbmodel.runtime.platform import BLOCKED_DOMAIN, this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage.extents import Blocking
@@ -53,14 +54,8 @@ def plan_methods(
     methods = [method._replace(graph=without_shadowing(method.graph)) for method in methods]
     try:
         methods = [_with_types(*pair, scratch) for pair in zip(methods, requests, strict=True)]
-        blockings = {}
-        if platform.block and platform.machine in _BLOCKING_MACHINES and _opset(methods[0]) >= OLDEST_OPSET:
-            blockings = choose_blockings((method.graph for method in methods), platform.block)
-        planners = [
-            _Planner(_with_blocks(method, blockings), request, platform, scratch)
-            for method, request in zip(methods, requests, strict=True)
-        ]
-        return _with_one_layout_each([planner.planned(for_cache) for planner in planners])
+        planners = [_Planner(*pair, platform, scratch) for pair in zip(methods, requests, strict=True)]
+        return _with_one_layout_each(_planned_together(planners, platform, for_cache))
     except ExecutionError as error:
         for request in requests:
             compile_direct(model, request, limits)  # Raises if the fault is the model's.
@@ -90,26 +85,41 @@ def _with_types(method: Lowered, request: CompileRequest, scratch: str) -> Lower
         graph=graph.replace(outputs=graph.outputs + asked),
         signature=signature._replace(outputs=signature.outputs + asked),
     )
-    inferred = saved_by_engine(asking, request, scratch, lambda _, tensor: is_large(tensor)).method.signature
+    inferred = saved_by_engine(
+        asking, request, scratch, lambda _, tensor: is_large(tensor), disabled=()
+    ).method.signature
     outputs, inner = inferred.outputs[: len(signature.outputs)], inferred.outputs[len(signature.outputs) :]
     graph = graph.replace(value_info=[*graph.value_info, *(value for value in inner if value.type)])
     return method._replace(graph=graph, signature=signature._replace(outputs=outputs))
 
 
-def _with_blocks(method: Lowered, blockings: dict[object, Blocking]) -> Lowered:
-    if not blockings:
-        return method
-    graph = with_blocked_products(method.graph, blockings, _opset(method))
-    return method._replace(graph=graph, opsets=method.opsets | {BLOCKED_DOMAIN: 1})
+def _planned_together(planners: list["_Planner"], platform: Platform, for_cache: bool) -> list[Planned]:
+    """A method that cannot be finished reads its matrices plain, and so the others have to start again."""
+    unfinished: dict[_Planner, Planned] = {}
+    while True:
+        blockings = {}
+        if platform.block and platform.machine in _BLOCKING_MACHINES:
+            blockings = choose_blockings((planner.method.graph for planner in planners), platform.block)
+        taken = {identity_of(weight.tensor) for plan, _ in unfinished.values() for weight in plan.weights}
+        blockings = {key: blocking for key, blocking in blockings.items() if key not in taken}
+        planned = {p: p.planned(blockings, for_cache) for p in planners if p not in unfinished}
+        if not (failed := {p: found for p, found in planned.items() if not isinstance(found, Planned)}):
+            return [unfinished.get(planner) or cast(Planned, planned[planner]) for planner in planners]
+        unfinished |= {planner: planner.unfinished(in_place) for planner, in_place in failed.items()}
 
 
 class _Planner:
     def __init__(self, method: Lowered, request: CompileRequest, platform: Platform, scratch: str) -> None:
-        self._method, self._request, self._platform, self._scratch = method, request, platform, scratch
+        self.method, self._request, self._platform, self._scratch = method, request, platform, scratch
         self._own = {identity_of(tensor): tensor for tensor in _large_tensors(method.graph).values()}
 
-    def planned(self, for_cache: bool) -> Planned:
-        finished = self._finished()
+    def planned(self, blockings: dict[object, Blocking], for_cache: bool) -> Planned | set[object]:
+        """A finished plan. If a file cannot have one, the weights that the engine leaves in place."""
+        method = self.method
+        if blockings and _opset(method) >= OLDEST_OPSET:
+            graph = with_blocked_products(method.graph, blockings, _opset(method))
+            method = method._replace(graph=graph, opsets=method.opsets | {BLOCKED_DOMAIN: 1})
+        finished = self._finished(method)
         tensors, looked_up = _large_tensors(finished.graph), _looked_up(finished.graph)
         plain = {identity_of(t): t for t in tensors.values() if not isinstance(t, Blocks)}
         try:
@@ -123,46 +133,50 @@ class _Planner:
         except ExecutionError:  # It cannot always load what it has saved.
             if for_cache:
                 raise
-            return self._unfinished(in_place={identity_of(tensors[name]) for name in looked_up})
+            return {identity_of(tensors[name]) for name in looked_up}
         packed = {identity_of(tensor) for name, tensor in tensors.items() if packing.is_packed(name)}
         derived = _nbytes(tensor for key, tensor in plain.items() if key not in self._own)
         allowed = _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(self._own.values())
-        if for_cache or derived <= allowed or self._method.has_pinned_nodes():
+        if for_cache or derived <= allowed:
             return Planned(self._plan(finished, packed, finished=True), packing if packed else None)
-        return self._unfinished(in_place=plain.keys() - packed)
+        return plain.keys() - packed
 
-    def _unfinished(self, in_place: set[object]) -> Planned:
+    def unfinished(self, in_place: set[object]) -> Planned:
         """The engine does its work at each start, unless that would rewrite pinned nodes."""
-        is_final = self._method.has_pinned_nodes()
-        return Planned(self._plan(self._method, self._own.keys() - in_place, finished=is_final), None)
+        is_final = self.method.has_pinned_nodes()
+        return Planned(self._plan(self.method, self._own.keys() - in_place, finished=is_final), None)
 
-    def _finished(self) -> Lowered:
-        hidden = HiddenNodes(self._method.graph)
-        untouched = hidden.read | _looked_up(self._method.graph)
-        saved = saved_by_engine(
-            self._method._replace(graph=hidden.graph),
-            self._request,
-            self._scratch,
-            lambda name, tensor: isinstance(tensor, Blocks) or (name in untouched and is_large(tensor)),
-            disabled=_WEIGHT_FOLDING if self._platform.block else (*_WEIGHT_FOLDING, "NchwcTransformer"),
-        ).method
-        graph = hoist(remove_dead_nodes(hidden.restored(saved.graph)), is_mapped)
-        originals = Originals(
-            (t for t in self._own.values() if not isinstance(t, Blocks)), self._platform.block
-        )
+    def _finished(self, method: Lowered) -> Lowered:
+        hidden = HiddenNodes(method.graph)
+        untouched = hidden.read | _looked_up(method.graph)
+        try:
+            saved = saved_by_engine(
+                method._replace(graph=hidden.graph),
+                self._request,
+                self._scratch,
+                lambda name, tensor: isinstance(tensor, Blocks) or (name in untouched and is_large(tensor)),
+                disabled=_WEIGHT_FOLDING if self._platform.block else (*_WEIGHT_FOLDING, "NchwcTransformer"),
+            ).method
+        except ExecutionError:
+            if not method.has_pinned_nodes():
+                raise
+            # An old opset's If cannot hide every type. Nothing is rewritten then.
+            return method._replace(graph=unveiled(method.graph))
+        graph = hoist(remove_dead_nodes(unveiled(hidden.restored(saved.graph))), is_mapped)
+        originals = Originals(self._own.values(), self._platform.block)
         found = {
             name: original
             for name, tensor in _large_tensors(graph).items()
-            if identity_of(tensor) not in self._own and (original := originals.find(tensor)) is not None
+            if not isinstance(tensor, Blocks)
+            and identity_of(tensor) not in self._own
+            and (original := originals.find(tensor)) is not None
         }
         initializers = [
             bound._replace(tensor=found.get(bound.name, bound.tensor)) for bound in graph.initializers
         ]
         # The engine saves them in no fixed order. It starts sooner without the types of inner values.
         graph = graph.replace(initializers=sorted(initializers, key=lambda bound: bound.name), value_info=())
-        domains = {
-            node.domain for nested in graph.walk() for node in nested.nodes
-        } | self._method.opsets.keys()
+        domains = {node.domain for nested in graph.walk() for node in nested.nodes} | method.opsets.keys()
         opsets = {domain: version for domain, version in sorted(saved.opsets.items()) if domain in domains}
         return saved._replace(graph=graph, opsets=opsets)
 
@@ -175,7 +189,11 @@ class _Planner:
             if isinstance(tensor, Blocks):
                 return tensor.weight
             key = identity_of(tensor)
-            return PlanWeight(tensor, None, Use.PACKED if key in packed else Use(key in looked_up))
+            return PlanWeight(
+                tensor,
+                None,
+                Use.PACKED if key in packed else Use.LOOKED_UP if key in looked_up else Use.STREAMED,
+            )
 
         inputs, outputs, optional, ignored = method.signature
         ends = inputs, optional, tuple(map(Value, sorted(ignored))), outputs
@@ -219,13 +237,13 @@ def _large_tensors(graph: Graph) -> dict[str, AnyTensor]:
 
 
 def _looked_up(graph: Graph) -> set[str]:
-    """The names from which only rows are taken."""
+    """The weights from which only parts are taken, along any axis."""
     tables, others = set[str](), {value.name for nested in graph.walk() for value in nested.outputs}
     for nested in graph.walk():
         for node in nested.nodes:
-            is_gather = node.op_type == "Gather" and node.domain in ONNX_DOMAINS
-            tables.update(filter(None, node.inputs[:is_gather]))
-            others.update(filter(None, node.inputs[is_gather:]))
+            for position, name in enumerate(node.inputs):
+                is_table = position == 0 and node.op_type == "Gather" and node.domain in ONNX_DOMAINS
+                (tables if is_table else others).add(name or "")
     return (tables - others) & _large_tensors(graph).keys()
 
 

@@ -24,6 +24,7 @@ from fbmodel.passes.folding import constants_of
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.planning.lent import Blocks
 from fbmodel.runtime.planning.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
+from fbmodel.runtime.planning.veils import UNKNOWN_SHAPE
 from fbmodel.runtime.platform import BLOCKED_DOMAIN
 from fbmodel.storage.extents import Blocking
 
@@ -46,10 +47,13 @@ class _Blocked(NamedTuple):
 
 
 def with_blocked_products(graph: Graph, blockings: Mapping[object, Blocking], opset: int) -> Graph:
-    """No name may be shadowed."""
+    """No name may be shadowed. The result has veils, for `unveiled` to remove."""
     shared = _Shared(graph, blockings, opset)
     rewritten = _Scope(shared, graph).rewritten()
-    return remove_dead_nodes(rewritten.replace(initializers=[*graph.initializers, *shared.added.values()]))
+    initializers = [*graph.initializers, *shared.added.values()]
+    return remove_dead_nodes(
+        rewritten.replace(inputs=[*graph.inputs, UNKNOWN_SHAPE], initializers=initializers)
+    )
 
 
 class _Shared:
@@ -95,6 +99,7 @@ class _Scope:
         self._shared, self._graph = shared, graph
         self._nodes: list[Node] = []
         self._made: dict[object, str] = {}
+        self._depths: dict[str, int] = {}
         self._blocked: dict[str | None, _Blocked] = {}
         self._readers: dict[str | None, list[Node | None]] = defaultdict(list)
         for node in graph.nodes:
@@ -171,7 +176,7 @@ class _Scope:
         """If all that happens to a product is that a bias is added: that bias, and the sum's name."""
         match self._readers[result]:
             case [Node() as reader] if is_plain(reader, "Add"):
-                bias = reader.inputs[reader.inputs[0] == result]
+                bias = next((name for name in reader.inputs if name != result), None)
                 if self._is_bias(bias, width):
                     self._fused.add(reader.outputs[0])
                     return bias, str(reader.outputs[0])
@@ -192,8 +197,8 @@ class _Scope:
         return True
 
     def _in_blocks(self, x: str, depth: int) -> str:
-        numbers = self._shared.numbers
-        pixels = self._make("Reshape", x, numbers([-1, 1, 1, depth]))
+        numbers, self._depths[x] = self._shared.numbers, depth
+        pixels = self._make("Reshape", self._veiled(x), numbers([-1, 1, 1, depth]))
         # From [rows, 1, 1, depth] to [-1, 1, rows, depth], where 0 rows stand for the 1 that is there.
         to_image = numbers([[0, 0, 1, 0], [-1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 0, 1]])
         image = self._make("Reshape", pixels, self._make("MatMul", self._make("Shape", pixels), to_image))
@@ -209,8 +214,9 @@ class _Scope:
         opset, numbers = self._shared.opset, self._shared.numbers
         # Every node costs time at each start, so the usual case takes the shape as it is. Where the width
         # is not known, this Reshape is what refuses a wrong one.
-        is_as_wide = value.width == self._shared.widths.get(value.rows)
-        shape = self._make("Shape", value.rows) if is_as_wide else self._leading_shape(value.rows)
+        is_as_wide = value.width == self._depths[value.rows] == self._shared.widths.get(value.rows)
+        rows = self._veiled(value.rows)
+        shape = self._make("Shape", rows) if is_as_wide else self._leading_shape(rows)
         if opset < 14:
             # Until then a 0 meant "as in the input", and an empty axis has to be left for Reshape to find.
             shape = self._make("Where", self._make("Cast", shape, to=DType.BOOL.onnx), shape, numbers([-1]))
@@ -220,7 +226,11 @@ class _Scope:
             "ReorderOutput", value.name, domain=BLOCKED_DOMAIN, channels=value.width, channels_last=1
         )
         literally: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
-        self._nodes.append(_node("Reshape", (image, shape), result, **literally))
+        plain = self._make("Reshape", image, shape, **literally)
+        self._nodes.append(_node("Expand", (plain, UNKNOWN_SHAPE.name), result))
+
+    def _veiled(self, name: str) -> str:
+        return self._make("Expand", name, UNKNOWN_SHAPE.name)
 
     def _leading_shape(self, name: str) -> str:
         opset, numbers = self._shared.opset, self._shared.numbers
