@@ -46,7 +46,8 @@ def _fill_page_cache(contenders: dict[str, Route]) -> None:
 
 
 def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
-    for name, route in list(contenders.items()) * rounds:
+    # Twice in a row, as a start is slowed by what the system still has to tidy up after another contender.
+    for name, route in [contender for contender in contenders.items() for _ in range(2)] * rounds:
         with started(route, place) as worker:
             worker.check(expected)
             keep_best(rows, "first answer, warm", name, worker.first_answer)
@@ -55,7 +56,7 @@ def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected
                 keep_best(rows, "unprepared compile", name, worker.compile)
             keep_best(rows, "private memory", name, worker.private_memory)
             if name in (PREPARED, EXTERNAL):
-                keep_best(rows, "first answer, warm", "limit", worker.least_time(0.3))
+                keep_best(rows, "first answer, warm", "limit", worker.least_time(0.15))
 
 
 def _cold_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
