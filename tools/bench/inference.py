@@ -1,6 +1,8 @@
 """From a model's path to its first answer beside ONNX Runtime and OpenVINO, and the memory and disk used."""
 
 import contextlib
+import random
+from collections.abc import Iterator
 from pathlib import Path
 
 from tools.bench import models, routes
@@ -29,7 +31,7 @@ def _served(place: Path, contenders: dict[str, Route], rounds: int) -> dict:
         pass  # Fills its cache.
     rows: dict = {"first answer, warm": {}, "first answer, cold": {}}  # These lead the table.
     _fill_page_cache(contenders)
-    _warm_starts(rows, place, contenders, expected, rounds + 2)
+    _warm_starts(rows, place, contenders, expected, 4 * rounds)
     _cold_starts(rows, place, contenders, expected, rounds + 1)
     _fill_page_cache(contenders)
     _shared_memory(rows, place, contenders)
@@ -45,9 +47,14 @@ def _fill_page_cache(contenders: dict[str, Route]) -> None:
         read_plainly(path)
 
 
+def _turns(contenders: dict[str, Route], rounds: int) -> Iterator[tuple[str, Route]]:
+    """In another order each round, as the system tidies up after one worker while the next starts."""
+    for seed in range(rounds):
+        yield from random.Random(seed).sample(list(contenders.items()), len(contenders))
+
+
 def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
-    # Twice in a row, as a start is slowed by what the system still has to tidy up after another contender.
-    for name, route in [contender for contender in contenders.items() for _ in range(2)] * rounds:
+    for name, route in _turns(contenders, rounds):
         with started(route, place) as worker:
             worker.check(expected)
             keep_best(rows, "first answer, warm", name, worker.first_answer)
@@ -61,13 +68,13 @@ def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected
 
 def _cold_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
     prepared, warm_run = contenders[PREPARED].model, rows["first answer, warm"]["limit"]
+    for name, route in _turns(contenders, rounds):
+        for path in route.files():
+            evict(path)
+        with started(route, place) as worker:
+            worker.check(expected)
+            keep_best(rows, "first answer, cold", name, worker.first_answer)
     for _ in range(rounds):
-        for name, route in contenders.items():
-            for path in route.files():
-                evict(path)
-            with started(route, place) as worker:
-                worker.check(expected)
-                keep_best(rows, "first answer, cold", name, worker.first_answer)
         read = best_time(lambda: read_plainly(prepared), lambda: evict(prepared), budget=0, least=1)
         keep_best(rows, "first answer, cold", "limit", read + warm_run)
 
