@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fbmodel
-from fbmodel.runtime.planning import planner
 from tests.runtime.plans import check, needs_blocks, operators, plan_of, random
 
 pytestmark = needs_blocks
@@ -201,7 +200,7 @@ def test_a_kernel_that_is_also_needed_plain():
 
 
 def test_other_machines_keep_the_packed_route(monkeypatch):
-    monkeypatch.setattr(planner, "_BLOCKING_MACHINES", ())
+    monkeypatch.setattr("fbmodel.runtime.planning.planner._BLOCKING_MACHINES", ())
     g = fbmodel.GraphBuilder()
     g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.parameter("w", random(32, 32))), "y")
     check(g.model(), {"x": random(2, 32)}, blocked=[], in_place=False)
