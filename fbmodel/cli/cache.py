@@ -7,8 +7,8 @@ import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
 from fbmodel.inspection.wording import counted, size
-from fbmodel.runtime.prepared import describe
-from fbmodel.storage import cache
+from fbmodel.runtime.entry_reader import describe
+from fbmodel.storage import cache, download_entry
 
 
 @click.command("cache")
@@ -41,7 +41,8 @@ def command(clear: bool, as_json: bool) -> None:
 def _report(entry: cache.CachedFile) -> dict[str, Any]:
     used = datetime.datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="seconds")
     known = {"path": entry.path, "kind": entry.kind, "bytes": entry.nbytes, "last_used": used}
-    return known | {"source": None, "method": None, "outputs": None} | describe(entry.path)
+    described = describe(entry.path) or download_entry.describe(entry.path)
+    return known | {"source": None, "method": None, "outputs": None} | described
 
 
 def _row(entry: dict[str, Any]) -> list[str | Styled]:

@@ -11,7 +11,7 @@ from fbmodel.formats.stored import check_disjoint
 from fbmodel.formats.zip_directory import DEFLATED, STORED, Entry
 from fbmodel.options import Limits
 from fbmodel.storage import Bytes, InputFile
-from fbmodel.storage.extents import Checksum, Crc32, Extent
+from fbmodel.storage.extents import Checksum, Extent
 
 _ENCRYPTED = 0x1
 _MAX_DEFLATE_RATIO = 1032
@@ -39,6 +39,17 @@ def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
     return members
 
 
+class _Crc32:
+    def __init__(self) -> None:
+        self._value = 0
+
+    def update(self, data: memoryview, /) -> None:
+        self._value = zlib.crc32(data, self._value)
+
+    def intdigest(self) -> int:
+        return self._value
+
+
 class Member(InputFile):
     """One file of an archive. With `verify`, the first `read` checks its CRC; inflating always does."""
 
@@ -50,7 +61,7 @@ class Member(InputFile):
         self.is_compressed = entry.method == DEFLATED
         if self.is_compressed:
             archive, start = _Inflated(name, Extent(archive, start, entry.stored_size), entry.size), 0
-        self.extent = Extent(archive, start, entry.size, Checksum(Crc32, entry.crc, name.__str__))
+        self.extent = Extent(archive, start, entry.size, Checksum(_Crc32, entry.crc, name.__str__))
         self._unchecked = self._has_to_be_read = verify or self.is_compressed
 
     def direct(self, inner: Extent) -> Extent:

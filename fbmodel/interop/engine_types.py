@@ -1,5 +1,6 @@
 """Our types for those that ONNX Runtime reports. Imports neither it nor onnx."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from fbmodel.ir.dtypes import DType
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
 
     from fbmodel.ir.types import ValueType
 
-_ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DType} | {
+_ODD_NAMES = {
     "tensor(float)": DType.FLOAT32,
     "tensor(double)": DType.FLOAT64,
     "tensor(float4e2m1)": DType.FLOAT4_E2M1FN,
@@ -20,9 +21,14 @@ _ENGINE_NAMES = {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DT
 }
 
 
+@functools.cache
+def _engine_names() -> dict[str, DType]:
+    return {f"tensor({str(dtype).replace('_', '')})": dtype for dtype in DType} | _ODD_NAMES
+
+
 def type_from_engine(argument: "NodeArg") -> TensorType | None:
     """For a session's input or output. None if it is no tensor."""
-    dtype = _ENGINE_NAMES.get(argument.type.lower())
+    dtype = _engine_names().get(argument.type.lower())
     # The engine reports a scalar and an unknown rank alike.
     return dtype and TensorType(dtype, tuple(argument.shape) or None)
 

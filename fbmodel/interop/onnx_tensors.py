@@ -33,7 +33,7 @@ def _inline_bytes(proto: onnx.TensorProto, dtype: DType) -> Bytes:
         return np.array(getattr(proto, field), "<f4" if field == "float_data" else "<f8").view(np.uint8)
     # Integer fields hold each element's bits. 2- and 4-bit elements come packed in bytes, and 6-bit ones not.
     values = np.array(getattr(proto, field), np.uint64 if field == "uint64_data" else np.int64)
-    data = values.astype(f"<u{max(dtype.block_bits // 8, 1)}").view(np.uint8)
+    data = values.astype(f"<u{dtype._word_bytes}").view(np.uint8)
     return packing.pack_bits(data, 6) if dtype.block_bits == 6 else data
 
 

@@ -125,6 +125,11 @@ class DType(enum.Enum):
         return self.block_size > 1 or self.block_bits < 8
 
     @property
+    def _word_bytes(self) -> int:
+        """The size of a stored element or block, and 1 for what is smaller than a byte."""
+        return max(self.block_bits // 8, 1)
+
+    @property
     def is_native(self) -> bool:
         """Whether numpy has this type without ml_dtypes."""
         return self._value_ < DType.BFLOAT16._value_

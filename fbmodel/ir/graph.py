@@ -25,6 +25,11 @@ ONNX_DOMAINS = ("", "ai.onnx")
 _GRAPH_KINDS = (AttributeKind.GRAPH, AttributeKind.GRAPHS)
 
 
+def onnx_opset(opsets: Mapping[str, int]) -> int:
+    """The version of the standard operators, under either name of their domain, or 0."""
+    return max(opsets.get(domain, 0) for domain in ONNX_DOMAINS)
+
+
 class Value(NamedTuple):
     """A named, typed value. A graph's inputs and outputs have an `id` that passes and files keep."""
 

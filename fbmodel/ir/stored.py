@@ -83,7 +83,7 @@ def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
 def aligned_bytes(tensor: AnyTensor, blocking: Blocking | None = None) -> Bytes:
     """For the engine. Weights mapped from a format that does not align them have to be copied."""
     data = bytes_in_layout(tensor, blocking)
-    return data.copy() if data.ctypes.data % max(info_of(tensor).dtype.block_bits // 8, 1) else data
+    return data.copy() if data.ctypes.data % info_of(tensor).dtype._word_bytes else data
 
 
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:

@@ -6,13 +6,11 @@ import os
 from fbmodel.errors import require
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model, was_modified
+from fbmodel.runtime.entry_reader import Entry, compile_entry, open_entry, prepared_key, return_freed_memory
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.prepared import Entry, compile_entry, open_entry, prepared_key, return_freed_memory
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import InputFile, cache
-from fbmodel.storage.cache import CacheError
-from fbmodel.storage.cache_entry import Key
-from fbmodel.storage.downloads import public_name, remote_state
+from fbmodel.storage.cache import CacheError, Key, public_name, remote_state
 from fbmodel.storage.input import FileIdentity
 
 
@@ -90,7 +88,7 @@ def _found_or_built(
         if any(FileIdentity.of(os.stat(file.place)) != file.identity for file in bases):
             raise CacheError("its file has changed since it was loaded")
         require("onnx", "onnx")
-        from fbmodel.runtime.prepacking import build_entry
+        from fbmodel.runtime.entry_writer import build_entry
 
         copies = origin.download()
         if origin.source.buffer is not None:

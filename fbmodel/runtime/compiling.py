@@ -1,39 +1,36 @@
 """Choose what to compile from: the file's own plan, a cache entry, or else the graph."""
 
 import contextlib
-import enum
 import functools
+from typing import Literal
 
 from fbmodel.errors import ExecutionError
 from fbmodel.formats.origin import Origin
 from fbmodel.interop.engine import CPU, engine
-from fbmodel.ir.graph import ONNX_DOMAINS
+from fbmodel.ir.graph import onnx_opset
 from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.plan import Plan
 from fbmodel.options import Limits
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.planned import compile_plan, misfit, read_ahead
+from fbmodel.runtime.in_place import compile_plan, misfit, read_ahead
 from fbmodel.runtime.request import CompileRequest
 
 # The other routes are imported on need: a worker that runs a prepared file should start quickly.
 
-
-class Filling(enum.Enum):
-    """When a compile makes the cache entry that it lacks."""
-
-    NEVER, IF_MISFIT, ALWAYS = range(3)
+# When a compile makes the cache entry that it lacks.
+Filling = Literal["never", "if misfit", "always"]
 
 
 def compile_model(model: Model, origin: Origin, request: CompileRequest) -> Executable:
     """Fills the cache only for a file that was prepared, and whose plan cannot run here."""
-    return _compiled(model, origin, request, Filling.IF_MISFIT, origin.config.verify)[0]
+    return _compiled(model, origin, request, "if misfit", origin.config.verify)[0]
 
 
 def compile_for_serving(
     model: Model, origin: Origin, request: CompileRequest, *, prepare: bool
 ) -> tuple[Executable, bool]:
     """An executable whose weights match their checksums, and whether it shares them all."""
-    return _compiled(model, origin, request, Filling.ALWAYS if prepare else Filling.NEVER, True)
+    return _compiled(model, origin, request, "always" if prepare else "never", True)
 
 
 def compile_in_memory(model: Model, request: CompileRequest, limits: Limits) -> Executable:
@@ -71,7 +68,7 @@ def _compiled(
 
 def _without_blocks(model: Model, origin: Origin, request: CompileRequest) -> Executable | None:
     """Before opset 14 no view can give a blocked product two empty axes. It is too rare a case to keep."""
-    if tree_was_modified(model) or max(model.opset_imports.get(domain, 0) for domain in ONNX_DOMAINS) >= 14:
+    if tree_was_modified(model) or onnx_opset(model.opset_imports) >= 14:
         return None
     return compile_in_memory(model, request, origin.config.limits)
 
@@ -92,7 +89,7 @@ def _from_file_or_cache(
 
     if reason:
         warn_passed_over(origin, reason)
-    fill = filling is Filling.ALWAYS or (filling is Filling.IF_MISFIT and bool(reason))
+    fill = filling == "always" or (filling == "if misfit" and bool(reason))
     if executable := from_cache(model, origin, request, fill=fill, verify=verify):
         return executable, True
     if plan and not reason:

@@ -107,6 +107,8 @@ class Executable:
 
 def with_inferred_types(signature: Signature, session: "InferenceSession") -> Signature:
     """For the outputs that were declared without one."""
+    if all(value.type for value in signature.outputs):
+        return signature
     inferred = {output.name: type_from_engine(output) for output in session.get_outputs()}
     outputs = tuple(v if v.type else v._replace(type=inferred.get(v.name)) for v in signature.outputs)
     return signature._replace(outputs=outputs)

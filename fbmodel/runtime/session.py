@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from fbmodel.errors import ExecutionError
-from fbmodel.interop.engine import confined_options, engine, open_session
+from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.runtime.cores import default_threads
 from fbmodel.runtime.request import CompileRequest
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 def session_options(request: CompileRequest, *, rewrite: bool, folder: str = os.devnull) -> "SessionOptions":
     """With `rewrite`, the engine may change the graph as it likes. It may open files only in `folder`."""
     options = confined_options(rewrite=rewrite, threads=request.threads or default_threads(), folder=folder)
+    # From the second run on, it would lay out a second room for activations, and one more for each new shape.
+    options.enable_mem_pattern = request.provider_names != [CPU]
     if request.shares_cores:
         # After a run the engine's threads spin in wait for the next, and would starve other models.
         options.add_session_config_entry("session.force_spinning_stop", "1")

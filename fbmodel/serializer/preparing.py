@@ -11,7 +11,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits
 from fbmodel.runtime.compiling import compile_in_memory
-from fbmodel.runtime.planned import misfit
+from fbmodel.runtime.in_place import misfit
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import OutputFile, Written
 

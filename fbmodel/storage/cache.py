@@ -10,7 +10,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -18,6 +18,8 @@ from fbmodel.errors import FbmodelError
 
 if TYPE_CHECKING:
     import logging
+
+    from fbmodel.storage.input import InputFile
 
 PREPARED = "prepared"
 DOWNLOAD = "download"
@@ -31,6 +33,14 @@ _MARK_PERIOD_NS, _MARK_NS = 100_000, 54_321
 
 class CacheError(FbmodelError):
     """Why the cache cannot help. Callers log it and go on without the cache."""
+
+
+class Key(NamedTuple):
+    """A changed source keeps its `path`, and so replaces its old entry, but has another `state`."""
+
+    path: str
+    state: str
+    description: dict[str, Any]
 
 
 class CachedFile(NamedTuple):
@@ -76,6 +86,21 @@ def parse_size(text: str) -> int:
 
 def path_for(kind: str, *key: object) -> str:
     return os.path.join(folder(), f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.{kind}")
+
+
+def public_name(file: "InputFile") -> str:
+    """A file's name for logs and lists. A URL's query may be a credential."""
+    return file.name if file.buffer is not None else file.name.partition("?")[0]
+
+
+def remote_state(file: "InputFile", content_hash: str | None) -> str | None:
+    """What tells this state of a remote file from others, if anything does."""
+    version = getattr(file, "version", "")
+    return (
+        ascii((version, file.size, content_hash))
+        if file.buffer is None and (version or content_hash)
+        else None
+    )
 
 
 def entries() -> list[CachedFile]:

@@ -4,28 +4,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from fbmodel.storage import cache
-from fbmodel.storage.cache import CacheError
-from fbmodel.storage.cache_entry import Key, creating, is_sound, reading
+from fbmodel.storage.cache import CacheError, Key, public_name, remote_state
+from fbmodel.storage.download_entry import creating, is_sound, reading
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.mapping import map_file
 
 if TYPE_CHECKING:
     from fbmodel.storage.remote import RemoteInputFile
-
-
-def public_name(file: InputFile) -> str:
-    """A file's name for logs and lists. A URL's query may be a credential."""
-    return file.name if file.buffer is not None else file.name.partition("?")[0]
-
-
-def remote_state(file: InputFile, content_hash: str | None) -> str | None:
-    """What tells this state of a remote file from others, if anything does."""
-    version = getattr(file, "version", "")
-    return (
-        ascii((version, file.size, content_hash))
-        if file.buffer is None and (version or content_hash)
-        else None
-    )
 
 
 def download(

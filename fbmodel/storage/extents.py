@@ -1,6 +1,5 @@
 """Where stored bytes lie. Every read and every check of a tensor's bytes goes through this module."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -17,17 +16,6 @@ class Hasher(Protocol):
     def update(self, data: memoryview, /) -> None: ...
 
     def intdigest(self) -> int: ...
-
-
-class Crc32:
-    def __init__(self) -> None:
-        self._value = 0
-
-    def update(self, data: memoryview, /) -> None:
-        self._value = zlib.crc32(data, self._value)
-
-    def intdigest(self) -> int:
-        return self._value
 
 
 class Checksum(NamedTuple):

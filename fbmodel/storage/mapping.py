@@ -6,7 +6,7 @@ import ctypes
 import mmap
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,27 +70,27 @@ def prefetch(arrays: Iterable[NDArray[Any]]) -> None:
             pages[:: mmap.PAGESIZE].max(initial=pages[-1])
 
 
-def populate_in_background(buffer: Bytes, ranges: Iterable[tuple[int, int]]) -> None:
-    """Have another thread bring in these (offset, size) ranges of a mapped file, and return at once."""
+def populate_in_background(arrays: Sequence[NDArray[Any]]) -> None:
+    """Have another thread bring in the pages behind these contiguous arrays, and return at once."""
     runs: list[list[int]] = []
-    for offset, size in sorted(ranges):
-        if runs and offset - runs[-1][1] < _BRIDGED_BYTES:
-            runs[-1][1] = offset + size
+    for address, size in sorted((array.ctypes.data, array.nbytes) for array in arrays):
+        if runs and address - runs[-1][1] < _BRIDGED_BYTES:
+            runs[-1][1] = max(runs[-1][1], address + size)
         else:
-            runs.append([offset - offset % mmap.PAGESIZE, offset + size])
+            runs.append([address - address % mmap.PAGESIZE, address + size])
     if sys.platform != "linux" or sum(end - start for start, end in runs) < _PARALLEL_READ_BYTES:
         return
     # Not mmap.madvise, which keeps the GIL. A kernel that lacks this advice does nothing.
-    advise, address, started = ctypes.CDLL(None).madvise, buffer.ctypes.data, _thread.allocate_lock()
+    advise, started = ctypes.CDLL(None).madvise, _thread.allocate_lock()
 
-    def populate(keep_mapped: Bytes) -> None:
+    def populate(keep_mapped: object) -> None:
         started.release()
         for start, end in runs:
-            advise(ctypes.c_void_p(address + start), ctypes.c_size_t(end - start), _POPULATE_READ)
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _POPULATE_READ)
 
     with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
         started.acquire()
-        _thread.start_new_thread(populate, (buffer,))  # Importing `threading` takes a millisecond.
+        _thread.start_new_thread(populate, (arrays,))  # Importing `threading` takes a millisecond.
         started.acquire()  # Or the engine would take the GIL first, and keep it.
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import fbmodel
 from fbmodel.formats import fbm
-from fbmodel.runtime import planned, prepared
+from fbmodel.runtime import entry_reader, in_place
 from tests.runtime.plans import assert_close, needs_blocks, random
 from tests.serving.models import (
     WIDTH,
@@ -75,7 +75,7 @@ def test_an_entry_is_not_used_by_another_engine_or_processor(path, monkeypatch, 
     if change == "engine":
         monkeypatch.setattr(onnxruntime, "__version__", "99.0")
     else:
-        monkeypatch.setattr(prepared, "_cpu", lambda: ("another",))
+        monkeypatch.setattr(entry_reader, "_cpu", lambda: ("another",))
     run = fbmodel.load(path).graph_compile()
     assert (factor_of(run.run(X)), cache_is_mapped()) == (2, False)
 
@@ -170,7 +170,7 @@ def test_a_prepared_worker_imports_no_onnx_and_decodes_no_graph(path, python):
 
 WORKER = """
 import json, sys, numpy as np, onnx, onnxruntime, fbmodel
-from fbmodel.runtime import prepacking
+from fbmodel.runtime import entry_writer
 
 def memory():
     fields = (line.split() for line in open("/proc/self/smaps_rollup"))
@@ -180,8 +180,8 @@ def in_step():
     print(json.dumps(memory() | {"builds": len(builds)}), flush=True)
     input()
 
-builds, build = [], prepacking.build_entry
-prepacking.build_entry = lambda *args: builds.append(build(*args))
+builds, build = [], entry_writer.build_entry
+entry_writer.build_entry = lambda *args: builds.append(build(*args))
 fbmodel.load("warm.fbm").graph_compile(threads=1).run({"x": np.ones((1, 64), np.float32)})
 in_step(), in_step()
 loaded = fbmodel.load("m.fbm")
@@ -338,9 +338,9 @@ def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tm
     fbmodel.load(tmp_path / "other.fbm").graph_compile_ahead()
     other = cache_files()[0].rename(tmp_path / "other.entry")
     fbmodel.load(path).graph_compile_ahead()
-    create = prepared.create_session
+    create = entry_reader.create_session
     monkeypatch.setattr(
-        prepared, "create_session", lambda *args: other.replace(cache_files()[0]) and create(*args)
+        entry_reader, "create_session", lambda *args: other.replace(cache_files()[0]) and create(*args)
     )
     assert factor_of(fbmodel.load(path).graph_compile().run(X)) == 2
     assert "replaced while it was being opened" in caplog.text
@@ -382,8 +382,8 @@ def test_a_full_disk_leaves_nothing_behind(path, python, room):
 
 
 def test_an_entry_that_the_engine_refuses_is_not_kept(path, monkeypatch, caplog):
-    create = planned.create_session
-    monkeypatch.setattr(planned, "create_session", lambda graph, *args: create(graph[:-9], *args))
+    create = in_place.create_session
+    monkeypatch.setattr(in_place, "create_session", lambda graph, *args: create(graph[:-9], *args))
     assert not fbmodel.load(path).graph_compile_ahead()
     assert ("the engine refused" in caplog.text, cache_files()) == (True, [])
 

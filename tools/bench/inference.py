@@ -19,7 +19,10 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
         with routes.made(place, routes.ALL, {}) as contenders:
             results |= {f"{task}: {name}": row for task, row in _served(place, contenders, rounds).items()}
     for name, place in models.captured(folder, only).items():
-        with routes.made(place, (PREPARED, UNPREPARED), {}) as contenders:
+        with routes.made(place, (PREPARED, UNPREPARED, EXTERNAL), {}) as contenders:
+            for contender, route in _turns({n: contenders[n] for n in (UNPREPARED, EXTERNAL)}, 4 * rounds):
+                with started(route, place) as worker:
+                    keep_best(results, f"unprepared compile: captured {name}", contender, worker.compile)
             results[f"file size: captured {name}"] = _file_sizes(contenders)
     return results
 

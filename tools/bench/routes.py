@@ -16,7 +16,9 @@ PREPARED, CACHED, STORE, UNPREPARED = (
     "fbmodel, not prepared",
 )
 EXTERNAL, PREPACKED, OPENVINO = PEERS = ("ONNX Runtime", "ONNX Runtime, prepacked", "OpenVINO")
-ALL = (PREPARED, CACHED, STORE, UNPREPARED, *PEERS)
+# What a process pays for each model but its first, once fbmodel has imported all that it needs.
+IMPORTED = "fbmodel, all imported"
+ALL = (PREPARED, IMPORTED, CACHED, STORE, UNPREPARED, *PEERS)
 
 
 class Route(NamedTuple):
@@ -47,6 +49,7 @@ def made(place: Path, names: Iterable[str], variables: dict[str, str]) -> Iterat
     # The engine, the file that it opens, and how to make what is missing.
     recipes = {
         PREPARED: ("fbmodel", prepared, write_prepared),
+        IMPORTED: ("imported", prepared, write_prepared),
         CACHED: ("fbmodel", portable, fill_cache),
         STORE: ("store", prepared, write_prepared),
         UNPREPARED: ("fbmodel", portable, None),

@@ -25,6 +25,13 @@ def fbmodel_engine():
     return lambda path, threads: _in_order(fbmodel.load(path).graph_compile(threads=threads))
 
 
+def imported_engine():
+    import fbmodel.formats.fbm.plan_reader
+    import fbmodel.runtime.compiling  # noqa: F401
+
+    return fbmodel_engine()
+
+
 def store_engine():
     import onnxruntime  # noqa: F401
 
@@ -97,6 +104,7 @@ def openvino_engine():
 
 ENGINES = {
     "fbmodel": fbmodel_engine,
+    "imported": imported_engine,
     "store": store_engine,
     "onnxruntime": onnxruntime_engine,
     "prepacked": prepacked_engine,

@@ -4,8 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.formats.fbm.header import NONE
-from fbmodel.formats.fbm.index import Index
-from fbmodel.formats.fbm.strings import EXPANDED
+from fbmodel.formats.fbm.index import CatalogStrings
 from fbmodel.formats.fbm.table import Cursor
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.type_reader import read_types
@@ -15,25 +14,6 @@ from fbmodel.ir.graph import Graph, GraphBody, Value, with_deferred_body
 if TYPE_CHECKING:
     from fbmodel.formats.fbm.body_reader import BodyReader
     from fbmodel.ir.types import ValueType
-
-
-class CatalogStrings:
-    """Single strings from the catalog, counted so that repeats of a long one cannot exhaust memory."""
-
-    def __init__(self, index: Index) -> None:
-        self._index = index
-        self._total = 0
-
-    def raw(self, string: int) -> bytes:
-        return self._counted(self._index.strings.raw(string)) if string else b""
-
-    def text(self, string: int) -> str:
-        return self._counted(self._index.strings.text(string)) if string else ""
-
-    def _counted(self, string: Any) -> Any:
-        self._total += len(string)
-        self._index.check_limit("max_index_bytes", self._total, EXPANDED)
-        return string
 
 
 class GraphReader:

@@ -1,13 +1,14 @@
 """An opened file's index: header and catalog checked, and nothing decoded."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import xxhash
 
 from fbmodel.errors import ChecksumError
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.header import BASE, BLOCKED, catalog_checksum, read_header
-from fbmodel.formats.fbm.strings import StringReader
+from fbmodel.formats.fbm.strings import EXPANDED, StringReader
 from fbmodel.formats.fbm.table import Table
 from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
 from fbmodel.storage import InputFile
@@ -62,3 +63,22 @@ class Index(Table):
 
     def _damaged(self) -> ChecksumError:
         return ChecksumError(f"{self.name}: the index does not match its checksum; fetch or copy it again")
+
+
+class CatalogStrings:
+    """Single strings from the catalog, counted so that repeats of a long one cannot exhaust memory."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._total = 0
+
+    def raw(self, string: int) -> bytes:
+        return self._counted(self._index.strings.raw(string)) if string else b""
+
+    def text(self, string: int) -> str:
+        return self._counted(self._index.strings.text(string)) if string else ""
+
+    def _counted(self, string: Any) -> Any:
+        self._total += len(string)
+        self._index.check_limit("max_index_bytes", self._total, EXPANDED)
+        return string

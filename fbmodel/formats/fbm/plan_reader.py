@@ -1,7 +1,7 @@
 """Decode a file's plans, and none of its graphs."""
 
-from fbmodel.formats.fbm.graph_reader import CatalogStrings
 from fbmodel.formats.fbm.header import NONE
+from fbmodel.formats.fbm.index import CatalogStrings
 from fbmodel.formats.fbm.table import Cursor
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.type_reader import read_types

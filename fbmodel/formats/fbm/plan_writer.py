@@ -63,7 +63,7 @@ def _place_among(bases: Sequence[InputFile], weight: PlanWeight) -> Extent | Non
             offset = data.ctypes.data - base.read(0, 0).ctypes.data
             if 0 <= offset <= base.size - data.nbytes:
                 found = Extent(base, offset, data.nbytes)
-    return found if found and not found.offset % max(info_of(tensor).dtype.block_bits // 8, 1) else None
+    return found if found and not found.offset % info_of(tensor).dtype._word_bytes else None
 
 
 def _record(weight: PlanWeight, extent: Extent, tensors: TensorTable) -> tuple[int, ...]:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.external import is_large
 from fbmodel.ir.blocking import padded_shape
-from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Value
+from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Value, onnx_opset
 from fbmodel.ir.model import Model
 from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
@@ -66,10 +66,6 @@ class PlanningError(ExecutionError):
     """The method runs, and yet no plan could be made of it."""
 
 
-def _opset(method: Lowered) -> int:
-    return max(method.opsets.get(domain, 0) for domain in ONNX_DOMAINS)
-
-
 def _with_types(method: Lowered, request: CompileRequest, scratch: str) -> Lowered:
     """The engine cannot see through a blocked product, and its fusions need shapes. This checks them too."""
     graph, signature = method.graph, method.signature
@@ -102,22 +98,23 @@ def _planned_together(planners: list["_Planner"], platform: Platform, for_cache:
             blockings = choose_blockings((planner.method.graph for planner in planners), platform.block)
         taken = {identity_of(weight.tensor) for plan, _ in unfinished.values() for weight in plan.weights}
         blockings = {key: blocking for key, blocking in blockings.items() if key not in taken}
-        planned = {p: p.planned(blockings, for_cache) for p in planners if p not in unfinished}
-        if not (failed := {p: found for p, found in planned.items() if not isinstance(found, Planned)}):
-            return [unfinished.get(planner) or cast(Planned, planned[planner]) for planner in planners]
-        unfinished |= {planner: planner.unfinished(in_place) for planner, in_place in failed.items()}
+        planned = {p: unfinished.get(p) or p.planned(blockings, for_cache) for p in planners}
+        if not (failed := {p: planned[p] for p in planners if p.gave_up and p not in unfinished}):
+            return list(planned.values())
+        unfinished |= failed
 
 
 class _Planner:
     def __init__(self, method: Lowered, request: CompileRequest, platform: Platform, scratch: str) -> None:
         self.method, self._request, self._platform, self._scratch = method, request, platform, scratch
         self._own = {identity_of(tensor): tensor for tensor in _large_tensors(method.graph).values()}
+        self.gave_up = False
 
-    def planned(self, blockings: dict[object, Blocking], for_cache: bool) -> Planned | set[object]:
-        """A finished plan. If a file cannot have one, the weights that the engine leaves in place."""
+    def planned(self, blockings: dict[object, Blocking], for_cache: bool) -> Planned:
+        """A finished plan, unless a file cannot have one."""
         method = self.method
-        if blockings and _opset(method) >= OLDEST_OPSET:
-            graph = with_blocked_products(method.graph, blockings, _opset(method))
+        if blockings and onnx_opset(method.opsets) >= OLDEST_OPSET:
+            graph = with_blocked_products(method.graph, blockings, onnx_opset(method.opsets))
             method = method._replace(graph=graph, opsets=method.opsets | {BLOCKED_DOMAIN: 1})
         finished = self._finished(method)
         tensors, looked_up = _large_tensors(finished.graph), _looked_up(finished.graph)
@@ -133,17 +130,17 @@ class _Planner:
         except ExecutionError:  # It cannot always load what it has saved.
             if for_cache:
                 raise
-            return {identity_of(tensors[name]) for name in looked_up}
+            return self._give_up({identity_of(tensors[name]) for name in looked_up})
         packed = {identity_of(tensor) for name, tensor in tensors.items() if packing.is_packed(name)}
         derived = _nbytes(tensor for key, tensor in plain.items() if key not in self._own)
         allowed = _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(self._own.values())
         if for_cache or derived <= allowed:
             return Planned(self._plan(finished, packed, finished=True), packing if packed else None)
-        return plain.keys() - packed
+        return self._give_up(plain.keys() - packed)
 
-    def unfinished(self, in_place: set[object]) -> Planned:
+    def _give_up(self, in_place: set[object]) -> Planned:
         """The engine does its work at each start, unless that would rewrite pinned nodes."""
-        is_final = self.method.has_pinned_nodes()
+        self.gave_up, is_final = True, self.method.has_pinned_nodes()
         return Planned(self._plan(self.method, self._own.keys() - in_place, finished=is_final), None)
 
     def _finished(self, method: Lowered) -> Lowered:
@@ -241,9 +238,9 @@ def _looked_up(graph: Graph) -> set[str]:
     tables, others = set[str](), {value.name for nested in graph.walk() for value in nested.outputs}
     for nested in graph.walk():
         for node in nested.nodes:
-            for position, name in enumerate(node.inputs):
-                is_table = position == 0 and node.op_type == "Gather" and node.domain in ONNX_DOMAINS
-                (tables if is_table else others).add(name or "")
+            is_lookup = node.op_type == "Gather" and node.domain in ONNX_DOMAINS
+            tables.update(filter(None, node.inputs[:is_lookup]))
+            others.update(filter(None, node.inputs[is_lookup:]))
     return (tables - others) & _large_tensors(graph).keys()
 
 

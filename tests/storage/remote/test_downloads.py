@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.storage.cache_entry import describe
+from fbmodel.storage.download_entry import describe
 from tests.serving.models import X, cache_files, cache_is_mapped, factor_of, flipped, replace, scaling
 from tests.support import optional
 

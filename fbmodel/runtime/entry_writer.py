@@ -17,8 +17,7 @@ from fbmodel.runtime.planning.planner import PlanningError, plan_methods
 from fbmodel.runtime.planning.saving import PACKED_NOTE, Saved
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import Bytes, InputFile, OutputFile
-from fbmodel.storage.cache import CacheError, check_room
-from fbmodel.storage.cache_entry import Key
+from fbmodel.storage.cache import CacheError, Key, check_room
 
 # The engine silently copies a packed weight that is not aligned to 256 bytes.
 _PACKED_ALIGNMENT = 256

@@ -1,7 +1,5 @@
 """Compile from a plan: the engine runs the file's own bytes. Never imports onnx."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from fbmodel.interop.engine import lend
@@ -21,13 +19,8 @@ _REACHING_OUTSIDE = ((b"EPContext",), (b"StringNormalizer", b"locale"), (b"_ORT_
 
 def read_ahead(plan: Plan) -> None:
     """The first run needs every blocked weight. The disk can work on them while the engine starts."""
-    ranges = defaultdict(list)
-    for tensor in (weight.tensor for weight in plan.weights):
-        if isinstance(tensor, BlockedTensor):
-            ranges[tensor.extent.source].append(tensor.extent[1:3])
-    for source, wanted in ranges.items():
-        if isinstance(source.buffer, np.memmap):
-            populate_in_background(source.buffer, wanted)
+    extents = [weight.tensor.extent for weight in plan.weights if isinstance(weight.tensor, BlockedTensor)]
+    populate_in_background([e.read(verify=False) for e in extents if isinstance(e.source.buffer, np.memmap)])
 
 
 def misfit(plan: Plan) -> str | None:

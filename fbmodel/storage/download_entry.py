@@ -1,30 +1,23 @@
 """A download in the cache: its bytes from offset 0, then a JSON table that describes them, and a trailer."""
 
 import contextlib
+import json
 import mmap
 import os
 import struct
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import xxhash
 
 from fbmodel.storage import cache
 from fbmodel.storage.atomic import replacing
-from fbmodel.storage.cache import CacheError
+from fbmodel.storage.cache import CacheError, Key
 
 _MAGIC = b"FBMCACHE"
 # The table's size and checksum, then the magic.
 _TRAILER = struct.Struct("<QQ8s")
 _MAX_TABLE_BYTES = 16 << 20
-
-
-class Key(NamedTuple):
-    """A changed source keeps its `path`, and so replaces its old entry, but has another `state`."""
-
-    path: str
-    state: str
-    description: dict[str, Any]
 
 
 class Entry:
@@ -37,9 +30,10 @@ class Entry:
         size, checksum, magic = _TRAILER.unpack(trailer)
         if magic != _MAGIC or size > min(end, _MAX_TABLE_BYTES):
             raise CacheError("the cache entry is damaged: its end is missing")
-        import json  # On need, since every compile looks in the cache.
-
-        self._table = json.loads(self._read("table", end - size, size, checksum))
+        table = os.pread(self.descriptor, size, end - size)
+        if xxhash.xxh3_64_intdigest(table) != checksum:
+            raise CacheError("the cache entry is damaged: its table does not match its checksum")
+        self._table = json.loads(table)
         self.state: str = self._table["state"]
         self.description: dict[str, Any] = self._table["description"]
         self.data_size: int = self._table["data"][0]
@@ -53,12 +47,6 @@ class Entry:
         ):
             if xxhash.xxh3_64_intdigest(data) != self._table["data"][1]:
                 raise CacheError("the cache entry is damaged: its data does not match its checksum")
-
-    def _read(self, name: str, offset: int, size: int, checksum: int) -> bytes:
-        content = os.pread(self.descriptor, size, offset)
-        if xxhash.xxh3_64_intdigest(content) != checksum:
-            raise CacheError(f"the cache entry is damaged: its {name} does not match its checksum")
-        return content
 
 
 @contextlib.contextmanager
@@ -104,8 +92,6 @@ class EntryWriter:
         self.stream.write(data)
 
     def finish(self, key: Key) -> None:
-        import json
-
         data = self.stream.tell(), self._hasher.intdigest()
         fields = {"state": key.state, "description": key.description, "data": data}
         table = json.dumps(fields).encode()

@@ -18,13 +18,12 @@ from fbmodel.ir.stored import StoredTensor, aligned_bytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.options import NO_LIMITS, GraphLoadConfig
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.planned import compile_plan, read_ahead, signature_of
+from fbmodel.runtime.in_place import compile_plan, read_ahead, signature_of
 from fbmodel.runtime.platform import this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
-from fbmodel.storage import InputFile, cache, cache_entry
-from fbmodel.storage.cache import CacheError
-from fbmodel.storage.cache_entry import Key
+from fbmodel.storage import InputFile, cache
+from fbmodel.storage.cache import CacheError, Key
 from fbmodel.storage.input import FileIdentity
 from fbmodel.version import __version__
 
@@ -45,7 +44,7 @@ class Entry(NamedTuple):
     """`shared` is set if the engine has to open the entry itself, for its packed weights."""
 
     key: Key
-    source: InputFile
+    inode: tuple[int, int]
     plan: Plan
     shared: list[Any] | None
 
@@ -58,7 +57,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
     with open(key.path, "rb", buffering=0) as stream:
         is_changed = is_new or not cache.is_marked(stream.fileno())
         source = InputFile(stream)
-        source.identity = FileIdentity.of(os.fstat(stream.fileno()))
+        identity = FileIdentity.of(os.fstat(stream.fileno()))
         try:
             contents = fbm.read(source, GraphLoadConfig(verify=verify, limits=NO_LIMITS), bases)
             metadata = contents.model.metadata
@@ -79,7 +78,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
         cache.mark_used(stream.fileno())
     if verify:
         source.release_pages()
-    return Entry(key, source, plan._replace(graph=graph), metadata["shared"])
+    return Entry(key, identity[:2], plan._replace(graph=graph), metadata["shared"])
 
 
 def compile_entry(entry: Entry, request: CompileRequest) -> Executable:
@@ -100,11 +99,12 @@ def compile_entry(entry: Entry, request: CompileRequest) -> Executable:
 
 
 def describe(path: str) -> dict[str, Any]:
-    """What an entry of either kind was made from. Empty if it cannot be read."""
-    with contextlib.suppress(SerializationError, OSError):
+    """What an entry was made from. Empty if it cannot be read."""
+    try:
         source = InputFile(path)
         return dict(fbm.read(source, GraphLoadConfig(), [source]).model.metadata.get("description", {}))
-    return cache_entry.describe(path)
+    except (SerializationError, OSError):
+        return {}
 
 
 def _by_path(entry: Entry, request: CompileRequest) -> Executable:
@@ -123,10 +123,7 @@ def _by_path(entry: Entry, request: CompileRequest) -> Executable:
 
 def _is_current(entry: Entry) -> bool:
     try:
-        return (
-            entry.source.identity is not None
-            and FileIdentity.of(os.stat(entry.key.path))[:2] == entry.source.identity[:2]
-        )
+        return FileIdentity.of(os.stat(entry.key.path))[:2] == entry.inode
     except FileNotFoundError:
         return False
 
