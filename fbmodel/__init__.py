@@ -12,6 +12,7 @@ from fbmodel.errors import (
     LimitError,
     MissingDependencyError,
     SerializationError,
+    SignatureError,
     TruncatedFileError,
     UnsupportedFormatError,
     ValidationError,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType, TensorType
     from fbmodel.runtime.executable import Executable
     from fbmodel.serializer.dumper import DumpResult, GraphDumper
+    from fbmodel.serializer.signing import sign
 
 __all__ = [
     "Attribute",
@@ -79,6 +81,7 @@ __all__ = [
     "PackedTensor",
     "SequenceType",
     "SerializationError",
+    "SignatureError",
     "Slot",
     "SparseTensor",
     "TensorInfo",
@@ -97,6 +100,7 @@ __all__ = [
     "identify",
     "load",
     "save",
+    "sign",
     "verify",
 ]
 
@@ -107,6 +111,7 @@ _ON_FIRST_USE = {
     "GraphBuilder": "fbmodel.ir.builder",
     "GraphDumper": "fbmodel.serializer.dumper",
     "extract": "fbmodel.editing.extract",
+    "sign": "fbmodel.serializer.signing",
     **dict.fromkeys(("EditResult", "edit"), "fbmodel.editing.edit"),
     **dict.fromkeys(("DiffResult", "diff"), "fbmodel.inspection.comparison"),
     **dict.fromkeys(

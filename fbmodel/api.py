@@ -11,6 +11,7 @@ from fbmodel.options import (
     GraphDumpFormat,
     GraphLoadConfig,
     Limits,
+    Location,
     Mode,
     for_rewriting,
 )
@@ -52,24 +53,35 @@ def save(
 
 
 def load(
-    file: Source, *, mode: Mode = "mmap", verify: bool = False, limits: Limits = DEFAULT_LIMITS
+    file: Source,
+    *,
+    mode: Mode = "mmap",
+    verify: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
+    base: Source | None = None,
+    key: Location | None = None,
 ) -> LoadResult:
     """Open a file of any readable format, or a hub-style folder. No code from the file is run.
 
     `mode` is "mmap" for read-only views of the file, "cow" for writable views whose changes stay in this
     process, or "read" for a private copy. With `verify`, each tensor is checked on first access.
+    `base` is where an overlay's base is, if it was moved. With `key`, the path of a public key, the file is
+    copied into private memory, and refused unless FILE.sig shows that the key's holder signed those bytes.
     """
     config = DEFAULT_LOAD
-    if mode != config.mode or verify or limits is not config.limits:
-        config = GraphLoadConfig(mode=mode, verify=verify, limits=limits)
+    if mode != config.mode or verify or limits is not config.limits or base is not None or key is not None:
+        config = GraphLoadConfig(mode=mode, verify=verify, limits=limits, base=base, key=key)
     return LoadResult(*open_model(file, None, config))
 
 
-def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS) -> None:
-    """Check all of a file's structure and every checksum it has. Raises an error that names what is wrong."""
-    from fbmodel.serializer.audit import audit
+def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS, key: Location | None = None) -> None:
+    """Check all of a file's structure and every checksum it has. Raises an error that names what is wrong.
 
-    audit(file, limits)
+    With `key`, the path of a public key, its signature is checked too.
+    """
+    from fbmodel.serializer.audit import audited
+
+    audited(file, limits, key)
 
 
 def convert(

@@ -32,6 +32,10 @@ class LimitError(SerializationError):
     """The model exceeds one of the `Limits`."""
 
 
+class SignatureError(SerializationError):
+    """A file is unsigned, changed or signed with another key, or the key itself cannot be used."""
+
+
 class ValidationError(FbmodelError):
     """A model, or a value meant for one, is not well formed."""
 

@@ -1,15 +1,17 @@
 """The formats, and the settings for dumping and loading."""
 
 import enum
+import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from fbmodel.errors import LimitError
 
 Mode = Literal["mmap", "cow", "read"]
 Progress = Callable[[int, int], None]
+Location = str | os.PathLike[str]
 
 MIN_ALIGNMENT = 16
 MAX_ALIGNMENT = 1 << 30
@@ -62,7 +64,10 @@ def for_rewriting(limits: Limits) -> Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphDumpConfig:
-    """What to keep in a dump and how to write it. The defaults lose nothing."""
+    """What to keep in a dump and how to write it. The defaults lose nothing.
+
+    `base` is the path or URL of an .fbm file. The dump is then an overlay, and holds only what that lacks.
+    """
 
     outputs: Sequence[str] | None = None
     keep_var_name: bool = True
@@ -77,6 +82,7 @@ class GraphDumpConfig:
     external_data: bool | None = None
     limits: Limits = DEFAULT_LIMITS
     prepare: bool = False
+    base: Any = None
 
     def __post_init__(self) -> None:
         if not MIN_ALIGNMENT <= self.alignment <= MAX_ALIGNMENT or self.alignment & (self.alignment - 1):
@@ -87,11 +93,16 @@ class GraphDumpConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphLoadConfig:
-    """How to bring a file into memory and how far to trust it."""
+    """How to bring a file into memory and how far to trust it.
+
+    `base` says where an overlay's base is, if not beside it. `key` is the path of a public key.
+    """
 
     mode: Mode = "mmap"
     verify: bool = False
     limits: Limits = DEFAULT_LIMITS
+    base: Any = None
+    key: Location | None = None
 
     def __post_init__(self) -> None:
         if self.mode not in ("mmap", "cow", "read"):

@@ -79,11 +79,11 @@ def resealed(data, **header_changes):
         return bytes(data)
     memory = memoryview(data)
     with contextlib.suppress(fbmodel.FbmodelError):
-        records = Table(memory, 0, layout.INDEX, "crafted").vector("tensors")[:200]
-        spans = records[["offset", "size"]].tolist()
-        records["checksum"] = [
-            xxhash.xxh3_64_intdigest(memory[start : start + size]) for start, size in spans
-        ]
+        index = Table(memory, 0, layout.INDEX, "crafted")
+        records, borrowed = index.vector("tensors")[:200], set(index.vector("borrowed")["tensor"].tolist())
+        for tensor, (start, size) in enumerate(records[["offset", "size"]].tolist()):
+            if tensor not in borrowed:
+                records["checksum"][tensor] = xxhash.xxh3_64_intdigest(memory[start : start + size])
     seal(memory, Header.from_bytes(data)._replace(**header_changes))
     return bytes(data)
 
@@ -154,6 +154,8 @@ def _tensors(loaded):
         assert loaded.tensors.info(name).shape == loaded.tensors[name].shape
         with contextlib.suppress(fbmodel.MissingDependencyError):  # Blocks need the gguf package.
             to_array(tensor).tobytes()
+        if tensor.shape and not loaded.tensors.info(name).dtype.is_packed:
+            loaded.tensors.slice(name)[1:].tobytes()
 
 
 def _labels(loaded):
@@ -180,7 +182,7 @@ def _plans(loaded):
     if origin.contents.plans(None):
         inspected(loaded)
         assert not fbmodel.diff(loaded, loaded).plans
-        fbmodel.edit(origin.source.read(0, origin.source.size).tobytes(), output=io.BytesIO())
+        fbmodel.edit(origin.source.path or origin.source.buffer.tobytes(), output=io.BytesIO())
 
 
 _STEPS = (_tensors, _labels, _program, _rewrite, _plans)

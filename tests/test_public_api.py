@@ -18,7 +18,8 @@ INTERNAL = {
     "Attribute": {"element_kind", "elements", "with_elements"},
     "DType": {"block_bits", "gguf", "is_native", "safetensors"},
     "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
-    | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"},
+    | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"}
+    | {"serves_parts", "with_sibling"},
     "LazyDict": {"modified"},
     "Limits": {"check"},
     "Module": {"contents"},
@@ -37,6 +38,7 @@ NOT_CONSTRUCTED |= {
     "Slot",
     "TensorInfo",
     "TensorMap",
+    "TensorSlice",
 }
 
 
@@ -76,9 +78,11 @@ def describe_module(module_name):
 
 def describe_mappings(_):
     from fbmodel.ir.lazy_dict import LazyDict
+    from fbmodel.ir.slicing import TensorSlice
     from fbmodel.ir.tensor_map import TensorMap
 
     yield from describe_class("Model.tensors", TensorMap)
+    yield from describe_class("Model.tensors.slice()", TensorSlice)
     yield from describe_class("Model.metadata", LazyDict)
 
 

@@ -15,6 +15,7 @@ _COMMANDS = {
     "identify": "Say what files are, and what is wrong with them.",
     "inspect": "Show a model's modules, tensors, graph and metadata.",
     "verify": "Check the structure and every checksum of models.",
+    "sign": "Sign models, so that others can prove who made them.",
     "diff": "Compare two models of any formats.",
     "convert": "Write a model in another format.",
     "edit": "Set or remove metadata and assets.",

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from fbmodel.cli.output import LOCATION
 from fbmodel.options import DEFAULT_LIMITS, Limits
 
 
@@ -43,6 +44,12 @@ def _as_limits(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[st
     return dataclasses.replace(DEFAULT_LIMITS, **dict(pairs))
 
 
+key_option = click.option(
+    "--key", type=LOCATION, metavar="FILE", help="A public key. Refuse a model that its holder did not sign."
+)
+base_option = click.option(
+    "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
+)
 limits_option = click.option(
     "--limit",
     "limits",

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from fbmodel.api import convert
-from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.arguments import base_option, limits_option
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
@@ -46,6 +46,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 )
 @click.option("--optimize", "optimize_for_inference", is_flag=True, help="Simplify the graph for inference.")
 @click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
+@base_option
 @click.option(
     "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
 )

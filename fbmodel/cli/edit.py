@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import Assignment, limits_option
+from fbmodel.cli.arguments import Assignment, base_option, limits_option
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
@@ -50,6 +50,7 @@ Pairs = tuple[tuple[str, Any], ...]
 )
 @click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
 @click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
+@base_option
 @limits_option
 @json_option
 def command(
@@ -60,6 +61,7 @@ def command(
     files: Pairs,
     names: tuple[str, ...],
     output: str | None,
+    base: str | None,
     limits: Limits,
     as_json: bool,
 ) -> None:
@@ -81,6 +83,7 @@ def command(
                 remove_metadata=keys,
                 remove_assets=names,
                 output=output or None,
+                base=base,
                 progress=progress,
                 limits=limits,
             )

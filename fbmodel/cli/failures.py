@@ -63,7 +63,7 @@ def reporting_failures() -> Iterator[None]:
         yield
     except click.exceptions.NoArgsIsHelpError:
         raise
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, click.Abort):
         raise click.exceptions.Exit(ExitCode.INTERRUPTED) from None
     except BrokenPipeError:
         # Python flushes stdout as it exits, which would fail again.

@@ -94,6 +94,9 @@ def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
     version = f", version {report['version']}" if report["version"] else ""
     yield "format", report["format"] + version
     yield "size", size(report["file_bytes"])
+    if base := report["base"]:
+        share = f"{base['borrowed_tensors']:,} of {counted(report['tensor_count'], 'tensor')}"
+        yield "base", f"{base['path']}, which lends {size(base['borrowed_bytes'])}: {share}"
     yield "hash", report["content_hash"]
     yield "producer", report["producer"]
     tied = f" ({report['tied_count']:,} tied)" if report["tied_count"] else ""
@@ -117,7 +120,7 @@ def _print_sections(report: Report, depth: int, everything: bool) -> None:
         ("Operators", "<>", [[name, f"{count:,}"] for name, count in report["operators"].items()]),
         ("Tensors", "<<<><", _tensor_rows(report)),
         ("Metadata", "<<", _metadata_rows(report, everything)),
-        ("Assets", "<>", [[name, size(nbytes)] for name, nbytes in report["assets"].items()]),
+        ("Assets", "<><", _asset_rows(report)),
     ]
     for title, align, rows in sections:
         most = _SHOWN_ROWS.get(title, _USUAL_ROWS)
@@ -134,9 +137,24 @@ def _tensor_rows(report: Report) -> list[Row]:
             Styled(tensor["dtype"], "cyan"),
             Styled(str(list(tensor["shape"])), "cyan"),
             size(tensor["bytes"]),
-            Styled("" if tensor["tied_to"] is None else f"tied to {tensor['tied_to']}", "dim"),
+            Styled(", ".join(_tensor_notes(tensor)), "dim"),
         ]
         for tensor in report["tensors"]
+    ]
+
+
+def _tensor_notes(tensor: Report) -> Iterator[str]:
+    if tensor["borrowed"]:
+        yield "borrowed"
+    if tensor["tied_to"] is not None:
+        yield f"tied to {tensor['tied_to']}"
+
+
+def _asset_rows(report: Report) -> list[Row]:
+    borrowed = set(report["base"]["borrowed_assets"] if report["base"] else ())
+    return [
+        [name, size(nbytes), Styled("borrowed" if name in borrowed else "", "dim")]
+        for name, nbytes in report["assets"].items()
     ]
 
 

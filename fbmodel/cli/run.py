@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fbmodel.api import load
-from fbmodel.cli.arguments import Assignment, limits_option, whole_number
+from fbmodel.cli.arguments import Assignment, key_option, limits_option, whole_number
 from fbmodel.cli.output import (
     LOCATION,
     Cell,
@@ -59,6 +59,7 @@ from fbmodel.serializer.overwriting import check_elsewhere
 @click.option(
     "--provider", "providers", multiple=True, metavar="NAME", help="An ONNX Runtime provider. Repeatable."
 )
+@key_option
 @limits_option
 @json_option
 def command(
@@ -71,11 +72,15 @@ def command(
     method: str,
     threads: int | None,
     providers: tuple[str, ...],
+    key: str | None,
     limits: Limits,
     as_json: bool,
 ) -> None:
     """Run MODEL once and describe its outputs. Inputs that are not given are generated."""
-    with load(model, verify=True, limits=limits) as loaded, progress_bar(f"Running {model}", measured=False):
+    with (
+        load(model, verify=True, limits=limits, key=key) as loaded,
+        progress_bar(f"Running {model}", measured=False),
+    ):
         if target is not None:
             check_elsewhere(loaded._state()[1], target)
         start = time.perf_counter()

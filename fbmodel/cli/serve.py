@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.arguments import key_option, limits_option
 from fbmodel.cli.output import json_option, print_json, print_line
 from fbmodel.inspection.wording import counted
 from fbmodel.runtime.cores import usable_cores
@@ -35,6 +35,7 @@ def _size(text: str) -> int:
 @click.option("--max-models", type=_COUNT, default=DEFAULT_MAX_MODELS, help="Most models in a worker.")
 @click.option("--max-request-size", type=_size, metavar="SIZE", default="64MiB", help="Refuse larger ones.")
 @click.option("--prepare/--no-prepare", default=True, help="Fill the cache on a model's first use.")
+@key_option
 @limits_option
 @json_option
 def command(

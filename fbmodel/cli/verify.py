@@ -2,13 +2,13 @@
 
 import click
 
-from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.arguments import key_option, limits_option
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
 from fbmodel.formats.codec import Checked
 from fbmodel.options import Limits
-from fbmodel.serializer.audit import audit
+from fbmodel.serializer.audit import audited
 
 _EXTENTS = {
     Checked.ALL: "structure and checksums",
@@ -19,19 +19,21 @@ _EXTENTS = {
 
 @click.command("verify")
 @click.argument("models", nargs=-1, required=True, type=LOCATION)
+@key_option
 @limits_option
 @json_option
-def command(models: tuple[str, ...], limits: Limits, as_json: bool) -> None:
+def command(models: tuple[str, ...], key: str | None, limits: Limits, as_json: bool) -> None:
     """Check all of each model's structure and every checksum that it has.
 
-    Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass.
+    Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass,
+    unless --key checks the signature in MODEL.sig too.
     """
     status = 0
     reports = []
     for path in models:
         try:
             with progress_bar(f"Verifying {path}", measured=False):
-                checked = audit(path, limits)
+                _, checked = audited(path, limits, key)
         except (OSError, FbmodelError) as error:
             complain(message(error))
             status = max(status, exit_code(error))
@@ -39,7 +41,10 @@ def command(models: tuple[str, ...], limits: Limits, as_json: bool) -> None:
             continue
         reports.append({"path": path, "ok": True, "checksums": checked is Checked.ALL, "error": None})
         if not as_json:
-            print_line(f"{path}: ", Styled("ok", "green"), Styled(f" ({_EXTENTS[checked]})", "dim"))
+            extent = (
+                _EXTENTS[checked] if key is None else f"signature, {_EXTENTS[checked].removesuffix(' only')}"
+            )
+            print_line(f"{path}: ", Styled("ok", "green"), Styled(f" ({extent})", "dim"))
     if as_json:
         print_json(reports)
     raise click.exceptions.Exit(status)

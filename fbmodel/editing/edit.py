@@ -8,10 +8,18 @@ from fbmodel.api import load
 from fbmodel.editing.names import as_names, check_asset_name, require_entry
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
-from fbmodel.options import DEFAULT_LIMITS, GraphDumpConfig, Limits, Progress, for_rewriting
+from fbmodel.options import (
+    DEFAULT_LIMITS,
+    GraphDumpConfig,
+    GraphDumpFormat,
+    Limits,
+    Location,
+    Progress,
+    for_rewriting,
+)
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.storage import OutputFile, Source, Target
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
 
 
@@ -40,12 +48,14 @@ def edit(
     remove_metadata: Iterable[str] = (),
     remove_assets: Iterable[str] = (),
     output: Target | None = None,
+    base: Location | None = None,
     progress: Progress | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> EditResult:
     """Set and remove metadata and assets. All else stays, plans too, and the file is replaced atomically.
 
     With `output`, the result goes there instead, in the format of its suffix. Removals come first.
+    With `base` it is an overlay on that file. An overlay stays one wherever it can reach its own base.
     """
     for name in assets or ():
         check_asset_name(name)
@@ -55,20 +65,29 @@ def edit(
         changes = _apply(loaded.metadata, "metadata", metadata or {}, remove_metadata)
         changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
         is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
-        dumper = GraphDumper.make(
-            _own_place(origin) if output is None else output, origin.format if is_in_place else None
-        )
+        target = OutputFile(_own_place(origin) if output is None else output)
+        dumper = GraphDumper.make(target, origin.format if is_in_place else None)
         config = GraphDumpConfig(
-            alignment=origin.contents.alignment(), progress=progress, limits=for_rewriting(limits)
+            alignment=origin.contents.alignment(),
+            progress=progress,
+            limits=for_rewriting(limits),
+            base=_kept_base(origin, target, dumper._format) if base is None else base,
         )
         written = dumper._dump(loaded, config, origin.contents.plans(None))
     return EditResult(tuple(changes), written.content_hash, written.total_bytes)
 
 
+def _kept_base(origin: Origin, target: OutputFile, format: GraphDumpFormat) -> str | None:
+    base = origin.contents.base
+    if base is None or format is not origin.format or target.path is None or not target.has_folder():
+        return None
+    return base.source.place if location_from(target.path, base.source.place) else None
+
+
 def _own_place(origin: Origin) -> str:
     source = origin.source
     # The kind differs from the format for a file that the writer would not give back, such as an .npy.
-    is_whole = not origin.folder and not source.siblings and origin.found.kind == origin.format.value
+    is_whole = not origin.folder and not origin.is_split and origin.found.kind == origin.format.value
     if not is_whole or not (source.path or is_url(source.name)):
         raise SerializationError(
             f"{origin.folder or source.name}: this cannot be rewritten in place as it is; "

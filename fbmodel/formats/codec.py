@@ -8,6 +8,7 @@ from fbmodel.errors import SerializationError, TruncatedFileError
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.extents import Extent
 from fbmodel.storage.input import truncation
 
 if TYPE_CHECKING:
@@ -58,6 +59,19 @@ class Checked(enum.Enum):
         return cls.SOME if len(set(parts)) > 1 else parts[0] if parts else cls.NONE
 
 
+class Borrowing(NamedTuple):
+    """An overlay's base: the `path` that the overlay gives, and the file that was found.
+
+    `extents` gives what is borrowed, in the overlay's order. `names` takes "names" or "assets".
+    """
+
+    path: str
+    source: InputFile
+    content_hash: Callable[[], str]
+    extents: Callable[[], list[Extent]]
+    names: Callable[[str], list[str]]
+
+
 class Contents(NamedTuple):
     """A file that has been opened. `verify` checks what loading did not, from the index that it opened.
 
@@ -69,6 +83,7 @@ class Contents(NamedTuple):
     content_hash: Callable[[], str | None] = lambda: None
     alignment: Callable[[], int] = lambda: GraphDumpConfig.alignment
     plans: Callable[[str | None], Sequence["Plan"]] = lambda method: ()
+    base: Borrowing | None = None
 
 
 class Part(NamedTuple):

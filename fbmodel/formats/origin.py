@@ -1,6 +1,8 @@
 """Where a loaded model came from."""
 
 import contextlib
+import dataclasses
+import functools
 import posixpath
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -29,8 +31,13 @@ class Origin(NamedTuple):
 
     @property
     def files(self) -> tuple[InputFile, ...]:
-        """The source, and the shards or external data that it refers to."""
+        """The source, and the shards, external data or base that it refers to."""
         return self.source, *self.source.siblings
+
+    @property
+    def is_split(self) -> bool:
+        """Whether it has shards or external data. An overlay's base is neither."""
+        return bool(self.source.siblings) and self.contents.base is None
 
     def content_hash(self) -> str | None:
         return self.contents.content_hash()
@@ -51,10 +58,14 @@ class Origin(NamedTuple):
             return []
         from fbmodel.storage.downloads import download
 
-        copies = (
-            download(file, self.content_hash(), self._check_copy if file is self.source else None)
-            for file in remote
-        )
+        # A base goes by its own hash, so that all its overlays find one copy. It is needed to check them.
+        hashes = {self.source: self.content_hash()}
+        if base := self.contents.base:
+            hashes[base.source] = base.content_hash()
+        copies = []
+        for file in reversed(remote):
+            check = functools.partial(self._check_copy, hashes[file]) if file in hashes else None
+            copies.append(download(file, hashes.get(file), check))
         return [copy for copy in copies if copy is not None]
 
     @contextlib.contextmanager
@@ -68,9 +79,12 @@ class Origin(NamedTuple):
     def _remote_files(self) -> list["RemoteInputFile"]:
         return [cast("RemoteInputFile", file) for file in self.files if file.buffer is None]
 
-    def _check_copy(self, copy: InputFile) -> None:
-        contents = codec_for(self.format).read(copy, self.config)
+    def _check_copy(self, content_hash: str | None, copy: InputFile) -> None:
+        base = self.contents.base
+        contents = codec_for(self.format).read(
+            copy, dataclasses.replace(self.config, base=base and base.source)
+        )
         if isinstance(contents, Contents):
-            if contents.content_hash() != self.content_hash():
+            if contents.content_hash() != content_hash:
                 raise SerializationError(f"{copy.name}: changed while it was being read; load it again")
             contents.verify()

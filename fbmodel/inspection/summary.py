@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.origin import Origin
 from fbmodel.inspection.plan_summary import summarize_plans
 from fbmodel.inspection.tree import module_tree
@@ -26,7 +27,8 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
     owners = {name: first_names.setdefault(identity_of(tensor), name) for name, tensor in entries.items()}
     stored = [infos[name] for name in first_names.values()]
     operators = operator_counts(top_graphs(model))
-    graph, metadata, source = model.graph, model.metadata, origin.source
+    graph, metadata, base = model.graph, model.metadata, origin.contents.base
+    borrowed = set(base.names("names") if base else ())
     large = {
         key: n
         for key in metadata
@@ -36,7 +38,9 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
         "format": origin.format.value,
         "version": origin.found.version,
         "content_hash": origin.content_hash(),
-        "file_bytes": sum({file.name: file.size for file in (source, *source.siblings)}.values()),
+        "file_bytes": sum({file.name: file.size for file in origin.files}.values())
+        - (base.source.size if base else 0),
+        "base": base and _base(base),
         "producer": f"{model.info.producer_name} {model.info.producer_version}".strip() or None,
         "tensor_count": len(infos),
         "tied_count": len(infos) - len(stored),
@@ -51,7 +55,9 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
         "operators": dict(operators.most_common()),
         "modules": module_tree(model.module, infos),
         "tensors": [
-            _tensor(name, info, owners[name]) for name, info in infos.items() if _matches(name, patterns)
+            _tensor(name, info, owners[name]) | {"borrowed": name in borrowed}
+            for name, info in infos.items()
+            if _matches(name, patterns)
         ],
         "metadata": {key: plain(metadata[key]) for key in metadata if key not in large},
         "large_metadata": large,
@@ -66,6 +72,16 @@ def operator_counts(graphs: Iterable[Graph]) -> Counter[str]:
 
 def operator_name(node: Node) -> str:
     return node.op_type if node.domain in ONNX_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+def _base(base: Borrowing) -> dict[str, Any]:
+    return {
+        "path": base.path,
+        "content_hash": base.content_hash(),
+        "borrowed_bytes": sum(extent.size for extent in base.extents()),
+        "borrowed_tensors": len(base.names("names")),
+        "borrowed_assets": base.names("assets"),
+    }
 
 
 def _bytes_by_dtype(infos: Iterable[TensorInfo]) -> dict[str, int]:

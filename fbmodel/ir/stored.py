@@ -1,13 +1,14 @@
 """The one place where an extent becomes a tensor: a view if it can be one, and otherwise read on access."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.ir.blocking import from_blocks, to_blocks
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import (
     AnyTensor,
     LazyTensor,
@@ -32,10 +33,23 @@ class StoredTensor(LazyTensor):
         self._kept: list[Tensor] = []
 
     def stored_data(self) -> Bytes:
-        data = self.extent.read(verify=self._verify)
-        # Mapped bytes need checking only once. Others are fetched anew.
-        self._verify = self._verify and self.extent.source.buffer is None
+        # What comes over a network is always checked. Mapped bytes need it only once.
+        is_fetched = self.extent.source.buffer is None
+        data = self.extent.read(verify=self._verify or is_fetched)
+        self._verify = self._verify and is_fetched
         return data
+
+    def to_read_in_part(self, is_whole: bool) -> Extent | None:
+        """Its extent, unless all of it has to be read, or a view of all of it is to be had."""
+        extent, source = self.extent, self.extent.source
+        if self._kept or is_whole or not source.serves_parts():
+            return None
+        if source.buffer is None:
+            return None if self._verify and extent.checksum else extent
+        if source.mode == "cow" or not (extent.layout.blocking or extent.layout.big_endian):
+            return None
+        self.stored_data()
+        return extent
 
     def read(self) -> Tensor:
         if self._kept:
@@ -86,6 +100,19 @@ def aligned_bytes(tensor: AnyTensor, blocking: Blocking | None = None) -> Bytes:
     return data.copy() if data.ctypes.data % info_of(tensor).dtype._word_bytes else data
 
 
+def extent_among(files: Sequence[InputFile], tensor: AnyTensor) -> Extent | None:
+    """Where it lies, if it is a view of one of `files`, or is yet to be read from one. Never an empty one."""
+    data = tensor.data if isinstance(tensor, PackedTensor) else tensor
+    if isinstance(tensor, StoredTensor):
+        return tensor.extent if tensor.extent.source in files and tensor.extent.size else None
+    if isinstance(data, np.ndarray) and data.size and data.flags.c_contiguous and data.dtype.isnative:
+        for file in files:
+            offset = -1 if file.buffer is None else data.ctypes.data - file.buffer.ctypes.data
+            if 0 <= offset <= file.size - data.nbytes:
+                return Extent(file, offset, data.nbytes)
+    return None
+
+
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:
     """With `verify`, a checksum that the extent has is checked when the tensor is first read."""
     source, offset, size, checksum, (strides, big_endian, blocking) = extent
@@ -111,12 +138,17 @@ def views_at(source: InputFile, infos: Iterable[TensorInfo], offsets: Iterable[i
     ]
 
 
+def byte_swapped(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """A copy of a contiguous array that holds numbers of `dtype`."""
+    word_bytes = dtype.block_bits // (16 if dtype.numpy.kind == "c" else 8)
+    return array.reshape(-1).view(f"u{word_bytes}").byteswap().view(array.dtype).reshape(array.shape)
+
+
 def _decoded(info: TensorInfo, extent: Extent, data: Bytes) -> Tensor:
     dtype, shape, _ = info
     if dtype.is_packed:
         return PackedTensor(dtype, shape, data)
     if extent.layout.big_endian:
-        word_bytes = dtype.block_bits // (16 if dtype.numpy.kind == "c" else 8)
-        data = data.view(f"u{word_bytes}").byteswap().view(np.uint8)
+        data = byte_swapped(data, dtype)
         data.flags.writeable = extent.source.mode == "cow"
     return np.ndarray(shape, dtype.numpy, data, 0, extent.layout.strides)

@@ -2,10 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, ValuesView
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, Tensor, TensorInfo, as_tensor, info_of, resolve
+
+if TYPE_CHECKING:
+    from fbmodel.ir.slicing import TensorSlice
 
 
 class TensorMap(Mapping[str, Tensor]):
@@ -23,6 +26,12 @@ class TensorMap(Mapping[str, Tensor]):
     def info(self, name: str) -> TensorInfo:
         """Dtype, shape and stored size. Touches no data."""
         return info_of(self.entry(name))
+
+    def slice(self, name: str) -> "TensorSlice":
+        """Index the result to get part of a tensor: a view where possible, and of a remote one only that."""
+        from fbmodel.ir.slicing import TensorSlice
+
+        return TensorSlice(self.entry(name))
 
     def __getitem__(self, name: str) -> Tensor:
         return resolve(self.entry(name))

@@ -53,6 +53,8 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
     source = origin.source
     if source.mode == "cow" or was_modified(model):
         raise CacheError("a model that was changed, or opened with mode='cow', may differ from its file")
+    if origin.config.key is not None:
+        raise CacheError("a model that was loaded with a key runs only the bytes that were checked")
     content_hash = origin.content_hash()
     # Not the hash alone, since a stranger's file can claim any.
     states = [file.identity or remote_state(file, content_hash) for file in origin.files]

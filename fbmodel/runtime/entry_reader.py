@@ -101,8 +101,7 @@ def compile_entry(entry: Entry, request: CompileRequest) -> Executable:
 def describe(path: str) -> dict[str, Any]:
     """What an entry was made from. Empty if it cannot be read."""
     try:
-        source = InputFile(path)
-        return dict(fbm.read(source, GraphLoadConfig(), [source]).model.metadata.get("description", {}))
+        return dict(fbm.read(InputFile(path), GraphLoadConfig(), []).model.metadata.get("description", {}))
     except (SerializationError, OSError):
         return {}
 

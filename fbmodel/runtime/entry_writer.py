@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from fbmodel.formats.fbm.lending import FileLender
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
@@ -35,7 +36,7 @@ def build_entry(
 
     def laid_out(plan: Plan, shared: Sequence[Any] | None) -> Draft:
         metadata = {"state": key.state, "description": key.description, "shared": shared}
-        return Draft(Model(metadata=metadata), config, [plan], bases)
+        return Draft(Model(metadata=metadata), config, [plan], FileLender(bases))
 
     if packing is None:
         draft = laid_out(plan, None)

@@ -2,15 +2,16 @@
 
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.formats.codec import Checked
-from fbmodel.options import GraphLoadConfig, Limits
+from fbmodel.formats.origin import Origin
+from fbmodel.options import GraphLoadConfig, Limits, Location
 from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
 
 
-def audit(file: Source, limits: Limits) -> Checked:
+def audited(file: Source, limits: Limits, key: Location | None = None) -> tuple[Origin, Checked]:
     """Check every checksum, decode everything that loading left for later, and validate the model."""
-    model, origin = open_model(file, None, GraphLoadConfig(limits=limits))
+    model, origin = open_model(file, None, GraphLoadConfig(limits=limits, key=key), to_use=False)
     checked = origin.verify()
     try:
         validate(model, limits=limits)
@@ -22,4 +23,4 @@ def audit(file: Source, limits: Limits) -> Checked:
     if checked is not Checked.ALL:
         for name in model.tensors:
             model.tensors[name]
-    return checked
+    return origin, checked

@@ -1,11 +1,14 @@
 """GraphDumper: from a model to a file of any writable format."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.formats.fbm.writer import Draft
 from fbmodel.formats.registry import as_format, codec_for, format_for_name
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
 from fbmodel.ir.graph import Graph, Node
@@ -16,6 +19,7 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
+from fbmodel.serializer.overlays import base_for, dump_overlay
 from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
@@ -79,8 +83,10 @@ class GraphDumper:
     def _dump(self, model: Dumpable, config: GraphDumpConfig, plans: Sequence["Plan"] = ()) -> DumpResult:
         """`plans` are the model's own, for a caller that has changed neither its graphs nor its slots."""
         target = OutputFile(self._target)
-        if isinstance(model, LoadResult):
-            origin = model._state()[1]
+        origin, base = model._state()[1] if isinstance(model, LoadResult) else None, None
+        if config.base is not None:
+            base = base_for(target, self._format, config, origin)
+        if origin is not None:
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
         final = self._transformed(as_model(model), config)
@@ -90,7 +96,8 @@ class GraphDumper:
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            written = self._write(final, target, config, plans)
+            with self._planned(final, target, config, plans) as plans:
+                written = self._write(final, plans, base, target, config)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
         graph = final.graph
@@ -104,16 +111,28 @@ class GraphDumper:
             params=tuple(final.tensors),
         )
 
-    def _write(
-        self, model: Model, target: OutputFile, config: GraphDumpConfig, plans: Sequence["Plan"]
-    ) -> Written:
-        if not config.prepare and not (plans and self._format is GraphDumpFormat.FLATBUFFERS):
-            return self._writer.dump(model, target, config)
-        from fbmodel.serializer.preparing import dump_prepared, dump_with_plans
+    def _planned(
+        self, model: Model, target: OutputFile, config: GraphDumpConfig, kept: Sequence["Plan"]
+    ) -> contextlib.AbstractContextManager[Sequence["Plan"]]:
+        if not config.prepare:
+            return contextlib.nullcontext(kept if self._format is GraphDumpFormat.FLATBUFFERS else ())
+        from fbmodel.serializer.preparing import new_plans
 
-        if config.prepare:
-            return dump_prepared(model, target, self._format, config)
-        return dump_with_plans(model, plans, target, config)
+        return new_plans(model, target, self._format, config.limits)
+
+    def _write(
+        self,
+        model: Model,
+        plans: Sequence["Plan"],
+        base: TensorStore | None,
+        target: OutputFile,
+        config: GraphDumpConfig,
+    ) -> Written:
+        if base is not None:
+            return dump_overlay(model, plans, base, target, config)
+        return (
+            Draft(model, config, plans).write(target) if plans else self._writer.dump(model, target, config)
+        )
 
     def _transformed(self, model: Model, config: GraphDumpConfig) -> Model:
         validate(model, limits=config.limits)

@@ -1,5 +1,7 @@
 """A load: from a source to its probe, its codec and its model."""
 
+import dataclasses
+
 from fbmodel.errors import CorruptFileError
 from fbmodel.formats.codec import Part, Split
 from fbmodel.formats.origin import Origin
@@ -7,11 +9,16 @@ from fbmodel.formats.registry import codec_for
 from fbmodel.identification.probing import probe
 from fbmodel.identification.refusals import readable_format
 from fbmodel.ir.model import Model
-from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Location
 from fbmodel.storage import InputFile, Source, open_input
 
 
-def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig) -> tuple[Model, Origin]:
+def open_model(
+    file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig, *, to_use: bool = True
+) -> tuple[Model, Origin]:
+    """With a key, a model that is `to_use`, and not only to judge, is copied before it is checked."""
+    if config.key is not None:
+        return _open_signed(file, format, config, config.key, to_use)
     try:
         source = open_input(file, config.mode)
     except IsADirectoryError as error:
@@ -25,6 +32,26 @@ def open_model(file: Source, format: GraphDumpFormat | None, config: GraphLoadCo
             contents = contents.join(parts)
         return contents.model, Origin(source, found, format, config, contents)
     return _open_folder(location, format, config)
+
+
+def _open_signed(
+    file: Source, format: GraphDumpFormat | None, config: GraphLoadConfig, key: Location, to_use: bool
+) -> tuple[Model, Origin]:
+    from fbmodel.serializer.signatures import Signature, not_one_file
+    from fbmodel.storage.snapshot import Snapshot
+
+    try:
+        source = open_input(file)
+    except IsADirectoryError as error:
+        raise not_one_file(error.filename) from None
+    signature = Signature(source, key, config.limits)
+    if to_use:
+        source = Snapshot(source, config.mode)
+    # No parser sees a byte that the key does not vouch for, except in the index of a base.
+    signature.check_file(source)
+    model, origin = open_model(source, format, dataclasses.replace(config, key=None))
+    signature.check_rest(origin)
+    return model, origin._replace(config=config)
 
 
 def _open_part(source: InputFile, formats: tuple[GraphDumpFormat, ...], config: GraphLoadConfig) -> Part:

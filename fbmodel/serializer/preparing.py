@@ -1,29 +1,27 @@
-"""Write an .fbm file with plans."""
+"""Make the plans of a prepared file."""
 
-import dataclasses
+import contextlib
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 from fbmodel.errors import ExecutionError, SerializationError, ValidationError, require
-from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
-from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits
+from fbmodel.options import GraphDumpFormat, Limits
 from fbmodel.runtime.compiling import compile_in_memory
 from fbmodel.runtime.in_place import misfit
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.storage import OutputFile, Written
+from fbmodel.storage import OutputFile
 
-# The kernels load a cache line at a time.
-_LEAST_ALIGNMENT = 64
 _log = logging.getLogger("fbmodel")
 
 
-def dump_prepared(
-    model: Model, target: OutputFile, format: GraphDumpFormat, config: GraphDumpConfig
-) -> Written:
-    """With a new plan for each of the root's methods."""
+@contextlib.contextmanager
+def new_plans(
+    model: Model, target: OutputFile, format: GraphDumpFormat, limits: Limits
+) -> Iterator[list[Plan]]:
+    """One for each of the root's methods. Their tensors can be read inside the block."""
     if format is not GraphDumpFormat.FLATBUFFERS:
         raise SerializationError(
             f"{target.name}: only an .fbm file can be prepared, and this would be {format.value}"
@@ -35,12 +33,12 @@ def dump_prepared(
     require("onnx", "onnx")
     with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
         plans = []
-        for plan in _plans(model, list(model.module.methods), config.limits, scratch):
+        for plan in _plans(model, list(model.module.methods), limits, scratch):
             if reason := misfit(plan):
                 _log.warning("%s is not prepared, because %s", plan.method, reason)
             else:
                 plans.append(plan)
-        return dump_with_plans(model, plans, target, config)
+        yield plans
 
 
 def _plans(model: Model, methods: list[str], limits: Limits, scratch: str) -> list[Plan]:
@@ -65,10 +63,3 @@ def _fault_of(model: Model, request: CompileRequest, limits: Limits) -> str | No
     except (ExecutionError, ValidationError) as error:
         return str(error)
     return None
-
-
-def dump_with_plans(
-    model: Model, plans: Sequence[Plan], target: OutputFile, config: GraphDumpConfig
-) -> Written:
-    config = dataclasses.replace(config, alignment=max(config.alignment, _LEAST_ALIGNMENT))
-    return Draft(model, config, plans).write(target)

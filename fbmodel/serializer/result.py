@@ -1,5 +1,7 @@
 """LoadResult: a loaded model, and the ways to use it."""
 
+import dataclasses
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ from fbmodel.ir.tensors import PackedTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import mapping
+from fbmodel.storage.urls import is_url
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -147,7 +150,13 @@ class LoadResult:
                 f"{self._name}: a model that was changed, or opened with mode='cow', may differ from its "
                 "file and cannot be pickled; save it and load the result"
             )
-        return _reopened, (origin.folder or origin.source.path, origin.format, origin.config, self._version())
+        # The other process may have another working folder.
+        config, base = origin.config, origin.contents.base
+        if base and base.source.path is None and not is_url(base.source.name):
+            raise SerializationError(f"{self._name}: its base was not given by path, so it cannot be pickled")
+        key = config.key and os.path.abspath(config.key)
+        config = dataclasses.replace(config, base=base and base.source.place, key=key)
+        return _reopened, (origin.folder or origin.source.path, origin.format, config, self._version())
 
     def _version(self) -> object:
         return self.content_hash or [file.identity for file in self._state()[1].files]

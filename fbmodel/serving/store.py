@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import itertools
 import logging
 import math
 import os
@@ -11,16 +12,17 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.ir.graph import Value
-from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits
+from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits, Location
 from fbmodel.runtime.compiling import compile_for_serving
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
+from fbmodel.serving.watching import Watched, companions, is_unchanged, was_written_over
 from fbmodel.storage.input import FileIdentity
 
 if TYPE_CHECKING:
@@ -68,22 +70,34 @@ class ServedModel:
         return f"<ServedModel {self.name!r}, version {self.version}>"
 
 
-class _Resident(NamedTuple):
-    model: ServedModel
+class _Version(NamedTuple):
     file: FileIdentity
+    companions: Watched
+
+    def is_current(self, file: FileIdentity) -> bool:
+        return self.file == file and (not self.companions or is_unchanged(self.companions))
+
+
+class _Resident(NamedTuple):
+    """`held` has the files whose bytes it uses, by path: its own and its base."""
+
+    model: ServedModel
+    version: _Version
+    held: dict[str, FileIdentity]
 
 
 class _Refusal(NamedTuple):
     error: FbmodelError
-    file: FileIdentity
+    version: _Version
     until: float
 
 
 class ModelStore:
     """The `.fbm` files of a folder, by name without the suffix. Safe to use from many threads.
 
-    It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes.
-    With `prepare`, a model's first use on a machine fills the ahead-of-time cache.
+    It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes. A base
+    counts once. With `prepare`, a model's first use on a machine fills the ahead-of-time cache. With `key`,
+    the path of a public key, only signed files are served, each from a private copy and with no cache.
     """
 
     def __init__(
@@ -95,6 +109,7 @@ class ModelStore:
         threads: int | None = None,
         prepare: bool = True,
         limits: Limits = DEFAULT_LIMITS,
+        key: Location | None = None,
     ) -> None:
         self.directory = os.path.abspath(directory)
         os.scandir(self.directory).close()
@@ -102,12 +117,16 @@ class ModelStore:
             if value is not None and value < 1:
                 raise ValueError(f"{option} must be at least 1, not {value}")
         self._budget = memory_budget
-        # Each model holds a descriptor. Most are left for connections and for the rest of the program.
+        # A model or base holds a descriptor. Most are left for connections and the rest of the program.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
         self._request = CompileRequest.of(None, "forward", threads, None)._replace(shares_cores=True)
-        self._prepare = prepare
-        self._config = GraphLoadConfig(limits=limits)
+        if key is not None:
+            from fbmodel.interop.signature_bundle import PublicKey
+
+            PublicKey(key := os.path.abspath(key))  # A bad key should stop the start, not every model.
+        self._prepare = prepare and key is None
+        self._config = GraphLoadConfig(limits=limits, key=key)
         self._start_empty()
         _stores.add(self)
 
@@ -124,17 +143,27 @@ class ModelStore:
         return sorted(filter(_is_name, stems))
 
     def resident(self) -> dict[str, int]:
-        """The compiled models, least recently used first, with the bytes that each takes of the budget."""
+        """The compiled models, least recently used first, with the bytes that each takes of the budget.
+
+        A shared base is counted for the last that uses it, since it stays until that one goes.
+        """
         with self._lock:
-            return {name: resident.file.size for name, resident in self._resident.items()}
+            users = {
+                file: name for name, resident in self._resident.items() for file in resident.held.values()
+            }
+            taken = dict.fromkeys(self._resident, 0)
+        for file, name in users.items():
+            taken[name] += file.size
+        return taken
 
     def get(self, name: str) -> ServedModel:
         """The newest sound version of a model. Raises `KeyError` if the folder has none by that name."""
         file = self._identify(name)
         with self._lock:
             known = self._use(name)
-            if known and known.file == file:
-                return known.model
+        if known and known.version.is_current(file):
+            return known.model
+        with self._lock:
             loading = self._loading.setdefault(name, threading.Lock())
         # One caller waits for a replacement to compile. The old version answers the others meanwhile.
         if not loading.acquire(blocking=known is None):
@@ -149,55 +178,60 @@ class ModelStore:
         file = self._identify(name)
         with self._lock:
             known, refusal = self._use(name), self._refused.get(name)
-            if known and known.file == file:
-                return known.model
-            if known and known.file[:2] == file[:2]:
-                # Written over in place, so the weights that the old version maps are gone.
-                del self._resident[name]
-                known = None
-        if refusal and refusal.file == file and time.monotonic() < refusal.until:
+        if known and known.version.is_current(file):
+            return known.model
+        # With a key its weights are a private copy. Otherwise those that the old version maps may be gone.
+        if known and not self._config.key and any(itertools.starmap(was_written_over, known.held.items())):
+            with self._lock:
+                self._resident.pop(name, None)
+            known = None
+        if refusal and refusal.version.is_current(file) and time.monotonic() < refusal.until:
             if known:
                 return known.model
             raise copy.copy(refusal.error)
+        version = _Version(file, companions(self._path(name), self._config))
         try:
-            return self._load(name, file)
+            return self._load(name, version)
         except (FbmodelError, OSError) as error:
             if isinstance(error, FbmodelError):
                 # The engine may only have been short of memory or descriptors. Other faults are the file's.
                 wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
                 # A copy has no traceback, which would keep the file mapped.
-                self._refused[name] = _Refusal(copy.copy(error), file, time.monotonic() + wait)
+                self._refused[name] = _Refusal(copy.copy(error), version, time.monotonic() + wait)
             if known is None:
                 self._identify(name)  # Removed a moment ago is the same as never there.
                 raise
             log.warning("%s: still serving version %s, because %s", name, known.model.version, str(error))
             return known.model
 
-    def _load(self, name: str, file: FileIdentity) -> ServedModel:
+    def _load(self, name: str, version: _Version) -> ServedModel:
         model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
-        file = origin.source.identity or file
-        if self._budget is not None and file.size > self._budget:
+        held = {file.place: file.identity for file in origin.files if file.identity}
+        if self._budget is not None and (nbytes := sum(file.size for file in held.values())) > self._budget:
             raise LimitError(
-                f"{origin.source.name}: takes {file.size:,} bytes, and the store's whole memory budget is "
+                f"{origin.source.name}: takes {nbytes:,} bytes, and the store's whole memory budget is "
                 f"{self._budget:,}; raise the budget"
             )
-        self._make_room(name, file.size, None)
+        self._make_room(name, held.values(), None)
         executable, prepared = compile_for_serving(model, origin, self._request, prepare=self._prepare)
         served = ServedModel(name, LoadResult(model, origin), executable, prepared)
-        self._make_room(name, file.size, _Resident(served, file))
+        self._make_room(name, held.values(), _Resident(served, version, held))
         self._refused.pop(name, None)
         log.info("%s: serving version %s", name, served.version)
         return served
 
-    def _make_room(self, name: str, nbytes: int, newcomer: _Resident | None) -> None:
-        """Evict other models until `nbytes` fit under `name`, and put `newcomer` there if it is ready."""
+    def _make_room(self, name: str, files: Collection[FileIdentity], newcomer: _Resident | None) -> None:
+        """Evict other models until `files` fit under `name`, and put `newcomer` there if it is ready."""
         dropped = []  # Held until the lock is free, as ending a session takes a while.
         with self._lock:
             others = [other for other in self._resident if other != name]
-            total = nbytes + sum(self._resident[other].file.size for other in others)
-            while len(others) >= self._max_models or (self._budget is not None and total > self._budget):
+
+            def total() -> int:
+                held = (self._resident[other].held.values() for other in others)
+                return sum(file.size for file in set(files).union(*held))
+
+            while len(others) >= self._max_models or (self._budget is not None and total() > self._budget):
                 dropped.append(self._resident.pop(others.pop(0)))
-                total -= dropped[-1].file.size
             if newcomer:
                 dropped.append(self._resident.pop(name, newcomer))
                 self._resident[name] = newcomer

@@ -14,6 +14,7 @@ from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileEr
 from fbmodel.options import Mode
 from fbmodel.storage.blocks import BlockCache
 from fbmodel.storage.mapping import Bytes, map_file, read_file
+from fbmodel.storage.places import is_inside_folder, paths_beside
 from fbmodel.storage.urls import local_path
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
@@ -23,6 +24,10 @@ HEAD_BYTES = 4096
 FETCH_AGAIN = "fetch or copy it again"
 
 _CHUNK_BYTES = 64 << 20
+
+
+class MissingSiblingError(CorruptFileError):
+    """A file that another refers to is not beside it."""
 
 
 class FileIdentity(NamedTuple):
@@ -114,6 +119,10 @@ class InputFile:
         """The same bytes in a file that has a `buffer`, for a format that cannot be read by ranges."""
         return self
 
+    def serves_parts(self) -> bool:
+        """Whether any range can be had on its own, and is of the same state of the file as all others."""
+        return self.buffer is not None
+
     def trust_ranges(self) -> None:
         """Say that checksums will tell if two ranges come from different states of the file."""
 
@@ -133,27 +142,27 @@ class InputFile:
 
     def sibling(self, location: str) -> "InputFile":
         """Open a file that this one refers to. Its name may not lead out of this file's folder."""
-        parts = set(location.replace("\\", "/").split("/"))
-        is_absolute = location.startswith(("/", "\\")) or location[1:2] == ":"
-        if is_absolute or parts <= {"", "."} or ".." in parts or "\0" in location:
+        if not is_inside_folder(location):
             raise CorruptFileError(
                 f"{self.name}: refers to {location!r}, which is not a path inside its own folder"
             )
-        opened = self._open_sibling(location)
+        return self.with_sibling(self._open_sibling(location))
+
+    def with_sibling(self, opened: "InputFile") -> "InputFile":
+        """Count another file as part of this one. Returns what to read it from."""
         self.siblings += (opened,)
         return opened
 
     def _open_sibling(self, location: str) -> "InputFile":
         if self.path is None:
             raise SerializationError(f"{self.name}: refers to the file {location!r}; load it by its path")
-        # Symlinks are followed: a hub cache is made of them, and a model file cannot create one.
-        for own_path in (self.path, os.path.realpath(self.path)):
-            if os.path.isfile(path := os.path.join(os.path.dirname(own_path), location)):
+        for path in paths_beside(self.path, location):
+            if os.path.isfile(path):
                 return InputFile(path, self.mode)
         raise self._missing_sibling(location)
 
     def _missing_sibling(self, location: str) -> CorruptFileError:
-        return CorruptFileError(f"{self.name}: needs {location!r} beside it, and that file is missing")
+        return MissingSiblingError(f"{self.name}: needs {location!r} beside it, and that file is missing")
 
     def _open_path(self, path: str) -> None:
         self.name = path

@@ -1,6 +1,8 @@
 """What a path really names."""
 
+import itertools
 import os
+from collections.abc import Iterator
 
 from fbmodel.storage.urls import is_url, local_path
 
@@ -19,6 +21,55 @@ def is_same_place(first: str, second: str) -> bool:
     except OSError:
         return False
     return status.st_nlink == 1 or os.path.realpath(first) == os.path.realpath(second)
+
+
+def is_inside_folder(location: str) -> bool:
+    """Whether a path that a file gives stays in that file's folder, on any platform."""
+    parts = set(location.replace("\\", "/").split("/"))
+    is_absolute = location.startswith(("/", "\\")) or location[1:2] == ":"
+    return not (is_absolute or parts <= {"", "."} or ".." in parts or "\0" in location)
+
+
+def paths_beside(path: str, location: str) -> Iterator[str]:
+    """Where to look for a file that the one at `path` refers to.
+
+    Symlinks are followed: a hub cache is made of them, and a model file cannot create one.
+    """
+    yield os.path.join(os.path.dirname(path), location)
+    if os.path.islink(path):
+        yield os.path.join(os.path.dirname(os.path.realpath(path)), location)
+
+
+def signature_place(file: str) -> str:
+    """FILE.sig, for a path or a URL. A query stays at the end."""
+    path, mark, query = file.partition("?") if _is_http(file) else (file, "", "")
+    return f"{path}.sig{mark}{query}"
+
+
+def location_from(file: str, other: str) -> str | None:
+    """How `file`, a path or URL, can refer to `other`. None unless that lies in its folder or below."""
+    if is_url(file) or is_url(other):
+        from urllib.parse import unquote
+
+        file, other = (unquote(url.partition("?")[0]) if _is_http(url) else url for url in (file, other))
+        folder = file.rpartition("/")[0] + "/"
+        location = other.removeprefix(folder)
+        return location if other.startswith(folder) and is_inside_folder(location) else None
+    # Writing follows a link, and the file behind it should work by itself.
+    resolved = os.path.join(os.path.realpath(os.path.dirname(other)), os.path.basename(other))
+    for own, path in itertools.product(
+        (os.path.realpath(file), file), (other, resolved, os.path.realpath(other))
+    ):
+        location = os.path.relpath(path, os.path.dirname(own) or os.curdir)
+        if is_inside_folder(location) and any(
+            is_same_place(found, other) for found in paths_beside(file, location)
+        ):
+            return location.replace(os.sep, "/")
+    return None
+
+
+def _is_http(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
 
 
 def named_descriptor(path: str) -> int | None:

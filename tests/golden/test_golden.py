@@ -13,7 +13,9 @@ from tests.support import optional
 FOLDER = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["full", "stripped", "weights", "empty", "prepared-16", "prepared-8"])
+@pytest.mark.parametrize(
+    "name", ["full", "stripped", "weights", "empty", "prepared-16", "prepared-8", "overlay", "overlay-base"]
+)
 def test_a_released_file_opens_whole(name):
     path = FOLDER / f"v1-{name}.fbm"
     fbmodel.verify(path)
@@ -68,3 +70,20 @@ def test_a_released_prepared_model_gives_the_right_answer_on_any_machine(block):
     # All are small whole numbers, so every order of summation gives the same.
     np.testing.assert_array_equal(answer["logits"], embedding[ids] @ matrix @ embedding.T)
     np.testing.assert_array_equal(answer["features"], np.einsum("nchwyx,mcyx->nmhw", windows, kernel))
+
+
+def test_a_released_overlay_borrows_the_same():
+    overlay = fbmodel.load(FOLDER / "v1-overlay.fbm")
+    base = overlay._state()[1].contents.base
+    assert (base.path, base.names("assets")) == ("v1-overlay-base.fbm", ["vocabulary"])
+    assert base.names("names") == ["first", "zeros", "more zeros", "renamed"]
+    assert not np.shares_memory(overlay.tensors["zeros"], overlay.tensors["more zeros"])
+
+
+def test_a_released_overlay_runs_under_its_released_signature():
+    optional("onnxruntime"), optional("model_signing")
+    x = np.arange(64, dtype="f4").reshape(2, 32) % 3
+    for key in (None, FOLDER / "v1-overlay.pub"):
+        loaded = fbmodel.load(FOLDER / "v1-overlay.fbm", key=key)
+        expected = x @ loaded.tensors["first"] @ loaded.tensors["second"]
+        np.testing.assert_array_equal(loaded.graph_compile().run({"x": x})["y"], expected)

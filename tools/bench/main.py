@@ -6,7 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import budgets, graphs, inference, latency, report, store, weights
+from tools.bench import budgets, graphs, inference, latency, overlays, report, store, weights
 from tools.bench.measure import ROOT
 
 SECTIONS = {
@@ -15,6 +15,7 @@ SECTIONS = {
     "inference": inference,
     "latency": latency,
     "store": store,
+    "overlays": overlays,
     "budgets": budgets,
 }
 

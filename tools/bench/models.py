@@ -10,6 +10,7 @@ from tools.bench.measure import isolated
 MINILM, RESNET, MATMUL, SMOLLM = SERVED = ("MiniLM", "ResNet-50", "500 MB MatMul", "SmolLM2")
 # The batch, and the sequence's length or the image's side.
 CAPTURED = {"minilm": (1, 128), "resnet-50": (1, 224), "distilgpt2": (1, 64)}
+MINILM_REPO = "Xenova/all-MiniLM-L6-v2"
 PROMPT = "The capital of France is"
 
 
@@ -48,9 +49,7 @@ def build_served(place: str, name: str) -> None:
     if name == MINILM:
         from huggingface_hub import hf_hub_download
 
-        fbmodel.convert(
-            hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), onnx_path, external_data=True
-        )
+        fbmodel.convert(hf_hub_download(MINILM_REPO, "onnx/model.onnx"), onnx_path, external_data=True)
         ids = random.integers(1000, 20_000, (1, 32))
         save_inputs(place, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
     elif name == RESNET:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from tools.bench import overlays
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_won, outcomes
 
@@ -18,6 +19,7 @@ PACKAGES = {
     "inference": ("onnxruntime", "openvino"),
     "latency": ("onnxruntime",),
     "store": ("onnxruntime",),
+    "overlays": ("onnxruntime", "safetensors"),
     "budgets": (),
 }
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6}
@@ -29,14 +31,19 @@ CHARTED = (
 UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
+    *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
 )
 
 
 def figure(row: str, value: float) -> str:
     if "descriptors" in row:
         return str(value)
-    if "memory" in row or row.startswith("file size"):
-        return f"{value / 1e6:,.{int(value < 1e7)}f} MB"
+    if "memory" in row or row.startswith(("file size", "bytes")):
+        return (
+            f"{value / 1e3:.0f} kB"
+            if value < 5e4 and row.startswith("bytes")
+            else f"{value / 1e6:,.{int(value < 1e7)}f} MB"
+        )
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")
     return f"{value * scale:.3g} {unit}" if value * scale < 999 else f"{value * scale:.0f} {unit}"
 
@@ -66,12 +73,14 @@ def target_table(results: dict) -> str:
 
 
 def machine(packages: Iterable[str]) -> str:
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    processor = re.search(r"model name\s*: (.*)", cpuinfo := Path("/proc/cpuinfo").read_text())
+    vectors = "AVX-512" if "avx512f" in cpuinfo else "no AVX-512"
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return (
         f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()} with "
-        f"{gibibytes:.0f} GiB, {platform.system()}, Python {platform.python_version()}, {versions}."
+        f"{vectors} and {gibibytes:.0f} GiB, {platform.system()}, "
+        f"Python {platform.python_version()}, {versions}."
     )
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tools.bench import overlays
 from tools.bench.latency import AVX2, AVX512
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -60,6 +61,11 @@ AT_MOST = [
     ("store: list and first answer", LIMIT, "a second", 1),
     ("store descriptors: peak while cycling", LIMIT, "the limit", 1),
     ("store memory: peak growth while cycling", LIMIT, "the budget", 1),
+    (overlays.DISK, LIMIT, "the base and the changes", 1.1),
+    (overlays.FIRST_ANSWER, (overlays.WHOLE,), "a whole file", 1.2),
+    *((row, (overlays.WHOLE,), "a whole file", 1) for row in overlays.WRITES.values()),
+    (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
+    (overlays.SLICE, LIMIT, "those rows", 1.1),
 ]
 LATENCY = {AVX512: 1.05, AVX2: 1.1}
 PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
@@ -84,6 +90,10 @@ def outcomes(results: dict) -> Iterator[Outcome]:
         if row.startswith(("added memory", "time to identify")):
             ratio = values["fbmodel"] / values["limit"]
             yield Outcome(f"{row}, within its budget", f"{ratio:.2f}x", ratio <= 1)
+    if held := results.get(overlays.MEMORY):
+        each = (held["fbmodel"] - 1.1 * held["limit"]) / overlays.TUNES / 1e6
+        target = f"{overlays.MEMORY}, at most 1.1x the base and the changes, and 5 MB each"
+        yield Outcome(target, f"{each:.1f} MB each", each <= 5)
     for name, share in PRIVATE_SHARE.items():
         if f"private memory: {name}" in results:
             ratio = (

@@ -6,7 +6,8 @@
 //
 // Checks the header, both index checksums and FlatBuffers' own verifier. Given a name, it finds that tensor
 // through the hash index, checks it, and prints its dtype, its shape and its first values, or as many
-// as COUNT asks for. The values of a blocked tensor come in C order, like any other's.
+// as COUNT asks for. The values of a blocked tensor come in C order, like any other's. A tensor that an
+// overlay borrows is found in its base.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -16,10 +17,13 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <iomanip>
 #include <iostream>
 #include <optional>
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -36,7 +40,7 @@ struct Header {
 };
 static_assert(sizeof(Header) == 72 && FLATBUFFERS_LITTLEENDIAN);
 
-constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kLargestBlock = 64;
+constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kBase = 0x2, kLargestBlock = 64;
 
 void require(bool condition, const char* problem) {
   if (condition) return;
@@ -58,7 +62,8 @@ auto at(const Vector* vector, uint64_t position) {
 const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
   const Header& header = *reinterpret_cast<const Header*>(file);
   require(std::memcmp(header.magic, "FBM1", 4) == 0, "not an fbmodel file");
-  require(header.version == 1 && (header.required_features & ~kBlocked) == 0, "needs a newer reader");
+  require(header.version == 1 && (header.required_features & ~(kBlocked | kBase)) == 0,
+          "needs a newer reader");
   require(sizeof(Header) <= header.catalog_size && header.catalog_size <= header.index_size &&
               header.index_size <= header.file_size && header.index_size < FLATBUFFERS_MAX_BUFFER_SIZE,
           "the header's sizes contradict each other");
@@ -78,7 +83,25 @@ const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
   const fbmodel::Index& index = *fbmodel::GetIndex(file);
   require((size_of(index.blockings()) != 0) == ((header.required_features & kBlocked) != 0),
           "the blocked tensors do not match the feature bits");
+  require((size_of(index.borrowed()) != 0) == ((header.required_features & kBase) != 0),
+          "the borrowed tensors do not match the feature bits");
   return index;
+}
+
+struct File {
+  const uint8_t* bytes;
+  const fbmodel::Index& index;
+};
+
+File open_file(const std::filesystem::path& path) {
+  int descriptor = open(path.c_str(), O_RDONLY);
+  struct stat status;
+  require(descriptor >= 0 && fstat(descriptor, &status) == 0, "cannot open the file, or its base");
+  require(static_cast<uint64_t>(status.st_size) >= sizeof(Header), "truncated");
+  void* mapping = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+  require(mapping != MAP_FAILED, "cannot map the file");
+  const auto* bytes = static_cast<const uint8_t*>(mapping);
+  return {bytes, checked_index(bytes, status.st_size)};
 }
 
 std::string_view string_at(const fbmodel::Index& index, uint64_t id) {
@@ -105,6 +128,53 @@ const fbmodel::Blocking* find_blocking(const fbmodel::Index& index, uint32_t id)
     if (at(index.blockings(), position)->tensor() == id) return at(index.blockings(), position);
   }
   return nullptr;
+}
+
+bool is_borrowed(const fbmodel::Index& index, uint32_t id) {
+  for (uint64_t position = 0; position < size_of(index.borrowed()); ++position) {
+    if (at(index.borrowed(), position)->tensor() == id) return true;
+  }
+  return false;
+}
+
+File open_base(const std::filesystem::path& overlay, const fbmodel::Index& index) {
+  require(size_of(index.bases()) == 1 && at(index.bases(), 0)->kind() == fbmodel::BaseKind::MODEL,
+          "borrows from other files than one model");
+  const std::filesystem::path path = string_at(index, at(index.bases(), 0)->path());
+  require(path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end() &&
+              path.native().find('\0') == std::string::npos,
+          "the base lies outside the overlay's folder");
+  File base = open_file(overlay.parent_path() / path);
+  require(size_of(base.index.borrowed()) == 0, "the base is an overlay itself");
+  return base;
+}
+
+auto content_of(const fbmodel::Index& index, uint32_t id) {
+  const fbmodel::Tensor& tensor = *at(index.tensors(), id);
+  std::vector<int64_t> shape;
+  for (uint64_t axis = 0; axis < tensor.rank(); ++axis) {
+    shape.push_back(at(index.dims(), tensor.dims_start() + axis));
+  }
+  const fbmodel::Blocking* found = find_blocking(index, id);
+  const fbmodel::Blocking blocking = found ? *found : fbmodel::Blocking();
+  return std::tuple(tensor.checksum(), tensor.size(), tensor.dtype(), shape, blocking.output_block(),
+                    blocking.input_block(), blocking.output_axis());
+}
+
+// The n-th borrowed tensor with some content is the base's n-th with that content.
+uint32_t find_in_base(const fbmodel::Index& overlay, uint32_t id, const fbmodel::Index& base) {
+  const auto wanted = content_of(overlay, id);
+  auto matches = [&](const fbmodel::Index& index, uint32_t other) {
+    return at(index.tensors(), other)->checksum() == std::get<0>(wanted) && content_of(index, other) == wanted;
+  };
+  uint64_t earlier = 0;
+  for (const fbmodel::Borrowed* borrowed : *overlay.borrowed()) {
+    earlier += borrowed->tensor() < id && matches(overlay, borrowed->tensor());
+  }
+  uint32_t other = 0;
+  while (other < size_of(base.tensors()) && !(matches(base, other) && earlier-- == 0)) ++other;
+  require(other < size_of(base.tensors()), "the base does not have the tensor");
+  return other;
 }
 
 uint64_t times(uint64_t first, uint64_t second) {
@@ -182,20 +252,18 @@ void print_tensor(const uint8_t* file, const fbmodel::Index& index, uint32_t id,
 
 int main(int argc, char** argv) {
   require(2 <= argc && argc <= 4, "usage: read_tensor FILE [NAME [COUNT]]");
-  int descriptor = open(argv[1], O_RDONLY);
-  struct stat status;
-  require(descriptor >= 0 && fstat(descriptor, &status) == 0, "cannot open the file");
-  require(static_cast<uint64_t>(status.st_size) >= sizeof(Header), "truncated");
-  void* mapping = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-  require(mapping != MAP_FAILED, "cannot map the file");
-
-  const auto* file = static_cast<const uint8_t*>(mapping);
-  const fbmodel::Index& index = checked_index(file, status.st_size);
+  const auto [file, index] = open_file(argv[1]);
   if (argc == 2) {
     std::cout << size_of(index.names()) << " named tensors\n";
     return 0;
   }
   std::optional<uint32_t> tensor = find_tensor(index, argv[2]);
   require(tensor.has_value(), "no tensor has that name");
-  print_tensor(file, index, *tensor, argc == 4 ? std::strtoull(argv[3], nullptr, 10) : kShownValues);
+  const uint64_t count = argc == 4 ? std::strtoull(argv[3], nullptr, 10) : kShownValues;
+  if (is_borrowed(index, *tensor)) {
+    const File base = open_base(argv[1], index);
+    print_tensor(base.bytes, base.index, find_in_base(index, *tensor, base.index), count);
+  } else {
+    print_tensor(file, index, *tensor, count);
+  }
 }

@@ -29,6 +29,7 @@ from tests.formats.fbm import planned  # noqa: E402
 WEIGHTS = {"w": np.arange(6, dtype="f4").reshape(2, 3), "b": np.array([-1], "i1")}
 METADATA = {"text": "a", "list": ["b", "c"], "numbers": np.array([1, 2], "u2"), "flag": True}
 ENTRY, BASES = planned.with_bases()
+PAIR = Path(tempfile.mkdtemp(prefix="fbmodel-fuzz-pair-"))
 
 
 def fbm_seeds() -> list[bytes]:
@@ -40,6 +41,15 @@ def fbm_seeds() -> list[bytes]:
 def walk_entry(data: bytes) -> None:
     with contextlib.suppress(fbmodel.FbmodelError):
         hostile.walk_with_bases(hostile.resealed(data), BASES)
+
+
+def overlay_seeds() -> list[bytes]:
+    return [planned.overlay_pair(PAIR).read_bytes()]
+
+
+def walk_overlay(data: bytes) -> None:
+    (PAIR / "new").write_bytes(hostile.resealed(data))
+    hostile.walk((PAIR / "new").replace(PAIR / "tuned.fbm"))
 
 
 def onnx_seeds() -> list[bytes]:
@@ -79,6 +89,7 @@ def identify_seeds() -> list[bytes]:
 TARGETS = {
     "fbm": (fbm_seeds, lambda data: hostile.walk(hostile.resealed(data))),
     "bases": (lambda: [ENTRY], walk_entry),
+    "overlay": (overlay_seeds, walk_overlay),
     "onnx": (onnx_seeds, hostile.walk),
     "safetensors": (lambda: weights_seeds("safetensors"), hostile.walk),
     "gguf": (lambda: weights_seeds("gguf"), hostile.walk),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fbmodel.formats.codec import Checked, Codec, Contents, Evidence, Writer
+from fbmodel.formats.fbm.header import BASE
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.name_table import NameTable
 from fbmodel.formats.fbm.probe import probe, shortfall
@@ -15,7 +16,7 @@ from fbmodel.storage import InputFile
 if TYPE_CHECKING:
     from fbmodel.ir.plan import Plan
 
-# Plans, writing and verifying are imported on need, to keep them out of the time to open a file.
+# Plans, bases, writing and verifying are imported on need, to keep them out of the time to open a file.
 
 
 class _Fbm(Codec):
@@ -32,12 +33,19 @@ class _Fbm(Codec):
         return writer
 
 
-def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] = ()) -> Contents:
-    """`bases` are the files that this one borrows from, in the order of its own list."""
-    index = Index(source, config.limits, bases)
-    tensors = NameTable(index, config.verify)
+def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] | None = None) -> Contents:
+    """`bases` are the files that a cache entry borrows from, in the order of its own list."""
+    index = Index(source, config.limits)
+    tensors, borrowing = NameTable(index, config.verify), None
+    if index.header.required_features & BASE:
+        from fbmodel.formats.fbm.bases import attach_base, attach_files
+
+        if bases is None:
+            borrowing = attach_base(tensors.store, config)
+        else:
+            attach_files(tensors.store, bases)
     verify, plans = functools.partial(_verify, tensors), functools.partial(_plans, tensors)
-    return Contents(StoredModel(tensors), verify, index.content_hash, index.alignment, plans)
+    return Contents(StoredModel(tensors), verify, index.content_hash, index.alignment, plans, borrowing)
 
 
 def _plans(tensors: NameTable, method: str | None) -> list["Plan"]:

@@ -13,7 +13,7 @@ def read_blocked_layouts(index: Index) -> dict[int, Layout]:
     if bool(blocked) != bool(index.header.required_features & BLOCKED):
         raise index.corrupt("its blocked tensors do not match its feature bits")
     index.check_limit("max_tensors", blocked, "the number of blocked tensors")
-    count = index.span("tensors")[1] + (index.span("borrowed")[1] if index.bases else 0)
+    count = index.span("tensors")[1]
     known: dict[tuple[int, int, int], Layout] = {}
     layouts, last = {}, -1
     for tensor, output_block, input_block, axis in index.rows("blockings"):

@@ -10,6 +10,7 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.header import MAX_INLINE_LITERAL, NONE
 from fbmodel.formats.fbm.layout_generated import SlotKind
+from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.name_table import name_hashes
 from fbmodel.formats.fbm.plan_writer import add_plans
 from fbmodel.formats.fbm.tensor_table import TensorTable
@@ -20,14 +21,13 @@ from fbmodel.ir.module import EntityType, Method, Module, SlotContent, distinct_
 from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import is_tensor
 from fbmodel.options import Limits
-from fbmodel.storage import InputFile
 
 
 class CatalogWriter:
     """After construction, `catalog` and `bodies` hold the fields of the two tables."""
 
     def __init__(
-        self, model: Model, limits: Limits, plans: Sequence[Plan] = (), bases: Sequence[InputFile] = ()
+        self, model: Model, limits: Limits, plans: Sequence[Plan] = (), lender: Lender | None = None
     ) -> None:
         self._limits = limits
         self.tensors = TensorTable(limits)
@@ -41,7 +41,14 @@ class CatalogWriter:
         rows.extend("opsets", self._opsets(model.opset_imports.items()))
         self._add_metadata_and_assets(model)
         fields |= self._add_info(model)
-        add_plans(plans, bases, rows, self._graphs, self.tensors)
+        model_tensors = len(self.tensors.tensors)
+        add_plans(plans, rows, self._graphs, self.tensors)
+        if lender is not None:
+            lender.lend(self.tensors, model_tensors)
+            self._add_bases(lender)
+        rows.extend(
+            "blockings", [(tensor, *blocking) for tensor, blocking in self.tensors.blockings().items()]
+        )
         fields |= {"tensors": self.tensors.records(), "dims": self.tensors.dims}
         self.catalog = fields | rows.columns()
         self.bodies = self._graphs.bodies.columns() if rows.vectors["graphs"] else None
@@ -51,6 +58,12 @@ class CatalogWriter:
             count = len(self._graphs.bodies.vectors[field])
             limits.check("max_nodes", count, f"the number of {field}")
         limits.check("max_modules", len(model.functions), "the number of functions")
+
+    def _add_bases(self, lender: Lender) -> None:
+        rows, loans = self._rows, self.tensors.loans
+        if loans:
+            rows.extend("bases", [(rows.strings.add(path), lender.kind) for path in lender.paths])
+            rows.extend("borrowed", [(tensor, loans[tensor].base) for tensor in sorted(loans)])
 
     def _add_names(self, model: Model) -> dict[str, Any]:
         named = dict(model.tensors.entries())

@@ -11,6 +11,7 @@ from fbmodel.storage import InputFile
 MAGIC = b"FBM1"
 VERSION = 1
 BLOCKED, BASE = 0x1, 0x2
+KNOWN_FEATURES = BLOCKED | BASE
 MAX_INDEX_SIZE = (1 << 31) - 1
 NONE = 0xFFFFFFFF
 MAX_INLINE_LITERAL = 1024
@@ -49,7 +50,7 @@ def has_magic(source: InputFile) -> bool:
     return source.head.startswith(MAGIC, 4)
 
 
-def read_header(source: InputFile, known_features: int = BLOCKED) -> Header:
+def read_header(source: InputFile) -> Header:
     """The header of a file that this release can read and that is all there."""
     if not has_magic(source):
         raise UnsupportedFormatError(f"{source.name}: is not an fbmodel file")
@@ -60,7 +61,7 @@ def read_header(source: InputFile, known_features: int = BLOCKED) -> Header:
             f"{source.name}: has format version {header.version} and this release reads {VERSION}; "
             "upgrade fbmodel"
         )
-    if unknown := header.required_features & ~known_features:
+    if unknown := header.required_features & ~KNOWN_FEATURES:
         raise UnsupportedFormatError(
             f"{source.name}: requires features that this release lacks ({unknown:#x}); upgrade fbmodel"
         )

@@ -1,13 +1,12 @@
 """An opened file's index: header and catalog checked, and nothing decoded."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import xxhash
 
 from fbmodel.errors import ChecksumError
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.formats.fbm.header import BASE, BLOCKED, catalog_checksum, read_header
+from fbmodel.formats.fbm.header import catalog_checksum, read_header
 from fbmodel.formats.fbm.strings import EXPANDED, StringReader
 from fbmodel.formats.fbm.table import Table
 from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
@@ -17,11 +16,11 @@ from fbmodel.storage import InputFile
 class Index(Table):
     """The root table. It cannot reach past the catalog, so all that it reads has been checksummed."""
 
-    __slots__ = ("_bodies_are_sound", "_whole", "bases", "header", "limits", "source", "strings")
+    __slots__ = ("_bodies_are_sound", "_whole", "header", "limits", "source", "strings")
 
-    def __init__(self, source: InputFile, limits: Limits, bases: Sequence[InputFile] = ()) -> None:
-        self.source, self.limits, self.bases = source, limits, bases
-        self.header = header = read_header(source, BLOCKED | BASE) if bases else read_header(source)
+    def __init__(self, source: InputFile, limits: Limits) -> None:
+        self.source, self.limits = source, limits
+        self.header = header = read_header(source)
         self.name = source.name
         self.check_limit("max_index_bytes", header.index_size, "the size of the index")
         source.trust_ranges()

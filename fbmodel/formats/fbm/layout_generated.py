@@ -221,10 +221,20 @@ PLAN: np.dtype[Any] = np.dtype([
     ('finished', 'u1'),
 ], align=True)
 
+
+class BaseKind:
+    MODEL = 0
+    BYTES = 1
+
+
 BASE: np.dtype[Any] = np.dtype([
     ('path', '<u4'),
-    ('borrowed_start', '<u4'),
-    ('borrowed_count', '<u4'),
+    ('kind', 'u1'),
+], align=True)
+
+BORROWED: np.dtype[Any] = np.dtype([
+    ('tensor', '<u4'),
+    ('base', '<u4'),
 ], align=True)
 
 # field: (slot in the vtable, element type)
@@ -265,5 +275,5 @@ INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'plans': (33, np.dtype(PLAN)),
     'plan_weights': (34, np.dtype(PLAN_WEIGHT)),
     'bases': (35, np.dtype(BASE)),
-    'borrowed': (36, np.dtype(TENSOR)),
+    'borrowed': (36, np.dtype(BORROWED)),
 }

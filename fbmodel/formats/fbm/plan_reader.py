@@ -29,13 +29,9 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
         return []
     store.check_placement()
     # A misaligned weight would be copied for the engine, once for every time that a plan lists it.
-    if (index.vector("tensors")["offset"] % MIN_ALIGNMENT).any():
+    if (store.own_records()["offset"] % MIN_ALIGNMENT).any():
         raise index.corrupt(f"the tensors are not aligned to {MIN_ALIGNMENT} bytes")
-    types, borrowed, layouts = (
-        read_types(index, catalog.text),
-        store.borrowed_entries(),
-        store.blocked_layouts(),
-    )
+    types, layouts = read_types(index, catalog.text), store.blocked_layouts()
     values, weights = Cursor(index, "values"), Cursor(index, "plan_weights")
 
     def value(name: int, of: int, id: int, doc_string: int, extra: int) -> Value:
@@ -46,9 +42,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     def weight(tensor: int, use: int) -> PlanWeight:
         if use not in _USES:
             raise index.corrupt(f"a plan uses a weight in the unknown way {use}")
-        place = tensor - store.count
-        entry = borrowed[place] if 0 <= place < len(borrowed) else store.entry(tensor)
-        return PlanWeight(entry, layouts.get(tensor, PLAIN).blocking, _USES[use])
+        return PlanWeight(store.entry(tensor), layouts.get(tensor, PLAIN).blocking, _USES[use])
 
     plans = []
     for method, (_, version, machine, block, graph, *ranges, finished) in zip(methods, rows, strict=True):

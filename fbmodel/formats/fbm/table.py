@@ -1,7 +1,7 @@
 """Bounds-checked access to a FlatBuffers table. The Python package has no verifier, and is slow."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -82,7 +82,7 @@ class Table:
         rows: list[Any] = self.vector(field).tolist() if self.field_position(field) else []
         return rows
 
-    def item(self, items: list[T], position: int, what: str) -> T:
+    def item(self, items: Sequence[T], position: int, what: str) -> T:
         if not 0 <= position < len(items):
             raise self.corrupt(f"refers to {what} {position:,}, which does not exist or comes too late")
         return items[position]

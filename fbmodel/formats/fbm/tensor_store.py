@@ -4,6 +4,7 @@ import functools
 import math
 import struct
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.blockings import read_blocked_layouts
-from fbmodel.formats.fbm.header import BASE
 from fbmodel.formats.fbm.index import Index
 from fbmodel.ir.blocking import blocked_nbytes
 from fbmodel.ir.dtypes import DType
@@ -27,69 +27,51 @@ _DTYPES = {dtype.value: dtype for dtype in DType}
 
 
 class TensorStore:
-    """One object per id, so that tied names stay tied."""
+    """One object per id, so that tied names stay tied.
+
+    `borrowed` has, for each id that lies in one of `bases`, that base's position and the offset there.
+    """
 
     __slots__ = (
         "_blocked", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
-        "bodies_are_checked", "count", "index",
+        "bases", "bodies_are_checked", "borrowed", "count", "index",
     )  # fmt: skip
 
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index
         self._start, self.count = index.span("tensors")
         index.check_limit("max_tensors", self.count, "the number of tensors")
-        # What comes over a network is always checked.
-        self._verify = verify or index.source.buffer is None
+        self._verify = verify
         self._placed = self.bodies_are_checked = False
         # Without their bit, blocks must be refused rather than read as if in C order.
         self._has_features = index.header.required_features or index.field_position("blockings")
         self._blocked: dict[int, Layout] | None = None
         self._entries: dict[int, AnyTensor] = {}
         self._forms: dict[int, TensorInfo] = {}
+        self.bases: Sequence[InputFile] = ()
+        self.borrowed: dict[int, tuple[int, int]] = {}
 
     def entry(self, tensor: int) -> AnyTensor:
         entry = self._entries.get(tensor)
         if entry is not None:
             return entry
-        return self._entries.setdefault(tensor, self._view(tensor, self.index.source, self._record(tensor)))
-
-    def borrowed_entries(self) -> list[AnyTensor]:
-        """The tensors that lie in the bases, whose ids follow the file's own."""
-        index, entries = self.index, list[AnyTensor]()
-        bases, borrowed = index.span("bases")[1], index.span("borrowed")[1]
-        if bool(bases) != bool(index.header.required_features & BASE) or (borrowed and not bases):
-            raise index.corrupt("its bases do not match its feature bits or its borrowed tensors")
-        if not bases:
-            return entries
-        if bases > len(index.bases):
-            raise index.corrupt(f"has {bases:,} bases, and was opened with {len(index.bases)}")
-        index.check_limit("max_tensors", borrowed, "the number of borrowed tensors")
-        records = index.vector("borrowed").view("<u8").reshape(-1, 4).tolist()
-        for (_, start, count), base in zip(index.rows("bases"), index.bases, strict=False):
-            if start != len(entries) or start + count > len(records):
-                raise index.corrupt("ranges of borrowed tensors leave a gap or run past their end")
-            for record in records[start : start + count]:
-                base.check_range(*record[:2])
-                entries.append(self._view(self.count + len(entries), base, record))
-        if len(entries) < borrowed:
-            raise index.corrupt("a borrowed tensor is in no base")
-        return entries
+        source, offset, size, checksum, form = self._record(tensor)
+        layout = self.blocked_layouts().get(tensor, PLAIN) if self._has_features else PLAIN
+        extent = Extent(source, offset, size, self.checksum(tensor, checksum), layout)
+        return self._entries.setdefault(
+            tensor, tensor_at(self._info(tensor, size, form), extent, self._verify)
+        )
 
     def blocked_layouts(self) -> dict[int, Layout]:
         if self._blocked is None:
             self._blocked = read_blocked_layouts(self.index)
         return self._blocked
 
-    def _view(self, tensor: int, source: InputFile, record: Sequence[int]) -> AnyTensor:
-        offset, size, checksum, form = record
-        layout = self.blocked_layouts().get(tensor, PLAIN) if self._has_features else PLAIN
-        extent = Extent(source, offset, size, self.checksum(tensor, checksum), layout)
-        return tensor_at(self._info(tensor, size, form), extent, self._verify)
-
     def all_entries(self) -> list[AnyTensor]:
         """`entry` for every id, at a fraction of the cost."""
         self.check_placement()
-        if self._verify or self._has_features or len(self._entries) == self.count:
+        is_plain = not (self._verify or self._has_features or self.index.source.buffer is None)
+        if not is_plain or len(self._entries) == self.count:
             return list(map(self.entry, range(self.count)))
         offsets, sizes, forms = self._columns()[[0, 1, 3]].tolist()
         known = self._forms.get
@@ -102,15 +84,16 @@ class TensorStore:
         return list(map(self._entries.setdefault, range(self.count), views))
 
     def extent(self, tensor: int) -> Extent:
-        offset, size, checksum, _ = self._record(tensor)
-        return Extent(self.index.source, offset, size, self.checksum(tensor, checksum))
+        source, offset, size, checksum, _ = self._record(tensor)
+        return Extent(source, offset, size, self.checksum(tensor, checksum))
 
     def checksum(self, tensor: int, value: int) -> Checksum:
         # Not a method, whose reference to this store would keep the file mapped until a collection.
-        return Checksum(xxhash.xxh3_64, value, functools.partial(_subject, self.index, tensor))
+        base = self.bases[self.borrowed[tensor][0]].name if tensor in self.borrowed else None
+        return Checksum(xxhash.xxh3_64, value, functools.partial(_subject, self.index, tensor, base))
 
     def info(self, tensor: int) -> TensorInfo:
-        _, size, _, form = self._record(tensor)
+        _, _, size, _, form = self._record(tensor)
         return self._info(tensor, size, form)
 
     def blob(self, tensor: int) -> bytes:
@@ -124,13 +107,18 @@ class TensorStore:
             raise self.index.corrupt("a tensor's shape lies outside the index")
         return struct.unpack_from(f"<{rank}q", self.index.memory, dims_start + 8 * start)
 
+    def own_records(self) -> NDArray[Any]:
+        """Those of the tensors that lie in the data section."""
+        records = self.index.vector("tensors")
+        return np.delete(records, list(self.borrowed)) if self.borrowed else records
+
     def check_placement(self) -> None:
         """Whoever walks all tensors checks this first: overlapping ones would multiply the work."""
         if self._placed:
             return
-        records, header = self.index.vector("tensors"), self.index.header
+        records, header = self.own_records(), self.index.header
         offsets, sizes = records["offset"], records["size"]
-        if self.count and (
+        if len(records) and (
             offsets[0] < header.index_size or max(offsets.max(), sizes.max()) > header.file_size
         ):
             raise self.index.corrupt("a tensor lies outside the data section")
@@ -149,14 +137,19 @@ class TensorStore:
     def _columns(self) -> NDArray[np.uint64]:
         return self.index.vector("tensors").view("<u8").reshape(-1, 4).T
 
-    def _record(self, tensor: int) -> tuple[int, int, int, int]:
+    def _record(self, tensor: int) -> tuple[InputFile, int, int, int, int]:
         if not 0 <= tensor < self.count:
             raise self.index.corrupt(f"refers to tensor {tensor:,}, which does not exist")
-        record = _RECORD.unpack_from(self.index.memory, self._start + _RECORD.size * tensor)
-        header = self.index.header
-        if record[0] < header.index_size or record[0] + record[1] > header.file_size:
-            raise self.index.corrupt(f"{label(self.index, tensor)} lies outside the data section")
-        return record
+        index = self.index
+        offset, size, checksum, form = _RECORD.unpack_from(index.memory, self._start + _RECORD.size * tensor)
+        if tensor in self.borrowed:
+            position, offset = self.borrowed[tensor]
+            base = index.item(self.bases, position, "base")
+            base.check_range(offset, size)
+            return base, offset, size, checksum, form
+        if offset < index.header.index_size or offset + size > index.header.file_size:
+            raise index.corrupt(f"{label(index, tensor)} lies outside the data section")
+        return index.source, offset, size, checksum, form
 
     def _info(self, tensor: int, size: int, form: int) -> TensorInfo:
         if self._has_features and (blocking := self.blocked_layouts().get(tensor, PLAIN).blocking):
@@ -190,8 +183,10 @@ def dtype_for(index: Index, code: int) -> DType:
     return _DTYPES[code]
 
 
-def _subject(index: Index, tensor: int) -> str:
-    return f"{index.name}: {label(index, tensor)}"
+def _subject(index: Index, tensor: int, base: str | None) -> str:
+    if base is None:
+        return f"{index.name}: {label(index, tensor)}"
+    return f"{base}: what {index.name} borrows as {label(index, tensor)}"
 
 
 def label(index: Index, tensor: int) -> str:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,24 @@ from fbmodel.options import Limits
 from fbmodel.storage.extents import Blocking
 
 
+class Loan(NamedTuple):
+    """What the record of a borrowed tensor says. `base` is a position among the file's bases."""
+
+    base: int
+    offset: int
+    checksum: int
+
+
 class TensorTable:
+    """By id: `layouts` has the tensors whose layout is settled, and `loans` those that stay in a base."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self.tensors: list[AnyTensor] = []
         self.dims: list[int] = []
-        self.blob_bytes = 0
-        self.blockings: dict[int, Blocking] = {}
+        self.blobs: set[int] = set()
+        self.layouts: dict[int, Blocking | None] = {}
+        self.loans: dict[int, Loan] = {}
         self._ids: dict[object, int] = {}
         self._dims_starts: dict[tuple[int, ...], int] = {}
         # Holding all that was offered keeps addresses from being reused, which would fake a tie.
@@ -54,8 +65,8 @@ class TensorTable:
         """Bytes, which are never shared."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise ValidationError(f"expected bytes, not {type(data).__name__}")
-        self.tensors.append(blob := np.frombuffer(bytes(data), np.uint8))
-        self.blob_bytes += blob.size
+        self.blobs.add(len(self.tensors))
+        self.tensors.append(np.frombuffer(bytes(data), np.uint8))
         return len(self.tensors) - 1
 
     def add_shape(self, shape: Sequence[int]) -> int:
@@ -66,8 +77,11 @@ class TensorTable:
             self.dims += shape
         return start
 
+    def blockings(self) -> dict[int, Blocking]:
+        return {position: blocking for position, blocking in sorted(self.layouts.items()) if blocking}
+
     def records(self) -> NDArray[Any]:
-        """With offsets and checksums still to be filled in."""
+        """Those of the file's own tensors have their offsets and checksums still to be filled in."""
         self._limits.check("max_tensors", len(self.tensors), "the number of tensors")
         forms = list(map(operator.attrgetter("dtype", "shape", "nbytes"), self.tensors))
         examples = dict(zip(forms, self.tensors, strict=True))
@@ -77,16 +91,20 @@ class TensorTable:
         ]
         positions = list(map({form: position for position, form in enumerate(examples)}.__getitem__, forms))
         records = np.array(distinct, layout.TENSOR).take(positions)
-        for position, blocking in self.blockings.items():
+        for position, blocking in self.blockings().items():
             records["size"][position] = blocked_nbytes(self.tensors[position].shape, blocking)
+        for position, (_, offset, checksum) in self.loans.items():
+            records["offset"][position], records["checksum"][position] = offset, checksum
         return records
 
     def as_stored(self) -> list[AnyTensor]:
-        """`tensors`, with the bytes of its blocks in the place of each that is blocked."""
+        """The file's own tensors, with the bytes of its blocks in the place of each that is blocked."""
         stored = self.tensors.copy()
-        for position, blocking in self.blockings.items():
+        for position, blocking in self.blockings().items():
             blocks = functools.partial(bytes_in_layout, stored[position], blocking)
             stored[position] = LazyTensor(
                 np.uint8, [blocked_nbytes(stored[position].shape, blocking)], blocks
             )
-        return stored
+        return (
+            [t for position, t in enumerate(stored) if position not in self.loans] if self.loans else stored
+        )

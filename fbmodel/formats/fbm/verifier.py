@@ -1,5 +1,6 @@
 """Check what loading never looks at: every checksum, the name index, padding and trailing bytes."""
 
+import itertools
 import math
 
 import numpy as np
@@ -20,12 +21,15 @@ def verify_file(tensors: NameTable) -> Checked:
     store, index = tensors.store, tensors.store.index
     if extra := index.source.size - index.header.file_size:
         raise index.corrupt(f"{extra:,} bytes follow the end of the model")
+    if not store.borrowed and (index.span("bases")[1] or index.span("borrowed")[1]):
+        raise index.corrupt("its borrowed tensors do not match its feature bits")
     store.check_placement()
     index.check_bodies()
     if index.field_position("bodies"):
         BodyReader(store)
     _check_name_index(tensors)
     _check_data(store)
+    _check_borrowed(store)
     records = index.vector("tensors")
     store.check_shapes()
     _check_block_padding(store)
@@ -52,7 +56,7 @@ def _check_name_index(tensors: NameTable) -> None:
 def _check_block_padding(store: TensorStore) -> None:
     """The engine multiplies by it, so a NaN there would reach the answer without showing in any tensor."""
     for tensor, (_, _, blocking) in store.blocked_layouts().items():
-        if blocking is None or tensor >= store.count:
+        if blocking is None:
             continue
         shape, (output_block, input_block, axis) = store.info(tensor).shape, blocking
         outputs, inputs = padded_shape(shape, blocking)[:2]
@@ -80,15 +84,26 @@ def _check_plans(store: TensorStore) -> None:
                 raise index.corrupt(f"has a plan for {plan.method[:200]!r}, which is no method of the root")
 
 
+def _check_borrowed(store: TensorStore) -> None:
+    """In the order of their places, so that a remote base is not asked for each on its own."""
+    extents = [store.extent(tensor) for tensor in sorted(store.borrowed, key=store.borrowed.__getitem__)]
+    for base, group in itertools.groupby(extents, lambda extent: extent.source):
+        data = Sweep(base)
+        for _, offset, size, checksum, _ in group:
+            if checksum and data.xxh3(offset, offset + size) != checksum.value:
+                raise checksum.mismatch()
+
+
 def _check_data(store: TensorStore) -> None:
     index = store.index
-    records, alignment = index.vector("tensors"), index.alignment()
+    records, alignment = store.own_records(), index.alignment()
     if (records["offset"] % alignment).any():
         raise index.corrupt(f"the tensors are not aligned to {alignment} bytes")
     data = Sweep(index.source)
     position = index.header.index_size
     placed = zip(*(records[field].tolist() for field in ("offset", "size", "checksum")), strict=True)
-    for tensor, (offset, size, checksum) in enumerate(placed):
+    tensors = itertools.filterfalse(store.borrowed.__contains__, range(store.count))
+    for tensor, (offset, size, checksum) in zip(tensors, placed, strict=True):
         if offset > position and not data.is_zero(position, offset):
             raise index.corrupt(f"the padding before byte {offset:,} is not all zero")
         position = offset + size

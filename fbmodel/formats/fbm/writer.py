@@ -14,17 +14,20 @@ from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
 from fbmodel.formats.fbm.header import BASE, BLOCKED, HEADER_SIZE, VERSION, Header, seal
 from fbmodel.formats.fbm.index_writer import build_index
+from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.table import Table
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import AnyTensor, copy_stored_bytes
 from fbmodel.options import GraphDumpConfig
-from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage import OutputFile, Written
 
 # Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
 _SMALL_BYTES = 64 << 10
 _THREADED_BYTES = 512 << 10
+# The engine's kernels load a cache line at a time.
+_PLANNED_ALIGNMENT = 64
 
 
 def losses(model: Model) -> list[str]:
@@ -36,31 +39,36 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 class Draft:
-    """A file that has been laid out. Weights of `plans` that lie in one of `bases` are left there."""
+    """A file that has been laid out. What `lender` has is left where it is."""
 
     def __init__(
         self,
         model: Model,
         config: GraphDumpConfig,
         plans: Sequence[Plan] = (),
-        bases: Sequence[InputFile] = (),
+        lender: Lender | None = None,
     ) -> None:
         with collector_paused():
-            flattened = CatalogWriter(model, config.limits, plans, bases)
-        catalog = flattened.catalog | {"alignment": config.alignment}
+            flattened = CatalogWriter(model, config.limits, plans, lender)
+        alignment = max(config.alignment, _PLANNED_ALIGNMENT) if plans else config.alignment
+        catalog = flattened.catalog | {"alignment": alignment}
         self._config, self._tensors = config, flattened.tensors
         self._features = BLOCKED * bool(catalog.get("blockings")) | BASE * bool(catalog.get("bases"))
         self._index, self._catalog_size = build_index(catalog, flattened.bodies)
         config.limits.check("max_index_bytes", len(self._index), "the size of the index")
         self._records = Table(self._index, 0, layout.INDEX, "the new file").vector("tensors")
-        self.size = _place(self._records, len(self._index), config.alignment)
+        self._is_own = np.ones(len(self._records), bool)
+        self._is_own[list(self._tensors.loans)] = False
+        sizes = self._records["size"][self._is_own]
+        self._records["offset"][self._is_own], self.size = _place(sizes, len(self._index), alignment)
 
     def offset_of(self, tensor: AnyTensor) -> int:
         return int(self._records["offset"][self._tensors.add(tensor)])
 
     def write(self, target: OutputFile) -> Written:
-        index, records, config = self._index, self._records, self._config
-        data_bytes = int(records["size"].sum())
+        index, records, config, own = self._index, self._records, self._config, self._is_own
+        data_bytes = int(records["size"][own].sum())
+        blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.loans.keys())].sum())
         with (
             target.seekable(durable=config.durable, size=self.size) as stream,
             ThreadPoolExecutor(1) as hasher,
@@ -68,26 +76,25 @@ class Draft:
             start = stream.tell()
             stream.seek(start + len(index))
             data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes), hasher)
-            placed = self._tensors.as_stored(), records["offset"].tolist(), records["size"].tolist()
-            records["checksum"] = list(map(data.write, *placed))
+            placed = self._tensors.as_stored(), records["offset"][own].tolist(), records["size"][own].tolist()
+            records["checksum"][own] = list(map(data.write, *placed))
             data.flush()
             sizes = len(index), self.size, self._catalog_size
             seal(index, Header(HEADER_SIZE, VERSION, self._features, *sizes, 0))
             stream.seek(start)
             stream.write(index)
             stream.seek(start + self.size)
-        return Written(self.size, data_bytes - self._tensors.blob_bytes, xxhash.xxh3_128_hexdigest(index))
+        return Written(self.size, data_bytes - blob_bytes, xxhash.xxh3_128_hexdigest(index))
 
 
-def _place(records: NDArray[Any], index_size: int, alignment: int) -> int:
-    """Give each tensor its offset, and return the size of the file."""
-    if not len(records):
-        return index_size
-    padded = (
-        -(-np.concatenate([[index_size], records["size"][:-1].astype(np.int64)]) // alignment) * alignment
-    )
-    records["offset"] = padded.cumsum()
-    return int(records["offset"][-1] + records["size"][-1])
+def _place(sizes: NDArray[Any], index_size: int, alignment: int) -> tuple[NDArray[Any], int]:
+    """The offsets of tensors of these sizes, and the size of the file."""
+    if not len(sizes):
+        return sizes, index_size
+    offsets = (
+        -(-np.concatenate([[index_size], sizes[:-1].astype(np.int64)]) // alignment) * alignment
+    ).cumsum()
+    return offsets, int(offsets[-1]) + int(sizes[-1])
 
 
 class _DataWriter:

@@ -40,6 +40,9 @@ class RemoteInputFile(InputFile):
     def trust_ranges(self) -> None:
         self._ranges_are_safe = True
 
+    def serves_parts(self) -> bool:
+        return bool(self.version) or self.has_copy
+
     def whole(self) -> InputFile:
         if self._copy is None:
             self._copy = InputFile(self.read(0, self.size))

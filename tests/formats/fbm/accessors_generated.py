@@ -119,8 +119,13 @@ class WeightUse(object):
     PACKED = 2
 
 
+class BaseKind(object):
+    MODEL = 0
+    BYTES = 1
+
+
 # A run of bytes in the data section, little-endian and in C order. Runs ascend with their ids and never
-# overlap. Assets and long literals are UINT8 tensors of rank 1.
+# overlap. Assets and long literals are UINT8 tensors of rank 1. One that Index.borrowed lists lies elsewhere.
 class Tensor(object):
     __slots__ = ['_tab']
 
@@ -1114,7 +1119,7 @@ class Base(object):
 
     @classmethod
     def SizeOf(cls):
-        return 12
+        return 8
 
     # Base
     def Init(self, buf, pos):
@@ -1123,15 +1128,37 @@ class Base(object):
     # Base
     def Path(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
     # Base
-    def BorrowedStart(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
-    # Base
-    def BorrowedCount(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+    def Kind(self): return self._tab.Get(flatbuffers.number_types.Uint8Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
 
-def CreateBase(builder, path, borrowedStart, borrowedCount):
-    builder.Prep(4, 12)
-    builder.PrependUint32(borrowedCount)
-    builder.PrependUint32(borrowedStart)
+def CreateBase(builder, path, kind):
+    builder.Prep(4, 8)
+    builder.Pad(3)
+    builder.PrependUint8(kind)
     builder.PrependUint32(path)
+    return builder.Offset()
+
+
+# A tensor whose bytes lie in a base, and not in the data section. Its size is not 0.
+class Borrowed(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 8
+
+    # Borrowed
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # Borrowed
+    def Tensor(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # Borrowed
+    def Base(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+
+def CreateBorrowed(builder, tensor, base):
+    builder.Prep(4, 8)
+    builder.PrependUint32(base)
+    builder.PrependUint32(tensor)
     return builder.Offset()
 
 
@@ -1870,7 +1897,7 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(74))
         if o != 0:
             x = self._tab.Vector(o)
-            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 12
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 8
             obj = Base()
             obj.Init(self._tab.Bytes, x)
             return obj
@@ -1888,14 +1915,13 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(74))
         return o == 0
 
-    # Their ids follow those of `tensors`. An offset is from the start of the base, and has no alignment.
     # Index
     def Borrowed(self, j):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(76))
         if o != 0:
             x = self._tab.Vector(o)
-            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 32
-            obj = Tensor()
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 8
+            obj = Borrowed()
             obj.Init(self._tab.Bytes, x)
             return obj
         return None
@@ -2102,13 +2128,13 @@ def IndexAddBases(builder, bases):
     builder.PrependUOffsetTRelativeSlot(35, flatbuffers.number_types.UOffsetTFlags.py_type(bases), 0)
 
 def IndexStartBasesVector(builder, numElems):
-    return builder.StartVector(12, numElems, 4)
+    return builder.StartVector(8, numElems, 4)
 
 def IndexAddBorrowed(builder, borrowed):
     builder.PrependUOffsetTRelativeSlot(36, flatbuffers.number_types.UOffsetTFlags.py_type(borrowed), 0)
 
 def IndexStartBorrowedVector(builder, numElems):
-    return builder.StartVector(32, numElems, 8)
+    return builder.StartVector(8, numElems, 4)
 
 def IndexEnd(builder):
     return builder.EndObject()

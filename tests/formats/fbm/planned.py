@@ -7,6 +7,7 @@ import numpy as np
 import fbmodel
 from fbmodel import GraphDumpConfig, GraphLoadConfig, TensorType, Value
 from fbmodel.formats import fbm
+from fbmodel.formats.fbm.lending import FileLender
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.storage import InputFile, OutputFile
@@ -51,7 +52,7 @@ def small_plans(model, *, blocked=True):
 
 def written(model, plans, bases=()):
     file = io.BytesIO()
-    Draft(model, GraphDumpConfig(), plans, bases).write(OutputFile(file))
+    Draft(model, GraphDumpConfig(), plans, FileLender(bases) if bases else None).write(OutputFile(file))
     return file.getvalue()
 
 
@@ -75,3 +76,13 @@ def with_bases():
 
 def opened_with(data, bases):
     return fbm.read(InputFile(data), GraphLoadConfig(verify=True), [InputFile(base) for base in bases])
+
+
+def overlay_pair(folder):
+    """base.fbm, which is prepared, and tuned.fbm, which has its plans and differs from it in `plain`."""
+    (folder / "base.fbm").write_bytes(prepared())
+    model = small_model()
+    model.tensors["plain"][...] *= -1
+    whole = written(model, small_plans(model))
+    fbmodel.edit(whole, metadata={"rev": 2}, output=folder / "tuned.fbm", base=folder / "base.fbm")
+    return folder / "tuned.fbm"

@@ -6,9 +6,16 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.formats.fbm.header import BASE, BLOCKED, Header, read_header
-from fbmodel.storage import InputFile
-from tests.formats.fbm.planned import opened_with, prepared, small_model, small_plans, with_bases, written
+from fbmodel.formats.fbm.header import BASE, BLOCKED, Header
+from tests.formats.fbm.planned import (
+    opened_with,
+    overlay_pair,
+    prepared,
+    small_model,
+    small_plans,
+    with_bases,
+    written,
+)
 from tests.hostile import Crafted
 from tests.models import plain, saved
 from tests.storage.remote.conftest import site  # noqa: F401
@@ -96,11 +103,11 @@ def test_one_weight_is_never_written_for_two_layouts():
 def test_borrowed_tensors_stay_in_their_bases():
     data, bases = with_bases()
     crafted = Crafted(data)
-    assert (len(crafted["tensors"]), crafted["bases"]["borrowed_count"].tolist()) == (2, [3, 1])
+    assert crafted["borrowed"].tolist() == [(1, 0), (2, 0), (3, 0), (5, 1)]
     [plan] = opened_with(data, bases).plans(None)
     for weight in plan.weights:
         assert weight.tensor.read().ravel().tolist() == list(range(1, 1 + weight.tensor.nbytes // 4))
-    with pytest.raises(fbmodel.UnsupportedFormatError, match=r"requires features.*0x2"):
+    with pytest.raises(fbmodel.UnsupportedFormatError, match="as a cache entry does"):
         fbmodel.load(data)
 
 
@@ -109,12 +116,13 @@ def test_a_feature_bit_is_set_only_in_a_file_that_needs_it():
     assert [Header.from_bytes(data).required_features for data in files] == [0, 0, BLOCKED, BLOCKED | BASE]
 
 
-def test_a_reader_of_the_first_release_refuses_blocks_and_ignores_plans():
+def test_a_reader_of_the_first_release_refuses_blocks_and_overlays_and_ignores_plans(tmp_path, monkeypatch):
     """That reader knows no feature bit, and sees no field after those of its own schema."""
-    with pytest.raises(fbmodel.UnsupportedFormatError, match=r"requires features.*0x1.*upgrade"):
-        read_header(InputFile(prepared()), known_features=0)
-    crafted = Crafted(prepared(blocked=False))
-    read_header(InputFile(crafted.data), known_features=0)
+    overlay, crafted = overlay_pair(tmp_path), Crafted(prepared(blocked=False))
+    monkeypatch.setattr("fbmodel.formats.fbm.header.KNOWN_FEATURES", 0)
+    for file, bits in ((prepared(), "0x1"), (overlay, "0x3")):
+        with pytest.raises(fbmodel.UnsupportedFormatError, match=rf"requires features.*{bits}.*upgrade"):
+            fbmodel.load(file)
     crafted.hide("blockings", "plans", "plan_weights", "bases", "borrowed")
     fbmodel.verify(crafted.sealed())
     assert not fbmodel.diff(crafted.sealed(), small_model())

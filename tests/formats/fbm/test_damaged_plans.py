@@ -135,29 +135,22 @@ def test_verify_finds_a_plan_for_what_is_no_method(method):
 
 
 def test_bases_without_their_bit_are_refused():
-    crafted = Crafted(ENTRY)
-    with pytest.raises(CorruptFileError, match="bases do not match its feature bits"):
-        opened_with(crafted.sealed(required_features=BLOCKED), BASES).verify()
-    crafted.hide("blockings")
-    crafted["dims"][crafted["tensors"]["dims_start"][1] + 1] = 4  # The padded shape, which fits its size.
-    for use in USES:
-        with pytest.raises(CorruptFileError, match=r"bases do not match its feature bits"):
-            use(crafted.sealed(required_features=0))
+    with pytest.raises(CorruptFileError, match="borrowed tensors do not match its feature bits"):
+        opened_with(Crafted(ENTRY).sealed(required_features=BLOCKED), BASES).verify()
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (assign("bases", "borrowed_start", 1, 0), "leave a gap"),
-        (assign("bases", "borrowed_count", 1, 2**32 - 1), "past their end"),
-        (assign("bases", "borrowed_count", 1, 0), "in no base"),
-        (assign("borrowed", "offset", 0, 2**64 - 1), "truncated"),
-        (assign("borrowed", "size", 0, 4), "does not fit its blocks"),
-        (assign("borrowed", "size", -1, 4), "takes 28 bytes"),
-        (assign("borrowed", "checksum", 0, 0), "does not match its checksum"),
+        (assign("borrowed", "base", 1, 2), "in no base"),
+        (assign("borrowed", "tensor", 0, 3), "do not ascend"),
+        (assign("borrowed", "tensor", -1, 6), "do not exist"),
+        (assign("tensors", "offset", 1, 2**64 - 1), "truncated"),
+        (assign("tensors", "size", 1, 0), "is empty"),
+        (assign("tensors", "checksum", 1, 0), "borrows as constant 1 does not match its checksum"),
         (assign("plan_weights", "tensor", 0, 6), "does not exist"),
-        (assign("plans", "graph", 0, 2), "does not exist"),
-        (lambda crafted: crafted.hide("bases"), "feature bits"),
+        (lambda crafted: crafted.hide("bases"), "in no base"),
+        (lambda crafted: crafted.hide("borrowed"), "feature bits"),
     ],
 )
 def test_a_crafted_base_is_refused(change, message):
@@ -168,7 +161,7 @@ def test_a_crafted_base_is_refused(change, message):
 
 
 def test_a_missing_base_is_noticed():
-    with pytest.raises(CorruptFileError, match="has 2 bases, and was opened with 1"):
+    with pytest.raises(CorruptFileError, match="refers to base 1, which does not exist"):
         opened_with(ENTRY, BASES[:1]).plans(None)
 
 

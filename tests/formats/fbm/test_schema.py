@@ -63,7 +63,7 @@ def test_the_enums_match_the_generated_ones():
     assert members(accessors.DType) == {dtype.name: dtype.value for dtype in fbmodel.DType}
     assert members(accessors.AttributeKind) == {kind.name: kind.value for kind in fbmodel.AttributeKind}
     assert members(accessors.WeightUse) == {use.name: use.value for use in Use}
-    for name in ("TypeKind", "AxisKind", "SlotKind", "InitializerKind"):
+    for name in ("TypeKind", "AxisKind", "SlotKind", "InitializerKind", "BaseKind"):
         assert members(getattr(accessors, name)) == members(getattr(layout, name))
 
 

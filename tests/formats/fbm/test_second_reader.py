@@ -8,7 +8,7 @@ import pytest
 
 import fbmodel
 from fbmodel.ir.tensors import stored_bytes
-from tests.formats.fbm.planned import prepared, with_bases
+from tests.formats.fbm.planned import overlay_pair, prepared
 from tests.hostile import Crafted, resealed
 from tests.models import blocks_model, full_model, saved
 from tests.support import ROOT, program
@@ -60,16 +60,27 @@ def test_it_puts_every_blocked_value_in_its_place(read, tmp_path, golden):
         assert list(map(float, read(path, name, "1000000")[2].split())) == tensor.ravel().tolist()
 
 
-def test_it_refuses_bases_and_blocks_that_do_not_add_up(read, tmp_path):
+def test_it_refuses_blocks_that_do_not_add_up(read, tmp_path):
     crafted = Crafted(prepared())
     crafted["blockings"]["input_block"][0] = 64
     for data, problem in (
-        (with_bases()[0], "needs a newer reader"),
+        (resealed(prepared(), required_features=5), "needs a newer reader"),
         (resealed(prepared(), required_features=0), "do not match the feature bits"),
         (crafted.sealed(), "does not fit its blocks"),
     ):
         (tmp_path / "m.fbm").write_bytes(data)
         assert problem in read(tmp_path / "m.fbm", "padded")
+
+
+def test_it_finds_what_an_overlay_borrows(read, tmp_path):
+    assert_same_tensors(read, overlay_pair(tmp_path))
+    assert_same_tensors(read, ROOT / "tests/golden/v1-overlay.fbm")
+    fbmodel.save({"w": np.ones(2)}, tmp_path / "base.fbm")
+    assert read(tmp_path / "tuned.fbm", "padded") == "the base does not have the tensor"
+    (tmp_path / "tuned.fbm").write_bytes(
+        resealed((tmp_path / "tuned.fbm").read_bytes().replace(b"base.fbm", b"../e.fbm"))
+    )
+    assert "outside the overlay's folder" in read(tmp_path / "tuned.fbm", "padded")
 
 
 def test_its_checks_can_fail(read, tmp_path):

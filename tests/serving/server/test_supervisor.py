@@ -6,8 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import fbmodel
+from tests import tuning
 from tests.serving.models import X, save_scaling
 from tests.serving.server.running import command, running
 from tests.support import optional
@@ -95,3 +98,13 @@ def test_a_slow_load_blocks_nothing_else_and_is_finished_before_stopping(tmp_pat
         assert {reply.result().as_numpy("y")[0, 0] for reply in waiting} == {3}
         assert server.process.wait(60) == 0
     assert not list(tmp_path.glob("fbmodel-metrics-*"))
+
+
+def test_with_a_key_only_signed_models_are_served(tmp_path):
+    (private, public), (_, overlay) = tuning.key_pair(tmp_path), tuning.save_pair(tmp_path, prepare=True)
+    fbmodel.sign(overlay, private)
+    with running(tmp_path, "--key", str(public)) as server:
+        answer = server.infer("grpc", "tuned", tuning.X).as_numpy("y")
+        status, body = server.request("/v2/models/base")
+    np.testing.assert_allclose(answer, tuning.expected(1), atol=1e-3)
+    assert (status, "is not signed" in body["error"]) == (503, True)

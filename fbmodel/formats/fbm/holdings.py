@@ -1,0 +1,38 @@
+"""Tensors by what they hold, which is how an overlay finds those of its base."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.storage.extents import PLAIN, Blocking
+
+
+class Content(NamedTuple):
+    """What a file claims of a tensor. `dtype` is its number."""
+
+    dtype: int
+    shape: tuple[int, ...]
+    blocking: Blocking | None
+    size: int
+    checksum: int
+
+
+def contents_of(store: TensorStore, tensors: Sequence[int]) -> list[Content]:
+    layouts, shapes, contents = store.blocked_layouts(), dict[tuple[int, int], tuple[int, ...]](), []
+    records = store.index.vector("tensors").take(tensors).tolist()
+    for tensor, (_, size, checksum, start, rank, dtype) in zip(tensors, records, strict=True):
+        if (shape := shapes.get((start, rank))) is None:
+            shape = shapes[start, rank] = store.shape(start, rank)
+        contents.append(Content(dtype, shape, layouts.get(tensor, PLAIN).blocking, size, checksum))
+    return contents
+
+
+def offsets_by_content(store: TensorStore) -> dict[Content, list[int]]:
+    """Each list is to be popped: a tensor is lent once, or two that are only equal would come back tied."""
+    store.check_placement()
+    offsets = defaultdict(list)
+    placed = zip(contents_of(store, range(store.count)), store.own_records()["offset"].tolist(), strict=True)
+    for content, offset in reversed(list(placed)):
+        offsets[content].append(offset)
+    return dict(offsets)

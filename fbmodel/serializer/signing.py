@@ -1,0 +1,30 @@
+"""`sign`: write FILE.sig."""
+
+import os
+
+from fbmodel.options import DEFAULT_LIMITS, Limits, Location
+from fbmodel.serializer.audit import audited
+from fbmodel.storage import OutputFile
+from fbmodel.storage.cache import public_name
+from fbmodel.storage.extents import Extent
+
+
+def sign(
+    file: Location, key: Location, *, password: str | None = None, limits: Limits = DEFAULT_LIMITS
+) -> str:
+    """Verify a file, then sign it in the OpenSSF model-signing format. Returns the signature's place.
+
+    `key` is the path of a private elliptic-curve key in PEM form, and `password` that of an encrypted one.
+    """
+    from fbmodel.interop.signature_bundle import PrivateKey
+    from fbmodel.serializer.signatures import borrowed_extents, bundle_place, digest_of
+
+    private = PrivateKey(key, password)
+    origin, _ = audited(file, limits)
+    source, borrowed = origin.source, borrowed_extents(origin)
+    place, name = bundle_place(source), os.path.basename(public_name(source))
+    digest = digest_of(Extent(source, 0, source.size))
+    bundle = private.sign(name.encode(errors="replace").decode(), digest, list(map(digest_of, borrowed)))
+    with OutputFile(place).seekable() as stream:
+        stream.write(bundle)
+    return place

@@ -1,0 +1,43 @@
+"""The files on which a served model depends, and whether any has changed."""
+
+import contextlib
+import os
+
+from fbmodel.errors import FbmodelError
+from fbmodel.formats.fbm.bases import base_path
+from fbmodel.formats.fbm.header import BASE, read_header
+from fbmodel.formats.fbm.index import Index
+from fbmodel.options import GraphLoadConfig
+from fbmodel.storage.input import FileIdentity, InputFile
+from fbmodel.storage.places import is_inside_folder, paths_beside, signature_place
+
+# By path. None is a file that is not there, and may come.
+Watched = dict[str, FileIdentity | None]
+
+
+def companions(path: str, config: GraphLoadConfig) -> Watched:
+    """A model's base and signature as they are now. Taken before a load, it misses no change during one."""
+    paths = [signature_place(path), signature_place(os.path.realpath(path))] if config.key else []
+    with contextlib.suppress(FbmodelError, OSError):  # The load will say what is wrong.
+        source = InputFile(path)
+        if read_header(source).required_features & BASE:
+            location = base_path(Index(source, config.limits))
+            paths += paths_beside(path, location) if is_inside_folder(location) else ()
+    return {path: _identity(path) for path in paths}
+
+
+def is_unchanged(watched: Watched) -> bool:
+    return all(_identity(path) == identity for path, identity in watched.items())
+
+
+def was_written_over(path: str, identity: FileIdentity) -> bool:
+    """Whether the bytes that a mapping of it shows may be others now. Replacing a file leaves them alone."""
+    now = _identity(path)
+    return now is not None and now != identity and now[:2] == identity[:2]
+
+
+def _identity(path: str) -> FileIdentity | None:
+    try:
+        return FileIdentity.of(os.stat(path))
+    except OSError:
+        return None
