@@ -107,9 +107,10 @@ def extent_among(files: Sequence[InputFile], tensor: AnyTensor) -> Extent | None
         return tensor.extent if tensor.extent.source in files and tensor.extent.size else None
     if isinstance(data, np.ndarray) and data.size and data.flags.c_contiguous and data.dtype.isnative:
         for file in files:
-            offset = -1 if file.buffer is None else data.ctypes.data - file.buffer.ctypes.data
-            if 0 <= offset <= file.size - data.nbytes:
-                return Extent(file, offset, data.nbytes)
+            if file.buffer is not None and np.may_share_memory(data, file.buffer):
+                offset = data.ctypes.data - file.buffer.ctypes.data
+                if 0 <= offset <= file.size - data.nbytes:
+                    return Extent(file, offset, data.nbytes)
     return None
 
 

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -22,6 +23,7 @@ _PARALLEL_READ_BYTES = 16 << 20
 _READ_THREADS = 8
 _POPULATE_READ = 22
 _BRIDGED_BYTES = 1 << 20
+_COPIED_BYTES = 64 << 10
 
 
 def map_file(descriptor: int, size: int, path: str | None, *, writable: bool) -> Bytes:
@@ -92,6 +94,18 @@ def populate_in_background(arrays: Sequence[NDArray[Any]]) -> None:
         started.acquire()
         _thread.start_new_thread(populate, (arrays,))  # Importing `threading` takes a millisecond.
         started.acquire()  # Or the engine would take the GIL first, and keep it.
+
+
+def are_equal(first: Bytes, second: Bytes) -> bool:
+    """For contiguous bytes. It is a third quicker than numpy, and lets other threads work meanwhile."""
+    if first.size != second.size or first.size < _COPIED_BYTES:
+        return first.tobytes() == second.tobytes()
+    return not _memcmp()(first.ctypes, second.ctypes, ctypes.c_size_t(first.size))
+
+
+@functools.cache
+def _memcmp() -> Any:
+    return ctypes.CDLL(None).memcmp
 
 
 def _advise(mapping: mmap.mmap, advice: int, start: int, length: int) -> None:

@@ -108,6 +108,14 @@ def test_a_tensor_whose_claimed_checksum_matches_and_whose_bytes_do_not_is_never
     fbmodel.verify(overlay)
 
 
+@pytest.mark.parametrize("size", [10, 200_000])
+def test_a_base_whose_damage_happens_to_equal_the_model_is_refused(tmp_path, size):
+    fbmodel.save({"w": np.ones(size, "f4")}, base := tmp_path / "base.fbm")
+    base.write_bytes(base.read_bytes()[: -4 * size] + bytes(4 * size))
+    with pytest.raises(ChecksumError, match=r"base\.fbm: tensor 'w'"):
+        fbmodel.save({"w": np.zeros(size, "f4")}, tmp_path / "tuned.fbm", base=base)
+
+
 def test_a_tensor_that_was_changed_in_place_is_stored(tmp_path):
     base, overlay = save_pair(tmp_path)
     for source in (base, overlay):

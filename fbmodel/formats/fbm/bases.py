@@ -8,7 +8,7 @@ import numpy as np
 from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.header import BASE, has_magic
-from fbmodel.formats.fbm.holdings import contents_of, offsets_by_content
+from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
@@ -32,14 +32,14 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     if index.vector("tensors")["offset"][tensors].any():
         raise index.corrupt("a tensor that is borrowed by its content has an offset")
     base = open_base(_base_file(index, path, tensors[0], config), config.limits, index.name)
-    offsets = offsets_by_content(base)
+    ids, offsets = ids_by_content(base), base.own_records()["offset"].tolist()
     for tensor, content in zip(tensors, contents_of(store, tensors), strict=True):
-        if not offsets.get(content):
+        if not ids.get(content):
             raise ChecksumError(
                 f"{index.name}: borrows {label(index, tensor)} from {base.index.name}, which does not have "
                 "it: that base was changed or prepared since, or is another model; put the original back"
             )
-        store.borrowed[tensor] = 0, offsets[content].pop()
+        store.borrowed[tensor] = 0, offsets[ids[content].pop()]
     store.bases = [base.index.source]
     return Borrowing(
         path,

@@ -28,11 +28,10 @@ def contents_of(store: TensorStore, tensors: Sequence[int]) -> list[Content]:
     return contents
 
 
-def offsets_by_content(store: TensorStore) -> dict[Content, list[int]]:
+def ids_by_content(store: TensorStore) -> dict[Content, list[int]]:
     """Each list is to be popped: a tensor is lent once, or two that are only equal would come back tied."""
     store.check_placement()
-    offsets = defaultdict(list)
-    placed = zip(contents_of(store, range(store.count)), store.own_records()["offset"].tolist(), strict=True)
-    for content, offset in reversed(list(placed)):
-        offsets[content].append(offset)
-    return dict(offsets)
+    ids, backwards = defaultdict(list), range(store.count - 1, -1, -1)
+    for tensor, content in zip(backwards, contents_of(store, backwards), strict=True):
+        ids[content].append(tensor)
+    return dict(ids)

@@ -1,24 +1,26 @@
 """Choose the tensors that a new file leaves in its bases."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
-import numpy as np
 import xxhash
 
-from fbmodel.formats.fbm.holdings import Content, offsets_by_content
+from fbmodel.formats.fbm.holdings import Content, ids_by_content
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.tensor_table import Loan, TensorTable
 from fbmodel.ir.stored import bytes_in_layout, extent_among
-from fbmodel.ir.tensors import AnyTensor, info_of, resolve, stored_chunks
-from fbmodel.storage import Bytes, InputFile
-from fbmodel.storage.extents import Blocking, Layout
+from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunks
+from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Blocking, Extent, Layout
+from fbmodel.storage.mapping import are_equal
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
 _LEAST_LENT_BLOB_BYTES = 64 << 10
-_COMPARED_WORDS = 1 << 16
+_THREADED_BYTES = 512 << 10
 
 
 class Lender(Protocol):
@@ -64,29 +66,46 @@ class ModelLender:
         base.check_shapes()
         self.paths: Sequence[str] = [path]
         self.lent = self.in_other_layout = 0
-        self._file, self._offsets = base.index.source, offsets_by_content(base)
-        self._at = {offset: c for c, offsets in self._offsets.items() if c.size for offset in offsets}
-        self._layouts = defaultdict[tuple[int, tuple[int, ...]], dict[Blocking | None, None]](dict)
-        for content in self._offsets:
-            self._layouts[content.dtype, content.shape][content.blocking] = None
+        self._base, self._file, self._ids = base, base.index.source, ids_by_content(base)
+        self._offsets: list[int] = base.own_records()["offset"].tolist()
+        self._at = {
+            self._offsets[t]: content for content, ids in self._ids.items() if content.size for t in ids
+        }
+        self._checks: list[Future[None]] = []
+        # By dtype and shape, and then by layout: the base's tensors, with the first one last.
+        self._alike = defaultdict[tuple[int, tuple[int, ...]], dict[Blocking | None, list[Content]]](dict)
+        for _, content in sorted(self._at.items(), reverse=True):
+            self._alike[content.dtype, content.shape].setdefault(content.blocking, []).append(content)
 
     def lend(self, table: TensorTable, model_tensors: int) -> None:
-        for position, tensor in enumerate(table.tensors[:model_tensors]):
-            dtype, shape, nbytes = info_of(tensor)
-            if nbytes < (_LEAST_LENT_BLOB_BYTES if position in table.blobs else 1):
-                continue
-            layouts = list(self._layouts.get((dtype.value, shape), ()))
-            if position in table.layouts:
-                layouts.sort(key=lambda blocking: blocking != table.layouts[position])
-            content = layouts and (self._by_place(tensor) or self._by_bytes(tensor, layouts))
-            if not content:
-                continue
-            if table.layouts.setdefault(position, content.blocking) == content.blocking:
-                self._offsets[content].pop()
-                table.loans[position] = Loan(0, 0, content.checksum)
-                self.lent += nbytes
-            else:
-                self.in_other_layout += nbytes
+        with ThreadPoolExecutor(1) as self._hasher:
+            for position in range(model_tensors):
+                self._offer(table, position)
+        for check in self._checks:
+            check.result()
+
+    def _offer(self, table: TensorTable, position: int) -> None:
+        dtype, shape, nbytes = info_of(tensor := table.tensors[position])
+        alike = self._alike.get((dtype.value, shape))
+        if not alike or (position in table.blobs and nbytes < _LEAST_LENT_BLOB_BYTES):
+            return
+        content = self._by_place(tensor)
+        if content is None:
+            values, wanted = resolve(tensor), table.layouts.get(position)
+            layouts = sorted(alike, key=lambda blocking: blocking != wanted)
+            content = next(filter(None, (self._by_bytes(values, b, alike[b]) for b in layouts)), None)
+        if content is None:
+            return
+        if table.layouts.setdefault(position, content.blocking) == content.blocking:
+            self._ids[content].pop()
+            table.loans[position] = Loan(0, 0, content.checksum)
+            self.lent += nbytes
+        else:
+            self.in_other_layout += nbytes
+
+    def _next_offset(self, content: Content) -> int | None:
+        """Where a reader will look for the next borrowed tensor with this content."""
+        return self._offsets[ids[-1]] if (ids := self._ids.get(content)) else None
 
     def _by_place(self, tensor: AnyTensor) -> Content | None:
         """A tensor that is still a view of the base need not be read."""
@@ -95,34 +114,34 @@ class ModelLender:
             return None
         dtype, shape, _ = info_of(tensor)
         is_same = content[:4] == (dtype.value, shape, extent.layout.blocking, extent.size)
-        return content if is_same and self._offsets[content][-1:] == [extent.offset] else None
+        return content if is_same and self._next_offset(content) == extent.offset else None
 
-    def _by_bytes(self, tensor: AnyTensor, layouts: Iterable[Blocking | None]) -> Content | None:
-        """A checksum, which anyone can forge, only finds the candidate that a reader will take."""
-        (dtype, shape, _), values = info_of(tensor), resolve(tensor)
-        for blocking in layouts:
-            stored = bytes_in_layout(values, blocking) if blocking else values
-            digest = xxhash.xxh3_64()
-            for chunk in stored_chunks(stored):
-                digest.update(chunk.data)
-            content = Content(dtype.value, shape, blocking, info_of(stored).nbytes, digest.intdigest())
-            if (offsets := self._offsets.get(content)) and self._holds(offsets[-1], stored_chunks(stored)):
-                return content
-        return None
+    def _by_bytes(self, tensor: Tensor, blocking: Blocking | None, alike: list[Content]) -> Content | None:
+        stored = bytes_in_layout(tensor, blocking) if blocking else tensor
+        # A fine-tune tends to keep its base's order, and comparing then need not wait for a checksum.
+        if alike and self._file.buffer is not None and self._holds(likely := alike.pop(), stored):
+            self._check(self._base.extent(self._ids[likely][-1]))
+            return likely
+        digest, (dtype, shape, _) = xxhash.xxh3_64(), info_of(tensor)
+        for chunk in stored_chunks(stored):
+            digest.update(chunk.data)
+        content = Content(dtype.value, shape, blocking, info_of(stored).nbytes, digest.intdigest())
+        return content if self._holds(content, stored) else None
 
-    def _holds(self, offset: int, chunks: Iterable[Bytes]) -> bool:
-        for chunk in chunks:
-            if not _are_equal(chunk, self._file.read(offset, chunk.size)):
+    def _check(self, extent: Extent) -> None:
+        """Else the overlay would record the checksum of other bytes, and get those if the base is mended."""
+        if extent.size >= _THREADED_BYTES:
+            with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
+                self._checks.append(self._hasher.submit(extent.check))
+                return
+        extent.check()
+
+    def _holds(self, content: Content, stored: Tensor) -> bool:
+        """Whether the base has these very bytes there, since a checksum can be forged."""
+        if (offset := self._next_offset(content)) is None or content.size != info_of(stored).nbytes:
+            return False
+        for chunk in stored_chunks(stored):
+            if not are_equal(chunk, self._file.read(offset, chunk.size)):
                 return False
             offset += chunk.size
         return True
-
-
-def _are_equal(first: Bytes, second: Bytes) -> bool:
-    """By words, and in pieces whose results stay in the processor's cache."""
-    whole = first.size - first.size % 8
-    ours, theirs = first[:whole].view(np.uint64), second[:whole].view(np.uint64)
-    pieces = (slice(start, start + _COMPARED_WORDS) for start in range(0, ours.size, _COMPARED_WORDS))
-    return first[whole:].tobytes() == second[whole:].tobytes() and all(
-        (ours[piece] == theirs[piece]).all() for piece in pieces
-    )
