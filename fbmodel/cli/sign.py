@@ -1,13 +1,12 @@
 """`fbmodel sign`."""
 
-from pathlib import Path
-
 import click
 
 from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.options import Limits
 from fbmodel.serializer.signing import sign
+from fbmodel.storage.keys import read_key
 
 
 @click.command("sign")
@@ -24,12 +23,13 @@ def command(models: tuple[str, ...], key: str, limits: Limits, as_json: bool) ->
       openssl ecparam -name prime256v1 -genkey -noout -out private.pem
       openssl ec -in private.pem -pubout -out public.pem
     """
-    is_encrypted = b"ENCRYPTED" in Path(key).read_bytes()
+    private = read_key(key)
+    is_encrypted = b"ENCRYPTED" in private.content
     password = click.prompt(f"Password of {key}", hide_input=True, err=True) if is_encrypted else None
     reports = []
     for path in models:
         with progress_bar(f"Signing {path}", measured=False):
-            place = sign(path, key, password=password, limits=limits)
+            place = sign(path, private, password=password, limits=limits)
         reports.append({"path": path, "signature": place})
         if not as_json:
             print_line("Wrote ", Styled(place, "bold"))

@@ -9,6 +9,7 @@ from fbmodel.errors import FbmodelError
 from fbmodel.formats.codec import Checked
 from fbmodel.options import Limits
 from fbmodel.serializer.audit import audited
+from fbmodel.storage.keys import read_key
 
 _EXTENTS = {
     Checked.ALL: "structure and checksums",
@@ -28,12 +29,12 @@ def command(models: tuple[str, ...], key: str | None, limits: Limits, as_json: b
     Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass,
     unless --key checks the signature in MODEL.sig too.
     """
-    status = 0
+    status, public = 0, None if key is None else read_key(key)
     reports = []
     for path in models:
         try:
             with progress_bar(f"Verifying {path}", measured=False):
-                _, checked = audited(path, limits, key)
+                _, checked = audited(path, limits, public)
         except (OSError, FbmodelError) as error:
             complain(message(error))
             status = max(status, exit_code(error))

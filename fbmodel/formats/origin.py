@@ -12,7 +12,7 @@ from fbmodel.formats.codec import Checked, Contents, Finding
 from fbmodel.formats.registry import codec_for
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.places import is_same_place, signature_place
 
 if TYPE_CHECKING:
     from fbmodel.storage.remote import RemoteInputFile
@@ -50,6 +50,7 @@ class Origin(NamedTuple):
         """Whether writing to a path or URL would replace one of the model's files."""
         places = [file.place for file in self.files]
         places += [posixpath.join(self.folder or "", name) for name in self.asset_files]
+        places += [signature_place(self.source.place)] if self.config.key else []
         return any(is_same_place(location, place) for place in places)
 
     def download(self) -> list[InputFile]:

@@ -8,12 +8,13 @@ goes one level down, which is why the extra pins the library's minor version.
 import hashlib
 import json
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from fbmodel.errors import SignatureError, require
 from fbmodel.options import Location
+from fbmodel.storage.keys import read_key
 
 require("model_signing", "sign")
 
@@ -51,14 +52,15 @@ class Statement(NamedTuple):
 
 
 class PrivateKey:
-    def __init__(self, path: Location, password: str | None) -> None:
+    def __init__(self, path: Location, password: str | bytes | None) -> None:
+        key, secret = read_key(path), password.encode() if isinstance(password, str) else password
         try:
-            self._signer = sign_ec_key.Signer(Path(path), password.encode() if password else None)
+            self._signer = sign_ec_key.Signer(key, secret or None)
         except _KEY_FAULTS as error:
             problem = f"is not a private key {_KEY_KIND}"
             if "password" in str(error).lower():
                 problem = "its password is wrong, missing or not needed"
-            raise SignatureError(f"{path}: {problem}") from error
+            raise SignatureError(f"{key.path}: {problem}") from error
 
     def sign(self, name: str, digest: str, borrowed: list[str]) -> bytes:
         """The bundle for one file with this SHA-256."""
@@ -74,11 +76,12 @@ class PrivateKey:
 
 class PublicKey:
     def __init__(self, path: Location) -> None:
-        self._path = path
+        key = read_key(path)
+        self._path = key.path
         try:
-            self._verifier = sign_ec_key.Verifier(Path(path))
+            self._verifier = sign_ec_key.Verifier(key)
         except _KEY_FAULTS as error:
-            raise SignatureError(f"{path}: is not a public key {_KEY_KIND}") from error
+            raise SignatureError(f"{key.path}: is not a public key {_KEY_KIND}") from error
 
     def statement(self, bundle: bytes, name: str) -> Statement:
         """Raises unless this key signed `bundle`, which is the content of the file `name`."""

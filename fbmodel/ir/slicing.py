@@ -44,6 +44,12 @@ class TensorSlice:
     def shape(self) -> tuple[int, ...]:
         return info_of(self._tensor).shape
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(to_array(self._tensor), dtype, copy=copy)
+
     def __getitem__(self, index: Any) -> Tensor:
         tensor, selection = self._tensor, Selection.of(index, self.shape)
         is_whole = tuple(map(len, selection.ranges)) == self.shape

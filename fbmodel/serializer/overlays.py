@@ -38,6 +38,15 @@ def base_for(
         raise SerializationError(
             f"{target.name}: an overlay would destroy its own base here; name another file for it"
         )
+    if (
+        target.path
+        and _stored_path(target, file) is None
+        and _file_name(file.place) == _file_name(target.path)
+    ):
+        raise SerializationError(
+            f"{target.name}: its base {public_name(file)} is outside its folder, and has the same name, so "
+            "could never be put beside it; keep the base under another name or in a subfolder"
+        )
     # Views of a file that is open already are known by their place, and need not be read.
     opened = [own for own in (origin.files if origin else ()) if _is_same_state(own, file)]
     return open_base(next(iter(opened), file), config.limits, target.name)
@@ -47,8 +56,8 @@ def dump_overlay(
     model: Model, plans: Sequence[Plan], base: TensorStore, target: OutputFile, config: GraphDumpConfig
 ) -> Written:
     file = base.index.source
-    path = location_from(target.path, file.place) if target.path and target.has_folder() else None
-    lender = ModelLender(base, path or _file_name(file))
+    path = _stored_path(target, file)
+    lender = ModelLender(base, path or _file_name(file.place))
     written = Draft(model, config, plans, lender).write(target)
     names = target.name, public_name(file)
     if lender.in_other_layout:
@@ -60,7 +69,7 @@ def dump_overlay(
     elif not lender.lent:
         _log.warning("%s: is a whole file, because it has no tensor in common with %s", *names)
     if lender.lent and path is None and target.has_folder():
-        _log.warning("%s: its base %s is outside its folder; put it beside it, or load it with base=", *names)
+        _log.warning("%s: its base %s is outside its folder; put it or a link to it beside it", *names)
     return written
 
 
@@ -71,7 +80,9 @@ def _is_same_state(first: InputFile, second: InputFile) -> bool:
     return first.identity == second.identity and first.head == second.head
 
 
-def _file_name(file: InputFile) -> str:
-    if file.path is not None:
-        return os.path.basename(file.path)
-    return unquote(posixpath.basename(urlsplit(file.name).path))
+def _stored_path(target: OutputFile, base: InputFile) -> str | None:
+    return location_from(target.path, base.place) if target.path and target.has_folder() else None
+
+
+def _file_name(place: str) -> str:
+    return unquote(posixpath.basename(urlsplit(place).path)) if is_url(place) else os.path.basename(place)

@@ -1,7 +1,6 @@
 """LoadResult: a loaded model, and the ways to use it."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from fbmodel.ir.tensors import PackedTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import mapping
+from fbmodel.storage.keys import read_key
 from fbmodel.storage.urls import is_url
 
 if TYPE_CHECKING:
@@ -154,7 +154,7 @@ class LoadResult:
         config, base = origin.config, origin.contents.base
         if base and base.source.path is None and not is_url(base.source.name):
             raise SerializationError(f"{self._name}: its base was not given by path, so it cannot be pickled")
-        key = config.key and os.path.abspath(config.key)
+        key = None if config.key is None else read_key(config.key)
         config = dataclasses.replace(config, base=base and base.source.place, key=key)
         return _reopened, (origin.folder or origin.source.path, origin.format, config, self._version())
 

@@ -10,7 +10,7 @@ from fbmodel.storage.extents import Extent
 
 
 def sign(
-    file: Location, key: Location, *, password: str | None = None, limits: Limits = DEFAULT_LIMITS
+    file: Location, key: Location, *, password: str | bytes | None = None, limits: Limits = DEFAULT_LIMITS
 ) -> str:
     """Verify a file, then sign it in the OpenSSF model-signing format. Returns the signature's place.
 

@@ -22,8 +22,9 @@ from fbmodel.runtime.compiling import compile_for_serving
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
-from fbmodel.serving.watching import Watched, companions, is_unchanged, was_written_over
+from fbmodel.serving.watching import Watched, bases_of, is_unchanged, signatures_of, was_written_over
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.keys import read_key
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -72,10 +73,11 @@ class ServedModel:
 
 class _Version(NamedTuple):
     file: FileIdentity
-    companions: Watched
+    bases: Watched
+    signatures: Watched
 
     def is_current(self, file: FileIdentity) -> bool:
-        return self.file == file and (not self.companions or is_unchanged(self.companions))
+        return self.file == file and is_unchanged(self.bases) and is_unchanged(self.signatures)
 
 
 class _Resident(NamedTuple):
@@ -124,7 +126,7 @@ class ModelStore:
         if key is not None:
             from fbmodel.interop.signature_bundle import PublicKey
 
-            PublicKey(key := os.path.abspath(key))  # A bad key should stop the start, not every model.
+            PublicKey(key := read_key(key))  # A bad key should stop the start, not every model.
         self._prepare = prepare and key is None
         self._config = GraphLoadConfig(limits=limits, key=key)
         self._start_empty()
@@ -189,7 +191,9 @@ class ModelStore:
             if known:
                 return known.model
             raise copy.copy(refusal.error)
-        version = _Version(file, companions(self._path(name), self._config))
+        # Taken before the load, so that no change during it is missed.
+        path, limits = self._path(name), self._config.limits
+        version = _Version(file, bases_of(path, limits), signatures_of(path) if self._config.key else {})
         try:
             return self._load(name, version)
         except (FbmodelError, OSError) as error:
@@ -205,13 +209,10 @@ class ModelStore:
             return known.model
 
     def _load(self, name: str, version: _Version) -> ServedModel:
+        if self._config.key is not None:  # Opening then takes the memory already.
+            self._make_room(name, [version.file, *filter(None, version.bases.values())][:2], None)
         model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
         held = {file.place: file.identity for file in origin.files if file.identity}
-        if self._budget is not None and (nbytes := sum(file.size for file in held.values())) > self._budget:
-            raise LimitError(
-                f"{origin.source.name}: takes {nbytes:,} bytes, and the store's whole memory budget is "
-                f"{self._budget:,}; raise the budget"
-            )
         self._make_room(name, held.values(), None)
         executable, prepared = compile_for_serving(model, origin, self._request, prepare=self._prepare)
         served = ServedModel(name, LoadResult(model, origin), executable, prepared)
@@ -222,6 +223,11 @@ class ModelStore:
 
     def _make_room(self, name: str, files: Collection[FileIdentity], newcomer: _Resident | None) -> None:
         """Evict other models until `files` fit under `name`, and put `newcomer` there if it is ready."""
+        if self._budget is not None and (nbytes := sum(file.size for file in files)) > self._budget:
+            raise LimitError(
+                f"{self._path(name)}: takes {nbytes:,} bytes, and the store's whole memory budget is "
+                f"{self._budget:,}; raise the budget"
+            )
         dropped = []  # Held until the lock is free, as ending a session takes a while.
         with self._lock:
             others = [other for other in self._resident if other != name]

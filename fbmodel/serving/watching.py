@@ -7,7 +7,7 @@ from fbmodel.errors import FbmodelError
 from fbmodel.formats.fbm.bases import base_path
 from fbmodel.formats.fbm.header import BASE, read_header
 from fbmodel.formats.fbm.index import Index
-from fbmodel.options import GraphLoadConfig
+from fbmodel.options import Limits
 from fbmodel.storage.input import FileIdentity, InputFile
 from fbmodel.storage.places import is_inside_folder, paths_beside, signature_place
 
@@ -15,19 +15,23 @@ from fbmodel.storage.places import is_inside_folder, paths_beside, signature_pla
 Watched = dict[str, FileIdentity | None]
 
 
-def companions(path: str, config: GraphLoadConfig) -> Watched:
-    """A model's base and signature as they are now. Taken before a load, it misses no change during one."""
-    paths = [signature_place(path), signature_place(os.path.realpath(path))] if config.key else []
+def bases_of(path: str, limits: Limits) -> Watched:
+    """Where an overlay's base is looked for, in order."""
     with contextlib.suppress(FbmodelError, OSError):  # The load will say what is wrong.
         source = InputFile(path)
         if read_header(source).required_features & BASE:
-            location = base_path(Index(source, config.limits))
-            paths += paths_beside(path, location) if is_inside_folder(location) else ()
-    return {path: _identity(path) for path in paths}
+            location = base_path(Index(source, limits))
+            if is_inside_folder(location):
+                return {base: _identity(base) for base in paths_beside(path, location)}
+    return {}
+
+
+def signatures_of(path: str) -> Watched:
+    return {place: _identity(place) for place in map(signature_place, (path, os.path.realpath(path)))}
 
 
 def is_unchanged(watched: Watched) -> bool:
-    return all(_identity(path) == identity for path, identity in watched.items())
+    return not watched or all(_identity(path) == identity for path, identity in watched.items())
 
 
 def was_written_over(path: str, identity: FileIdentity) -> bool:

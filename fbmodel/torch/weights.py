@@ -116,12 +116,17 @@ def _writable_model(file: Source | LoadResult | Model) -> tuple[Model, bool]:
     if not isinstance(file, LoadResult):
         return load(file, mode="cow").model, True
     model, origin = file._state()
-    if origin.source.mode == "mmap" and origin.source.path and not was_modified(model):
-        # A second, private mapping spares a copy, provided that the file is still the same one.
-        config = origin.config
+    config, path = origin.config, origin.source.path
+    # A second, private mapping spares a copy, provided that the file is still the same one. But its bytes
+    # would not be those that a key has vouched for.
+    if origin.source.mode == "mmap" and path and config.key is None and not was_modified(model):
         try:
             again = load(
-                origin.folder or origin.source.path, mode="cow", verify=config.verify, limits=config.limits
+                origin.folder or path,
+                mode="cow",
+                verify=config.verify,
+                limits=config.limits,
+                base=config.base,
             )
         except (OSError, SerializationError):
             return model, False

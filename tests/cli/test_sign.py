@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -19,6 +20,7 @@ def test_sign_then_verify_and_run_with_the_key(cli, network):
         "m.fbm: ok (signature, structure and checksums)"
     ]
     assert len(cli.json("run", network, "--key", "key.pub")["outputs"]) == 2
+    assert "would destroy" in cli.error("run", network, "--key", "key.pub", "--save", "m.fbm.sig", status=5)
     cli("edit", network, "--set", "k=v")
     for command in ("verify", "run"):
         assert "was changed" in cli.error(command, network, "--key", "key.pub", status=5)
@@ -35,3 +37,12 @@ def test_the_password_is_asked_for(cli, network):
     for typed, status in (("", 130), ("shut\n", 5), ("open\n", 0)):
         assert CliRunner().invoke(main, ["sign", network, "--key", "key"], input=typed).exit_code == status
     fbmodel.verify(network, key="key.pub")
+
+
+def test_a_key_may_come_through_a_pipe(cli, network):
+    for command, key in zip(("sign", "verify"), key_pair(Path()), strict=True):
+        reading, writing = os.pipe()
+        with open(reading, "rb"):
+            with open(writing, "wb") as pipe:
+                pipe.write(key.read_bytes())
+            assert len(cli.lines(command, network, network, "--key", f"/dev/fd/{reading}")) == 2

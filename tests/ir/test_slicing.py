@@ -99,6 +99,7 @@ def test_a_slice_of_a_local_file_is_a_view(tmp_path, format):
     part = tensors.slice("w")
     assert (part.dtype, part.shape) == (DType.FLOAT32, (32, 48))
     np.testing.assert_array_equal(part[8:16, ::-2], matrix[8:16, ::-2])
+    assert (len(part), np.asarray(part).shape) == (32, (32, 48))
     assert np.shares_memory(part[8:16, ::-2], tensors["w"])
 
 

@@ -191,6 +191,27 @@ def test_a_missing_or_changed_base_is_named_with_the_tensor(tmp_path):
         fbmodel.load(overlay, base=tmp_path / "typo")
 
 
+def test_the_error_says_how_to_get_a_converted_base_back(tmp_path, prepare):
+    optional("onnxruntime")
+    base, overlay = save_pair(tmp_path, prepare=prepare)
+    fbmodel.convert(base, base, prepare=not prepare)
+    with pytest.raises(ChecksumError, match=f"convert it again {'with' if prepare else 'without'} `prepare`"):
+        fbmodel.load(overlay)
+    fbmodel.convert(base, base, prepare=prepare)
+    fbmodel.verify(overlay)
+    replace(base, base.read_bytes()[:-1])
+    with pytest.raises(
+        fbmodel.TruncatedFileError, match=r"tuned\.fbm: borrows tensor 'table' from .*base\.fbm"
+    ):
+        fbmodel.load(overlay)
+
+
+def test_a_small_asset_of_the_base_is_not_lent_as_a_tensor(tmp_path):
+    fbmodel.save({}, base := tmp_path / "base.fbm", assets={"note": b"abc"})
+    fbmodel.save({"w": np.frombuffer(b"abc", "u1")}, tmp_path / "tuned.fbm", base=base)
+    assert not borrowed(tmp_path / "tuned.fbm")
+
+
 def test_a_moved_base_is_named_by_the_caller(tmp_path, monkeypatch):
     base, overlay = save_pair(tmp_path)
     (tmp_path / "far").mkdir()
@@ -223,6 +244,8 @@ def test_a_base_outside_the_folder_is_stored_by_its_name_alone(tmp_path, caplog)
     assert "outside its folder" in caplog.text
     assert str(tmp_path).encode() not in overlay.read_bytes()
     assert plain(fbmodel.load(overlay, base=base).model) == plain(tuned(1))
+    with pytest.raises(SerializationError, match="has the same name"):
+        fbmodel.save(tuned(1), tmp_path / "out/base.fbm", base=base)
     shutil.copy(base, overlay.parent)
     fbmodel.verify(overlay)
 

@@ -172,6 +172,13 @@ def test_a_signed_model_runs_and_never_from_the_cache(tmp_path, keys, prepare, m
     assert_answers(loaded.graph_compile(), 1)
 
 
+def test_torch_gets_the_bytes_that_were_checked(signed, keys):
+    optional("torch")
+    loaded = fbmodel.load(signed[0], key=keys[1])
+    replace(signed[0], forged(signed[0], "body"))
+    np.testing.assert_array_equal(fbmodel.torch.state_dict(loaded)["body"], tuned().tensors["body"])
+
+
 def test_a_pickled_model_is_checked_again(signed, keys):
     pickled = pickle.dumps(fbmodel.load(signed[1], key=keys[1]))
     assert plain(pickle.loads(pickled).model) == plain(tuned(1))
@@ -207,6 +214,7 @@ def test_a_key_that_cannot_be_used_is_named(tmp_path, signed, keys):
         (keys[1], None, "not a private key"),
         (signed[0], None, "not a private key"),
         (key_pair(tmp_path, "odd", "SECP256K1")[0], None, "P-256"),
+        (keys[0].read_text(), None, "^a key is given by the path"),
         (locked, None, "password"),
         (locked, "wrong", "password"),
     ):
@@ -214,10 +222,10 @@ def test_a_key_that_cannot_be_used_is_named(tmp_path, signed, keys):
             fbmodel.sign(signed[0], key, password=password)
     fbmodel.verify(signed[0], key=keys[1])
     assert_refused(signed[0], keys[0], "not a public key")
-    fbmodel.sign(signed[0], locked, password="sésame")
+    fbmodel.sign(signed[0], locked, password="sésame".encode())
     fbmodel.verify(signed[0], key=public)
     for use in USES:
-        with pytest.raises(OSError, match=r"absent|Is a directory"):
+        with pytest.raises(OSError, match="absent"):
             use(signed[0], key=tmp_path / "absent")
-        with pytest.raises(OSError, match="Is a directory"):
+        with pytest.raises(FileNotFoundError):
             use(signed[0], key="")  # An unset variable must not turn the check off.

@@ -92,3 +92,10 @@ def test_with_a_key_the_old_version_is_served_until_the_new_one_is_signed(tmp_pa
 def test_a_bad_key_stops_the_store_from_starting(tmp_path):
     with pytest.raises(fbmodel.SignatureError, match="not a public key"):
         ModelStore(tmp_path, key=key_pair(tmp_path)[0])
+
+
+def test_with_a_key_the_budget_is_checked_before_anything_is_copied(tmp_path, base, monkeypatch):
+    store = ModelStore(tmp_path, key=key_pair(tmp_path)[1], memory_budget=base.stat().st_size)
+    monkeypatch.setattr("fbmodel.serving.store.open_model", None)
+    with pytest.raises(fbmodel.LimitError, match="raise the budget"):
+        store.get("1")

@@ -1,14 +1,14 @@
 """Find a file's borrowed tensors in its bases."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.header import BASE, has_magic
-from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
+from fbmodel.formats.fbm.holdings import Content, contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
@@ -16,6 +16,7 @@ from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, open_input
 from fbmodel.storage.input import MissingSiblingError
 from fbmodel.storage.sharing import share_memory
+from fbmodel.storage.urls import is_url
 
 
 def attach_files(store: TensorStore, files: Sequence[InputFile]) -> None:
@@ -31,13 +32,17 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     path = base_path(index)
     if index.vector("tensors")["offset"][tensors].any():
         raise index.corrupt("a tensor that is borrowed by its content has an offset")
-    base = open_base(_base_file(index, path, tensors[0], config), config.limits, index.name)
+    file = _base_file(index, path, tensors[0], config)
+    try:
+        base = open_base(file, config.limits, index.name)
+    except CorruptFileError as error:
+        raise type(error)(f"{index.name}: borrows {label(index, tensors[0])} from {error}") from None
     ids, offsets = ids_by_content(base), base.own_records()["offset"].tolist()
     for tensor, content in zip(tensors, contents_of(store, tensors), strict=True):
         if not ids.get(content):
             raise ChecksumError(
                 f"{index.name}: borrows {label(index, tensor)} from {base.index.name}, which does not have "
-                "it: that base was changed or prepared since, or is another model; put the original back"
+                f"it: {_remedy(content, ids)}"
             )
         store.borrowed[tensor] = 0, offsets[ids[content].pop()]
     store.bases = [base.index.source]
@@ -71,8 +76,24 @@ def open_base(source: InputFile, limits: Limits, overlay: str) -> TensorStore:
     return TensorStore(index, verify=False)
 
 
+def _remedy(missing: Content, held: Collection[Content]) -> str:
+    layouts = {content.blocking for content in held if content[:2] == missing[:2]}
+    if not layouts or missing.blocking in layouts:
+        return "that base has changed, or is another model; put the original back"
+    way = (
+        "with `prepare`, on the same class of processor as before"
+        if missing.blocking
+        else "without `prepare`"
+    )
+    return f"that base has changed the order of its weights; convert it again {way}"
+
+
 def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) -> InputFile:
     source = index.source
+    if config.base is None and source.path is None and not is_url(source.name):
+        raise SerializationError(
+            f"{index.name}: is an overlay on {path[:200]!r}; load it by path, or give base="
+        )
     try:
         if config.base is None:
             file = source.sibling(path)
@@ -82,7 +103,7 @@ def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) ->
         if config.base is not None:
             problem = f"and there is no file {config.base}"
         else:
-            problem = "which is not beside it; put it there, or name it with load(..., base=)"
+            problem = "which is not beside it; put it or a link to it there"
         raise CorruptFileError(
             f"{index.name}: borrows {label(index, tensor)} from its base {path[:200]!r}, {problem}"
         ) from error

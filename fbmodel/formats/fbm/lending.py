@@ -68,6 +68,14 @@ class ModelLender:
         self.lent = self.in_other_layout = 0
         self._base, self._file, self._ids = base, base.index.source, ids_by_content(base)
         self._offsets: list[int] = base.own_records()["offset"].tolist()
+        index = base.index
+        blobs = {
+            *index.vector("assets")["tensor"].tolist(),
+            *index.vector("metadata_values")["tensor"].tolist(),
+        }
+        for content, ids in self._ids.items():
+            if content.size < _LEAST_LENT_BLOB_BYTES and not blobs.isdisjoint(ids):
+                ids.clear()  # These may be edited away.
         self._at = {
             self._offsets[t]: content for content, ids in self._ids.items() if content.size for t in ids
         }
