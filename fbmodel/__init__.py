@@ -105,6 +105,7 @@ __all__ = [
 ]
 
 # A process that only loads pays for none of these.
+_SUBPACKAGES = ("passes", "serving", "text", "torch", "transformers")
 _ON_FIRST_USE = {
     "DumpResult": "fbmodel.serializer.dumper",
     "Executable": "fbmodel.runtime.executable",
@@ -121,7 +122,7 @@ _ON_FIRST_USE = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("passes", "serving", "torch"):
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"fbmodel.{name}")
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
@@ -129,4 +130,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "passes", "serving", "torch"]
+    return [*__all__, *_SUBPACKAGES]

@@ -39,6 +39,7 @@ NOT_CONSTRUCTED |= {
     "TensorInfo",
     "TensorMap",
     "TensorSlice",
+    "Sequence",
 }
 
 
@@ -80,10 +81,12 @@ def describe_mappings(_):
     from fbmodel.ir.lazy_dict import LazyDict
     from fbmodel.ir.slicing import TensorSlice
     from fbmodel.ir.tensor_map import TensorMap
+    from fbmodel.runtime.sequence import Sequence
 
     yield from describe_class("Model.tensors", TensorMap)
     yield from describe_class("Model.tensors.slice()", TensorSlice)
     yield from describe_class("Model.metadata", LazyDict)
+    yield from describe_class("Executable.start()", Sequence)
 
 
 def describe_commands(_):
@@ -98,7 +101,9 @@ SECTIONS = {
     "fbmodel": describe_module,
     "fbmodel.passes": describe_module,
     "fbmodel.serving": describe_module,
+    "fbmodel.text": describe_module,
     "fbmodel.torch": describe_module,
+    "fbmodel.transformers": describe_module,
     "mappings": describe_mappings,
     "commands": describe_commands,
 }
@@ -106,7 +111,7 @@ SECTIONS = {
 
 @pytest.mark.parametrize("section", SECTIONS)
 def test_the_public_surface_is_the_pinned_one(section):
-    if section == "fbmodel.torch":
-        optional("torch")
+    if section in ("fbmodel.torch", "fbmodel.transformers"):
+        optional(section.removeprefix("fbmodel."))
     start = PINNED.index(f"# {section}") + 1
     assert list(SECTIONS[section](section)) == PINNED[start : PINNED.index("", start)]

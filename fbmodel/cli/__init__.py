@@ -12,6 +12,7 @@ __all__ = ["main"]
 
 # Summaries are here so that --help imports no command.
 _COMMANDS = {
+    "build": "Make one runnable file from a checkpoint on the hub or in a folder.",
     "identify": "Say what files are, and what is wrong with them.",
     "inspect": "Show a model's modules, tensors, graph and metadata.",
     "verify": "Check the structure and every checksum of models.",
@@ -20,7 +21,7 @@ _COMMANDS = {
     "convert": "Write a model in another format.",
     "edit": "Set or remove metadata and assets.",
     "extract": "Write a model's assets to a folder.",
-    "run": "Run a model once, on given or generated inputs.",
+    "run": "Run a model once, on text, arrays or generated inputs.",
     "prepare": "Compile models ahead, so that workers share their weights.",
     "serve": "Serve a folder of models over REST and gRPC.",
     "cache": "List or clear the cache.",
@@ -61,7 +62,7 @@ class _Commands(click.Group):
 @click.group("fbmodel", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, "-V", "--version", prog_name="fbmodel", message="%(prog)s %(version)s")
 def main() -> None:
-    """Identify, inspect, convert, run and serve model files.
+    """Build, identify, inspect, convert, run and serve model files.
 
     A model is a file (.fbm, ONNX, safetensors, GGUF, NPZ, PyTorch), a hub-style folder, or a URL.
     """

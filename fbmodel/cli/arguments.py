@@ -50,6 +50,13 @@ key_option = click.option(
 base_option = click.option(
     "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
 )
+prepare_option = click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
+dtype_option = click.option(
+    "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Store the weights in this type."
+)
+quantize_option = click.option(
+    "--quantize", type=click.Choice(["int8", "int4"]), help="Store the matrices as integers."
+)
 limits_option = click.option(
     "--limit",
     "limits",

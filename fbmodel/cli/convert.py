@@ -5,20 +5,23 @@ from typing import Any
 
 import click
 
-from fbmodel.api import convert
-from fbmodel.cli.arguments import base_option, limits_option
+from fbmodel.api import convert, load, save
+from fbmodel.cli.arguments import base_option, dtype_option, limits_option, prepare_option, quantize_option
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
     json_option,
     print_json,
     print_line,
+    print_table,
     progress_bar,
     reporting_beside,
 )
 from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.inspection.wording import counted, size
-from fbmodel.options import GraphDumpConfig, GraphDumpFormat
+from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
+from fbmodel.serializer.dumper import DumpResult
+from fbmodel.serializer.result import LoadResult
 
 _WRITABLE = [format.value for format in writable_formats()]
 _STRIPPED = {
@@ -45,8 +48,10 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     "--outputs", multiple=True, metavar="NAME", help="Keep only what this output needs. Repeatable."
 )
 @click.option("--optimize", "optimize_for_inference", is_flag=True, help="Simplify the graph for inference.")
-@click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
+@prepare_option
 @base_option
+@dtype_option
+@quantize_option
 @click.option(
     "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
 )
@@ -72,6 +77,8 @@ def command(
     format: str | None,
     outputs: tuple[str, ...],
     strip: tuple[str, ...],
+    dtype: str | None,
+    quantize: str | None,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -84,11 +91,36 @@ def command(
     with reporting_beside(target):
         with progress_bar(f"Writing {target}") as progress:
             options |= {"outputs": outputs or None, "progress": progress}
-            result = convert(source, target, format=format, **options)
+            result, changes = _converted(source, target, dtype, quantize, format=format, **options)
         format = format or (format_for_name(target) or GraphDumpFormat.FLATBUFFERS).value
         if as_json:
-            print_json({"source": source, "target": target, "format": format, **dataclasses.asdict(result)})
+            print_json(
+                {
+                    "source": source,
+                    "target": target,
+                    "format": format,
+                    "changes": changes,
+                    **dataclasses.asdict(result),
+                }
+            )
             return
         facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
         facts += [counted(result.node_count, "node")] if result.node_count else []
         print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))
+        print_table(([text] for text in changes), "<", "  ")
+
+
+def _converted(
+    source: str, target: str, dtype: str | None, quantize: str | None, limits: Limits, **options: Any
+) -> tuple[DumpResult, list[str]]:
+    """Also what the passes say that they changed."""
+    if not (dtype or quantize):
+        return convert(source, target, limits=limits, **options), []
+    from fbmodel.passes.shrinking import shrunk
+
+    with load(source, verify=True, limits=limits) as loaded:
+        model = shrunk(loaded.model, dtype, quantize, limits)
+        result = save(LoadResult(model, loaded._state()[1]), target, limits=for_rewriting(limits), **options)
+    return result, [
+        model.metadata[key] for key, asked in (("quantization", quantize), ("cast", dtype)) if asked
+    ]

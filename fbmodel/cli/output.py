@@ -5,9 +5,11 @@ import io
 import json
 import math
 import os
+import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import click
@@ -89,6 +91,19 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
     ) as bar:
         task = bar.add_task(inert(label, 40), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def step_reporter() -> Callable[[str], None]:
+    """A function that says on stderr, a line for each, which step has begun and when."""
+    start = time.monotonic()
+    return lambda step: click.echo(f"{time.monotonic() - start:4.0f} s  {inert(step)}", err=True)
+
+
+def print_piece(text: str) -> None:
+    """Part of a model's text, at once. Its lines and tabs stay."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    click.echo(re.sub(r"[^\n\t]+", lambda run: inert(run[0]), text), nl=False)
 
 
 @contextlib.contextmanager

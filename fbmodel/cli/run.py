@@ -1,6 +1,7 @@
 """`fbmodel run`."""
 
 import math
+import sys
 import time
 from typing import Any
 
@@ -29,6 +30,14 @@ from fbmodel.serializer.overwriting import check_elsewhere
 @click.command("run")
 @click.argument("model", type=LOCATION)
 @click.option(
+    "--text", "texts", multiple=True, metavar="TEXT", help="For a built model. - is stdin. Repeatable."
+)
+@click.option("--max-tokens", type=click.IntRange(min=0), metavar="N", help="The most tokens to generate.")
+@click.option(
+    "--temperature", default=0.0, type=click.FloatRange(0, 100), metavar="T", help="Sample; 0 is greedy."
+)
+@click.option("--raw", is_flag=True, help="Continue the text itself, without the chat template.")
+@click.option(
     "-i",
     "--input",
     "files",
@@ -46,7 +55,7 @@ from fbmodel.serializer.overwriting import check_elsewhere
     help="A symbolic size of the generated inputs, otherwise 1. Repeatable.",
 )
 @click.option(
-    "--seed", default=0, type=click.IntRange(min=0), metavar="N", help="Seed of the generated inputs."
+    "--seed", default=0, type=click.IntRange(min=0), metavar="N", help="Seed of sampling, and of inputs."
 )
 @click.option(
     "--output", "outputs", multiple=True, metavar="NAME", help="Compute just this output. Repeatable."
@@ -64,6 +73,10 @@ from fbmodel.serializer.overwriting import check_elsewhere
 @json_option
 def command(
     model: str,
+    texts: tuple[str, ...],
+    max_tokens: int | None,
+    temperature: float,
+    raw: bool,
     files: tuple[str, ...],
     sizes: tuple[tuple[str, int], ...],
     seed: int,
@@ -76,7 +89,33 @@ def command(
     limits: Limits,
     as_json: bool,
 ) -> None:
-    """Run MODEL once and describe its outputs. Inputs that are not given are generated."""
+    """Run MODEL once and describe its outputs. Inputs that are not given are generated.
+
+    With --text, a model from `fbmodel build` embeds, classifies or answers each text. One that ranks takes
+    the first as its query.
+    """
+    if texts:
+        if files or sizes or outputs or target or providers or method != "forward":
+            raise click.UsageError(
+                "--text goes with none of -i, --dim, --output, --save, --method and --provider"
+            )
+        from fbmodel.cli.run_text import answer
+
+        texts = tuple(
+            sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if t == "-" else t for t in texts
+        )
+        with load(model, verify=True, limits=limits, key=key) as loaded:
+            answer(
+                loaded,
+                texts,
+                threads,
+                as_json,
+                raw=raw,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed,
+            )
+        return
     with (
         load(model, verify=True, limits=limits, key=key) as loaded,
         progress_bar(f"Running {model}", measured=False),

@@ -132,6 +132,8 @@ def _settings(model: Model) -> dict[str, str]:
             if slot.entity_type is EntityType.ATTRIBUTE and slot.tensor is None:
                 settings[join_path(path, slot.name)] = encode_literal(slot.value).decode()
         for name, method in module.methods.items():
+            for taken, given in method.state.items():
+                settings[f"{join_path(path, name)} state {taken}"] = given
             for argument, default in method.defaults.items():
                 settings[f"{join_path(path, name)} default {argument}"] = value_fingerprint(default)
     return settings

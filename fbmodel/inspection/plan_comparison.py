@@ -50,6 +50,7 @@ class _Plans:
             "graph": (size(info_of(plan.graph).nbytes), value_fingerprint(plan.graph)),
             "optimized": ("when prepared" if plan.finished else "at each start", None),
             "weights": (counted(len(weights), "tensor"), weights),
+            "state": (counted(len(plan.state), "tensor"), plan.state),
         }
         roles = "input", "optional input", "ignored input", "output"
         return parts | {

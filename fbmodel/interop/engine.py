@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fbmodel.errors import require
 from fbmodel.storage import Bytes
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 Provider = str | tuple[str, dict[str, Any]]
 
 CPU = "CPUExecutionProvider"
+ENGINE_DOMAIN = "com.microsoft"
 
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 _FATAL_ONLY = 4
@@ -84,6 +88,20 @@ def open_session(
     )
     _sessions.add(session)
     return session
+
+
+def quantized_rows(matrix: NDArray[Any], bits: int, block: int) -> tuple[Bytes, NDArray[np.float32]]:
+    """By the engine's own quantizer: codes around the middle of their range, and a scale for each block."""
+    rows, columns = matrix.shape
+    blocks = -(-columns // block)
+    codes, scales = (
+        np.zeros((rows, blocks, block * bits // 8), np.uint8),
+        np.zeros((rows, blocks), np.float32),
+    )
+    unused_zero_points = np.zeros((rows, -(-blocks * bits // 8)), np.uint8)
+    quantizer = getattr(engine().capi._pybind_state, f"quantize_matmul_{bits}bits")
+    quantizer(codes, np.ascontiguousarray(matrix.T), scales, unused_zero_points, block, rows, columns, True)
+    return codes, scales
 
 
 def _abandon_sessions() -> None:

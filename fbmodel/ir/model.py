@@ -229,5 +229,7 @@ def with_method(model: Model, path: str, graph: Graph) -> Model:
     names = {value.name for value in graph.inputs}
     same_outputs = [value.name for value in graph.outputs] == [value.name for value in method.graph.outputs]
     defaults = {name: value for name, value in method.defaults.items() if name in names}
-    changed.module[path] = Method(graph, defaults, method.output_structure if same_outputs else None)
+    outputs = {value.name for value in graph.outputs}
+    state = {taken: given for taken, given in method.state.items() if taken in names and given in outputs}
+    changed.module[path] = Method(graph, defaults, method.output_structure if same_outputs else None, state)
     return changed

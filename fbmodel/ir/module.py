@@ -7,9 +7,9 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ValidationError
-from fbmodel.ir.attributes import NO_ATTRIBUTES
-from fbmodel.ir.graph import Graph, Value
+from fbmodel.ir.graph import Graph
 from fbmodel.ir.literals import encode_literal
+from fbmodel.ir.method import Method as Method
 from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of, is_tensor, resolve
 
 if TYPE_CHECKING:
@@ -23,22 +23,6 @@ class EntityType(enum.Enum):
     PARAMETER = 1
     ATTRIBUTE = 2
     METHOD = 3
-
-
-class Method(NamedTuple):
-    """A graph with a signature. The arguments are the graph's inputs, and `defaults` makes some optional.
-
-    `output_structure` is how the original function arranged its results: output names, nested in lists,
-    tuples and dicts. None means the graph's outputs in order.
-    """
-
-    graph: Graph
-    defaults: Mapping[str, Any] = NO_ATTRIBUTES
-    output_structure: Any = None
-
-    @property
-    def arguments(self) -> tuple[Value, ...]:
-        return self.graph.inputs
 
 
 class SlotContent(NamedTuple):

@@ -51,6 +51,7 @@ class Plan(NamedTuple):
     optional: tuple[Value, ...]
     ignored: tuple[Value, ...]
     outputs: tuple[Value, ...]
+    state: tuple[tuple[str, str], ...] = ()
 
     @property
     def runs_in_place(self) -> bool:

@@ -21,7 +21,7 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
     `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx].
     """
     validate(model, limits=limits)
-    protected = _protected_modules(model.module) if model.module else set()
+    protected = protected_modules(model.module) if model.module else set()
 
     def optimize(graph: Graph, module: Module | None) -> Graph:
         # A function may be called from a protected module, and its attributes are not yet known.
@@ -34,7 +34,7 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
     return map_graphs(model, optimize)
 
 
-def _protected_modules(root: Module) -> set[Module]:
+def protected_modules(root: Module) -> set[Module]:
     protected = set()
     for module in reversed(distinct_modules(root)):
         if not module.optimize or module in protected:

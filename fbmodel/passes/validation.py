@@ -9,7 +9,7 @@ from fbmodel.interop.onnx_extras import check_extra
 from fbmodel.ir.attributes import Attribute, AttributeKind
 from fbmodel.ir.graph import OWN_DOMAIN, SET_GRAD, Function, Graph, Node
 from fbmodel.ir.model import Model, loose_tensors
-from fbmodel.ir.module import Module, distinct_modules
+from fbmodel.ir.module import Method, Module, distinct_modules
 from fbmodel.ir.names import used_names
 from fbmodel.ir.tensors import SparseTensor
 from fbmodel.ir.tree_limits import check_tree_size
@@ -38,12 +38,31 @@ def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:
                     raise ValidationError(
                         f"{where} has defaults for {sorted(unknown)}, which it does not take"
                     )
+                _check_state(where, method)
                 _GraphChecker(where, module, functions, limits).check(method.graph, ChainMap(), 1)
     _refuse_repeats([(f.domain, f.name, f.overload) for f in model.functions], "two functions are named")
     for function in model.functions:
         checker = _GraphChecker(f"function {function.name}", None, functions, limits)
         checker.check(function.graph, ChainMap(), 1, messages.FUNCTION)
         checker.check_defaults(function)
+
+
+def _check_state(where: str, method: Method) -> None:
+    if state := method.state:
+        inputs, outputs = (
+            {v.name: v.type for v in ends} for ends in (method.arguments, method.graph.outputs)
+        )
+        for taken, given in state.items():
+            if taken not in inputs or given not in outputs:
+                raise ValidationError(
+                    f"{where} has the state {{{taken!r}: {given!r}}}, which must map one of its inputs "
+                    f"{list(inputs)[:8]} to one of its outputs {list(outputs)[:8]}"
+                )
+            dtypes = {getattr(of, "dtype", None) for of in (inputs[taken], outputs[given])} - {None}
+            if len(dtypes) > 1:
+                raise ValidationError(
+                    f"{where}: the state {taken!r} is {inputs[taken]}, and is fed {outputs[given]}"
+                )
 
 
 def _refuse_repeats(items: list[str] | list[tuple[str, str, str]], problem: str) -> None:

@@ -13,6 +13,7 @@ from fbmodel.interop.engine_types import is_numeric_tensor, is_plain_tensor, typ
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import from_bytes, info_of, stored_bytes, to_array
+from fbmodel.runtime.sequence import Sequence
 from fbmodel.runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -76,6 +77,10 @@ class Executable:
                 buffer[...] = results[name]
                 results[name] = buffer
         return results
+
+    def start(self) -> Sequence:
+        """Begin a series of calls that passes the method's state from each to the next."""
+        return Sequence(self.run, self._signature)
 
     def _run_bound(self, feed: dict[str, Any], out: Mapping[str, NDArray[Any]]) -> dict[str, Any]:
         """The engine's way to write into given memory, and to return types that numpy lacks."""

@@ -45,6 +45,5 @@ def compile_plan(plan: Plan, request: CompileRequest) -> Executable:
 
 
 def signature_of(plan: Plan) -> Signature:
-    return Signature(
-        plan.inputs, plan.outputs, plan.optional, frozenset(value.name for value in plan.ignored)
-    )
+    ignored = frozenset(value.name for value in plan.ignored)
+    return Signature(plan.inputs, plan.outputs, plan.optional, ignored, plan.state)

@@ -37,7 +37,7 @@ class Lowered(NamedTuple):
 
 def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Lowered:
     validate(model, limits=limits)
-    arguments = find_method(model, request.method)[2].arguments
+    method = find_method(model, request.method)[2]
     flat = flat_model(model, request.method, needed_graph(model, request.method, request.outputs, limits))
     # The engine takes buffers only for the initializers of the main graph.
     graph = hoist(_constants_as_initializers(flat.graph), is_mapped)
@@ -47,11 +47,15 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         info = info._replace(ir_version=_OVERRIDABLE_SINCE)
     optional = tuple(v for v in graph.inputs if v.name in bound_names or isinstance(v.type, OptionalType))
     optional_names, taken = {value.name for value in optional}, {value.name for value in graph.inputs}
+    given = {value.name for value in graph.outputs}
     signature = Signature(
         inputs=tuple(value for value in graph.inputs if value.name not in optional_names),
         outputs=graph.outputs,
         optional=optional,
-        ignored=frozenset(v.name for v in arguments if v.name not in taken and v.name not in bound_names),
+        ignored=frozenset(
+            v.name for v in method.arguments if v.name not in taken and v.name not in bound_names
+        ),
+        state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
     return Lowered(graph, flat.opsets, info, flat.functions, signature)
 

@@ -13,12 +13,16 @@ from fbmodel.ir.tensors import PackedTensor, constant_tensor, dtype_of
 
 
 class Signature(NamedTuple):
-    """`optional` inputs may be left out. `ignored` names those that the selected outputs do not need."""
+    """`optional` inputs may be left out. `ignored` names those that the selected outputs do not need.
+
+    `state` pairs an input with the output that feeds it in a sequence.
+    """
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     optional: tuple[Value, ...] = ()
     ignored: frozenset[str] = frozenset()
+    state: tuple[tuple[str, str], ...] = ()
 
     def checked_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, Mapping):

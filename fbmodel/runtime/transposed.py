@@ -1,5 +1,6 @@
 """A captured linear layer multiplies by the transpose of its weight, which the engine would copy to fold."""
 
+from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import ONNX_DOMAINS, Node
@@ -8,7 +9,6 @@ from fbmodel.passes.folding import constants_of
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.lowering import Lowered
 
-_ENGINE_DOMAIN = "com.microsoft"
 _TRANSPOSED = Attributes(transB=Attribute(AttributeKind.INT, 1))
 
 
@@ -31,11 +31,11 @@ def with_fused_transposes(method: Lowered) -> Lowered:
             return node
         inputs = node.inputs[0], weights[node.inputs[1]]
         return node._replace(
-            op_type="FusedMatMul", domain=_ENGINE_DOMAIN, inputs=inputs, attributes=_TRANSPOSED
+            op_type="FusedMatMul", domain=ENGINE_DOMAIN, inputs=inputs, attributes=_TRANSPOSED
         )
 
     graph = remove_dead_nodes(method.graph.replace(nodes=list(map(fused, method.graph.nodes))))
-    return method._replace(graph=graph, opsets={_ENGINE_DOMAIN: 1} | method.opsets)
+    return method._replace(graph=graph, opsets={ENGINE_DOMAIN: 1} | method.opsets)
 
 
 def _is(node: Node, op_type: str, inputs: int) -> bool:

@@ -1,7 +1,7 @@
 """capture: export a torch module as one flat graph, then give each submodule its part."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,9 +10,34 @@ from fbmodel.interop.engine import keep_telemetry_off
 from fbmodel.ir.graph import OWN_DOMAIN
 from fbmodel.ir.model import Model, ModelInfo
 from fbmodel.ir.module import distinct_modules
+from fbmodel.passes.validation import validate
+from fbmodel.torch.preparation import as_forward
 
 # The exporter writes its operators for this opset. It can convert upwards reliably, but not down.
 _OLDEST_OPSET = 18
+
+
+class _Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    dynamic_shapes: Any
+    state: Mapping[str, str]
+
+    @classmethod
+    def of(cls, module: object, name: str, given: Mapping[str, Any]) -> "_Example":
+        if not isinstance(given, Mapping) or given.keys() - cls._fields:
+            raise ValidationError(f"methods[{name!r}] must be a dict with some of the keys {cls._fields}")
+        method = getattr(module, name, None)
+        if name != "forward" and (isinstance(module, torch.export.ExportedProgram) or not callable(method)):
+            raise ValidationError(f"this {type(module).__name__} has no method {name!r} to capture")
+        if isinstance(method, torch.nn.Module):
+            raise ValidationError(f"{name!r} is a submodule; capture a method that calls it")
+        if not isinstance(args := given.get("args", ()), torch.Tensor | tuple | list):
+            raise ValidationError(f"args must be a tuple, not {type(args).__name__}; give keywords as kwargs")
+        positional = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        return cls(
+            positional, dict(given.get("kwargs") or {}), given.get("dynamic_shapes"), given.get("state") or {}
+        )
 
 
 def capture(
@@ -21,15 +46,20 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
     opset: int | None = None,
+    *,
+    methods: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Model:
     """Trace `module(*args, **kwargs)` in eval mode, keeping the module tree and every weight's name.
 
     `dynamic_shapes` is that of `torch.export.export`, where a string may name a size: {"x": {0: "batch"}}.
     An `ExportedProgram` needs no arguments. The model shares its CPU tensors with the module.
+    `methods` traces those of the module's methods instead, over one set of weights. It maps each name to
+    its `args`, `kwargs`, `dynamic_shapes` and `state`.
     """
     keep_telemetry_off()  # The exporter may load the engine.
     require("onnxscript", "torch")
-    from fbmodel.torch import calls, exporting, interpolate_body, methods, sizes, tree
+    from fbmodel.torch import calls, exporting, interpolate_body, sizes, tree
+    from fbmodel.torch.methods import MethodWriter
 
     newest = require("onnx", "torch").defs.onnx_opset_version()
     if opset is not None and not _OLDEST_OPSET <= opset <= newest:
@@ -40,22 +70,30 @@ def capture(
         raise ValidationError("a TorchScript module cannot be captured; pass the nn.Module it was made from")
     if isinstance(module, torch._dynamo.OptimizedModule):
         module = module._orig_mod
-    if not isinstance(args, torch.Tensor | tuple | list):
-        raise ValidationError(f"args must be a tuple, not {type(args).__name__}; give keywords as kwargs")
+    if methods is None:
+        methods = {"forward": {"args": args, "kwargs": kwargs, "dynamic_shapes": dynamic_shapes}}
+    elif not methods or isinstance(args, torch.Tensor) or args or kwargs or dynamic_shapes:
+        raise ValidationError("give example arguments either directly, or in `methods` for one or more")
+    examples = {name: _Example.of(module, name, given) for name, given in methods.items()}
 
-    modules = tree.ModuleTree(module)
-    positional = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    flat = exporting.export(module, positional, dict(kwargs or {}), dynamic_shapes, opset)
-    modules.bind(flat)
-    root = calls.call_tree(flat, modules)
-    sizes.recompute_sizes(root, flat)
-    calls.settle_interfaces(root, modules)
-    methods.add_methods(root, flat, modules)
-    opsets = {domain: version for domain, version in flat.model.opset_imports.items() if domain != OWN_DOMAIN}
+    modules, opsets = tree.ModuleTree(module), dict[str, int]()
+    writer = MethodWriter(modules)
+    for name, example in examples.items():
+        with as_forward(module, name):
+            flat = exporting.export(module, example.args, example.kwargs, example.dynamic_shapes, opset)
+        modules.bind(flat)
+        root = calls.call_tree(flat, modules)
+        sizes.recompute_sizes(root, flat)
+        calls.settle_interfaces(root, modules)
+        writer.add_methods(root, flat, name, example.state)
+        opsets |= {domain: v for domain, v in flat.model.opset_imports.items() if domain != OWN_DOMAIN}
     graphs = (method.graph for owner in distinct_modules(modules.root) for method in owner.methods.values())
-    return Model(
+    model = Model(
         module=modules.root,
         functions=interpolate_body.interpolate_functions(graphs, opsets.get("", _OLDEST_OPSET)),
         opset_imports=opsets,
         info=ModelInfo(producer_name="pytorch", producer_version=str(torch.__version__)),
     )
+    if any(example.state for example in examples.values()):
+        validate(model)
+    return model

@@ -1,5 +1,6 @@
 """Turn each call into a method of its module."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -17,26 +18,27 @@ from fbmodel.torch.structure import Path, map_leaves, result_name
 from fbmodel.torch.tree import ModuleTree
 
 
-def add_methods(root: Call, flat: FlatExport, modules: ModuleTree) -> None:
-    """This uses up the flat graph, whose nested graphs move into the methods."""
-    _MethodWriter(flat, modules).write(root)
+class MethodWriter:
+    """The root's methods share those of the submodules wherever they call them alike."""
 
-
-class _MethodWriter:
-    def __init__(self, flat: FlatExport, modules: ModuleTree) -> None:
-        self._flat = flat
+    def __init__(self, modules: ModuleTree) -> None:
         self._modules = modules
-        self._needs_barriers = needs_barriers(flat.model)
         self._written: dict[Module, dict[object, str]] = {}
 
-    def write(self, call: Call) -> str:
-        """Add the call's method, unless its module has that very one, and return its name."""
+    def add_methods(self, root: Call, flat: FlatExport, name: str, state: Mapping[str, str]) -> None:
+        """This uses up the flat graph, whose nested graphs move into the methods."""
+        self._flat, self._needs_barriers = flat, needs_barriers(flat.model)
+        self._write(root, name)
+        root.module[name] = root.module[name]._replace(state=state)
+
+    def _write(self, call: Call, name: str | None = None) -> str:
+        """Add the call's method, unless a submodule has that very one, and return its name."""
         draft = _Draft(call, self._modules)
         for item in call.body:
             if not isinstance(item, Call):
                 draft.add_node(item)
             elif item.returned or item.extra_outputs:
-                method = self.write(item)
+                method = self._write(item)
                 if item.is_needed:
                     draft.add_call(item, method)
         graph, structure = draft.finish()
@@ -45,8 +47,8 @@ class _MethodWriter:
 
         written = self._written.setdefault(call.module, {})
         key = proto.SerializeToString(deterministic=True), repr((draft.slots, structure))
-        if key not in written:
-            written[key] = f"forward@{len(written)}" if written else "forward"
+        if name or key not in written:
+            written[key] = name or (f"forward@{len(written)}" if written else "forward")
             method_graph = _imported(proto, draft.slots).replace(name=written[key])
             if self._needs_barriers:
                 # Only now, as simplifying would remove them.

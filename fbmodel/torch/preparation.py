@@ -1,5 +1,6 @@
 """Make a module and its example arguments safe to trace, and leave the module as it was found."""
 
+import functools
 import inspect
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -23,6 +24,37 @@ def distinct_tensors(arguments: Any) -> Any:
         return tensor.clone() if is_repeat else tensor
 
     return pytree.tree_map_only(torch.Tensor, distinct, arguments)
+
+
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Give one object these attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+@contextmanager
+def as_forward(module: Any, name: str) -> Iterator[None]:
+    """The exporter traces only `forward`, so the method `name` stands in for it."""
+    if name == "forward":
+        yield
+        return
+    method, original = getattr(module, name), module.forward
+
+    @functools.wraps(method)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with replaced(module, forward=original):  # The method may call the real one.
+            return method(*args, **kwargs)
+
+    with replaced(module, forward=forward):
+        yield
 
 
 @contextmanager

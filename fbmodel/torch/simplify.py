@@ -5,6 +5,7 @@ This is also what turns `CastLike` into `Cast`; a leftover one keeps a convoluti
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnxscript import optimizer, rewriter
@@ -20,7 +21,8 @@ def simplify(model: ir.Model) -> Any:
     _rename(model.graph)
     # Not optimizer.optimize, which would merge two calls of a module that draws random numbers.
     for _ in range(_ROUNDS):
-        optimizer.fold_constants_ir(model, onnx_shape_inference=True, should_fold=_should_fold)
+        with np.errstate(all="ignore"):  # A model may take the log of 0, and then not use it.
+            optimizer.fold_constants_ir(model, onnx_shape_inference=True, should_fold=_should_fold)
         rewriter.rewrite(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.RemoveUnusedNodesPass()(model)

@@ -62,8 +62,9 @@ class ModuleTree:
         used = set(self._memory.values())
         for source, module in self._modules.items():
             for name, tensor in vars(source).items():
-                if isinstance(tensor, torch.Tensor) and memory_of(tensor) in used:
+                if isinstance(tensor, torch.Tensor) and memory_of(tensor) in used and name not in module:
                     self._add_tensor(module, name, name, tensor, is_parameter=False, persistent=False)
+        self._paths.clear()
 
     def _from_module(self, source: torch.nn.Module, path: str) -> Module:
         if source in self._modules:

@@ -24,6 +24,16 @@ def test_a_released_file_opens_whole(name):
     assert {"content_hash": loaded.content_hash} | plain(loaded.model) == expected
 
 
+@pytest.mark.parametrize("name", ["chat", "embedder", "ranker"])
+def test_a_released_build_opens_whole(name):
+    """tests/text has their answers."""
+    fbmodel.verify(path := FOLDER / f"v1-built-{name}.fbm")
+    state = fbmodel.load(path).module["forward"].state
+    assert state == {
+        f"past_{n}_{k}": f"present_{n}_{k}" for n in range(2) for k in range(2) if name == "chat"
+    }
+
+
 def test_released_values_mean_the_same():
     weights, full = (fbmodel.load(FOLDER / f"v1-{name}.fbm") for name in ("weights", "full"))
     assert weights.tensors["b"].tolist() == [[0, 1, 2], [3, 4, 5]]

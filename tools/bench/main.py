@@ -6,7 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import budgets, graphs, inference, latency, overlays, report, store, weights
+from tools.bench import budgets, graphs, inference, latency, overlays, report, store, text, weights
 from tools.bench.measure import ROOT
 
 SECTIONS = {
@@ -16,6 +16,7 @@ SECTIONS = {
     "latency": latency,
     "store": store,
     "overlays": overlays,
+    "text": text,
     "budgets": budgets,
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tools.bench import overlays
+from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_won, outcomes
 
@@ -20,6 +21,7 @@ PACKAGES = {
     "latency": ("onnxruntime",),
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
+    "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
     "budgets": (),
 }
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6}
@@ -32,12 +34,15 @@ UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
+    *(text_models.SIMILARITY, text_models.PERPLEXITY),
 )
 
 
 def figure(row: str, value: float) -> str:
     if "descriptors" in row:
         return str(value)
+    if row in (text_models.SIMILARITY, text_models.PERPLEXITY):
+        return f"{value:.4g}"
     if "memory" in row or row.startswith(("file size", "bytes")):
         return (
             f"{value / 1e3:.0f} kB"

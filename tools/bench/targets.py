@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import overlays
+from tools.bench import overlays, text
 from tools.bench.latency import AVX2, AVX512
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -46,6 +46,15 @@ FASTER = [
     (f"first answer, warm: {SMOLLM}", PEERS, 3),
     *((f"first answer, cold: {name}", PEERS, 1 if name == RESNET else 2) for name in SERVED),
     *((f"process start to first answer: {name}", PEERS, 1) for name in (MATMUL, SMOLLM)),
+    (text.FIRST_EMBEDDING, (text.LIBRARY,), 10),
+    (text.FIRST_EMBEDDING, (text.ENGINE,), 1),
+    *((text.EMBEDDING, (peer,), 1) for peer in (text.LIBRARY, text.ENGINE)),
+    (text.FIRST_TOKEN, (text.GENAI,), 1),
+    *(
+        (text.TOKEN.format(kind, n), (text.GENAI,), 0.9)
+        for kind in ("float32", "int4")
+        for n in text.CONTEXTS
+    ),
 ]
 # The row, whom we compare with, what to call them, and how many times their figure ours may be.
 AT_MOST = [
@@ -66,6 +75,7 @@ AT_MOST = [
     *((row, (overlays.WHOLE,), "a whole file", 1) for row in overlays.WRITES.values()),
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
+    (text.BUILD, LIMIT, "a minute", 1),
 ]
 LATENCY = {AVX512: 1.05, AVX2: 1.1}
 PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
@@ -90,6 +100,11 @@ def outcomes(results: dict) -> Iterator[Outcome]:
         if row.startswith(("added memory", "time to identify")):
             ratio = values["fbmodel"] / values["limit"]
             yield Outcome(f"{row}, within its budget", f"{ratio:.2f}x", ratio <= 1)
+    if text.SIMILARITY in results:
+        sizes, least = results[text.SIZE.format(MINILM)], results[text.SIMILARITY]["fbmodel, int8"]
+        ratio = sizes["fbmodel, int8"] / sizes["fbmodel"]
+        yield Outcome("int8 MiniLM, at most 0.3x the size", f"{ratio:.3f}x", ratio <= 0.3)
+        yield Outcome("int8 MiniLM, a cosine similarity of at least 0.99", f"{least:.4f}", least >= 0.99)
     if held := results.get(overlays.MEMORY):
         each = (held["fbmodel"] - 1.1 * held["limit"]) / overlays.TUNES / 1e6
         target = f"{overlays.MEMORY}, at most 1.1x the base and the changes, and 5 MB each"

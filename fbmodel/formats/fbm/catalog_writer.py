@@ -99,8 +99,10 @@ class CatalogWriter:
 
     def _add_method(self, method: Method) -> int:
         signature = NONE
-        if method.defaults or method.output_structure is not None:
-            literal = self._literal([dict(method.defaults), method.output_structure])
+        if (state := dict(method.state)) or method.defaults or method.output_structure is not None:
+            literal = self._literal(
+                [dict(method.defaults), method.output_structure, *([state] if state else ())]
+            )
             signature = self._rows.append("literals", literal)
         return self._rows.append("methods", (self._graphs.add_graph(method.graph), signature))
 

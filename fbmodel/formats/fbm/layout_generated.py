@@ -221,6 +221,12 @@ PLAN: np.dtype[Any] = np.dtype([
     ('finished', 'u1'),
 ], align=True)
 
+PLAN_STATE: np.dtype[Any] = np.dtype([
+    ('plan', '<u4'),
+    ('input', '<u4'),
+    ('output', '<u4'),
+], align=True)
+
 
 class BaseKind:
     MODEL = 0
@@ -276,4 +282,5 @@ INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'plan_weights': (34, np.dtype(PLAN_WEIGHT)),
     'bases': (35, np.dtype(BASE)),
     'borrowed': (36, np.dtype(BORROWED)),
+    'plan_states': (37, np.dtype(PLAN_STATE)),
 }

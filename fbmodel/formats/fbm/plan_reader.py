@@ -44,14 +44,22 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
             raise index.corrupt(f"a plan uses a weight in the unknown way {use}")
         return PlanWeight(store.entry(tensor), layouts.get(tensor, PLAIN).blocking, _USES[use])
 
-    plans = []
-    for method, (_, version, machine, block, graph, *ranges, finished) in zip(methods, rows, strict=True):
+    index.check_limit("max_nodes", index.span("plan_states")[1], "the size of the state in plans")
+    plans, states = [], [list[tuple[str, str]]() for _ in rows]
+    for plan, taken, given in index.rows("plan_states"):
+        index.item(states, plan, "plan").append((catalog.text(taken), catalog.text(given)))
+    for method, state, row in zip(methods, states, rows, strict=True):
+        _, version, machine, block, graph, *ranges, finished = row
         if only not in (None, method):
             continue
         weights_start, weights_count, start, *counts = ranges
         ends = iter(values.take(start, sum(counts)))
         if (info := store.info(graph)).dtype is not DType.UINT8 or len(info.shape) != 1:
             raise index.corrupt("a plan's graph is not made of bytes")
+        inputs, optional, ignored, outputs = (tuple(value(*next(ends)) for _ in range(n)) for n in counts)
+        taken, given = ({value.name for value in values} for values in (inputs + optional, outputs))
+        if not all(name in taken and source in given for name, source in state):
+            raise index.corrupt("a plan's state is not among its inputs and outputs")
         plans.append(
             Plan(
                 method,
@@ -59,7 +67,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
                 StoredTensor(info, store.extent(graph), verify=True),
                 tuple(weight(*row) for row in weights.take(weights_start, weights_count)),
                 bool(finished),
-                *(tuple(value(*next(ends)) for _ in range(count)) for count in counts),
+                *(inputs, optional, ignored, outputs, tuple(state)),
             )
         )
     return plans

@@ -27,4 +27,5 @@ def add_plans(plans: Sequence[Plan], rows: Rows, graphs: GraphWriter, tensors: T
             *map(len, groups),
             plan.finished,
         )
-        rows.append("plans", row)
+        position = rows.append("plans", row)
+        rows.extend("plan_states", [(position, *rows.strings.add_all(pair)) for pair in plan.state])

@@ -79,8 +79,10 @@ class ProgramReader:
         if signature == NONE:
             return Method(graph)
         match self._claim(self._literals, signature, "value").load():
-            case [dict(defaults), structure, *_]:
+            case [dict(defaults), structure]:
                 return Method(graph, Attributes(defaults), structure)
+            case [dict(defaults), structure, dict(state), *_] if all(type(n) is str for n in state.values()):
+                return Method(graph, Attributes(defaults), structure, state)
         raise self._index.corrupt("a method's signature is malformed")
 
     def _claim(self, unclaimed: dict[int, Any], position: int, what: str) -> Any:

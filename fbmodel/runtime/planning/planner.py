@@ -16,11 +16,12 @@ from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.options import Limits
 from fbmodel.passes.flatten import hoist
+from fbmodel.passes.matrices import is_plain, is_product
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.direct import compile_direct
 from fbmodel.runtime.lowering import Lowered, is_mapped, lower
+from fbmodel.runtime.planning.blockings import choose_blockings
 from fbmodel.runtime.planning.lent import Blocks
-from fbmodel.runtime.planning.matrices import choose_blockings, is_plain, is_product
 from fbmodel.runtime.planning.pinned import HiddenNodes
 from fbmodel.runtime.planning.products import OLDEST_OPSET, with_blocked_products
 from fbmodel.runtime.planning.recognizing import Originals
@@ -192,8 +193,8 @@ class _Planner:
                 Use.PACKED if key in packed else Use.LOOKED_UP if key in looked_up else Use.STREAMED,
             )
 
-        inputs, outputs, optional, ignored = method.signature
-        ends = inputs, optional, tuple(map(Value, sorted(ignored))), outputs
+        inputs, outputs, optional, ignored, state = method.signature
+        ends = inputs, optional, tuple(map(Value, sorted(ignored))), outputs, state
         serialized = np.frombuffer(graph, np.uint8)
         return Plan(
             self._request.method, self._platform, serialized, tuple(map(weight, tensors)), finished, *ends

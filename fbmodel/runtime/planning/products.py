@@ -21,9 +21,9 @@ from fbmodel.ir.names import NameSource, all_defined_names, used_names
 from fbmodel.ir.plan import PlanWeight, Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of
+from fbmodel.passes.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.planning.lent import Blocks
-from fbmodel.runtime.planning.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
 from fbmodel.runtime.planning.veils import UNKNOWN_SHAPE
 from fbmodel.runtime.platform import BLOCKED_DOMAIN
 from fbmodel.storage.extents import Blocking

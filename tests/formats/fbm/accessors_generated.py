@@ -911,6 +911,8 @@ class Method(object):
 
     # Method
     def Graph(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # In Index.literals, or NONE: the list [defaults by argument name, output structure]. It may go on with the
+    # state, a map from inputs to the outputs that feed them in the next call.
     # Method
     def Signature(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
 
@@ -1110,6 +1112,33 @@ def CreatePlan(builder, method, engineVersion, machine, block, graph, weightsSta
     builder.PrependUint32(machine)
     builder.PrependUint32(engineVersion)
     builder.PrependUint32(method)
+    return builder.Offset()
+
+
+# One entry of the state of a plan's method.
+class PlanState(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 12
+
+    # PlanState
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # PlanState
+    def Plan(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # PlanState
+    def Input(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+    # PlanState
+    def Output(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+
+def CreatePlanState(builder, plan, input, output):
+    builder.Prep(4, 12)
+    builder.PrependUint32(output)
+    builder.PrependUint32(input)
+    builder.PrependUint32(plan)
     return builder.Offset()
 
 
@@ -1938,8 +1967,31 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(76))
         return o == 0
 
+    # Index
+    def PlanStates(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(78))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 12
+            obj = PlanState()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def PlanStatesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(78))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def PlanStatesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(78))
+        return o == 0
+
 def IndexStart(builder):
-    builder.StartObject(37)
+    builder.StartObject(38)
 
 def IndexAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -2135,6 +2187,12 @@ def IndexAddBorrowed(builder, borrowed):
 
 def IndexStartBorrowedVector(builder, numElems):
     return builder.StartVector(8, numElems, 4)
+
+def IndexAddPlanStates(builder, planStates):
+    builder.PrependUOffsetTRelativeSlot(37, flatbuffers.number_types.UOffsetTFlags.py_type(planStates), 0)
+
+def IndexStartPlanStatesVector(builder, numElems):
+    return builder.StartVector(12, numElems, 4)
 
 def IndexEnd(builder):
     return builder.EndObject()

@@ -40,7 +40,15 @@ def small_plans(model, *, blocked=True):
     def plan(method, finished, *weights):
         x, y = (Value(name, TensorType("float32", ("n", size))) for name, size in (("x", 3), ("y", 5)))
         ends = (x,), (Value("mask"),), (Value("unread"),), (y,)
-        return Plan(method, ELSEWHERE, np.frombuffer(method.encode(), np.uint8), weights, finished, *ends)
+        return Plan(
+            method,
+            ELSEWHERE,
+            np.frombuffer(method.encode(), np.uint8),
+            weights,
+            finished,
+            *ends,
+            (("mask", "y"),),
+        )
 
     padded, whole = weight("padded", Blocking(4, 4, 1)), weight("whole", Blocking(2, 2, 0), Use.LOOKED_UP)
     packed = weight("plain", None, Use.PACKED), PlanWeight(counting(2), None, Use.PACKED)

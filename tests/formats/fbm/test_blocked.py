@@ -123,6 +123,6 @@ def test_a_reader_of_the_first_release_refuses_blocks_and_overlays_and_ignores_p
     for file, bits in ((prepared(), "0x1"), (overlay, "0x3")):
         with pytest.raises(fbmodel.UnsupportedFormatError, match=rf"requires features.*{bits}.*upgrade"):
             fbmodel.load(file)
-    crafted.hide("blockings", "plans", "plan_weights", "bases", "borrowed")
+    crafted.hide("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
     fbmodel.verify(crafted.sealed())
     assert not fbmodel.diff(crafted.sealed(), small_model())

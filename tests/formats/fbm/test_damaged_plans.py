@@ -20,7 +20,7 @@ from tests.models import saved
 PREPARED = prepared()
 ENTRY, BASES = with_bases()
 MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 3
-NEW_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed")
+NEW_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
 USES = (
     fbmodel.verify,
     lambda data: inspected(fbmodel.load(data)),

@@ -46,7 +46,7 @@ def test_each_record_layout_matches_the_generated_accessors(name):
 def test_the_tables_match_the_generated_accessors():
     data, entry = saved(full_model()), with_bases()[0]
     crafted, root = Crafted(data), accessors.Index.GetRootAs(data)
-    of_plans = {"blockings", "plans", "plan_weights", "bases", "borrowed"}
+    of_plans = {"blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states"}
     for fields, table, read in (
         (layout.INDEX.keys() - of_plans - {"bodies"}, root, crafted.__getitem__),
         (of_plans, accessors.Index.GetRootAs(entry), Crafted(entry).__getitem__),

@@ -1,19 +1,15 @@
-"""Find the constant matrices that can be stored in blocks alone, because nothing reads them otherwise."""
+"""Find a graph's constant matrices, and how it reads them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fbmodel.interop.external import is_large
-from fbmodel.ir.blocking import blocked_nbytes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of
-from fbmodel.storage.extents import Blocking
-
-# Padding may double a matrix, and add this much.
-_FREE_PADDING_BYTES = 1 << 18
 
 
 class Matrix(NamedTuple):
@@ -44,32 +40,40 @@ def matrices_of(graph: Graph) -> dict[str, Matrix]:
     return found
 
 
-def choose_blockings(graphs: Iterable[Graph], block: int) -> dict[object, Blocking]:
-    """By `identity_of`. All methods decide together, since each weight is stored once."""
-    axes: dict[object, set[int | None]] = defaultdict(set)
-    tensors: dict[object, AnyTensor] = {}
+class Readings(NamedTuple):
+    """The axes of `tensor` that become the outputs of products, and those along which rows are looked up."""
+
+    tensor: AnyTensor
+    output_axes: set[int]
+    row_axes: set[int]
+
+
+def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
+    """By `identity_of`, for each matrix that these graphs read in no other way."""
+    readings, others = dict[object, Readings](), set[object]()
     for graph in graphs:
         matrices = matrices_of(graph)
         keys = {name: identity_of(matrix.tensor) for name, matrix in matrices.items()}
-        tensors |= {keys[name]: matrix.tensor for name, matrix in matrices.items()}
+        for name, key in keys.items():
+            readings.setdefault(key, Readings(matrices[name].tensor, set(), set()))
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
             if bound.name in defaulted and not isinstance(bound.tensor, tuple | None):
-                axes[identity_of(bound.tensor)].add(None)
+                others.add(identity_of(bound.tensor))
         for nested in graph.walk():
-            for name in (value.name for value in nested.outputs if value.name in keys):
-                axes[keys[name]].add(None)
-            for node in nested.nodes:
+            others.update(keys[value.name] for value in nested.outputs if value.name in keys)
+            for node in itertools.filterfalse(is_alias, nested.nodes):
                 for position, read in enumerate(node.inputs):
-                    if read in keys and not is_alias(node) and not (position == 0 and is_lookup(node)):
-                        axes[keys[read]].add(_output_axis(node, matrices[read]) if position == 1 else None)
-    chosen = {}
-    for key, (axis, *others) in axes.items():
-        if axis is not None and not others:
-            blocking, (_, shape, nbytes) = Blocking(block, block, axis), info_of(tensors[key])
-            if blocked_nbytes(shape, blocking) <= 2 * nbytes + _FREE_PADDING_BYTES:
-                chosen[key] = blocking
-    return chosen
+                    if read not in keys:
+                        continue
+                    if position == 0 and is_lookup(node):
+                        readings[keys[read]].row_axes.add(int(matrices[read].transposed))
+                    elif position == 1 and is_product(node):
+                        flipped = bool(attribute(node, "transB", 0))
+                        readings[keys[read]].output_axes.add(int(matrices[read].transposed == flipped))
+                    else:
+                        others.add(keys[read])
+    return {key: found for key, found in readings.items() if key not in others}
 
 
 def is_plain(node: Node, *op_types: str) -> bool:
@@ -91,7 +95,3 @@ def is_lookup(node: Node) -> bool:
 
 def attribute(node: Node, name: str, default: Any) -> Any:
     return node.attributes[name].value if name in node.attributes else default
-
-
-def _output_axis(node: Node, matrix: Matrix) -> int | None:
-    return int(matrix.transposed == bool(attribute(node, "transB", 0))) if is_product(node) else None

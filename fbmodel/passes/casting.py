@@ -1,0 +1,166 @@
+"""Store a model's weights in another floating-point type."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from fbmodel.errors import ValidationError
+from fbmodel.interop.external import is_large
+from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
+from fbmodel.ir.model import Model, map_graphs
+from fbmodel.ir.module import Module
+from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.tensor_type import TensorType
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
+from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.passes.bypass import bypass
+from fbmodel.passes.validation import validate
+from fbmodel.passes.weights import map_nested, report, tensor_of, with_tensors
+
+_NARROW = DType.FLOAT16, DType.BFLOAT16
+_TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))
+# The attributes by which operators name an element type.
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
+    """Store the weights as "float16", "bfloat16" or "float32", under their names. Graphs compute in float32.
+
+    What was changed and what was left is logged, and kept as the metadata "cast".
+    """
+    if (target := DType.of(dtype)) not in (*_NARROW, DType.FLOAT32):
+        raise ValidationError(f"weights can be cast to float16, bfloat16 or float32, not to {target}")
+    validate(model, limits=limits)
+    before, left = dict(model.tensors.entries()), dict[str, str]()
+    result = _widened(model) if any(info_of(t).dtype in _NARROW for t in before.values()) else model
+    if target is not DType.FLOAT32:
+        result, left = _narrowed(result, target)
+    changed = {
+        identity_of(tensor): name
+        for name, tensor in before.items()
+        if info_of(tensor).dtype is not result.tensors.info(name).dtype
+    }
+    reasons = {
+        identity_of(tensor): left.get(name, f"are {info_of(tensor).dtype}") for name, tensor in before.items()
+    }
+    result.metadata["cast"] = report(model, changed, reasons, f"cast to {target}")
+    return result
+
+
+def _widened(model: Model) -> Model:
+    """Every 16-bit float becomes a float32: tensors, inputs, outputs and all between."""
+
+    def wide(tensor: Any) -> Any:
+        is_narrow = not isinstance(tensor, tuple | None) and info_of(tensor).dtype in _NARROW
+        return to_array(tensor).astype(np.float32) if is_narrow else tensor
+
+    def wide_value(value: Value) -> Value:
+        of = value.type
+        is_narrow = isinstance(of, TensorType) and of.dtype in _NARROW
+        return value._replace(type=TensorType(DType.FLOAT32, of.shape)) if is_narrow else value  # type: ignore[union-attr]
+
+    def wide_attribute(name: str, attribute: Attribute) -> Attribute:
+        if attribute.kind == AttributeKind.TENSOR and not attribute.reference:
+            return attribute._replace(value=wide(attribute.value))
+        if name in _TYPE_ATTRIBUTES and attribute.value in [narrow.value for narrow in _NARROW]:
+            return attribute._replace(value=DType.FLOAT32.value)
+        return attribute
+
+    def wide_graph(module: Module | None, graph: Graph) -> Graph:
+        tensors = {bound.name: tensor_of(bound, module) for bound in graph.initializers}
+        weights = {name for name, t in tensors.items() if t is not None and info_of(t).dtype in _NARROW}
+        nodes = [
+            node._replace(
+                attributes=Attributes({k: wide_attribute(k, a) for k, a in node.attributes.items()})
+            )
+            for node in graph.nodes
+        ]
+        graph = graph.replace(
+            nodes=nodes,
+            initializers=[bound._replace(tensor=wide(bound.tensor)) for bound in graph.initializers],
+            **{part: map(wide_value, getattr(graph, part)) for part in ("inputs", "outputs", "value_info")},
+        )
+        return bypass(graph, lambda node: _is_widening(node) and node.inputs[0] in weights)
+
+    distinct = {identity_of(tensor): tensor for _, tensor in model.tensors.entries()}
+    graphs = map_graphs(model, lambda graph, module: map_nested(graph, functools.partial(wide_graph, module)))
+    return with_tensors(graphs, {key: {"": wide(tensor)} for key, tensor in distinct.items()})
+
+
+def _is_widening(node: Node) -> bool:
+    to = node.attributes.get("to")
+    return node.op_type == "Cast" and node.domain in ONNX_DOMAINS and bool(to) and to == _TO_FLOAT32["to"]
+
+
+def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
+    """Also why each float32 that it left was left, by name."""
+    entries, reasons = dict(model.tensors.entries()), _reasons_to_leave(model)
+    narrow: dict[object, AnyTensor] = {}
+    for key, tensor in {identity_of(tensor): tensor for tensor in entries.values()}.items():
+        if info_of(tensor).dtype is DType.FLOAT32 and key not in reasons:
+            with np.errstate(over="ignore"):
+                values = (original := to_array(tensor)).astype(target.numpy)
+            if np.array_equal(np.isfinite(values), np.isfinite(original)):
+                narrow[key] = values
+            else:
+                reasons[key] = f"would overflow {target}"
+
+    def reading_narrow(graph: Graph, module: Module | None) -> Graph:
+        names = NameSource(all_defined_names(graph))
+        return map_nested(graph, lambda nested: _with_casts(nested, module, narrow, names))
+
+    result = with_tensors(map_graphs(model, reading_narrow), {key: {"": t} for key, t in narrow.items()})
+    return result, {name: reasons[key] for name, t in entries.items() if (key := identity_of(t)) in reasons}
+
+
+def _reasons_to_leave(model: Model) -> dict[object, str]:
+    reasons = {}
+
+    def note(graph: Graph, module: Module | None) -> Graph:
+        for nested in graph.walk():
+            inputs = {value.name for value in nested.inputs}
+            for bound in nested.initializers:
+                if (tensor := tensor_of(bound, module)) is None or info_of(tensor).dtype is not DType.FLOAT32:
+                    continue
+                if bound.name in inputs or bound.slot is None:
+                    reasons[identity_of(tensor)] = "are a constant, or the default of an input"
+                # These are epsilons, frequencies and the like, which cannot spare the precision.
+                elif not is_large(tensor) or not (module and module.slot(bound.slot).persistent):
+                    reasons[identity_of(tensor)] = "are small, or are computed buffers"
+        return graph
+
+    map_graphs(model, note)
+    return reasons
+
+
+def _with_casts(
+    graph: Graph, module: Module | None, narrow: dict[object, AnyTensor], names: NameSource
+) -> Graph:
+    """A table that is only looked up is widened after that, so that the engine never holds all of it wide."""
+    not_tables = {value.name for value in graph.outputs}
+    for node in graph.nodes:
+        not_tables.update(node.inputs[1:] if _is_gather(node) else used_names(node))  # type: ignore[arg-type]
+    nodes, initializers, tables = [], [], set()
+    for bound in graph.initializers:
+        if (tensor := tensor_of(bound, module)) is not None and identity_of(tensor) in narrow:
+            if bound.name in not_tables:
+                wide, bound = bound.name, bound._replace(name=names.fresh(bound.name))
+                nodes.append(Node("Cast", (bound.name,), (wide,), _TO_FLOAT32))
+            else:
+                tables.add(bound.name)
+        initializers.append(bound)
+    for node in graph.nodes:
+        if _is_gather(node) and node.inputs[0] in tables:
+            rows = (names.fresh("rows"),)
+            nodes += [node._replace(outputs=rows), Node("Cast", rows, node.outputs, _TO_FLOAT32)]
+        else:
+            nodes.append(node)
+    value_info = [value for value in graph.value_info if value.name not in tables]
+    return graph.replace(nodes=nodes, initializers=initializers, value_info=value_info)
+
+
+def _is_gather(node: Node) -> bool:
+    return node.op_type == "Gather" and node.domain in ONNX_DOMAINS and bool(node.inputs)

@@ -1,0 +1,69 @@
+"""What the passes that change weights share: finding them, replacing them, and saying what was done."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.graph import Graph, Initializer
+from fbmodel.ir.model import Model, loose_tensors
+from fbmodel.ir.module import Module, SlotContent, copy_tree
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, is_tensor
+
+_NAMES_SHOWN = 3
+
+
+def tensor_of(bound: Initializer, module: Module | None) -> AnyTensor | None:
+    """None for a sparse one."""
+    if bound.slot is not None and module is not None:
+        return module.slot(bound.slot).tensor
+    return None if isinstance(bound.tensor, SparseTensor) else bound.tensor
+
+
+def map_nested(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
+    """Apply `change` to each nested graph, and then to this one."""
+    nodes = [node.map_subgraphs(lambda nested: map_nested(nested, change)) for node in graph.nodes]
+    return change(graph.replace(nodes=nodes))
+
+
+def with_tensors(model: Model, new: Mapping[object, Mapping[str, AnyTensor]]) -> Model:
+    """`new` has, by `identity_of` a named tensor, those that take its place, by the suffix to its name."""
+
+    def contents(module: Module) -> dict[str, SlotContent]:
+        changed = {}
+        for name, content in module.contents.items():
+            parts = new.get(identity_of(content.value)) if is_tensor(content.value) else None
+            for suffix, value in (parts or {"": content.value}).items():
+                if suffix and name + suffix in module.contents:
+                    raise ValidationError(f"{name!r} needs the slot {name + suffix!r}, and that is taken")
+                changed[name + suffix] = content._replace(value=value)
+        return changed
+
+    loose = {
+        name + suffix: part
+        for name, tensor in loose_tensors(model).entries()
+        for suffix, part in new.get(identity_of(tensor), {"": tensor}).items()
+    }
+    return model.replace(tensors=loose, module=model.module and copy_tree(model.module, contents))
+
+
+def report(before: Model, changed: Mapping[object, object], left: Mapping[object, str], action: str) -> str:
+    """Log what became of the tensors, or raise if none `changed`. `left` has reasons. Keys are identities."""
+    named = {identity_of(tensor): (name, tensor) for name, tensor in reversed(list(before.tensors.entries()))}
+    by_reason = defaultdict(list)
+    for key, entry in reversed(named.items()):
+        if key in left and key not in changed:
+            by_reason[left[key]].append(entry)
+    rest = "".join(f"; left {_listed(entries)} that {reason}" for reason, entries in by_reason.items())
+    if not changed:
+        raise ValidationError(f"found no weight to {action}{rest}")
+    nbytes = sum(info_of(named[key][1]).nbytes for key in changed if key in named)
+    text = f"{action}: changed {len(changed):,} (of {nbytes / 1e6:,.1f} MB){rest}"
+    logging.getLogger("fbmodel.passes").info("%s", text)
+    return text
+
+
+def _listed(entries: list[tuple[str, AnyTensor]]) -> str:
+    largest = sorted(entries, key=lambda entry: -info_of(entry[1]).nbytes)[:_NAMES_SHOWN]
+    names = ", ".join([name[:80] for name, _ in largest] + ["..."] * (len(entries) > _NAMES_SHOWN))
+    return f"{len(entries):,} ({sum(info_of(tensor).nbytes for _, tensor in entries) / 1e6:,.1f} MB: {names})"

@@ -1,0 +1,55 @@
+"""A sequence whose state has room to grow, and is updated where it lies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fbmodel.errors import ExecutionError
+from fbmodel.interop.engine import engine
+from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.sequence import initial_state
+
+_LEAST_ROOM = 256
+
+
+class ReservedSequence:
+    """Each state's output is its input's own memory. Only a graph that was made for that is right here.
+
+    A state's one open size, other than those of the inputs, is its room.
+    """
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable, self._signature = executable, executable._signature
+        self._binding = executable._session.io_binding()
+        kept = dict(self._signature.state).values()
+        self._results = [value.name for value in self._signature.outputs if value.name not in kept]
+        self._state: dict[str, NDArray[Any]] = {}
+        self._room = 0
+
+    def run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
+        """`length` is how much of the room is in use after this call."""
+        binding = self._binding
+        try:
+            for name in self._results:
+                binding.bind_output(name)
+            if length > self._room:
+                self._grow(inputs, max(2 * length, _LEAST_ROOM))
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, array)
+            self._executable._session.run_with_iobinding(binding)
+        except Exception as error:  # The engine's errors share no base class.
+            raise ExecutionError(f"the model failed on these inputs: {error}") from error
+        return {
+            name: value.numpy() for name, value in zip(self._results, binding.get_outputs(), strict=False)
+        }
+
+    def _grow(self, inputs: Mapping[str, NDArray[Any]], room: int) -> None:
+        state = initial_state(self._signature, inputs, room)
+        for taken, given in self._signature.state:
+            if (old := self._state.get(taken)) is not None:
+                state[taken][tuple(map(slice, old.shape))] = old
+            value = engine().OrtValue.ortvalue_from_numpy(state[taken])
+            self._binding.bind_ortvalue_input(taken, value)
+            self._binding.bind_ortvalue_output(given, value)
+        self._state, self._room = state, room

@@ -1,0 +1,70 @@
+"""Run a model that gives one row for each text, on texts of like length together."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.runtime.executable import Executable
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+# More tokens at once outgrow the processor's cache, and gain nothing.
+_BATCH_TOKENS = 1024
+# Padding may add this share to a batch, and a few tokens more, which cost less than another run.
+_PADDING_SHARE, _FREE_PADDING = 0.1, 16
+
+
+class Encoder:
+    def __init__(self, executable: Executable, pad_id: int) -> None:
+        self._executable, self._pad_id = executable, pad_id
+        self._inputs = {value.name for value in executable.inputs}
+        self._output = executable.outputs[0].name
+        match getattr(executable.outputs[0].type, "shape", None):
+            case [_, int(width)]:
+                self._width = width
+            case _:
+                raise ValidationError(
+                    f"the model gives {executable.outputs[0]}, and not one row for each text"
+                )
+
+    def run(self, encodings: Sequence["Encoding"], unpooled: int = 0) -> NDArray[np.float32]:
+        """A row for each, in order. A model may leave its first `unpooled` tokens out of its pooling."""
+        ids = [encoding.ids for encoding in encodings]
+        if [] in ids:
+            raise ValidationError(f"text {ids.index([])} is empty, and this model needs at least one token")
+        rows = np.empty((len(ids), self._width), np.float32)
+        for batch in _batches(list(map(len, ids))):
+            lengths = np.array([len(ids[row]) for row in batch])
+            mask = np.arange(lengths[0]) < lengths[:, None]
+            feed = {"input_ids": _padded([ids[row] for row in batch], mask, self._pad_id)}
+            feed["attention_mask"] = mask.astype(np.int64)
+            if "token_type_ids" in self._inputs:
+                feed["token_type_ids"] = _padded([encodings[row].type_ids for row in batch], mask, 0)
+            if "pooling_mask" in self._inputs:
+                feed["pooling_mask"] = feed["attention_mask"] * (np.arange(lengths[0]) >= unpooled)
+            rows[batch] = self._executable.run(feed)[self._output]
+        return rows
+
+
+def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Positions, the longest first."""
+    batch, tokens = list[int](), 0
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
+        if padded > min(_BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING):
+            yield batch
+            batch, tokens = [], 0
+        batch.append(row)
+        tokens += lengths[row]
+    if batch:
+        yield batch
+
+
+def _padded(rows: Sequence[Sequence[int]], mask: NDArray[Any], filler: int) -> NDArray[np.int64]:
+    array = np.full(mask.shape, filler, np.int64)
+    array[mask] = [item for row in rows for item in row]
+    return array

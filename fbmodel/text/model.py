@@ -1,0 +1,173 @@
+"""TextModel: a built file, from text to its answer."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.api import compile, load
+from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.runtime.executable import Executable
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage import Source
+from fbmodel.text.encoding import Encoder
+from fbmodel.text.settings import Settings, Task
+from fbmodel.text.tokenizing import Text, Tokenizer
+
+# Tokenized at a time, which bounds the memory for any number of texts.
+_TEXTS_AT_ONCE = 4096
+_CALLS = {
+    Task.EMBEDDING: ("embed",),
+    Task.CLASSIFICATION: ("classify", "rerank"),
+    Task.RANKING: ("rerank", "classify"),
+    Task.GENERATION: ("generate", "stream"),
+}
+
+
+class TextModel:
+    """A file that `fbmodel build` made, compiled. Many threads may use it at once.
+
+    `file` is anything that `load` takes, or a model that is loaded or in memory.
+    """
+
+    def __init__(self, file: Source | LoadResult | Model, threads: int | None = None) -> None:
+        source = file if isinstance(file, LoadResult | Model) else load(file)
+        self._settings = (
+            Settings(source, "the model")
+            if isinstance(source, Model)
+            else Settings(source.model, source._name)
+        )
+        generates = self._settings.task is Task.GENERATION
+        self._tokenizer = Tokenizer(self._settings, truncates=not generates)
+
+        def compiled(method: str) -> Executable:
+            return compile(source, method=method, threads=threads)
+
+        if generates:
+            from fbmodel.text.generating import Generator
+
+            self._generator = Generator(self._settings, self._tokenizer, compiled)
+        else:
+            self._encoder = Encoder(compiled("forward"), self._settings.get("text.pad_id", int, 0))
+
+    @property
+    def task(self) -> str:
+        """What it was built for, by the hub's name, such as "text-generation"."""
+        return self._settings.task.value
+
+    def embed(
+        self, texts: str | Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> NDArray[np.float32]:
+        """A row for each text, or a vector for one string. Text past the model's limit is cut off.
+
+        `prompt`, or the checkpoint's prompt named `prompt_name`, goes before each text.
+        """
+        self._require("embed")
+        prompt, unpooled = self._prompt(prompt_name) if prompt is None else prompt, 0
+        if prompt:
+            [tokens] = self._tokenizer.batch([prompt])
+            unpooled = len(tokens) - sum(tokens.special_tokens_mask[-1:])
+        rows = self._rows([prompt + text for text in _as_texts(texts)], unpooled)
+        return rows[0] if isinstance(texts, str) else rows
+
+    def classify(self, texts: str | Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
+        """For each text or pair of texts, the probability of every label, the likeliest first."""
+        self._require("classify")
+        scores = _activated(
+            self._rows(_as_texts(texts, pairs=True)), self._settings.get("text.activation", str, "")
+        )
+        labels = self._settings.get("labels", list, [])
+        if len(labels) != scores.shape[1]:
+            raise ValidationError(
+                f"{self._settings.name}: has {scores.shape[1]} classes, and {len(labels)} labels"
+            )
+        return [{labels[i]: float(row[i]) for i in np.argsort(-row, kind="stable")} for row in scores]
+
+    def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]:
+        """A score for each document, in their order. A higher one is a better match."""
+        self._require("rerank")
+        if (labels := len(self._settings.get("labels", list, []))) != 1:
+            raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
+        [query] = _as_texts([query])
+        logits = self._rows([(self._prompt(None) + query, text) for text in _as_texts(documents)])
+        return _activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0]
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> str:
+        """The text that follows a string, or the reply to a list of messages, each with a role and content.
+
+        It is greedy at a `temperature` of 0. It ends at an end token, before a `stop` string, after
+        `max_tokens`, or where the model's context ends. What is None is the checkpoint's own setting.
+        """
+        self._require("generate")
+        return "".join(self._generator.stream(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
+
+    def stream(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        max_tokens: int | None = None,
+        temperature: float = 0,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[str]:
+        """What `generate` gives, in pieces of whole characters, each as soon as it is known."""
+        self._require("stream")
+        return self._generator.stream(prompt, max_tokens, temperature, top_k, top_p, seed, stop)
+
+    def _require(self, call: str) -> None:
+        if call not in (calls := _CALLS.get(self._settings.task, ())):
+            raise ValidationError(
+                f"{self._settings.name}: was built for {self.task}, so it cannot {call}; "
+                f"use {' or '.join(calls)}"
+            )
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._settings.get("text.prompts", dict, {})
+        if name is None:
+            return str(prompts.get(self._settings.get("text.default_prompt", str, ""), ""))
+        if name not in prompts:
+            raise ValidationError(f"{self._settings.name}: has no prompt {name!r}; it has {list(prompts)}")
+        return str(prompts[name])
+
+    def _rows(self, texts: Sequence[Text], unpooled: int = 0) -> NDArray[np.float32]:
+        parts = (texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE))
+        return np.concatenate([self._encoder.run(self._tokenizer.batch(part), unpooled) for part in parts])
+
+    def __repr__(self) -> str:
+        return f"<TextModel {self._settings.name!r}: {self.task}>"
+
+
+def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:
+    if isinstance(texts, bytes | Mapping) or not isinstance(texts, Iterable):
+        raise ValidationError(f"expected a string or a list of strings, not {type(texts).__name__}")
+    items = [texts] if isinstance(texts, str) else list(texts)
+    for position, item in enumerate(items):
+        if (
+            pairs
+            and isinstance(item, list | tuple)
+            and [isinstance(part, str) for part in item] == [True, True]
+        ):
+            items[position] = tuple(item)
+        elif not isinstance(item, str):
+            raise ValidationError(f"text {position} is {type(item).__name__}, and not a string")
+    return items
+
+
+def _activated(logits: NDArray[np.float32], activation: str) -> NDArray[np.float32]:
+    if activation == "softmax":
+        return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
+    return np.asarray(np.exp(-np.logaddexp(0, -logits))) if activation == "sigmoid" else logits

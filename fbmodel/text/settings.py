@@ -1,0 +1,70 @@
+"""What a built file says of its task, in its metadata and assets. docs/building.md lists the keys."""
+
+import enum
+import io
+import json
+from typing import Any, TypeVar
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+
+T = TypeVar("T")
+
+TOKENIZER, CHAT_TEMPLATE, GENERATION = "tokenizer.json", "chat_template.jinja", "generation_config.json"
+
+
+class Task(enum.StrEnum):
+    """Named as on the hub."""
+
+    EMBEDDING = "feature-extraction"
+    CLASSIFICATION = "text-classification"
+    RANKING = "text-ranking"
+    GENERATION = "text-generation"
+    IMAGE_CLASSIFICATION = "image-classification"
+    IMAGE_FEATURES = "image-feature-extraction"
+
+    @property
+    def is_of_text(self) -> bool:
+        return not self.startswith("image")
+
+
+class Settings:
+    """A user can edit any of them, so each is checked as it is read."""
+
+    def __init__(self, model: Model, name: str) -> None:
+        self._model, self.name = model, name
+        task = model.metadata.get("task")
+        if task not in [known.value for known in Task] or "text.max_length" not in model.metadata:
+            raise ValidationError(
+                f"{name}: is not a text model; make one from its checkpoint with `fbmodel build`"
+            )
+        self.task = Task(task)
+        self.max_length = self.get("text.max_length", int, 0)
+        if self.max_length < 1:
+            raise ValidationError(f"{name}: the metadata 'text.max_length' must be at least 1")
+
+    def get(self, key: str, kind: type[T], default: T) -> T:
+        value = self._model.metadata.get(key, default)
+        if not isinstance(value, kind):
+            raise ValidationError(
+                f"{self.name}: the metadata {key!r} must be of type {kind.__name__}, not "
+                f"{type(value).__name__}; set it with --set-json"
+            )
+        return value
+
+    def text(self, asset: str) -> str | None:
+        if asset not in self._model.assets:
+            return None
+        try:
+            # Newlines as Python reads a text file, which is how transformers reads a template.
+            return io.TextIOWrapper(io.BytesIO(self._model.assets[asset]), "utf-8-sig").read()
+        except UnicodeDecodeError:
+            raise ValidationError(f"{self.name}: the asset {asset!r} is not UTF-8; save it as that") from None
+
+    def generation(self) -> dict[str, Any]:
+        try:
+            return {key: v for key, v in json.loads(self.text(GENERATION) or "{}").items() if v is not None}
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise ValidationError(
+                f"{self.name}: the asset {GENERATION!r} is no JSON object ({error})"
+            ) from None

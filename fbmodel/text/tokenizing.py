@@ -1,0 +1,89 @@
+"""Text to token ids, within a model's length limit."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fbmodel.errors import ValidationError, require
+from fbmodel.text.settings import TOKENIZER, Settings
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Text = str | tuple[str, str]
+
+# Hardly a text has this many characters to a token. One that does is merely tokenized twice.
+_CHARACTERS_PER_TOKEN = 32
+
+
+class Tokenizer:
+    """Safe to use from many threads. With `truncates`, an over-long text is cut, and otherwise refused."""
+
+    def __init__(self, settings: Settings, *, truncates: bool) -> None:
+        self._settings, self._most = settings, settings.max_length
+        self.backend = self._new_backend()
+        self._side = "left" if settings.get("text.truncation_side", str, "") == "left" else "right"
+        if truncates:
+            self.backend.enable_truncation(self._most, direction=self._side)
+
+    def batch(self, texts: Sequence[Text]) -> list["Encoding"]:
+        cut = [tuple(map(self._shortened, t)) if isinstance(t, tuple) else self._shortened(t) for t in texts]
+        # For one text the library's thread pool costs more than it saves.
+        if len(cut) == 1:
+            return [
+                self.backend.encode(*cut[0]) if isinstance(cut[0], tuple) else self.backend.encode(cut[0])
+            ]
+        return list(self.backend.encode_batch_fast(cut))
+
+    def prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self.backend.encode(self._shortened(text), add_special_tokens=add_special_tokens).ids)
+
+    def literal(self, text: str) -> list[int]:
+        """Even what spells a special token is taken as plain text."""
+        return list(self._literal_backend.encode(self._shortened(text), add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def special(self) -> re.Pattern[str]:
+        """Finds the special tokens, as its one group."""
+        tokens = [
+            token.content for token in self.backend.get_added_tokens_decoder().values() if token.special
+        ]
+        return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+    def _shortened(self, text: str) -> str:
+        """Enough of a huge text to be well over the limit, so that the rest is never tokenized."""
+        size = _CHARACTERS_PER_TOKEN * self._most
+        while size < len(text):
+            part = checked_text(text[-size:] if self._side == "left" else text[:size])
+            encoding = self.backend.encode(part, add_special_tokens=False)
+            if len(encoding) + sum(map(len, encoding.overflowing)) > 2 * self._most:
+                return part
+            size *= 4
+        return checked_text(text)
+
+    @functools.cached_property
+    def _literal_backend(self) -> Any:
+        backend = self._new_backend()
+        backend.encode_special_tokens = True
+        return backend
+
+    def _new_backend(self) -> Any:
+        library, text = require("tokenizers", "text"), self._settings.text(TOKENIZER)
+        try:
+            backend = library.Tokenizer.from_str(text or "")
+        except Exception as error:  # The library raises a bare Exception.
+            problem = "is missing" if text is None else f"is no tokenizer ({error})"
+            raise ValidationError(f"{self._settings.name}: the asset {TOKENIZER!r} {problem}") from None
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
+
+
+def checked_text(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValidationError(f"a text is not valid Unicode at character {error.start:,}") from None
+    return text

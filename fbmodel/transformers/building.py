@@ -1,0 +1,125 @@
+"""build: from a checkpoint to a model that has been seen to answer as PyTorch does."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.passes.shrinking import shrunk
+from fbmodel.text.settings import Task
+from fbmodel.torch.capturing import capture
+from fbmodel.torch.preparation import replaced
+from fbmodel.transformers import describing, encoders, stages
+from fbmodel.transformers.attention import fused_attention
+from fbmodel.transformers.checking import Reference, some
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.decoders import Generation
+from fbmodel.transformers.loading import as_task, load_config, load_network, quiet, task_of
+from fbmodel.transformers.names import with_checkpoint_names
+from fbmodel.transformers.recipes import Recipe
+from fbmodel.transformers.repeats import Repeats
+from fbmodel.transformers.tidying import tidied
+from fbmodel.transformers.trials import Tokens
+
+_log = logging.getLogger("fbmodel")
+
+
+def build(
+    source: str | os.PathLike[str],
+    task: str | None = None,
+    *,
+    revision: str | None = None,
+    dtype: str | None = None,
+    quantize: str | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Model:
+    """A model with graphs, weights, tokenizer and settings, from a name on the hub or a folder.
+
+    It is checked against PyTorch in float32. `dtype` and `quantize` then go to `passes.cast` and
+    `passes.quantize`, and the metadata "drift" says what they cost. `progress` is told of each step.
+    """
+    tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
+    if dtype not in (None, "float32", "float16", "bfloat16") or quantize not in (None, "int8", "int4"):
+        raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
+    tell(f"Fetching {source}")
+    checkpoint = Checkpoint.fetch(source, revision)
+    config = load_config(checkpoint)
+    chosen = asked or task_of(checkpoint, config)
+    tell(f"Loading it for {chosen}")
+    network, missing = load_network(checkpoint, config, chosen)
+    metadata: dict[str, Any] = {"task": chosen.value, **checkpoint.provenance()}
+    assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
+    with quiet():
+        with checkpoint.failing_to(f"be built for {chosen}"):
+            recipe = _recipe(checkpoint, chosen, network, metadata, assets)
+            reference = Reference(network, recipe)
+        if lacking := missing.intersection(reference.used):
+            raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {chosen} needs")
+        model, fused = _traced(checkpoint.name, network, recipe, reference, tell)
+    if chosen is Task.GENERATION:
+        metadata["text.cache_in_place"] = fused
+    model = with_checkpoint_names(model, network, checkpoint).replace(metadata=metadata, assets=assets)
+    if quantize or dtype not in (None, "float32"):
+        tell("Making it smaller")
+        model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
+        model.metadata["drift"] = reference.drift(model, fused)
+        _log.info("%s: the drift is %s", checkpoint.name, model.metadata["drift"])
+    return model
+
+
+def _recipe(
+    checkpoint: Checkpoint, task: Task, network: Any, metadata: dict[str, Any], assets: dict[str, bytes]
+) -> Recipe:
+    """This adds the task's own metadata and assets."""
+    if task in (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION):
+        stages.refuse_stages(checkpoint)
+        metadata["labels"] = describing.labels(network.config)
+    if not task.is_of_text:
+        return encoders.for_images(network, checkpoint)
+    tokenizer = describing.load_tokenizer(checkpoint)
+    metadata |= describing.text_settings(checkpoint, task, network, tokenizer)
+    assets |= describing.text_assets(checkpoint, task, network, tokenizer)
+    tokens = Tokens(network, tokenizer, describing.pad_id(network, tokenizer), metadata["text.max_length"])
+    if task is Task.GENERATION:
+        return Generation(network, tokens)
+    if task is Task.EMBEDDING:
+        return encoders.for_embedding(
+            network, stages.load_stages(checkpoint), tokens, tokenizer.model_input_names
+        )
+    return encoders.for_classification(network, tokens, tokenizer.model_input_names)
+
+
+def _traced(
+    name: str, network: Any, recipe: Recipe, reference: Reference, tell: Callable[[str], None]
+) -> tuple[Model, bool]:
+    """The first way of tracing that passes the check, and whether that has fused attention."""
+    for fused in (True, False):
+        for repeats in (Repeats(network), None):
+            try:
+                tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
+                model = _captured(network, recipe, fused, repeats)
+                tell("Checking it against PyTorch")
+                reference.check_weights(model)
+                reference.check_answers(model, fused)
+            except (ValidationError, ExecutionError) as error:
+                _log.debug("%s: with fused=%s and repeats=%s, %s", name, fused, bool(repeats), fault := error)
+                if repeats and not repeats.copies:
+                    break
+            else:
+                return model, fused
+    raise ValidationError(f"{name}: cannot be built: {fault}") from fault
+
+
+def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None) -> Model:
+    methods = recipe.methods(fused)
+    with (
+        fused_attention(network) if fused else contextlib.nullcontext(),
+        repeats.skipping() if repeats else contextlib.nullcontext(),
+        replaced(network, **{name: method.function for name, method in methods.items()}),
+    ):
+        model = capture(network, methods={name: method.example for name, method in methods.items()})
+    return tidied(repeats.completed(model) if repeats else model)

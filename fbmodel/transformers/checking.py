@@ -1,0 +1,84 @@
+"""Hold a built model against PyTorch."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import identity_of
+from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.passes.prune import needed_graph
+from fbmodel.transformers.recipes import Recipe
+
+# Of the largest output. Another order of summing stays well within it.
+_TOLERANCE = 2e-4
+
+
+class Reference:
+    """What PyTorch answers in float32, and the weights that it needs for that."""
+
+    def __init__(self, network: torch.nn.Module, recipe: Recipe) -> None:
+        self._recipe = recipe
+        with torch.enable_grad():
+            used = set(map(id, _leaves_behind(recipe.expected(recipe.trials[0]))))
+        self.used = [name for name, p in network.named_parameters(remove_duplicate=False) if id(p) in used]
+        with torch.no_grad():
+            self._expected = [recipe.expected(trial).numpy() for trial in recipe.trials]
+        if not all(np.isfinite(answer).all() for answer in self._expected):
+            raise ValidationError("PyTorch itself gives numbers that are not finite")
+
+    def check_weights(self, model: Model) -> None:
+        assert model.module is not None
+        graphs = (needed_graph(model, method, None, DEFAULT_LIMITS) for method in model.module.methods)
+        slots = {bound.slot for graph in graphs for nested in graph.walk() for bound in nested.initializers}
+        read = {identity_of(model.tensors.entry(slot)) for slot in slots if slot}
+        if left_out := [name for name in self.used if identity_of(model.tensors.entry(name)) not in read]:
+            raise ValidationError(f"the graph leaves out {some(left_out)}, which PyTorch uses")
+
+    def check_answers(self, model: Model, fused: bool) -> None:
+        for number, (ours, theirs) in enumerate(self._pairs(model, fused), start=1):
+            gap, largest = np.abs(ours - theirs).max(), np.abs(theirs).max()
+            if not gap <= _TOLERANCE * largest:
+                raise ValidationError(
+                    f"in trial {number} the graph differs from PyTorch by {gap:.3g}, "
+                    f"in values up to {largest:.3g}"
+                )
+
+    def drift(self, model: Model, fused: bool) -> str:
+        ours, theirs = (
+            np.concatenate(side).astype(np.float64) for side in zip(*self._pairs(model, fused), strict=True)
+        )
+        if not np.isfinite(ours).all():
+            raise ValidationError("with these weights the model gives numbers that are not finite")
+        gap, largest = np.abs(ours - theirs).max(), np.abs(theirs).max()
+        text = f"up to {gap:.3g} from float32, in values up to {largest:.3g}"
+        if ours.shape[1] == 1:
+            return text
+        norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
+        return (
+            f"{text}; least cosine similarity {((ours * theirs).sum(axis=1) / norms.clip(1e-30)).min():.5f}"
+        )
+
+    def _pairs(self, model: Model, fused: bool) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        for ours, theirs in zip(self._recipe.answers(model, fused), self._expected, strict=True):
+            if ours.shape != theirs.shape:
+                raise ValidationError(f"the graph gives the shape {ours.shape}, and PyTorch {theirs.shape}")
+            yield ours, theirs
+
+
+def some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+
+
+def _leaves_behind(result: torch.Tensor) -> Iterator[torch.Tensor]:
+    seen, pending = set(), [result.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                yield node.variable

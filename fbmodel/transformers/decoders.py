@@ -1,0 +1,180 @@
+"""The recipe for generation: a step that keeps its keys and values, after an encoder if there is one."""
+
+import inspect
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from fbmodel.api import compile
+from fbmodel.ir.model import Model
+from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.transformers.attention import TracedCache
+from fbmodel.transformers.recipes import Traced
+from fbmodel.transformers.trials import Tokens
+
+Pairs = list[tuple[Tensor, Tensor]]
+
+_LONGEST_TRIAL = 300
+# All differ, so that the exporter takes no two of them for one.
+_BATCH, _NEW, _PAST, _ROOM, _SOURCE = 2, 3, 4, 11, 9
+
+
+class _Trial(NamedTuple):
+    """`ids` are fed in parts that end at `cuts`. `source` is the encoder's ids and mask."""
+
+    ids: Tensor
+    mask: Tensor
+    cuts: list[int]
+    source: tuple[Tensor, Tensor]
+
+
+class Generation:
+    def __init__(self, network: Any, tokens: Tokens) -> None:
+        self._network, self._forward, self._tokens = network, network.forward, tokens
+        self._has_encoder = bool(network.config.is_encoder_decoder)
+        self._takes = inspect.signature(network.forward).parameters
+        longest = min(_LONGEST_TRIAL, tokens.max_length)
+        # The engine lets only a single text go on by several tokens at once.
+        shapes = (3, [7, 8, 9, 10]), (1, [1, 2, 6, 7]), (1, [5, longest - 2, longest - 1, longest])
+        self._cache = self._example_cache(*tokens.texts(_BATCH, _SOURCE))
+        self.trials = [self._trial(batch, cuts) for batch, cuts in shapes]
+
+    def _trial(self, batch: int, cuts: list[int]) -> _Trial:
+        ids, mask = self._tokens.texts(batch, cuts[-1], padding_first=True)
+        if self._has_encoder:
+            ids, mask = ids[:1].repeat(batch, 1), torch.ones_like(mask)
+        return _Trial(ids, mask, cuts, self._tokens.texts(batch, min(cuts[-1] + 3, self._tokens.max_length)))
+
+    def expected(self, trial: _Trial) -> Tensor:
+        """All at once and with no cache, so that it shares no mistake with what is traced."""
+        if self._has_encoder:
+            given = {
+                "input_ids": trial.source[0],
+                "attention_mask": trial.source[1],
+                "decoder_input_ids": trial.ids,
+            }
+        else:
+            given = {"input_ids": trial.ids, "attention_mask": trial.mask} | self._positions(trial.mask, 0)
+        logits: Tensor = self._forward(**given, use_cache=False, return_dict=True).logits
+        return logits[:, [cut - 1 for cut in trial.cuts]].flatten(0, 1)
+
+    def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
+        decoder = compile(model, method="decode" if self._has_encoder else "forward")
+        encoder, answers = compile(model, method="encode") if self._has_encoder else None, []
+        for ids, mask, cuts, source in self.trials:
+            context = encoded(encoder, source[0].numpy(), source[1].numpy()) if encoder else {}
+            parts = list(itertools.pairwise([0, *cuts]))
+            if len(ids) == 1:
+                decoding = Decoding(decoder, context, in_place=fused)
+                steps = [decoding.feed(ids[0, start:end].tolist())[None].copy() for start, end in parts]
+            else:
+                sequence = decoder.start()
+                feeds = (
+                    {"input_ids": ids[:, a:b].numpy(), "attention_mask": mask[:, :b].numpy()}
+                    for a, b in parts
+                )
+                steps = [sequence.run(feed | context)["logits"] for feed in feeds]
+            answers.append(np.stack(steps, axis=1).reshape(len(ids) * len(cuts), -1))
+        return answers
+
+    def methods(self, fused: bool) -> dict[str, Traced]:
+        source_ids, source_mask = self._tokens.texts(_BATCH, _SOURCE)
+        own, cross = self._cache
+        ids, mask = (
+            self._tokens.texts(_BATCH, length, padding_first=True) for length in (_NEW, _PAST + _NEW)
+        )
+        room = _ROOM if fused else _PAST
+        past = [tuple(t.new_zeros(_BATCH, t.shape[1], room, t.shape[3]) for t in pair) for pair in own]
+        kwargs: dict[str, Any] = {"input_ids": ids[0], "attention_mask": mask[1], "past": past}
+        shapes: dict[str, Any] = {
+            "input_ids": {0: "batch", 1: "new"},
+            "attention_mask": {0: "batch", 1: "total"},
+        }
+        shapes["past"] = [({0: "batch", 2: "past"},) * 2] * len(past)
+        state = {f"past_{layer}_{n}": f"present_{layer}_{n}" for layer in range(len(past)) for n in (0, 1)}
+        example = {"kwargs": kwargs, "dynamic_shapes": shapes, "state": state}
+        if not self._has_encoder:
+            return {"forward": Traced(lambda **inputs: self._step(fused, **inputs), example)}
+        kwargs |= {"encoder_attention_mask": source_mask, "cross": cross}
+        shapes["encoder_attention_mask"] = axes = {0: "batch", 1: "source"}
+        shapes["cross"] = [({0: "batch", 2: "source"},) * 2] * len(cross)
+        source = {"input_ids": source_ids, "attention_mask": source_mask}
+        return {
+            "encode": Traced(self._encode, {"kwargs": source, "dynamic_shapes": dict.fromkeys(source, axes)}),
+            "decode": Traced(lambda **inputs: self._step_after_encoder(fused, **inputs), example),
+        }
+
+    @torch.no_grad()
+    def _example_cache(self, ids: Tensor, mask: Tensor) -> tuple[Pairs, Pairs]:
+        if "cache" not in self._takes or getattr(self._network, "_is_stateful", False):
+            raise NotImplementedError("it keeps another state than keys and values")
+        own, cross = DynamicCache(), DynamicCache()
+        given: dict[str, Any] = {"cache": own}
+        if self._has_encoder:
+            given = {"decoder_input_ids": ids[:, :1], "cache": EncoderDecoderCache(own, cross)}
+        self._forward(input_ids=ids, attention_mask=mask, use_cache=True, **given)
+        return _pairs(own), [(keys.contiguous(), values.contiguous()) for keys, values in _pairs(cross)]
+
+    def _step(self, fused: bool, input_ids: Tensor, attention_mask: Tensor, past: Pairs) -> dict[str, Any]:
+        cache = TracedCache.of_past(past, input_ids, attention_mask, fused=fused)
+        given = self._positions(attention_mask, cache.get_seq_length()) | self._last_only()
+        outputs = self._forward(input_ids=input_ids, attention_mask=attention_mask, cache=cache, **given)
+        return {"logits": outputs.logits[:, -1], "present": _pairs(cache)}
+
+    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
+        """Of the decoder's first step, only its keys and values for the source are kept."""
+        cache = EncoderDecoderCache(*(TracedCache.empty(len(pairs)) for pairs in self._cache))
+        first = input_ids[:, :1]
+        self._forward(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            decoder_input_ids=first,
+            cache=cache,
+            use_cache=True,
+        )
+        return {"cross": _pairs(cache.cross_attention_cache)}
+
+    def _step_after_encoder(
+        self,
+        fused: bool,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        past: Pairs,
+        encoder_attention_mask: Tensor,
+        cross: Pairs,
+    ) -> dict[str, Any]:
+        own = TracedCache.of_past(past, input_ids, attention_mask, fused=fused)
+        # With its keys and values at hand, the decoder looks only at the shape of this.
+        hidden = torch.zeros(*encoder_attention_mask.shape, self._network.config.hidden_size)
+        outputs = self._forward(
+            attention_mask=encoder_attention_mask,
+            encoder_outputs=BaseModelOutput(last_hidden_state=hidden),
+            decoder_input_ids=input_ids,
+            decoder_attention_mask=attention_mask,
+            cache=EncoderDecoderCache(own, TracedCache.of_source(cross, encoder_attention_mask)),
+            **self._last_only(),
+        )
+        return {"logits": outputs.logits[:, -1], "present": _pairs(own)}
+
+    def _positions(self, mask: Tensor, start: Any) -> dict[str, Any]:
+        """Padding before a text does not count."""
+        return (
+            {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)[:, start:]}
+            if "position_ids" in self._takes
+            else {}
+        )
+
+    def _last_only(self) -> dict[str, Any]:
+        return {"use_cache": True, "return_dict": True} | (
+            {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
+        )
+
+
+def _pairs(cache: Any) -> Pairs:
+    return [(layer.keys, layer.values) for layer in cache.layers]

@@ -1,0 +1,130 @@
+"""The metadata and assets by which a built file answers without transformers."""
+
+import json
+from typing import Any
+
+import tokenizers
+import transformers
+
+from fbmodel.errors import UnsupportedFormatError
+from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.loading import quiet
+from fbmodel.transformers.stages import network_folder
+
+# A tokenizer that has no limit claims a huge one.
+_NO_LIMIT, _DEFAULT_LENGTH = 10**7, 2048
+_SAMPLES = ("The Quick  brown fox's 1,234 naïve CAFÉS.", " 東京 and 🙂\n\tnext", "")
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    with checkpoint.failing_to("load its tokenizer"), quiet():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            network_folder(checkpoint), trust_remote_code=False
+        )
+    # Without any files, transformers makes a tokenizer of its special tokens alone.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+        raise UnsupportedFormatError(f"{checkpoint.name}: has no tokenizer; save one into its folder")
+    return tokenizer
+
+
+def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> dict[str, Any]:
+    config, own = network.config, checkpoint.json("config_sentence_transformers.json")
+    settings: dict[str, Any] = {"text.max_length": _max_length(checkpoint, task, network, tokenizer)}
+    if task is Task.GENERATION:
+        tokens = {
+            role: str(token)
+            for role, token in tokenizer.special_tokens_map.items()
+            if role.endswith("_token")
+        }
+        return settings | {"text.special_tokens": tokens, "text.has_encoder": bool(config.is_encoder_decoder)}
+    settings |= {"text.pad_id": pad_id(network, tokenizer), "text.truncation_side": tokenizer.truncation_side}
+    if task is Task.EMBEDDING or own.get("prompts"):
+        settings["text.prompts"] = {"query": "", "document": ""} | (own.get("prompts") or {})
+        settings["text.default_prompt"] = own.get("default_prompt_name") or ""
+    if task is not Task.EMBEDDING:
+        independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
+        is_regression = config.problem_type == "regression"
+        settings["text.activation"] = "none" if is_regression else "sigmoid" if independent else "softmax"
+        settings["text.rank_activation"] = _rank_activation(checkpoint, config, own)
+    return settings
+
+
+def text_assets(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> dict[str, bytes]:
+    assets = {TOKENIZER: _standalone(checkpoint, tokenizer)}
+    if task is Task.GENERATION:
+        assets[GENERATION] = network.generation_config.to_json_string()
+        template = tokenizer.chat_template
+        if template := template.get("default") if isinstance(template, dict) else template:
+            assets[CHAT_TEMPLATE] = template
+    roles = {
+        role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")
+    }
+    known = {"tokenizer_class": "TokenizersBackend", "model_input_names": tokenizer.model_input_names}
+    # Only transformers reads this one, from an extracted folder.
+    assets["tokenizer_config.json"] = json.dumps(known | roles, indent=2)
+    return {name: text.encode() for name, text in assets.items()}
+
+
+def labels(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in range(config.num_labels)]
+
+
+def pad_id(network: Any, tokenizer: Any) -> int:
+    candidates = getattr(network.config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+    return next((token for token in candidates if isinstance(token, int) and token >= 0), 0)
+
+
+def _max_length(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> int:
+    positions = getattr(network.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+    table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
+    # RoBERTa and its kin number their positions from after the padding token.
+    if (skipped := getattr(table, "padding_idx", None)) is not None:
+        positions -= skipped + 1
+    positions, stated = positions if positions > 0 else _NO_LIMIT, tokenizer.model_max_length
+    if task is Task.GENERATION and positions < _NO_LIMIT:
+        return int(positions)
+    if task is not Task.GENERATION:
+        stated = _network_settings(checkpoint).get("max_seq_length") or stated
+    return int(limit if (limit := min(positions, stated)) < _NO_LIMIT else _DEFAULT_LENGTH)
+
+
+def _rank_activation(checkpoint: Checkpoint, config: Any, own: dict[str, Any]) -> str:
+    """sentence-transformers has kept it in three places."""
+    name = (
+        own.get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or "Sigmoid"
+    ).rpartition(".")[2]
+    if name not in ("Sigmoid", "Identity"):
+        raise UnsupportedFormatError(
+            f"{checkpoint.name}: its scores go through {name}, which cannot be built"
+        )
+    return "sigmoid" if name == "Sigmoid" else "none"
+
+
+def _network_settings(checkpoint: Checkpoint) -> Any:
+    folder = network_folder(checkpoint).relative_to(checkpoint.folder)
+    return checkpoint.json(str(folder), "sentence_bert_config.json")
+
+
+def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> str:
+    """The tokenizer as one file of the `tokenizers` library, which is seen to give the same tokens."""
+    with checkpoint.failing_to(f"convert its {type(tokenizer).__name__} for the tokenizers library"):
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            backend = transformers.convert_slow_tokenizer.convert_slow_tokenizer(tokenizer)
+        backend = tokenizers.Tokenizer.from_str(backend.to_str())
+        backend.no_padding()
+        backend.no_truncation()
+        for texts in (*((text,) for text in _SAMPLES), _SAMPLES[:2]):
+            if backend.encode(*texts).ids != tokenizer(*texts)["input_ids"]:
+                raise ValueError(f"the two differ on {texts[0]!r}")
+    if _network_settings(checkpoint).get("do_lower_case"):
+        steps = [
+            tokenizers.normalizers.Lowercase(),
+            *([] if backend.normalizer is None else [backend.normalizer]),
+        ]
+        backend.normalizer = tokenizers.normalizers.Sequence(steps)
+    return str(backend.to_str())

@@ -1,0 +1,117 @@
+"""Recipes for the models that answer in one run: embeddings, classes and features."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fbmodel.api import compile
+from fbmodel.errors import UnsupportedFormatError
+from fbmodel.ir.model import Model
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.recipes import Traced
+from fbmodel.transformers.trials import Tokens
+
+Inputs = dict[str, Tensor]
+
+_LONGEST_TRIAL = 512
+
+
+class OneRun(NamedTuple):
+    function: Callable[..., dict[str, Tensor]]
+    example: Inputs
+    open_axes: dict[int, str]
+    trials: Sequence[Inputs]
+
+    def methods(self, fused: bool) -> dict[str, Traced]:
+        example = {"kwargs": self.example, "dynamic_shapes": dict.fromkeys(self.example, self.open_axes)}
+        return {"forward": Traced(self.function, example)}
+
+    def expected(self, trial: Inputs) -> Tensor:
+        return torch.cat([output.flatten(1) for output in self.function(**trial).values()], dim=1)
+
+    def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
+        run = compile(model).run
+        outputs = (run({name: tensor.numpy() for name, tensor in trial.items()}) for trial in self.trials)
+        return [np.concatenate([a.reshape(len(a), -1) for a in each.values()], axis=1) for each in outputs]
+
+
+def for_embedding(network: Any, stages: dict[str, nn.Module], tokens: Tokens, names: Sequence[str]) -> OneRun:
+    """`names` are those of the tokenizer's outputs."""
+    forward, (pooling, *later) = network.forward, stages.values()
+    for name, stage in stages.items():
+        network.add_module(name, stage.eval())
+
+    def embed(**inputs: Tensor) -> dict[str, Tensor]:
+        mask = inputs.pop("pooling_mask", inputs["attention_mask"])
+        vectors = pooling(forward(**inputs, **_no_cache(forward))[0], mask)
+        for stage in later:
+            vectors = stage(vectors)
+        return {"embeddings": vectors}
+
+    return _of_text(embed, tokens, _has_types(network, names), not pooling.includes_prompt)
+
+
+def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> OneRun:
+    forward = network.forward
+    # A decoder finds each text's last token by this.
+    network.config.pad_token_id = tokens.pad_id
+
+    def classify(**inputs: Tensor) -> dict[str, Tensor]:
+        return {"logits": forward(**inputs, **_no_cache(forward), return_dict=True).logits}
+
+    return _of_text(classify, tokens, _has_types(network, names), False)
+
+
+def for_images(network: Any, checkpoint: Checkpoint) -> OneRun:
+    forward, random = network.forward, torch.Generator().manual_seed(0)
+    shape = getattr(network.config, "num_channels", 3), *_image_size(checkpoint, network.config)
+
+    def see(pixel_values: Tensor) -> dict[str, Tensor]:
+        outputs = forward(pixel_values=pixel_values, return_dict=True)
+        return {
+            name: outputs[name]
+            for name in ("logits", "last_hidden_state", "pooler_output")
+            if name in outputs
+        }
+
+    example, *trials = ({"pixel_values": torch.randn(batch, *shape, generator=random)} for batch in (2, 1, 3))
+    return OneRun(see, example, {0: "batch"}, trials)
+
+
+def _of_text(function: Callable[..., Any], tokens: Tokens, has_types: bool, has_pooling_mask: bool) -> OneRun:
+    def inputs(batch: int, length: int) -> Inputs:
+        ids, mask = tokens.texts(batch, min(length, tokens.max_length))
+        later = mask * (mask.cumsum(dim=1) > mask.sum(dim=1, keepdim=True) // 2)
+        given = {"input_ids": ids, "attention_mask": mask}
+        given |= {"token_type_ids": later * tokens.second_type} if has_types else {}
+        return given | ({"pooling_mask": later} if has_pooling_mask else {})
+
+    trials = [inputs(3, 13), inputs(1, 1), inputs(1, 6), inputs(2, _LONGEST_TRIAL)]
+    return OneRun(function, inputs(2, 9), {0: "batch", 1: "length"}, trials)
+
+
+def _has_types(network: Any, names: Sequence[str]) -> bool:
+    return "token_type_ids" in names and "token_type_ids" in inspect.signature(network.forward).parameters
+
+
+def _no_cache(forward: Callable[..., Any]) -> dict[str, bool]:
+    return {"use_cache": False} if "use_cache" in inspect.signature(forward).parameters else {}
+
+
+def _image_size(checkpoint: Checkpoint, config: Any) -> tuple[int, int]:
+    """The height and width that the checkpoint's preprocessor gives."""
+    settings = checkpoint.json("preprocessor_config.json")
+    crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
+    match crop or settings.get("size") or getattr(config, "image_size", None):
+        case int(side) | {"shortest_edge": int(side)}:
+            return side, side
+        case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
+            return height, width
+    raise UnsupportedFormatError(
+        f"{checkpoint.name}: does not say how large its images are; save its preprocessor into its folder"
+    )

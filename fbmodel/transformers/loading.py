@@ -1,0 +1,118 @@
+"""A checkpoint's task, and its PyTorch model in float32. No code from it is run."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto as auto
+
+from fbmodel.errors import UnsupportedFormatError, ValidationError
+from fbmodel.text.settings import Task
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.stages import has_pooling, network_folder
+
+# A config can name these on the hub, and transformers would then fetch and run them.
+KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
+
+_BY_ARCHITECTURE = (
+    (Task.CLASSIFICATION, auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+    (Task.IMAGE_CLASSIFICATION, auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES),
+    (Task.GENERATION, auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    (Task.GENERATION, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    (Task.IMAGE_FEATURES, auto.MODEL_FOR_IMAGE_MAPPING_NAMES),
+    (Task.EMBEDDING, auto.MODEL_MAPPING_NAMES),
+)
+
+
+def as_task(name: str) -> Task:
+    if name == "sentence-similarity":
+        return Task.EMBEDDING
+    if name not in [task.value for task in Task]:
+        raise ValidationError(f"there is no task {name!r}; there are {', '.join(Task)}")
+    return Task(name)
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    if not ((folder := network_folder(checkpoint)) / "config.json").is_file():
+        raise UnsupportedFormatError(
+            f"{checkpoint.name}: has no config.json, so it is no transformers checkpoint"
+        )
+    with checkpoint.failing_to("read its config.json"), quiet():
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedFormatError(f"{checkpoint.name}: is quantized already; build from the original")
+    return config
+
+
+def task_of(checkpoint: Checkpoint, config: Any) -> Task:
+    if has_pooling(checkpoint):
+        return Task.EMBEDDING
+    architecture = next(iter(config.architectures or ()), "")
+    for task, classes in _BY_ARCHITECTURE:
+        names = classes.get(config.model_type, ())
+        # T5WithLMHeadModel and the like are older names.
+        if architecture in ((names,) if isinstance(names, str) else names) or (
+            names and task is Task.GENERATION and architecture.endswith("WithLMHeadModel")
+        ):
+            is_ranker = task is Task.CLASSIFICATION and config.num_labels == 1
+            return Task.RANKING if is_ranker and config.problem_type != "regression" else task
+    raise UnsupportedFormatError(
+        f"{checkpoint.name}: the task of {architecture or 'a checkpoint that names no architecture'} is "
+        f"not one that can be built; to use it for another, name one of {', '.join(Task)} with task= (--task)"
+    )
+
+
+def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, set[str]]:
+    """Also the names of the weights that the checkpoint lacks, and that are therefore random."""
+    folder: Path = network_folder(checkpoint)
+    with checkpoint.failing_to(f"be loaded for {task}"), quiet(), torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        network, report = _auto_class(config, task).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **dict.fromkeys(KERNEL_CHOICES, "eager"),
+        )
+    if (network.main_input_name == "pixel_values") == task.is_of_text or network.main_input_name not in (
+        "input_ids",
+        "pixel_values",
+    ):
+        raise UnsupportedFormatError(
+            f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
+        )
+    return network.eval(), set(report["missing_keys"])
+
+
+def _auto_class(config: Any, task: Task) -> Any:
+    if task is Task.GENERATION:
+        return (
+            transformers.AutoModelForSeq2SeqLM
+            if config.is_encoder_decoder
+            else transformers.AutoModelForCausalLM
+        )
+    if task in (Task.CLASSIFICATION, Task.RANKING):
+        return transformers.AutoModelForSequenceClassification
+    if task is Task.IMAGE_CLASSIFICATION:
+        return transformers.AutoModelForImageClassification
+    is_half = task is Task.EMBEDDING and type(config) in auto.MODEL_FOR_TEXT_ENCODING_MAPPING
+    return transformers.AutoModelForTextEncoding if is_half else transformers.AutoModel
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """transformers' remarks are about models for training, and a build checks for itself."""
+    log = transformers.utils.logging
+    level, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if had_bars:
+            log.enable_progress_bar()

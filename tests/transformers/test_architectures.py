@@ -1,0 +1,76 @@
+"""Tiny random models of many architectures, each against its own library."""
+
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel.text import TextModel
+from tests.models import saved
+from tests.support import optional
+from tests.transformers.checkpoints import TEXTS, generated_ids, greedy, save_checkpoint, torch, transformers
+
+pytestmark = pytest.mark.heavy
+sentence_transformers = optional("sentence_transformers")
+
+
+def built(folder, **options):
+    return fbmodel.load(saved(fbmodel.transformers.build(folder, **options), prepare=True))
+
+
+def operators(loaded):
+    return {node.op_type for graph in fbmodel.ir.model.top_graphs(loaded.model) for node in graph.nodes}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_fused"),
+    [
+        *((kind, True) for kind in ("mistral", "qwen3", "gemma2", "gpt2", "t5", "bart")),
+        ("bloom", False),  # It has an attention of its own.
+    ],
+)
+def test_generation(tmp_path, kind, is_fused):
+    folder = save_checkpoint(tmp_path, kind, "ForSeq2SeqLM" if kind in ("t5", "bart") else "ForCausalLM")
+    loaded = built(folder)
+    assert ("GroupQueryAttention" in operators(loaded)) == is_fused
+    expected, _ = greedy(folder, TEXTS[0], 24, forced_eos_token_id=None)
+    assert generated_ids(TextModel(loaded), TEXTS[0], 24) == expected
+
+
+@pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "qwen3", "t5"])
+def test_embedding(tmp_path, kind):
+    folder = save_checkpoint(tmp_path / "network", kind, "ForTextEncoding" if kind == "t5" else "")
+    theirs = sentence_transformers.SentenceTransformer(str(folder))
+    theirs.max_seq_length = 40
+    theirs.save(str(tmp_path / "whole"))
+    np.testing.assert_allclose(
+        TextModel(built(tmp_path / "whole")).embed(TEXTS), theirs.encode(TEXTS), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "problem"),
+    [
+        ("distilbert", None),
+        ("deberta-v2", "multi_label_classification"),
+        ("llama", None),
+        ("albert", "regression"),
+    ],
+)
+def test_classification(tmp_path, kind, problem):
+    folder = save_checkpoint(tmp_path, kind, "ForSequenceClassification", num_labels=3, problem_type=problem)
+    expected = transformers.pipeline("text-classification", str(folder), top_k=None)(TEXTS)
+    for ours, theirs in zip(TextModel(built(folder)).classify(TEXTS), expected, strict=True):
+        assert list(ours) == [entry["label"] for entry in theirs]
+        assert list(ours.values()) == pytest.approx([entry["score"] for entry in theirs], abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "auto"), [("vit", "ForImageClassification"), ("convnext", "")])
+def test_images(tmp_path, kind, auto):
+    folder = save_checkpoint(tmp_path, kind, auto)
+    loaded, network = built(folder), getattr(transformers, f"AutoModel{auto}").from_pretrained(folder)
+    pixels = torch.randn(5, 3, network.config.image_size, network.config.image_size)
+    outputs, expected = loaded.graph_compile().run({"pixel_values": pixels.numpy()}), network(pixels)
+    assert list(outputs) == list(expected)
+    assert loaded.metadata["task"] == ("image-classification" if auto else "image-feature-extraction")
+    for name, output in outputs.items():
+        np.testing.assert_allclose(output, expected[name].detach(), atol=1e-3)
