@@ -47,8 +47,8 @@ FASTER = [
     *((f"first answer, cold: {name}", PEERS, 1 if name == RESNET else 2) for name in SERVED),
     *((f"process start to first answer: {name}", PEERS, 1) for name in (MATMUL, SMOLLM)),
     (text.FIRST_EMBEDDING, (text.LIBRARY,), 10),
-    (text.FIRST_EMBEDDING, (text.ENGINE,), 1),
-    *((text.EMBEDDING, (peer,), 1) for peer in (text.LIBRARY, text.ENGINE)),
+    *((text.FIRST_EMBEDDING, (peer,), 1) for peer in ENGINE),
+    *((text.EMBEDDING, (peer,), 1) for peer in (text.LIBRARY, *ENGINE)),
     (text.FIRST_TOKEN, (text.GENAI,), 1),
     *(
         (text.TOKEN.format(kind, n), (text.GENAI,), 0.9)

@@ -19,9 +19,9 @@ from tools.bench.text_worker import CONTEXTS, NEW_TOKENS, QUESTION, THREADS
 
 WORKER = Path(__file__).with_name("text_worker.py")
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-LIBRARY, ENGINE, GENAI, LLAMA = (
+ENGINE, PREPACKED = routes.EXTERNAL, routes.PREPACKED
+LIBRARY, GENAI, LLAMA = (
     "sentence-transformers",
-    "ONNX Runtime, prepacked",
     "onnxruntime-genai",
     "llama.cpp",
 )
@@ -29,7 +29,7 @@ SENTENCES, PERPLEXITY_TOKENS = 400, 512
 
 FIRST_EMBEDDING, EMBEDDING = "process start to first embedding", f"embed {SENTENCES:,} sentences"
 FIRST_TOKEN, BUILD = "process start to first token", "build and prepare: SmolLM2"
-SIZE, SIMILARITY, PERPLEXITY = "file size: {}", "least cosine similarity: MiniLM", "perplexity: SmolLM2"
+SIZE, SIMILARITY, PERPLEXITY = "bytes on disk: {}", "least cosine similarity: MiniLM", "perplexity: SmolLM2"
 TOKEN = "one token, {}: after {:,}"
 PRECISIONS = ("float32", "int8", "int4")
 
@@ -87,16 +87,16 @@ def _embedding(results: dict, folder: Path, made: Path, rounds: int) -> None:
 
     _fbmodel("build", MINILM, ours := made / "minilm.fbm", "--prepare")
     checkpoint, int8 = snapshot_download(MINILM, allow_patterns=["tokenizer.json"]), _smaller(ours, "int8")
-    isolated(
-        routes.write_prepacked, models.served(folder, [models.MINILM])[models.MINILM], made / "prepacked.onnx"
-    )
+    exported = models.served(folder, [models.MINILM])[models.MINILM]
+    isolated(routes.write_prepacked, exported, made / "prepacked.onnx")
     shutil.copy(f"{checkpoint}/tokenizer.json", made)
     texts = prose()[:SENTENCES]
     assert len(texts) == SENTENCES
     (made / "sentences.txt").write_text("\n".join(texts))
     os.sync()
     contenders = {"fbmodel": ("fbmodel", ours), "fbmodel, int8": ("fbmodel", int8)}
-    contenders |= {LIBRARY: (LIBRARY, checkpoint), ENGINE: ("onnxruntime", made)}
+    contenders |= {LIBRARY: (LIBRARY, checkpoint), ENGINE: (exported / "model.onnx", made)}
+    contenders[PREPACKED] = made / "prepacked.onnx", made
     rows = {}
     for turn in range(4 * rounds):
         for name, contender in contenders.items():
@@ -109,7 +109,7 @@ def _embedding(results: dict, folder: Path, made: Path, rounds: int) -> None:
             else:
                 continue
             keep_best(results, FIRST_EMBEDDING, name, seconds)
-    for name in ("fbmodel", ENGINE):
+    for name in ("fbmodel", ENGINE, PREPACKED):
         np.testing.assert_allclose(rows[name], rows[LIBRARY], atol=1e-4)
     results[SIZE.format("MiniLM")] = {"fbmodel": ours.stat().st_size, "fbmodel, int8": int8.stat().st_size}
     results[SIMILARITY] = {"fbmodel, int8": (rows["fbmodel, int8"] * rows["fbmodel"]).sum(axis=1).min()}

@@ -12,6 +12,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
 def embedder(contender: str, model: str):
+    """A contender that is an ONNX file has its tokenizer in the folder `model`."""
     if contender == "fbmodel":
         from fbmodel.text import TextModel
 
@@ -31,8 +32,9 @@ def embedder(contender: str, model: str):
     tokenizer.enable_truncation(256)
     tokenizer.enable_padding()
     options.intra_op_num_threads = THREADS
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(f"{model}/prepacked.onnx", options)
+    if contender.endswith("prepacked.onnx"):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(contender, options)
 
     def embed(texts: list[str]) -> np.ndarray:
         order, rows = np.argsort([-len(text) for text in texts]), np.empty((len(texts), 384), "f4")
