@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError
@@ -10,7 +11,7 @@ from fbmodel.interop.engine import engine
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.sequence import initial_state
 
-_LEAST_ROOM = 256
+_LEAST_ROOM, _ALIGNMENT = 256, 64
 
 
 class ReservedSequence:
@@ -45,7 +46,7 @@ class ReservedSequence:
         }
 
     def _grow(self, inputs: Mapping[str, NDArray[Any]], room: int) -> None:
-        state = initial_state(self._signature, inputs, room)
+        state = _in_one_block(initial_state(self._signature, inputs, room))
         for taken, given in self._signature.state:
             if (old := self._state.get(taken)) is not None:
                 state[taken][tuple(map(slice, old.shape))] = old
@@ -53,3 +54,11 @@ class ReservedSequence:
             self._binding.bind_ortvalue_input(taken, value)
             self._binding.bind_ortvalue_output(given, value)
         self._state, self._room = state, room
+
+
+def _in_one_block(zeros: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """numpy asks for huge pages only for a large block, and every step reads all of the state."""
+    ends = np.cumsum([-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in zeros.values()], dtype=int)
+    block = np.zeros(ends.max(initial=0), np.uint8)
+    starts = zip(zeros.items(), [0, *ends], strict=False)
+    return {name: np.ndarray(array.shape, array.dtype, block, start) for (name, array), start in starts}

@@ -122,4 +122,4 @@ def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None
         replaced(network, **{name: method.function for name, method in methods.items()}),
     ):
         model = capture(network, methods={name: method.example for name, method in methods.items()})
-    return tidied(repeats.completed(model) if repeats else model)
+    return tidied(repeats.completed(model) if repeats else model, fused)

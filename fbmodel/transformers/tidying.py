@@ -1,39 +1,65 @@
 """Take out the small nodes that tracing leaves. Each costs time at every start and for every token."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from fbmodel.ir.attributes import NO_ATTRIBUTES
+from fbmodel.interop.engine import ENGINE_DOMAIN
+from fbmodel.ir.attributes import NO_ATTRIBUTES, Attributes
+from fbmodel.ir.builder import as_attribute
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.passes.bypass import bypass
-from fbmodel.passes.matrices import is_plain
+from fbmodel.passes.matrices import attribute, is_plain
 from fbmodel.passes.prune import remove_dead_nodes
 
 
-def tidied(model: Model) -> Model:
-    return map_graphs(model, lambda graph, module: graph if module is None else _Tidier(graph).graph())
+def tidied(model: Model, fused: bool) -> Model:
+    """Only a model that is `fused` already gets more of the engine's own operators."""
+    return map_graphs(model, lambda graph, module: graph if module is None else _Tidier(graph, fused).graph())
+
+
+def _swaps_heads(node: Node) -> bool:
+    return is_plain(node, "Transpose") and attribute(node, "perm", None) == (0, 2, 1, 3)
 
 
 class _Tidier:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fused: bool) -> None:
+        self._fused = fused
         self._graph, self._names = graph, NameSource(all_defined_names(graph))
         values = (*graph.inputs, *graph.outputs, *graph.value_info)
         self._shapes: dict[str | None, Any] = {v.name: getattr(v.type, "shape", None) for v in values}
         self._makers: dict[str | None, Node] = {}
-        self._constants: dict[tuple[int, ...], Initializer] = {}
+        self._constants: dict[object, Initializer] = {}
+        self._nodes: list[Node] = []
 
     def graph(self) -> Graph:
-        nodes = []
         for node in self._graph.nodes:
-            node = self._reshape(node) if is_plain(node, "Reshape") else self._division(node)
-            self._makers[node.outputs[0] if node.outputs else None] = node
-            nodes.append(node)
+            self._append((self._fused and self._rotation(node)) or self._division(node))
         initializers = [*self._graph.initializers, *self._constants.values()]
-        graph = self._graph.replace(nodes=nodes, initializers=initializers)
+        graph = self._graph.replace(nodes=self._nodes, initializers=initializers)
         return remove_dead_nodes(bypass(graph, lambda node: is_plain(node, "Identity")))
+
+    def _append(self, node: Node) -> None:
+        self._nodes.append(node := self._reshape(node) if is_plain(node, "Reshape") else node)
+        self._makers[node.outputs[0] if node.outputs else None] = node
+
+    def _add(
+        self, origin: Node, op_type: str, *inputs: Any, shape: Any = None, domain: str = "", **attributes: Any
+    ) -> str:
+        """An input that is a number or a tuple of them becomes a constant."""
+        names = tuple(given if isinstance(given, str) else self._constant(given) for given in inputs)
+        self._shapes[output := self._names.fresh(op_type.lower())] = shape
+        known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
+        self._append(Node(op_type, names, (output,), known, domain, source_location=origin.source_location))
+        return output
+
+    def _constant(self, numbers: Any) -> str:
+        if numbers not in self._constants:
+            self._constants[numbers] = Initializer(self._names.fresh("constant"), np.array(numbers, np.int64))
+        return self._constants[numbers].name
 
     def _made_by(self, name: str | None, op_type: str) -> Node | None:
         node = self._makers.get(name) if name else None
@@ -51,9 +77,50 @@ class _Tidier:
         if any(isinstance(dim, str) and (dim,) != known[axis : axis + 1] for axis, dim in enumerate(wanted)):
             return node
         shape = tuple(0 if isinstance(dim, str) else dim for dim in wanted)
-        if shape not in self._constants:
-            self._constants[shape] = Initializer(self._names.fresh("shape"), np.array(shape, np.int64))
-        return node._replace(inputs=(source, self._constants[shape].name), attributes=NO_ATTRIBUTES)
+        return node._replace(inputs=(source, self._constant(shape)), attributes=NO_ATTRIBUTES)
+
+    def _inputs_of(self, name: str | None, op_type: str) -> tuple[Any, ...]:
+        """Two Nones unless such a node makes it."""
+        return node.inputs if (node := self._made_by(name, op_type)) else (None, None)
+
+    def _rotation(self, node: Node) -> Node | None:
+        """Rotary positions: x * cos + [-second half, first half] * sin, between two swaps of the heads."""
+        straight, turned = self._inputs_of(node.inputs[0], "Add") if _swaps_heads(node) else (None, None)
+        (x, cos), (halves, sin) = self._inputs_of(straight, "Mul"), self._inputs_of(turned, "Mul")
+        negated, first, *_ = *self._inputs_of(halves, "Concat"), None
+        second, swap = self._inputs_of(negated, "Neg")[0], self._made_by(x, "Transpose")
+        if (
+            not swap
+            or not _swaps_heads(swap)
+            or any(self._inputs_of(h, "Slice")[0] != x for h in (first, second))
+        ):
+            return None
+        tables, shape = (
+            [self._inputs_of(part, "Unsqueeze")[0] for part in (cos, sin)],
+            self._shapes.get(swap.inputs[0]),
+        )
+        match shape:
+            case [str(batch), str(length), int(heads), int(width)] if all(
+                self._shapes.get(table) == (batch, length, width) for table in tables
+            ):
+                add = functools.partial(self._add, node)
+            case _:
+                return None
+        # The operator looks its angles up by position, so each token gets a row of its own.
+        rows = [
+            add("Reshape", add("Slice", table, (0,), (width // 2,), (2,)), (-1, width // 2))
+            for table in tables
+        ]
+        sizes = add("Shape", tables[0], end=2)
+        positions = add("Reshape", add("Range", 0, add("ReduceProd", sizes, keepdims=0), 1), sizes)
+        flat = batch, length, heads * width
+        joined = add("Reshape", swap.inputs[0], (0, 0, flat[2]), shape=flat)
+        rotated = add("RotaryEmbedding", joined, positions, *rows, shape=flat, domain=ENGINE_DOMAIN)
+        return node._replace(
+            op_type="Reshape",
+            inputs=(rotated, self._constant((0, 0, heads, width))),
+            attributes=NO_ATTRIBUTES,
+        )
 
     def _division(self, node: Node) -> Node:
         """The engine knows an RMS norm only when it divides by its root."""

@@ -34,7 +34,7 @@ UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
-    *(text_models.SIMILARITY, text_models.PERPLEXITY),
+    *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
 )
 
 
