@@ -121,6 +121,5 @@ def _converted(
     with load(source, verify=True, limits=limits) as loaded:
         model = shrunk(loaded.model, dtype, quantize, limits)
         result = save(LoadResult(model, loaded._state()[1]), target, limits=for_rewriting(limits), **options)
-    return result, [
-        model.metadata[key] for key, asked in (("quantization", quantize), ("cast", dtype)) if asked
-    ]
+        reports = ((model.metadata.get(key), loaded.metadata.get(key)) for key in ("quantization", "cast"))
+        return result, [new for new, old in reports if new is not None and new != old]

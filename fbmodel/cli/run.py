@@ -94,6 +94,10 @@ def command(
     With --text, a model from `fbmodel build` embeds, classifies or answers each text. One that ranks takes
     the first as its query.
     """
+    if math.isnan(temperature):
+        raise click.BadParameter("it must be a number", param_hint="--temperature")
+    if not texts and (max_tokens is not None or temperature or raw):
+        raise click.UsageError("--max-tokens, --temperature and --raw go with --text")
     if texts:
         if files or sizes or outputs or target or providers or method != "forward":
             raise click.UsageError(

@@ -24,6 +24,10 @@ def answer(
     **generation: Any,
 ) -> None:
     model = TextModel(loaded, threads)
+    if model.task != Task.GENERATION and (
+        raw or generation["max_tokens"] is not None or generation["temperature"]
+    ):
+        raise click.UsageError(f"--max-tokens, --temperature and --raw are not for {model.task}")
     if model.task == Task.GENERATION:
         is_chat = CHAT_TEMPLATE in loaded.assets and not raw
         streams = [

@@ -194,7 +194,10 @@ def find_method(model: Model, path: str) -> tuple[str, Module, Method]:
         import difflib
 
         nearest = difflib.get_close_matches(path, known, n=5, cutoff=0)
-        raise ValidationError(f"the model has no method {path!r}; the nearest are {nearest}")
+        own = "".join(
+            f", and it has {name!r}" for name in list(model.module.methods)[:3] if name not in nearest
+        )
+        raise ValidationError(f"the model has no method {path!r}; the nearest are {nearest}{own}")
     slot = model.module.slot(path)
     return parent_path(path, slot.name), slot._module, slot.value
 

@@ -18,7 +18,7 @@ from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
 from fbmodel.passes.validation import validate
-from fbmodel.passes.weights import map_nested, report, tensor_of, with_tensors
+from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
 
 _NARROW = DType.FLOAT16, DType.BFLOAT16
 _TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))
@@ -117,7 +117,7 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
 
 
 def _reasons_to_leave(model: Model) -> dict[object, str]:
-    reasons = {}
+    reasons = dict.fromkeys(scales_of(model), "are scales")
 
     def note(graph: Graph, module: Module | None) -> Graph:
         for nested in graph.walk():

@@ -19,9 +19,8 @@ from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.matrices import attribute, is_alias, is_lookup, is_product, matrices_of, readings_of
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.validation import validate
-from fbmodel.passes.weights import map_nested, report, tensor_of, with_tensors
+from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
 
-SCALES = "_scales"
 _BITS = {"int8": 8, "int4": 4}
 # This many numbers of a row share a scale.
 _BLOCK = 32
@@ -69,7 +68,7 @@ def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Mo
 def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, int]], dict[object, str]]:
     """By identity: each matrix with the axis of its rows, and why any other named tensor would be left."""
     protected = protected_modules(model.module) if model.module else set()
-    graphs, barred = [], set[object]()
+    graphs, barred = [], scales_of(model)
 
     def note(graph: Graph, module: Module | None) -> Graph:
         graphs.append(bound := _with_slots_read(graph, module))
@@ -96,6 +95,8 @@ def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, i
 
 def _reason_to_leave(tensor: AnyTensor) -> str:
     dtype, shape, _ = info_of(tensor)
+    if dtype in (DType.FLOAT16, DType.BFLOAT16):
+        return f"are {dtype}, and need a cast to float32 first"
     if dtype is not DType.FLOAT32:
         return f"are {dtype}"
     return "are small, unused, or read in another way" if len(shape) == 2 else "are no matrices"

@@ -5,12 +5,21 @@ from typing import Any
 from fbmodel.ir.model import Model
 from fbmodel.options import Limits
 from fbmodel.passes import casting, quantizing
+from fbmodel.passes.weights import NothingToChangeError
 
 
 def shrunk(model: Model, dtype: Any, quantize: str | None, limits: Limits) -> Model:
     """With both, what is not quantized is cast. A cast to float32, which quantizing needs, comes first."""
-    if quantize is not None and dtype == "float32":
-        model, dtype = casting.cast(model, dtype, limits=limits), None
-    if quantize is not None:
-        model = quantizing.quantize(model, quantize, limits=limits)
-    return model if dtype is None else casting.cast(model, dtype, limits=limits)
+    if quantize is None:
+        return casting.cast(model, dtype, limits=limits)
+    if dtype == "float32":
+        model = _cast_if_any(model, dtype, limits)
+    model = quantizing.quantize(model, quantize, limits=limits)
+    return model if dtype in (None, "float32") else _cast_if_any(model, dtype, limits)
+
+
+def _cast_if_any(model: Model, dtype: Any, limits: Limits) -> Model:
+    try:
+        return casting.cast(model, dtype, limits=limits)
+    except NothingToChangeError:
+        return model

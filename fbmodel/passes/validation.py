@@ -24,6 +24,8 @@ def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:
     Also for an `onnx_extra` that holds more than notes. What an ONNX operator makes of its inputs is
     the engine's to check.
     """
+    if not isinstance(model, Model):
+        raise ValidationError(f"a pass takes a Model, such as load(file).model, not {type(model).__name__}")
     functions = function_table(model.functions)
     check_extra(model.info.onnx_extra, messages.MODEL)
     if model.module is not None:

@@ -5,12 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, SlotContent, copy_tree
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, is_tensor
 
+SCALES = "_scales"
 _NAMES_SHOWN = 3
+
+
+class NothingToChangeError(ValidationError):
+    """A pass would have given the model back as it was."""
 
 
 def tensor_of(bound: Initializer, module: Module | None) -> AnyTensor | None:
@@ -18,6 +24,13 @@ def tensor_of(bound: Initializer, module: Module | None) -> AnyTensor | None:
     if bound.slot is not None and module is not None:
         return module.slot(bound.slot).tensor
     return None if isinstance(bound.tensor, SparseTensor) else bound.tensor
+
+
+def scales_of(model: Model) -> set[object]:
+    """The identities of the scales of weights that are quantized already."""
+    entries = dict(model.tensors.entries())
+    codes = (name for name, tensor in entries.items() if info_of(tensor).dtype is DType.UINT8)
+    return {identity_of(entries[name + SCALES]) for name in codes if name + SCALES in entries}
 
 
 def map_nested(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
@@ -44,7 +57,9 @@ def with_tensors(model: Model, new: Mapping[object, Mapping[str, AnyTensor]]) ->
         for name, tensor in loose_tensors(model).entries()
         for suffix, part in new.get(identity_of(tensor), {"": tensor}).items()
     }
-    return model.replace(tensors=loose, module=model.module and copy_tree(model.module, contents))
+    changed = model.replace(tensors=loose, module=model.module and copy_tree(model.module, contents))
+    changed.metadata.pop("drift", None)  # A build measured that on the old weights.
+    return changed
 
 
 def report(before: Model, changed: Mapping[object, object], left: Mapping[object, str], action: str) -> str:
@@ -56,7 +71,7 @@ def report(before: Model, changed: Mapping[object, object], left: Mapping[object
             by_reason[left[key]].append(entry)
     rest = "".join(f"; left {_listed(entries)} that {reason}" for reason, entries in by_reason.items())
     if not changed:
-        raise ValidationError(f"found no weight to {action}{rest}")
+        raise NothingToChangeError(f"found no weight to {action}{rest}")
     nbytes = sum(info_of(named[key][1]).nbytes for key in changed if key in named)
     text = f"{action}: changed {len(changed):,} (of {nbytes / 1e6:,.1f} MB){rest}"
     logging.getLogger("fbmodel.passes").info("%s", text)

@@ -19,8 +19,10 @@ _PADDING_SHARE, _FREE_PADDING = 0.1, 16
 
 
 class Encoder:
-    def __init__(self, executable: Executable, pad_id: int) -> None:
-        self._executable, self._pad_id = executable, pad_id
+    """The texts of a batch have the same number of `end_id`, as the head of BART and its kin needs."""
+
+    def __init__(self, executable: Executable, pad_id: int, end_id: int) -> None:
+        self._executable, self._pad_id, self._end_id = executable, pad_id, end_id
         self._inputs = {value.name for value in executable.inputs}
         self._output = executable.outputs[0].name
         match getattr(executable.outputs[0].type, "shape", None):
@@ -37,7 +39,7 @@ class Encoder:
         if [] in ids:
             raise ValidationError(f"text {ids.index([])} is empty, and this model needs at least one token")
         rows = np.empty((len(ids), self._width), np.float32)
-        for batch in _batches(list(map(len, ids))):
+        for batch in _batches(list(map(len, ids)), [row.count(self._end_id) for row in ids]):
             lengths = np.array([len(ids[row]) for row in batch])
             mask = np.arange(lengths[0]) < lengths[:, None]
             feed = {"input_ids": _padded([ids[row] for row in batch], mask, self._pad_id)}
@@ -50,12 +52,13 @@ class Encoder:
         return rows
 
 
-def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Positions, the longest first."""
+def _batches(lengths: Sequence[int], kinds: Sequence[int]) -> Iterator[list[int]]:
+    """Positions of one kind, the longest first."""
     batch, tokens = list[int](), 0
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+    for row in sorted(range(len(lengths)), key=lambda row: (kinds[row], -lengths[row])):
         padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        if padded > min(_BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING):
+        most = min(_BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING)
+        if batch and (padded > most or kinds[row] != kinds[batch[0]]):
             yield batch
             batch, tokens = [], 0
         batch.append(row)

@@ -50,7 +50,8 @@ class TextModel:
 
             self._generator = Generator(self._settings, self._tokenizer, compiled)
         else:
-            self._encoder = Encoder(compiled("forward"), self._settings.get("text.pad_id", int, 0))
+            ids = self._settings.get("text.pad_id", int, 0), self._settings.get("text.end_id", int, -1)
+            self._encoder = Encoder(compiled("forward"), *ids)
 
     @property
     def task(self) -> str:

@@ -34,6 +34,8 @@ class Settings:
     def __init__(self, model: Model, name: str) -> None:
         self._model, self.name = model, name
         task = model.metadata.get("task")
+        if task in (Task.IMAGE_CLASSIFICATION, Task.IMAGE_FEATURES):
+            raise ValidationError(f"{name}: was built for {task}, and takes pixel_values rather than text")
         if task not in [known.value for known in Task] or "text.max_length" not in model.metadata:
             raise ValidationError(
                 f"{name}: is not a text model; make one from its checkpoint with `fbmodel build`"

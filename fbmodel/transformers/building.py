@@ -1,8 +1,10 @@
 """build: from a checkpoint to a model that has been seen to answer as PyTorch does."""
 
 import contextlib
+import io
 import logging
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,7 @@ from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference, some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.decoders import Generation
+from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import as_task, load_config, load_network, quiet, task_of
 from fbmodel.transformers.names import with_checkpoint_names
 from fbmodel.transformers.recipes import Recipe
@@ -78,6 +81,8 @@ def _recipe(
     if task in (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION):
         stages.refuse_stages(checkpoint)
         metadata["labels"] = describing.labels(network.config)
+    if task is Task.RANKING and (count := network.config.num_labels) != 1:
+        raise ValidationError(f"{checkpoint.name}: has {count} labels, and {task} needs one")
     if not task.is_of_text:
         return encoders.for_images(network, checkpoint)
     tokenizer = describing.load_tokenizer(checkpoint)
@@ -111,15 +116,23 @@ def _traced(
                     break
             else:
                 return model, fused
-    raise ValidationError(f"{name}: cannot be built: {fault}") from fault
+    raise ValidationError(f"{name}: cannot be built: {_brief(fault)}") from fault
+
+
+def _brief(error: Exception) -> str:
+    """The exporter's cause and the model's line, without its advice to the authors of models."""
+    cause = str(error).partition("\n")[0].partition(", and a saved model keeps no state")[0][:400]
+    places = re.findall(r'File "[^"]*?(transformers/[^"]+)", line (\d+)', str(error))
+    return cause + "".join(f" (at {path}:{line})" for path, line in places[-1:])
 
 
 def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None) -> Model:
     methods = recipe.methods(fused)
     with (
+        contextlib.redirect_stderr(io.StringIO()),  # The exporter prints its whole graph when it fails.
         fused_attention(network) if fused else contextlib.nullcontext(),
         repeats.skipping() if repeats else contextlib.nullcontext(),
         replaced(network, **{name: method.function for name, method in methods.items()}),
     ):
         model = capture(network, methods={name: method.example for name, method in methods.items()})
-    return tidied(repeats.completed(model) if repeats else model, fused)
+    return with_length_check(tidied(repeats.completed(model) if repeats else model, fused))

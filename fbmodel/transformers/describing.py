@@ -42,6 +42,8 @@ def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: A
     if task is Task.EMBEDDING or own.get("prompts"):
         settings["text.prompts"] = {"query": "", "document": ""} | (own.get("prompts") or {})
         settings["text.default_prompt"] = own.get("default_prompt_name") or ""
+    if task is not Task.EMBEDDING and config.is_encoder_decoder:
+        settings["text.end_id"] = int(config.eos_token_id)
     if task is not Task.EMBEDDING:
         independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
         is_regression = config.problem_type == "regression"

@@ -1,6 +1,8 @@
 """A checkpoint's task, and its PyTorch model in float32. No code from it is run."""
 
 import contextlib
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,17 @@ from transformers.models.auto import modeling_auto as auto
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.text.settings import Task
+from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.stages import has_pooling, network_folder
 
 # A config can name these on the hub, and transformers would then fetch and run them.
-KERNEL_CHOICES = ("attn_implementation", "experts_implementation")
+# These choices can be traced.
+KERNEL_CHOICES = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
+# Buffers that older versions saved, and that are now computed.
+_STALE_BUFFERS = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
+
+_log = logging.getLogger("fbmodel")
 
 _BY_ARCHITECTURE = (
     (Task.CLASSIFICATION, auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
@@ -59,9 +67,10 @@ def task_of(checkpoint: Checkpoint, config: Any) -> Task:
         ):
             is_ranker = task is Task.CLASSIFICATION and config.num_labels == 1
             return Task.RANKING if is_ranker and config.problem_type != "regression" else task
+    advice = Task.EMBEDDING if architecture.endswith("ForMaskedLM") else f"one of {', '.join(Task)}"
     raise UnsupportedFormatError(
         f"{checkpoint.name}: the task of {architecture or 'a checkpoint that names no architecture'} is "
-        f"not one that can be built; to use it for another, name one of {', '.join(Task)} with task= (--task)"
+        f"not one that can be built; to use it for another, name {advice} with task= (--task)"
     )
 
 
@@ -76,7 +85,7 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, 
             dtype=torch.float32,
             trust_remote_code=False,
             output_loading_info=True,
-            **dict.fromkeys(KERNEL_CHOICES, "eager"),
+            **KERNEL_CHOICES,
         )
     if (network.main_input_name == "pixel_values") == task.is_of_text or network.main_input_name not in (
         "input_ids",
@@ -85,7 +94,31 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, 
         raise UnsupportedFormatError(
             f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
         )
+    _check_unused(checkpoint, network, [k for k in report["unexpected_keys"] if not _STALE_BUFFERS.search(k)])
     return network.eval(), set(report["missing_keys"])
+
+
+def _check_unused(checkpoint: Checkpoint, network: Any, names: list[str]) -> None:
+    """The head of another task may be left out. What lies in the network's own layers may not."""
+    prefix, has_code = f"{network.base_model_prefix}.", bool(getattr(network.config, "auto_map", None))
+    lists = tuple(
+        f"{path.removeprefix(prefix)}."
+        for path, module in network.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+    )
+    if needed := [name for name in names if has_code or name.removeprefix(prefix).startswith(lists)]:
+        raise ValidationError(
+            f"{checkpoint.name}: has {some(needed)}, which {type(network).__name__} would leave out; "
+            "its config.json is of another model, or it needs code of its own, and none is ever run"
+        )
+    if names:
+        _log.warning("%s: leaving out %s, which this task does not use", checkpoint.name, some(names))
+    if has_code:
+        _log.warning(
+            "%s: has code of its own; transformers' %s is used instead",
+            checkpoint.name,
+            type(network).__name__,
+        )
 
 
 def _auto_class(config: Any, task: Task) -> Any:

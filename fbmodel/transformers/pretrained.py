@@ -51,7 +51,7 @@ def _config(model: Model, name: str) -> Any:
     fields = {
         k: v
         for k, v in _json(model, name, "config.json").items()
-        if not k.removesuffix("_internal").endswith(KERNEL_CHOICES)
+        if not k.removesuffix("_internal").endswith(tuple(KERNEL_CHOICES))
     }
     if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
         raise ValidationError(f"{name}: transformers does not know the model type {kind!r}")

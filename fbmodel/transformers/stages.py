@@ -85,6 +85,15 @@ class Normalize(nn.Module):
         return nn.functional.normalize(x, dim=-1)
 
 
+class Truncate(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, : self.width]
+
+
 _LATER_STAGES = {kind.__name__: kind for kind in (Dense, LayerNorm, Normalize)}
 
 
@@ -111,6 +120,8 @@ def load_stages(checkpoint: Checkpoint) -> dict[str, nn.Module]:
             stages[path.replace(".", "_") or f"{len(stages) + 1}_{kind}"] = stage = known[kind](config)
             if stage.state_dict():
                 load_into(stage, checkpoint.path(path))
+    if width := checkpoint.json("config_sentence_transformers.json").get("truncate_dim"):
+        stages[f"{len(listed) + 2}_Truncate"] = Truncate(width)
     return stages
 
 

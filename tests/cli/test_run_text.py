@@ -54,6 +54,12 @@ def test_text_comes_from_standard_input(cli):
 def test_mistakes_are_named(cli, network):
     assert "fbmodel build" in cli.error("run", network, "--text", "a", status=5)
     assert "then each document" in cli.error("run", RANKER, "--text", "a", status=2)
+    for arguments in (
+        (CHAT, "--text", "a", "--temperature", "nan"),
+        (EMBEDDER, "--text", "a", "--raw"),
+        (CHAT, "--raw"),
+    ):
+        assert "--temperature" in cli.error("run", *arguments, status=2)
     assert "--save" in cli.error("run", EMBEDDER, "--text", "a", "--save", "x.npy", status=2)
 
 

@@ -45,6 +45,13 @@ def network(width=64, dtype=np.float32):
     return g.model()
 
 
+def wide_table():
+    """Once quantized, it has scales that are a table themselves."""
+    g = fbmodel.GraphBuilder()
+    g.output(g.Gather(g.parameter("table", random(0, 40, 1024)), g.input("ids", "int64")), "y")
+    return g.model().replace(metadata={"drift": "of other weights"})
+
+
 def answer(model, inputs=IDS, **options):
     return fbmodel.compile(saved(model, **options)).run(inputs)["y"]
 
@@ -85,7 +92,7 @@ def test_quantize_says_what_it_left_and_fails_if_that_is_everything(caplog):
     assert "changed 1 " in caplog.text
     assert "dense.weight" in caplog.text
     np.testing.assert_allclose(answer(small), answer(model), atol=0.02)
-    for nothing in (small, fbmodel.Model({"w": random(0)})):
+    for nothing in (small, passes.quantize(wide_table(), "int8"), fbmodel.Model({"w": random(0)})):
         with pytest.raises(ValidationError, match=r"found no weight to quantize to int8; left \d"):
             passes.quantize(nothing, "int8")
     with pytest.raises(ValidationError, match="int8 or int4"):
@@ -133,6 +140,15 @@ def test_a_model_that_computes_in_bfloat16_runs_once_it_is_cast():
         np.testing.assert_allclose(
             answer(passes.cast(model, dtype)), answer(network()), atol=0.02, strict=True
         )
+
+
+def test_scales_stay_float32_and_an_old_drift_goes():
+    small = passes.quantize(wide_table(), "int8")
+    assert "drift" not in small.metadata
+    with pytest.raises(ValidationError, match=r"table_scales\) that are scales"):
+        passes.cast(small, "float16")
+    with pytest.raises(ValidationError, match=r"load\(file\)\.model, not LoadResult"):
+        passes.cast(fbmodel.load(saved(small)), "float16")
 
 
 def test_weights_alone_are_cast_unless_they_would_overflow():

@@ -31,7 +31,7 @@ BART = {
 BART |= {f"{half}_{part}": 2 for half in ("encoder", "decoder") for part in ("layers", "attention_heads")}
 CONFIGS = {
     "llama": {"num_key_value_heads": 2, "tie_word_embeddings": True},
-    "mistral": {"num_key_value_heads": 1, "sliding_window": 6},
+    "mixtral": {"num_key_value_heads": 1, "sliding_window": 6, "num_local_experts": 4},
     "qwen3": {"num_key_value_heads": 2, "head_dim": 16},
     "gemma2": {"num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6, "attn_logit_softcapping": 2.0},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},

@@ -24,7 +24,7 @@ def operators(loaded):
 @pytest.mark.parametrize(
     ("kind", "is_fused"),
     [
-        *((kind, True) for kind in ("mistral", "qwen3", "gemma2", "gpt2", "t5", "bart")),
+        *((kind, True) for kind in ("mixtral", "qwen3", "gemma2", "gpt2", "t5", "bart")),
         ("bloom", False),  # It has an attention of its own.
     ],
 )
@@ -34,13 +34,18 @@ def test_generation(tmp_path, kind, is_fused):
     assert ("GroupQueryAttention" in operators(loaded)) == is_fused
     expected, _ = greedy(folder, TEXTS[0], 24, forced_eos_token_id=None)
     assert generated_ids(TextModel(loaded), TEXTS[0], 24) == expected
+    if kind not in ("t5", "bart"):
+        sequence = loaded.graph_compile().start()
+        sequence.run({"input_ids": [[5, 6]], "attention_mask": [[1, 1]]})
+        with pytest.raises(fbmodel.ExecutionError, match="must cover the past tokens"):
+            sequence.run({"input_ids": [[7]], "attention_mask": [[1]]})
 
 
 @pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "qwen3", "t5"])
 def test_embedding(tmp_path, kind):
     folder = save_checkpoint(tmp_path / "network", kind, "ForTextEncoding" if kind == "t5" else "")
     theirs = sentence_transformers.SentenceTransformer(str(folder))
-    theirs.max_seq_length = 40
+    theirs.max_seq_length, theirs.truncate_dim = 40, 8 if kind == "mpnet" else None
     theirs.save(str(tmp_path / "whole"))
     np.testing.assert_allclose(
         TextModel(built(tmp_path / "whole")).embed(TEXTS), theirs.encode(TEXTS), atol=1e-4
@@ -62,6 +67,12 @@ def test_classification(tmp_path, kind, problem):
     for ours, theirs in zip(TextModel(built(folder)).classify(TEXTS), expected, strict=True):
         assert list(ours) == [entry["label"] for entry in theirs]
         assert list(ours.values()) == pytest.approx([entry["score"] for entry in theirs], abs=1e-4)
+
+
+def test_texts_with_more_end_tokens_do_not_disturb_their_neighbours(tmp_path):
+    model = TextModel(built(save_checkpoint(tmp_path, "bart", "ForSequenceClassification")))
+    texts = ["a</s>b</s>c", "plain", ("a", "b"), "again"]
+    assert model.classify(texts) == [pytest.approx(model.classify([text])[0], abs=1e-5) for text in texts]
 
 
 @pytest.mark.parametrize(("kind", "auto"), [("vit", "ForImageClassification"), ("convnext", "")])

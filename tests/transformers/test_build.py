@@ -197,6 +197,12 @@ def test_what_cannot_be_built_is_refused_with_the_cause(tmp_path, llama):
     known = "sentence_transformers.models."
     for source, task, message in (
         (llama[0], "text-classification", r"lacks score\.weight"),
+        (llama[0], "text-ranking", "needs one"),
+        (
+            spoiled(lambda f: edit_json(f / "config.json", num_hidden_layers=2)),
+            None,
+            r"has model\.layers\.2\.",
+        ),
         (llama[0], "chat", "there are feature-extraction, "),
         (llama[0], "image-classification", "cannot be loaded for image-classification"),
         (llama[0] / "config.json", None, "name the checkpoint's folder"),
@@ -225,6 +231,15 @@ def test_what_cannot_be_built_is_refused_with_the_cause(tmp_path, llama):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_model_that_cannot_be_traced_gets_a_short_error(tmp_path, capfd):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    folder = save_checkpoint(tmp_path, "llama", "ForCausalLM", num_hidden_layers=1, rope_parameters=rope)
+    capfd.readouterr()
+    with pytest.raises(ValidationError, match=r"^[^\n]*cannot be built: [^\n]*\(at transformers/[^\n]*$"):
+        build(folder)
+    assert len("".join(capfd.readouterr()).splitlines()) < 10
+
+
 def test_the_command_builds_an_overlay_and_reports_the_drift(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = save_checkpoint(
@@ -238,10 +253,7 @@ def test_the_command_builds_an_overlay_and_reports_the_drift(tmp_path, monkeypat
 
     result = command("base.fbm", "--quantize", "int8", "--dtype", "float16")
     assert "Checking it against PyTorch" in result.stderr
-    assert all(
-        word in result.stdout
-        for word in ("quantize to int8", "cast to float16", "least cosine similarity 0.9")
-    )
+    assert all(word in result.stdout for word in ("quantize to int8", "least cosine similarity 0.9"))
     weights = safetensors.load_file(folder / "model.safetensors")
     safetensors.save_file(
         weights | {"classifier.bias": torch.tensor([50.0, 0])}, folder / "model.safetensors"
