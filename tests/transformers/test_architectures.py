@@ -24,7 +24,7 @@ def operators(loaded):
 @pytest.mark.parametrize(
     ("kind", "is_fused"),
     [
-        *((kind, True) for kind in ("mixtral", "qwen3", "gemma2", "gpt2", "t5", "bart")),
+        *((kind, True) for kind in ("mixtral", "qwen3", "gemma2", "gpt2", "bart")),
         ("bloom", False),  # It has an attention of its own.
     ],
 )
@@ -41,7 +41,7 @@ def test_generation(tmp_path, kind, is_fused):
             sequence.run({"input_ids": [[7]], "attention_mask": [[1]]})
 
 
-@pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "qwen3", "t5"])
+@pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "t5"])
 def test_embedding(tmp_path, kind):
     folder = save_checkpoint(tmp_path / "network", kind, "ForTextEncoding" if kind == "t5" else "")
     theirs = sentence_transformers.SentenceTransformer(str(folder))

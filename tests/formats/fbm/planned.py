@@ -68,14 +68,15 @@ def prepared(*, blocked=True, **changes):
     """`changes` are made to the plan of `forward`."""
     model = small_model()
     forward, other = small_plans(model, blocked=blocked)
-    return written(model, [forward._replace(**changes), other])
+    # The state names inputs and outputs, which the changes may take away.
+    return written(model, [forward._replace(state=(), **changes), other])
 
 
 def with_bases():
     """A file like a cache entry, and the two that it borrows from: one prepared, and one not."""
     files = prepared(), saved({"far": counting(7)})
     first, second = (fbmodel.load(data)._state()[1] for data in files)
-    plan = first.contents.plans("forward")[0]
+    plan = first.contents.plans("forward")[0]._replace(state=(("mask", "y"),))
     own = PlanWeight(counting(2, 3), Blocking(2, 2, 1), Use.STREAMED)
     far = PlanWeight(second.contents.model.tensors["far"], None, Use.STREAMED)
     plan = plan._replace(weights=(*plan.weights, own, far))
