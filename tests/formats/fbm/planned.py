@@ -40,15 +40,7 @@ def small_plans(model, *, blocked=True):
     def plan(method, finished, *weights):
         x, y = (Value(name, TensorType("float32", ("n", size))) for name, size in (("x", 3), ("y", 5)))
         ends = (x,), (Value("mask"),), (Value("unread"),), (y,)
-        return Plan(
-            method,
-            ELSEWHERE,
-            np.frombuffer(method.encode(), np.uint8),
-            weights,
-            finished,
-            *ends,
-            (("mask", "y"),),
-        )
+        return Plan(method, ELSEWHERE, np.frombuffer(method.encode(), np.uint8), weights, finished, *ends)
 
     padded, whole = weight("padded", Blocking(4, 4, 1)), weight("whole", Blocking(2, 2, 0), Use.LOOKED_UP)
     packed = weight("plain", None, Use.PACKED), PlanWeight(counting(2), None, Use.PACKED)
@@ -68,8 +60,7 @@ def prepared(*, blocked=True, **changes):
     """`changes` are made to the plan of `forward`."""
     model = small_model()
     forward, other = small_plans(model, blocked=blocked)
-    # The state names inputs and outputs, which the changes may take away.
-    return written(model, [forward._replace(state=(), **changes), other])
+    return written(model, [forward._replace(**changes), other])
 
 
 def with_bases():
