@@ -23,7 +23,7 @@ _COMMANDS = {
     "extract": "Write a model's assets to a folder.",
     "run": "Run a model once, on text, arrays or generated inputs.",
     "prepare": "Compile models ahead, so that workers share their weights.",
-    "serve": "Serve a folder of models over REST and gRPC.",
+    "serve": "Serve a model or a folder of them, over REST and gRPC.",
     "cache": "List or clear the cache.",
 }
 

@@ -1,21 +1,26 @@
 """`fbmodel serve`."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import click
 
 from fbmodel.cli.arguments import key_option, limits_option
-from fbmodel.cli.output import json_option, print_json, print_line
+from fbmodel.cli.output import LOCATION, json_option, print_json, print_line
 from fbmodel.inspection.wording import counted
 from fbmodel.runtime.cores import usable_cores
-from fbmodel.serving.server.settings import Address
-from fbmodel.serving.server.supervisor import serve
+from fbmodel.serving.scheduling import LEAST_RUNS, Scheduling
+from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
+from fbmodel.serving.server.settings import Address, Settings
+from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
 from fbmodel.storage.cache import parse_size
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
+_DEFAULT = Scheduling()
+_YEAR = 365 * 24 * 3600
 
 
 def _size(text: str) -> int:
@@ -24,16 +29,54 @@ def _size(text: str) -> int:
     return nbytes
 
 
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) <= _YEAR:
+        raise ValueError("it must be a number of seconds above 0, and at most a year")
+    return seconds
+
+
+def _size_option(name: str, default: str | None, meaning: str) -> Callable[..., Any]:
+    return click.option(name, type=_size, metavar="SIZE", default=default, help=meaning)
+
+
+def _seconds_option(name: str, default: int | None, meaning: str) -> Callable[..., Any]:
+    return click.option(name, type=_seconds, metavar="SECONDS", default=default, help=meaning)
+
+
+def _count_option(name: str, default: int | None, meaning: str) -> Callable[..., Any]:
+    return click.option(name, type=_COUNT, metavar="N", default=default, help=meaning)
+
+
 @click.command("serve", context_settings={"show_default": True})
-@click.argument("directory", type=click.Path(readable=False))
+@click.argument("directory", metavar="PATH", type=click.Path(readable=False))
 @click.option("--host", default="127.0.0.1", help="The address to listen on, for REST and gRPC.")
 @click.option("--http-port", type=_PORT, default=8000, help="0 takes any free port.")
 @click.option("--grpc-port", type=_PORT, default=8001, help="0 takes any free port.")
-@click.option("--workers", type=_COUNT, default=1, help="Processes, which share the ports and the weights.")
-@click.option("--threads", type=_COUNT, help="Threads for one run.  [default: cores / workers]")
-@click.option("--memory-budget", type=_size, metavar="SIZE", help="Most bytes of models in a worker, as 8GB.")
-@click.option("--max-models", type=_COUNT, default=DEFAULT_MAX_MODELS, help="Most models in a worker.")
-@click.option("--max-request-size", type=_size, metavar="SIZE", default="64MiB", help="Refuse larger ones.")
+@click.option("--grpc/--no-grpc", default=True, help="Serve gRPC as well as REST.")
+@click.option(
+    "--api-key-file", type=LOCATION, metavar="FILE", help=f"A key on each line. Or set {KEY_VARIABLE}."
+)
+@click.option("--tls-cert", type=LOCATION, metavar="FILE", help="A certificate chain in PEM, for both ports.")
+@click.option("--tls-key", type=LOCATION, metavar="FILE", help="Its private key.")
+@_count_option("--workers", 1, "Processes, which share the ports and the weights.")
+@_count_option("--threads", None, "Threads for one run.  [default: cores / workers]")
+@click.option("--batch", multiple=True, metavar="NAME", help="Also batch this model, or pattern. Repeatable.")
+@_count_option("--max-batch", _DEFAULT.max_batch, "Most rows in a batch. 1 turns batching off.")
+@_count_option("--max-runs", None, f"Most runs of one model at once.  [default: {LEAST_RUNS} or more]")
+@_count_option("--max-queue", _DEFAULT.max_queue, "Most requests that wait for one model.")
+@_size_option(
+    "--max-queue-size", f"{_DEFAULT.max_queue_size >> 30}GiB", "Most bytes in one model's requests."
+)
+@_seconds_option("--timeout", None, "The deadline of every request.")
+@_size_option("--max-request-size", "64MiB", "Refuse larger ones.")
+@_count_option("--max-texts", 16384, "Most texts in one request.")
+@_size_option("--max-transfer-size", "256MiB", "Most bytes in bodies that are arriving or leaving.")
+@_count_option("--max-connections", None, "For each port.  [default: a third of the descriptors]")
+# Longer than the idle time of common load balancers, which would else reuse a closed connection.
+@_seconds_option("--client-timeout", 75, "Drop a client that keeps the server waiting.")
+@_seconds_option("--grace", 30, "Time for requests to finish when the server stops.")
+@_size_option("--memory-budget", None, "Most bytes of models in a worker, as 8GB.")
+@_count_option("--max-models", DEFAULT_MAX_MODELS, "Most models in a worker.")
 @click.option("--prepare/--no-prepare", default=True, help="Fill the cache on a model's first use.")
 @key_option
 @limits_option
@@ -43,37 +86,51 @@ def command(
     host: str,
     http_port: int,
     grpc_port: int,
-    workers: int,
+    grpc: bool,
+    api_key_file: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
     threads: int | None,
-    max_request_size: int,
     as_json: bool,
-    **store_options: Any,
+    **options: Any,
 ) -> None:
-    """Serve the .fbm files in DIRECTORY by the Open Inference Protocol, over REST and gRPC.
+    """Serve the .fbm file PATH, or all in the folder PATH.
 
-    A model is compiled on its first request, and again when its file is replaced. There is no
-    authentication or TLS, so put a proxy in front before you widen --host.
+    Every model answers the Open Inference Protocol, over REST and gRPC, and text models answer OpenAI's
+    routes too. A model is compiled on its first request, and again when its file is replaced.
+    The limits are for each worker.
     """
-    if threads is None and workers > 1:
-        threads = max(usable_cores() // workers, 1)
-    store = ModelStore(directory, threads=threads, **store_options)
+    if (tls_cert is None) != (tls_key is None):
+        raise click.UsageError("--tls-cert and --tls-key go together")
+
+    def taken(fields: tuple[str, ...]) -> dict[str, Any]:
+        return {name: options.pop(name) for name in fields if name in options}
+
+    workers, descriptors = options["workers"], allow_more_descriptors()
+    cores = max(usable_cores() // workers, 1)
+    options["max_connections"] = options["max_connections"] or descriptors // 3
+    settings = Settings(
+        http=Address(host, http_port),
+        grpc=Address(host, grpc_port) if grpc else None,
+        scheduling=Scheduling(cores=max(cores // (threads or cores), 1), **taken(Scheduling._fields)),
+        keys=ApiKeys(api_key_file),
+        certificate=None if tls_cert is None or tls_key is None else Certificate(tls_cert, tls_key),
+        **taken(Settings._fields),
+    )
+    store = ModelStore(directory, threads=threads or (cores if workers > 1 else None), **options)
     logging.basicConfig(format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
     logging.getLogger("fbmodel").setLevel(logging.INFO)
 
-    def announce(http: Address, grpc: Address) -> None:
-        count = len(store.names())
+    def announce(bound: Settings) -> None:
+        count, url = len(store.names()), f"http{'s' * bool(bound.certificate)}://{bound.http}"
         if as_json:
-            print_json({"http": str(http), "grpc": str(grpc), "models": count, "workers": workers})
-        else:
-            print_line(f"Serving {counted(count, 'model')} with {counted(workers, 'worker')}")
-            print_line(f"  REST  http://{http}/v2")
-            print_line(f"  gRPC  {grpc}")
+            ports = {"http": str(bound.http), "grpc": bound.grpc and str(bound.grpc)}
+            print_json(ports | {"models": count, "workers": workers})
+            return
+        print_line(f"Serving {counted(count, 'model')} with {counted(workers, 'worker')}")
+        print_line(f"  REST    {url}/v2")
+        print_line(f"  OpenAI  {url}/v1")
+        if bound.grpc:
+            print_line(f"  gRPC    {bound.grpc}")
 
-    serve(
-        store,
-        Address(host, http_port),
-        Address(host, grpc_port),
-        workers=workers,
-        max_request_bytes=max_request_size,
-        on_ready=announce,
-    )
+    serve(store, settings, announce)

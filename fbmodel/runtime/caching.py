@@ -6,9 +6,10 @@ import os
 from fbmodel.errors import require
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model, was_modified
-from fbmodel.runtime.entry_reader import Entry, compile_entry, open_entry, prepared_key, return_freed_memory
+from fbmodel.runtime.entry_reader import Entry, compile_entry, open_entry, prepared_key
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
+from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key, public_name, remote_state
 from fbmodel.storage.input import FileIdentity

@@ -1,7 +1,6 @@
 """Compile from a cache entry, which is a prepared file whose base is the user's. Never imports onnx."""
 
 import contextlib
-import ctypes
 import functools
 import itertools
 import os
@@ -22,13 +21,13 @@ from fbmodel.runtime.in_place import compile_plan, read_ahead, signature_of
 from fbmodel.runtime.platform import this_platform
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
+from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key
 from fbmodel.storage.input import FileIdentity
 from fbmodel.version import __version__
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
-_PROCESS = ctypes.CDLL(None)
 
 
 def prepared_key(location: str, label: str, state: str, request: CompileRequest) -> Key:
@@ -136,9 +135,3 @@ def _cpu() -> tuple[str, ...]:
         if features := [line for line in first_core if line.startswith(_CPU_FIELDS)]:
             return system.machine, *features
     return system.machine, system.nodename
-
-
-def return_freed_memory() -> None:
-    """The engine packs each packed weight once more, and glibc would keep those buffers for good."""
-    if trim := getattr(_PROCESS, "malloc_trim", None):
-        trim(0)

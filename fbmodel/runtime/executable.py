@@ -15,6 +15,7 @@ from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import from_bytes, info_of, stored_bytes, to_array
 from fbmodel.runtime.sequence import Sequence
 from fbmodel.runtime.signature import Signature
+from fbmodel.runtime.stopping import run_options
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -58,9 +59,8 @@ class Executable:
             if self._unusual_outputs or (out and self._can_bind):
                 results = self._run_bound(feed, out or {})
             else:
-                results = dict(
-                    zip(self._output_names, self._session.run(self._output_names, feed), strict=True)
-                )
+                values = self._session.run(self._output_names, feed, run_options.get())
+                results = dict(zip(self._output_names, values, strict=True))
         except FbmodelError:
             raise
         except Exception as error:  # The engine's errors share no base class.
@@ -99,7 +99,7 @@ class Executable:
                 binding.bind_output(value.name, "cpu", 0, buffer.dtype, buffer.shape, buffer.ctypes.data)
             else:
                 binding.bind_output(value.name)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, run_options.get())
         return {
             name: direct[name] if name in direct else _from_engine(result)
             for name, result in zip(self._output_names, binding.get_outputs(), strict=True)

@@ -14,7 +14,7 @@ class CompileRequest(NamedTuple):
     method: str
     threads: int | None
     providers: tuple[Provider, ...]
-    shares_cores: bool = False
+    is_served: bool = False
 
     @property
     def provider_names(self) -> list[str]:

@@ -10,6 +10,7 @@ from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import engine
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.sequence import initial_state
+from fbmodel.runtime.stopping import run_options
 
 _LEAST_ROOM, _ALIGNMENT = 256, 64
 
@@ -38,7 +39,7 @@ class ReservedSequence:
                 self._grow(inputs, max(2 * length, _LEAST_ROOM))
             for name, array in inputs.items():
                 binding.bind_cpu_input(name, array)
-            self._executable._session.run_with_iobinding(binding)
+            self._executable._session.run_with_iobinding(binding, run_options.get())
         except Exception as error:  # The engine's errors share no base class.
             raise ExecutionError(f"the model failed on these inputs: {error}") from error
         return {

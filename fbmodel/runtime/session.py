@@ -7,6 +7,7 @@ from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.runtime.cores import default_threads
 from fbmodel.runtime.request import CompileRequest
+from fbmodel.runtime.working_memory import use_shared_arena
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -17,9 +18,10 @@ def session_options(request: CompileRequest, *, rewrite: bool, folder: str = os.
     options = confined_options(rewrite=rewrite, threads=request.threads or default_threads(), folder=folder)
     # From the second run on, it would lay out a second room for activations, and one more for each new shape.
     options.enable_mem_pattern = request.provider_names != [CPU]
-    if request.shares_cores:
+    if request.is_served:
         # After a run the engine's threads spin in wait for the next, and would starve other models.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        use_shared_arena(options)
     return options
 
 

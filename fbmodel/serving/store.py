@@ -1,7 +1,9 @@
 """ModelStore: a folder of models, each compiled when it is first asked for."""
 
+import contextlib
 import copy
 import errno
+import functools
 import itertools
 import logging
 import math
@@ -11,18 +13,19 @@ import stat
 import threading
 import time
 import weakref
-from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ExecutionError, FbmodelError, LimitError
-from fbmodel.ir.graph import Value
+from fbmodel.formats.origin import Origin
+from fbmodel.ir.model import Model
 from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits, Location
 from fbmodel.runtime.compiling import compile_for_serving
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
-from fbmodel.serializer.result import LoadResult
-from fbmodel.serving.watching import Watched, bases_of, is_unchanged, signatures_of, was_written_over
+from fbmodel.serving.residents import Resident, Residents
+from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel
+from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
 
@@ -36,66 +39,17 @@ _RETRY_SECONDS = 30
 log = logging.getLogger("fbmodel.serving")
 
 
-class ServedModel:
-    """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
-
-    `version` is the file's content hash, and `loaded` gives its metadata and assets.
-    `prepared` says whether it runs in place, from its file or the cache, and so shares its weights.
-    """
-
-    name: str
-    version: str
-    loaded: LoadResult
-    prepared: bool
-
-    def __init__(self, name: str, loaded: LoadResult, executable: "Executable", prepared: bool) -> None:
-        self.name = name
-        self.version = str(loaded.content_hash)
-        self.loaded = loaded
-        self.prepared = prepared
-        self._executable = executable
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(self._executable.inputs)
-
-    @property
-    def outputs(self) -> tuple[Value, ...]:
-        return tuple(self._executable.outputs)
-
-    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The same as `Executable.run`."""
-        return self._executable.run(inputs, out)
-
-    def __repr__(self) -> str:
-        return f"<ServedModel {self.name!r}, version {self.version}>"
-
-
-class _Version(NamedTuple):
-    file: FileIdentity
-    bases: Watched
-    signatures: Watched
-
-    def is_current(self, file: FileIdentity) -> bool:
-        return self.file == file and is_unchanged(self.bases) and is_unchanged(self.signatures)
-
-
-class _Resident(NamedTuple):
-    """`held` has the files whose bytes it uses, by path: its own and its base."""
-
-    model: ServedModel
-    version: _Version
-    held: dict[str, FileIdentity]
-
-
 class _Refusal(NamedTuple):
     error: FbmodelError
-    version: _Version
+    state: FileState
     until: float
+
+    def stands(self, file: FileIdentity) -> bool:
+        return self.state.is_current(file) and time.monotonic() < self.until
 
 
 class ModelStore:
-    """The `.fbm` files of a folder, by name without the suffix. Safe to use from many threads.
+    """The `.fbm` files of a folder, or one file, by name without the suffix. Safe to use from many threads.
 
     It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes. A base
     counts once. With `prepare`, a model's first use on a machine fills the ahead-of-time cache. With `key`,
@@ -114,7 +68,13 @@ class ModelStore:
         key: Location | None = None,
     ) -> None:
         self.directory = os.path.abspath(directory)
-        os.scandir(self.directory).close()
+        self._only: str | None = None
+        if os.path.isfile(self.directory):
+            # Whatever makes it no model at all should stop the start.
+            open_model(self.directory, GraphDumpFormat.FLATBUFFERS, GraphLoadConfig(limits=limits))
+            self.directory, self._only = os.path.split(self.directory)
+        else:
+            os.scandir(self.directory).close()
         for option, value in (("memory_budget", memory_budget), ("max_models", max_models)):
             if value is not None and value < 1:
                 raise ValueError(f"{option} must be at least 1, not {value}")
@@ -122,24 +82,27 @@ class ModelStore:
         # A model or base holds a descriptor. Most are left for connections and the rest of the program.
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
-        self._request = CompileRequest.of(None, "forward", threads, None)._replace(shares_cores=True)
+        self._request = CompileRequest.of(threads=threads)._replace(is_served=True)
         if key is not None:
             from fbmodel.interop.signature_bundle import PublicKey
 
             PublicKey(key := read_key(key))  # A bad key should stop the start, not every model.
-        self._prepare = prepare and key is None
+        self._compiler = functools.partial(_compiled, self._request, prepare and key is None)
         self._config = GraphLoadConfig(limits=limits, key=key)
         self._start_empty()
         _stores.add(self)
 
     def _start_empty(self) -> None:
+        self._residents = Residents(self._budget, self._max_models)
+        # By name, and by the part that failed. None stands for a file that cannot be opened.
+        self._refused: dict[str, dict[Part | None, _Refusal]] = {}
         self._lock = threading.Lock()
-        self._resident: OrderedDict[str, _Resident] = OrderedDict()
-        self._refused: dict[str, _Refusal] = {}
         self._loading: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
     def names(self) -> list[str]:
         """The models that the folder holds now, sorted. Opens none of them."""
+        if self._only is not None:
+            return [name for name in [self._only.removesuffix(SUFFIX)] if self._has(name)]
         with os.scandir(self.directory) as files:
             stems = [f.name.removesuffix(SUFFIX) for f in files if f.name.endswith(SUFFIX) and f.is_file()]
         return sorted(filter(_is_name, stems))
@@ -149,121 +112,145 @@ class ModelStore:
 
         A shared base is counted for the last that uses it, since it stays until that one goes.
         """
-        with self._lock:
-            users = {
-                file: name for name, resident in self._resident.items() for file in resident.held.values()
-            }
-            taken = dict.fromkeys(self._resident, 0)
-        for file, name in users.items():
-            taken[name] += file.size
-        return taken
+        return self._residents.sizes()
 
-    def get(self, name: str) -> ServedModel:
-        """The newest sound version of a model. Raises `KeyError` if the folder has none by that name."""
-        file = self._identify(name)
-        with self._lock:
-            known = self._use(name)
-        if known and known.version.is_current(file):
-            return known.model
-        with self._lock:
-            loading = self._loading.setdefault(name, threading.Lock())
-        # One caller waits for a replacement to compile. The old version answers the others meanwhile.
-        if not loading.acquire(blocking=known is None):
-            assert known is not None
-            return known.model
-        try:
-            return self._refresh(name)
-        finally:
-            loading.release()
+    def get(self, name: str, method: str = FORWARD) -> ServedModel:
+        """The newest sound version of a model's root method. Raises `KeyError` if there is no such thing.
 
-    def _refresh(self, name: str) -> ServedModel:
-        file = self._identify(name)
-        with self._lock:
-            known, refusal = self._use(name), self._refused.get(name)
-        if known and known.version.is_current(file):
-            return known.model
-        # With a key its weights are a private copy. Otherwise those that the old version maps may be gone.
-        if known and not self._config.key and any(itertools.starmap(was_written_over, known.held.items())):
-            with self._lock:
-                self._resident.pop(name, None)
-            known = None
-        if refusal and refusal.version.is_current(file) and time.monotonic() < refusal.until:
-            if known:
-                return known.model
-            raise copy.copy(refusal.error)
-        # Taken before the load, so that no change during it is missed.
-        path, limits = self._path(name), self._config.limits
-        version = _Version(file, bases_of(path, limits), signatures_of(path) if self._config.key else {})
-        try:
-            return self._load(name, version)
-        except (FbmodelError, OSError) as error:
-            if isinstance(error, FbmodelError):
-                # The engine may only have been short of memory or descriptors. Other faults are the file's.
-                wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
-                # A copy has no traceback, which would keep the file mapped.
-                self._refused[name] = _Refusal(copy.copy(error), version, time.monotonic() + wait)
-            if known is None:
-                self._identify(name)  # Removed a moment ago is the same as never there.
-                raise
-            log.warning("%s: still serving version %s, because %s", name, known.model.version, str(error))
-            return known.model
-
-    def _load(self, name: str, version: _Version) -> ServedModel:
-        if self._config.key is not None:  # Opening then takes the memory already.
-            self._make_room(name, [version.file, *filter(None, version.bases.values())][:2], None)
-        model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
-        held = {file.place: file.identity for file in origin.files if file.identity}
-        self._make_room(name, held.values(), None)
-        executable, prepared = compile_for_serving(model, origin, self._request, prepare=self._prepare)
-        served = ServedModel(name, LoadResult(model, origin), executable, prepared)
-        self._make_room(name, held.values(), _Resident(served, version, held))
-        self._refused.pop(name, None)
-        log.info("%s: serving version %s", name, served.version)
+        As on the wire, `name` may be "NAME:METHOD", unless a file has that whole name.
+        """
+        served: ServedModel = self._get(*(self._split(name) if method == FORWARD else (name, method)))
         return served
 
-    def _make_room(self, name: str, files: Collection[FileIdentity], newcomer: _Resident | None) -> None:
-        """Evict other models until `files` fit under `name`, and put `newcomer` there if it is ready."""
+    def _split(self, address: str) -> tuple[str, str]:
+        if not isinstance(address, str) or ":" not in address or self._has(address):
+            return address, FORWARD
+        name, _, method = address.rpartition(":")
+        return name, method
+
+    def _get(self, name: str, part: Part) -> Any:
+        if found := self._at_hand(name, part):
+            return found
+        with self._lock:
+            loading = self._loading.setdefault(name, threading.Lock())
+        with loading:
+            return self._refresh(name, part)
+
+    def _at_hand(self, name: str, part: Part) -> Any:
+        """What `_get` gives, or None if that would have to wait."""
+        file, known = self._identify(name), self._residents.use(name)
+        # One caller waits for a replacement to compile. The old version answers the others meanwhile.
+        if known and (known.state.is_current(file) or ((lock := self._loading.get(name)) and lock.locked())):
+            return known.file.parts.get(part)
+        return None
+
+    def _refresh(self, name: str, part: Part) -> Any:
+        file, known = self._identify(name), self._residents.use(name)
+        is_current = known is not None and known.state.is_current(file)
+        # With a key its weights are a private copy. Otherwise those that the old version maps may be gone.
+        if known and not self._config.key and any(itertools.starmap(was_written_over, known.held.items())):
+            self._residents.drop(name)
+            known, is_current = None, False
+        old = known.file.parts.get(part) if known else None
+        if old and is_current:
+            return old
+        if refusal := self._refusal(name, part, file):
+            if old:
+                return old
+            raise copy.copy(refusal.error)
+        try:
+            if known and is_current:
+                with self._remembering_refusal(name, part, known.state):
+                    known.file.check_has(part)
+                    return known.file.compiled(part)
+            # The state is taken before the load, so that no change during it is missed.
+            return self._load(name, part, FileState.of(self._path(name), file, self._config))
+        except (FbmodelError, OSError) as error:
+            if known is None or old is None:
+                self._identify(name)  # Removed a moment ago is the same as never there.
+                raise
+            version = known.file.loaded.content_hash
+            log.warning("%s: still serving version %s, because %s", name, version, str(error))
+            return old
+
+    def _load(self, name: str, part: Part, state: FileState) -> Any:
+        with contextlib.ExitStack() as reserved:
+            with self._remembering_refusal(name, None, state):
+                if self._config.key is not None:  # Opening then takes the memory already.
+                    self._reserve(reserved, name, [state.file, *filter(None, state.bases.values())][:2])
+                model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
+                held = {file.place: file.identity for file in origin.files if file.identity}
+                (served := ServedFile(name, model, origin, self._compiler)).check_has(part)
+                if self._config.key is None:
+                    self._reserve(reserved, name, held.values())
+            with self._remembering_refusal(name, part, state):
+                compiled = served.compiled(part)
+            self._residents.put(name, Resident(served, state, held))
+        log.info("%s: serving version %s", name, served.loaded.content_hash)
+        return compiled
+
+    def _reserve(self, until: contextlib.ExitStack, name: str, files: Collection[FileIdentity]) -> None:
         if self._budget is not None and (nbytes := sum(file.size for file in files)) > self._budget:
             raise LimitError(
                 f"{self._path(name)}: takes {nbytes:,} bytes, and the store's whole memory budget is "
                 f"{self._budget:,}; raise the budget"
             )
-        dropped = []  # Held until the lock is free, as ending a session takes a while.
-        with self._lock:
-            others = [other for other in self._resident if other != name]
+        until.enter_context(self._residents.room_for(name, files))
 
-            def total() -> int:
-                held = (self._resident[other].held.values() for other in others)
-                return sum(file.size for file in set(files).union(*held))
+    @contextlib.contextmanager
+    def _remembering_refusal(self, name: str, part: Part | None, state: FileState) -> Iterator[None]:
+        try:
+            yield
+        except FbmodelError as error:
+            # The engine may only have been short of memory or descriptors. Other faults are the file's.
+            wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
+            # A copy has no traceback, which would keep the file mapped.
+            refusal = _Refusal(copy.copy(error), state, time.monotonic() + wait)
+            standing = {key: old for key, old in self._refused.get(name, {}).items() if old.state == state}
+            self._refused[name] = standing | {part: refusal}
+            raise
 
-            while len(others) >= self._max_models or (self._budget is not None and total() > self._budget):
-                dropped.append(self._resident.pop(others.pop(0)))
-            if newcomer:
-                dropped.append(self._resident.pop(name, newcomer))
-                self._resident[name] = newcomer
+    def _refusal(self, name: str, part: Part, file: FileIdentity) -> _Refusal | None:
+        refusals = self._refused.get(name, {})
+        return next((r for r in map(refusals.get, (None, part)) if r and r.stands(file)), None)
 
-    def _use(self, name: str) -> _Resident | None:
-        if name in self._resident:
-            self._resident.move_to_end(name)
-        return self._resident.get(name)
+    def _fault(self, name: str) -> FbmodelError | None:
+        """Why nothing of a model can be served, if that is known without loading it."""
+        if (refusals := self._refused.get(name)) and name not in self.resident():
+            file = self._identify(name)
+            return next((refusal.error for refusal in refusals.values() if refusal.stands(file)), None)
+        return None
+
+    def _has(self, name: str) -> bool:
+        """A model that is gone is dropped."""
+        try:
+            return bool(self._identify(name))
+        except KeyError:
+            return False
 
     def _identify(self, name: str) -> FileIdentity:
         try:
-            if _is_name(name) and stat.S_ISREG((status := os.stat(self._path(name))).st_mode):
+            is_ours = _is_name(name) if self._only is None else name == self._only.removesuffix(SUFFIX)
+            if is_ours and stat.S_ISREG((status := os.stat(self._path(name))).st_mode):
                 return FileIdentity.of(status)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP):
                 raise
-        with self._lock:
-            self._resident.pop(name, None)
-            self._refused.pop(name, None)
+        self._residents.drop(name)
+        self._refused.pop(name, None)
         raise KeyError(f"{self.directory} has no model named {name!r}")
 
     def _path(self, name: str) -> str:
-        return os.path.join(self.directory, name + SUFFIX)
+        return os.path.join(self.directory, self._only or name + SUFFIX)
 
     def __repr__(self) -> str:
-        return f"<ModelStore {self.directory!r}, {len(self._resident)} resident>"
+        return f"<ModelStore {self.directory!r}, {len(self.resident())} resident>"
+
+
+def _compiled(
+    request: CompileRequest, prepare: bool, model: Model, origin: Origin, method: str
+) -> "tuple[Executable, bool]":
+    return compile_for_serving(model, origin, request._replace(method=method), prepare=prepare)
 
 
 _stores: weakref.WeakSet[ModelStore] = weakref.WeakSet()

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+from typing import NamedTuple
 
 from fbmodel.errors import FbmodelError
 from fbmodel.formats.fbm.bases import base_path
 from fbmodel.formats.fbm.header import BASE, read_header
 from fbmodel.formats.fbm.index import Index
-from fbmodel.options import Limits
+from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage.input import FileIdentity, InputFile
 from fbmodel.storage.places import is_inside_folder, paths_beside, signature_place
 
@@ -15,7 +16,20 @@ from fbmodel.storage.places import is_inside_folder, paths_beside, signature_pla
 Watched = dict[str, FileIdentity | None]
 
 
-def bases_of(path: str, limits: Limits) -> Watched:
+class FileState(NamedTuple):
+    file: FileIdentity
+    bases: Watched
+    signatures: Watched
+
+    @classmethod
+    def of(cls, path: str, file: FileIdentity, config: GraphLoadConfig) -> "FileState":
+        return cls(file, _bases_of(path, config.limits), _signatures_of(path) if config.key else {})
+
+    def is_current(self, file: FileIdentity) -> bool:
+        return self.file == file and _is_unchanged(self.bases) and _is_unchanged(self.signatures)
+
+
+def _bases_of(path: str, limits: Limits) -> Watched:
     """Where an overlay's base is looked for, in order."""
     with contextlib.suppress(FbmodelError, OSError):  # The load will say what is wrong.
         source = InputFile(path)
@@ -26,11 +40,11 @@ def bases_of(path: str, limits: Limits) -> Watched:
     return {}
 
 
-def signatures_of(path: str) -> Watched:
+def _signatures_of(path: str) -> Watched:
     return {place: _identity(place) for place in map(signature_place, (path, os.path.realpath(path)))}
 
 
-def is_unchanged(watched: Watched) -> bool:
+def _is_unchanged(watched: Watched) -> bool:
     return not watched or all(_identity(path) == identity for path, identity in watched.items())
 
 

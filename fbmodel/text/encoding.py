@@ -1,16 +1,14 @@
 """Run a model that gives one row for each text, on texts of like length together."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
+from fbmodel.text.settings import Settings
 
 # More tokens at once outgrow the processor's cache, and gain nothing.
 _BATCH_TOKENS = 1024
@@ -18,31 +16,40 @@ _BATCH_TOKENS = 1024
 _PADDING_SHARE, _FREE_PADDING = 0.1, 16
 
 
+class Tokens(Protocol):
+    @property
+    def ids(self) -> list[int]: ...
+
+    @property
+    def type_ids(self) -> list[int]: ...
+
+
 class Encoder:
     """The texts of a batch have the same number of `end_id`, as the head of BART and its kin needs."""
 
-    def __init__(self, executable: Executable, pad_id: int, end_id: int) -> None:
-        self._executable, self._pad_id, self._end_id = executable, pad_id, end_id
+    def __init__(self, executable: Executable, settings: Settings) -> None:
+        self._executable = executable
+        self.pad_id, self._end_id = settings.get("text.pad_id", int, 0), settings.get("text.end_id", int, -1)
         self._inputs = {value.name for value in executable.inputs}
         self._output = executable.outputs[0].name
         match getattr(executable.outputs[0].type, "shape", None):
             case [_, int(width)]:
-                self._width = width
+                self.width = width
             case _:
                 raise ValidationError(
                     f"the model gives {executable.outputs[0]}, and not one row for each text"
                 )
 
-    def run(self, encodings: Sequence["Encoding"], unpooled: int = 0) -> NDArray[np.float32]:
+    def run(self, encodings: Sequence[Tokens], unpooled: int = 0) -> NDArray[np.float32]:
         """A row for each, in order. A model may leave its first `unpooled` tokens out of its pooling."""
         ids = [encoding.ids for encoding in encodings]
         if [] in ids:
             raise ValidationError(f"text {ids.index([])} is empty, and this model needs at least one token")
-        rows = np.empty((len(ids), self._width), np.float32)
+        rows = np.empty((len(ids), self.width), np.float32)
         for batch in _batches(list(map(len, ids)), [row.count(self._end_id) for row in ids]):
             lengths = np.array([len(ids[row]) for row in batch])
             mask = np.arange(lengths[0]) < lengths[:, None]
-            feed = {"input_ids": _padded([ids[row] for row in batch], mask, self._pad_id)}
+            feed = {"input_ids": _padded([ids[row] for row in batch], mask, self.pad_id)}
             feed["attention_mask"] = mask.astype(np.int64)
             if "token_type_ids" in self._inputs:
                 feed["token_type_ids"] = _padded([encodings[row].type_ids for row in batch], mask, 0)

@@ -1,7 +1,7 @@
 """TextModel: a built file, from text to its answer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,13 @@ _CALLS = {
 }
 
 
+class Rows(NamedTuple):
+    """For each text, the model's answer and the number of tokens that it read."""
+
+    values: NDArray[np.float32]
+    tokens: list[int]
+
+
 class TextModel:
     """A file that `fbmodel build` made, compiled. Many threads may use it at once.
 
@@ -34,24 +41,28 @@ class TextModel:
 
     def __init__(self, file: Source | LoadResult | Model, threads: int | None = None) -> None:
         source = file if isinstance(file, LoadResult | Model) else load(file)
-        self._settings = (
+        settings = (
             Settings(source, "the model")
             if isinstance(source, Model)
             else Settings(source.model, source._name)
         )
-        generates = self._settings.task is Task.GENERATION
-        self._tokenizer = Tokenizer(self._settings, truncates=not generates)
+        self._set_up(settings, lambda method: compile(source, method=method, threads=threads))
 
-        def compiled(method: str) -> Executable:
-            return compile(source, method=method, threads=threads)
+    @classmethod
+    def _compiled_by(cls, settings: Settings, compiled: Callable[[str], Executable]) -> "TextModel":
+        model = cls.__new__(cls)
+        model._set_up(settings, compiled)
+        return model
 
+    def _set_up(self, settings: Settings, compiled: Callable[[str], Executable]) -> None:
+        generates = settings.task is Task.GENERATION
+        self._settings, self._tokenizer = settings, Tokenizer(settings, truncates=not generates)
         if generates:
             from fbmodel.text.generating import Generator
 
-            self._generator = Generator(self._settings, self._tokenizer, compiled)
+            self._generator = Generator(settings, self._tokenizer, compiled)
         else:
-            ids = self._settings.get("text.pad_id", int, 0), self._settings.get("text.end_id", int, -1)
-            self._encoder = Encoder(compiled("forward"), *ids)
+            self._encoder = Encoder(compiled("forward"), settings)
 
     @property
     def task(self) -> str:
@@ -66,18 +77,16 @@ class TextModel:
         `prompt`, or the checkpoint's prompt named `prompt_name`, goes before each text.
         """
         self._require("embed")
-        prompt, unpooled = self._prompt(prompt_name) if prompt is None else prompt, 0
-        if prompt:
-            [tokens] = self._tokenizer.batch([prompt])
-            unpooled = len(tokens) - sum(tokens.special_tokens_mask[-1:])
-        rows = self._rows([prompt + text for text in _as_texts(texts)], unpooled)
+        rows = self._embedded(
+            _as_texts(texts), self._prompt(prompt_name) if prompt is None else prompt
+        ).values
         return rows[0] if isinstance(texts, str) else rows
 
     def classify(self, texts: str | Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
         """For each text or pair of texts, the probability of every label, the likeliest first."""
         self._require("classify")
         scores = _activated(
-            self._rows(_as_texts(texts, pairs=True)), self._settings.get("text.activation", str, "")
+            self._rows(_as_texts(texts, pairs=True)).values, self._settings.get("text.activation", str, "")
         )
         labels = self._settings.get("labels", list, [])
         if len(labels) != scores.shape[1]:
@@ -89,11 +98,8 @@ class TextModel:
     def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]:
         """A score for each document, in their order. A higher one is a better match."""
         self._require("rerank")
-        if (labels := len(self._settings.get("labels", list, []))) != 1:
-            raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
         [query] = _as_texts([query])
-        logits = self._rows([(self._prompt(None) + query, text) for text in _as_texts(documents)])
-        return _activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0]
+        return self._ranked([(query, text) for text in _as_texts(documents)]).values
 
     def generate(
         self,
@@ -112,7 +118,7 @@ class TextModel:
         `max_tokens`, or where the model's context ends. What is None is the checkpoint's own setting.
         """
         self._require("generate")
-        return "".join(self._generator.stream(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
+        return "".join(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
 
     def stream(
         self,
@@ -127,7 +133,7 @@ class TextModel:
     ) -> Iterator[str]:
         """What `generate` gives, in pieces of whole characters, each as soon as it is known."""
         self._require("stream")
-        return self._generator.stream(prompt, max_tokens, temperature, top_k, top_p, seed, stop)
+        return iter(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
 
     def _require(self, call: str) -> None:
         if call not in (calls := _CALLS.get(self._settings.task, ())):
@@ -144,9 +150,27 @@ class TextModel:
             raise ValidationError(f"{self._settings.name}: has no prompt {name!r}; it has {list(prompts)}")
         return str(prompts[name])
 
-    def _rows(self, texts: Sequence[Text], unpooled: int = 0) -> NDArray[np.float32]:
-        parts = (texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE))
-        return np.concatenate([self._encoder.run(self._tokenizer.batch(part), unpooled) for part in parts])
+    def _embedded(self, texts: Sequence[str], prompt: str) -> Rows:
+        unpooled = 0
+        if prompt:
+            [tokens] = self._tokenizer.batch([prompt])
+            unpooled = len(tokens) - sum(tokens.special_tokens_mask[-1:])
+        return self._rows([prompt + text for text in texts], unpooled)
+
+    def _ranked(self, pairs: Sequence[tuple[str, str]]) -> Rows:
+        if (labels := len(self._settings.get("labels", list, []))) != 1:
+            raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
+        prompt = self._prompt(None)
+        logits, tokens = self._rows([(prompt + query, text) for query, text in pairs])
+        return Rows(_activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0], tokens)
+
+    def _rows(self, texts: Sequence[Text], unpooled: int = 0) -> Rows:
+        parts, tokens = [], list[int]()
+        for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE):
+            encodings = self._tokenizer.batch(texts[start : start + _TEXTS_AT_ONCE])
+            parts.append(self._encoder.run(encodings, unpooled))
+            tokens += map(len, encodings)
+        return Rows(np.concatenate(parts), tokens)
 
     def __repr__(self) -> str:
         return f"<TextModel {self._settings.name!r}: {self.task}>"

@@ -1,6 +1,6 @@
 """Turn tokens into pieces of text as they come: whole characters, and nothing from a stop string on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 # Enough of the prompt for a tokenizer to tell whether the first new word takes a space.
@@ -21,9 +21,12 @@ def decoded(backend: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Itera
             yield piece
 
 
-def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """Text that could be the start of a stop string waits until it is known not to be."""
-    held = ""
+def until(pieces: Iterable[str], stops: Sequence[str]) -> Generator[str, None, bool]:
+    """Text that could be the start of a stop string waits until it is known not to be.
+
+    Returns whether there was one.
+    """
+    held, found = "", list[int]()
     for piece in pieces:
         held += piece
         if found := [position for stop in stops if (position := held.find(stop)) >= 0]:
@@ -35,3 +38,4 @@ def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
             held = held[safe:]
     if held:
         yield held
+    return bool(found)

@@ -1,20 +1,38 @@
 """Choose the next token."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.errors import ExecutionError
+from fbmodel.errors import ExecutionError, ValidationError
 
 # Nearly always the top-p tokens are among this many, which spares sorting a whole vocabulary.
 _LIKELY_ENOUGH = 512
 
 
+class Leanings(NamedTuple):
+    """Added to the logits: `bias` by token, less a penalty for a token made so far, and for each time."""
+
+    bias: Mapping[int, float]
+    presence_penalty: float
+    frequency_penalty: float
+
+
 class Sampler:
-    def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:
+    """For one sequence."""
+
+    def __init__(
+        self,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        leanings: Leanings | None = None,
+    ) -> None:
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be 0 or more, not {temperature}")
         if top_k is not None and (top_k < 0 or top_k != int(top_k)):
@@ -27,8 +45,20 @@ class Sampler:
             1 if top_p is None else top_p,
         )
         self._random = np.random.default_rng(seed) if temperature else None
+        self._leanings, self._counts = leanings, Counter[int]()
 
     def choose(self, logits: NDArray[Any]) -> int:
+        if self._leanings is None:
+            return self._drawn(logits)
+        bias, presence, frequency = self._leanings
+        if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
+            raise ValidationError(f"a biased token must be from 0 to {len(logits) - 1:,}")
+        logits[list(bias)] += list(bias.values())
+        logits[list(self._counts)] -= [presence + frequency * count for count in self._counts.values()]
+        self._counts[token := self._drawn(logits)] += 1
+        return token
+
+    def _drawn(self, logits: NDArray[Any]) -> int:
         best = int(logits.argmax())
         if not math.isfinite(logits[best]):
             raise ExecutionError("the model gave no finite score for the next token")

@@ -28,19 +28,26 @@ class Task(enum.StrEnum):
         return not self.startswith("image")
 
 
+def built_task(model: Model) -> Task | None:
+    """What `fbmodel build` made it for. None for any other model."""
+    task = next((known for known in Task if known == model.metadata.get("task")), None)
+    mark = "text.max_length" if task and task.is_of_text else "source"
+    return task if mark in model.metadata else None
+
+
 class Settings:
     """A user can edit any of them, so each is checked as it is read."""
 
     def __init__(self, model: Model, name: str) -> None:
         self._model, self.name = model, name
-        task = model.metadata.get("task")
-        if task in (Task.IMAGE_CLASSIFICATION, Task.IMAGE_FEATURES):
+        task = built_task(model)
+        if task and not task.is_of_text:
             raise ValidationError(f"{name}: was built for {task}, and takes pixel_values rather than text")
-        if task not in [known.value for known in Task] or "text.max_length" not in model.metadata:
+        if task is None:
             raise ValidationError(
                 f"{name}: is not a text model; make one from its checkpoint with `fbmodel build`"
             )
-        self.task = Task(task)
+        self.task = task
         self.max_length = self.get("text.max_length", int, 0)
         if self.max_length < 1:
             raise ValidationError(f"{name}: the metadata 'text.max_length' must be at least 1")

@@ -1,5 +1,4 @@
-"""The Open Inference Protocol server behind `fbmodel serve`, built from the kserve SDK's parts.
+"""The server behind `fbmodel serve`: the Open Inference Protocol over REST and gRPC, and OpenAI's routes.
 
-Importing this package loads nothing optional. `supervisor.serve` imports the other modules, once it has
-made the process ready for them.
+Importing this package loads nothing optional. `supervisor.serve` imports the stacks that are in use.
 """

@@ -1,104 +1,102 @@
-"""The gRPC service."""
+"""The gRPC methods, with the messages of Triton's client."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
-import grpc
-from grpc_interceptor import AsyncServerInterceptor
-from kserve.errors import InvalidInput, ModelNotFound, ModelNotReady
-from kserve.protocol.grpc import grpc_predict_v2_pb2 as pb
-from kserve.protocol.grpc import grpc_predict_v2_pb2_grpc as service
-from kserve.protocol.grpc.servicer import InferenceServicer
-from kserve.protocol.infer_type import get_content
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from tritonclient.grpc import service_pb2 as pb
 
-from fbmodel.serving.server import tensors
-from fbmodel.serving.server.dataplane import StoreDataPlane, run_request
-from fbmodel.serving.server.settings import Address
-from fbmodel.serving.store import ServedModel, log
+from fbmodel.serving.server import reports, tensors
+from fbmodel.serving.server.failures import Invalid, NotFound, NotReady, Unimplemented
+from fbmodel.serving.server.gateway import Gateway, deadline_parameter
+from fbmodel.serving.server.inference import Input, infer, size_of
 
-_CODES = {
-    InvalidInput: grpc.StatusCode.INVALID_ARGUMENT,
-    ModelNotFound: grpc.StatusCode.NOT_FOUND,
-    ModelNotReady: grpc.StatusCode.UNAVAILABLE,
-    NotImplementedError: grpc.StatusCode.UNIMPLEMENTED,
+_CONTENTS = {
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    **{kind: f"{kind.lower()}_contents" for kind in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
 }
-# The message travels in a header, and clients drop a response whose headers pass 8 KiB.
-_MAX_MESSAGE_BYTES = 2000
 
 
-class _Servicer(InferenceServicer):  # type: ignore[misc]
-    """kserve's servicer, with model versions, and with the work on tensors off the event loop."""
+class Service:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
 
-    async def ModelReady(self, request: Any, context: Any) -> Any:
+    async def answer(self, method: str, message: bytes, timeout: float | None) -> bytes:
+        if method in ("RepositoryModelLoad", "RepositoryModelUnload"):
+            raise Unimplemented("models are loaded on first use, and unloaded when room is needed")
         try:
-            ready = await self._data_plane.model_ready(request.name, request.version)
-        except (ModelNotFound, ModelNotReady):
-            ready = False
-        return pb.ModelReadyResponse(ready=ready)
-
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        return pb.ModelMetadataResponse(
-            **await self._data_plane.model_metadata(request.name, request.version)
+            request = getattr(pb, f"{method}Request").FromString(message)
+        except DecodeError:
+            raise Invalid(f"the message is no {method}Request") from None
+        if method == "ModelInfer":
+            return await self._infer(request, len(message), timeout)
+        return bytes(
+            getattr(pb, f"{method}Response")(**await self._report(method, request)).SerializeToString()
         )
 
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
-        return await self._data_plane.answer(
-            request.model_name, request.model_version, "grpc", lambda model: _respond(model, request)
-        )
-
-    async def RepositoryModelLoad(self, request: Any, context: Any) -> Any:
-        raise NotImplementedError("models are loaded on first use, and unloaded when room is needed")
-
-    RepositoryModelUnload = RepositoryModelLoad
-
-
-class _StatusCodes(AsyncServerInterceptor):
-    """kserve's own interceptor fails on a model that is not ready, and logs each bad request's traceback."""
-
-    async def intercept(self, method: Any, request: Any, context: Any, method_name: str) -> Any:
+    async def _report(self, method: str, request: Any) -> reports.Report:
+        gateway = self._gateway
+        match method:
+            case "ServerLive":
+                return {"live": True}
+            case "ServerMetadata":
+                return reports.SERVER
+            case "ModelMetadata":
+                return await reports.metadata(gateway, request.name, request.version)
+            case "ModelConfig":
+                return {"config": await reports.config(gateway, request.name, request.version)}
+            case "ModelStatistics":
+                return await reports.statistics(gateway, request.name, request.version)
+            case "RepositoryIndex":
+                return {"models": await reports.index(gateway, only_ready=request.ready)}
         try:
-            return await method(request, context)
-        except tuple(_CODES) as error:
-            message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-            await context.abort(_CODES[type(error)], message)
-        except Exception as error:
-            log.exception("%s failed", method_name)
-            await context.abort(
-                grpc.StatusCode.INTERNAL, f"internal error ({type(error).__name__}); see the server's log"
-            )
+            if method == "ServerReady":
+                await gateway.check_ready()
+            else:
+                await gateway.check_model_ready(request.name, request.version)
+        except (NotFound, NotReady):
+            return {"ready": False}
+        return {"ready": True}
+
+    async def _infer(self, request: Any, nbytes: int, timeout: float | None) -> bytes:
+        gateway = self._gateway
+        if "timeout" in request.parameters:
+            fields = request.parameters["timeout"].ListFields()
+            if (asked := deadline_parameter(fields[0][1] if fields else None)) is not None:
+                timeout = asked if timeout is None else min(asked, timeout)
+        name, method = gateway.store._split(request.model_name)
+        async with gateway.request(name, method, "grpc", nbytes, timeout) as ticket:
+            wanted = {output.name: output.parameters for output in request.outputs}
+            results = await infer(gateway, ticket, request.model_version, _inputs(request), nbytes, wanted)
+            return await gateway.aside(size_of(results), _response, request, ticket.model.version, results)
 
 
-def grpc_server(dataplane: StoreDataPlane, address: Address, max_request_bytes: int) -> Any:
-    largest = min(max_request_bytes, 2**31 - 1)  # gRPC's options are C ints.
-    server = grpc.aio.server(
-        interceptors=[_StatusCodes()],
-        options=[("grpc.max_receive_message_length", largest), ("grpc.so_reuseport", 1)],
-    )
-    service.add_GRPCInferenceServiceServicer_to_server(_Servicer(dataplane, None), server)
-    server.add_insecure_port(str(address))
-    return server
-
-
-def _respond(model: ServedModel, request: Any) -> Any:
-    InferenceServicer.validate_grpc_request(request)
-    results = run_request(
-        model, _inputs(request), {output.name: output.parameters for output in request.outputs}
-    )
-    return pb.ModelInferResponse(
-        id=request.id,
-        model_name=model.name,
-        model_version=model.version,
-        outputs=[tensors.describe_result(name, array) for name, array in results.items()],
-        raw_output_contents=map(tensors.to_raw, results.values()),
-    )
-
-
-def _inputs(request: Any) -> Iterator[tuple[str, str, list[int], tensors.Data]]:
+def _inputs(request: Any) -> Iterator[Input]:
+    raw = request.raw_input_contents
+    if raw and len(raw) != len(request.inputs):
+        raise Invalid(f"there are {len(request.inputs)} inputs, and {len(raw)} raw_input_contents")
     for index, tensor in enumerate(request.inputs):
-        if request.raw_input_contents:
-            data = request.raw_input_contents[index]
+        if raw and tensor.HasField("contents"):
+            raise Invalid(f"input {tensor.name!r} has contents beside the request's raw_input_contents")
+        if raw:
+            read = functools.partial(tensors.from_raw, raw[index])
         elif tensor.datatype in ("FP16", "BF16"):
-            raise InvalidInput(f"input {tensor.name!r}: {tensor.datatype} data must be in raw_input_contents")
+            raise Invalid(f"input {tensor.name!r}: {tensor.datatype} data must be in raw_input_contents")
         else:
-            data = get_content(tensor.datatype, tensor.contents) if tensor.datatype in tensors.DTYPES else []
-        yield tensor.name, tensor.datatype, list(tensor.shape), data
+            values = getattr(tensor.contents, _CONTENTS.get(tensor.datatype, ""), ())
+            read = functools.partial(tensors.from_values, values)
+        yield Input(tensor.name, tensor.datatype, tensor.shape[:65], read)
+
+
+def _response(request: Any, version: str, results: dict[str, NDArray[Any]]) -> bytes:
+    response = pb.ModelInferResponse(
+        id=request.id,
+        model_name=request.model_name,
+        model_version=version,
+        outputs=[tensors.describe_result(name, array) for name, array in results.items()],
+        raw_output_contents=[bytes(tensors.to_raw(array)) for array in results.values()],
+    )
+    return bytes(response.SerializeToString())

@@ -1,34 +1,56 @@
-"""Prometheus metrics. Workers write them to files in one folder, so any worker can report for all."""
+"""The meters of all workers, for Prometheus."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest, multiprocess
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 
-REQUESTS = Counter("fbmodel_requests", "Inference requests.", ["model", "protocol", "outcome"], registry=None)
-SECONDS = Histogram(
-    "fbmodel_request_seconds",
-    "Time to answer an inference request, from its last byte.",
-    ["model"],
-    buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
-    registry=None,
-)
-RESIDENT_MODELS = Gauge(
-    "fbmodel_resident_models",
-    "Compiled models in the fullest worker.",
-    multiprocess_mode="livemax",
-    registry=None,
-)
-RESIDENT_BYTES = Gauge(
-    "fbmodel_resident_bytes",
-    "Budget in use in the fullest worker.",
-    multiprocess_mode="livemax",
-    registry=None,
-)
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from fbmodel.serving import meters
 
-def report() -> bytes:
-    registry = CollectorRegistry()
-    multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-    return generate_latest(registry)
+MEDIA_TYPE = CONTENT_TYPE_LATEST
+
+_HISTOGRAMS = {
+    "fbmodel_request_seconds": (meters.SECONDS, "Time to answer an inference request, from its last byte."),
+    "fbmodel_queue_wait_seconds": (meters.WAIT, "Time from being ready to run to the start of the run."),
+    "fbmodel_batch_size": (meters.BATCH, "Requests that one run answered."),
+}
+_OF_WORKERS = {
+    "fbmodel_resident_models": (meters.RESIDENT_MODELS, "Compiled models in the fullest worker."),
+    "fbmodel_resident_bytes": (meters.RESIDENT_BYTES, "Budget in use in the fullest worker."),
+}
 
 
-def forget_worker(pid: int | None) -> None:
-    multiprocess.mark_process_dead(pid)  # type: ignore[no-untyped-call]
+def report(workers: Sequence[meters.Meters]) -> bytes:
+    return generate_latest(_Workers(workers))
+
+
+class _Workers(Collector):
+    def __init__(self, workers: Sequence[meters.Meters]) -> None:
+        self._totals = meters.combined(workers)
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model", "protocol", "outcome"]
+        requests = CounterMetricFamily("fbmodel_requests", "Inference requests.", labels=labels)
+        depth = GaugeMetricFamily("fbmodel_queue_depth", "Requests that are waiting.", labels=["model"])
+        for model, values in self._totals.items():
+            for key, column in meters.REQUESTS.items():
+                if values[column]:
+                    requests.add_metric([model, *key], values[column])
+            if model:
+                depth.add_metric([model], values[meters.DEPTH])
+        yield from (requests, depth)
+        for name, (histogram, meaning) in _HISTOGRAMS.items():
+            yield self._histogram(HistogramMetricFamily(name, meaning, labels=["model"]), histogram)
+        for name, (column, meaning) in _OF_WORKERS.items():
+            yield GaugeMetricFamily(name, meaning, self._totals[""][column])
+
+    def _histogram(self, family: HistogramMetricFamily, histogram: meters.Histogram) -> Metric:
+        bounds = list(map(floatToGoString, [*histogram.bounds, math.inf]))
+        for model, values in self._totals.items():
+            if (counts := list(itertools.accumulate(values[histogram.buckets])))[-1]:
+                family.add_metric([model], list(zip(bounds, counts, strict=True)), values[histogram.total])
+        return family

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-# How long requests in flight may take once the server is told to stop.
-GRACE_SECONDS = 30
+from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.server.access import ApiKeys, Certificate
 
 
 class Address(NamedTuple):
@@ -12,3 +12,20 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Settings(NamedTuple):
+    """The fields are flags of `fbmodel serve`. The limits are for each worker."""
+
+    http: Address
+    grpc: Address | None
+    workers: int
+    scheduling: Scheduling
+    keys: ApiKeys
+    certificate: Certificate | None
+    max_request_size: int
+    max_transfer_size: int
+    max_connections: int
+    max_texts: int
+    client_timeout: float
+    grace: float

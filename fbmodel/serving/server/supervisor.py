@@ -2,55 +2,102 @@
 
 import contextlib
 import gc
+import importlib
+import ipaddress
 import multiprocessing
-import os
+import resource
 import signal
 import socket
-import sys
-import tempfile
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from fbmodel.errors import ExecutionError, require
-from fbmodel.serving.server.settings import GRACE_SECONDS, Address
+from fbmodel.interop.engine import engine
+from fbmodel.serving.meters import Meters
+from fbmodel.serving.server.access import KEY_VARIABLE
+from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.store import ModelStore, log
 
+_ENOUGH_DESCRIPTORS = 1 << 16
+# A worker ends by itself when its grace is over. This much later it is killed.
+_LAST_SECONDS = 1
+_RESTART_SECONDS = 1
 
-def serve(
-    store: ModelStore,
-    http: Address,
-    grpc: Address,
-    *,
-    workers: int,
-    max_request_bytes: int,
-    on_ready: Callable[[Address, Address], None],
-) -> None:
+
+def allow_more_descriptors() -> int:
+    """How many this process may now have. The usual 1,024 are for programs that call `select`."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_DESCRIPTORS if hard < 0 else min(hard, _ENOUGH_DESCRIPTORS)
+    if not 0 <= soft < wanted:
+        return wanted
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def serve(store: ModelStore, settings: Settings, on_ready: Callable[[Settings], None]) -> None:
     """Serve until SIGINT or SIGTERM. Each worker gets its own copy of `store`, which must be unused."""
-    with (
-        _bound(http, listen=True) as listener,
-        _bound(grpc, listen=False) as reservation,
-        tempfile.TemporaryDirectory(prefix="fbmodel-metrics-") as metrics_folder,
-    ):
-        # gRPC cannot adopt a socket, so each worker binds this port itself. Ours holds it for them.
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        http, grpc = (Address(*bound.getsockname()[:2]) for bound in (listener, reservation))
-        os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics_folder
-        _import_kserve()
-        from fbmodel.serving.server import metrics, worker
-
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_bound(settings.http, listen=True))
+        settings = settings._replace(http=Address(*listener.getsockname()[:2]))
+        if settings.grpc:
+            # gRPC cannot adopt a socket, so each worker binds this port itself. Ours holds it for them.
+            reservation = stack.enter_context(_bound(settings.grpc, listen=False))
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            settings = settings._replace(grpc=Address(*reservation.getsockname()[:2]))
+        warn_if_exposed(settings)
         # Forked workers share the imported libraries, if the collector does not write to their pages.
+        gc.disable()
+        _import_stacks(settings)
+        from fbmodel.serving.server import worker
+
         gc.freeze()
-        pool = _Pool(lambda parent: worker.run(store, listener, grpc, max_request_bytes, parent))
-        with _stop_signals() as stop, contextlib.closing(pool):
-            pool.start(workers)
-            on_ready(http, grpc)
-            while lost := pool.wait_for_loss(stop):
-                log.warning("worker %s ended with status %s; starting another", lost.pid, lost.exitcode)
-                metrics.forget_worker(lost.pid)
-                pool.start(1)
-            listener.close()  # Refuse new connections, which no worker would accept.
+        gc.enable()
+        meters = [Meters() for _ in range(settings.workers)]
+        pool = _Pool(lambda slot, parent: worker.run(store, settings, listener, meters, slot, parent))
+        stop = stack.enter_context(_stop_signals())
+        stack.callback(pool.close, settings.grace)
+        pool.start_all(settings.workers)
+        on_ready(settings)
+        pool.keep_up(stop)
+        listener.close()  # Refuse new connections, which no worker would accept.
+
+
+def warn_if_exposed(settings: Settings) -> None:
+    if not settings.keys and not ipaddress.ip_address(settings.http.host).is_loopback:
+        log.warning(
+            "anyone who can reach %s can use every model, as there is no API key; set %s or --api-key-file",
+            settings.http.host,
+            KEY_VARIABLE,
+        )
+
+
+def _import_stacks(settings: Settings) -> None:
+    """A lone worker imports the rest when a request needs it. Several would each hold a copy."""
+    engine()
+    for package in (
+        "httptools",
+        "msgspec",
+        "starlette",
+        "uvicorn",
+        "uvloop",
+        *["grpc"] * bool(settings.grpc),
+    ):
+        require(package, "serve")
+    if settings.workers > 1:
+        for package in ("tokenizers", "prometheus_client"):
+            require(package, "serve")
+        for module in ("metrics", *["grpc_server", "grpc_service"] * bool(settings.grpc)):
+            importlib.import_module(f"{__package__}.{module}")
+
+
+class _Worker(NamedTuple):
+    slot: int
+    process: BaseProcess
+    started: float
 
 
 class _Pool:
@@ -59,47 +106,70 @@ class _Pool:
     The pipe also closes if this process is killed, so no worker is left behind.
     """
 
-    def __init__(self, work: Callable[[Connection], None]) -> None:
+    def __init__(self, work: Callable[[int, Connection], None]) -> None:
         self._work = work
-        self._workers: dict[Connection, BaseProcess] = {}
+        self._workers: dict[Connection, _Worker] = {}
 
-    def start(self, count: int) -> None:
-        context = multiprocessing.get_context("fork")
-        started = []
-        for _ in range(count):
-            ours, theirs = context.Pipe()
-            self._workers[ours] = context.Process(target=self._in_child, args=(theirs,))
-            self._workers[ours].start()
-            theirs.close()
-            started.append(ours)
-        for pipe in started:
-            try:
-                pipe.recv_bytes()
-            except EOFError:
-                raise ExecutionError("a worker could not start; its own error is above") from None
+    def start_all(self, count: int) -> None:
+        for slot in range(count):
+            self._start(slot)
+        if not all(map(_reports, self._workers)):
+            raise ExecutionError("a worker could not start; its own error is above")
 
-    def _in_child(self, parent: Connection) -> None:
+    def keep_up(self, stop: socket.socket) -> None:
+        """Until `stop` is readable. A worker that cannot be replaced now is no reason to end the others."""
+        due: dict[int, float] = {}
+        while True:
+            delay = max(min(due.values()) - time.monotonic(), 0) if due else None
+            ready: list[Any] = wait([stop, *self._workers], delay)
+            if stop in ready:
+                return
+            for pipe in ready:
+                if not _reports(pipe):
+                    slot, process, started = self._workers.pop(pipe)
+                    pipe.close()
+                    process.join()
+                    log.warning(
+                        "worker %s ended with status %s; starting another", process.pid, process.exitcode
+                    )
+                    due[slot] = started + _RESTART_SECONDS
+            for slot in [slot for slot, when in due.items() if when <= time.monotonic()]:
+                try:
+                    self._start(slot)
+                    del due[slot]
+                except OSError as error:
+                    log.warning("cannot start a worker: %s", str(error))
+                    due[slot] = time.monotonic() + _RESTART_SECONDS
+
+    def close(self, grace: float) -> None:
+        deadline = time.monotonic() + grace + _LAST_SECONDS
         for pipe in self._workers:
+            pipe.close()
+        for worker in self._workers.values():
+            worker.process.join(max(deadline - time.monotonic(), 0))
+            worker.process.kill()
+
+    def _start(self, slot: int) -> None:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        with theirs:
+            process = context.Process(target=self._in_child, args=(slot, ours, theirs))
+            process.start()
+        self._workers[ours] = _Worker(slot, process, time.monotonic())
+
+    def _in_child(self, slot: int, ours: Connection, parent: Connection) -> None:
+        for pipe in (ours, *self._workers):
             pipe.close()
         signal.set_wakeup_fd(-1)
-        self._work(parent)
+        self._work(slot, parent)
 
-    def wait_for_loss(self, stop: socket.socket) -> BaseProcess | None:
-        """The next worker to end, or None once `stop` is readable."""
-        ready: list[Any] = wait([stop, *self._workers])
-        if stop in ready:
-            return None
-        lost = self._workers.pop(ready[0])
-        ready[0].close()
-        lost.join()
-        return lost
 
-    def close(self) -> None:
-        for pipe in self._workers:
-            pipe.close()
-        for process in self._workers.values():
-            process.join(GRACE_SECONDS + 5)
-            process.kill()
+def _reports(pipe: Connection) -> bool:
+    """Whether the next news of a worker is that it is ready, rather than that it has ended."""
+    try:
+        return bool(pipe.recv_bytes())
+    except (EOFError, OSError):
+        return False
 
 
 def _bound(address: Address, *, listen: bool) -> socket.socket:
@@ -116,15 +186,6 @@ def _bound(address: Address, *, listen: bool) -> socket.socket:
             f"cannot listen on {address}: {error.strerror}; choose another host or port"
         ) from error
     return bound
-
-
-def _import_kserve() -> None:
-    # On import it parses the command line as its own, and exits if it does not like it.
-    arguments, sys.argv = sys.argv, sys.argv[:1]
-    try:
-        require("kserve", "serve")
-    finally:
-        sys.argv = arguments
 
 
 @contextlib.contextmanager

@@ -1,21 +1,19 @@
-"""The protocol's tensors, to and from numpy.
-
-kserve's own conversions send binary data through Python lists, lack BF16, and turn 1.5 into an integer.
-"""
+"""The protocol's tensors, to and from numpy."""
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from kserve.errors import InvalidInput
 from numpy.typing import NDArray
 
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import as_bytes
-from fbmodel.ir.types import OptionalType, TensorType
+from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType
+from fbmodel.serving.batching import is_list_of_maps
+from fbmodel.serving.server.failures import Invalid
 
 DTYPES = {
     "BOOL": DType.BOOL,
@@ -35,14 +33,20 @@ DTYPES = {
 }
 _DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _ELEMENT_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "T": {str, bytes}}
+# Python objects take many times the memory of an array, and hold up the event loop while they are made.
+VALUES_AT_ONCE = 1 << 16
 _LENGTH = struct.Struct("<I")
 
-Data = list[Any] | bytes | memoryview
+# Gives an input's values, flat, for its type and shape. It raises `ValueError` if they are not that many.
+Reader = Callable[[DType, Sequence[int]], NDArray[Any]]
 
 
 def describe(value: Value) -> dict[str, Any]:
     """A model's input or output as metadata. One that the protocol cannot carry has the type's own name."""
     kind = value.type.element if isinstance(value.type, OptionalType) else value.type
+    match kind:
+        case SequenceType(element=MapType(element=TensorType(dtype=DType.FLOAT32))):
+            return {"name": value.name, "datatype": "FP32", "shape": [-1, -1]}
     if not isinstance(kind, TensorType):
         return {"name": value.name, "datatype": str(kind or "unknown"), "shape": [-1]}
     shape = [-1] if kind.shape is None else [dim if isinstance(dim, int) else -1 for dim in kind.shape]
@@ -50,40 +54,55 @@ def describe(value: Value) -> dict[str, Any]:
     return {"name": value.name, "datatype": datatype, "shape": shape}
 
 
-def decode(name: str, datatype: str, shape: Sequence[int], data: Data) -> NDArray[Any]:
-    """An input from a flat or nested list of values, or from raw bytes."""
+def decode(name: str, datatype: str, shape: Sequence[int], read: Reader) -> NDArray[Any]:
     try:
         if datatype not in DTYPES:
             raise ValueError(f"the datatype {datatype!r} is not one of {', '.join(DTYPES)}")
         if len(shape) > 64 or min(shape, default=0) < 0:
             raise ValueError(f"{list(shape[:65])} is not a possible shape")
-        dtype = DTYPES[datatype]
-        flat = _from_values(dtype, data) if isinstance(data, list) else _from_raw(dtype, data)
-        if flat.size != math.prod(shape):
-            raise ValueError(
-                f"the shape {list(shape)} needs {math.prod(shape):,} values, and {flat.size:,} were sent"
-            )
-        return flat.reshape(shape)
+        return read(DTYPES[datatype], shape).reshape(shape)
     except (ValueError, OverflowError) as error:
-        raise InvalidInput(f"input {name!r}: {error}") from error
+        raise Invalid(f"input {name!r}: {error}") from error
 
 
-def _from_values(dtype: DType, values: list[Any]) -> NDArray[Any]:
-    while (found := set(map(type, values))) == {list}:
-        values = [value for row in values for value in row]
-    if wrong := found - _ELEMENT_TYPES.get(dtype.numpy.kind, {float, int}):
-        kinds = " or ".join(sorted("null" if kind is type(None) else kind.__name__ for kind in wrong))
-        raise ValueError(f"{_DATATYPES[dtype]} data cannot hold a value of type {kinds}")
+def check_count(shape: Sequence[int], count: int) -> None:
+    if count != math.prod(shape):
+        raise ValueError(
+            f"the shape {list(shape)} needs {math.prod(shape):,} values, and {count:,} were sent"
+        )
+
+
+def wrong_type(dtype: DType, kinds: str) -> ValueError:
+    return ValueError(f"{_DATATYPES[dtype]} data cannot hold a value of type {kinds}")
+
+
+def as_array(dtype: DType, values: list[Any]) -> NDArray[Any]:
+    """numpy alone would make 1.5 an integer, and 70000 a half-precision infinity."""
+    if wrong := set(map(type, values)) - _ELEMENT_TYPES.get(dtype.numpy.kind, {float, int}):
+        raise wrong_type(dtype, " or ".join(sorted("null" if k is type(None) else k.__name__ for k in wrong)))
     if dtype is DType.STRING:
         return np.array([text if isinstance(text, str) else text.decode() for text in values], object)
-    return np.array(values, dtype.numpy) if dtype.is_native else np.array(values, float).astype(dtype.numpy)
+    if dtype.numpy.kind in "biu":
+        return np.array(values, dtype.numpy)
+    with np.errstate(over="ignore", invalid="ignore"):
+        array = (exact := np.array(values, float)).astype(dtype.numpy)
+    if (lost := np.isinf(array) > np.isinf(exact)).any():
+        raise ValueError(f"{exact[lost.argmax()]:g} is out of bounds for {_DATATYPES[dtype]}")
+    return array
 
 
-def _from_raw(dtype: DType, raw: bytes | memoryview) -> NDArray[Any]:
+def from_values(values: Sequence[Any], dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
+    check_count(shape, len(values))
+    starts = range(0, len(values) or 1, VALUES_AT_ONCE)
+    return np.concatenate([as_array(dtype, values[start : start + VALUES_AT_ONCE]) for start in starts])  # type: ignore[arg-type]
+
+
+def from_raw(raw: bytes | memoryview, dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
     if dtype is DType.STRING:
-        return _from_values(dtype, _split_strings(raw))
+        return from_values(_split_strings(raw), dtype, shape)
     if len(raw) % dtype.numpy.itemsize:
         raise ValueError(f"{len(raw):,} bytes are not a whole number of {_DATATYPES[dtype]} values")
+    check_count(shape, len(raw) // dtype.numpy.itemsize)
     if dtype is DType.BOOL:
         return np.frombuffer(raw, np.uint8).astype(bool)
     # The data follows a header of any length, and the engine's kernels need it aligned.
@@ -102,17 +121,29 @@ def _split_strings(raw: bytes | memoryview) -> list[bytes]:
     return strings
 
 
-def describe_result(name: str, result: object) -> dict[str, Any]:
-    if isinstance(result, np.ndarray):
-        dtype = DType.STRING if result.dtype == object else DType.of(result.dtype)
-        if dtype in _DATATYPES:
-            return {"name": name, "datatype": _DATATYPES[dtype], "shape": list(result.shape)}
+def as_tensor(name: str, result: Any) -> NDArray[Any]:
+    """The scores of a `ZipMap` become a matrix, with the labels in ascending order."""
+    if is_list_of_maps(result) and all(type(score) is float for row in result[:1] for score in row.values()):
+        labels = sorted(result[0]) if result else []
+        if all(row.keys() == result[0].keys() for row in result):
+            scores = [[row[label] for label in labels] for row in result]
+            return np.array(scores, np.float32).reshape(len(result), len(labels))
+    if isinstance(result, np.ndarray) and _dtype(result) in _DATATYPES:
+        return result
     what = getattr(result, "dtype", type(result).__name__)
-    raise InvalidInput(f"output {name!r} is of type {what}, which the protocol lacks; ask only for others")
+    raise Invalid(f"output {name!r} is of type {what}, which the protocol lacks; ask only for others")
 
 
-def to_raw(array: NDArray[Any]) -> bytes:
+def describe_result(name: str, array: NDArray[Any]) -> dict[str, Any]:
+    return {"name": name, "datatype": _DATATYPES[_dtype(array)], "shape": list(array.shape)}
+
+
+def _dtype(array: NDArray[Any]) -> DType:
+    return DType.STRING if array.dtype == object else DType.of(array.dtype)
+
+
+def to_raw(array: NDArray[Any]) -> bytes | memoryview:
     if array.dtype.kind not in "OTU":
-        return as_bytes(array).tobytes()
+        return as_bytes(array).data
     strings = (text.encode() if isinstance(text, str) else text for text in array.reshape(-1).tolist())
     return b"".join(_LENGTH.pack(len(text)) + text for text in strings)

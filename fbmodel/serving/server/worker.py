@@ -1,45 +1,63 @@
-"""One worker process: REST under uvicorn and gRPC, on one event loop and one store."""
+"""One worker process: REST and gRPC, on one event loop and one scheduler."""
 
 import asyncio
+import os
+import signal
 import socket
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-import uvicorn
+import uvloop
 
-from fbmodel.serving.server.dataplane import StoreDataPlane
-from fbmodel.serving.server.grpc_service import grpc_server
-from fbmodel.serving.server.rest import rest_app
-from fbmodel.serving.server.settings import GRACE_SECONDS, Address
-from fbmodel.serving.store import ModelStore
+from fbmodel.serving.meters import Meters
+from fbmodel.serving.scheduler import Scheduler
+from fbmodel.serving.server.connections import Connections
+from fbmodel.serving.server.gateway import Gateway
+from fbmodel.serving.server.rest import RestApp
+from fbmodel.serving.server.settings import Settings
+from fbmodel.serving.store import ModelStore, log
+
+_SWEEP_SECONDS = 0.5
 
 
 def run(
-    store: ModelStore, listener: socket.socket, grpc: Address, max_request_bytes: int, parent: Connection
+    store: ModelStore,
+    settings: Settings,
+    listener: socket.socket,
+    meters: Sequence[Meters],
+    slot: int,
+    parent: Connection,
 ) -> None:
     async def serve() -> None:
-        dataplane = StoreDataPlane(store)
-        config = uvicorn.Config(
-            rest_app(dataplane, max_request_bytes),
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            # Longer than the idle time of common load balancers, which would else reuse a closed connection.
-            timeout_keep_alive=75,
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-        rest = uvicorn.Server(config)
-        rpc = grpc_server(dataplane, grpc, max_request_bytes)
-        await rpc.start()
-
+        meters[slot].take_over()
+        gateway = Gateway(Scheduler(store, settings.scheduling, meters[slot]), settings, meters)
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         loop.add_reader(parent.fileno(), stopping.set)
-        serving = asyncio.create_task(rest.serve([listener]))
-        # uvicorn ends by itself on SIGINT or SIGTERM.
-        serving.add_done_callback(lambda _: stopping.set())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stopping.set)
+        gateway.scheduler.warm_up()
+        rpc = None
+        if settings.grpc:
+            from fbmodel.serving.server.grpc_server import grpc_server
+
+            await (rpc := grpc_server(gateway, settings.grpc)).start()
+        connections = Connections(RestApp(gateway), listener, settings)
+
+        def sweep() -> None:
+            loop.call_later(_SWEEP_SECONDS, sweep)
+            connections.sweep()
+            gateway.transfers.sweep()
+
+        sweep()
         parent.send_bytes(b"ready")
         await stopping.wait()
         loop.remove_reader(parent.fileno())
-        rest.should_exit = True
-        await asyncio.gather(serving, rpc.stop(GRACE_SECONDS))
+        gateway.is_stopping = True
+        closing = [connections.close(), *([rpc.stop(settings.grace)] if rpc else [])]
+        _, unfinished = await asyncio.wait(map(asyncio.create_task, closing), timeout=settings.grace)
+        if unfinished:
+            log.warning("stopping with requests unanswered after %g s", settings.grace)
+        # An orderly exit would wait for every thread, and one may be in a node that has no end.
+        os._exit(0)
 
-    asyncio.run(serve())
+    uvloop.run(serve())

@@ -2,18 +2,15 @@
 
 import contextlib
 import http.client
-import importlib.util
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.support import ROOT, optional, unavailable
+from tests.support import ROOT, optional
 
-# Never imported here: its protobuf definitions clash with tritonclient's.
-if not importlib.util.find_spec("kserve"):
-    unavailable("kserve is not installed")
+optional("uvloop")
 triton = {"http": optional("tritonclient.http"), "grpc": optional("tritonclient.grpc")}
 utils = optional("tritonclient.utils")
 

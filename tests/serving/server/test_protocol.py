@@ -63,7 +63,11 @@ def test_health_and_metadata(server, protocol):
         assert client.is_server_ready()
         assert client.get_server_metadata(**as_json)["version"] == fbmodel.__version__
         assert [client.is_model_ready(name) for name in ("double", "damaged", "nope")] == [True, False, False]
-        assert [client.is_model_ready("double", wanted) for wanted in (version, "1")] == [True, False]
+        assert [client.is_model_ready("double", wanted) for wanted in (version, "1", "2")] == [
+            True,
+            True,
+            False,
+        ]
         metadata = client.get_model_metadata("double", **as_json)
     assert metadata["versions"] == [version]
     described = [
@@ -122,12 +126,14 @@ def test_grpc_takes_typed_contents(server):
     ("request_body", "cause"),
     [
         (b"", "Invalid JSON"),
-        (b"[" * 100_000, "Invalid JSON"),
-        ({}, "inputs: Field required"),
+        (b"[" * 100_000, "Expected `object`"),
+        (b'{"id":' + b"[" * 100_000, "Invalid JSON"),
+        (b'{"inputs": [], "id": "\xff"}', "Invalid JSON"),
+        ({}, "missing required field `inputs`"),
         ({"inputs": []}, "'x'"),
         ({"inputs": body()["inputs"] * 2}, "'x' is given twice"),
         (body(name="w"), "'[wx]'"),
-        (body(shape="wide"), "inputs.0.shape"),
+        (body(shape="wide"), r"inputs\[0\].shape"),
         (body(shape=[2, WIDTH]), "needs 128 values, and 64 were sent"),
         (body(shape=[2**40, 2**40]), "and 64 were sent"),
         (body(shape=[-1, WIDTH]), "not a possible shape"),
@@ -137,7 +143,14 @@ def test_grpc_takes_typed_contents(server):
         (body(datatype="INT64", data=[1.5] * WIDTH), "INT64 data cannot hold a value of type float"),
         (body(datatype="INT8", data=[300] * WIDTH), "300 out of bounds"),
         (body(data=[None] * WIDTH), "type null"),
-        (body(data=[[1], 1]), "type list"),
+        (body(data=[[1], 1]), "differ in length or depth"),
+        (body(shape=[2, 3], data=[[1, 2], [3, 4], [5, 6]]), r"nested as \[3, 2\]"),
+        (body(shape=[2, 3], data=[[1, 2], [3, 4, 5, 6]]), "differ in length"),
+        (body(datatype="FP16", data=[70000] * WIDTH), "70000 is out of bounds for FP16"),
+        (body(data=[1e39] * WIDTH), "out of bounds for FP32"),
+        (body() | {"parameters": {"binary_data_output": "false"}}, "must be true or false"),
+        (body() | {"outputs": [{"name": "y", "parameters": {"binary_data": "false"}}]}, "true or false"),
+        (body() | {"parameters": {"timeout": "soon"}}, "whole number of microseconds"),
         (body(data=None), "needs either data or"),
         (body() | {"outputs": [{"name": "q"}]}, "no output 'q'"),
         (body() | {"outputs": [{"name": "y", "parameters": {"classification": 2}}]}, "not supported"),
@@ -161,7 +174,7 @@ def test_a_bad_request_gets_400_with_the_cause(server, request_body, cause):
         ("FP32", 256, bytes(260), None, "4 bytes of binary data belong to no input"),
         ("FP32", 255, bytes(255), None, "not a whole number of FP32"),
         ("BYTES", 5, b"\xff\xff\xff\xffa", None, "runs past the end"),
-        ("BYTES", 5, b"\x01\0\0\0\xff", None, "utf-8"),
+        ("BYTES", 5 * WIDTH, b"\x01\0\0\0\xff" * WIDTH, None, "utf-8"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

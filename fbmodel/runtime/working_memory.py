@@ -1,0 +1,64 @@
+"""The memory that runs work in, and giving it back.
+
+A session's own arena keeps the most that it ever needed, and without an arena a large run takes 1.4x as long.
+So a server's sessions share one arena, which can be shrunk while they are idle.
+"""
+
+import ctypes
+import functools
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fbmodel.interop.engine import CPU, confined_options, engine, open_session
+from fbmodel.interop.protobuf import integer_field, sized_field, text_field
+
+if TYPE_CHECKING:
+    from onnxruntime import SessionOptions
+
+_PROCESS = ctypes.CDLL(None)
+
+
+class SharedArena:
+    """Sessions that are made later with `use_shared_arena` work in it."""
+
+    def __init__(self) -> None:
+        ort = engine()
+        place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+        ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
+        use_shared_arena(options := confined_options(rewrite=False, threads=1))
+        self._session = open_session(_least_model(), options, [CPU])
+        self._shrinking = ort.RunOptions()
+        self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        # The arena never frees its first region, so a tiny run must be the one that makes it.
+        self.shrink()
+
+    def shrink(self) -> None:
+        """The engine does that only at the end of a run."""
+        self._session.run(None, {"x": np.zeros(1, np.float32)}, self._shrinking)
+        return_freed_memory()
+
+
+@functools.cache
+def shared_arena() -> SharedArena:
+    """A process can have only one."""
+    return SharedArena()
+
+
+def use_shared_arena(options: "SessionOptions") -> None:
+    """In a process that has none, the session keeps its own."""
+    options.add_session_config_entry("session.use_env_allocators", "1")
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what the engine frees for good, such as the buffers in which it packs weights."""
+    if trim := getattr(_PROCESS, "malloc_trim", None):
+        trim(0)
+
+
+def _least_model() -> bytes:
+    """`y = Neg(x)`."""
+    floats = sized_field(2, sized_field(1, integer_field(1, 1)))
+    node = sized_field(1, text_field(1, "x") + text_field(2, "y") + text_field(4, "Neg"))
+    ends = sized_field(11, text_field(1, "x") + floats) + sized_field(12, text_field(1, "y") + floats)
+    return integer_field(1, 8) + sized_field(7, node + ends) + sized_field(8, integer_field(2, 13))

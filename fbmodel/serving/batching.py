@@ -1,0 +1,205 @@
+"""Which requests may share a run, and how they are joined and parted again."""
+
+import fnmatch
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import FbmodelError
+from fbmodel.ir.model import top_graphs
+from fbmodel.serving.lane import BATCH_TOKENS, Work
+from fbmodel.serving.scheduler import Ticket
+from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.served import FORWARD, ServedModel
+from fbmodel.serving.store import log
+from fbmodel.text.encoding import Encoder
+from fbmodel.text.model import Rows, TextModel
+from fbmodel.text.settings import Settings, Task, built_task
+
+Inputs = Mapping[str, Any]
+Outputs = dict[str, Any]
+
+# Each finds one scale for all of its input, so a neighbour would change the answer.
+_SHARING_A_SCALE = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+# Texts are tokenized only when they run, so that one which is refused costs nothing.
+_CHARACTERS_PER_TOKEN = 4
+
+
+class _Tokens(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+class _Joining:
+    """What is known of batching one model. It does not hold the model, which would then never go."""
+
+    def __init__(self, model: ServedModel, patterns: Sequence[str]) -> None:
+        address = model.name if model.method == FORWARD else f"{model.name}:{model.method}"
+        task = built_task(model.loaded.model) if model.method == FORWARD else None
+        is_named = any(address == pattern or fnmatch.fnmatchcase(address, pattern) for pattern in patterns)
+        self.address, self.encoder = address, None
+        self.stacks = is_named or (task is not None and not task.is_of_text)
+        self.was_searched = False
+        if task and task.is_of_text and task is not Task.GENERATION and len(model.outputs) == 1:
+            try:
+                self.encoder = Encoder(model._executable, Settings(model.loaded.model, address))
+            except FbmodelError as error:
+                self.give_up(str(error))
+        shapes = [getattr(value.type, "shape", None) for value in model.inputs + model.outputs]
+        if self.stacks and any(shape is not None and not (shape and _is_open(shape[0])) for shape in shapes):
+            self.give_up("the first axis of an input or output is not open")
+
+    def give_up(self, reason: str) -> None:
+        self.stacks, self.encoder = False, None
+        log.warning("%s is not batched, because %s", self.address, reason)
+
+
+_joinings: weakref.WeakKeyDictionary[ServedModel, _Joining] = weakref.WeakKeyDictionary()
+
+
+def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
+    if (joining := _joinings.get(model)) is None:
+        joining = _joinings[model] = _Joining(model, limits.batch)
+    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray) and value.ndim}
+    size, counts = sum(array.size for array in arrays.values()), set(map(len, arrays.values()))
+    alone = Work(functools.partial(_one_by_one, model), inputs, model.method, size)
+    if len(arrays) != len(inputs) or len(counts) != 1 or not (rows := counts.pop()):
+        return alone
+    if joining.encoder and _is_padded_text(model, arrays, joining.encoder.pad_id):
+        tokens = int(arrays["attention_mask"].sum())
+        run = functools.partial(_together, model, joining, functools.partial(_padded, joining.encoder))
+        return Work(
+            run, inputs, model.method, tokens, model if tokens <= BATCH_TOKENS else None, rows, tokens
+        )
+    if joining.stacks:
+        kind = model, {name: (array.dtype, array.shape[1:]) for name, array in arrays.items()}
+        run = functools.partial(_together, model, joining, functools.partial(_stacked, joining))
+        return alone._replace(run=run, kind=kind, rows=rows)
+    return alone._replace(rows=rows)
+
+
+async def embedded(ticket: Ticket, texts: Sequence[str], prompt: str, limits: Scheduling) -> Rows:
+    model: TextModel = ticket.model
+    return await _in_slices(
+        ticket, texts, len, functools.partial(model._embedded, prompt=prompt), (model, prompt), limits
+    )
+
+
+async def ranked(ticket: Ticket, pairs: Sequence[tuple[str, str]], limits: Scheduling) -> Rows:
+    model: TextModel = ticket.model
+    return await _in_slices(ticket, pairs, lambda pair: sum(map(len, pair)), model._ranked, model, limits)
+
+
+async def _in_slices(
+    ticket: Ticket,
+    texts: Sequence[Any],
+    characters: Callable[[Any], int],
+    answer: Callable[[list[Any]], Rows],
+    kind: object,
+    limits: Scheduling,
+) -> Rows:
+    """A request of many texts goes to the back of the queue after each slice, so that others get a turn."""
+
+    def run(slices: list[list[Any]]) -> list[Rows]:
+        values, tokens = answer([text for part in slices for text in part])
+        return [Rows(values[span], tokens[span]) for span in _spans(list(map(len, slices)))]
+
+    most = ticket.model._settings.max_length
+    sizes = [min(characters(text) // _CHARACTERS_PER_TOKEN + 2, most) for text in texts]
+    # Texts of like length need the least padding.
+    order, parts, start = sorted(range(len(texts)), key=sizes.__getitem__), [], 0
+    longest = limits.max_batch if limits.max_batch > 1 else Scheduling().max_batch
+    while start < len(order):
+        totals = list(itertools.accumulate(sizes[position] for position in order[start : start + longest]))
+        count = max(sum(total <= BATCH_TOKENS for total in totals), 1)
+        part, size = [texts[position] for position in order[start : start + count]], totals[count - 1]
+        parts.append(await ticket.run(Work(run, part, FORWARD, size, kind, count, size)))
+        start += count
+    if len(texts) == 1:
+        return Rows(*parts[0])
+    places = np.argsort(order)
+    values, tokens = (np.concatenate(column)[places] for column in zip(*parts, strict=True))
+    return Rows(values, tokens.tolist())
+
+
+def _one_by_one(model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
+    return list(map(model.run, requests))
+
+
+def _together(
+    model: ServedModel,
+    joining: _Joining,
+    run: Callable[[ServedModel, list[Inputs]], list[Outputs]],
+    requests: list[Inputs],
+) -> list[Outputs]:
+    # Reading every node takes a while, so it waits until there is a batch, and is off the event loop.
+    if len(requests) > 1 and not joining.was_searched:
+        graphs = (graph for top in top_graphs(model.loaded.model) for graph in top.walk())
+        if found := _SHARING_A_SCALE.intersection(node.op_type for graph in graphs for node in graph.nodes):
+            joining.give_up(f"its {min(found)} would give all the requests of a batch one scale")
+        joining.was_searched = True
+    may_join = len(requests) > 1 and (joining.stacks or joining.encoder)
+    return run(model, requests) if may_join else _one_by_one(model, requests)
+
+
+def _stacked(joining: _Joining, model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
+    rows = [len(next(iter(inputs.values()))) for inputs in requests]
+    outputs = model.run({name: np.concatenate([inputs[name] for inputs in requests]) for name in requests[0]})
+    for name, value in outputs.items():
+        has_rows = value.ndim if isinstance(value, np.ndarray) else is_list_of_maps(value)
+        if not has_rows or len(value) != sum(rows):
+            joining.give_up(f"its output {name!r} does not have a row for each row of its inputs")
+            return _one_by_one(model, requests)
+    return [{name: value[span] for name, value in outputs.items()} for span in _spans(rows)]
+
+
+def _padded(encoder: Encoder, model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
+    texts = [
+        _Tokens(ids[:length].tolist(), types[:length].tolist())
+        for inputs in requests
+        for ids, types, length in zip(
+            inputs["input_ids"],
+            inputs.get("token_type_ids", inputs["input_ids"]),
+            inputs["attention_mask"].sum(axis=1),
+            strict=True,
+        )
+    ]
+    rows, name = encoder.run(texts), model.outputs[0].name
+    return [{name: rows[span]} for span in _spans([len(inputs["input_ids"]) for inputs in requests])]
+
+
+def _is_padded_text(model: ServedModel, arrays: Mapping[str, NDArray[Any]], pad_id: int) -> bool:
+    """Whether it is as the file's own tokenizer would make it. Only then can its padding be changed."""
+    names = {value.name for value in model.inputs}
+    if arrays.keys() != names or not names >= {"input_ids", "attention_mask"}:
+        return False
+    ids, mask = arrays["input_ids"], arrays["attention_mask"]
+    if ids.ndim != 2 or ids.size > 16 * BATCH_TOKENS:
+        return False
+    if any(array.shape != ids.shape or array.dtype != np.int64 for array in arrays.values()):
+        return False
+    lengths = mask.sum(axis=1, keepdims=True)
+    return bool(
+        lengths.all()
+        and np.array_equal(mask, np.arange(mask.shape[1]) < lengths)
+        and (ids[mask == 0] == pad_id).all()
+        and np.array_equal(arrays.get("pooling_mask", mask), mask)
+    )
+
+
+def is_list_of_maps(value: object) -> bool:
+    """As `ZipMap` gives: for each row, the score of every label."""
+    return isinstance(value, list) and all(isinstance(row, dict) for row in value)
+
+
+def _is_open(dim: object) -> bool:
+    return not isinstance(dim, int) or dim < 0
+
+
+def _spans(lengths: Sequence[int]) -> list[slice]:
+    return list(itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(lengths)])))

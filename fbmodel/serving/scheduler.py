@@ -1,0 +1,143 @@
+"""What REST, gRPC and Ray have in common: loading, a queue for each model, deadlines and readiness."""
+
+import asyncio
+import contextlib
+import gc
+import math
+import os
+import sys
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from fbmodel.errors import FbmodelError
+from fbmodel.runtime.working_memory import shared_arena
+from fbmodel.serving import meters
+from fbmodel.serving.lane import Lane, Work
+from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.served import FORWARD, NoSuchPart, Part, Whole
+from fbmodel.serving.store import ModelStore, log
+
+# Loading is mostly waiting, for the disk or for the worker that prepares.
+_LOADING_THREADS = 16
+_TIDYING_SECONDS = 5
+
+
+class Ticket(NamedTuple):
+    """An admitted request, and the one version of a model that answers it."""
+
+    model: Any
+    lane: Lane
+    deadline: float
+
+    async def run(self, work: Work) -> Any:
+        return await self.lane.run(work, self.deadline)
+
+
+class Scheduler:
+    """Use it from one event loop. To cancel a request's task stops its run inside the engine."""
+
+    def __init__(self, store: ModelStore, limits: Scheduling, counts: meters.Meters) -> None:
+        self.store, self.limits, self.meters = store, limits, counts
+        self._arena = shared_arena()
+        self._loaders = ThreadPoolExecutor(_LOADING_THREADS)
+        # Each lane limits its own runs. A limit on all would let one model take every thread.
+        self._runners = ThreadPoolExecutor(sys.maxsize)
+        self._lanes: dict[str, Lane] = {}
+        self._loads: dict[str, tuple[Part, asyncio.Future[Any]]] = {}
+        self._tidying: asyncio.Task[None] | None = None
+        self._warming: asyncio.Task[None] | None = None
+        self._was_used = False
+
+    @contextlib.asynccontextmanager
+    async def admit(self, name: str, part: Part, nbytes: int, timeout: float | None) -> AsyncIterator[Ticket]:
+        """Raises what the store does, `QueueFull` at once, and `TimeoutError` when the deadline passes."""
+        model = self.store._at_hand(name, part)
+        if (lane := self._lanes.get(name)) is None:
+            lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name))
+        timeout = min((limit for limit in (timeout, self.limits.timeout) if limit is not None), default=None)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            with lane.holding(nbytes):
+                async with asyncio.timeout(timeout):
+                    yield Ticket(model or await self._loaded(name, part), lane, deadline)
+        finally:
+            self._was_used = True
+
+    async def model(self, name: str, part: Part) -> Any:
+        return self.store._at_hand(name, part) or await self._loaded(name, part)
+
+    def is_full(self, name: str) -> bool:
+        return name in self._lanes and self._lanes[name].is_full
+
+    def warm_up(self) -> None:
+        """A file that is served alone is loaded now. In a folder, a model waits for its first request."""
+
+        async def load(name: str) -> None:
+            try:
+                try:
+                    await self.model(name, Whole.TEXT)
+                except NoSuchPart:
+                    await self.model(name, FORWARD)
+            except (FbmodelError, OSError, KeyError) as error:
+                log.warning("%s cannot be served, because %s", name, str(error))
+
+        for name in self.store.names() if self.store._only else ():
+            self._warming = asyncio.create_task(load(name))
+
+    async def why_not_ready(self) -> str | None:
+        """One model in trouble is no reason to turn away the requests for the others."""
+        if self._warming and not self._warming.done():
+            return "its model is still loading"
+        if not os.path.isdir(self.store.directory) or (self.store._only and not self.store.names()):
+            return "what it serves has been removed"
+        full = {name for name, lane in self._lanes.items() if lane.is_full}
+        has_trouble = bool(full or self.store._refused)
+        if has_trouble and await asyncio.to_thread(self._has_none_but, full):
+            return "every model has a full queue, or cannot be loaded"
+        return None
+
+    def _has_none_but(self, full: set[str]) -> bool:
+        names = self.store.names()
+        return bool(names) and all(name in full or self.store._fault(name) for name in names)
+
+    async def _loaded(self, name: str, part: Part) -> Any:
+        """All who wait for one model share a thread, and leave the others to other models."""
+        while name in self._loads and self._loads[name][0] != part:
+            await asyncio.wait([self._loads[name][1]])
+        if name not in self._loads:
+            load = asyncio.get_running_loop().run_in_executor(self._loaders, self.store._get, name, part)
+            load.add_done_callback(lambda ended: self._after_load(name, ended))
+            self._loads[name] = part, load
+        return await asyncio.shield(self._loads[name][1])
+
+    def _after_load(self, name: str, load: asyncio.Future[Any]) -> None:
+        del self._loads[name]
+        load.exception()  # Its clients may all have left, and asyncio would then log it.
+        self._was_used = True
+        self._count_residents()
+        self._tidying = self._tidying or asyncio.create_task(self._keep_tidy())
+
+    def _count_residents(self) -> None:
+        resident, meter = self.store.resident(), self.meters.of("")
+        meter[meters.RESIDENT_MODELS], meter[meters.RESIDENT_BYTES] = len(resident), sum(resident.values())
+
+    async def _keep_tidy(self) -> None:
+        before = self.store.resident().keys()
+        while True:
+            await asyncio.sleep(_TIDYING_SECONDS)
+            was_used, self._was_used = self._was_used, not all(lane.is_idle for lane in self._lanes.values())
+            for name in self.store.resident():
+                with contextlib.suppress(OSError):
+                    await asyncio.to_thread(self.store._has, name)
+            now = self.store.resident().keys()
+            if before - now:
+                gc.collect()  # The traceback of a failed request can hold its model in a cycle.
+            if was_used or before - now:
+                await asyncio.to_thread(self._arena.shrink)
+            self._lanes = {
+                name: lane for name, lane in self._lanes.items() if name in now or not lane.is_idle
+            }
+            self._count_residents()
+            before = now

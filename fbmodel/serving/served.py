@@ -1,0 +1,102 @@
+"""One version of a served file, and what has been compiled from it."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fbmodel.formats.origin import Origin
+from fbmodel.ir.graph import Value
+from fbmodel.ir.model import Model
+from fbmodel.serializer.result import LoadResult
+from fbmodel.text.model import TextModel
+from fbmodel.text.settings import Settings, built_task
+
+if TYPE_CHECKING:
+    from fbmodel.runtime.executable import Executable
+
+FORWARD = "forward"
+
+
+class Whole(enum.Enum):
+    """Asked for in place of a method."""
+
+    TEXT = enum.auto()
+
+
+# The name of a root method, or the whole file as a text model.
+Part: TypeAlias = str | Whole
+Compiler: TypeAlias = Callable[[Model, Origin, str], "tuple[Executable, bool]"]
+
+
+class NoSuchPart(KeyError):
+    """The file is there, and is not what was asked for."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ServedModel:
+    """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
+
+    `version` is the file's content hash, and `loaded` gives its metadata and assets.
+    `prepared` says whether it runs in place, from its file or the cache, and so shares its weights.
+    """
+
+    name: str
+    method: str
+    version: str
+    loaded: LoadResult
+    prepared: bool
+
+    def __init__(
+        self, name: str, method: str, loaded: LoadResult, executable: "Executable", prepared: bool
+    ) -> None:
+        self.name = name
+        self.method = method
+        self.version = str(loaded.content_hash)
+        self.loaded = loaded
+        self.prepared = prepared
+        self._executable = executable
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(self._executable.inputs)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return tuple(self._executable.outputs)
+
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """The same as `Executable.run`."""
+        return self._executable.run(inputs, out)
+
+    def __repr__(self) -> str:
+        return f"<ServedModel {self.name!r}, version {self.version}>"
+
+
+class ServedFile:
+    """Each method is compiled once, whether it is asked for itself or for the text model."""
+
+    def __init__(self, name: str, model: Model, origin: Origin, compiler: Compiler) -> None:
+        self._name, self._model, self._origin, self._compiler = name, model, origin, compiler
+        self.loaded = LoadResult(model, origin)
+        self.parts: dict[Part, Any] = {}
+
+    def check_has(self, part: Part) -> None:
+        """A file without `forward` is rather one that cannot be compiled, and the compiler says why."""
+        if part is Whole.TEXT:
+            if not ((task := built_task(self._model)) and task.is_of_text):
+                raise NoSuchPart(f"{self._name!r} is not a text model; make one with `fbmodel build`")
+        elif part != FORWARD and part not in (methods := list(getattr(self._model.module, "methods", ()))):
+            raise NoSuchPart(f"{self._name!r} has no method {part!r:.100}; it has {methods}")
+
+    def compiled(self, part: Part) -> Any:
+        """Call it from one thread at a time."""
+        if part not in self.parts:
+            if part is Whole.TEXT:
+                settings = Settings(self._model, self._name)
+                self.parts[part] = TextModel._compiled_by(settings, lambda m: self.compiled(m)._executable)
+            else:
+                executable, prepared = self._compiler(self._model, self._origin, part)
+                self.parts[part] = ServedModel(self._name, part, self.loaded, executable, prepared)
+        return self.parts[part]

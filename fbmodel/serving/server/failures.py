@@ -1,0 +1,58 @@
+"""Every way in which a request can fail, as each protocol and the metrics tell it."""
+
+import logging
+
+
+class Failure(Exception):
+    """`status` is HTTP's and `code` is gRPC's. `parameter` names the field at fault, for OpenAI's clients."""
+
+    status, code, outcome = 500, "INTERNAL", "failed"
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        # A client's text may be of any length, and need not be valid Unicode.
+        super().__init__(message[:4000].encode(errors="backslashreplace").decode())
+        self.parameter = parameter
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        if isinstance(error, Failure):
+            return error
+        logging.getLogger("fbmodel.serving").error("a request failed", exc_info=error)
+        return Failure(f"internal error ({type(error).__name__}); see the server's log")
+
+
+class Invalid(Failure):
+    status, code, outcome = 400, "INVALID_ARGUMENT", "invalid"
+
+
+class Unauthorized(Failure):
+    status, code = 401, "UNAUTHENTICATED"
+
+
+class NotFound(Failure):
+    status, code, outcome = 404, "NOT_FOUND", "not_found"
+
+
+class TooLarge(Failure):
+    status = 413
+
+
+class Compressed(Failure):
+    status = 415
+
+
+class Busy(Failure):
+    # gRPC's clients take RESOURCE_EXHAUSTED for a message that is too large, and try this one again.
+    status, code, outcome = 429, "UNAVAILABLE", "refused"
+
+
+class Unimplemented(Failure):
+    code = "UNIMPLEMENTED"
+
+
+class NotReady(Failure):
+    status, code = 503, "UNAVAILABLE"
+
+
+class Late(Failure):
+    status, code, outcome = 504, "DEADLINE_EXCEEDED", "timed_out"

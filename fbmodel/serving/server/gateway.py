@@ -1,0 +1,133 @@
+"""Between the protocols and the scheduler: names, versions, failures and their counts."""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from fbmodel.errors import ExecutionError, FbmodelError, ValidationError
+from fbmodel.serving import meters
+from fbmodel.serving.lane import QueueFull
+from fbmodel.serving.scheduler import Scheduler, Ticket
+from fbmodel.serving.served import NoSuchPart, Part, ServedModel
+from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late, NotFound, NotReady
+from fbmodel.serving.server.settings import Settings
+from fbmodel.serving.server.transfers import SMALL, Transfers
+
+T = TypeVar("T")
+
+# Triton numbers versions, and its tools ask for the first.
+VERSION_ALIAS = "1"
+
+
+class Gateway:
+    def __init__(self, scheduler: Scheduler, settings: Settings, workers: Sequence[meters.Meters]) -> None:
+        self.scheduler, self.store, self.settings, self.workers = (
+            scheduler,
+            scheduler.store,
+            settings,
+            workers,
+        )
+        self.transfers = Transfers(settings.max_transfer_size, settings.max_request_size)
+        self.is_stopping = False
+        # Decoding holds the interpreter's lock, so more threads would only take more memory.
+        self._coders = ThreadPoolExecutor(2)
+
+    async def aside(self, nbytes: int, function: Callable[..., T], *arguments: Any) -> T:
+        """Decode or encode in a thread, unless that is quicker than handing it over."""
+        if nbytes <= SMALL:
+            return function(*arguments)
+        return await asyncio.get_running_loop().run_in_executor(self._coders, function, *arguments)
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self, name: str, part: Part, protocol: str, nbytes: int, timeout: float | None
+    ) -> AsyncIterator[Ticket]:
+        """Admit and count a request. Whatever goes wrong with it leaves here as a `Failure`."""
+        start, ticket, outcome = time.monotonic(), None, "cancelled"
+        try:
+            async with self.scheduler.admit(name, part, nbytes, timeout) as ticket:
+                yield ticket
+            outcome = "ok"
+        except Exception as error:
+            failure = self._failure(name, error, is_loaded=ticket is not None)
+            outcome = failure.outcome
+            raise failure from None
+        finally:
+            seconds = time.monotonic() - start
+            # gRPC cancels a call when its deadline passes, which its own clock may see first.
+            if outcome == "cancelled" and timeout is not None and seconds > 0.9 * timeout:
+                outcome = Late.outcome
+            meter = self.scheduler.meters.of("" if outcome == NotFound.outcome else name)
+            meter[meters.REQUESTS[protocol, outcome]] += 1
+            if outcome == "ok":
+                meters.SECONDS.observe(meter, seconds)
+                meter[meters.LAST_ANSWER] = time.time()
+            else:
+                meter[meters.FAILED_SECONDS] += seconds
+
+    async def model(self, address: str, version: str) -> ServedModel:
+        name, method = self.store._split(address)
+        try:
+            model: ServedModel = await self.scheduler.model(name, method)
+        except Exception as error:
+            raise self._failure(name, error, is_loaded=False) from None
+        check_version(model, version)
+        return model
+
+    async def check_model_ready(self, address: str, version: str) -> None:
+        if self.scheduler.is_full((await self.model(address, version)).name):
+            raise NotReady(f"Model with name {address} is not ready. Its queue is full.")
+
+    async def check_ready(self) -> None:
+        if reason := "it is stopping" if self.is_stopping else await self.scheduler.why_not_ready():
+            raise NotReady(f"Server is not ready. {reason.capitalize()}.")
+
+    def without_paths(self, error: BaseException) -> str:
+        """Clients have no use for the server's."""
+        return str(error).replace(os.path.join(self.store.directory, ""), "")
+
+    def _failure(self, name: str, error: Exception, *, is_loaded: bool) -> Failure:
+        if isinstance(error, QueueFull):
+            return Busy(f"model {name!r} is busy, as {error}; try again shortly")
+        if isinstance(error, TimeoutError):
+            return Late(f"model {name!r} could not answer before the request's deadline")
+        if is_loaded:
+            is_of_request = isinstance(error, ExecutionError | ValidationError)
+            return Invalid(str(error)) if is_of_request else Failure.of(error)
+        if isinstance(error, NoSuchPart):
+            return NotFound(f"model {error}", "model")
+        if isinstance(error, KeyError):
+            return no_such_model(name)
+        if isinstance(error, FbmodelError | OSError):
+            return NotReady(f"Model with name {name} is not ready. {self.without_paths(error)}")
+        return Failure.of(error)
+
+
+def no_such_model(name: str) -> NotFound:
+    return NotFound(f"Model with name {name[:256]} does not exist.", "model")
+
+
+def check_version(model: ServedModel, version: str) -> None:
+    if version not in ("", VERSION_ALIAS, model.version):
+        raise no_such_model(f"{model.name[:100]} and version {version[:64]} (its version is {model.version})")
+
+
+def deadline_parameter(microseconds: object) -> float | None:
+    """Triton's `timeout`, in seconds. As there, 0 is none."""
+    if microseconds is None:
+        return None
+    if type(microseconds) is not int or not 0 <= microseconds < 2**64:
+        raise Invalid(f"the parameter 'timeout' must be a whole number of microseconds, not {microseconds!r}")
+    return microseconds / 1e6 or None
+
+
+def deadline_header(text: str | None) -> float | None:
+    with contextlib.suppress(ValueError):
+        if text is None or 0 < float(text) < math.inf:
+            return None if text is None else float(text)
+    raise Invalid(f"the header Request-Timeout must be a number of seconds above 0, not {text!r}")

@@ -1,0 +1,201 @@
+"""The routes for text models, as the `openai` client expects them, and one for reranking."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from fbmodel.errors import FbmodelError
+from fbmodel.options import GraphDumpFormat, GraphLoadConfig
+from fbmodel.serializer.opening import open_model
+from fbmodel.serving import batching
+from fbmodel.serving.lane import Work
+from fbmodel.serving.scheduler import Ticket
+from fbmodel.serving.served import Whole
+from fbmodel.serving.server import openai_requests as requests
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response, received
+from fbmodel.serving.server.completions import Body, Completion
+from fbmodel.serving.server.failures import Failure, Invalid
+from fbmodel.serving.server.gateway import Gateway, deadline_header, no_such_model
+from fbmodel.text.model import Rows
+from fbmodel.text.settings import Task, built_task
+
+R = TypeVar("R", bound=requests.TextRequest)
+_Admission = contextlib.AbstractAsyncContextManager[Ticket]
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 504: "timeout"}
+_ROUTES = {
+    Task.EMBEDDING: "/v1/embeddings",
+    Task.CLASSIFICATION: "/v1/rerank",
+    Task.RANKING: "/v1/rerank",
+    Task.GENERATION: "/v1/chat/completions or /v1/completions",
+}
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+def error_body(failure: Failure) -> Body:
+    status = failure.status
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = "model_not_found" if (status, failure.parameter) == (404, "model") else _ERROR_CODES.get(status)
+    return {"error": {"message": str(failure), "type": kind, "param": failure.parameter, "code": code}}
+
+
+class OpenAiRoutes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway, self._limits = gateway, gateway.scheduler.limits
+
+    def routes(self) -> list[Route]:
+        posted: dict[str, Callable[[Request], Awaitable[Any]]] = {
+            "embeddings": self._embed,
+            "rerank": self._rerank,
+            "completions": functools.partial(self._complete, requests.CompletionRequest),
+            "chat/completions": functools.partial(self._complete, requests.ChatRequest),
+        }
+        return [
+            *(Route(f"/v1/{path}", endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+        ]
+
+    async def _models(self, request: Request) -> Response:
+        cards = await asyncio.to_thread(lambda: list(map(self._card, self._gateway.store.names())))
+        return json_response({"object": "list", "data": list(filter(None, cards))})
+
+    async def _model(self, request: Request) -> Response:
+        if not (card := await asyncio.to_thread(self._card, name := request.path_params["name"])):
+            raise no_such_model(name)
+        return json_response(card)
+
+    def _card(self, name: str) -> Body | None:
+        """From the file's index alone, so that a list of models loads none of them."""
+        store = self._gateway.store
+        with contextlib.suppress(FbmodelError, OSError):
+            if store._has(name):
+                path, config = store._path(name), GraphLoadConfig(limits=store._config.limits)
+                task = built_task(open_model(path, GraphDumpFormat.FLATBUFFERS, config)[0])
+                if task and task.is_of_text:
+                    created = int(os.stat(path).st_mtime)
+                    return {
+                        "id": name,
+                        "object": "model",
+                        "created": created,
+                        "owned_by": "fbmodel",
+                        "task": task,
+                    }
+        return None
+
+    async def _read(self, request: Request, kind: type[R]) -> tuple[R, _Admission]:
+        gateway = self._gateway
+        async with received(request, gateway) as body:
+            asked = await gateway.aside(len(body), requests.parsed, body, kind, gateway.settings.max_texts)
+        timeout = deadline_header(request.headers.get("request-timeout"))
+        return asked, gateway.request(asked.model, Whole.TEXT, "rest", len(body), timeout)
+
+    def _check(self, ticket: Ticket, like: Task, texts: int, parameter: str) -> None:
+        settings = ticket.model._settings
+        if _ROUTES[settings.task] != _ROUTES[like]:
+            message = f"model {settings.name!r} was built for {settings.task}; use {_ROUTES[settings.task]}"
+            raise Invalid(message, "model")
+        if not texts:
+            raise Invalid(f"{parameter} must not be an empty list", parameter)
+        if texts > self._gateway.settings.max_texts:
+            raise requests.too_many_texts(self._gateway.settings.max_texts)
+
+    async def _embed(self, request: Request) -> Response:
+        asked, admission = await self._read(request, requests.EmbeddingRequest)
+        texts = [asked.input] if isinstance(asked.input, str) else asked.input
+        async with admission as ticket:
+            self._check(ticket, Task.EMBEDDING, len(texts), "input")
+            if asked.dimensions not in (None, width := ticket.model._encoder.width):
+                raise Invalid(f"this model gives {width} dimensions, and no other number", "dimensions")
+            rows = await batching.embedded(
+                ticket, texts, ticket.model._prompt(asked.prompt_name), self._limits
+            )
+            return await self._gateway.aside(rows.values.nbytes, self._embeddings, asked, rows)
+
+    def _embeddings(self, asked: requests.EmbeddingRequest, rows: Rows) -> Response:
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(rows.tokens))
+        head = msgspec.json.encode({"object": "list", "model": asked.model, "usage": usage})
+        chunks = [bytearray(head[:-1] + b',"data":[')]
+        for index, row in enumerate(rows.values):
+            # msgspec writes bytes as base64.
+            values = row.astype("<f4").tobytes() if asked.encoding_format == "base64" else row.tolist()
+            if len(chunks[-1]) > 1 << 20:
+                chunks.append(bytearray())
+            entry = msgspec.json.encode({"object": "embedding", "index": index, "embedding": values})
+            chunks[-1] += b"," * bool(index) + entry
+        return ChunkedResponse(self._gateway, [*chunks, b"]}"], {"content-type": JSON})
+
+    async def _rerank(self, request: Request) -> Response:
+        asked, admission = await self._read(request, requests.RerankRequest)
+        texts = [document if isinstance(document, str) else document.text for document in asked.documents]
+        async with admission as ticket:
+            self._check(ticket, Task.RANKING, len(texts), "documents")
+            scores, tokens = await batching.ranked(ticket, [(asked.query, t) for t in texts], self._limits)
+        results = [
+            {"index": index, "relevance_score": float(scores[index])}
+            | ({"document": {"text": texts[index]}} if asked.return_documents else {})
+            for index in np.argsort(-scores, kind="stable")[: asked.top_n].tolist()
+        ]
+        head = {"id": f"rerank-{uuid.uuid4().hex}", "model": asked.model}
+        return json_response(head | {"results": results, "usage": {"total_tokens": sum(tokens)}})
+
+    async def _complete(
+        self, kind: type[requests.CompletionRequest | requests.ChatRequest], request: Request
+    ) -> Any:
+        asked, admission = await self._read(request, kind)
+        completion = Completion(asked)
+        if asked.stream:
+            return functools.partial(self._stream, completion, admission)
+        async with admission as ticket:
+            return json_response(await self._generate(ticket, completion, completion.whole))
+
+    async def _generate(self, ticket: Ticket, completion: Completion, make: Callable[[Any], Any]) -> Any:
+        self._check(ticket, Task.GENERATION, completion.choices, "prompt")
+        return await ticket.run(Work(lambda generators: list(map(make, generators)), ticket.model._generator))
+
+    async def _stream(
+        self, completion: Completion, admission: _Admission, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        """The run never waits for the client, so a slow reader holds no place in the queue."""
+        events, loop = asyncio.Queue[Body | None](), asyncio.get_running_loop()
+
+        def emit(event: Body) -> None:
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
+        async def generate() -> None:
+            try:
+                async with admission as ticket:
+                    await self._generate(ticket, completion, functools.partial(completion.stream, emit=emit))
+            finally:
+                events.put_nowait(None)
+
+        async def write(data: bytes, *, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+
+        generating = asyncio.create_task(generate())
+        try:
+            if (event := await events.get()) is None:
+                await generating
+            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            while event is not None:
+                await write(msgspec.json.encode(event))
+                event = await events.get()
+            try:
+                await generating
+            except Failure as failure:
+                await write(msgspec.json.encode(error_body(failure)))
+            await write(b"[DONE]", more=False)
+        finally:
+            generating.cancel()

@@ -1,0 +1,103 @@
+"""What the server says of itself and its models. Each is a REST body, and the fields of a gRPC message."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from fbmodel.ir.graph import Value
+from fbmodel.serving import meters
+from fbmodel.serving.server import tensors
+from fbmodel.serving.server.gateway import VERSION_ALIAS, Gateway
+from fbmodel.version import __version__
+
+Report = dict[str, Any]
+
+SERVER: Report = {
+    "name": "fbmodel",
+    "version": __version__,
+    "extensions": ["binary_tensor_data", "model_configuration", "statistics"],
+}
+
+
+async def metadata(gateway: Gateway, address: str, version: str) -> Report:
+    model = await gateway.model(address, version)
+    return {
+        "name": address,
+        "versions": [model.version],
+        "platform": "fbmodel",
+        "inputs": list(map(tensors.describe, model.inputs)),
+        "outputs": list(map(tensors.describe, model.outputs)),
+    }
+
+
+async def config(gateway: Gateway, address: str, version: str) -> Report:
+    """To Triton, a `max_batch_size` of 0 means that the shapes have every axis, as ours do."""
+    model = await gateway.model(address, version)
+    return {
+        "name": address,
+        "platform": "fbmodel",
+        "backend": "fbmodel",
+        "max_batch_size": 0,
+        "input": list(map(_configured, model.inputs)),
+        "output": list(map(_configured, model.outputs)),
+    }
+
+
+async def statistics(gateway: Gateway, address: str, version: str) -> Report:
+    """Of all workers, and for all methods and versions of a model together. With no name, of every model."""
+    if address:
+        names = {address: (await gateway.model(address, version)).name}
+    else:
+        names = {name: name for name in await asyncio.to_thread(gateway.store.names)}
+    totals = meters.combined(gateway.workers)
+    nothing = 0 * totals[""]
+    return {"model_stats": [_statistics(shown, totals.get(name, nothing)) for shown, name in names.items()]}
+
+
+async def index(gateway: Gateway, *, only_ready: bool) -> list[Report]:
+    """A model that has not been loaded is ready, since its first request loads it."""
+
+    def listed() -> list[Report]:
+        entries = []
+        for name in gateway.store.names():
+            with contextlib.suppress(KeyError):  # Removed a moment ago.
+                entry = {"name": name, "version": VERSION_ALIAS, "state": "READY"}
+                if not (fault := gateway.store._fault(name)):
+                    entries.append(entry)
+                elif not only_ready:
+                    entries.append(entry | {"state": "UNAVAILABLE", "reason": gateway.without_paths(fault)})
+        return entries
+
+    return await asyncio.to_thread(listed)
+
+
+def _configured(value: Value) -> Report:
+    described = tensors.describe(value)
+    datatype = described["datatype"] if described["datatype"] in tensors.DTYPES else "INVALID"
+    data_type = "TYPE_" + datatype.replace("BYTES", "STRING")
+    return {"name": value.name, "data_type": data_type, "dims": described["shape"]}
+
+
+def _statistics(name: str, values: Any) -> Report:
+    def duration(count: float, seconds: float) -> Report:
+        return {"count": int(count), "ns": int(seconds * 1e9)}
+
+    answered = values[meters.SECONDS.buckets].sum()
+    failed = values[list(meters.REQUESTS.values())].sum() - answered
+    return {
+        "name": name,
+        "version": VERSION_ALIAS,
+        "last_inference": int(values[meters.LAST_ANSWER] * 1e3),
+        "inference_count": int(values[meters.ROWS]),
+        "execution_count": int(values[meters.BATCH.buckets].sum()),
+        "inference_stats": {
+            "success": duration(answered, values[meters.SECONDS.total]),
+            "fail": duration(failed, values[meters.FAILED_SECONDS]),
+            "queue": duration(values[meters.WAIT.buckets].sum(), values[meters.WAIT.total]),
+            "compute_infer": duration(values[meters.BATCH.total], values[meters.RUN_SECONDS]),
+            # Triton's tools expect these too. Nothing here is copied to a device, or cached.
+            **dict.fromkeys(("compute_input", "compute_output"), duration(values[meters.BATCH.total], 0)),
+            **dict.fromkeys(("cache_hit", "cache_miss"), duration(0, 0)),
+        },
+        "batch_stats": [],
+    }

@@ -1,0 +1,133 @@
+"""The REST routes of the Open Inference Protocol, and those that Triton's tools add to it."""
+
+import asyncio
+import functools
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from numpy.typing import NDArray
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fbmodel.serving.server import reports, tensors
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response, received
+from fbmodel.serving.server.failures import Invalid
+from fbmodel.serving.server.gateway import Gateway, deadline_header, deadline_parameter
+from fbmodel.serving.server.inference import infer, size_of
+from fbmodel.serving.server.json_request import JSON_LENGTH, JsonRequest
+from fbmodel.serving.server.json_tensors import to_json
+
+_MODEL_PATHS = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+
+_Reporter = Callable[[Gateway, str, str], Awaitable[reports.Report]]
+
+
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+class TensorRoutes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    def routes(self) -> list[Route]:
+        reporters = {"/ready": _model_ready, "/config": reports.config, "/stats": reports.statistics}
+        return [
+            *(Route(f"{path}/infer", self._infer, methods=["POST"]) for path in _MODEL_PATHS),
+            Route("/v2/models/stats", self._all_statistics),
+            *(
+                Route(path + end, functools.partial(self._report, reporter))
+                for path in _MODEL_PATHS
+                for end, reporter in (reporters | {"": reports.metadata}).items()
+            ),
+            Route("/v2", self._server),
+            Route("/v2/health/live", self._live),
+            Route("/v2/health/ready", self._ready),
+            Route("/v2/models", self._models),
+            Route("/v2/repository/index", self._index, methods=["POST"]),
+        ]
+
+    async def _server(self, request: Request) -> Response:
+        return json_response(reports.SERVER)
+
+    async def _live(self, request: Request) -> Response:
+        return json_response({"live": True})
+
+    async def _ready(self, request: Request) -> Response:
+        await self._gateway.check_ready()
+        return json_response({"ready": True})
+
+    async def _models(self, request: Request) -> Response:
+        return json_response({"models": await asyncio.to_thread(self._gateway.store.names)})
+
+    async def _report(self, reporter: _Reporter, request: Request) -> Response:
+        name, version = request.path_params["name"], request.path_params.get("version", "")
+        return json_response(await reporter(self._gateway, name, version))
+
+    async def _all_statistics(self, request: Request) -> Response:
+        """Unless a model has that name."""
+        if self._gateway.store._has("stats"):
+            return json_response(await reports.metadata(self._gateway, "stats", ""))
+        return json_response(await reports.statistics(self._gateway, "", ""))
+
+    async def _index(self, request: Request) -> Response:
+        async with received(request, self._gateway) as body:
+            try:
+                asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise Invalid(f"the body: {error}") from None
+        return json_response(await reports.index(self._gateway, only_ready=asked.ready))
+
+    async def _infer(self, request: Request) -> Response:
+        gateway, address = self._gateway, request.path_params["name"]
+        async with received(request, gateway) as body:
+            asked, timeout = await gateway.aside(len(body), _parsed, request, body)
+        async with gateway.request(*gateway.store._split(address), "rest", len(body), timeout) as ticket:
+            if isinstance(asked, Invalid):
+                raise asked
+            version = request.path_params.get("version", "")
+            results = await infer(gateway, ticket, version, asked.inputs(), len(body), asked.wanted)
+            head = {"model_name": address, "model_version": ticket.model.version}
+            return await gateway.aside(size_of(results), self._response, asked, head, results)
+
+    def _response(
+        self, asked: JsonRequest, head: dict[str, str], results: dict[str, NDArray[Any]]
+    ) -> Response:
+        text = [_opened({"id": asked.id or str(uuid.uuid4())} | head) + b',"outputs":[']
+        binary = []
+        for position, (name, array) in enumerate(results.items()):
+            text.append(b"," * bool(position) + _opened(tensors.describe_result(name, array)))
+            if asked.wants_binary(name):
+                binary.append(tensors.to_raw(array))
+                text.append(b',"parameters":{"binary_data_size":%d}}' % len(binary[-1]))
+            else:
+                text += [b',"data":', *to_json(array), b"}"]
+        text.append(b"]}")
+        headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(sum(map(len, text)))}
+        return ChunkedResponse(self._gateway, [*text, *binary], headers if binary else {"content-type": JSON})
+
+
+async def _model_ready(gateway: Gateway, address: str, version: str) -> reports.Report:
+    await gateway.check_model_ready(address, version)
+    return {"name": address, "ready": True}
+
+
+def _parsed(request: Request, body: bytearray) -> tuple[JsonRequest | Invalid, float | None]:
+    """A fault waits until the model is known, so that it is counted for that, or gives way to a 404."""
+    try:
+        asked = JsonRequest(body, request.headers.get(JSON_LENGTH))
+        timeouts = (
+            deadline_header(request.headers.get("request-timeout")),
+            deadline_parameter(asked.parameters.get("timeout")),
+        )
+    except Invalid as error:
+        return Invalid(str(error)), None
+    return asked, min(filter(None, timeouts), default=None)
+
+
+def _opened(fields: dict[str, Any]) -> bytes:
+    """An object without its last brace."""
+    return msgspec.json.encode(fields)[:-1]
