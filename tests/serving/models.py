@@ -6,7 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import fbmodel
+from tests.support import ROOT, optional
 
+BUILT = {name: ROOT / f"tests/golden/v1-built-{name}.fbm" for name in ("chat", "embedder", "ranker")}
+ENDLESS = 2**60
 WIDTH = 64
 X = {"x": np.ones((2, WIDTH), np.float32)}
 
@@ -25,6 +28,41 @@ def scaling(factor, width=WIDTH):
 def save_scaling(path, factor, width=WIDTH):
     """Returns the version."""
     return fbmodel.save(scaling(factor, width), path).content_hash
+
+
+def save_onnx_text(path, text):
+    onnx = optional("onnx")
+    proto = onnx.parser.parse_model('<ir_version: 9, opset_import: ["": 18]>' + text)
+    fbmodel.save(fbmodel.load(proto.SerializeToString()).model, path)
+
+
+def save_looping(path):
+    """Gives `n` back after max(n) turns of a Loop. A negative `n` below -1 is an error inside the engine."""
+    text = """looping (int64[batch] n) => (int64[batch] y) <int64[1] zero = {0}> {
+        turns = ReduceMax <keepdims = 0> (n)
+        place = Min(n, zero)
+        nothing = Gather(zero, place)
+        start = Add(n, nothing)
+        y = Loop(turns, "", start) <body = turn (int64 i, bool on, int64[k] a) => (bool still, int64[k] b) {
+            still = Identity(on)
+            negative = Neg(a)
+            b = Neg(negative)
+        }>
+    }"""
+    save_onnx_text(path, text)
+
+
+def turns(*counts):
+    return {"n": np.array(counts, np.int64)}
+
+
+def save_two_methods(path, factor):
+    """`forward` scales by `factor`, and `twice` by double that."""
+    g = fbmodel.GraphBuilder()
+    g.output(g.Mul(g.input("x", "float32"), g.constant(np.float32(2 * factor))), "y")
+    model = scaling(factor)
+    model.module.add_method("twice", g.graph())
+    fbmodel.save(model, path)
 
 
 def factor_of(outputs):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from tests.serving.models import cache_files, save_scaling
+from tests.serving.models import cache_files, save_looping, save_scaling
 from tests.support import ROOT, program, unavailable
 
 SCRIPT = """
@@ -15,7 +15,7 @@ assert [name for _, name in socket.if_nameindex()] == ["lo"]
 import ray
 from ray import serve
 from fbmodel.serving import ray_deployment
-from tests.serving.models import X, factor_of, save_scaling
+from tests.serving.models import ENDLESS, X, factor_of, save_scaling, turns
 
 folder, scratch = sys.argv[1:]
 ray.init(address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20,
@@ -40,6 +40,21 @@ for name in ("missing", ""):
         ask(name).result()
     except Exception as error:
         report[name] = str(error).splitlines()[-1]
+
+limited = ray_deployment(threads=1, max_runs=1, max_queue=2, timeout=5, batch=["b"])
+limited = limited.options(ray_actor_options={"num_cpus": 0})
+handle = serve.run(limited.bind(folder), name="limited", route_prefix=None)
+looping = handle.options(multiplexed_model_id="loop")
+looping.remote(turns(1)).result()
+stuck = [looping.remote(turns(ENDLESS)) for _ in range(4)]
+report["beside"] = factor_of(ask("b").result())
+report["stuck"] = []
+for reply in stuck:
+    try:
+        reply.result()
+    except (TimeoutError, serve.exceptions.BackPressureError) as error:
+        report["stuck"].append(isinstance(error, TimeoutError))
+report["after"] = looping.remote(turns(7)).result()["y"].tolist()
 ray.shutdown()
 print(json.dumps(report))
 """
@@ -55,6 +70,7 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
         unavailable("network namespaces are not allowed here")
     for factor, name in enumerate("abcd", start=1):
         save_scaling(tmp_path / f"{name}.fbm", factor)
+    save_looping(tmp_path / "loop.fbm")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment |= {
         "PYTHONPATH": str(ROOT),
@@ -71,4 +87,5 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     assert (report["replicas"], report["replaced"]) == (2, 9)
     assert "no model named 'missing'" in report["missing"]
     assert "multiplexed_model_id" in report[""]
-    assert len(cache_files()) == 4
+    assert (report["beside"], sorted(report["stuck"]), report["after"]) == (2, [False, True, True, True], [7])
+    assert len(cache_files()) == 5

@@ -1,3 +1,4 @@
+import concurrent.futures
 import os
 import threading
 import weakref
@@ -9,7 +10,16 @@ import pytest
 import fbmodel
 from fbmodel.serving import ModelStore
 from fbmodel.serving import store as store_module
-from tests.serving.models import X, cache_files, factor_of, flipped, replace, save_scaling, scaling
+from tests.serving.models import (
+    X,
+    cache_files,
+    factor_of,
+    flipped,
+    replace,
+    save_scaling,
+    save_two_methods,
+    scaling,
+)
 from tests.support import optional
 
 optional("onnxruntime")
@@ -46,7 +56,8 @@ def compiles(monkeypatch):
 def test_the_public_names_load_no_optional_package(python):
     script = """
         import sys, fbmodel.serving
-        print(fbmodel.serving.__all__, {"kserve", "ray", "onnx", "onnxruntime"} & set(sys.modules))
+        optional = {"starlette", "grpc", "tokenizers", "ray", "onnx", "onnxruntime"}
+        print(fbmodel.serving.__all__, optional & set(sys.modules))
     """
     assert python(script) == "['ModelStore', 'ServedModel', 'ray_deployment'] set()"
 
@@ -197,6 +208,44 @@ def test_a_name_cannot_leave_the_folder(folder):
         with pytest.raises(KeyError):
             store.get(name)
     assert store.names() == ["a", "b", "c"]
+
+
+def test_each_root_method_is_compiled_once_from_one_copy_of_its_file(folder, compiles):
+    save_two_methods(folder / "a.fbm", 3)
+    store = ModelStore(folder)
+    twice, forward = store.get("a", "twice"), store.get("a")
+    assert (twice.run(X)["y"][0, 0], factor_of(forward.run(X)), twice.method) == (6, 3, "twice")
+    assert (store.get("a:twice"), store.get("a:forward")) == (twice, forward)
+    assert (twice.loaded, len(compiles), list(store.resident())) == (forward.loaded, 2, ["a"])
+    for method in ("nope", "", "first", "forward.forward"):
+        with pytest.raises(KeyError, match=r"no method .*\['forward', 'twice'\]"):
+            store.get("a", method)
+    save_two_methods(folder / "a.fbm", 4)
+    assert (factor_of(store.get("a").run(X)), store.get("a", "twice").run(X)["y"][0, 0]) == (4, 8)
+
+
+def test_a_store_of_one_file_sees_no_other(folder):
+    store = ModelStore(folder / "b.fbm")
+    assert (store.names(), factor_of(store.get("b").run(X))) == (["b"], 2)
+    with pytest.raises(KeyError):
+        store.get("a")
+    save_scaling(folder / "b.fbm", 5)
+    assert factor_of(store.get("b").run(X)) == 5
+
+
+@pytest.mark.parametrize("limit", ["memory_budget", "max_models"])
+def test_a_load_waits_while_others_in_flight_fill_the_store(folder, compiles, limit):
+    store = ModelStore(
+        folder, **{limit: (folder / "a.fbm").stat().st_size if limit == "memory_budget" else 1}
+    )
+    compiles.proceed.clear()
+    with ThreadPoolExecutor(3) as pool:
+        loads = [pool.submit(store.get, name) for name in "abc"]
+        assert compiles.started.wait(60)
+        concurrent.futures.wait(loads, timeout=0.5)
+        at_once = len(compiles)
+        compiles.proceed.set()
+    assert (at_once, [factor_of(load.result().run(X)) for load in loads]) == (1, [1, 2, 3])
 
 
 def test_bad_options_are_refused_at_once(folder):

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import re
 import threading
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 
 import fbmodel
-from tests.serving.models import WIDTH, X, factor_of, flipped, save_scaling
-from tests.serving.server.running import inputs, running, triton, utils
+from tests.serving.models import WIDTH, X, factor_of, flipped, save_scaling, save_two_methods
+from tests.serving.server.running import eventually, inputs, running, triton, utils
+from tests.support import optional, unavailable
 
 both_protocols = pytest.mark.parametrize("protocol", ["http", "grpc"])
 SAMPLES = {
@@ -113,6 +115,111 @@ def test_json_takes_nested_data_and_keeps_infinities(server, model, datatype):
     assert response["outputs"] == [
         {"name": "y", "datatype": datatype, "shape": [2, 2], "data": [1, 0.5, -np.inf, np.inf]}
     ]
+
+
+KSERVE_CLIENT = """
+    import asyncio, os, sys
+    import numpy as np
+    http, grpc = sys.argv[1:]
+    del sys.argv[1:]
+    os.environ["no_proxy"] = os.environ["no_grpc_proxy"] = "127.0.0.1"
+    import kserve
+
+    def request(binary):
+        x = kserve.InferInput("x", [1, 64], "FP32")
+        x.set_data_from_numpy(np.full((1, 64), 3, np.float32), binary_data=binary)
+        return kserve.InferRequest("double", [x])
+
+    async def main():
+        rest = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
+        rpc, url = kserve.InferenceGRPCClient(grpc), f"http://{http}"
+        print(await rest.is_server_ready(url), await rest.is_model_ready(url, "double"), end=" ")
+        print(await rpc.is_server_live(), await rpc.is_model_ready("double"), end=" ")
+        for binary in (False, True):
+            by_rest = await rest.infer(url, request(binary), "double")
+            for answer in (by_rest, await rpc.infer(request(binary))):
+                print(*set(answer.get_output_by_name("y").as_numpy().flat), end=" ")
+
+    asyncio.run(main())
+"""
+
+
+def test_kserves_clients_get_right_answers(server, python):
+    # In a process of its own, since its protobuf definitions clash with tritonclient's.
+    if not importlib.util.find_spec("kserve"):
+        unavailable("kserve is not installed")
+    printed = python(KSERVE_CLIENT, server.addresses["http"], server.addresses["grpc"])
+    assert printed.splitlines()[-1] == "True True True True 6.0 6.0 6.0 6.0"
+
+
+@both_protocols
+def test_tritons_config_statistics_and_index(server, protocol):
+    save_scaling(server.folder / f"counted-{protocol}.fbm", 2)
+    name, as_json = f"counted-{protocol}", {"as_json": True} if protocol == "grpc" else {}
+
+    def states():
+        index = client.get_model_repository_index(**as_json)
+        return {entry["name"]: entry["state"] for entry in (index["models"] if as_json else index)}
+
+    with server.client(protocol) as client:
+        for _ in range(3):
+            assert factor_of(outputs(client.infer(name, inputs(protocol, X), model_version="1"))) == 2
+        config = client.get_model_config(name, "1", **as_json)
+        [statistics] = client.get_inference_statistics(name, "1", **as_json)["model_stats"]
+        assert statistics in client.get_inference_statistics(**as_json)["model_stats"]
+        # Each worker learns of a fault by itself.
+        eventually(lambda: not client.is_model_ready("damaged") and states()["damaged"] == "UNAVAILABLE")
+        assert states()[name] == "READY"
+        with pytest.raises(utils.InferenceServerException, match="does not exist"):
+            client.get_model_config("nope")
+    [tensor] = config.get("config", config)["input"]
+    assert (tensor["name"], tensor["data_type"], list(map(int, tensor["dims"]))) == (
+        "x",
+        "TYPE_FP32",
+        [-1, WIDTH],
+    )
+    counts = statistics["inference_count"], statistics["execution_count"]
+    assert list(map(int, (*counts, statistics["inference_stats"]["success"]["count"]))) == [6, 3, 3]
+
+
+@both_protocols
+def test_any_root_method_answers_and_a_file_with_the_whole_name_wins(server, protocol):
+    save_two_methods(server.folder / f"{protocol}.fbm", 3)
+
+    def answer(method):
+        return server.infer(protocol, protocol + method, X).as_numpy("y")[0, 0]
+
+    assert [answer(method) for method in ("", ":forward", ":twice")] == [3, 3, 6]
+    with pytest.raises(utils.InferenceServerException, match=r"(404|NOT_FOUND).*no method 'nope'.*twice"):
+        answer(":nope")
+    save_scaling(server.folder / f"{protocol}:twice.fbm", 7)
+    assert answer(":twice") == 7
+
+
+@both_protocols
+@pytest.mark.parametrize("labels", [[10, 2, 33], ["pear", "Apple", "fig"]], ids=["numbers", "names"])
+def test_a_scikit_learn_classifier_gives_labels_and_a_matrix(server, protocol, labels):
+    rows = np.random.default_rng(0).normal(size=(30, 4)).astype(np.float32)
+    classifier = optional("sklearn.linear_model").LogisticRegression().fit(rows, labels * 10)
+    proto = optional("skl2onnx").to_onnx(classifier, rows[:1])
+    assert "ZipMap" in [node.op_type for node in proto.graph.node]
+    name = f"classifier-{protocol}-{labels[0]}"
+    fbmodel.save(fbmodel.load(proto.SerializeToString()).model, server.folder / f"{name}.fbm")
+    result = server.infer(protocol, name, {"X": rows[:5]})
+    np.testing.assert_allclose(
+        result.as_numpy("output_probability"), classifier.predict_proba(rows[:5]), atol=1e-5
+    )
+    assert (
+        result.as_numpy("output_label").astype(str).tolist()
+        == classifier.predict(rows[:5]).astype(str).tolist()
+    )
+    described = server.request(f"/v2/models/{name}")[1]["outputs"][1]
+    assert (described["datatype"], described["shape"]) == ("FP32", [-1, -1])
+
+
+def test_an_unknown_route_or_verb_gets_an_error_body(server):
+    assert server.request("/v3") == (404, {"error": "Not Found"})
+    assert server.request(INFER) == (405, {"error": "Method Not Allowed"})
 
 
 def test_grpc_takes_typed_contents(server):

@@ -1,8 +1,12 @@
+import collections
+import contextlib
 import fcntl
+import http.client
+import json
 import os
 import signal
 import subprocess
-import time
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,18 +15,8 @@ import pytest
 
 import fbmodel
 from tests import tuning
-from tests.serving.models import X, save_scaling
-from tests.serving.server.running import command, running
-from tests.support import optional
-
-psutil = optional("psutil")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+from tests.serving.models import ENDLESS, X, factor_of, save_looping, save_scaling, turns
+from tests.serving.server.running import as_json, command, eventually, psutil, running
 
 
 def has_ended(pid):
@@ -97,7 +91,79 @@ def test_a_slow_load_blocks_nothing_else_and_is_finished_before_stopping(tmp_pat
             eventually(lambda: not any(s.status == "LISTEN" for s in psutil.Process(worker).connections()))
         assert {reply.result().as_numpy("y")[0, 0] for reply in waiting} == {3}
         assert server.process.wait(60) == 0
-    assert not list(tmp_path.glob("fbmodel-metrics-*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_workers_in_endless_runs_end_when_the_grace_is_over(tmp_path, number):
+    save_looping(tmp_path / "loop.fbm")
+    with running(tmp_path, "--workers", "2", "--grace", "1") as server, contextlib.ExitStack() as clients:
+        for _ in range(6):
+            clients.enter_context(server.begin("/v2/models/loop/infer", as_json(turns(ENDLESS))))
+        eventually(lambda: server.metric("queue_wait_seconds_count") >= 4)
+        workers = server.workers()
+        server.process.send_signal(number)
+        assert server.process.wait(60) == (0 if number == signal.SIGTERM else -number)
+        eventually(lambda: all(map(has_ended, workers)))
+
+
+def test_killing_a_worker_replacing_the_model_and_a_full_disk_lose_no_request_of_another_worker(tmp_path):
+    save_scaling(path := tmp_path / "m.fbm", 1)
+    done, answers = threading.Event(), collections.Counter()
+
+    def ask(connection):
+        connection.request("POST", "/v2/models/m/infer", json.dumps(as_json(X)))
+        outputs = json.load(connection.getresponse())["outputs"]
+        return factor_of({output["name"]: np.reshape(output["data"], output["shape"]) for output in outputs})
+
+    def ask_until_done(connection):
+        while not done.is_set():
+            answers[ask(connection)] += 1
+
+    with running(tmp_path, "--workers", "2") as server, ThreadPoolExecutor(8) as pool:
+        workers, connections = server.workers(), collections.defaultdict(list)
+        while min(len(connections[pid]) for pid in workers) < 2:
+            ask(connection := http.client.HTTPConnection(server.addresses["http"], timeout=60))
+            connections[server.accepted_by(connection.sock)].append(connection)
+        doomed, spared = ([pool.submit(ask_until_done, c) for c in connections[pid][:2]] for pid in workers)
+        try:
+            eventually(lambda: answers[1] > 20)
+            # From here on, no write to any file succeeds in them.
+            for pid in (server.process.pid, *workers):
+                psutil.Process(pid).rlimit(psutil.RLIMIT_FSIZE, (0, 0))
+            os.kill(workers[0], signal.SIGKILL)
+            save_scaling(path, 2)
+            eventually(lambda: answers[2] > 20 and len(set(server.workers()) - {workers[0]}) == 2)
+        finally:
+            done.set()
+        assert [client.exception() for client in spared] == [None, None]
+        assert all(client.exception() for client in doomed)
+        assert server.metric("requests_total", outcome="ok") >= sum(answers.values())
+        assert server.metric("requests_total", outcome="failed") == 0
+
+
+def test_a_file_is_served_alone_and_loaded_before_the_server_is_ready(tmp_path):
+    save_scaling(tmp_path / "alone.fbm", 2)
+    save_scaling(tmp_path / "beside.fbm", 3)
+    with running(tmp_path / "alone.fbm", "--no-grpc") as server:
+        eventually(lambda: server.request("/v2/health/ready")[0] == 200)
+        assert server.metric("resident_models") == 1
+        assert server.infer("http", "alone", X).as_numpy("y")[0, 0] == 2
+        assert server.request("/v2/models") == (200, {"models": ["alone"]})
+        assert server.request("/v2/models/beside")[0] == 404
+        maps = Path(f"/proc/{server.workers()[0]}/maps").read_text()
+        assert (server.addresses["grpc"], "cygrpc" in maps, "tokenizers" in maps) == (None, False, False)
+        (tmp_path / "alone.fbm").unlink()
+        assert server.request("/v2/health/ready")[0] == 503
+
+
+def test_a_file_that_is_no_model_stops_the_start(tmp_path):
+    (tmp_path / "notes.fbm").write_text("These are notes, and they are not a model of any kind.")
+    done = subprocess.run(command(tmp_path / "notes.fbm"), capture_output=True, text=True, timeout=60)
+    assert (done.returncode > 0, "notes.fbm" in done.stderr, "Traceback" in done.stderr) == (
+        True,
+        True,
+        False,
+    )
 
 
 def test_with_a_key_only_signed_models_are_served(tmp_path):

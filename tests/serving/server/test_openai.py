@@ -1,0 +1,257 @@
+"""The stock `openai` client, against what `TextModel` gives in this process."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel.text import TextModel
+from tests.serving.models import BUILT, save_scaling
+from tests.serving.server.running import eventually, running
+from tests.support import optional
+
+openai = optional("openai")
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TEXTS = ["Hello there", "größe", "x" * 400, ""]
+END, LETTER_A = 2, 67
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name, path in BUILT.items():
+        shutil.copy(path, folder / f"{name}.fbm")
+    save_scaling(folder / "double.fbm", 2)
+    (folder / "damaged.fbm").write_bytes(b"no model")
+    with running(folder, "--max-texts", "300") as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    transport = openai.DefaultHttpxClient(trust_env=False)
+    url = f"http://{server.addresses['http']}/v1"
+    with openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=transport) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def local():
+    return {name: TextModel(path, threads=1) for name, path in BUILT.items()}
+
+
+def chat(client, **options):
+    return client.chat.completions.create(**{"model": "chat", "messages": HELLO, "temperature": 0} | options)
+
+
+def test_the_text_models_are_listed(client):
+    assert [model.id for model in client.models.list()] == ["chat", "embedder", "ranker"]
+    openai.types.Model.model_validate(client.models.retrieve("chat").to_dict())
+    with pytest.raises(openai.NotFoundError) as caught:
+        client.models.retrieve("double")
+    assert caught.value.code == "model_not_found"
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"encoding_format": "float"}, {"extra_body": {"prompt_name": "document"}}]
+)
+def test_embeddings(client, local, options):
+    answer = client.embeddings.create(model="embedder", input=TEXTS, **options)
+    expected = local["embedder"].embed(TEXTS, **options.get("extra_body", {}))
+    np.testing.assert_allclose([item.embedding for item in answer.data], expected, rtol=0, atol=1e-5)
+    assert [item.index for item in answer.data] == [0, 1, 2, 3]
+    prompt = "" if "extra_body" in options else "q: "
+    tokens = sum(map(len, local["embedder"]._tokenizer.batch([prompt + text for text in TEXTS])))
+    assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (tokens, tokens)
+
+
+def test_batched_embeddings_equal_single_ones(server, client, local):
+    texts = [f"text {'x' * (number % 40)} {number}" for number in range(128)]
+
+    def embed(text):
+        return client.embeddings.create(model="embedder", input=text).data[0].embedding
+
+    def has_batched():
+        with ThreadPoolExecutor(16) as pool:
+            bulk = [pool.submit(client.embeddings.create, model="embedder", input=texts) for _ in range(4)]
+            np.testing.assert_allclose(list(pool.map(embed, texts)), expected, rtol=0, atol=1e-5)
+        np.testing.assert_allclose([e.embedding for e in bulk[0].result().data], expected, rtol=0, atol=1e-5)
+        return server.metric("batch_size_sum", model="embedder") > server.metric(
+            "batch_size_count", model="embedder"
+        )
+
+    expected = [local["embedder"].embed(text) for text in texts]
+    eventually(has_batched)
+
+
+def test_rerank(server, local):
+    documents = ["one", {"text": "another"}, "and a third"]
+    scores = local["ranker"].rerank("which?", ["one", "another", "and a third"])
+    asked = {
+        "model": "ranker",
+        "query": "which?",
+        "documents": documents,
+        "top_n": 2,
+        "return_documents": True,
+    }
+    status, answer = server.request("/v1/rerank", asked)
+    best = np.argsort(-scores)[:2]
+    assert (status, [result["index"] for result in answer["results"]]) == (200, best.tolist())
+    np.testing.assert_allclose([r["relevance_score"] for r in answer["results"]], scores[best], atol=1e-5)
+    assert answer["results"][0]["document"]["text"] == ["one", "another", "and a third"][best[0]]
+
+
+def test_chat_whole_and_streamed(client, local):
+    expected, prompt_tokens = (
+        local["chat"].generate(HELLO, 12),
+        len(local["chat"]._generator.prompt_ids(HELLO)),
+    )
+    whole = chat(client, max_completion_tokens=12)
+    type(whole).model_validate(whole.to_dict())
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
+    assert whole.usage.to_dict() == {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": 12,
+        "total_tokens": prompt_tokens + 12,
+    }
+    *chunks, last = chat(client, max_tokens=12, stream=True, stream_options={"include_usage": True})
+    for chunk in chunks:
+        type(chunk).model_validate(chunk.to_dict())
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert len(chunks) > 6
+    assert (chunks[0].choices[0].delta.role, last.choices, last.usage) == ("assistant", [], whole.usage)
+    with client.chat.completions.stream(model="chat", messages=HELLO, temperature=0, max_tokens=12) as stream:
+        assert [event.content for event in stream if event.type == "content.done"] == [expected]
+
+
+def test_a_reply_can_be_sent_back_and_content_may_be_in_parts(client, local):
+    reply = chat(client, max_tokens=4).choices[0].message
+    more = {"role": "user", "content": [{"type": "text", "text": "More"}]}
+    plain = [*HELLO, {"role": "assistant", "content": reply.content}, {"role": "user", "content": "More"}]
+    for form in (reply, reply.model_dump()):
+        answer = chat(client, messages=[*HELLO, form, more], max_tokens=4)
+        assert answer.choices[0].message.content == local["chat"].generate(plain, 4)
+
+
+def test_finish_reasons(client, local):
+    text = local["chat"].generate(HELLO, 12)
+    stopped = chat(client, max_tokens=12, stop=text[-1]).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text[: text.index(text[-1])], "stop")
+    ended = chat(client, logit_bias={END: 100}).choices[0]
+    assert (ended.message.content, ended.finish_reason) == ("", "stop")
+    unlimited = chat(client, logit_bias={END: -100})
+    assert (unlimited.usage.total_tokens, unlimited.choices[0].finish_reason) == (600, "length")
+
+
+def test_completions(client, local):
+    asked = {"model": "chat", "prompt": ["Once", "Twice"], "temperature": 0, "n": 2, "echo": True}
+    answer = client.completions.create(**asked)
+    type(answer).model_validate(answer.to_dict())
+    expected = [prompt + local["chat"].generate(prompt, 16) for prompt in ("Once", "Once", "Twice", "Twice")]
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(expected))
+    assert answer.usage.prompt_tokens == sum(
+        len(local["chat"]._generator.prompt_ids(p)) for p in asked["prompt"]
+    )
+    streamed = [""] * 4
+    for chunk in client.completions.create(**asked, stream=True):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    assert streamed == expected
+
+
+def test_sampling_parameters_are_honoured(client, local):
+    def text(**options):
+        return [choice.message.content for choice in chat(client, max_tokens=20, **options).choices]
+
+    first, second = text(temperature=1.5, top_p=0.9, seed=7, n=2)
+    assert first == local["chat"].generate(HELLO, 20, 1.5, top_p=0.9, seed=7) != second
+    assert text(temperature=None, seed=7) == [local["chat"].generate(HELLO, 20, 1, seed=7)]
+    assert text(temperature=2, extra_body={"top_k": 1}) == text()
+    letter = local["chat"]._tokenizer.backend.decode([LETTER_A])
+    assert text(logit_bias={LETTER_A: 100}) == [letter * 20]
+    [often], [once] = (
+        text(logit_bias={LETTER_A: 12}, **{penalty: 2})
+        for penalty in ("presence_penalty", "frequency_penalty")
+    )
+    assert 1 < once.count(letter) < often.count(letter) == 20
+
+
+@pytest.mark.parametrize(
+    ("options", "parameter"),
+    [
+        ({"logprobs": True}, "logprobs"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"temperature": -1}, "temperature"),
+        ({"stop": [""]}, "stop"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "messages"),
+        ({"messages": [{"role": "user", "content": "word " * 1000}]}, None),
+        ({"max_tokens": 3, "max_completion_tokens": 4}, "max_tokens"),
+        ({"logit_bias": {10**6: 1}}, None),
+        ({"model": "embedder"}, "model"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_cannot_be_honoured_is_refused(client, options, parameter, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat(client, stream=stream, **options)
+    assert (caught.value.param, caught.value.type) == (parameter, "invalid_request_error")
+
+
+def test_a_parameter_that_asks_for_nothing_is_accepted(client):
+    plain = {"logprobs": False, "tools": [], "response_format": {"type": "text"}, "audio": None, "user": "u"}
+    assert chat(client, max_tokens=1, **plain).usage.completion_tokens == 1
+    with pytest.raises(openai.BadRequestError, match="logprobs"):
+        client.completions.create(model="chat", prompt="a", logprobs=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"input": [[1, 2]]}, "BadRequestError", "send text"),
+        ({"input": []}, "BadRequestError", "empty"),
+        ({"input": ["a"] * 301}, "BadRequestError", "--max-texts"),
+        ({"dimensions": 3}, "BadRequestError", "dimensions"),
+        ({"extra_body": {"prompt_name": "nope"}}, "BadRequestError", "no prompt 'nope'"),
+        ({"model": "chat"}, "BadRequestError", "/v1/chat/completions"),
+        ({"model": "double"}, "NotFoundError", "not a text model"),
+        ({"model": "../nope"}, "NotFoundError", "does not exist"),
+        ({"model": "damaged"}, "InternalServerError", "is not ready"),
+    ],
+)
+def test_a_bad_request_for_embeddings_names_its_cause(client, options, error, cause):
+    with pytest.raises(getattr(openai, error), match=cause):
+        client.embeddings.create(**{"model": "embedder", "input": "a"} | options)
+
+
+def test_a_stream_ends_with_its_client_or_its_deadline(server, client):
+    endless = {
+        "model": "chat",
+        "prompt": ["a"] * 300,
+        "max_tokens": 590,
+        "logit_bias": {END: -100},
+        "stream": True,
+    }
+    with client.completions.create(**endless) as stream:
+        next(iter(stream))
+    eventually(lambda: server.metric("requests_total", model="chat", outcome="cancelled") == 1)
+    eventually(lambda: not server.is_computing())
+    stream = client.completions.create(**endless, extra_headers={"Request-Timeout": "2"})
+    with pytest.raises(openai.APIError, match="deadline"):
+        list(stream)
+    eventually(lambda: not server.is_computing())
+
+
+def test_a_replaced_text_model_answers_with_its_new_settings(server, client, local):
+    model = fbmodel.load(BUILT["embedder"]).model
+    for default in ("query", "document"):
+        model.metadata["text.default_prompt"] = default
+        fbmodel.save(model, server.folder / "changing.fbm")
+        answer = client.embeddings.create(model="changing", input="a").data[0].embedding
+        np.testing.assert_allclose(answer, local["embedder"].embed("a", prompt_name=default), atol=1e-5)
+    (server.folder / "changing.fbm").unlink()
