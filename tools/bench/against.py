@@ -113,15 +113,20 @@ def one_round(trees: list[Path], folder: str, results: dict) -> None:
         keep_best(results, "import", tree, float(python_in(tree, importing).communicate()[0]))
 
 
+def extract(commit: str, tree: Path) -> None:
+    """The package as it was then, with its bytecode."""
+    archive = subprocess.check_output(["git", "archive", commit, "fbmodel"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tree_files:
+        tree_files.extractall(tree, filter="data")
+    compileall.compile_dir(tree / "fbmodel", quiet=1)
+
+
 def main(commit: str, rounds: str = "7") -> None:
     results: dict = {}
     with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", commit, "fbmodel"], cwd=ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tree_files:
-            tree_files.extractall(folder, filter="data")
         trees = [Path(folder), ROOT]
-        for tree in trees:
-            compileall.compile_dir(tree / "fbmodel", quiet=1)
+        extract(commit, trees[0])
+        compileall.compile_dir(ROOT / "fbmodel", quiet=1)
         write_files(folder)
         for _ in range(int(rounds)):
             one_round(trees, folder, results)

@@ -6,7 +6,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import budgets, graphs, inference, latency, overlays, report, store, text, weights
+from tools.bench import budgets, graphs, inference, latency, overlays, report, server, store, text, weights
 from tools.bench.measure import ROOT
 
 SECTIONS = {
@@ -17,6 +17,7 @@ SECTIONS = {
     "store": store,
     "overlays": overlays,
     "text": text,
+    "server": server,
     "budgets": budgets,
 }
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import overlays
+from tools.bench import overlays, server
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_won, outcomes
@@ -22,6 +22,7 @@ PACKAGES = {
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
+    "server": ("onnxruntime", "mosec", "uvicorn"),
     "budgets": (),
 }
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6}
@@ -35,11 +36,12 @@ UNRANKED = (
     *("unprepared compile", "file size"),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
+    *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY),
 )
 
 
 def figure(row: str, value: float) -> str:
-    if "descriptors" in row:
+    if "descriptors" in row or row == server.UNANSWERED:
         return str(value)
     if row in (text_models.SIMILARITY, text_models.PERPLEXITY):
         return f"{value:.4g}"

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import overlays, text
+from tools.bench import overlays, server, text
 from tools.bench.latency import AVX2, AVX512
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -55,6 +55,12 @@ FASTER = [
         for kind in ("float32", "int4")
         for n in text.CONTEXTS
     ),
+    (server.START, (server.EARLIER,), 3),
+    (server.START, (server.PEER,), 1),
+    (server.SENTENCE, (server.UNBATCHED,), 2),
+    (server.SENTENCE, (server.PEER,), 1),
+    (server.TRIVIAL_LONE, (server.EARLIER,), 1),
+    (server.TRIVIAL_MANY, (server.EARLIER,), 1),
 ]
 # The row, whom we compare with, what to call them, and how many times their figure ours may be.
 AT_MOST = [
@@ -76,6 +82,10 @@ AT_MOST = [
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
     (text.BUILD, LIMIT, "a minute", 1),
+    (server.LONE, (server.UNBATCHED,), "the unbatched", 1.1),
+    (server.IN_TIME, LIMIT, "that at capacity", 1.25),
+    (server.GROWTH, LIMIT, "that of the first 15 s", 1.05),
+    (server.MEMORY, LIMIT, "the weights", 1.4),
 ]
 LATENCY = {AVX512: 1.05, AVX2: 1.1}
 PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
@@ -105,6 +115,9 @@ def outcomes(results: dict) -> Iterator[Outcome]:
         ratio = sizes["fbmodel, int8"] / sizes["fbmodel"]
         yield Outcome("int8 MiniLM, at most 0.3x the size", f"{ratio:.3f}x", ratio <= 0.3)
         yield Outcome("int8 MiniLM, a cosine similarity of at least 0.99", f"{least:.4f}", least >= 0.99)
+    if server.UNANSWERED in results:
+        lost = results[server.UNANSWERED]["fbmodel"]
+        yield Outcome("overload: every request gets an answer or a refusal", f"{lost} get none", not lost)
     if held := results.get(overlays.MEMORY):
         each = (held["fbmodel"] - 1.1 * held["limit"]) / overlays.TUNES / 1e6
         target = f"{overlays.MEMORY}, at most 1.1x the base and the changes, and 5 MB each"
