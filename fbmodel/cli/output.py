@@ -1,4 +1,7 @@
-"""How commands print. All text goes through `inert`, and none is read as markup."""
+"""How commands print. All text goes through `inert`, and none is read as markup.
+
+rich is imported on need: it would hold up a server's start, and JSON does without it.
+"""
 
 import contextlib
 import io
@@ -13,10 +16,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import click
-from rich.cells import cell_len
-from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
 
 from fbmodel.inspection.wording import inert
 from fbmodel.options import Progress
@@ -25,9 +24,6 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 # Unchecked, since it may be a URL. The type still gives a shell its file completion.
 LOCATION = click.Path(readable=False)
-
-# One very long cell should not push every other row apart.
-_WIDEST_PADDING = 72
 
 
 class Styled(NamedTuple):
@@ -40,13 +36,10 @@ class Styled(NamedTuple):
 Cell = str | Styled
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        raise BrokenPipeError
-
-
 def print_line(*parts: Cell) -> None:
-    _print([[_segment(part) for part in parts]])
+    from fbmodel.cli import terminal
+
+    terminal.write_line(list(map(_inert, parts)))
 
 
 def print_heading(title: str, note: str = "") -> None:
@@ -56,12 +49,9 @@ def print_heading(title: str, note: str = "") -> None:
 
 def print_table(rows: Iterable[Sequence[Cell]], align: str, indent: str = "") -> None:
     """Columns, aligned by one "<" or ">" each. A row stays one whole line, so that grep works on it."""
-    # rich.table would wrap or cut long names, and takes a minute over 100,000 rows.
-    cells = [[_segment(cell) for cell in row] for row in rows]
-    widths = [
-        min(max(cell_len(c.text) for c in column), _WIDEST_PADDING) for column in zip(*cells, strict=True)
-    ]
-    _print(_padded(row, widths, align, indent) for row in cells)
+    from fbmodel.cli import terminal
+
+    terminal.write_table([list(map(_inert, row)) for row in rows], align, indent)
 
 
 def print_json(report: Any) -> None:
@@ -79,6 +69,7 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
         yield None
         return
     from rich import progress
+    from rich.console import Console
 
     figures = (progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn())
     with progress.Progress(
@@ -124,29 +115,8 @@ def _is_descriptor(path: str, descriptor: int) -> bool:
         return False
 
 
-def _segment(cell: Cell) -> Segment:
-    if isinstance(cell, str):
-        return Segment(inert(cell))
-    return Segment(inert(cell.text), Style.parse(cell.style))
-
-
-def _padded(row: list[Segment], widths: list[int], align: str, indent: str) -> list[Segment]:
-    line, gap = [], indent
-    for cell, width, side in zip(row, widths, align, strict=False):
-        padding = " " * (width - cell_len(cell.text))
-        if not cell.text:
-            gap += padding + "  " if width else ""
-            continue
-        line += [Segment(gap + padding if side == ">" else gap), cell]
-        gap = "  " if side == ">" else padding + "  "
-    return line
-
-
-def _print(lines: Iterable[list[Segment]]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    segments = [segment for line in lines for segment in (*line, Segment.line())]
-    _Console().print(Segments(segments), crop=False, end="")
+def _inert(cell: Cell) -> Styled:
+    return Styled(inert(cell), "") if isinstance(cell, str) else Styled(inert(cell.text), cell.style)
 
 
 def _finite(value: Any) -> Any:

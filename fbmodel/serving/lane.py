@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import itertools
 import math
 import time
@@ -86,6 +85,9 @@ class Lane:
         self._runs = [0, 0]
         self._most_runs = limits.runs_at_once, min(limits.cores, limits.runs_at_once)
         self._paces: dict[str, _Pace] = collections.defaultdict(_Pace)
+        # How much longer the queue takes for each request in it: of late, and as a rule.
+        self._turns: collections.deque[float] = collections.deque(maxlen=_RECENT_RUNS)
+        self._turn = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -95,18 +97,19 @@ class Lane:
     def is_full(self) -> bool:
         return self._depth() >= self._limits.max_queue
 
-    @contextlib.contextmanager
-    def holding(self, nbytes: int) -> Iterator[None]:
-        """A request's place in the queue, from before its model is loaded until it is answered."""
+    def enter(self, nbytes: int, timeout: float | None) -> None:
+        """Take a place in the queue, from before the model is loaded until the request is answered."""
         if self.is_full:
             raise QueueFull(f"{self._depth():,} requests are waiting for it")
         if self._requests and self._bytes + nbytes > self._limits.max_queue_size:
             raise QueueFull(f"its requests hold {self._bytes:,} bytes")
+        # Refusing now is far cheaper than at the deadline, and the client can try elsewhere.
+        if timeout is not None and any(self._queues) and self._requests * self._turn > timeout:
+            raise QueueFull("those that are waiting for it would take until after the deadline")
         self._count(1, nbytes)
-        try:
-            yield
-        finally:
-            self._count(-1, -nbytes)
+
+    def leave(self, nbytes: int) -> None:
+        self._count(-1, -nbytes)
 
     async def run(self, work: Work, deadline: float) -> Any:
         """Raises `TimeoutError` if it cannot end in time, and others are waiting who can."""
@@ -153,13 +156,9 @@ class Lane:
                     job.result.set_exception(TimeoutError())
 
     def _is_hopeless(self, first: _Job, queue: dict[_Job, None]) -> bool:
-        """Under overload the first in line is always nearly out of time, and would force a batch of one."""
         if first.deadline == math.inf or len(queue) == 1:
             return False
-        pace = self._paces[first.work.method]
-        in_company = pace.seconds(sum(job.work.size for job in self._company(first, queue)))
-        needed = max(pace.seconds(first.work.size), min(in_company, (first.deadline - first.arrived) / 2))
-        return time.monotonic() + needed > first.deadline
+        return time.monotonic() + self._paces[first.work.method].seconds(first.work.size) > first.deadline
 
     def _batch_of(self, first: _Job, queue: dict[_Job, None]) -> list[_Job]:
         """As many as let the first end in time."""
@@ -219,6 +218,9 @@ class Lane:
     def _record(self, run: _Run) -> None:
         seconds = time.monotonic() - run.began
         self._paces[run.work.method].add(run.size, seconds)
+        if run.size:
+            self._turns.append(seconds / len(run.jobs) / self._most_runs[run.work.kind is not None])
+            self._turn = _MARGIN * sorted(self._turns)[(len(self._turns) - 1) // 2]
         meters.BATCH.observe(self._meter, len(run.jobs))
         self._meter[meters.RUN_SECONDS] += seconds * len(run.jobs)
         self._meter[meters.ROWS] += sum(job.work.rows for job in run.jobs)

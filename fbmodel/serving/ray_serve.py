@@ -60,8 +60,9 @@ def ray_deployment(
                     "call this deployment as handle.options(multiplexed_model_id=name).remote(inputs)"
                 )
             nbytes = sum(getattr(value, "nbytes", 0) for value in inputs.values())
+            name, method = scheduler.store._split(address)
             try:
-                async with scheduler.admit(*scheduler.store._split(address), nbytes, None) as ticket:
+                async with scheduler.admit(name, method, nbytes, None) as ticket:
                     await self._announce(address)
                     return dict(await ticket.run(tensor_work(ticket.model, inputs, limits)))
             except QueueFull as error:

@@ -7,9 +7,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from fbmodel.errors import FbmodelError
 from fbmodel.runtime.working_memory import shared_arena
@@ -24,15 +24,37 @@ _LOADING_THREADS = 16
 _TIDYING_SECONDS = 5
 
 
-class Ticket(NamedTuple):
-    """An admitted request, and the one version of a model that answers it."""
+class Ticket:
+    """An admitted request. Inside `async with`, `model` is the one version that answers it.
 
-    model: Any
-    lane: Lane
-    deadline: float
+    Entering raises what the store does, and the block ends with `TimeoutError` when the deadline passes.
+    """
+
+    def __init__(
+        self, model: Any, load: Callable[[], Awaitable[Any]], lane: Lane, nbytes: int, timeout: float | None
+    ) -> None:
+        lane.enter(nbytes, timeout)
+        self.model, self._load, self._lane, self._nbytes = model, load, lane, nbytes
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._timer = None if timeout is None else asyncio.timeout(timeout)
+
+    async def __aenter__(self) -> Self:
+        if self._timer:
+            await self._timer.__aenter__()
+        try:
+            self.model = self.model or await self._load()
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        return self
+
+    async def __aexit__(self, *raised: Any) -> None:
+        self._lane.leave(self._nbytes)
+        if self._timer:
+            await self._timer.__aexit__(*raised)
 
     async def run(self, work: Work) -> Any:
-        return await self.lane.run(work, self.deadline)
+        return await self._lane.run(work, self._deadline)
 
 
 class Scheduler:
@@ -50,20 +72,14 @@ class Scheduler:
         self._warming: asyncio.Task[None] | None = None
         self._was_used = False
 
-    @contextlib.asynccontextmanager
-    async def admit(self, name: str, part: Part, nbytes: int, timeout: float | None) -> AsyncIterator[Ticket]:
-        """Raises what the store does, `QueueFull` at once, and `TimeoutError` when the deadline passes."""
-        model = self.store._at_hand(name, part)
+    def admit(self, name: str, part: Part, nbytes: int, timeout: float | None) -> Ticket:
+        """Raises `KeyError` or `QueueFull`. The ticket holds its place, and so must be entered at once."""
+        model, self._was_used = self.store._at_hand(name, part), True
         if (lane := self._lanes.get(name)) is None:
             lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name))
-        timeout = min((limit for limit in (timeout, self.limits.timeout) if limit is not None), default=None)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        try:
-            with lane.holding(nbytes):
-                async with asyncio.timeout(timeout):
-                    yield Ticket(model or await self._loaded(name, part), lane, deadline)
-        finally:
-            self._was_used = True
+        if (longest := self.limits.timeout) is not None:
+            timeout = longest if timeout is None else min(timeout, longest)
+        return Ticket(model, lambda: self._loaded(name, part), lane, nbytes, timeout)
 
     async def model(self, name: str, part: Part) -> Any:
         return self.store._at_hand(name, part) or await self._loaded(name, part)

@@ -70,7 +70,7 @@ def test_cache_lists_and_clears(cli, models):
     ("args", "status", "cause"),
     [
         (["missing"], 3, "missing: No such file"),
-        (["models/a.fbm"], 3, "Not a directory"),
+        (["models", "--timeout", "nan"], 2, "seconds above 0"),
         (["models", "--memory-budget", "plenty"], 2, "'plenty' is not a size"),
         (["models", "--max-request-size", "0"], 2, "at least one byte"),
     ],

@@ -10,7 +10,7 @@ import pytest
 
 import fbmodel
 from fbmodel.serving import ModelStore, batching, meters
-from fbmodel.serving.lane import Work
+from fbmodel.serving.lane import QueueFull, Work
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Whole
@@ -173,6 +173,25 @@ def test_a_request_that_cannot_end_in_time_gives_its_turn_to_one_that_can(folder
     calls = [lambda ticket, _, n=n: ticket.run(Work(slow, n, size=1)) for n in range(3)]
     results, _ = gathered(folder, "double", calls, timeouts=[None, 2, None], max_runs=1)
     assert (started, type(results[1])) == ([0, 2], TimeoutError)
+
+
+def test_a_request_is_refused_at_once_if_the_queue_would_outlast_its_deadline(folder):
+    def slow(items):
+        time.sleep(0.2)
+        return items
+
+    async def main():
+        scheduler = Scheduler(ModelStore(folder), Scheduling(max_runs=1), meters.Meters())
+
+        async def ask(timeout):
+            async with scheduler.admit("double", "forward", 0, timeout) as ticket:
+                return await ticket.run(Work(slow, "answered", size=1))
+
+        await ask(None)
+        return await asyncio.gather(*map(ask, [None] * 4 + [0.5, 600]), return_exceptions=True)
+
+    *_, hurried, patient = asyncio.run(main())
+    assert (type(hurried), patient) == (QueueFull, "answered")
 
 
 def test_no_more_runs_go_on_at_once_than_are_allowed(folder):

@@ -24,6 +24,7 @@ from tools.bench.measure import ROOT, child_environment, isolated, keep_best, me
 
 RELEASE = "fb94fe3be9876dfe5a77306907eb32b41926c848"
 OURS, UNBATCHED, PEER, EARLIER = "fbmodel", "fbmodel, unbatched", "mosec", "fbmodel, first release"
+ALL_THREADS = "fbmodel, all cores in a run"
 CLIENTS, SECONDS, OVERLOAD_SECONDS, OVERLOAD_FACTOR, DEADLINE, WORKERS = 32, 5, 60, 5, 1, 4
 
 START = "server start to first answer"
@@ -170,27 +171,25 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
         *((OURS, _ours(made, *threads)) for threads in ((), ("--threads", 1))),
         *((UNBATCHED, _ours(made, "--max-batch", 1, *threads)) for threads in ((), ("--threads", 1))),
         *(
-            (PEER, _peer(made, prepacked, **settings))
-            for settings in ({}, {"wait": 5}, split, split | {"run": 4})
+            (PEER, _peer(made, prepacked, **options))
+            for options in ({}, {"wait": 5}, split, split | {"run": 4})
         ),
     ]
-    fastest: dict = {}
     for name, setup in setups * rounds:
         with _running(setup) as server:
             first_answer(server.port, sentences[0])
             keep_best(results, LONE, name, _latency(server.port, sentences[:40]))
             keep_best(results, QUERY, name, _time_for_each(server.port, queries))
-            keep_best(results, SENTENCE, name, seconds := _time_for_each(server.port, sentences))
-            if seconds == results[SENTENCE][name]:
-                fastest[name] = setup
-    deadlines = {OURS: ("--timeout", DEADLINE), PEER: ("--timeout", 1000 * DEADLINE)}
-    for name, deadline in deadlines.items():
-        *command, port_flag = fastest[name].command
-        _overload(results, name, fastest[name]._replace(command=[*command, *deadline, port_flag]), sentences)
+            keep_best(results, SENTENCE, name, _time_for_each(server.port, sentences))
+    _overload(results, OURS, _ours(made, "--threads", 1, "--timeout", DEADLINE), sentences)
+    _overload(results, ALL_THREADS, _ours(made, "--timeout", DEADLINE), sentences)
+    # Its queue is as long as it can empty in time. With its default of 1,024, next to nothing is answered.
+    queue = "--capacity", int(DEADLINE / results[SENTENCE][PEER] / 2)
+    _overload(results, PEER, _peer(made, prepacked, "--timeout", 1000 * DEADLINE, *queue, **split), sentences)
 
 
 def _overload(results: dict, name: str, setup: Setup, requests: list[bytes]) -> None:
-    """Both get the same rate, which goes by our capacity."""
+    """All get the same rate, which goes by our capacity."""
     with _running(setup) as server:
         first_answer(server.port, requests[0])
         if name == OURS:

@@ -1,8 +1,7 @@
 """Read the body of an HTTP request, and send that of its answer, within the server's limits."""
 
-import contextlib
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -14,6 +13,8 @@ from fbmodel.serving.server.failures import Compressed, TooLarge
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.transfers import SMALL
 
+T = TypeVar("T")
+
 JSON = "application/json"
 
 _SENT_AT_ONCE = 1 << 20
@@ -21,35 +22,52 @@ _SENT_AT_ONCE = 1 << 20
 Chunk = bytes | bytearray | memoryview
 
 
-@contextlib.asynccontextmanager
-async def received(request: Request, gateway: Gateway) -> AsyncIterator[bytearray]:
-    """The body counts as a transfer until the block ends. From then on, its model's queue should count it."""
-    if request.headers.get("content-encoding", "identity") != "identity":
+def header(request: Request, name: bytes) -> str | None:
+    """Starlette's own look-up raises and catches an exception for each one that is absent."""
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
+
+
+async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytearray], T]) -> tuple[T, int]:
+    """What `parse` makes of the body, and its size. From then on, its model's queue should count it."""
+    if header(request, b"content-encoding") not in (None, "identity"):
         raise Compressed("compressed requests are not supported; send the body as it is")
-    limit, declared = gateway.settings.max_request_size, int(request.headers.get("content-length", 0))
+    limit, declared = gateway.settings.max_request_size, int(header(request, b"content-length") or 0)
     connection: Connection = request.scope["state"]["connection"]
     body, has_more = bytearray(), True
+    while has_more and len(body) <= SMALL:
+        has_more = await _receive(request, body, declared, limit)
+    if len(body) <= SMALL:
+        return parse(body), len(body)
     with gateway.transfers.watching(connection.abort) as transfer:
-        while has_more and max(declared, len(body)) <= limit:
-            if len(body) > SMALL and not transfer.nbytes:
-                await gateway.transfers.reserve(transfer, declared or limit)
-            connection.waits_for_client()
-            message = await request.receive()
-            connection.waits_for_client(False)
-            if message["type"] != "http.request":
-                raise ClientDisconnect
-            body += message["body"]
-            transfer.moved(len(message["body"]))
-            has_more = message["more_body"]
-        if max(declared, len(body)) > limit:
-            raise TooLarge(
-                f"the request is larger than the limit of {limit:,} bytes; "
-                "send less at a time, or raise the server's --max-request-size"
-            )
+        await gateway.transfers.reserve(transfer, declared or limit)
+        while has_more:
+            before, has_more = len(body), await _receive(request, body, declared, limit)
+            transfer.moved(len(body) - before)
+        transfer.has_arrived()
         # A large body pauses the reading, and the client could then leave unnoticed.
         connection.flow.resume_reading()
-        transfer.has_arrived()
-        yield body
+        return await gateway.aside(len(body), parse, body), len(body)
+
+
+async def _receive(request: Request, body: bytearray, declared: int, limit: int) -> bool:
+    """Add what has come to `body`, and say whether there is more."""
+    if declared <= limit:
+        connection: Connection = request.scope["state"]["connection"]
+        connection.waits_for_client()
+        message = await request.receive()
+        connection.waits_for_client(False)
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        body += message["body"]
+        if len(body) <= limit:
+            return bool(message["more_body"])
+    raise TooLarge(
+        f"the request is larger than the limit of {limit:,} bytes; "
+        "send less at a time, or raise the server's --max-request-size"
+    )
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -127,7 +127,9 @@ def deadline_parameter(microseconds: object) -> float | None:
 
 
 def deadline_header(text: str | None) -> float | None:
+    if text is None:
+        return None
     with contextlib.suppress(ValueError):
-        if text is None or 0 < float(text) < math.inf:
-            return None if text is None else float(text)
+        if 0 < float(text) < math.inf:
+            return float(text)
     raise Invalid(f"the header Request-Timeout must be a number of seconds above 0, not {text!r}")

@@ -1,6 +1,7 @@
 """The body of a REST inference request: JSON, and then any binary data, by Triton's extension."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +40,7 @@ class _Input(msgspec.Struct):
     name: str
     datatype: str
     shape: list[int]
+    data: msgspec.Raw = msgspec.Raw()
     parameters: Parameters = None
 
 
@@ -66,20 +68,13 @@ class JsonRequest:
             if not (json_length.isdecimal() and len(json_length) < 20 and int(json_length) <= len(body)):
                 raise Invalid(f"{JSON_LENGTH} must be a number within the body's {len(body):,} bytes")
             length = int(json_length)
-        view = memoryview(body)
         try:
-            spans = _data_spans(body, length)
-            edges = [0, *(edge for span in spans if span for edge in span), length]
-            around = [view[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
-            if sum(map(len, around)) > _MOST_BYTES_BESIDE_DATA:
-                raise Invalid(f"beside its data, the body may have {_MOST_BYTES_BESIDE_DATA:,} bytes of JSON")
-            envelope = _ENVELOPE.decode(b"0".join(around))
+            envelope = _envelope(body, length)
         except msgspec.ValidationError as error:
             raise Invalid(f"the body: {error}") from None
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Invalid(f"the body: Invalid JSON ({error})") from None
-        self._inputs, self._binary = envelope.inputs, view[length:]
-        self._texts = [span and view[slice(*span)] for span in spans]
+        self._inputs, self._binary = envelope.inputs, memoryview(body)[length:]
         self.id, self.parameters = envelope.id, envelope.parameters or {}
         self.wanted = {output.name: output.parameters or {} for output in envelope.outputs or ()}
         self._all_binary = _switch(self.parameters, "binary_data_output", False)
@@ -93,7 +88,8 @@ class JsonRequest:
 
     def inputs(self) -> Iterator[Input]:
         binary = self._binary
-        for tensor, text in zip(self._inputs, self._texts, strict=True):
+        for tensor in self._inputs:
+            text = None if tensor.data in _NO_DATA else memoryview(tensor.data)
             size = (tensor.parameters or {}).get("binary_data_size")
             if (size is None) == (text is None):
                 raise Invalid(f"input {tensor.name!r} needs either data or the parameter binary_data_size")
@@ -110,18 +106,26 @@ class JsonRequest:
             raise Invalid(f"{len(binary):,} bytes of binary data belong to no input")
 
 
-def _data_spans(body: bytearray, length: int) -> list[tuple[int, int] | None]:
-    """Where the data of each input lies. The parser only skips over it."""
+def _envelope(body: bytearray, length: int) -> _Envelope:
+    """The parser only skips over each input's data, and leaves it as text."""
+    view, plain = memoryview(body)[:length], body
     for word, stand_in in _NOT_FINITE.items():
         if body.find(word, 0, length) >= 0:
-            body = body.replace(word, stand_in)
-    spans, origin = list[tuple[int, int] | None](), _address(body)
-    for place in _PLACES.decode(memoryview(body)[:length]).inputs:
-        if place.data not in _NO_DATA:
-            spans.append((start := _address(place.data) - origin, start + len(place.data)))
-        else:
-            spans.append(None)
-    return spans
+            plain = plain.replace(word, stand_in)
+    if plain is body and length <= _MOST_BYTES_BESIDE_DATA:
+        return _ENVELOPE.decode(view)
+    # The data is cut out, so that the rest can be measured, and read with no stand-in in its strings.
+    found = [place.data for place in _PLACES.decode(memoryview(plain)[:length]).inputs]
+    starts = [_address(data) - _address(plain) for data in found if len(data)]
+    ends = list(map(operator.add, starts, filter(None, map(len, found))))
+    around = [view[end:start] for end, start in zip([0, *ends], [*starts, length], strict=True)]
+    if sum(map(len, around)) > _MOST_BYTES_BESIDE_DATA:
+        raise Invalid(f"beside its data, the body may have {_MOST_BYTES_BESIDE_DATA:,} bytes of JSON")
+    envelope = _ENVELOPE.decode(b"0".join(around))
+    with_data = (tensor for tensor in envelope.inputs if len(tensor.data))
+    for tensor, start, end in zip(with_data, starts, ends, strict=True):
+        tensor.data = msgspec.Raw(view[start:end])
+    return envelope
 
 
 def _address(buffer: Any) -> int:

@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from fbmodel.ir.dtypes import DType
 from fbmodel.serving.server import tensors
 
+_PART_BYTES = 1 << 17
+_FLAT = re.compile(rb'\[[^]["{]*+]')
 # Up to a comma. Possessive, so that no match ever takes more than one pass.
-_NUMBERS = re.compile(rb"(?s:.){1,131072}+[^,]*+,?")
+_NUMBERS = re.compile(rb"(?s:.){1,%d}+[^,]*+,?" % _PART_BYTES)
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _STRINGS = re.compile(rb'(?:[^"]*+%b){1,8192}+|[^"]++' % _STRING.pattern)
 _BLANK = b" \t\r\n"
@@ -28,6 +30,8 @@ def from_json(text: memoryview, dtype: DType, shape: Sequence[int]) -> NDArray[A
     """`text` is well-formed JSON, but for NaN and the infinities. Its lists may nest as `shape` does."""
     if text[0] != ord("["):
         raise ValueError("its data must be a list")
+    if len(text) <= _PART_BYTES and (flat_list := _FLAT.fullmatch(text)) and dtype is not DType.STRING:
+        return tensors.from_values(_numbers(flat_list[0]), dtype, shape)
     parts = _STRINGS if dtype is DType.STRING else _NUMBERS
     skeleton, has_values = bytearray(), False
     for found in parts.finditer(text):

@@ -12,7 +12,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)] | None
 _Count = Annotated[int, Meta(ge=0)] | None
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 
-# Parameters that are not supported, and the values of them that ask for nothing. null never does.
+# Parameters that are not supported, and the values of them that ask for nothing. null is always one.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("logprobs", "store"), (False,)),
     **dict.fromkeys(("tools", "functions"), ([],)),
@@ -27,7 +27,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 # A message has this many strings, with a name and its content in a part.
 _STRINGS_PER_TEXT = 9
-_NULL = msgspec.Raw(b"null")
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class TextRequest(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -116,11 +116,11 @@ def parsed(body: bytearray, kind: type[R], most_texts: int) -> R:
     if body.count(b'"') - body.count(b'\\"') > 2 * (_STRINGS_PER_TEXT * most_texts + 1000):
         raise too_many_texts(most_texts)
     try:
-        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-        given = {name: raw for name, raw in fields.items() if raw != _NULL}
-        for name in sorted(given.keys() - set(kind.__struct_fields__)):
-            _check_asks_nothing(name, given.pop(name))
-        return msgspec.json.decode(msgspec.json.encode(given), type=kind)
+        fields = _FIELDS.decode(body)
+        if others := fields.keys() - kind.__struct_fields__:
+            for name in sorted(others):
+                _check_asks_nothing(name, fields.pop(name))
+        return msgspec.json.decode(msgspec.json.encode(fields) if others else body, type=kind)
     except msgspec.ValidationError as error:
         place = re.search(r"at `\$\.(\w+)|required field `(\w+)`$", str(error))
         field = place and (place[1] or place[2])
@@ -139,6 +139,8 @@ def too_many_texts(most: int) -> Invalid:
 
 def _check_asks_nothing(name: str, raw: msgspec.Raw) -> None:
     # By type too: to completions, a `logprobs` of 0 asks for something, and false does not.
-    value = msgspec.json.decode(raw) if len(raw) < 100 else None
-    if not any(value == plain and type(value) is type(plain) for plain in _UNSUPPORTED.get(name, ())):
+    value = msgspec.json.decode(raw) if len(raw) < 100 else raw
+    if not any(
+        value == plain and type(value) is type(plain) for plain in (None, *_UNSUPPORTED.get(name, ()))
+    ):
         raise Invalid(f"the parameter {name[:100]!r} is not supported here; leave it out", name[:100])

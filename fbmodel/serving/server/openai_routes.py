@@ -23,7 +23,7 @@ from fbmodel.serving.lane import Work
 from fbmodel.serving.scheduler import Ticket
 from fbmodel.serving.served import Whole
 from fbmodel.serving.server import openai_requests as requests
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response, received
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response, parsed_body
 from fbmodel.serving.server.completions import Body, Completion
 from fbmodel.serving.server.failures import Failure, Invalid
 from fbmodel.serving.server.gateway import Gateway, deadline_header, no_such_model
@@ -97,10 +97,10 @@ class OpenAiRoutes:
 
     async def _read(self, request: Request, kind: type[R]) -> tuple[R, _Admission]:
         gateway = self._gateway
-        async with received(request, gateway) as body:
-            asked = await gateway.aside(len(body), requests.parsed, body, kind, gateway.settings.max_texts)
-        timeout = deadline_header(request.headers.get("request-timeout"))
-        return asked, gateway.request(asked.model, Whole.TEXT, "rest", len(body), timeout)
+        most = gateway.settings.max_texts
+        asked, nbytes = await parsed_body(request, gateway, lambda body: requests.parsed(body, kind, most))
+        timeout = deadline_header(header(request, b"request-timeout"))
+        return asked, gateway.request(asked.model, Whole.TEXT, "rest", nbytes, timeout)
 
     def _check(self, ticket: Ticket, like: Task, texts: int, parameter: str) -> None:
         settings = ticket.model._settings

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from fbmodel.serving.server.bodies import json_response
+from fbmodel.serving.server.bodies import header, json_response
 from fbmodel.serving.server.failures import Failure
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.openai_routes import OpenAiRoutes, error_body
@@ -16,6 +16,7 @@ from fbmodel.serving.server.tensor_routes import TensorRoutes
 
 # A load balancer's probes carry no key.
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
+_OPENAI = "/v1/"
 _RETRY = {"retry-after": "1"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -23,20 +24,15 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class RestApp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._router = Router(
-            [
-                *TensorRoutes(gateway).routes(),
-                *OpenAiRoutes(gateway).routes(),
-                Route("/metrics", self._metrics),
-            ]
-        )
+        self._openai = Router(OpenAiRoutes(gateway).routes())
+        self._others = Router([*TensorRoutes(gateway).routes(), Route("/metrics", self._metrics)])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # The router then raises its errors, and does not answer them in plain text.
         try:
             if (keys := self._gateway.settings.keys) and scope["path"] not in _OPEN_PATHS:
-                keys.check(Request(scope).headers.get("authorization", ""))
-            await self._router(scope, receive, send)
+                keys.check(header(Request(scope), b"authorization") or "")
+            await (self._openai if scope["path"].startswith(_OPENAI) else self._others)(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -58,5 +54,5 @@ def _error_response(path: str, error: Exception) -> Response:
     else:
         failure = Failure.of(error)
         headers = _HEADERS.get(failure.status)
-    body = error_body(failure) if path.startswith("/v1/") else {"error": str(failure)}
+    body = error_body(failure) if path.startswith(_OPENAI) else {"error": str(failure)}
     return json_response(body, failure.status, headers)

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import ipaddress
 import multiprocessing
 import resource
@@ -87,9 +87,10 @@ def _import_stacks(settings: Settings) -> None:
         *["grpc"] * bool(settings.grpc),
     ):
         require(package, "serve")
-    if settings.workers > 1:
-        for package in ("tokenizers", "prometheus_client"):
+    for package in ("tokenizers", "prometheus_client", *["tritonclient"] * bool(settings.grpc)):
+        if settings.workers > 1 or not importlib.util.find_spec(package):
             require(package, "serve")
+    if settings.workers > 1:
         for module in ("metrics", *["grpc_server", "grpc_service"] * bool(settings.grpc)):
             importlib.import_module(f"{__package__}.{module}")
 

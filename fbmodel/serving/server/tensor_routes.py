@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,7 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fbmodel.serving.server import reports, tensors
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response, received
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response, parsed_body
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.gateway import Gateway, deadline_header, deadline_parameter
 from fbmodel.serving.server.inference import infer, size_of
@@ -32,6 +33,8 @@ class _IndexRequest(msgspec.Struct):
 class TensorRoutes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        # For a request that brings none. Each looks like a UUID, and takes no call to the system.
+        self._ids = map((str(uuid.uuid4())[:24] + "{:012x}").format, itertools.count())
 
     def routes(self) -> list[Route]:
         reporters = {"/ready": _model_ready, "/config": reports.config, "/stats": reports.statistics}
@@ -74,29 +77,24 @@ class TensorRoutes:
         return json_response(await reports.statistics(self._gateway, "", ""))
 
     async def _index(self, request: Request) -> Response:
-        async with received(request, self._gateway) as body:
-            try:
-                asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise Invalid(f"the body: {error}") from None
+        asked, _ = await parsed_body(request, self._gateway, _index_request)
         return json_response(await reports.index(self._gateway, only_ready=asked.ready))
 
     async def _infer(self, request: Request) -> Response:
         gateway, address = self._gateway, request.path_params["name"]
-        async with received(request, gateway) as body:
-            asked, timeout = await gateway.aside(len(body), _parsed, request, body)
-        async with gateway.request(*gateway.store._split(address), "rest", len(body), timeout) as ticket:
+        (asked, timeout), nbytes = await parsed_body(request, gateway, functools.partial(_parsed, request))
+        async with gateway.request(*gateway.store._split(address), "rest", nbytes, timeout) as ticket:
             if isinstance(asked, Invalid):
                 raise asked
             version = request.path_params.get("version", "")
-            results = await infer(gateway, ticket, version, asked.inputs(), len(body), asked.wanted)
+            results = await infer(gateway, ticket, version, asked.inputs(), nbytes, asked.wanted)
             head = {"model_name": address, "model_version": ticket.model.version}
             return await gateway.aside(size_of(results), self._response, asked, head, results)
 
     def _response(
         self, asked: JsonRequest, head: dict[str, str], results: dict[str, NDArray[Any]]
     ) -> Response:
-        text = [_opened({"id": asked.id or str(uuid.uuid4())} | head) + b',"outputs":[']
+        text = [_opened({"id": asked.id or next(self._ids)} | head) + b',"outputs":[']
         binary = []
         for position, (name, array) in enumerate(results.items()):
             text.append(b"," * bool(position) + _opened(tensors.describe_result(name, array)))
@@ -115,12 +113,19 @@ async def _model_ready(gateway: Gateway, address: str, version: str) -> reports.
     return {"name": address, "ready": True}
 
 
+def _index_request(body: bytearray) -> _IndexRequest:
+    try:
+        return msgspec.json.decode(body or b"{}", type=_IndexRequest)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Invalid(f"the body: {error}") from None
+
+
 def _parsed(request: Request, body: bytearray) -> tuple[JsonRequest | Invalid, float | None]:
     """A fault waits until the model is known, so that it is counted for that, or gives way to a 404."""
     try:
-        asked = JsonRequest(body, request.headers.get(JSON_LENGTH))
+        asked = JsonRequest(body, header(request, JSON_LENGTH.encode()))
         timeouts = (
-            deadline_header(request.headers.get("request-timeout")),
+            deadline_header(header(request, b"request-timeout")),
             deadline_parameter(asked.parameters.get("timeout")),
         )
     except Invalid as error:

@@ -76,7 +76,7 @@ def wrong_type(dtype: DType, kinds: str) -> ValueError:
     return ValueError(f"{_DATATYPES[dtype]} data cannot hold a value of type {kinds}")
 
 
-def as_array(dtype: DType, values: list[Any]) -> NDArray[Any]:
+def as_array(dtype: DType, values: Sequence[Any]) -> NDArray[Any]:
     """numpy alone would make 1.5 an integer, and 70000 a half-precision infinity."""
     if wrong := set(map(type, values)) - _ELEMENT_TYPES.get(dtype.numpy.kind, {float, int}):
         raise wrong_type(dtype, " or ".join(sorted("null" if k is type(None) else k.__name__ for k in wrong)))
@@ -85,16 +85,20 @@ def as_array(dtype: DType, values: list[Any]) -> NDArray[Any]:
     if dtype.numpy.kind in "biu":
         return np.array(values, dtype.numpy)
     with np.errstate(over="ignore", invalid="ignore"):
-        array = (exact := np.array(values, float)).astype(dtype.numpy)
-    if (lost := np.isinf(array) > np.isinf(exact)).any():
-        raise ValueError(f"{exact[lost.argmax()]:g} is out of bounds for {_DATATYPES[dtype]}")
+        array = (
+            np.array(values, dtype.numpy) if dtype.is_native else np.array(values, float).astype(dtype.numpy)
+        )
+    for position in np.isinf(array).nonzero()[0]:
+        if not math.isinf(values[position]):
+            raise ValueError(f"{values[position]:g} is out of bounds for {_DATATYPES[dtype]}")
     return array
 
 
 def from_values(values: Sequence[Any], dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
     check_count(shape, len(values))
     starts = range(0, len(values) or 1, VALUES_AT_ONCE)
-    return np.concatenate([as_array(dtype, values[start : start + VALUES_AT_ONCE]) for start in starts])  # type: ignore[arg-type]
+    parts = [as_array(dtype, values[start : start + VALUES_AT_ONCE]) for start in starts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def from_raw(raw: bytes | memoryview, dtype: DType, shape: Sequence[int]) -> NDArray[Any]:

@@ -13,6 +13,7 @@ from tests.serving.server.running import eventually, running
 from tests.support import optional
 
 openai = optional("openai")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Of plain completions.
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TEXTS = ["Hello there", "größe", "x" * 400, ""]

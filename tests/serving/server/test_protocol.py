@@ -234,7 +234,7 @@ def test_grpc_takes_typed_contents(server):
     [
         (b"", "Invalid JSON"),
         (b"[" * 100_000, "Expected `object`"),
-        (b'{"id":' + b"[" * 100_000, "Invalid JSON"),
+        (b'{"other":' + b"[" * 100_000, "Invalid JSON"),
         (b'{"inputs": [], "id": "\xff"}', "Invalid JSON"),
         ({}, "missing required field `inputs`"),
         ({"inputs": []}, "'x'"),
