@@ -96,8 +96,6 @@ class DType(enum.Enum):
         """The member for a name such as "float32" or "q4_k", or for anything that `np.dtype` accepts."""
         if isinstance(dtype, cls):
             return dtype
-        if isinstance(dtype, np.dtype) and (known := _by_numpy().get(dtype)):
-            return known
         if isinstance(dtype, str) and dtype.upper() in cls.__members__:
             return cls[dtype.upper()]
         try:
@@ -167,9 +165,3 @@ class DType(enum.Enum):
 
     def __repr__(self) -> str:
         return f"DType.{self.name}"
-
-
-@functools.cache
-def _by_numpy() -> dict[Any, DType]:
-    """numpy takes 10 µs to spell a dtype's name, which would be half of a small model's run."""
-    return {member.numpy: member for member in DType if member.is_native and member is not DType.STRING}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
-from fbmodel.ir.tensors import as_bytes
+from fbmodel.ir.tensors import as_bytes, dtype_of
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType
 from fbmodel.serving.batching import is_list_of_maps
 from fbmodel.serving.server.failures import Invalid
@@ -143,7 +143,7 @@ def describe_result(name: str, array: NDArray[Any]) -> dict[str, Any]:
 
 
 def _dtype(array: NDArray[Any]) -> DType:
-    return DType.STRING if array.dtype == object else DType.of(array.dtype)
+    return DType.STRING if array.dtype == object else dtype_of(array)
 
 
 def to_raw(array: NDArray[Any]) -> bytes | memoryview:
