@@ -6,8 +6,12 @@
 Arguments after the target go to libFuzzer. A finding's input is written to the working folder.
 """
 
+import argparse
+import collections
 import contextlib
 import io
+import itertools
+import logging
 import sys
 import tempfile
 import warnings
@@ -24,6 +28,7 @@ atheris.instrument_imports(include=["fbmodel"]).__enter__()
 
 import fbmodel  # noqa: E402
 from tests import hostile, models  # noqa: E402
+from tests.formats import pickled  # noqa: E402
 from tests.formats.fbm import planned  # noqa: E402
 
 WEIGHTS = {"w": np.arange(6, dtype="f4").reshape(2, 3), "b": np.array([-1], "i1")}
@@ -72,6 +77,42 @@ def numpy_seeds() -> list[bytes]:
     return [single.getvalue(), compressed.getvalue(), *weights_seeds("npz")]
 
 
+def pickle_seeds() -> list[bytes]:
+    """What torch itself writes, in each protocol. The target gives every pickle the same storage."""
+    import torch
+
+    weight, seeds = torch.arange(6.0).reshape(2, 3), []
+    state = {
+        "w": torch.nn.Parameter(weight.T),
+        "n": [
+            weight._neg_view(),
+            torch.Size([2]),
+            torch.half,
+            torch.device("cpu"),
+            {1j, b"\xff"},
+            bytearray(2),
+        ],
+        "args": argparse.Namespace(a=np.float32(1), b=np.eye(2), c=collections.Counter("ab")),
+        (1, "k"): torch.quantize_per_tensor(weight, 0.1, 0, torch.qint32),
+        "fp4": torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2),
+        "module": torch.nn.PReLU(),
+    }
+    for protocol, key in itertools.product(range(6), state):
+        torch.save({key: state[key]}, file := io.BytesIO(), pickle_protocol=protocol)
+        with zipfile.ZipFile(file) as members:
+            seeds.append(members.read("archive/data.pkl"))
+    return seeds
+
+
+def walk_pickle(opcodes: bytes) -> None:
+    hostile.walk((pickled.legacy if len(opcodes) % 4 == 0 else pickled.archive)(opcodes))
+
+
+def checkpoint_seeds() -> list[bytes]:
+    forms = pickled.legacy, pickled.archive, lambda opcodes: pickled.archive(opcodes, zipfile.ZIP_DEFLATED)
+    return [form(pickled.tensor()) for form in forms]
+
+
 def identify_seeds() -> list[bytes]:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as members:
@@ -94,6 +135,8 @@ TARGETS = {
     "safetensors": (lambda: weights_seeds("safetensors"), hostile.walk),
     "gguf": (lambda: weights_seeds("gguf"), hostile.walk),
     "npz": (numpy_seeds, hostile.walk),
+    "pickle": (pickle_seeds, walk_pickle),
+    "pytorch": (checkpoint_seeds, hostile.walk),
     "identify": (identify_seeds, fbmodel.identify),
 }
 
@@ -102,6 +145,7 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
         sys.exit(f"{__doc__}\nTargets: {', '.join(TARGETS)}")
     seeds, target = TARGETS[sys.argv[1]]
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     corpus = Path(tempfile.gettempdir(), f"fbmodel-fuzz-{sys.argv[1]}")
     corpus.mkdir(exist_ok=True)

@@ -7,9 +7,11 @@ from fbmodel.formats.zip_directory import Sample, find_directory, first_name, is
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 
-# A pickle of one large number. From protocol 4 on, a frame's header comes first.
+# A pickle of one large number. From protocol 4 on a frame's header comes first, and before 2 it is text.
 _LEGACY = re.compile(
-    rb"\x80(?:[\x02\x03]|[\x04\x05].{9})\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", re.DOTALL
+    rb"\x80(?:[\x02\x03]|[\x04\x05].{9})\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+    rb"|L119547037146038801333356L\n",
+    re.DOTALL,
 )
 _FORMATS = {"pytorch": GraphDumpFormat.PYTORCH}
 _KINDS_BY_FIRST_MEMBER = {
