@@ -65,12 +65,12 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 @_count_option("--max-runs", None, f"Most runs of one model at once.  [default: {LEAST_RUNS} or more]")
 @_count_option("--max-queue", _DEFAULT.max_queue, "Most requests that wait for one model.")
 @_size_option(
-    "--max-queue-size", f"{_DEFAULT.max_queue_size >> 30}GiB", "Most bytes in one model's requests."
+    "--max-queue-bytes", f"{_DEFAULT.max_queue_bytes >> 30}GiB", "Most bytes in one model's requests."
 )
 @_seconds_option("--timeout", None, "The deadline of every request.")
 @_size_option("--max-request-size", "64MiB", "Refuse larger ones.")
 @_count_option("--max-texts", 16384, "Most texts in one request.")
-@_size_option("--max-transfer-size", "256MiB", "Most bytes in bodies that are arriving or leaving.")
+@_size_option("--max-transfer-size", "256MiB", "Room for bodies that are arriving, and as much for leaving.")
 @_count_option("--max-connections", None, "For each port.  [default: a third of the descriptors]")
 # Longer than the idle time of common load balancers, which would else reuse a closed connection.
 @_seconds_option("--client-timeout", 75, "Drop a client that keeps the server waiting.")

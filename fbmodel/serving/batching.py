@@ -110,7 +110,8 @@ async def _in_slices(
         return [Rows(values[span], tokens[span]) for span in _spans(list(map(len, slices)))]
 
     most = ticket.model._settings.max_length
-    sizes = [min(characters(text) // _CHARACTERS_PER_TOKEN + 2, most) for text in texts]
+    # Past the model's limit, only the tokenizer has more to do.
+    sizes = [min(n // _CHARACTERS_PER_TOKEN + 2, most + n // 64) for n in map(characters, texts)]
     # Texts of like length need the least padding.
     order, parts, start = sorted(range(len(texts)), key=sizes.__getitem__), [], 0
     longest = limits.max_batch if limits.max_batch > 1 else Scheduling().max_batch

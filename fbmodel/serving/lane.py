@@ -5,18 +5,18 @@ import collections
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.serving import meters
+from fbmodel.serving.pace import Pace
 from fbmodel.serving.scheduling import Scheduling
 
 # A longer batch gains nothing, and keeps others waiting.
 BATCH_TOKENS = 4096
-_RECENT_RUNS, _MARGIN = 15, 1.25
-# A batch that someone has left is thought stuck once it has taken this long, and this many times the usual.
+# A batch is thought stuck once it has taken this long, and this many times the usual.
 _STUCK_SECONDS, _STUCK_FACTOR = 1, 4
 
 
@@ -40,36 +40,62 @@ class Work(NamedTuple):
 
 
 class _Job:
-    def __init__(self, work: Work, deadline: float, most_company: int) -> None:
-        self.work, self.deadline, self.most_company = work, deadline, most_company
+    def __init__(self, work: Work, deadline: float, most_company: int, seconds: float) -> None:
+        self.work, self.deadline, self.most_company, self.seconds = work, deadline, most_company, seconds
         self.arrived = time.monotonic()
-        self.result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        # None once its request is over. An error's traceback holds the job, so it must not hold the error.
+        self.result: asyncio.Future[Any] | None = asyncio.get_running_loop().create_future()
         self.run: _Run | None = None
         self.was_tried = False
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.result is not None and not self.result.done()
+
+    def end(self, outcome: Any) -> None:
+        if self.result is not None and self.is_wanted:
+            (self.result.set_exception if isinstance(outcome, Exception) else self.result.set_result)(outcome)
+
+
+class _Queue:
+    """`seconds` is how long its jobs should take one after the other, those that are running included."""
+
+    def __init__(self, most_runs: int) -> None:
+        self.jobs: collections.OrderedDict[_Job, None] = collections.OrderedDict()
+        self.most_runs, self.runs, self.seconds = most_runs, 0, 0.0
+
+    def add(self, job: _Job) -> None:
+        self.jobs[job] = None
+        self.seconds += job.seconds
+
+    def remove(self, job: _Job) -> None:
+        del self.jobs[job]
+        self.seconds -= job.seconds
+
 
 class _Run:
-    def __init__(self, jobs: list[_Job]) -> None:
+    def __init__(self, jobs: list[_Job], queue: _Queue) -> None:
         self.jobs, self.stopper, self.began = jobs, Stopper(), time.monotonic()
         self.work, self.size = jobs[0].work, sum(job.work.size for job in jobs)
+        self.seconds = sum(job.seconds for job in jobs)
+        self.is_stuck = False
+        self.patience: asyncio.TimerHandle | None = None
+        self._queue = queue
+        self._count(1)
 
+    def move_to(self, queue: _Queue) -> None:
+        self._count(-1)
+        self._queue = queue
+        self._count(1)
 
-class _Pace:
-    """How long the last runs of a method took."""
+    def leave(self) -> None:
+        self._count(-1)
+        if self.patience:
+            self.patience.cancel()
 
-    def __init__(self) -> None:
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=_RECENT_RUNS)
-
-    def add(self, size: int, seconds: float) -> None:
-        if size:
-            self._recent.append((seconds / size, seconds))
-
-    def seconds(self, size: int) -> float:
-        """Never more than the longest, since a run's time need not grow with its size."""
-        if not self._recent:
-            return 0
-        usual_rate, _ = sorted(self._recent)[(len(self._recent) - 1) // 2]
-        return _MARGIN * min(usual_rate * size, max(seconds for _, seconds in self._recent))
+    def _count(self, sign: int) -> None:
+        self._queue.runs += sign
+        self._queue.seconds += sign * self.seconds
 
 
 class Lane:
@@ -78,16 +104,9 @@ class Lane:
     def __init__(self, limits: Scheduling, threads: Executor, meter: meters.Meter) -> None:
         self._limits, self._threads, self._meter = limits, threads, meter
         self._requests = self._bytes = self._running_jobs = 0
-        # Each has two entries: for the jobs that run alone, and for those that may be batched.
-        self._queues: tuple[collections.OrderedDict[_Job, None], ...] = tuple(
-            collections.OrderedDict() for _ in range(2)
-        )
-        self._runs = [0, 0]
-        self._most_runs = limits.runs_at_once, min(limits.cores, limits.runs_at_once)
-        self._paces: dict[str, _Pace] = collections.defaultdict(_Pace)
-        # How much longer the queue takes for each request in it: of late, and as a rule.
-        self._turns: collections.deque[float] = collections.deque(maxlen=_RECENT_RUNS)
-        self._turn = 0.0
+        self._alone = _Queue(limits.runs_at_once)
+        self._together = _Queue(min(limits.cores, limits.runs_at_once))
+        self._paces: dict[str, Pace] = collections.defaultdict(Pace)
 
     @property
     def is_idle(self) -> bool:
@@ -97,32 +116,35 @@ class Lane:
     def is_full(self) -> bool:
         return self._depth() >= self._limits.max_queue
 
-    def enter(self, nbytes: int, timeout: float | None) -> None:
+    def enter(self, nbytes: int) -> None:
         """Take a place in the queue, from before the model is loaded until the request is answered."""
         if self.is_full:
             raise QueueFull(f"{self._depth():,} requests are waiting for it")
-        if self._requests and self._bytes + nbytes > self._limits.max_queue_size:
+        if self._requests and self._bytes + nbytes > self._limits.max_queue_bytes:
             raise QueueFull(f"its requests hold {self._bytes:,} bytes")
-        # Refusing now is far cheaper than at the deadline, and the client can try elsewhere.
-        if timeout is not None and any(self._queues) and self._requests * self._turn > timeout:
-            raise QueueFull("those that are waiting for it would take until after the deadline")
         self._count(1, nbytes)
 
     def leave(self, nbytes: int) -> None:
         self._count(-1, -nbytes)
 
     async def run(self, work: Work, deadline: float) -> Any:
-        """Raises `TimeoutError` if it cannot end in time, and others are waiting who can."""
+        """If it cannot end in time and others are waiting, raises `QueueFull` now or `TimeoutError` later."""
         if work.rows > self._limits.max_batch or self._limits.max_batch == 1:
             work = work._replace(kind=None)
-        job = _Job(work, deadline, 1 if work.kind is None else self._limits.max_batch)
-        self._queues[work.kind is not None][job] = None
+        queue, company = (self._alone, 1) if work.kind is None else (self._together, self._limits.max_batch)
+        # Refusing now is far cheaper than at the deadline, and the client can try elsewhere.
+        if queue.jobs and time.monotonic() + queue.seconds / queue.most_runs > deadline:
+            raise QueueFull("those that are waiting for it would take until after the deadline")
+        queue.add(job := _Job(work, deadline, company, self._paces[work.method].under_load(work.size)))
         self._dispatch()
         try:
-            return await job.result
-        except asyncio.CancelledError:
-            self._abandon(job)
-            raise
+            return await cast("asyncio.Future[Any]", job.result)
+        finally:
+            job.result = None
+            if job in queue.jobs:
+                queue.remove(job)
+            elif job.run:
+                self._stop_if_unwanted(job.run)
 
     def _depth(self) -> int:
         return max(self._requests - self._running_jobs, 0)
@@ -133,100 +155,99 @@ class Lane:
         self._running_jobs += running_jobs
         self._meter[meters.DEPTH] = self._depth()
 
-    def _abandon(self, job: _Job) -> None:
-        self._queues[job.work.kind is not None].pop(job, None)
-        if (run := job.run) is None:
-            return
-        if all(other.result.done() for other in run.jobs):
+    def _stop_if_unwanted(self, run: _Run) -> None:
+        """Whoever has left a batch that is stuck may be the one whose input has no end."""
+        wanted = sum(job.is_wanted for job in run.jobs)
+        if not wanted or (run.is_stuck and wanted < len(run.jobs)):
             run.stopper.stop()
-        else:
-            # It may be the one whose input has no end.
-            patience = max(_STUCK_SECONDS, _STUCK_FACTOR * self._paces[run.work.method].seconds(run.size))
-            asyncio.get_running_loop().call_later(run.began + patience - time.monotonic(), run.stopper.stop)
+
+    def _set_aside(self, run: _Run) -> None:
+        """A batch that takes far longer than usual lets the next one start."""
+        run.is_stuck = True
+        self._stop_if_unwanted(run)
+        if self._alone.runs + self._together.runs < self._limits.runs_at_once:
+            run.move_to(self._alone)
+            self._dispatch()
 
     def _dispatch(self) -> None:
-        for which, queue in enumerate(self._queues):
-            while queue and self._runs[which] < self._most_runs[which]:
-                job = next(iter(queue))
-                if not job.result.done() and not self._is_hopeless(job, queue):
+        for queue in (self._alone, self._together):
+            while queue.jobs and queue.runs < queue.most_runs:
+                job = next(iter(queue.jobs))
+                if job.is_wanted and not self._is_hopeless(job, queue):
                     self._start(self._batch_of(job, queue), queue)
-                    continue
-                del queue[job]
-                if not job.result.done():
-                    job.result.set_exception(TimeoutError())
+                else:
+                    queue.remove(job)
+                    job.end(TimeoutError())
 
-    def _is_hopeless(self, first: _Job, queue: dict[_Job, None]) -> bool:
-        if first.deadline == math.inf or len(queue) == 1:
+    def _is_hopeless(self, first: _Job, queue: _Queue) -> bool:
+        if first.deadline == math.inf or len(queue.jobs) == 1:
             return False
         return time.monotonic() + self._paces[first.work.method].seconds(first.work.size) > first.deadline
 
-    def _batch_of(self, first: _Job, queue: dict[_Job, None]) -> list[_Job]:
-        """As many as let the first end in time."""
-        jobs = list(self._company(first, queue))
-        if (left := first.deadline - time.monotonic()) < math.inf:
-            pace, sizes = self._paces[first.work.method], itertools.accumulate(job.work.size for job in jobs)
-            del jobs[max(sum(pace.seconds(size) <= left for size in sizes), 1) :]
+    def _batch_of(self, first: _Job, queue: _Queue) -> list[_Job]:
+        """As many as fit, and let the first end in time."""
+        jobs, (rows, tokens, seconds) = [first], (first.work.rows, first.work.tokens, first.seconds)
+        left = first.deadline - time.monotonic()
+        alike = (job for job in queue.jobs if job is not first and job.work.kind == first.work.kind)
+        for job in itertools.islice(alike, first.most_company - 1):
+            rows, tokens, seconds = rows + job.work.rows, tokens + job.work.tokens, seconds + job.seconds
+            if rows > self._limits.max_batch or tokens > BATCH_TOKENS or seconds > left:
+                break
+            jobs.append(job)
         return jobs
 
-    def _company(self, first: _Job, queue: dict[_Job, None]) -> Iterator[_Job]:
-        yield first
-        rows, tokens = first.work.rows, first.work.tokens
-        alike = (job for job in queue if job is not first and job.work.kind == first.work.kind)
-        for job in itertools.islice(alike, first.most_company - 1):
-            rows, tokens = rows + job.work.rows, tokens + job.work.tokens
-            if rows > self._limits.max_batch or tokens > BATCH_TOKENS:
-                return
-            yield job
-
-    def _start(self, jobs: list[_Job], queue: dict[_Job, None]) -> None:
-        run, loop = _Run(jobs), asyncio.get_running_loop()
+    def _start(self, jobs: list[_Job], queue: _Queue) -> None:
+        run, loop = _Run(jobs, queue), asyncio.get_running_loop()
         for job in jobs:
-            del queue[job]
+            queue.remove(job)
             if not job.was_tried:
                 meters.WAIT.observe(self._meter, run.began - job.arrived)
             job.run, job.was_tried = run, True
-        self._runs[run.work.kind is not None] += 1
         self._count(running_jobs=len(jobs))
+        if queue is self._together:
+            usual = self._paces[run.work.method].seconds(run.size)
+            run.patience = loop.call_later(max(_STUCK_SECONDS, _STUCK_FACTOR * usual), self._set_aside, run)
+
+        def finish(outcome: Sequence[Any] | Exception) -> None:
+            loop.call_soon_threadsafe(self._finish, run, outcome)
 
         def execute() -> None:
-            outcome: Sequence[Any] | Exception
             try:
-                outcome = run.stopper.call(lambda: run.work.run([job.work.item for job in jobs]))
+                finish(run.stopper.call(lambda: run.work.run([job.work.item for job in jobs])))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
-                outcome = error if isinstance(error, Exception) else RuntimeError(error)
-            loop.call_soon_threadsafe(self._finish, run, outcome)
+                finish(error if isinstance(error, Exception) else RuntimeError(error))
 
         self._threads.submit(execute)
 
     def _finish(self, run: _Run, outcome: Sequence[Any] | Exception) -> None:
-        self._runs[run.work.kind is not None] -= 1
+        run.leave()
         self._count(running_jobs=-len(run.jobs))
         for job in run.jobs:
             job.run = None
         if not isinstance(outcome, Exception):
             self._record(run)
             for job, result in zip(run.jobs, outcome, strict=True):
-                if not job.result.done():
-                    job.result.set_result(result)
+                job.end(result)
         elif len(run.jobs) > 1:
             # Halving finds the one at fault, which then fails alone.
             self._requeue(run.jobs, 1 if run.stopper.is_stopped else len(run.jobs) // 2)
-        elif not run.jobs[0].result.done():
-            run.jobs[0].result.set_exception(outcome)
+        else:
+            run.jobs[0].end(outcome)
         self._dispatch()
 
     def _record(self, run: _Run) -> None:
-        seconds = time.monotonic() - run.began
-        self._paces[run.work.method].add(run.size, seconds)
-        if run.size:
-            self._turns.append(seconds / len(run.jobs) / self._most_runs[run.work.kind is not None])
-            self._turn = _MARGIN * sorted(self._turns)[(len(self._turns) - 1) // 2]
+        seconds, lacked_company = (
+            time.monotonic() - run.began,
+            run.work.kind is not None and len(run.jobs) == 1,
+        )
+        self._paces[run.work.method].add(run.size, seconds, is_as_under_load=not lacked_company)
         meters.BATCH.observe(self._meter, len(run.jobs))
         self._meter[meters.RUN_SECONDS] += seconds * len(run.jobs)
         self._meter[meters.ROWS] += sum(job.work.rows for job in run.jobs)
 
     def _requeue(self, jobs: list[_Job], most_company: int) -> None:
         for job in reversed(jobs):
-            if not job.result.done():
-                job.most_company, self._queues[True][job] = most_company, None
-                self._queues[True].move_to_end(job, last=False)
+            if job.is_wanted:
+                job.most_company = most_company
+                self._together.add(job)
+                self._together.jobs.move_to_end(job, last=False)

@@ -16,7 +16,7 @@ def ray_deployment(
     *,
     max_models: int = DEFAULT_MAX_MODELS,
     max_queue: int = _DEFAULT.max_queue,
-    max_queue_size: int = _DEFAULT.max_queue_size,
+    max_queue_bytes: int = _DEFAULT.max_queue_bytes,
     max_runs: int | None = None,
     max_batch: int = _DEFAULT.max_batch,
     batch: Iterable[str] = (),
@@ -29,8 +29,8 @@ def ray_deployment(
     Requests are queued and batched as by `fbmodel serve`, whose flags the other options are.
     """
     patterns = (batch,) if isinstance(batch, str) else tuple(batch)
-    limits = Scheduling(max_queue, max_queue_size, max_runs, max_batch, patterns, timeout)
-    for option in ("max_queue", "max_queue_size", "max_runs", "max_batch", "timeout"):
+    limits = Scheduling(max_queue, max_queue_bytes, max_runs, max_batch, patterns, timeout)
+    for option in ("max_queue", "max_queue_bytes", "max_runs", "max_batch", "timeout"):
         if (value := getattr(limits, option)) is not None and not value > 0:
             raise ValueError(f"{option} must be more than 0, not {value}")
     serve = require("ray.serve", "ray")

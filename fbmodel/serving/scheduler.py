@@ -16,7 +16,7 @@ from fbmodel.runtime.working_memory import shared_arena
 from fbmodel.serving import meters
 from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
-from fbmodel.serving.served import FORWARD, NoSuchPart, Part, Whole
+from fbmodel.serving.served import Part, main_part
 from fbmodel.serving.store import ModelStore, log
 
 # Loading is mostly waiting, for the disk or for the worker that prepares.
@@ -33,7 +33,7 @@ class Ticket:
     def __init__(
         self, model: Any, load: Callable[[], Awaitable[Any]], lane: Lane, nbytes: int, timeout: float | None
     ) -> None:
-        lane.enter(nbytes, timeout)
+        lane.enter(nbytes)
         self.model, self._load, self._lane, self._nbytes = model, load, lane, nbytes
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._timer = None if timeout is None else asyncio.timeout(timeout)
@@ -92,10 +92,7 @@ class Scheduler:
 
         async def load(name: str) -> None:
             try:
-                try:
-                    await self.model(name, Whole.TEXT)
-                except NoSuchPart:
-                    await self.model(name, FORWARD)
+                await self.model(name, main_part(self.store._index(name)))
             except (FbmodelError, OSError, KeyError) as error:
                 log.warning("%s cannot be served, because %s", name, str(error))
 
@@ -148,8 +145,8 @@ class Scheduler:
                 with contextlib.suppress(OSError):
                     await asyncio.to_thread(self.store._has, name)
             now = self.store.resident().keys()
-            if before - now:
-                gc.collect()  # The traceback of a failed request can hold its model in a cycle.
+            if before - now or (was_used and not self._was_used):
+                gc.collect()  # In case a failed request's traceback holds its body or its model in a cycle.
             if was_used or before - now:
                 await asyncio.to_thread(self._arena.shrink)
             self._lanes = {

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-LEAST_RUNS = 4
+LEAST_RUNS = 8
 
 
 class Scheduling(NamedTuple):
@@ -12,7 +12,7 @@ class Scheduling(NamedTuple):
     """
 
     max_queue: int = 1024
-    max_queue_size: int = 1 << 30
+    max_queue_bytes: int = 1 << 30
     max_runs: int | None = None
     max_batch: int = 64
     batch: tuple[str, ...] = ()

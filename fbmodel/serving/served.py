@@ -35,6 +35,18 @@ class NoSuchPart(KeyError):
         return str(self.args[0])
 
 
+def main_part(model: Model) -> Part:
+    """What a file is most likely to be asked for."""
+    if (task := built_task(model)) and task.is_of_text:
+        return Whole.TEXT
+    methods = methods_of(model)
+    return FORWARD if FORWARD in methods or not methods else methods[0]
+
+
+def methods_of(model: Model) -> list[str]:
+    return list(model.module.methods) if model.module else []
+
+
 class ServedModel:
     """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
 
@@ -85,9 +97,9 @@ class ServedFile:
     def check_has(self, part: Part) -> None:
         """A file without `forward` is rather one that cannot be compiled, and the compiler says why."""
         if part is Whole.TEXT:
-            if not ((task := built_task(self._model)) and task.is_of_text):
+            if main_part(self._model) is not part:
                 raise NoSuchPart(f"{self._name!r} is not a text model; make one with `fbmodel build`")
-        elif part != FORWARD and part not in (methods := list(getattr(self._model.module, "methods", ()))):
+        elif part != FORWARD and part not in (methods := methods_of(self._model)):
             raise NoSuchPart(f"{self._name!r} has no method {part!r:.100}; it has {methods}")
 
     def compiled(self, part: Part) -> Any:

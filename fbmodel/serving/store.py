@@ -24,7 +24,7 @@ from fbmodel.runtime.compiling import compile_for_serving
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving.residents import Resident, Residents
-from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel
+from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, methods_of
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
@@ -216,10 +216,21 @@ class ModelStore:
 
     def _fault(self, name: str) -> FbmodelError | None:
         """Why nothing of a model can be served, if that is known without loading it."""
-        if (refusals := self._refused.get(name)) and name not in self.resident():
-            file = self._identify(name)
-            return next((refusal.error for refusal in refusals.values() if refusal.stands(file)), None)
-        return None
+        if not (refusals := self._refused.get(name)) or name in self.resident():
+            return None
+        file = self._identify(name)
+        standing = {part: refusal.error for part, refusal in refusals.items() if refusal.stands(file)}
+        with contextlib.suppress(FbmodelError, OSError):
+            # To be asked for a `forward` that it never had is no fault of a file.
+            if list(standing) == [FORWARD] and FORWARD not in methods_of(model := self._index(name)):
+                return None if methods_of(model) else standing[FORWARD]
+        return next(iter(standing.values()), None)
+
+    def _index(self, name: str) -> Model:
+        """To see what a file is. Nothing is kept, and neither weights nor signature is checked."""
+        self._identify(name)
+        config = GraphLoadConfig(limits=self._config.limits)
+        return open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, config)[0]
 
     def _has(self, name: str) -> bool:
         """A model that is gone is dropped."""

@@ -15,13 +15,16 @@ Text = str | tuple[str, str]
 
 # Hardly a text has this many characters to a token. One that does is merely tokenized twice.
 _CHARACTERS_PER_TOKEN = 32
+# Some tokenizers give one token for a word of any length, and take a second for each megabyte of it.
+_MOST_CHARACTERS_PER_TOKEN, _ALWAYS_READ = 512, 1 << 17
+_SHORT_CHARACTERS = 4096
 
 
 class Tokenizer:
     """Safe to use from many threads. With `truncates`, an over-long text is cut, and otherwise refused."""
 
     def __init__(self, settings: Settings, *, truncates: bool) -> None:
-        self._settings, self._most = settings, settings.max_length
+        self._settings, self._most, self._truncates = settings, settings.max_length, truncates
         self.backend = self._new_backend()
         self._side = "left" if settings.get("text.truncation_side", str, "") == "left" else "right"
         if truncates:
@@ -29,19 +32,14 @@ class Tokenizer:
 
     def batch(self, texts: Sequence[Text]) -> list["Encoding"]:
         cut = [tuple(map(self._shortened, t)) if isinstance(t, tuple) else self._shortened(t) for t in texts]
-        # For one text the library's thread pool costs more than it saves.
-        if len(cut) == 1:
-            return [
-                self.backend.encode(*cut[0]) if isinstance(cut[0], tuple) else self.backend.encode(cut[0])
-            ]
-        return list(self.backend.encode_batch_fast(cut))
+        return _encoded(self.backend, cut)
 
     def prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        return list(self.backend.encode(self._shortened(text), add_special_tokens=add_special_tokens).ids)
+        return list(_encoded(self.backend, [self._shortened(text)], add_special_tokens)[0].ids)
 
     def literal(self, text: str) -> list[int]:
         """Even what spells a special token is taken as plain text."""
-        return list(self._literal_backend.encode(self._shortened(text), add_special_tokens=False).ids)
+        return list(_encoded(self._literal_backend, [self._shortened(text)], False)[0].ids)
 
     @functools.cached_property
     def special(self) -> re.Pattern[str]:
@@ -56,9 +54,13 @@ class Tokenizer:
         size = _CHARACTERS_PER_TOKEN * self._most
         while size < len(text):
             part = checked_text(text[-size:] if self._side == "left" else text[:size])
-            encoding = self.backend.encode(part, add_special_tokens=False)
+            [encoding] = _encoded(self.backend, [part], False)
             if len(encoding) + sum(map(len, encoding.overflowing)) > 2 * self._most:
                 return part
+            if size >= max(_MOST_CHARACTERS_PER_TOKEN * self._most, _ALWAYS_READ):
+                if self._truncates:
+                    return part
+                raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
             size *= 4
         return checked_text(text)
 
@@ -78,6 +80,15 @@ class Tokenizer:
         backend.no_padding()
         backend.no_truncation()
         return backend
+
+
+def _encoded(backend: Any, texts: Sequence[Any], add_special_tokens: bool = True) -> list["Encoding"]:
+    """For one short text the library's thread pool costs more than it saves. But only that frees the GIL."""
+    if len(texts) == 1:
+        parts = texts[0] if isinstance(texts[0], tuple) else texts
+        if sum(map(len, parts)) <= _SHORT_CHARACTERS:
+            return [backend.encode(*parts, add_special_tokens=add_special_tokens)]
+    return list(backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
 
 def checked_text(text: str) -> str:

@@ -194,6 +194,31 @@ def test_a_request_is_refused_at_once_if_the_queue_would_outlast_its_deadline(fo
     assert (type(hurried), patient) == (QueueFull, "answered")
 
 
+def test_short_requests_are_not_judged_by_the_time_of_long_ones(folder):
+    def sleep(sizes):
+        time.sleep(sum(sizes) / 5000)
+        return sizes
+
+    async def main():
+        scheduler = Scheduler(ModelStore(folder), Scheduling(), meters.Meters())
+
+        async def ask(size, timeout):
+            async with scheduler.admit("double", "forward", 0, timeout) as ticket:
+                return await ticket.run(Work(sleep, size, size=size, kind="text"))
+
+        await asyncio.gather(*(ask(1000, None) for _ in range(3)))
+        return await asyncio.gather(*(ask(1, 5) for _ in range(60)))
+
+    assert asyncio.run(main()) == [1] * 60
+
+
+def test_a_batch_that_is_stuck_lets_the_next_one_start(folder):
+    released = threading.Event()
+    works = Work(lambda _: [released.wait(60)], None, kind=1), Work(lambda _: [released.set()], None, kind=2)
+    calls = [lambda ticket, _, work=work: ticket.run(work) for work in works]
+    assert gathered(folder, "double", calls)[0] == [True, None]
+
+
 def test_no_more_runs_go_on_at_once_than_are_allowed(folder):
     three, active, most = threading.Barrier(3, timeout=60), set(), []
 

@@ -90,6 +90,15 @@ def test_over_long_text_is_cut_without_tokenizing_all_of_it(embedder):
     )
 
 
+def test_a_text_with_hardly_a_token_is_read_only_so_far():
+    tokenizer = json.loads(fbmodel.load(EMBEDDER).assets["tokenizer.json"])
+    tokenizer["normalizer"] = {"type": "Replace", "pattern": {"String": "w"}, "content": ""}
+    assets, huge = {"tokenizer.json": json.dumps(tokenizer).encode()}, "w" * 20_000_000
+    assert len(changed(EMBEDDER, assets)._tokenizer._shortened(huge)) < 1_000_000
+    with pytest.raises(ValidationError, match="hardly a token"):
+        changed(CHAT, assets).stream(huge)
+
+
 def test_an_over_long_prompt_is_refused_and_a_long_one_ends_with_the_context(chat):
     for prompt in ("x" * 600, "x " * 20_000_000, [{"role": "user", "content": "x" * 600}]):
         with pytest.raises(ValidationError, match="this model takes 599; shorten it"):

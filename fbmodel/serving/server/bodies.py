@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 JSON = "application/json"
 
-_SENT_AT_ONCE = 1 << 20
+_SENT_AT_ONCE = 256 << 10
 
 Chunk = bytes | bytearray | memoryview
 
@@ -41,12 +41,14 @@ async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytea
         has_more = await _receive(request, body, declared, limit)
     if len(body) <= SMALL:
         return parse(body), len(body)
-    with gateway.transfers.watching(connection.abort) as transfer:
-        await gateway.transfers.reserve(transfer, declared or limit)
+    with gateway.uploads.watching(connection.abort, declared) as transfer:
+        gateway.uploads.hold(transfer, len(body))
         while has_more:
-            before, has_more = len(body), await _receive(request, body, declared, limit)
-            transfer.moved(len(body) - before)
-        transfer.has_arrived()
+            await gateway.uploads.room_to_grow(transfer)
+            has_more = await _receive(request, body, declared, limit)
+            transfer.moved(len(body) - transfer.held)
+            gateway.uploads.hold(transfer, len(body))
+        transfer.waits_for_server()
         # A large body pauses the reading, and the client could then leave unnoticed.
         connection.flow.resume_reading()
         return await gateway.aside(len(body), parse, body), len(body)
@@ -87,7 +89,9 @@ class ChunkedResponse(Response):
         if self._nbytes <= SMALL:
             await send({"type": "http.response.body", "body": self._chunks[0]})
             return
-        with self._gateway.transfers.watching(scope["state"]["connection"].abort, self._nbytes) as transfer:
+        downloads = self._gateway.downloads
+        with downloads.watching(scope["state"]["connection"].abort) as transfer:
+            downloads.hold(transfer, self._nbytes)
             for chunk in self._chunks:
                 for start in range(0, len(chunk), _SENT_AT_ONCE):
                     part = memoryview(chunk)[start : start + _SENT_AT_ONCE]

@@ -26,6 +26,8 @@ class Completion:
             "created": int(time.time()),
             "model": asked.model,
         }
+        if asked.stream_options is not None and not asked.stream:
+            raise Invalid("stream_options is only for a request with stream: true", "stream_options")
         self._prompt_tokens = self._new_tokens = 0
         if isinstance(asked, ChatRequest):
             self._prompts: Sequence[Any] = [[message.for_template() for message in asked.messages]]

@@ -18,7 +18,7 @@ from uvicorn.server import ServerState
 
 from fbmodel.serving.server.settings import Settings
 
-_MOST_HEADER_BYTES = 64 << 10
+_MOST_HEADER_BYTES, _MOST_UNSENT_BYTES = 64 << 10, 512 << 10
 # A connection that has only just come, or been answered, is about to be used.
 _FRESH_SECONDS = 1
 _RETRY_SECONDS = 0.05
@@ -117,12 +117,16 @@ class Connections:
             for connection in list(self.open):
                 if connection.cycle:
                     connection.shutdown()
-                elif time.monotonic() - self.idle.get(connection, 0) > _FRESH_SECONDS:
+                # TLS would wait for an idle client to agree to the end.
+                would_stay = not connection.cycle or (self._settings.certificate and connection.task is None)
+                if would_stay and time.monotonic() - self.idle.get(connection, 0) > _FRESH_SECONDS:
                     connection.abort()
 
     async def _accept(self) -> None:
         loop = asyncio.get_running_loop()
         self._listener.setblocking(False)
+        # Or the system takes megabytes at a time, and a slow reader looks like one that has stopped.
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
         while True:
             if len(self.open) >= self._settings.max_connections and not self._drop_one_idle_for(
                 _FRESH_SECONDS

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 # Triton numbers versions, and its tools ask for the first.
 VERSION_ALIAS = "1"
+# The system's buffers make a reader's progress show in leaps.
+_UPLOAD_PATIENCE, _DOWNLOAD_PATIENCE = 2, 10
 
 
 class Gateway:
@@ -32,7 +34,8 @@ class Gateway:
             settings,
             workers,
         )
-        self.transfers = Transfers(settings.max_transfer_size, settings.max_request_size)
+        self.uploads = Transfers(settings.max_transfer_size, settings.max_request_size, _UPLOAD_PATIENCE)
+        self.downloads = Transfers(settings.max_transfer_size, settings.max_request_size, _DOWNLOAD_PATIENCE)
         self.is_stopping = False
         # Decoding holds the interpreter's lock, so more threads would only take more memory.
         self._coders = ThreadPoolExecutor(2)
@@ -54,9 +57,13 @@ class Gateway:
                 yield ticket
             outcome = "ok"
         except Exception as error:
-            failure = self._failure(name, error, is_loaded=ticket is not None)
-            outcome = failure.outcome
-            raise failure from None
+            try:
+                raise self._failure(name, error, is_loaded=ticket is not None) from None
+            except (
+                Failure
+            ) as failure:  # Under no lasting name, or its traceback would hold the body in a cycle.
+                outcome = failure.outcome
+                raise
         finally:
             seconds = time.monotonic() - start
             # gRPC cancels a call when its deadline passes, which its own clock may see first.
@@ -118,12 +125,8 @@ def check_version(model: ServedModel, version: str) -> None:
 
 
 def deadline_parameter(microseconds: object) -> float | None:
-    """Triton's `timeout`, in seconds. As there, 0 is none."""
-    if microseconds is None:
-        return None
-    if type(microseconds) is not int or not 0 <= microseconds < 2**64:
-        raise Invalid(f"the parameter 'timeout' must be a whole number of microseconds, not {microseconds!r}")
-    return microseconds / 1e6 or None
+    """Triton's `timeout`, in seconds. As there, 0 is none. Another type is some other client's parameter."""
+    return microseconds / 1e6 if type(microseconds) is int and 0 < microseconds < 2**64 else None
 
 
 def deadline_header(text: str | None) -> float | None:

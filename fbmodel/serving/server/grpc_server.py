@@ -53,6 +53,12 @@ def grpc_server(gateway: Gateway, address: Address) -> Any:
     return server
 
 
+def _report(failure: Failure, context: Any) -> None:
+    context.set_code(grpc.StatusCode[failure.code])
+    context.set_details(str(failure).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
+    context.set_trailing_metadata(_RETRY if isinstance(failure, Busy) else ())
+
+
 class _Calls:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
@@ -65,11 +71,8 @@ class _Calls:
                 message = await self._received(context)
                 return await self._service.answer(method, message, context.time_remaining())
             except Exception as error:
-                failure = Failure.of(error)
-            context.set_code(grpc.StatusCode[failure.code])
-            context.set_details(str(failure).encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore"))
-            context.set_trailing_metadata(_RETRY if isinstance(failure, Busy) else ())
-            return b""
+                _report(Failure.of(error), context)
+                return b""
 
         return handle
 
@@ -81,7 +84,7 @@ class _Calls:
                     if not limit.expired():
                         limit.reschedule(0)
 
-                with self._gateway.transfers.watching(abandon, is_seen=False):
+                with self._gateway.uploads.watching(abandon, is_seen=False):
                     message = await context.read()
         except TimeoutError:
             raise Late("the request took too long to arrive") from None

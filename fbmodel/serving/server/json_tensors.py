@@ -94,7 +94,7 @@ def _check_nesting(lengths: list[int], shape: Sequence[int]) -> None:
 
 
 def _numbers(part: bytes) -> list[Any]:
-    text = b"[%b]" % part.translate(None, b"[]" + _BLANK).removesuffix(b",")
+    text = b"[%b]" % part.replace(b"[", b"").replace(b"]", b"").removesuffix(b",")
     try:
         values: list[Any] = json.loads(text) if b"N" in text or b"I" in text else msgspec.json.decode(text)
     except msgspec.ValidationError:

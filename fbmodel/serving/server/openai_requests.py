@@ -90,6 +90,7 @@ class Message(msgspec.Struct, forbid_unknown_fields=True):
     # A client may send back the whole of a message that it was given.
     refusal: None = None
     audio: None = None
+    parsed: None = None
     function_call: None = None
     annotations: tuple[()] | None = None
     tool_calls: tuple[()] | None = None

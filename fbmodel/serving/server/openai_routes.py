@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import os
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -16,8 +15,6 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from fbmodel.errors import FbmodelError
-from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.serializer.opening import open_model
 from fbmodel.serving import batching
 from fbmodel.serving.lane import Work
 from fbmodel.serving.scheduler import Ticket
@@ -80,19 +77,16 @@ class OpenAiRoutes:
     def _card(self, name: str) -> Body | None:
         """From the file's index alone, so that a list of models loads none of them."""
         store = self._gateway.store
-        with contextlib.suppress(FbmodelError, OSError):
-            if store._has(name):
-                path, config = store._path(name), GraphLoadConfig(limits=store._config.limits)
-                task = built_task(open_model(path, GraphDumpFormat.FLATBUFFERS, config)[0])
-                if task and task.is_of_text:
-                    created = int(os.stat(path).st_mtime)
-                    return {
-                        "id": name,
-                        "object": "model",
-                        "created": created,
-                        "owned_by": "fbmodel",
-                        "task": task,
-                    }
+        with contextlib.suppress(FbmodelError, OSError, KeyError):
+            if (task := built_task(store._index(name))) and task.is_of_text:
+                created = store._identify(name).changed_ns // 10**9
+                return {
+                    "id": name,
+                    "object": "model",
+                    "created": created,
+                    "owned_by": "fbmodel",
+                    "task": task,
+                }
         return None
 
     async def _read(self, request: Request, kind: type[R]) -> tuple[R, _Admission]:

@@ -85,7 +85,7 @@ class TensorRoutes:
         (asked, timeout), nbytes = await parsed_body(request, gateway, functools.partial(_parsed, request))
         async with gateway.request(*gateway.store._split(address), "rest", nbytes, timeout) as ticket:
             if isinstance(asked, Invalid):
-                raise asked
+                raise Invalid(str(asked))
             version = request.path_params.get("version", "")
             results = await infer(gateway, ticket, version, asked.inputs(), nbytes, asked.wanted)
             head = {"model_name": address, "model_version": ticket.model.version}

@@ -1,23 +1,28 @@
-"""The memory of bodies that are still arriving or leaving, of which slow clients get only so much."""
+"""The memory of bodies that are still arriving, or leaving, of which slow clients get only so much."""
 
 import asyncio
 import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 
 # A body of this size is not worth counting. The limit on connections bounds those.
 SMALL = 64 << 10
-# A transfer is slow once `SMALL` bytes have taken this long.
-_SLOW_SECONDS = 2
 # gRPC shows neither the size nor the progress of a message. One that takes this long is feared the largest.
 _UNSEEN_SECONDS = 10
+# Once the room is full, the oldest uploads go on, so that some end.
+_LEADERS = 2
+# So do those of a modest share of the room, in a little more, so that large ones cannot keep them out.
+_MODEST_SHARE, _MORE_ROOM = 1 / 32, 1.25
 
 
 class Transfer:
-    def __init__(self, abandon: Callable[[], object], is_seen: bool) -> None:
-        self.abandon, self.is_seen = abandon, is_seen
-        self.nbytes = self._moved = 0
+    """`since` is when it last got `SMALL` bytes further. It is infinite while the delay is the server's."""
+
+    def __init__(self, abandon: Callable[[], object], size: int, is_seen: bool) -> None:
+        self.abandon, self.size, self.is_seen = abandon, size, is_seen
+        self.held = self._moved = 0
         self.since = time.monotonic()
 
     def moved(self, nbytes: int) -> None:
@@ -25,67 +30,67 @@ class Transfer:
         if self._moved >= SMALL:
             self._moved, self.since = 0, time.monotonic()
 
-    def has_arrived(self) -> None:
-        """Any further delay is the server's."""
+    def waits_for_server(self) -> None:
         self.since = math.inf
 
 
 class Transfers:
-    """An upload waits its turn for room. The slow lose theirs only when the room has run out."""
+    """One that has got no further for `patience` seconds is dropped, but only when the room has run out."""
 
-    def __init__(self, budget: int, largest: int) -> None:
-        self._budget, self._largest, self._used = budget, largest, 0
-        self._active: set[Transfer] = set()
-        self._waiting: dict[asyncio.Future[None], tuple[Transfer, int]] = {}
+    def __init__(self, budget: int, largest: int, patience: float) -> None:
+        self._budget, self._largest, self._patience, self._used = budget, largest, patience, 0
+        self._active: dict[Transfer, None] = {}
+        self._waiting: dict[Transfer, asyncio.Future[None]] = {}
 
     @contextlib.contextmanager
     def watching(
-        self, abandon: Callable[[], object], nbytes: int = 0, *, is_seen: bool = True
+        self, abandon: Callable[[], object], size: int = 0, *, is_seen: bool = True
     ) -> Iterator[Transfer]:
-        """`nbytes` are held already."""
-        self._active.add(transfer := Transfer(abandon, is_seen))
-        self._charge(transfer, nbytes)
+        """A `size` of 0 is unknown."""
+        transfer = Transfer(abandon, size, is_seen)
+        self._active[transfer] = None
         try:
             yield transfer
         finally:
             self._end(transfer)
 
-    async def reserve(self, transfer: Transfer, nbytes: int) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = transfer, nbytes
-        self._grant()
+    def hold(self, transfer: Transfer, nbytes: int) -> None:
+        self._used += nbytes - transfer.held
+        transfer.held = nbytes
+
+    async def room_to_grow(self, transfer: Transfer) -> None:
+        if self._may_grow(transfer):
+            return
+        transfer.waits_for_server()
+        self._waiting[transfer] = asyncio.get_running_loop().create_future()
         try:
-            await turn
+            await self._waiting[transfer]
         finally:
-            self._waiting.pop(turn, None)
+            del self._waiting[transfer]
+            transfer.since = time.monotonic()
 
     def sweep(self) -> None:
         now = time.monotonic()
         for transfer in self._active:
             if not transfer.is_seen and now - transfer.since > _UNSEEN_SECONDS:
-                self._charge(transfer, self._largest)
-        slow = [t for t in self._active if t.nbytes and now - t.since > _SLOW_SECONDS]
+                self.hold(transfer, self._largest)
+        slow = [t for t in self._active if t.held and now - t.since > self._patience]
+        is_crowded = bool(self._waiting)
         for transfer in sorted(slow, key=lambda transfer: transfer.since):
-            if self._waiting or self._used > max(self._budget, transfer.nbytes):
+            if is_crowded or self._used > max(self._budget, transfer.held):
                 transfer.abandon()
                 self._end(transfer)
 
-    def _charge(self, transfer: Transfer, nbytes: int) -> None:
-        self._used += nbytes - transfer.nbytes
-        transfer.nbytes = nbytes
+    def _may_grow(self, transfer: Transfer) -> bool:
+        is_modest = (transfer.size or transfer.held) <= _MODEST_SHARE * self._budget
+        if self._used < self._budget * (_MORE_ROOM if is_modest else 1):
+            return True
+        return transfer in itertools.islice((other for other in self._active if other.is_seen), _LEADERS)
 
     def _end(self, transfer: Transfer) -> None:
-        self._active.discard(transfer)
-        self._charge(transfer, 0)
-        self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting:
-            turn, (transfer, nbytes) = next(iter(self._waiting.items()))
-            if not turn.cancelled():
-                if self._used and self._used + nbytes > self._budget:
-                    return
-                self._charge(transfer, nbytes)
-                transfer.since = time.monotonic()
-                turn.set_result(None)
-            del self._waiting[turn]
+        self._active.pop(transfer, None)
+        if transfer.held:
+            self.hold(transfer, 0)
+            for other, turn in self._waiting.items():
+                if not turn.done() and self._may_grow(other):
+                    turn.set_result(None)

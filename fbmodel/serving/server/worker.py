@@ -46,7 +46,8 @@ def run(
         def sweep() -> None:
             loop.call_later(_SWEEP_SECONDS, sweep)
             connections.sweep()
-            gateway.transfers.sweep()
+            gateway.uploads.sweep()
+            gateway.downloads.sweep()
 
         sweep()
         parent.send_bytes(b"ready")

@@ -108,7 +108,10 @@ def test_a_wide_host_without_a_key_gets_a_warning(caplog, host, has_key, warns):
 def test_tls_on_both_protocols(tmp_path):
     save_scaling(tmp_path / "double.fbm", 2)
     chain, key = certificate(tmp_path)
-    with running(tmp_path, "--tls-cert", chain, "--tls-key", key) as server, server.connect():
+    with (
+        running(tmp_path, "--tls-cert", chain, "--tls-key", key, "--grace", "600") as server,
+        server.connect(),
+    ):
         with pytest.raises((ConnectionError, http.client.HTTPException)):
             server.request("/v2")
         with pytest.raises(utils.InferenceServerException, match="UNAVAILABLE"):
@@ -117,10 +120,13 @@ def test_tls_on_both_protocols(tmp_path):
         connection = http.client.HTTPSConnection(server.addresses["http"], context=trusting, timeout=60)
         connection.request("POST", "/v2/models/double/infer", json.dumps(as_json(X)) + " " * 500_000)
         assert json.load(connection.getresponse())["outputs"][1]["data"][0] == 2
-        connection.close()
         options = {"ssl": True, "root_certificates": chain, "channel_args": [("grpc.enable_http_proxy", 0)]}
         with triton["grpc"].InferenceServerClient(server.addresses["grpc"], **options) as client:
             assert client.infer("double", inputs("grpc", X)).as_numpy("y")[0, 0] == 2
+        # The idle connection does not make it wait out its grace.
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        connection.close()
 
 
 def test_a_certificate_that_cannot_be_used_stops_the_start(tmp_path):

@@ -133,7 +133,7 @@ def test_a_reply_can_be_sent_back_and_content_may_be_in_parts(client, local):
     reply = chat(client, max_tokens=4).choices[0].message
     more = {"role": "user", "content": [{"type": "text", "text": "More"}]}
     plain = [*HELLO, {"role": "assistant", "content": reply.content}, {"role": "user", "content": "More"}]
-    for form in (reply, reply.model_dump()):
+    for form in (reply, reply.model_dump() | {"parsed": None}):
         answer = chat(client, messages=[*HELLO, form, more], max_tokens=4)
         assert answer.choices[0].message.content == local["chat"].generate(plain, 4)
 
@@ -187,6 +187,7 @@ def test_sampling_parameters_are_honoured(client, local):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"extra_body": {"stream": False}, "stream_options": {}}, "stream_options"),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
         ({"messages": []}, "messages"),

@@ -217,6 +217,10 @@ def test_a_scikit_learn_classifier_gives_labels_and_a_matrix(server, protocol, l
     assert (described["datatype"], described["shape"]) == ("FP32", [-1, -1])
 
 
+def test_parameters_of_other_clients_are_ignored(server):
+    assert server.request(INFER, body() | {"parameters": {"timeout": "30", "priority": 1.5}})[0] == 200
+
+
 def test_an_unknown_route_or_verb_gets_an_error_body(server):
     assert server.request("/v3") == (404, {"error": "Not Found"})
     assert server.request(INFER) == (405, {"error": "Method Not Allowed"})
@@ -257,7 +261,6 @@ def test_grpc_takes_typed_contents(server):
         (body(data=[1e39] * WIDTH), "out of bounds for FP32"),
         (body() | {"parameters": {"binary_data_output": "false"}}, "must be true or false"),
         (body() | {"outputs": [{"name": "y", "parameters": {"binary_data": "false"}}]}, "true or false"),
-        (body() | {"parameters": {"timeout": "soon"}}, "whole number of microseconds"),
         (body(data=None), "needs either data or"),
         (body() | {"outputs": [{"name": "q"}]}, "no output 'q'"),
         (body() | {"outputs": [{"name": "y", "parameters": {"classification": 2}}]}, "not supported"),

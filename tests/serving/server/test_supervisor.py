@@ -156,6 +156,18 @@ def test_a_file_is_served_alone_and_loaded_before_the_server_is_ready(tmp_path):
         assert server.request("/v2/health/ready")[0] == 503
 
 
+def test_a_lone_file_without_forward_becomes_ready(tmp_path):
+    g = fbmodel.GraphBuilder()
+    g.output(g.Neg(g.input("x", "float32")), "y")
+    g.module.add_method("encode", g.graph())
+    fbmodel.save(g.module, tmp_path / "m.fbm")
+    with running(tmp_path / "m.fbm") as server:
+        eventually(lambda: server.request("/v2/health/ready")[0] == 200)
+        assert server.metric("resident_models") == 1
+    with running(tmp_path) as server:
+        assert [server.request(path)[0] for path in ("/v2/models/m", "/v2/health/ready")] == [503, 200]
+
+
 def test_a_file_that_is_no_model_stops_the_start(tmp_path):
     (tmp_path / "notes.fbm").write_text("These are notes, and they are not a model of any kind.")
     done = subprocess.run(command(tmp_path / "notes.fbm"), capture_output=True, text=True, timeout=60)

@@ -8,6 +8,7 @@ import resource
 import select
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.serving.server.running import as_json, eventually, inputs, running, u
 from tests.support import optional
 
 LOOP, MB = "/v2/models/loop/infer", 1 << 20
+WIDE = "wide (int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }"
 STUCK = as_json(turns(ENDLESS))
 
 
@@ -43,7 +45,7 @@ def is_closed(connection):
 
 
 def test_runs_whose_clients_leave_are_stopped_and_others_are_answered_meanwhile(folder):
-    with running(folder) as server:
+    with running(folder, "--max-runs", "4") as server:
         padded = json.dumps(STUCK).encode() + b" " * 300_000
         with contextlib.ExitStack() as clients:
             for body in (STUCK, padded) * 2:
@@ -116,7 +118,7 @@ def test_a_full_queue_refuses_at_once_and_readiness_says_so(folder):
 
 def test_a_queue_is_bounded_in_bytes_too(folder):
     padded = json.dumps(STUCK).encode() + b" " * 600_000
-    with running(folder, "--max-queue-size", "1MB") as server, server.begin(LOOP, padded):
+    with running(folder, "--max-queue-bytes", "1MB") as server, server.begin(LOOP, padded):
         eventually(lambda: server.metric("queue_wait_seconds_count") == 1)
         assert server.request(LOOP, padded)[0] == 429
         assert server.request(LOOP, as_json(turns(1)))[0] == 200
@@ -135,9 +137,57 @@ def test_stalled_uploads_hold_bounded_memory_and_give_way(folder):
         assert answers_others(server)
         assert server.infer("http", "sum", {"x": np.ones(2 * MB, np.float32)}).as_numpy("y") == 2 * MB
         connections = [upload.result() for upload in stalled]
-        assert server.memory("VmHWM") - before < 120 * MB
+        assert server.memory("VmHWM") - before < 140 * MB
         for connection in filter(None, connections):
             connection.close()
+
+
+def test_a_modest_request_passes_large_uploads_that_fill_the_room(folder):
+    over = threading.Event()
+
+    def trickle():
+        with server.begin("/v2/models/sum/infer", b"", length=60 * MB) as connection:
+            connection.settimeout(0.05)
+            while not over.wait(0.02):
+                with contextlib.suppress(TimeoutError):
+                    connection.send(bytes(100_000))
+            return is_closed(connection)
+
+    with running(folder, "--max-transfer-size", "32MiB") as server, ThreadPoolExecutor(10) as pool:
+        before, uploads = server.memory(), [pool.submit(trickle) for _ in range(10)]
+        try:
+            eventually(lambda: server.memory() - before > 34 * MB)
+            assert server.infer("http", "sum", {"x": np.ones(150_000, np.float32)}).as_numpy("y") == 150_000
+        finally:
+            over.set()
+        assert not any(upload.result() for upload in uploads)
+
+
+def test_steady_readers_get_their_whole_answers_though_the_room_is_full(folder):
+    save_onnx_text(folder / "wide.fbm", WIDE)
+
+    def read_slowly(_):
+        asked = as_json(turns(MB * 5 // 2)) | {"parameters": {"binary_data_output": True}}
+        with server.begin("/v2/models/wide/infer", asked) as connection:
+            (response := http.client.HTTPResponse(connection)).begin()
+            start = [time.sleep(0.1) or response.read(30_000) for _ in range(50)]
+            return len(b"".join(start) + response.read()) > 10 * MB
+
+    with running(folder, "--max-transfer-size", "1MiB") as server, ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(read_slowly, range(3)))
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+@pytest.mark.parametrize("fault", ["in the run", "in decoding", "deadline"])
+def test_a_request_that_fails_lets_go_of_its_body_at_once(folder, protocol, fault):
+    arrays = {"n" if fault == "deadline" else "wrong": np.full(2 * MB, ENDLESS)}
+    with running(folder) as server, server.client(protocol) as client:
+        assert answers_others(server)
+        sent, before = inputs(protocol, arrays) * (1 + (fault == "in decoding")), server.memory("VmHWM")
+        for _ in range(24):
+            with pytest.raises(utils.InferenceServerException):
+                client.infer("loop", sent, timeout=50_000)
+        assert server.memory("VmHWM") - before < 300 * MB
 
 
 def test_uploads_beyond_the_room_wait_their_turn_and_none_fails(folder):
@@ -157,8 +207,7 @@ def test_more_silent_sockets_than_descriptors_keep_no_one_out(folder):
 
 def test_a_client_that_keeps_the_server_waiting_is_dropped_and_one_that_waits_is_not(folder):
     grpc = optional("grpc")
-    wide = "wide (int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }"
-    save_onnx_text(folder / "wide.fbm", wide)
+    save_onnx_text(folder / "wide.fbm", WIDE)
     never = threading.Event()
     with running(folder, "--client-timeout", "1") as server, contextlib.ExitStack() as stack:
         stack.callback(never.set)
