@@ -27,13 +27,12 @@ def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
     members = [entry for entry in directory.entries(limits) if not entry.name.endswith("/")]
     names = set()
     for member in members:
-        where = f"{archive.name}: {member.name!r}"
         if member.flags & _ENCRYPTED or member.method not in (STORED, DEFLATED):
-            raise UnsupportedFormatError(f"{where} is encrypted, or compressed by other means than deflate")
+            raise UnsupportedFormatError(f"{archive.name}: {member.name!r} is encrypted, or compressed by other means than deflate")
         if member.size > member.stored_size * (1 if member.method == STORED else _MAX_DEFLATE_RATIO):
-            raise CorruptFileError(f"{where} has an impossible place or size")
+            raise CorruptFileError(f"{archive.name}: {member.name!r} has an impossible place or size")
         if member.name in names:
-            raise CorruptFileError(f"{where} is in the archive twice")
+            raise CorruptFileError(f"{archive.name}: {member.name!r} is in the archive twice")
         names.add(member.name)
     check_disjoint(archive, [(m.header_offset, m.stored_size, m.name) for m in members])
     return members

@@ -108,8 +108,8 @@ class Tensors:
         is_paired = type(shape) is tuple and type(strides) is tuple and len(shape) == len(strides)
         if is_paired and len(shape) > self._limits.max_rank:
             self._limits.check("max_rank", len(shape), f"{self._source.name}: the rank of tensor {name!r}")
-        if not is_paired or not all(type(n) is int and 0 <= n < 1 << 63 for n in (offset, *shape, *strides)):
-            raise CorruptFileError(f"{self._source.name}: tensor {name!r} has a bad offset, shape or stride")
+        if not is_paired or {type(offset), *map(type, shape + strides)} != {int} or offset < 0:
+            raise self._bad_geometry(name)
         if (geometry := self._geometries.get(key := (dtype, shape, strides))) is None:
             geometry = self._geometries[key] = self._geometry(name, dtype, shape, strides)
         info, length, layout = geometry
@@ -126,6 +126,8 @@ class Tensors:
         self, name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
     ) -> tuple[TensorInfo, int, Layout]:
         """Also how many bytes it spans."""
+        if not all(0 <= number < 1 << 63 for number in shape + strides):
+            raise self._bad_geometry(name)
         info, width = declared_info(self._source, name, dtype, shape, self._limits), dtype._word_bytes
         if not info.nbytes:
             return info, 0, PLAIN
@@ -139,6 +141,9 @@ class Tensors:
             length,
             Layout(None if steps == packed else steps, self._storages.is_big_endian and width > 1),
         )
+
+    def _bad_geometry(self, name: str) -> CorruptFileError:
+        return CorruptFileError(f"{self._source.name}: tensor {name!r} has a bad offset, shape or stride")
 
     def _unpaired(self, name: str, pairs: Located) -> Record:
         *outer, last = pairs[0].shape or (1,)

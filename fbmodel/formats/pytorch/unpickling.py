@@ -5,6 +5,7 @@ for its memo, hash a tuple for years, or overflow the C stack. Here nothing is h
 opcode adds at most one small object.
 """
 
+import itertools
 import pickle
 import re
 import struct
@@ -56,15 +57,19 @@ def unpickled(data: bytes, start: int, most_opcodes: int, persistent: list[Call]
     stack: list[Any] = []
     marked: list[list[Any]] = []
     memo: dict[int, Any] = {}
-    at, unpack = start, _UINT32.unpack_from
+    at, unpack, put = start, _UINT32.unpack_from, _PUT_AND_NEXT.unpack_from
     try:
         # What a tensor is made of comes first, the commonest at the top. The rest is in tables.
-        for _ in range(most_opcodes):
+        for _ in itertools.repeat(None, most_opcodes):
             code = data[at]
+            # A third of all opcodes are this one, so it shares a turn with the next.
             if code == 0x72:  # LONG_BINPUT
-                memo[unpack(data, at + 1)[0]] = stack[-1]
+                place, code = put(data, at)
+                memo[place] = stack[-1]
                 at += 5
-            elif code == 0x68:  # BINGET
+                if code == 0x72:
+                    continue
+            if code == 0x68:  # BINGET
                 stack.append(memo[data[at + 1]])
                 at += 2
             elif code == 0x4B:  # BININT1
@@ -228,7 +233,7 @@ def _with_keywords(function: Any, arguments: Any, keywords: Any) -> Call:
     return Call(function, (arguments, keywords) if keywords else arguments)
 
 
-_UINT32 = struct.Struct("<I")
+_UINT32, _PUT_AND_NEXT = struct.Struct("<I"), struct.Struct("<xIB")
 _LONGEST_NAME = 1000
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _STORAGE_LINE = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
