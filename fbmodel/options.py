@@ -67,6 +67,7 @@ class GraphDumpConfig:
     """What to keep in a dump and how to write it. The defaults lose nothing.
 
     `base` is the path or URL of an .fbm file. The dump is then an overlay, and holds only what that lacks.
+    `max_shard_size` is for a target that is a shard index or a folder.
     """
 
     outputs: Sequence[str] | None = None
@@ -83,8 +84,11 @@ class GraphDumpConfig:
     limits: Limits = DEFAULT_LIMITS
     prepare: bool = False
     base: Any = None
+    max_shard_size: int = 5_000_000_000
 
     def __post_init__(self) -> None:
+        if self.max_shard_size < 1:
+            raise ValueError(f"max_shard_size must be at least 1, not {self.max_shard_size}")
         if not MIN_ALIGNMENT <= self.alignment <= MAX_ALIGNMENT or self.alignment & (self.alignment - 1):
             raise ValueError(
                 f"alignment must be a power of two from {MIN_ALIGNMENT} to 2**30, not {self.alignment}"

@@ -36,6 +36,14 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
+def byte_count(text: str) -> int:
+    from fbmodel.storage.cache import parse_size
+
+    if (nbytes := parse_size(text)) < 1:
+        raise ValueError("it must be at least one byte")
+    return nbytes
+
+
 def _as_limits(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[str, int], ...]) -> Limits:
     if unknown := dict(pairs).keys() - vars(DEFAULT_LIMITS).keys():
         raise click.BadParameter(

@@ -11,6 +11,7 @@ from fbmodel.cli.output import (
     LOCATION,
     Styled,
     json_option,
+    making_folder_of,
     print_json,
     print_line,
     print_table,
@@ -53,8 +54,8 @@ def command(
 
     It is checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run.
     """
-    _check_target(target, base)
-    with reporting_beside(target):
+    with reporting_beside(target), making_folder_of(target):
+        _check_target(target, base)
         (step := step_reporter())("Importing PyTorch")
         from fbmodel.transformers import build
 

@@ -6,11 +6,19 @@ from typing import Any
 import click
 
 from fbmodel.api import convert, load, save
-from fbmodel.cli.arguments import base_option, dtype_option, limits_option, prepare_option, quantize_option
+from fbmodel.cli.arguments import (
+    base_option,
+    byte_count,
+    dtype_option,
+    limits_option,
+    prepare_option,
+    quantize_option,
+)
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
     json_option,
+    making_folder_of,
     print_json,
     print_line,
     print_table,
@@ -68,6 +76,14 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     default=None,
     help="For ONNX: put the weights in a second file. By default only a model that needs it does.",
 )
+@click.option(
+    "--max-shard-size",
+    type=byte_count,
+    default=f"{GraphDumpConfig.max_shard_size // 10**9}GB",
+    show_default=True,
+    metavar="SIZE",
+    help="For a folder or a shard index: the most tensor data in one file.",
+)
 @click.option("--durable", is_flag=True, help="Wait until the file is on disk.")
 @limits_option
 @json_option
@@ -85,10 +101,11 @@ def command(
     """Write the model SOURCE to TARGET, which is replaced atomically.
 
     SOURCE's content gives its format. TARGET's suffix gives the new one: .onnx, .safetensors, .gguf,
-    .npz, and otherwise .fbm.
+    .npz, and otherwise .fbm. NAME.safetensors.index.json gives shards, and FOLDER/ a new hub-style
+    folder with the assets.
     """
     options |= {_STRIPPED[part]: False for part in strip}
-    with reporting_beside(target):
+    with reporting_beside(target), making_folder_of(target):
         with progress_bar(f"Writing {target}") as progress:
             options |= {"outputs": outputs or None, "progress": progress}
             result, changes = _converted(source, target, dtype, quantize, format=format, **options)

@@ -11,6 +11,7 @@ from fbmodel.cli.output import (
     LOCATION,
     Styled,
     json_option,
+    making_folder_of,
     print_json,
     print_line,
     print_table,
@@ -74,7 +75,7 @@ def command(
             "nothing to do; give --set, --set-json, --remove, --set-asset or --remove-asset"
         )
     target = output or model
-    with reporting_beside(target):
+    with reporting_beside(target), making_folder_of(target):
         with progress_bar(f"Writing {target}") as progress:
             result = edit(
                 model,

@@ -19,6 +19,7 @@ import click
 
 from fbmodel.inspection.wording import inert
 from fbmodel.options import Progress
+from fbmodel.storage.urls import is_url, local_path
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -95,6 +96,24 @@ def print_piece(text: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     click.echo(re.sub(r"[^\n\t]+", lambda run: inert(run[0]), text), nl=False)
+
+
+@contextlib.contextmanager
+def making_folder_of(target: str) -> Iterator[None]:
+    """If the block fails, a folder that was made for it goes again."""
+    missing, folder = [], "" if is_url(target) else os.path.dirname(local_path(target).rstrip("/"))
+    while folder and not os.path.lexists(folder) and folder not in missing:
+        missing.append(folder)
+        folder = os.path.dirname(folder)
+    if missing:
+        os.makedirs(missing[0], exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        for made in missing:
+            with contextlib.suppress(OSError):
+                os.rmdir(made)
+        raise
 
 
 @contextlib.contextmanager

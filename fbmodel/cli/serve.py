@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import key_option, limits_option
+from fbmodel.cli.arguments import byte_count, key_option, limits_option
 from fbmodel.cli.output import LOCATION, json_option, print_json, print_line
 from fbmodel.inspection.wording import counted
 from fbmodel.runtime.cores import usable_cores
@@ -15,18 +15,11 @@ from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
-from fbmodel.storage.cache import parse_size
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
 _DEFAULT = Scheduling()
 _YEAR = 365 * 24 * 3600
-
-
-def _size(text: str) -> int:
-    if (nbytes := parse_size(text)) < 1:
-        raise ValueError("it must be at least one byte")
-    return nbytes
 
 
 def _seconds(text: str) -> float:
@@ -36,7 +29,7 @@ def _seconds(text: str) -> float:
 
 
 def _size_option(name: str, default: str | None, meaning: str) -> Callable[..., Any]:
-    return click.option(name, type=_size, metavar="SIZE", default=default, help=meaning)
+    return click.option(name, type=byte_count, metavar="SIZE", default=default, help=meaning)
 
 
 def _seconds_option(name: str, default: int | None, meaning: str) -> Callable[..., Any]:

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from fbmodel.api import load
 from fbmodel.editing.names import as_names, check_asset_name, require_entry
+from fbmodel.editing.typed_values import in_type_of
 from fbmodel.errors import SerializationError
+from fbmodel.formats.gguf.layout import ARCHITECTURE_KEY
 from fbmodel.formats.origin import Origin
 from fbmodel.options import (
     DEFAULT_LIMITS,
@@ -55,6 +57,7 @@ def edit(
     """Set and remove metadata and assets. All else stays, plans too, and the file is replaced atomically.
 
     With `output`, the result goes there instead, in the format of its suffix. Removals come first.
+    A key of a model from GGUF keeps its type.
     With `base` it is an overlay on that file. An overlay stays one wherever it can reach its own base.
     """
     for name in assets or ():
@@ -62,7 +65,11 @@ def edit(
     # Verified, or a damaged weight would be given a fresh checksum.
     with load(file, verify=True, limits=limits) as loaded:
         origin = loaded._state()[1]
-        changes = _apply(loaded.metadata, "metadata", metadata or {}, remove_metadata)
+        assigned, removed = dict(metadata or {}), as_names(remove_metadata)
+        if origin.format is GraphDumpFormat.GGUF or ARCHITECTURE_KEY in loaded.metadata:
+            for key in assigned.keys() & loaded.metadata.keys() - set(removed):
+                assigned[key] = in_type_of(loaded.metadata[key], assigned[key], key)
+        changes = _apply(loaded.metadata, "metadata", assigned, removed)
         changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
         is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
         target = OutputFile(_own_place(origin) if output is None else output)

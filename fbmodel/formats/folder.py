@@ -3,10 +3,11 @@
 import logging
 import posixpath
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
+from fbmodel.formats.pipeline import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
 from fbmodel.storage import InputFile
@@ -21,7 +22,15 @@ _PREFERRED = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_INDEX = r"(safetensors|bin)\.index(\.\w+)?\.json"
+# Failing those, the names of transformers, PEFT, diffusers, OpenCLIP and Mistral, less any "pytorch_".
+_USUAL_STEMS = ("model", "adapter_model", "diffusion_model", "open_clip_model", "consolidated")
+_VARIANT = r"(?:\.(?P<{}>fp16|bf16|fp32|fp8|ema|non_ema))?"
+_COPY = re.compile(
+    rf"(?P<stem>.*?){_VARIANT.format('before')}\.(?P<form>safetensors|bin|pt|pth|ckpt)"
+    rf"(?:{_VARIANT.format('within')}\.index{_VARIANT.format('after')}\.json)?"
+)
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+")
+_INDEX = r"(safetensors|bin)(\.\w+)?\.index(\.\w+)?\.json"
 _READABLE = re.compile(rf".*\.(fbm|safetensors|onnx|gguf|pt|pth|ckpt|{_INDEX})|.*model.*\.bin", re.IGNORECASE)
 _WEIGHTS = re.compile(
     r".*\.(bin|h5|hdf5|keras|msgpack|ot|ort|tflite|mlmodel|pb|pt2|pte|nemo|ggml|engine|onnx_data(_\d+)?"
@@ -35,44 +44,83 @@ _LITTER = re.compile(r"Thumbs\.db|desktop\.ini|events\.out\.tfevents\..*|.*\.(py
 _PIPELINE_STAGE = re.compile(r"\d+_[A-Za-z]\w*")
 
 
-def main_file(folder: Folder) -> str:
-    """The name of the file that holds the folder's weights, or lists its shards."""
+def main_files(folder: Folder) -> dict[str, str]:
+    """The file that holds the weights or lists their shards, under "", or one for each component."""
     names = list(folder.files(recursive=False))
+    if INDEX in names and len(_whole(names)) != 1 and not set(names).intersection(_PREFERRED):
+        inside: dict[str, list[str]] = {part: [] for part in components(folder.open(INDEX, "read"))}
+        for part, _, name in (path.partition("/") for path in folder.files(recursive=True)):
+            if part in inside and "/" not in name and _READABLE.fullmatch(name):
+                inside[part].append(name)
+        if found := {
+            part: f"{part}/{_main(folder.location(part), own)}" for part, own in inside.items() if own
+        }:
+            return found
+    return {"": _main(folder.name, names)}
+
+
+def _whole(names: Iterable[str]) -> list[str]:
+    readable = filter(_READABLE.fullmatch, names)
+    return [name for name in readable if not _SHARD.search(name) or _FIRST_GGUF_PART.search(name)]
+
+
+def _main(place: str, names: list[str]) -> str:
     if preferred := [name for name in _PREFERRED if name in names]:
         return preferred[0]
-    readable = [name for name in names if _READABLE.fullmatch(name)]
-    whole = [name for name in readable if not _SHARD.search(name) or _FIRST_GGUF_PART.search(name)]
+    whole, shards = _whole(names), list(filter(_READABLE.fullmatch, names))
+    whole = [name for name in whole if not _TRAINING_STATE.fullmatch(name)] or whole
+    if not shards:
+        whole = [name for name in names if name.lower().endswith(".npz")]
     if len(whole) == 1:
         return whole[0]
+    if best := _best_copy(whole):
+        return best
     if whole:
+        raise SerializationError(f"{place}: holds several models ({_some(whole)}); name the one to load")
+    if shards:
         raise SerializationError(
-            f"{folder.name}: holds several models ({_some(whole)}); name the one to load"
-        )
-    if readable:
-        raise SerializationError(
-            f"{folder.name}: holds shards ({_some(readable)}) but not their index or first part; fetch it"
+            f"{place}: holds shards ({_some(shards)}) but not their index or first part; fetch it"
         )
     raise UnsupportedFormatError(
-        f"{folder.name}: has no .fbm, safetensors, ONNX, GGUF or PyTorch file at its top level; "
+        f"{place}: has no .fbm, safetensors, ONNX, GGUF, NPZ or PyTorch file at its top level; "
         "name the model's file, or the folder that holds it"
     )
 
 
-def asset_files(folder: Folder, weights: Iterable[InputFile]) -> dict[str, int]:
-    """The sizes of the folder's configuration and tokenizer files, by name."""
+def _best_copy(names: list[str]) -> str | None:
+    """Of files that are one model in several forms, or that have a library's usual name."""
+    copies: dict[str, list[tuple[str, bool, str]]] = {}
+    for name in names:
+        found = _COPY.fullmatch(name)
+        variant = found and (found["before"] or found["within"] or found["after"])
+        stem = found["stem"].replace("pytorch_", "") if found else name
+        copies.setdefault(stem, []).append((variant or "", not found or found["form"] != "safetensors", name))
+    usual = [stem for stem in _USUAL_STEMS if stem in copies] or list(copies)
+    if len(usual) != 1:
+        return None
+    variants = {variant for variant, _, _ in copies[usual[0]]}
+    # Between two variants and no original, the choice is the user's.
+    return min(copies[usual[0]])[2] if "" in variants or len(variants) == 1 else None
+
+
+def asset_files(folder: Folder, weights: Iterable[InputFile], parts: Collection[str]) -> dict[str, int]:
+    """The sizes of the configuration and tokenizer files of the folder and its `parts`, by name."""
     files = folder.files(recursive=True)
-    parts = {file.name for file in weights}
+    loaded = {file.name for file in weights} - {folder.location(INDEX)}
     # A subfolder with weights is an export, a checkpoint or another model, and so is its configuration.
     others = {name.partition("/")[0] for name in files if _holds_weights(name)}
     assets = {}
     for name, size in files.items():
         top = name.partition("/")[0]
-        if folder.location(name) in parts or _LITTER.fullmatch(posixpath.basename(name)):
+        if folder.location(name) in loaded or _LITTER.fullmatch(posixpath.basename(name)):
             continue
-        if top in others and not _PIPELINE_STAGE.fullmatch(top):
-            log.info("%s: leaving out %r, which belongs to other weights", folder.name, name)
-        else:
+        is_kept = (
+            not _holds_weights(name) if top in parts else top not in others or _PIPELINE_STAGE.fullmatch(top)
+        )
+        if is_kept:
             assets[name] = size
+        else:
+            log.info("%s: leaving out %r, which belongs to other weights", folder.name, name)
     return assets
 
 

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.codec import Checked, Contents, Finding
 from fbmodel.formats.registry import codec_for
+from fbmodel.ir.stored import StoredTensor
+from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.places import is_same_place, signature_place
@@ -75,6 +77,24 @@ class Origin(NamedTuple):
         with contextlib.ExitStack() as stack:
             for file in self._remote_files():
                 stack.enter_context(file.keeping())
+            yield
+
+    @contextlib.contextmanager
+    def reading_ahead(self, tensors: Callable[[], Iterable[AnyTensor]]) -> Iterator[None]:
+        """For a block that reads these tensors. Of a remote file, neighbours then come in one request."""
+        ranges: dict[InputFile, list[tuple[int, int]]] = {file: [] for file in self._remote_files()}
+        if not ranges:
+            yield
+            return
+        from fbmodel.formats.zip_member import in_archive
+
+        for tensor in tensors():
+            if isinstance(tensor, StoredTensor):
+                extent = in_archive(tensor.extent)
+                ranges.get(extent.source, []).append((extent.offset, extent.size))
+        with contextlib.ExitStack() as stack:
+            for file in self._remote_files():
+                stack.enter_context(file.expecting(ranges[file]))
             yield
 
     def _remote_files(self) -> list["RemoteInputFile"]:

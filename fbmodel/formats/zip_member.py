@@ -28,7 +28,9 @@ def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
     names = set()
     for member in members:
         if member.flags & _ENCRYPTED or member.method not in (STORED, DEFLATED):
-            raise UnsupportedFormatError(f"{archive.name}: {member.name!r} is encrypted, or compressed by other means than deflate")
+            raise UnsupportedFormatError(
+                f"{archive.name}: {member.name!r} is encrypted, or compressed by other means than deflate"
+            )
         if member.size > member.stored_size * (1 if member.method == STORED else _MAX_DEFLATE_RATIO):
             raise CorruptFileError(f"{archive.name}: {member.name!r} has an impossible place or size")
         if member.name in names:
@@ -123,6 +125,14 @@ class _Inflated(InputFile):
                     yield np.frombuffer(data, np.uint8)
         if left:
             raise CorruptFileError(f"{self.name} decompresses to less than its stated size")
+
+
+def in_archive(extent: Extent) -> Extent:
+    """What is read from the file for an extent, which for one inside a member is all of that."""
+    if not isinstance(extent.source, Member):
+        return extent
+    stored = extent.source.extent
+    return stored.source._packed if isinstance(stored.source, _Inflated) else stored
 
 
 def _between(chunks: Iterator[Bytes], start: int, end: int) -> Iterator[Bytes]:

@@ -12,6 +12,8 @@ _LEADING = {
     b"algg": "ggml",
     b"MGBC": "megengine",
     b"MGBS": "megengine",
+    b"mgb0001": "megengine",
+    b"mgb0000a": "megengine",
     b"mgbtest0": "megengine",
     b"packed_model": "megengine",
     b"ptrt": "tensorrt",

@@ -7,10 +7,14 @@ from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 
 _CAPTURE = "capture the original module with fbmodel.torch.capture, or save its state_dict() with torch.save"
+_BINARY = "make it binary with onnx.save(onnx.load(path, format=...), 'model.onnx')"
 _UNREADABLE = {
     "torchscript": f"a TorchScript archive, which holds code; {_CAPTURE}",
     "torch-export": f"a torch.export (.pt2) archive, which fbmodel does not read; {_CAPTURE}",
     "torch-package": f"a torch.package archive, which holds code; {_CAPTURE}",
+    "onnx-text": f"an ONNX model as text; {_BINARY}",
+    "onnx-json": f"an ONNX model as JSON; {_BINARY}",
+    "dduf": "a DDUF archive; unzip it, and load the folder",
     "pickle": "a pickle, which could run code and is never loaded; save its arrays with fbmodel.save",
 }
 

@@ -14,11 +14,15 @@ _NCNN = re.compile(rb"7767517[ \t]*\r?\n")
 _PROLOG = rb"(?:\s|<\?.*?\?>|<!--.*?-->)*+"
 _HTML = re.compile(_PROLOG + rb"<(?:!doctype\s+html|html|head|body)[\s>]", re.DOTALL | re.IGNORECASE)
 _OPENVINO = re.compile(_PROLOG + rb"(?:<!DOCTYPE[^>]*>\s*)?<net(?=[\s>/])([^>]*)", re.DOTALL)
+# As protobuf's text, ONNX's own syntax, or JSON. Each writer puts the version first.
+_ONNX_TEXT = re.compile(rb"""(?:\s|#.*)*+(?:(\{)\s*"|<\s*)?ir(?:_v|V)ersion"?\s*:\s*"?(\d{1,9})\b""")
 _XML_VERSION = re.compile(rb"""\sversion\s*=\s*["'](\d+)["']""")
 
 
 def probe(source: InputFile) -> Finding | None:
     head = as_utf8(source.head)
+    if described := _ONNX_TEXT.match(head):
+        return Finding("onnx-json" if described[1] else "onnx-text", version=described[2].decode())
     if not _ANY_OPENING.match(head):
         return None
     if pointer := _LFS_POINTER.match(head):

@@ -10,7 +10,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 
-# Codes below this are ONNX's; from here on, a code is this plus GGUF's number for the block type.
+# Codes below this are ONNX's. Any other is a multiple of it plus GGUF's number for the block type.
 GGUF_CODE_BASE = 256
 
 
@@ -73,6 +73,9 @@ class DType(enum.Enum):
     MXFP4 = 295, 17 * 8, 32
     NVFP4 = 296, 36 * 8, 64
     Q1_0 = 297, 18 * 8, 128
+    # The gguf package lacks these. ggml's own Q8_1 has two halves where that package has two floats.
+    Q2_0 = 298, 18 * 8, 64
+    Q8_1_F16 = 521, 36 * 8, 32, None, "Q8_1"
 
     _value_: int
     block_bits: int
@@ -117,7 +120,7 @@ class DType(enum.Enum):
     @property
     def gguf(self) -> str | None:
         """The `GGMLQuantizationType` name, if GGUF has this type."""
-        return self.name if self.block_size > 1 else self._gguf
+        return self._gguf or (self.name if self.block_size > 1 else None)
 
     @functools.cached_property
     def is_packed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Byte layouts of the types that numpy cannot view in place: sub-byte numbers and strings."""
+"""Byte layouts that numpy cannot view in place: sub-byte numbers, two kinds of block, and strings."""
 
 import math
 from collections.abc import Iterable
@@ -35,6 +35,18 @@ def unpack_bits(data: Bytes, bits: int, count: int) -> Bytes:
     for place in range(per_group):
         codes[:, place] = (words >> (bits * place)) & ((1 << bits) - 1)
     return codes.reshape(-1)[:count]
+
+
+def scaled_blocks(blocks: Bytes, *, is_two_bit: bool) -> NDArray[np.float32]:
+    """Each row is a half-precision scale, and then codes from -1 to 2, or else a sum and signed bytes."""
+    if is_two_bit:
+        packed = blocks[:, 2:].reshape(-1)
+        codes = unpack_bits(packed, 2, 4 * packed.size).reshape(len(blocks), -1).view(np.int8) - np.int8(1)
+    else:
+        codes = blocks[:, 4:].view(np.int8)
+    with np.errstate(all="ignore"):
+        values: NDArray[np.float32] = codes * blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return values
 
 
 def _group(bits: int) -> tuple[int, int]:

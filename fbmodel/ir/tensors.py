@@ -78,8 +78,10 @@ class PackedTensor(_DescribedTensor):
             return codes.view(self.dtype.numpy).reshape(self.shape)
         if not count:
             return np.empty(self.shape, np.float32)
-        gguf = require("gguf", "gguf")
         blocks = self.data.reshape(-1, self.dtype.block_bits // 8)
+        if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
+            return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)
+        gguf = require("gguf", "gguf")
         try:
             with np.errstate(all="ignore"):
                 values: NDArray[Any] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.dtype.name])

@@ -6,7 +6,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.stored import aligned_bytes
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.lowering import lower
+from fbmodel.runtime.lowering import blaming_old_opset, lower
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.transposed import with_fused_transposes
@@ -27,4 +27,5 @@ def compile_direct(model: Model, request: CompileRequest, limits: Limits = DEFAU
         )
     options = session_options(request, rewrite=not is_pinned)
     lend(options, buffers := list(map(aligned_bytes, weights)))
-    return Executable(create_session(graph, options, request), lowered.signature, buffers)
+    with blaming_old_opset(model):
+        return Executable(create_session(graph, options, request), lowered.signature, buffers)

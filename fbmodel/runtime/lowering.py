@@ -1,12 +1,14 @@
 """A method as the engine wants it: one flat graph, whose large tensors are initializers at its top."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from fbmodel.errors import ExecutionError
 from fbmodel.interop.external import is_large
 from fbmodel.interop.for_engine import EngineModel, for_engine
 from fbmodel.ir.attributes import AttributeKind
-from fbmodel.ir.graph import ONNX_DOMAINS, Function, Graph, Initializer, Node
+from fbmodel.ir.graph import ONNX_DOMAINS, Function, Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.model import Model, ModelInfo, find_method
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import OptionalType
@@ -19,6 +21,7 @@ from fbmodel.runtime.signature import Signature
 
 # Before this IR version every initializer had to be listed as an input too, and was still a constant.
 _OVERRIDABLE_SINCE = 4
+_OLDEST_OPSET = 7
 
 
 class Lowered(NamedTuple):
@@ -58,6 +61,20 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
     return Lowered(graph, flat.opsets, info, flat.functions, signature)
+
+
+@contextlib.contextmanager
+def blaming_old_opset(model: Model) -> Iterator[None]:
+    """Some older graphs run, so none is refused unseen. For the rest the engine names only a kernel."""
+    try:
+        yield
+    except ExecutionError as error:
+        if not 0 < (opset := onnx_opset(model.opset_imports)) < _OLDEST_OPSET:
+            raise
+        raise ExecutionError(
+            f"this model is of ONNX opset {opset}, and ONNX Runtime supports {_OLDEST_OPSET} and later; "
+            f"export it again, or upgrade it with onnx.version_converter.convert_version ({error})"
+        ) from error
 
 
 def is_mapped(bound: Initializer) -> bool:

@@ -1,15 +1,19 @@
 """GraphDumper: from a model to a file of any writable format."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.writer import Draft
-from fbmodel.formats.registry import as_format, codec_for, format_for_name
+from fbmodel.formats.origin import Origin
+from fbmodel.formats.registry import as_format, format_for_name, writer_for
+from fbmodel.identification.probing import probe
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
 from fbmodel.ir.graph import Graph, Node
 from fbmodel.ir.model import Model, top_graphs
@@ -30,6 +34,21 @@ if TYPE_CHECKING:
     from fbmodel.ir.plan import Plan
 
 Dumpable = Model | LoadResult | Module | Graph | Mapping[str, Any]
+
+EXTRA_STATE = "_extra_state"
+_FOREIGN_SUFFIXES = (
+    ".bin",
+    ".ckpt",
+    ".h5",
+    ".keras",
+    ".npy",
+    ".ort",
+    ".pb",
+    ".pkl",
+    ".pt2",
+    ".tflite",
+    ".zip",
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +77,7 @@ class GraphDumper:
         self._target = OutputFile(file)
         self._format = format
         self._format_is_guess = False
-        if (writer := codec_for(format).writer()) is None:
+        if (writer := writer_for(format, self._target.name)) is None:
             raise UnsupportedFormatError(
                 f"{self._target.name}: the {format.value} format can be read but not written; save as .fbm"
             )
@@ -89,14 +108,32 @@ class GraphDumper:
         if origin is not None:
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
+        if (
+            self._format_is_guess
+            and (suffix := os.path.splitext(target.name)[1].lower()) in _FOREIGN_SUFFIXES
+        ):
+            import logging
+
+            logging.getLogger("fbmodel").warning(
+                "%s: is written as .fbm, whatever %s suggests; name it so, or give the format",
+                target.name,
+                suffix,
+            )
         final = self._transformed(as_model(model), config)
+        if (
+            self._format is GraphDumpFormat.SAFETENSORS
+            and "format" not in final.metadata
+            and _is_of_torch(model, final, origin)
+        ):
+            # transformers 4 refuses a file without it.
+            final = final.replace(metadata={"format": "pt", **final.metadata})
         if not config.allow_loss and (losses := self._writer.losses(final)):
             raise SerializationError(
                 f"{self._target.name}: {self._format.value} would lose {'; '.join(losses)}. "
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            with self._planned(final, target, config, plans) as plans:
+            with _reading_ahead(origin, final, config), self._planned(final, target, config, plans) as plans:
                 written = self._write(final, plans, base, target, config)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
@@ -113,7 +150,7 @@ class GraphDumper:
 
     def _planned(
         self, model: Model, target: OutputFile, config: GraphDumpConfig, kept: Sequence["Plan"]
-    ) -> contextlib.AbstractContextManager[Sequence["Plan"]]:
+    ) -> AbstractContextManager[Sequence["Plan"]]:
         if not config.prepare:
             return contextlib.nullcontext(kept if self._format is GraphDumpFormat.FLATBUFFERS else ())
         from fbmodel.serializer.preparing import new_plans
@@ -144,6 +181,23 @@ class GraphDumper:
         return strip_labels(model, config)
 
 
+def _reading_ahead(
+    origin: Origin | None, final: Model, config: GraphDumpConfig
+) -> AbstractContextManager[None]:
+    if origin is None:
+        return contextlib.nullcontext()
+    # A tensor that is cast or quantized on the way no longer says where it lies.
+    source = origin.contents.model if config.outputs is None else final
+    return origin.reading_ahead(lambda: (tensor for _, tensor in source.tensors.entries()))
+
+
+def _is_of_torch(given: Dumpable, model: Model, origin: Origin | None) -> bool:
+    if origin is not None and any(probe(file).kind == "pytorch" for file in origin.files[:2]):
+        return True
+    is_state_dict = isinstance(given, dict) and any(map(is_torch_tensor, given.values()))
+    return is_state_dict or any(name.endswith("config.json") for name in model.assets)
+
+
 def is_dumpable(value: object) -> "TypeIs[Dumpable]":
     """Whether it is a model already, rather than a file."""
     return isinstance(value, Model | LoadResult | Module | Graph | Mapping) or hasattr(value, "state_dict")
@@ -163,8 +217,13 @@ def as_model(value: Dumpable) -> Model:
     if isinstance(value, TensorMap):
         return Model(value)
     if isinstance(value, Mapping):
-        has_torch = "torch" in sys.modules
-        return Model({name: _offered_tensor(name, t) for name, t in value.items()} if has_torch else value)
+        if "torch" not in sys.modules:
+            return Model(value)
+        # What a module's `get_extra_state` gave, which may be anything.
+        extra = {
+            n: v for n, v in value.items() if isinstance(v, dict | None) and str(n).endswith(EXTRA_STATE)
+        }
+        return Model({n: _offered_tensor(n, t) for n, t in value.items() if n not in extra}, metadata=extra)
     hint = "; pass its state_dict(), or capture it" if hasattr(value, "state_dict") else ""
     raise ValidationError(f"expected a model or a dict of arrays, not {type(value).__name__}{hint}")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from fbmodel.errors import CorruptFileError
+from fbmodel.errors import CorruptFileError, LimitError, UnsupportedFormatError
 from fbmodel.formats.codec import Part, Split
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import codec_for
@@ -24,14 +24,27 @@ def open_model(
     except IsADirectoryError as error:
         location = error.filename
     else:
-        found = probe(source)
-        format = readable_format(source, found, format)
-        contents = codec_for(format).read(source, config)
-        if isinstance(contents, Split):
-            parts = [_open_part(source.sibling(name), contents.formats, config) for name in contents.names]
-            contents = contents.join(parts)
-        return contents.model, Origin(source, found, format, config, contents)
+        try:
+            return _open_file(source, format, config)
+        except (CorruptFileError, UnsupportedFormatError, LimitError):
+            from fbmodel.formats.mangling import mangling
+
+            if fault := mangling(source):
+                raise fault.cause(f"{source.name}: {fault.text}") from None
+            raise
     return _open_folder(location, format, config)
+
+
+def _open_file(
+    source: InputFile, format: GraphDumpFormat | None, config: GraphLoadConfig
+) -> tuple[Model, Origin]:
+    found = probe(source)
+    format = readable_format(source, found, format)
+    contents = codec_for(format).read(source, config)
+    if isinstance(contents, Split):
+        parts = [_open_part(source.sibling(name), contents.formats, config) for name in contents.names]
+        contents = contents.join(parts)
+    return contents.model, Origin(source, found, format, config, contents)
 
 
 def _open_signed(
@@ -66,10 +79,16 @@ def _open_part(source: InputFile, formats: tuple[GraphDumpFormat, ...], config: 
 def _open_folder(
     location: str, format: GraphDumpFormat | None, config: GraphLoadConfig
 ) -> tuple[Model, Origin]:
-    from fbmodel.formats.folder import asset_files, main_file, with_assets
+    from fbmodel.formats.folder import asset_files, main_files, with_assets
+    from fbmodel.formats.pipeline import INDEX, joined
     from fbmodel.storage.folders import Folder
 
     folder = Folder(location)
-    model, origin = open_model(folder.open(main_file(folder), config.mode), format, config)
-    files = asset_files(folder, origin.files)
+    names = main_files(folder)
+    opened = {
+        part: open_model(folder.open(name, config.mode), None if part else format, config)
+        for part, name in names.items()
+    }
+    model, origin = opened.get("") or joined(folder.open(INDEX, config.mode), opened, config)
+    files = asset_files(folder, origin.files, names)
     return with_assets(model, folder, files), origin._replace(folder=folder.name, asset_files=tuple(files))

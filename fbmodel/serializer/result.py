@@ -88,8 +88,9 @@ class LoadResult:
             origin.download()
             arrays: list[Any] = [file.buffer for file in origin.files]
         else:
-            with origin.keeping_ranges():
-                tensors = [self.tensors[name] for name in ([names] if isinstance(names, str) else names)]
+            wanted = [names] if isinstance(names, str) else list(names)
+            with origin.keeping_ranges(), origin.reading_ahead(lambda: map(self.tensors.entry, wanted)):
+                tensors = [self.tensors[name] for name in wanted]
             arrays = [tensor.data if isinstance(tensor, PackedTensor) else tensor for tensor in tensors]
         mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
 

@@ -18,6 +18,8 @@ from fbmodel.serving.scheduling import Scheduling
 BATCH_TOKENS = 4096
 # A batch is thought stuck once it has taken this long, and this many times the usual.
 _STUCK_SECONDS, _STUCK_FACTOR = 1, 4
+# A longer queue would answer no more requests, and answer them all at the last moment.
+_HEADROOM = 1.25
 
 
 class QueueFull(Exception):
@@ -62,9 +64,15 @@ class _Queue:
 
     def __init__(self, most_runs: int) -> None:
         self.jobs: collections.OrderedDict[_Job, None] = collections.OrderedDict()
-        self.most_runs, self.runs, self.seconds = most_runs, 0, 0.0
+        self.most_runs, self.runs, self.seconds, self.was_used = most_runs, 0, 0.0, False
+
+    def check_time(self, left: float) -> None:
+        """Refusing now is far cheaper than at the deadline, and the client can try elsewhere."""
+        if self.jobs and _HEADROOM * self.seconds / self.most_runs > left:
+            raise QueueFull("those that are waiting for it would take until after the deadline")
 
     def add(self, job: _Job) -> None:
+        self.was_used = True
         self.jobs[job] = None
         self.seconds += job.seconds
 
@@ -116,12 +124,15 @@ class Lane:
     def is_full(self) -> bool:
         return self._depth() >= self._limits.max_queue
 
-    def enter(self, nbytes: int) -> None:
+    def enter(self, nbytes: int, timeout: float | None) -> None:
         """Take a place in the queue, from before the model is loaded until the request is answered."""
         if self.is_full:
             raise QueueFull(f"{self._depth():,} requests are waiting for it")
         if self._requests and self._bytes + nbytes > self._limits.max_queue_bytes:
             raise QueueFull(f"its requests hold {self._bytes:,} bytes")
+        # Where all requests go one way, there is no need to decode this one to know which.
+        if timeout is not None and self._alone.was_used != self._together.was_used:
+            (self._alone if self._alone.was_used else self._together).check_time(timeout)
         self._count(1, nbytes)
 
     def leave(self, nbytes: int) -> None:
@@ -132,9 +143,7 @@ class Lane:
         if work.rows > self._limits.max_batch or self._limits.max_batch == 1:
             work = work._replace(kind=None)
         queue, company = (self._alone, 1) if work.kind is None else (self._together, self._limits.max_batch)
-        # Refusing now is far cheaper than at the deadline, and the client can try elsewhere.
-        if queue.jobs and time.monotonic() + queue.seconds / queue.most_runs > deadline:
-            raise QueueFull("those that are waiting for it would take until after the deadline")
+        queue.check_time(deadline - time.monotonic())
         queue.add(job := _Job(work, deadline, company, self._paces[work.method].under_load(work.size)))
         self._dispatch()
         try:
@@ -189,7 +198,9 @@ class Lane:
         jobs, (rows, tokens, seconds) = [first], (first.work.rows, first.work.tokens, first.seconds)
         left = first.deadline - time.monotonic()
         alike = (job for job in queue.jobs if job is not first and job.work.kind == first.work.kind)
-        for job in itertools.islice(alike, first.most_company - 1):
+        # If one batch took all that wait, the other cores would be left with requests that run alone.
+        share = math.ceil((self._running_jobs + len(queue.jobs)) / queue.most_runs)
+        for job in itertools.islice(alike, min(first.most_company, share) - 1):
             rows, tokens, seconds = rows + job.work.rows, tokens + job.work.tokens, seconds + job.seconds
             if rows > self._limits.max_batch or tokens > BATCH_TOKENS or seconds > left:
                 break

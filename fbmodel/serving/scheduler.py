@@ -33,7 +33,7 @@ class Ticket:
     def __init__(
         self, model: Any, load: Callable[[], Awaitable[Any]], lane: Lane, nbytes: int, timeout: float | None
     ) -> None:
-        lane.enter(nbytes)
+        lane.enter(nbytes, timeout)
         self.model, self._load, self._lane, self._nbytes = model, load, lane, nbytes
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._timer = None if timeout is None else asyncio.timeout(timeout)

@@ -1,6 +1,7 @@
 """Replace a file so that a reader, or a crash, finds the old one or the whole new one."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from typing import IO
@@ -44,6 +45,27 @@ def replacing(path: str, *, durable: bool = False, access_from: str | None = Non
     if durable:
         with _opened_folder(folder) as folder_descriptor:
             os.fsync(folder_descriptor)
+
+
+@contextlib.contextmanager
+def new_folder(path: str) -> Iterator[str]:
+    """Yield a folder that becomes `path` if the block ends without an error. None with files is replaced."""
+    import shutil
+
+    parent, name = os.path.split(target := os.path.realpath(path))
+    if os.path.exists(target) and os.listdir(target):
+        raise IsADirectoryError(
+            errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
+        )
+    os.makedirs(temporary := os.path.join(parent, f".{name[:40]}.{os.urandom(8).hex()}.tmp"))
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, temporary)
+        yield temporary
+        os.replace(temporary, target)
+    except BaseException:
+        shutil.rmtree(temporary, ignore_errors=True)
+        raise
 
 
 def _open_unnamed(folder: str) -> int | None:

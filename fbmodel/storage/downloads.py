@@ -32,12 +32,12 @@ def download(
     return copy
 
 
-def _fetch(file: InputFile, key: Key, check: Callable[[InputFile], None] | None) -> None:
+def _fetch(file: "RemoteInputFile", key: Key, check: Callable[[InputFile], None] | None) -> None:
     cache.check_room(file.size)
     with cache.writing(key.path):
         if is_sound(key, log=True):
             return
-        with creating(key) as entry:
+        with creating(key) as entry, file.expecting([(0, file.size)]):
             for chunk in file.chunks(0, file.size):
                 entry.write(chunk)
             entry.stream.flush()

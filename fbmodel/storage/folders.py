@@ -11,25 +11,40 @@ from fbmodel.storage.urls import is_url
 
 
 class Folder:
-    """`name` is absolute, so that files can still be opened after the working directory has changed."""
+    """`name` is absolute, so that files can still be opened after the working directory has changed.
+
+    A folder of the hub stays at the commit that it had at first.
+    """
 
     def __init__(self, location: str) -> None:
         self.name = location if is_url(location) else os.path.realpath(location)
+        self._commit: str | None = None
+        if is_url(location):
+            from fbmodel.storage.remote.hub import commit_of
+            from fbmodel.storage.remote.transport import translated_errors
+
+            with translated_errors(location, "list"):
+                self._commit = commit_of(location)
 
     def files(self, *, recursive: bool) -> dict[str, int]:
         """Sizes by relative name, in order. Hidden files and caches are left out."""
         if not is_url(self.name):
             return dict(sorted(_local_files(self.name, "", recursive)))
         from fbmodel.storage.remote import list_files
+        from fbmodel.storage.remote.hub import at_commit
 
-        found = list_files(self.name, recursive=recursive).items()
+        found = list_files(at_commit(self.name, self._commit), recursive=recursive).items()
         return {name: size for name, size in sorted(found) if not any(map(_is_hidden, name.split("/")))}
 
     def location(self, name: str) -> str:
         return posixpath.join(self.name, name)
 
     def open(self, name: str, mode: Mode) -> InputFile:
-        return open_input(self.location(name), mode)
+        if self._commit is None:
+            return open_input(self.location(name), mode)
+        from fbmodel.storage.remote import RemoteInputFile
+
+        return RemoteInputFile(self.location(name), mode, self._commit)
 
 
 def _local_files(path: str, prefix: str, recursive: bool) -> Iterator[tuple[str, int]]:

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from fbmodel.storage.extents import Extent
 
 # Fetching a gap of this size takes less time than another request.
-_NEAR_BYTES = 64 << 10
+NEAR_BYTES = 64 << 10
 # The most that one request brings if not all of it is wanted.
-_MERGED_BYTES = 8 << 20
-_REQUESTS_AT_ONCE = 8
+MERGED_BYTES = 8 << 20
+REQUESTS_AT_ONCE = 8
 
 
 class _Axis(NamedTuple):
@@ -53,7 +53,7 @@ def gather(
         result = fetch(requests[0])
     else:
         result = np.empty([axis.size for axis in axes], dtype)
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             list(pool.map(fill, requests))
     descending = tuple(axis for axis, along in enumerate(wanted) if along.step < 0)
     result = result.transpose(np.argsort(order))
@@ -62,12 +62,12 @@ def gather(
 
 def _requests(whole: _Request, itemsize: int) -> Iterator[_Request]:
     offset, axes, place = whole
-    is_near = _widest_gap(axes, itemsize) <= _NEAR_BYTES
-    if _is_solid(axes, itemsize) or (is_near and _span(axes, itemsize) <= _MERGED_BYTES):
+    is_near = _widest_gap(axes, itemsize) <= NEAR_BYTES
+    if _is_solid(axes, itemsize) or (is_near and _span(axes, itemsize) <= MERGED_BYTES):
         yield whole
         return
     (size, stride), *inner = axes
-    rows = _MERGED_BYTES // stride if is_near and stride else 0
+    rows = MERGED_BYTES // stride if is_near and stride else 0
     if rows > 1:
         for row in range(0, size, rows):
             part = _Axis(min(rows, size - row), stride), *inner

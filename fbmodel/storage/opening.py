@@ -17,8 +17,11 @@ def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
         return file
     if isinstance(file, str) and is_url(file):
         from fbmodel.storage.remote import RemoteInputFile
+        from fbmodel.storage.remote.hub import offline_path
 
-        return RemoteInputFile(file, mode)
+        if (path := offline_path(file)) is None:
+            return RemoteInputFile(file, mode)
+        file = path
     return InputFile(file, mode)
 
 

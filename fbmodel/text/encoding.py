@@ -13,7 +13,7 @@ from fbmodel.text.settings import Settings
 # More tokens at once outgrow the processor's cache, and gain nothing.
 _BATCH_TOKENS = 1024
 # Padding may add this share to a batch, and a few tokens more, which cost less than another run.
-_PADDING_SHARE, _FREE_PADDING = 0.1, 16
+_PADDING_SHARE, _FREE_PADDING = 0.03, 16
 
 
 class Tokens(Protocol):

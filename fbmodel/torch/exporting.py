@@ -119,6 +119,9 @@ def _quiet_exporter() -> Iterator[None]:
 def _run_exporter(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, opset: int | None
 ) -> tuple[ir.Model, ExportedProgram]:
+    # The exporter swaps these operators' kernels for ones with an open length, but leaves the cached ones.
+    for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        recurrent._dispatch_cache.clear()
     try:
         exported: Any = torch.onnx.export(
             module,

@@ -5,7 +5,7 @@ from typing import Any
 from transformers.core_model_loading import revert_weight_conversion
 
 from fbmodel.api import load
-from fbmodel.formats.folder import main_file
+from fbmodel.formats.folder import main_files
 from fbmodel.ir.model import Model
 from fbmodel.storage.folders import Folder
 from fbmodel.transformers.checkpoint import Checkpoint
@@ -15,7 +15,7 @@ from fbmodel.transformers.stages import network_folder
 def with_checkpoint_names(model: Model, network: Any, checkpoint: Checkpoint) -> Model:
     """Each is tied to its slot. A weight that was merged or split on the way has only its new name."""
     folder = network_folder(checkpoint)
-    with load(folder / main_file(Folder(str(folder)))) as stored:
+    with load(folder / main_files(Folder(str(folder)))[""]) as stored:
         lacking = set(stored.tensors) - set(model.tensors)
     if not lacking:
         return model

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fbmodel.errors import UnsupportedFormatError
-from fbmodel.torch.weights import load_into
+from fbmodel.torch.filling import load_into
 from fbmodel.transformers.checkpoint import Checkpoint
 
 # Older checkpoints have a flag for each mode, and the results are joined in this order.

@@ -53,7 +53,7 @@ def test_every_exit_code_is_documented():
         (["--nonsense"], 2, "--nonsense"),
         (["inspect"], 2, "MODEL"),
         (["inspect", "absent.fbm"], 3, "absent.fbm: No such file"),
-        (["convert", "m.fbm", "absent/m.fbm"], 3, "absent/m.fbm: No such file"),
+        (["convert", "m.fbm", "m.fbm/m.fbm"], 3, "m.fbm/m.fbm: Not a directory"),
         (["inspect", "cut.fbm"], 4, "truncated"),
         (["inspect", "notes.txt"], 5, "notes.txt"),
     ],
@@ -133,3 +133,12 @@ def test_progress_shows_on_a_terminal_only(cli):
 def test_sizes_round_into_the_next_unit():
     assert [size(n) for n in (0, 999, 1000, 999_990)] == ["0 B", "999 B", "1.0 kB", "1.0 MB"]
     assert [amount(n) for n in (12, 22_713_216)] == ["12", "22.7 M"]
+
+
+def test_a_targets_folder_is_made_unless_the_command_fails(cli, tmp_path):
+    fbmodel.save({"w": np.ones(1)}, tmp_path / "w.fbm")
+    cli("convert", "w.fbm", "out/deep/w.safetensors")
+    cli("edit", "w.fbm", "--set", "a=b", "-o", "edited/w.fbm")
+    cli.error("convert", "absent.fbm", "never/made/w.fbm", status=3)
+    assert [list(fbmodel.load(tmp_path / name).tensors) for name in ("out/deep", "edited")] == [["w"]] * 2
+    assert not (tmp_path / "never").exists()

@@ -156,7 +156,8 @@ def test_losses_are_named_and_need_the_option(target):
     loaded = fbmodel.load(write(target, model, allow_loss=True))
     np.testing.assert_array_equal(loaded.tensors["w"], WEIGHT)
     np.testing.assert_array_equal(loaded.tensors["n"], np.full(3, -4, np.int8), strict=True)
-    assert dict(loaded.metadata) == ({} if target.suffix == ".npz" else {"k": '{"a": null}'})
+    marked = {"format": "pt"} if target.suffix == ".safetensors" else {}
+    assert dict(loaded.metadata) == ({} if target.suffix == ".npz" else {"k": '{"a": null}'} | marked)
 
 
 def test_a_graph_is_a_named_loss(target):

@@ -55,7 +55,7 @@ def test_the_tables_are_those_of_the_gguf_package():
     theirs = {kind.value: (kind.name, *gguf.GGML_QUANT_SIZES[kind]) for kind in gguf.GGMLQuantizationType}
     assert {
         code: (t.gguf, t.block_size, t.block_bits // 8) for code, t in layout.TENSOR_TYPES.items()
-    } == theirs
+    } == theirs | {42: ("Q2_0", 64, 18)}
     assert {code: t.type for code, t in layout.NUMBER_TYPES.items()} == gguf.GGUFReader.gguf_scalar_to_np
 
 
@@ -120,7 +120,7 @@ def test_python_values_get_a_type(tmp_path):
     fbmodel.save({}, tmp_path / "m.gguf", metadata=metadata)
     loaded = fbmodel.load(tmp_path / "m.gguf").metadata
     assert {key: value.tolist() for key, value in loaded.items()} == metadata
-    assert [value.dtype.str[1:] for value in loaded.values()] == ["u4", "i8", "u8", "f8", "i8", "b1"]
+    assert [value.dtype.str[1:] for value in loaded.values()] == ["u4", "i8", "u8", "f8", "i4", "b1"]
 
 
 @pytest.mark.parametrize(
@@ -205,3 +205,69 @@ def test_a_split_file_loads_whole(tmp_path):
 def test_a_bad_header_is_named(fields, tensors, error, message):
     with pytest.raises(error, match=message):
         fbmodel.load(file_of(fields, tensors, bytes(64)))
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("q8_1", 40), ("q8_1_f16", 36)])
+def test_both_layouts_of_q8_1_are_read_and_written(tmp_path, dtype, width):
+    blocks = np.zeros((16, width), np.uint8)
+    blocks[:, :2], blocks[:, -32:] = (
+        np.array([0.5], "<f2").view("u1"),
+        np.arange(-16, 16).astype("i1").view("u1"),
+    )
+    tables = [
+        string(name) + struct.pack("<IQIQ", 1, 512, 9, n * blocks.size) for n, name in enumerate([b"a", b"b"])
+    ]
+    (path := tmp_path / "m.gguf").write_bytes(file_of(tensors=tables, data=blocks.tobytes() * 2))
+    assert fbmodel.identify(path).problem is None
+    assert [str(tensor.dtype) for tensor in fbmodel.load(path).tensors.values()] == [dtype] * 2
+    assert through_fbm(path, tmp_path).read_bytes() == path.read_bytes()
+    with pytest.raises(TruncatedFileError):
+        fbmodel.load(path.read_bytes()[:-20])
+    if width == 36:
+        assert fbmodel.load(path).tensors["b"].unpack()[:32].tolist() == [n / 2 for n in range(-16, 16)]
+
+
+def test_q2_0_is_a_scale_and_four_codes_to_a_byte(tmp_path):
+    block = np.float16(0.5).tobytes() + bytes([0b11100100] * 16)
+    (path := tmp_path / "m.gguf").write_bytes(
+        file_of(tensors=[string(b"w") + struct.pack("<IQIQ", 1, 1024, 42, 0)], data=block * 16)
+    )
+    assert fbmodel.load(path).tensors["w"].unpack().tolist() == [-0.5, 0, 0.5, 1] * 256
+    assert through_fbm(path, tmp_path).read_bytes() == path.read_bytes()
+
+
+def test_lists_are_narrowed_only_where_they_fit_and_nesting_is_reported(tmp_path, caplog):
+    given = {"small": [1, -2], "large": [2**40], "halves": [0.5], "tenths": [0.1], "nested": [[1], [2]]}
+    given |= {"general.architecture": "x", "x.tenths": [0.1], "x.tenth": 0.1, "x.tiny": 1e-60}
+    fbmodel.save({}, tmp_path / "m.gguf", metadata=given)
+    found = fbmodel.load(tmp_path / "m.gguf").metadata
+    kinds = [str(value.dtype) for value in found.values() if hasattr(value, "dtype")]
+    assert kinds == ["int32", "int64", "float32", "float64", "float32", "float32", "float64"]
+    assert "'nested' is an array of arrays" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (np.uint64(1), "32", np.uint64(32)),
+        (np.float32(1), 3, np.float32(3)),
+        (np.uint32(1), [4, 8], np.array([4, 8], "u4")),
+        (np.array([1], "i2"), "[2, 3]", np.array([2, 3], "i2")),
+        (np.uint32(1), np.int8(2), np.int8(2)),
+        (True, "false", False),
+        ("name", 7, "7"),
+        (["a"], '["b"]', ["b"]),
+        *((np.uint32(1), new, None) for new in (-1, 1.5, "many", True, None)),
+        (np.float32(1), 1e60, None),
+        (["a"], "b", None),
+    ],
+)
+def test_an_edit_keeps_the_type_of_a_key(tmp_path, old, new, expected):
+    fbmodel.save({}, path := tmp_path / "m.gguf", metadata={"key": old})
+    if expected is None:
+        with pytest.raises(ValidationError, match=r"'key' is .*cannot hold"):
+            fbmodel.edit(path, metadata={"key": new})
+        fbmodel.edit(path, metadata={"key": (expected := "text")}, remove_metadata=["key"])
+    else:
+        fbmodel.edit(path, metadata={"key": new})
+    assert repr(fbmodel.load(path).metadata["key"]) == repr(expected)

@@ -266,6 +266,47 @@ def test_keras(method):
     assert identify(zipped(members | {"metadata.json": "{}"})).kind == "unknown"
 
 
+@pytest.mark.parametrize(
+    ("form", "kind"), [("textproto", "onnx-text"), ("onnxtxt", "onnx-text"), ("json", "onnx-json")]
+)
+def test_onnx_as_text(tmp_path, form, kind):
+    optional("onnx").save(model := onnx_model(), path := tmp_path / "m", format=form)
+    text = path.read_text()
+    for content in (text.encode(), text.replace("\n", "\r\n").encode("utf-8-sig"), text.encode("utf-16")):
+        assert fbmodel.identify(content) == (kind, None, str(model.ir_version), None)
+    with pytest.raises(fbmodel.UnsupportedFormatError, match="make it binary"):
+        fbmodel.load(path)
+
+
+def test_dduf(tmp_path):
+    entries = [("model_index.json", b'{"vae": ["diffusers", "X"]}'), ("vae/config.json", b"{}")]
+    optional("huggingface_hub").export_entries_as_dduf(path := tmp_path / "m.dduf", entries)
+    assert fbmodel.identify(path) == ("dduf", None, None, None)
+    assert fbmodel.identify(path.read_bytes()[:-30]).kind == "dduf"
+
+
+@pytest.mark.parametrize("suffix", ["gguf", "safetensors", "fbm", "npz"])
+@pytest.mark.parametrize(
+    ("read", "written_as"), [("utf-8", "utf-8"), ("latin-1", "utf-8"), ("latin-1", "utf-8-sig")]
+)
+def test_a_file_that_was_re_encoded_as_text_is_called_that(tmp_path, suffix, read, written_as):
+    weights = {"w": np.random.default_rng(0).normal(size=(200, 200)).astype("f4")}
+    fbmodel.save(weights, path := tmp_path / f"m.{suffix}")
+    content = path.read_bytes()
+    with pytest.raises(fbmodel.TruncatedFileError):
+        fbmodel.load(content[:-5000])
+    mangled = content.decode(read, "replace").encode(written_as)
+    assert "re-encoded as text" in fbmodel.identify(mangled).problem
+    with pytest.raises(fbmodel.CorruptFileError, match="re-encoded as text"):
+        fbmodel.load(mangled)
+
+
+def test_a_safetensors_header_over_the_formats_limit_is_named():
+    content = (220_000_000).to_bytes(8, "little") + b'{"w": {"dtype": "F32", '
+    found = fbmodel.identify(content)
+    assert (found.kind, "220,000,000 bytes, and safetensors allows" in found.problem) == ("safetensors", True)
+
+
 def test_other_zips():
     assert identify(zipped({"a.npy": "", "notes.txt": ""})) == Identification("unknown")
     assert identify(zipped({"a.npy": ""}, comment=b"c" * 60_000)) == Identification(

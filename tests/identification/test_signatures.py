@@ -41,6 +41,8 @@ SIGNED = [
     (b"MGBS" + BODY, "megengine", None),
     (b"mgbtest0" + u32(1) + b"MGBS" + BODY, "megengine", None),
     (b"packed_model" + BODY, "megengine", None),
+    (b"mgb0001\0" + BODY, "megengine", None),
+    (b"mgb0000a" + BODY, "megengine", None),
     (b"lmgg" + BODY, "ggml", None),
     (b"fmgg" + u32(1) + BODY, "ggml", "1"),
     (b"tjgg" + u32(3) + BODY, "ggml", "3"),

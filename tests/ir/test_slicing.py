@@ -60,8 +60,8 @@ def test_a_slice_is_what_numpy_gives(data, shape, form, source, near, merged):
     array = np.arange(int(np.prod(shape)), dtype="f4").reshape(shape)
     index = data.draw(arrays.basic_indices(shape, allow_newaxis=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gathering, "_NEAR_BYTES", near)
-        patch.setattr(gathering, "_MERGED_BYTES", merged)
+        patch.setattr(gathering, "NEAR_BYTES", near)
+        patch.setattr(gathering, "MERGED_BYTES", merged)
         np.testing.assert_array_equal(stored(array, form, source)[1][index], array[index], strict=True)
 
 

@@ -20,9 +20,10 @@ def test_the_table_covers_onnx_with_its_numpy_types():
 
 def test_the_table_covers_gguf_with_its_block_sizes():
     gguf = optional("gguf")
-    ours = {dtype.gguf: (dtype.block_size, dtype.block_bits // 8) for dtype in DType if dtype.gguf}
+    known = set(DType) - {DType.Q2_0, DType.Q8_1_F16}
+    ours = {dtype.gguf: (dtype.block_size, dtype.block_bits // 8) for dtype in known if dtype.gguf}
     assert ours == {kind.name: size for kind, size in gguf.GGML_QUANT_SIZES.items()}
-    assert all(d.value == 256 + gguf.GGMLQuantizationType[d.name] for d in DType if d.block_size > 1)
+    assert all(d.value == 256 + gguf.GGMLQuantizationType[d.name] for d in known if d.block_size > 1)
 
 
 @pytest.mark.parametrize("dtype", SUB_BYTE, ids=str)

@@ -202,3 +202,12 @@ def test_a_product_with_a_transposed_weight_is_right_without_a_transposed_copy(s
         np.testing.assert_allclose(y, x @ weight.T, atol=1e-5, strict=True)
     np.testing.assert_array_equal(both["negated"], -weight.T)
     assert [b"Transpose" in graph for graph in graphs] == [False, True]
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_an_opset_that_is_too_old_for_the_engine_is_named(tmp_path, prepare):
+    g = fbmodel.GraphBuilder()
+    g.output(g.Add(x := g.input("x", "float32", [2]), x), "y")
+    model = g.model(opset_imports={"": 6})
+    with pytest.raises(fbmodel.ExecutionError, match="of ONNX opset 6, and ONNX Runtime supports 7"):
+        fbmodel.save(model, tmp_path / "m.fbm", prepare=True) if prepare else fbmodel.compile(model)

@@ -149,7 +149,7 @@ def test_a_save_syncs_when_it_replaces_or_is_told_to(tmp_path, monkeypatch):
 def test_a_bad_target_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"missing/m\.fbm"):
         fbmodel.save(OLD, tmp_path / "missing/m.fbm")
-    for folder in (tmp_path, f"{tmp_path}/new/", ""):
+    for folder in (tmp_path, ""):
         with pytest.raises(IsADirectoryError):
             fbmodel.save(OLD, folder)
     assert list(tmp_path.iterdir()) == []

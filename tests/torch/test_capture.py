@@ -357,6 +357,22 @@ def test_a_last_argument_that_is_a_dict_is_not_taken_for_keywords():
     assert names(fbmodel.torch.capture(Lookup(), ({"x": torch.ones(2)},)).graph.inputs) == ["batch_x"]
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_with_an_open_length_can_be_captured_again(saved, assert_runs_as, kind):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = kind(4, 4, batch_first=True)
+
+        def forward(self, x):
+            return self.layer(x)[0]
+
+    for module in (Recurrent().eval(), Recurrent().eval()):
+        model = fbmodel.torch.capture(module, torch.randn(2, 3, 4), dynamic_shapes={"x": {1: "time"}})
+        x = torch.randn(2, 7, 4)
+        assert_runs_as(saved(model), {"x": x}, module(x))
+
+
 def test_recurrent_and_attention_layers_and_bfloat16(saved, assert_runs_as):
     class Mixed(nn.Module):
         def __init__(self):

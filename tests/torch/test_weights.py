@@ -239,3 +239,88 @@ def test_loading_weights_needs_no_onnx(path, python):
         print(sorted({"onnx", "onnxscript", "onnxruntime"} & set(sys.modules)))
     """
     assert python(script, path) == "[]"
+
+
+def on_meta(kind=Tiny):
+    with torch.device("meta"):
+        return kind()
+
+
+@pytest.mark.parametrize("prefix", ["state_dict.", "module.", "_orig_mod.", "model.module._orig_mod."])
+@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: nn.ModuleDict({"module": module})])
+def test_one_prefix_that_accounts_for_every_name_is_passed_over(source, tmp_path, prefix, wrap):
+    state = {prefix + name: tensor for name, tensor in source.state_dict().items()}
+    torch.save(
+        state | ({"optimizer": {"step": torch.ones(1)}} if "_dict" in prefix else {}), tmp_path / "m.ckpt"
+    )
+    assert fbmodel.torch.load_into(wrap(module := on_meta()), tmp_path / "m.ckpt") == ([], [])
+    assert torch.equal(module.eval()(torch.arange(6)), source(torch.arange(6)))
+
+
+def test_a_prefix_in_doubt_is_not_guessed(source, tmp_path):
+    state = source.state_dict()
+    torch.save({"model": state, "ema": state}, tmp_path / "m.pt")
+    with pytest.raises(ValidationError, match=r"several prefixes \('ema.', 'model.'\)"):
+        fbmodel.torch.load_into(Tiny(), tmp_path / "m.pt")
+    for changed, cause in (({"extra": torch.ones(1)}, "has no 'extra'"), ({"norm.bias": None}, "lacks")):
+        torch.save(
+            {"model": {name: v for name, v in (state | changed).items() if v is not None}}, tmp_path / "m.pt"
+        )
+        with pytest.raises(ValidationError, match=cause):
+            fbmodel.torch.load_into(Tiny(), tmp_path / "m.pt")
+
+
+class Keeping(nn.Linear):
+    def __init__(self, state):
+        super().__init__(1, 1)
+        self.state = state
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+@pytest.mark.parametrize(
+    ("suffix", "make"),
+    [
+        ("pt", lambda n: {"count": n, 3: [torch.tensor(n), {"a.b": "x" * n}], "pair": (torch.ones(n), n)}),
+        ("pt", lambda n: n),
+        ("fbm", lambda n: torch.arange(n)),
+        ("fbm", lambda n: {"count": n, "names": ["x"] * n}),
+    ],
+)
+def test_extra_state_is_restored(tmp_path, caplog, suffix, make):
+    state, path = nn.Sequential(Keeping(make(2))).state_dict(), tmp_path / f"m.{suffix}"
+    torch.save({"state_dict": state}, path) if suffix == "pt" else fbmodel.save(state, path)
+    assert fbmodel.torch.load_into(module := nn.Sequential(Keeping(make(1))), path) == ([], [])
+    assert repr(
+        sorted(module[0].state.items(), key=str) if isinstance(make(2), dict) else module[0].state
+    ) == repr(sorted(make(2).items(), key=str) if isinstance(make(2), dict) else make(2))
+    fbmodel.save(nn.Linear(1, 1).state_dict(), tmp_path / "plain.fbm")
+    assert fbmodel.torch.load_into(Keeping(1), tmp_path / "plain.fbm") == (["_extra_state"], [])
+    assert "lacks _extra_state" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_strict_load_that_would_fail_tries_the_modules_hooks(tmp_path, device):
+    old = nn.utils.weight_norm(nn.Linear(3, 2))
+    fbmodel.save(old.state_dict() | {"version": torch.tensor(7)}, tmp_path / "m.fbm")
+    with torch.device(device):
+        new = nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))
+    with pytest.raises(ValidationError, match="has no 'version'"):
+        fbmodel.torch.load_into(new, tmp_path / "m.fbm")
+    new.register_load_state_dict_pre_hook(
+        lambda m, state, *_: setattr(m, "version", int(state.pop("version")))
+    )
+    assert fbmodel.torch.load_into(new, tmp_path / "m.fbm") == ([], [])
+    assert (torch.equal(new(torch.ones(3)), old(torch.ones(3))), new.version) == (True, 7)
+
+
+def test_each_tensor_left_on_meta_is_named(source, tmp_path, caplog):
+    fbmodel.save({"embed.weight": source.embed.weight}, tmp_path / "m.fbm")
+    fbmodel.torch.load_into(on_meta(), tmp_path / "m.fbm", strict=False)
+    assert all(f"norm.{name}" in caplog.text for name in source.norm.state_dict())
+    assert ("embed" in caplog.text, "from_pretrained" in caplog.text) == (False, True)

@@ -1,6 +1,7 @@
 """What a build keeps, what it refuses, and the way back to transformers."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -269,5 +270,9 @@ def test_the_command_builds_an_overlay_and_reports_the_drift(tmp_path, monkeypat
         TextModel("tuned.fbm").classify(["a", ("a", "pair")])
         == [pytest.approx({"LABEL_0": 1, "LABEL_1": 0})] * 2
     )
-    for arguments, status in ((["absent/m.fbm"], 3), (["m.onnx"], 2), (["x.fbm", "--base", "absent.fbm"], 3)):
+    for arguments, status in (
+        ([f"{os.devnull}/m.fbm"], 3),
+        (["m.onnx"], 2),
+        (["x.fbm", "--base", "absent.fbm"], 3),
+    ):
         assert "PyTorch" not in command(*arguments, status=status).stderr

@@ -11,6 +11,8 @@ import httptools
 import uvloop
 
 WARM_UP = 1
+# Waking for each request would take a fifth of a core from the server.
+_BURST_SECONDS = 0.025
 
 
 class Reply(NamedTuple):
@@ -120,7 +122,7 @@ def at_rate(
         async with asyncio.TaskGroup() as group:
             for number in range(int(rate * seconds)):
                 if (early := start + number / rate - time.perf_counter()) > 0:
-                    await asyncio.sleep(early + 0.005)
+                    await asyncio.sleep(early + _BURST_SECONDS)
                 group.create_task(ask(next(stream)))
                 if number % int(rate) == 0:
                     each_second()

@@ -6,11 +6,26 @@ import json
 import tempfile
 from pathlib import Path
 
-from tools.bench import budgets, graphs, inference, latency, overlays, report, server, store, text, weights
+from tools.bench import (
+    budgets,
+    checkpoints,
+    graphs,
+    inference,
+    latency,
+    overlays,
+    remote,
+    report,
+    server,
+    store,
+    text,
+    weights,
+)
 from tools.bench.measure import ROOT
 
 SECTIONS = {
     "weights": weights,
+    "checkpoints": checkpoints,
+    "remote": remote,
     "graphs": graphs,
     "inference": inference,
     "latency": latency,

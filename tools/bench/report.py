@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import overlays, server
+from tools.bench import overlays, remote, server
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_won, outcomes
@@ -16,6 +16,8 @@ PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
 PACKAGES = {
     "weights": ("safetensors", "ztensor", "gguf", "torch", "xxhash"),
+    "checkpoints": ("torch",),
+    "remote": ("aiohttp",),
     "graphs": ("onnx",),
     "inference": ("onnxruntime", "openvino"),
     "latency": ("onnxruntime",),
@@ -36,12 +38,12 @@ UNRANKED = (
     *("unprepared compile", "file size"),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
-    *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY),
+    *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),
 )
 
 
 def figure(row: str, value: float) -> str:
-    if "descriptors" in row or row == server.UNANSWERED:
+    if "descriptors" in row or row in (server.UNANSWERED, remote.REQUESTS):
         return str(value)
     if row in (text_models.SIMILARITY, text_models.PERPLEXITY):
         return f"{value:.4g}"

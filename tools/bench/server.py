@@ -197,8 +197,14 @@ def _overload(results: dict, name: str, setup: Setup, requests: list[bytes]) -> 
                 _time_for_each(server.port, requests, clients) for clients in (CLIENTS, 2 * CLIENTS)
             )
             results[IN_TIME] = {"limit": capacity}
+        processes = list(map(psutil.Process, server.pids()))
+
+        def resident() -> int:
+            """Reading PSS would hold up both the load and the server."""
+            return sum(process.memory_info().rss for process in processes)
+
         rate, held = OVERLOAD_FACTOR / results[IN_TIME]["limit"], []
-        replies = at_rate(server.port, requests, rate, OVERLOAD_SECONDS, lambda: held.append(server.memory()))
+        replies = at_rate(server.port, requests, rate, OVERLOAD_SECONDS, lambda: held.append(resident()))
     in_time = sum(reply.status == 200 and reply.seconds <= DEADLINE for reply in replies)
     keep_best(results, IN_TIME, name, OVERLOAD_SECONDS / max(in_time, 1))
     keep_best(results, UNANSWERED, name, sum(not reply.status for reply in replies))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import overlays, server, text
+from tools.bench import checkpoints, overlays, remote, server, text
 from tools.bench.latency import AVX2, AVX512
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -55,6 +55,8 @@ FASTER = [
         for kind in ("float32", "int4")
         for n in text.CONTEXTS
     ),
+    *((checkpoints.OPEN.format(name), (checkpoints.SAFE,), 5) for name in checkpoints.WORKLOADS),
+    *((checkpoints.START.format(name), (checkpoints.SAFE,), 10) for name in checkpoints.WORKLOADS),
     (server.START, (server.EARLIER,), 3),
     (server.START, (server.PEER,), 1),
     (server.SENTENCE, (server.UNBATCHED,), 2),
@@ -82,6 +84,13 @@ AT_MOST = [
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
     (text.BUILD, LIMIT, "a minute", 1),
+    (remote.REQUESTS, LIMIT, "ten", 1),
+    (remote.FETCHED, LIMIT, "their bytes", 2),
+    *(
+        (remote.WHOLE.format(link, job), LIMIT, "a plain download", 1.2)
+        for link in remote.LINKS
+        for job in remote.JOBS
+    ),
     (server.LONE, (server.UNBATCHED,), "the unbatched", 1.1),
     (server.IN_TIME, LIMIT, "that at capacity", 1.25),
     (server.GROWTH, LIMIT, "that of the first 15 s", 1.05),

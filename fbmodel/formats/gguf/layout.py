@@ -10,6 +10,7 @@ from fbmodel.options import MAX_ALIGNMENT
 
 MAGIC = b"GGUF"
 VERSION = 3
+ARCHITECTURE_KEY = "general.architecture"
 ALIGNMENT_KEY = "general.alignment"
 ALIGNMENT_RULE = f"{ALIGNMENT_KEY} must be an integer and a power of two, at most 2**30"
 
@@ -37,7 +38,9 @@ TENSOR_TYPES = {
     27: DType.INT64,
     28: DType.FLOAT64,
     30: DType.BFLOAT16,
-} | {dtype.value - GGUF_CODE_BASE: dtype for dtype in DType if dtype.block_size > 1}
+} | {dtype.value - GGUF_CODE_BASE: dtype for dtype in DType if dtype.value // GGUF_CODE_BASE == 1}
+TENSOR_CODES = {dtype: code for code, dtype in TENSOR_TYPES.items()}
+TENSOR_CODES[DType.Q8_1_F16] = TENSOR_CODES[DType.Q8_1]
 
 
 def alignment_of(metadata: Mapping[str, Any]) -> int | None:

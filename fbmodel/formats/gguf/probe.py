@@ -10,6 +10,8 @@ from fbmodel.errors import CorruptFileError, FbmodelError, LimitError, Truncated
 from fbmodel.formats.codec import Fault, Finding, cut_short
 from fbmodel.formats.gguf.cursor import Cursor, preamble
 from fbmodel.formats.gguf.layout import VERSION
+from fbmodel.formats.mangling import mangling
+from fbmodel.ir.dtypes import DType
 from fbmodel.options import GraphDumpFormat, Limits
 from fbmodel.storage import InputFile
 
@@ -42,8 +44,14 @@ def shortfall(source: InputFile) -> Fault | None:
     except TruncatedFileError:
         return cut_short(source, walk.needed, exact=False)
     except FbmodelError:
-        return None  # The header is damaged, or past the bounds, so its size stays unknown.
-    return cut_short(source, padded) if source.size < needed else None
+        return mangling(source)  # The header is damaged, or past the bounds, so its size stays unknown.
+    return (
+        cut_short(source, padded)
+        if source.size < needed
+        else mangling(source)
+        if source.size > padded
+        else None
+    )
 
 
 class _Walk(Cursor):
@@ -65,7 +73,7 @@ class _Walk(Cursor):
 
     def _tensor_end(self) -> int:
         _, dtype, shape, offset = self.tensor()
-        return offset + dtype.nbytes(shape)
+        return offset + (DType.Q8_1_F16 if dtype is DType.Q8_1 else dtype).nbytes(shape)
 
     def _skip_strings(self, count: int) -> None:
         self._strings_left -= count

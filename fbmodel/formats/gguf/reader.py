@@ -1,5 +1,6 @@
 """Read a GGUF file, or all the parts of a split one."""
 
+import bisect
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from fbmodel.errors import CorruptFileError, SerializationError, UnsupportedForm
 from fbmodel.formats.codec import Contents, Part, Split
 from fbmodel.formats.gguf.cursor import Cursor
 from fbmodel.formats.stored import Located, Record, StoredTensors, check_disjoint, declared_info, records_of
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.lazy_dict import Deferred, LazyDict
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits
@@ -74,6 +76,7 @@ def _read_tensors(cursor: Cursor, count: int, alignment: int, limits: Limits) ->
     source, layout = cursor.source, Layout(big_endian=cursor.big_endian)
     table = [cursor.tensor() for _ in range(count)]
     start = cursor.position + -cursor.position % alignment
+    ends = sorted({*(offset for *_, offset in table), source.size - start})
     records: dict[str, Located] = {}
     for name, dtype, shape, offset in table:
         if cursor.big_endian and dtype.is_packed:
@@ -87,6 +90,11 @@ def _read_tensors(cursor: Cursor, count: int, alignment: int, limits: Limits) ->
         if offset % alignment:
             raise CorruptFileError(f"{source.name}: tensor {name!r} is not aligned to {alignment} bytes")
         info = declared_info(source, name, dtype, shape, limits)
+        if dtype is DType.Q8_1 and offset < ends[-1]:
+            # Only the room that it has tells ggml's layout from the gguf package's.
+            narrow = declared_info(source, name, DType.Q8_1_F16, shape, limits)
+            room = ends[bisect.bisect_right(ends, offset)] - offset
+            info = narrow if narrow.nbytes <= room < min(narrow.nbytes + alignment, info.nbytes) else info
         records[name] = info, Extent(source, start + offset, info.nbytes, None, layout)
     check_disjoint(source, [(extent.offset, extent.size, name) for name, (_, extent) in records.items()])
     return records

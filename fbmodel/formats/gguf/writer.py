@@ -1,5 +1,6 @@
 """Write a little-endian GGUF file of version 3."""
 
+import logging
 import math
 import struct
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.gguf import layout
-from fbmodel.formats.gguf.values import encode_string, encode_value
+from fbmodel.formats.gguf.values import encode_string, encode_value, is_nested
 from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.model import Model
@@ -15,7 +16,8 @@ from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
 
-_TENSOR_CODES = {dtype: code for code, dtype in layout.TENSOR_TYPES.items()}
+log = logging.getLogger("fbmodel")
+
 _MAX_RANK = 4
 _MAX_NAME_BYTES = 63
 
@@ -39,15 +41,24 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         raise ValidationError(f"{target.name}: {layout.ALIGNMENT_RULE}")
     entries = fitted_tensors(model, _fits)
     header = [layout.MAGIC, struct.pack("<IQQ", layout.VERSION, len(entries), len(model.metadata))]
+    own_keys = ("tokenizer.ggml.", f"{model.metadata.get(layout.ARCHITECTURE_KEY)}.")
     for key, value in model.metadata.items():
-        encoded = encode_value(alignment if key == layout.ALIGNMENT_KEY else value)
+        encoded = encode_value(
+            alignment if key == layout.ALIGNMENT_KEY else value, rounds=key.startswith(own_keys)
+        )
+        if encoded and is_nested(*encoded):
+            log.warning(
+                "%s: %r is an array of arrays, and llama.cpp refuses a file with one", target.name, key
+            )
         kind, data = encoded or (layout.STRING, encode_string(as_text(value)))
         header += [encode_string(key), struct.pack("<I", kind), data]
     offset = 0
     for name, _, (dtype, shape, nbytes) in entries:
         if len(shape) > _MAX_RANK:
             shape = (math.prod(shape[: 1 - _MAX_RANK]), *shape[1 - _MAX_RANK :])
-        fields = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], _TENSOR_CODES[dtype], offset)
+        fields = struct.pack(
+            f"<I{len(shape)}QIQ", len(shape), *shape[::-1], layout.TENSOR_CODES[dtype], offset
+        )
         header += [encode_string(name), fields]
         offset += nbytes + -nbytes % alignment
     tensor_bytes = sum(entry.info.nbytes for entry in entries)
@@ -63,4 +74,4 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 def _fits(info: TensorInfo) -> bool:
-    return info.dtype in _TENSOR_CODES
+    return info.dtype in layout.TENSOR_CODES

@@ -2,7 +2,9 @@
 
 import re
 
+from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Fault, Finding, cut_short
+from fbmodel.formats.mangling import mangling
 from fbmodel.formats.text import as_utf8
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
@@ -33,6 +35,16 @@ def is_text(source: InputFile) -> bool:
 
 def probe(source: InputFile) -> Finding | None:
     head, length = source.head, header_length(source)
+    if (
+        length > MAX_HEADER_BYTES
+        and not is_text(source)
+        and _OPENING.match(head, LENGTH_BYTES)
+        and _KNOWN_KEY.search(head)
+    ):
+        sizes = f"its header has {length:,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
+        return _FILE._replace(
+            fault=Fault(UnsupportedFormatError, f"{sizes}; it needs fewer names or less metadata")
+        )
     if length > MAX_HEADER_BYTES:
         return _INDEX if _is_shard_index(source) else None
     if length < 2 or not _OPENING.match(head, LENGTH_BYTES, LENGTH_BYTES + length):
@@ -53,7 +65,9 @@ def shortfall(source: InputFile) -> Fault | None:
     if data_start + _data_size(_header_tail(source, length, _TAIL_BYTES)) == source.size:
         return None
     needed = data_start + _data_size(_header_tail(source, length, _SCANNED_BYTES))
-    return cut_short(source, needed, exact=length <= _SCANNED_BYTES)
+    return cut_short(source, needed, exact=length <= _SCANNED_BYTES) or (
+        mangling(source) if needed < source.size else None
+    )
 
 
 def _header_tail(source: InputFile, length: int, most: int) -> bytes:

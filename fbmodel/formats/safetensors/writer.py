@@ -2,10 +2,11 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fbmodel.errors import SerializationError
-from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
+from fbmodel.formats.lossy import Entry, as_text, common_losses, fitted_tensors, loss
 from fbmodel.formats.progress import Meter
 from fbmodel.formats.safetensors.probe import LENGTH_BYTES, MAX_HEADER_BYTES
 from fbmodel.formats.safetensors.reader import METADATA_KEY
@@ -14,6 +15,7 @@ from fbmodel.ir.names import NameSource
 from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
+from fbmodel.storage.output import HashingWriter
 
 
 def losses(model: Model) -> list[str]:
@@ -26,7 +28,23 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+    entries = entries_of(model)
+    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    with target.sequential(durable=config.durable) as stream:
+        return write(entries, model.metadata, stream, meter, target.name)
+
+
+def entries_of(model: Model) -> list[Entry]:
     entries = fitted_tensors(model, _fits)
+    if METADATA_KEY not in model.tensors:
+        return entries
+    renamed = NameSource(model.tensors).fresh(METADATA_KEY)
+    return [entry._replace(name=renamed) if entry.name == METADATA_KEY else entry for entry in entries]
+
+
+def write(
+    entries: Sequence[Entry], metadata: Mapping[str, Any], stream: HashingWriter, meter: Meter, file: str
+) -> Written:
     # The header keeps the model's order. The data has no padding, so the widest types go first to be aligned.
     by_width = sorted(entries, key=lambda entry: -entry.info.dtype.block_bits)
     header: dict[str, Any] = dict.fromkeys(entry.name for entry in entries)
@@ -34,23 +52,18 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     for name, _, (dtype, shape, nbytes) in by_width:
         header[name] = {"dtype": dtype.safetensors, "shape": shape, "data_offsets": (end, end + nbytes)}
         end += nbytes
-    if METADATA_KEY in header:
-        renamed = NameSource(header).fresh(METADATA_KEY)
-        header[renamed] = header.pop(METADATA_KEY)
-    if model.metadata:
-        header = {METADATA_KEY: {key: as_text(value) for key, value in model.metadata.items()}} | header
+    if metadata:
+        header = {METADATA_KEY: {key: as_text(value) for key, value in metadata.items()}} | header
     text = json.dumps(header, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise SerializationError(
-            f"{target.name}: names and metadata take {len(text):,} bytes, "
+            f"{file}: names and metadata take {len(text):,} bytes, "
             f"and safetensors allows {MAX_HEADER_BYTES:,}; save as .fbm"
         )
-    meter = Meter(config.progress, end)
-    with target.sequential(durable=config.durable) as stream:
-        stream.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-        for entry in by_width:
-            entry.write(stream, meter)
+    stream.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
+    for entry in by_width:
+        entry.write(stream, meter)
     return stream.written(end)
 
 

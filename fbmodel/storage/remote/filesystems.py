@@ -28,12 +28,13 @@ def scheme_of(url: str) -> str:
 
 def resolve(url: str) -> tuple[Any, str]:
     """The file system of a URL, and the path on it."""
-    fsspec, scheme = require("fsspec", "remote"), scheme_of(url)
+    fsspec, scheme = require("fsspec", "http" if scheme_of(url) == "hf" else "remote"), scheme_of(url)
     options = _s3_options(fsspec.config.conf.get("s3", {})) if scheme in S3_SCHEMES else {}
     try:
         kind = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        raise MissingDependencyError(f"{url}: {scheme}:// needs another package: {error}") from error
+        remedy = "; install fbmodel with the extra [remote]" * (scheme in S3_SCHEMES)
+        raise MissingDependencyError(f"{url}: {scheme}:// needs another package: {error}{remedy}") from error
     except ValueError:
         raise SerializationError(f"{url}: fsspec knows no protocol {scheme!r}") from None
     # Not url_to_fs, which takes "::" in a name for a chain of URLs, and a model file can supply names.
@@ -56,17 +57,19 @@ class FilesystemTransport:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._filesystem, self._path = resolve(url)
+        (self._filesystem, self._path), self._process = resolve(url), os.getpid()
         self.size, self.version = self._open()
         self.head = self._checked(0, min(self.size, HEAD_BYTES)) if self.size else b""
 
     def fetch(self, offset: int, length: int) -> Bytes:
+        self._follow_fork()
         data = self._checked(offset, length)
         if len(data) != length:
             raise RangesIgnored
         return np.frombuffer(data, np.uint8)
 
     def download(self, stream: IO[bytes]) -> None:
+        self._follow_fork()
         with self._filesystem.open(self._path, "rb") as remote:
             shutil.copyfileobj(remote, stream)
         self._check_unchanged()
@@ -74,6 +77,14 @@ class FilesystemTransport:
     def _open(self) -> tuple[int | None, str]:
         self._filesystem.invalidate_cache(self._path)
         return self._state(self._filesystem.info(self._path))
+
+    def _follow_fork(self) -> None:
+        """A child has none of the parent's connections, nor the thread that drives them."""
+        if self._process != os.getpid():
+            self._filesystem = resolve(self._url)[0]
+            if self._open() != (self.size, self.version):
+                raise changed(self._url)
+            self._process = os.getpid()
 
     def _state(self, info: dict[str, Any]) -> tuple[int | None, str]:
         if info["type"] == "directory":

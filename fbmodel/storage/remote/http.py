@@ -1,6 +1,5 @@
 """Ranges over HTTP. fsspec's own reads hide the response's headers, which are what tell a wrong answer."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from email.utils import parsedate_to_datetime
@@ -8,23 +7,21 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from fbmodel.errors import SerializationError, require
+from fbmodel.errors import SerializationError
 from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.remote.http_client import HttpClient
 from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed
 
 T = TypeVar("T")
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
-_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
-_RETRY_DELAYS = (0.1, 0.5)
-_SILENCE_SECONDS = 60
 
 
 class HttpTransport:
     """Every response must carry the size and validators of the first."""
 
     def __init__(self, name: str, url: str, headers: Mapping[str, str] | None = None) -> None:
-        self._name, self._url, self._headers = name, url, dict(headers or {})
+        self._name, self._client = name, HttpClient(name, url, headers or {})
         self.size: int | None = None
         self.version = ""
         self.head = b""
@@ -39,9 +36,9 @@ class HttpTransport:
             if response.status != 200 and _span(response)[:2] != (offset, offset + length):
                 raise RangesIgnored
             data, filled = np.empty(length, np.uint8), 0
-            async for chunk in response.content.iter_any():
-                data[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
-                filled += len(chunk)
+            view = data.data
+            async for chunk, _ in response.content.iter_chunks():
+                view[filled : (filled := filled + len(chunk))] = chunk
             if filled != length:
                 raise ConnectionError(f"the server sent {filled:,} of {length:,} bytes")
             return data
@@ -75,43 +72,21 @@ class HttpTransport:
             raise changed(self._name)
 
     def _request(self, span: str | None, receive: Callable[[Any], Awaitable[T]]) -> T:
-        fsspec, aiohttp = require("fsspec", "remote"), require("aiohttp", "remote")
-        # Looked up each time, since fsspec's instances do not survive a fork.
-        client = {"trust_env": True} | fsspec.config.conf.get("https", {}).get("client_kwargs", {})
-        filesystem = fsspec.filesystem("https", client_kwargs=client)
-        # aiohttp's default limits the whole transfer to five minutes.
-        patience = aiohttp.ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        options = {"timeout": client.get("timeout", patience)} | filesystem.kwargs
-        headers = options.pop("headers", {}) | self._headers | {"Accept-Encoding": "identity"}
-        if span is not None:
-            headers["Range"] = span
+        async def checked(response: Any) -> T:
+            self._check_status(response)
+            return await receive(response)
 
-        async def attempt() -> T:
-            session = await filesystem.set_session()
-            async with session.get(filesystem.encode_url(self._url), headers=headers, **options) as response:
-                self._check_status(response)
-                return await receive(response)
-
-        async def retrying() -> T:
-            broken = aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError, aiohttp.ClientOSError
-            for delay in _RETRY_DELAYS:
-                try:
-                    return await attempt()
-                except (ConnectionError, asyncio.IncompleteReadError, *broken):
-                    await asyncio.sleep(delay)
-            return await attempt()
-
-        result: T = fsspec.asyn.sync(filesystem.loop, retrying)
-        return result
+        return self._client.get({"Accept-Encoding": "identity"} | ({"Range": span} if span else {}), checked)
 
     def _check_status(self, response: Any) -> None:
-        answer = f"the server answered {response.status} {response.reason}"
         if response.status in (404, 410):
             raise FileNotFoundError(self._name)
-        if response.status in _TRANSIENT_STATUSES:
-            raise ConnectionError(answer)
         if response.status not in (200, 206, 416):
-            raise SerializationError(f"{self._name}: {answer}; check the address and your credentials")
+            # The hub says here what to do, as for a gated repository.
+            remedy = response.headers.get("X-Error-Message", "check the address and your credentials")
+            raise SerializationError(
+                f"{self._name}: the server answered {response.status} {response.reason}; {remedy}"
+            )
 
 
 def _is_encoded(response: Any) -> bool:

@@ -4,17 +4,19 @@ import contextlib
 import posixpath
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote, urlsplit
 
 import numpy as np
 
 from fbmodel.options import Mode
+from fbmodel.storage.gathering import MERGED_BYTES
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote import filesystems
 from fbmodel.storage.remote.http import HttpTransport
-from fbmodel.storage.remote.hub import hub_transport
+from fbmodel.storage.remote.hub import commit_of, hub_transport
+from fbmodel.storage.remote.read_ahead import ReadAhead
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
 
 
@@ -24,14 +26,17 @@ class RemoteInputFile(InputFile):
     `version` is stable while the file is unchanged, and "" if the server has nothing to tell states apart by.
     """
 
-    def __init__(self, url: str, mode: Mode = "mmap") -> None:
+    def __init__(self, url: str, mode: Mode = "mmap", commit: str | None = None) -> None:
+        """`commit` holds a file of the hub to the revision of the others of its model."""
         self.name, self.mode = url, mode
+        self._ahead: ReadAhead | None = None
         self._copy: InputFile | None = None
         self._lock = threading.Lock()
         self._kept: dict[tuple[int, int], Bytes] = {}
         self._keeping_threads: set[int] = set()
         with translated_errors(url, "read"):
-            self._transport = transport = _connect(url)
+            self._commit = commit or commit_of(url)
+            self._transport = transport = _connect(url, self._commit)
             self.version = transport.version
             self.size = self._downloaded().size if transport.size is None else transport.size
         # Without a version, only a format's checksums could tell that two ranges belong together.
@@ -66,6 +71,26 @@ class RemoteInputFile(InputFile):
         finally:
             self._keeping_threads.discard(threading.get_ident())
 
+    @contextlib.contextmanager
+    def expecting(self, ranges: Iterable[tuple[int, int]]) -> Iterator[None]:
+        """Inside the block, these offsets and sizes come in merged requests, several at a time."""
+        if self._copy is not None or not self._ranges_are_safe or self._ahead is not None:
+            yield
+            return
+        with contextlib.closing(ReadAhead(set(ranges) - self._kept.keys(), self._fetch)) as self._ahead:
+            try:
+                yield
+            finally:
+                self._ahead = None
+
+    def chunks(self, offset: int, length: int) -> Iterator[Bytes]:
+        if self._ahead is None or (offset, length) in self._kept:
+            return super().chunks(offset, length)
+        self.check_range(offset, length)
+        # In pieces of one request, so that none has to be put together.
+        starts = range(offset, offset + length, MERGED_BYTES)
+        return (self.read(start, min(MERGED_BYTES, offset + length - start)) for start in starts)
+
     def read(self, offset: int, length: int) -> Bytes:
         self.check_range(offset, length)
         head = self._transport.head
@@ -75,7 +100,10 @@ class RemoteInputFile(InputFile):
             data = self._kept[offset, length]
         else:
             with translated_errors(self.name, "read"):
-                data = self._fetch(offset, length)
+                ahead = self._ahead
+                data = ahead.read(offset, length) if ahead else self._fetch(offset, length)
+            # A part of a merged request is no one reader's to write to.
+            data.flags.writeable = data.flags.writeable and ahead is None
             if threading.get_ident() in self._keeping_threads:
                 data.flags.writeable = False
                 self._kept[offset, length] = data
@@ -114,17 +142,17 @@ class RemoteInputFile(InputFile):
         else:
             url = f"{self.name.rpartition('/')[0]}/{posixpath.normpath(location)}"
         try:
-            return RemoteInputFile(url, self.mode)
+            return RemoteInputFile(url, self.mode, self._commit)
         except (FileNotFoundError, IsADirectoryError):
             raise self._missing_sibling(location) from None
 
 
-def _connect(url: str) -> Transport:
+def _connect(url: str, commit: str | None) -> Transport:
     scheme = filesystems.scheme_of(url)
     if scheme in filesystems.HTTP_SCHEMES:
         return HttpTransport(url, url)
     if scheme == "hf":
-        return hub_transport(url)
+        return hub_transport(url, commit)
     if scheme in filesystems.S3_SCHEMES:
         return filesystems.S3Transport(url)
     return filesystems.FilesystemTransport(url)

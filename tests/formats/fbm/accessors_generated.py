@@ -6,7 +6,8 @@ import flatbuffers
 from flatbuffers.compat import import_numpy
 np = import_numpy()
 
-# Below 256 the numbers are ONNX's. Above, they are 256 plus GGUF's number for the block type.
+# Below 256 the numbers are ONNX's. Above, they are 256 plus GGUF's number for the block type, or 512 plus it
+# for a second layout under that number.
 class DType(object):
     UNDEFINED = 0
     FLOAT32 = 1
@@ -63,6 +64,8 @@ class DType(object):
     MXFP4 = 295
     NVFP4 = 296
     Q1_0 = 297
+    Q2_0 = 298
+    Q8_1_F16 = 521
 
 
 class TypeKind(object):

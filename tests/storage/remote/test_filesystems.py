@@ -106,3 +106,16 @@ def test_onnx_with_external_data(bucket):
     fbmodel.save(builder.model(), f"{bucket.url}/m.onnx", external_data=True)
     assert len(list(bucket.folder.iterdir())) == 2
     np.testing.assert_array_equal(fbmodel.load(f"{bucket.url}/m.onnx").tensors["w"], ARRAYS["b"])
+
+
+def test_an_s3_model_is_read_in_a_forked_child(bucket, python):
+    fbmodel.save({name: np.full(100_000, 7, "f4") for name in "ab"}, bucket.folder / "m.safetensors")
+    script = """
+        import os, sys, fbmodel
+        loaded = fbmodel.load(sys.argv[1])
+        if not (child := os.fork()):
+            loaded.prefetch(["a", "b"])
+            os._exit(int(loaded.tensors["b"][-1]))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), loaded.tensors["b"][0])
+    """
+    assert python(script, f"{bucket.url}/m.safetensors", timeout=60) == "7 7.0"

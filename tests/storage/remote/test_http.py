@@ -1,14 +1,19 @@
 import json
 import os
 import socket
+import time
+import unittest.mock
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fbmodel
 from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.storage import open_input
+from fbmodel.storage.remote import http_client, read_ahead
 from tests.support import optional
 
 ARRAYS = {name: np.arange(100_000, dtype=np.float32) + shift for shift, name in enumerate("abc")}
@@ -149,28 +154,73 @@ def test_kept_ranges_and_a_local_copy_spare_requests(site):
     assert (source.has_copy, len(site.requests)) == (True, 2)
 
 
-def test_a_hub_repository_is_read_by_ranges(site, monkeypatch):
-    optional("huggingface_hub")
-    commit, path = "0" * 40, site.folder / "m.safetensors"
-    fbmodel.save(ARRAYS, path)
-    model = json.dumps({"id": "org/net", "sha": commit}).encode()
-    files = {"model.safetensors": path.read_bytes(), "config.json": b"{}"}
-    listing = [{"type": "file", "oid": "0", "path": name, "size": len(data)} for name, data in files.items()]
-    answers = {f"org/net/resolve/{commit}/{name}": data for name, data in files.items()}
-    answers["api/models/org/net/tree/main"] = json.dumps(listing).encode()
-    answers["api/models/org/net/revision/main"] = answers["api/models/org/net/index"] = model
-    for name, data in answers.items():
-        (site.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (site.folder / name).write_bytes(data)
-    site.tag = None
-    monkeypatch.setitem(optional("fsspec").config.conf, "hf", {"endpoint": site.url, "token": False})
-    assert dict(fbmodel.load("hf://org/net").assets) == {"config.json": b"{}"}
-    assert_holds_the_arrays("hf://org/net/model.safetensors")
-    source = open_input("hf://org/net/model.safetensors")
-    source.read(source.size - 1, 1)
-    assert (source.version, source.has_copy) == (commit, False)
-    with pytest.raises(FileNotFoundError):
-        fbmodel.load("hf://org/net/absent.fbm")
+@pytest.mark.parametrize("suffix", ["fbm", "safetensors", "pt"])
+@pytest.mark.parametrize("job", ["prefetch", "convert", "state_dict"])
+def test_neighbouring_tensors_come_in_few_requests(site, suffix, job):
+    arrays = {f"w{number}": np.full(1000 + number, number, "f4") for number in range(300)}
+    arrays["large"], path = np.arange(5_000_000, dtype="f4"), site.folder / f"m.{suffix}"
+    if suffix == "pt" or job == "state_dict":
+        torch = optional("torch")
+    torch.save({n: torch.from_numpy(a) for n, a in arrays.items()}, path) if suffix == "pt" else fbmodel.save(
+        arrays, path
+    )
+    url = f"{site.url}/{path.name}"
+    if job == "prefetch":
+        (loaded := fbmodel.load(url)).prefetch(reversed(arrays))
+        found = loaded.tensors
+    elif job == "convert":
+        fbmodel.convert(url, site.folder / "copy.gguf")
+        found = fbmodel.load(site.folder / "copy.gguf").tensors
+    else:
+        found = fbmodel.torch.state_dict(url)
+        found["w0"] += 0
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(found[name], array)
+    spans = [map(int, span.removeprefix("bytes=").split("-")) for span in site.requests]
+    assert len(spans) <= 16
+    assert sum(last - first for first, last in spans) < 1.05 * path.stat().st_size
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 900))), st.randoms(use_true_random=False))
+def test_reading_ahead_gives_the_right_bytes_in_any_order(ranges, chance):
+    content = np.random.default_rng(0).integers(0, 256, 6000, np.uint8)
+    reads = [*ranges, *ranges[:2], (17, 4000)]
+    chance.shuffle(reads)
+    with unittest.mock.patch.multiple(read_ahead, MERGED_BYTES=256, NEAR_BYTES=40, _MOST_HELD=9):
+        ahead = read_ahead.ReadAhead(ranges, lambda offset, size: content[offset : offset + size].copy())
+        for offset, size in reads:
+            assert ahead.read(offset, size).tobytes() == content[offset : offset + size].tobytes()
+            assert len(ahead._held) <= 9
+        ahead.close()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [(429, {"Retry-After": "1"}), (429, {"RateLimit": '"resolvers";r=0;t=1'}), 408, "silent"],
+    ids=str,
+)
+def test_a_passing_fault_is_waited_out(site, monkeypatch, fault):
+    monkeypatch.setattr(http_client, "_SILENCE_SECONDS", 2)
+    fbmodel.save(ARRAYS, site.folder / "m.fbm")
+    site.faults, start = [None, fault], time.monotonic()
+    assert_holds_the_arrays(f"{site.url}/m.fbm")
+    assert not isinstance(fault, tuple) or time.monotonic() - start > 0.9
+
+
+def test_a_limit_that_lasts_too_long_is_named_and_not_blamed_on_credentials(site):
+    site.faults = [(429, {"Retry-After": "3600"})]
+    with pytest.raises(SerializationError, match=r"429 Too Many Requests; try again in 3,600 s$"):
+        fbmodel.load(f"{site.url}/m.fbm")
+
+
+def test_a_signed_url_and_its_redirect_are_sent_as_given(site):
+    fbmodel.save(ARRAYS, site.folder / "é 1%.fbm")
+    signed = "/%C3%A9%201%25.fbm?credential=a%2Fb%3Ac%7e&x=%3d+"
+    site.route = lambda path: (302, {"Location": signed}) if path.startswith("/start") else None
+    assert_holds_the_arrays(f"{site.url}/start%2Fhere?sig=%2f%3A")
+    assert [path for path, _ in site.seen] == ["/start%2Fhere?sig=%2f%3A", *[signed] * 7]
+    assert_holds_the_arrays(f"{site.url}/é 1%.fbm")
 
 
 def test_failures_are_clear(site):
@@ -180,7 +230,7 @@ def test_failures_are_clear(site):
     (site.folder / "m.fbm").touch()
     with pytest.raises(UnsupportedFormatError, match="empty"):
         fbmodel.load(url)
-    for site.faults in ([403], [503] * 3):
+    for site.faults in ([403], [503] * 6):
         with pytest.raises(SerializationError, match=f"{url}.*answered {site.faults[0]}"):
             fbmodel.load(url)
     with pytest.raises(SerializationError, match="read-only"):

@@ -1,0 +1,70 @@
+"""Write a hub-style folder: the weights under the name that their library looks for, and the assets."""
+
+import os
+
+from fbmodel.errors import SerializationError
+from fbmodel.formats.lossy import Entry
+from fbmodel.formats.pipeline import INDEX, components
+from fbmodel.formats.progress import Meter
+from fbmodel.formats.registry import SHARD_INDEX_SUFFIX
+from fbmodel.formats.safetensors import writer
+from fbmodel.formats.safetensors.shard_writer import split, together, write_shards
+from fbmodel.ir.model import Model
+from fbmodel.options import GraphDumpConfig
+from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.atomic import new_folder
+from fbmodel.storage.places import is_inside_folder
+
+
+def losses(model: Model) -> list[str]:
+    return writer.losses(model.replace(assets={}))
+
+
+def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+    entries, written = writer.entries_of(model), []
+    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    with new_folder(target.name) as folder:
+
+        def file(name: str) -> OutputFile:
+            if not is_inside_folder(name) or os.path.lexists(path := os.path.join(folder, name)):
+                raise SerializationError(f"{target.name}: {name!r} is outside the folder, or is there twice")
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return OutputFile(path)
+
+        for stem, (own, metadata) in _by_file(model, entries).items():
+            if len(shards := split(own, config.max_shard_size)) > 1:
+                written.append(
+                    write_shards(shards, metadata, file(stem + SHARD_INDEX_SUFFIX), meter, config.durable)
+                )
+                continue
+            with file(f"{stem}.safetensors").sequential(durable=config.durable) as stream:
+                written.append(writer.write(own, metadata, stream, meter, target.name))
+        for name, content in model.assets.items():
+            with file(name).sequential(durable=config.durable) as stream:
+                stream.write(content)
+            written.append(stream.written(0))
+    return together(written)
+
+
+def _by_file(model: Model, entries: list[Entry]) -> dict[str, tuple[list[Entry], dict[str, object]]]:
+    """The tensors and metadata of each set of weights. A pipeline has one for each component."""
+    parts = set(components(InputFile(model.assets[INDEX])) if INDEX in model.assets else ())
+    files: dict[str, tuple[list[Entry], dict[str, object]]] = {}
+    if not parts or not all(entry.name.partition(".")[0] in parts for entry in entries):
+        return {_stem(model): (entries, dict(model.metadata))}
+    for entry in entries:
+        part, _, name = entry.name.partition(".")
+        if (stem := f"{part}/{_stem(model, part)}") not in files:
+            # What belongs to no component goes with each.
+            kept = (key for key in model.metadata if key.partition(".")[0] not in parts - {part})
+            files[stem] = [], {key.removeprefix(f"{part}."): model.metadata[key] for key in kept}
+        files[stem][0].append(entry._replace(name=name))
+    return files
+
+
+def _stem(model: Model, part: str = "") -> str:
+    folder = part and f"{part}/"
+    if f"{folder}adapter_config.json" in model.assets and f"{folder}config.json" not in model.assets:
+        return "adapter_model"
+    is_diffusers = b'"_diffusers_version"' in model.assets.get(f"{folder}config.json", b"")
+    return "diffusion_pytorch_model" if is_diffusers else "model"

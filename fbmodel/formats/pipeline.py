@@ -1,0 +1,39 @@
+"""A diffusers pipeline as one model: each component's tensors, under its name."""
+
+from collections.abc import Mapping
+
+from fbmodel.errors import UnsupportedFormatError
+from fbmodel.formats.codec import Checked, Contents, Finding
+from fbmodel.formats.origin import Origin
+from fbmodel.formats.safetensors.reader import read_json_object
+from fbmodel.formats.stored import Record, StoredTensors, records_of
+from fbmodel.ir.model import Model
+from fbmodel.options import DEFAULT_LIMITS, GraphLoadConfig
+from fbmodel.storage import InputFile
+
+INDEX = "model_index.json"
+
+
+def components(index: InputFile) -> list[str]:
+    """Each is listed with its library and class, which are null for one that the pipeline does without."""
+    entries = read_json_object(index, 0, index.size, DEFAULT_LIMITS)
+    return [
+        name for name, kind in entries.items() if isinstance(kind, list) and any(kind) and name[:1] != "_"
+    ]
+
+
+def joined(
+    index: InputFile, parts: Mapping[str, tuple[Model, Origin]], config: GraphLoadConfig
+) -> tuple[Model, Origin]:
+    records: dict[str, Record] = {}
+    metadata, origins = dict[str, object](), [origin for _, origin in parts.values()]
+    for part, (model, origin) in parts.items():
+        if model.module is not None:
+            raise UnsupportedFormatError(f"{origin.source.name}: has a graph; load each component by itself")
+        records |= {f"{part}.{name}": record for name, record in records_of(model.tensors).items()}
+        metadata |= {f"{part}.{key}": value for key, value in model.metadata.items()}
+        index.siblings += origin.files
+    config.limits.check("max_tensors", len(records), f"{index.name}: the number of tensors")
+    model = Model(StoredTensors(records), metadata=metadata)
+    contents = Contents(model, lambda: Checked.of([origin.verify() for origin in origins]))
+    return model, Origin(index, Finding("diffusers", origins[0].format), origins[0].format, config, contents)
