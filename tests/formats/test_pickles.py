@@ -37,7 +37,7 @@ def test_python_2_wrote_other_strings_and_dicts():
         (tensor((1,) * 33, (1,) * 33), LimitError, "max_rank"),
         (tensor((2**20, 2**20), (0, 0)), LimitError, "repeats of its own data"),
         (b"\x8e" + b"\xff" * 8, CorruptFileError, "has no end"),
-        (b"h\x07NN", CorruptFileError, "lacks what it needs"),
+        (b"h\x07NNN", CorruptFileError, "lacks what it needs"),
         (b"\xff", CorruptFileError, "no opcode"),
         (b")" + b"\x85" * 300_000, LimitError, "max_depth"),
         (b"}" + b")" + b"\x85" * 300_000 + b"Ns", LimitError, "max_depth"),

@@ -345,6 +345,19 @@ def test_a_cut_anywhere_is_called_truncated(zipped):
             fbmodel.load(content[:size])
 
 
+def test_many_tensors_of_every_rank_with_shared_storages_and_repeats():
+    state = {}
+    for number in range(120):
+        whole = torch.randn([300, 2, 1, 3, 2][: number % 6])
+        state |= {f"{number}": whole, f"{number}.part": whole.flatten()[280:], f"{number}.again": whole}
+    state["listed"] = [bytearray(b"a")]
+    loaded = fbmodel.load(saved(state))
+    assert dict(loaded.metadata) == {"listed.0": b"a"}
+    assert {name: t.tolist() for name, t in loaded.tensors.items()} == {
+        name: t.tolist() for name, t in state.items() if name != "listed"
+    }
+
+
 def test_a_legacy_pickle_longer_than_the_first_read():
     loaded = fbmodel.load(saved({"words": [str(n) for n in range(60_000)], "w": torch.ones(1)}, zipped=False))
     assert (loaded.metadata["words"][-1], loaded.tensors["w"]) == ("59999", 1)

@@ -118,6 +118,8 @@ class _Walk:
         """A sequence of nothing else is one value. Bytes are a call in the usual protocol."""
         items = []
         for item in sequence:
+            if type(item) is Call and item.function == "builtins.bytearray":
+                return None
             if type(item) is Call and not isinstance(item := self._plain(item), bytes | np.generic):
                 return None
             if type(item) not in _SCALARS and (

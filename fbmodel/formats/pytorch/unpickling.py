@@ -2,9 +2,10 @@
 
 Python's own unpickler will not do, even with every name replaced. A few bytes can make it allocate gigabytes
 for its memo, hash a tuple for years, or overflow the C stack. Here nothing is hashed or copied, and each
-opcode adds at most one small object.
+opcode adds at most a few small objects.
 """
 
+import functools
 import itertools
 import pickle
 import re
@@ -70,8 +71,12 @@ def unpickled(data: bytes, start: int, most_opcodes: int, persistent: list[Call]
                 if code == 0x72:
                     continue
             if code == 0x68:  # BINGET
-                stack.append(memo[data[at + 1]])
-                at += 2
+                if data[at + 2] == 0x28 and (usual := _USUAL_TENSOR.match(data, at)):
+                    stack.append(_usual_tensor(usual, memo, persistent))
+                    at = usual.end()
+                else:
+                    stack.append(memo[data[at + 1]])
+                    at += 2
             elif code == 0x4B:  # BININT1
                 stack.append(data[at + 1])
                 at += 2
@@ -149,10 +154,32 @@ def unpickled(data: bytes, start: int, most_opcodes: int, persistent: list[Call]
             else:
                 raise ValueError(f"byte {at:,} of its pickle is no opcode")
     except (IndexError, KeyError, TypeError, struct.error) as error:
-        if isinstance(error, struct.error) or at >= len(data) - 1:
+        if isinstance(error, struct.error) or at >= len(data) - 2:
             raise EndsEarly from None
         raise ValueError(f"an opcode near byte {at:,} of its pickle lacks what it needs") from None
     raise TooLong
+
+
+def _usual_tensor(found: re.Match[bytes], memo: dict[int, Any], persistent: list[Call]) -> Call:
+    """The thirty opcodes by which torch writes a tensor, with the same effect in half the time."""
+    rebuild, word, kind, key, device, count, offset, shape, strides, trains, hooks = found.group(
+        *_VALUE_GROUPS
+    )
+    key, shape, strides = key[4:].decode(), _plain_value(shape), _plain_value(strides)
+    fields = memo[word[0]], memo[kind[0]], key, memo[device[0]], _plain_value(count)
+    persistent.append(storage := Call(PERSISTENT, fields))
+    hooks = Call(memo[hooks[0]], ())
+    arguments = storage, _plain_value(offset), shape, strides, trains == pickle.NEWTRUE, hooks
+    tensor = Call(memo[rebuild[0]], arguments)
+    places = _PLACES.unpack(b"".join(found.group(*_PLACE_GROUPS)))
+    memo.update(zip(places, (key, fields, shape, strides, hooks, arguments, tensor), strict=True))
+    return tensor
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_value(opcodes: bytes) -> Any:
+    """A number or a tuple of them."""
+    return unpickled(opcodes + pickle.STOP, 0, len(opcodes) + 1, [])[0]
 
 
 def _line(data: bytes, start: int) -> tuple[bytes, int]:
@@ -237,6 +264,18 @@ _UINT32, _PUT_AND_NEXT = struct.Struct("<I"), struct.Struct("<xIB")
 _LONGEST_NAME = 1000
 _RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _STORAGE_LINE = re.compile(r"\('storage', <class '([\w.]+)'>, '(\w+)', '[^']*', (\d+)(?:, None)?\)")
+
+_NUMBER = rb"(?:K.|M..|J....)"
+_SIZES = rb"(%b\x85|%b{2}\x86|%b{3}\x87|\(%b{4,8}t)" % ((_NUMBER,) * 4)
+_KEY = b"|".join(rb"\x%02x\0\0\0\d{%d}" % (digits, digits) for digits in range(1, 9))
+# `h` gets from the memo, and `r` puts there.
+_USUAL_TENSOR = re.compile(
+    rb"h(.)\(\(h(.)h(.)X(%b)r(....)h(.)(%b)tr(....)Q" % (_KEY, _NUMBER)
+    + rb"(%b)%br(....)%br(....)([\x88\x89])h(.)\)Rr(....)tr(....)Rr(....)" % (_NUMBER, _SIZES, _SIZES),
+    re.DOTALL,
+)
+_VALUE_GROUPS, _PLACE_GROUPS = (1, 2, 3, 4, 6, 7, 9, 10, 12, 14, 15), (5, 8, 11, 13, 16, 17, 18)
+_PLACES = struct.Struct("<7I")
 
 _CONSTANTS = {
     ord(pickle.NONE): None,
