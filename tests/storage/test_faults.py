@@ -189,7 +189,7 @@ def test_truncating_in_place_kills_only_a_reader_that_mapped(python, mode, statu
 
 def test_a_save_works_while_the_interpreter_exits(python, tmp_path):
     python("""
-        import atexit, numpy as np, fbmodel
+        import atexit, threading, numpy as np, fbmodel
         atexit.register(lambda: fbmodel.save({"w": np.ones(400_000)}, "m.fbm"))
     """)
     assert (tmp_path / "m.fbm").read_bytes() == saved(NEW)

@@ -3,11 +3,12 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Protocol
 
 import xxhash
 
+from fbmodel.formats.fbm.helper import helper_thread
 from fbmodel.formats.fbm.holdings import Content, ids_by_content
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore
@@ -86,7 +87,7 @@ class ModelLender:
             self._alike[content.dtype, content.shape].setdefault(content.blocking, []).append(content)
 
     def lend(self, table: TensorTable, model_tensors: int) -> None:
-        with ThreadPoolExecutor(1) as self._hasher:
+        with helper_thread() as self._hasher:
             for position in range(model_tensors):
                 self._offer(table, position)
         for check in self._checks:
@@ -138,7 +139,7 @@ class ModelLender:
 
     def _check(self, extent: Extent) -> None:
         """Else the overlay would record the checksum of other bytes, and get those if the base is mended."""
-        if extent.size >= _THREADED_BYTES:
+        if self._hasher and extent.size >= _THREADED_BYTES:
             with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
                 self._checks.append(self._hasher.submit(extent.check))
                 return

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from typing import IO, Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
 from fbmodel.formats.fbm.header import BASE, BLOCKED, HEADER_SIZE, VERSION, Header, seal
+from fbmodel.formats.fbm.helper import helper_thread
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.table import Table
@@ -71,7 +72,7 @@ class Draft:
         blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.loans.keys())].sum())
         with (
             target.seekable(durable=config.durable, size=self.size) as stream,
-            ThreadPoolExecutor(1) as hasher,
+            helper_thread() as hasher,
         ):
             start = stream.tell()
             stream.seek(start + len(index))
@@ -98,7 +99,7 @@ def _place(sizes: NDArray[Any], index_size: int, alignment: int) -> tuple[NDArra
 
 
 class _DataWriter:
-    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Executor) -> None:
+    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Executor | None) -> None:
         self._hasher = hasher
         self._stream = stream
         self._position = position
@@ -140,7 +141,7 @@ class _DataWriter:
 
     def _start_hashing(self, digest: xxhash.xxh3_64, data: memoryview) -> Future[None] | None:
         """A large chunk is hashed on another core while it is written."""
-        if len(data) >= _THREADED_BYTES:
+        if self._hasher and len(data) >= _THREADED_BYTES:
             # No thread can start while the interpreter exits, and a last checkpoint may be saved then.
             with contextlib.suppress(RuntimeError):
                 return self._hasher.submit(digest.update, data)
