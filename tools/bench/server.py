@@ -167,13 +167,16 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
 
     # Each contender's figure is the best of its configurations: the cores in one run, or one in each.
     split = {"workers": 2, "threads": 1, "batch": CLIENTS // 2}
+    # They take turns, and each has as many, since the machine's speed drifts.
+    turns = zip([(), ("--threads", 1)] * 2, [{}, split, {"wait": 5}, split | {"run": 4}], strict=True)
     setups = [
-        *((OURS, _ours(made, *threads)) for threads in ((), ("--threads", 1))),
-        *((UNBATCHED, _ours(made, "--max-batch", 1, *threads)) for threads in ((), ("--threads", 1))),
-        *(
-            (PEER, _peer(made, prepacked, **options))
-            for options in ({}, {"wait": 5}, split, split | {"run": 4})
-        ),
+        setup
+        for threads, options in turns
+        for setup in (
+            (UNBATCHED, _ours(made, "--max-batch", 1, *threads)),
+            (OURS, _ours(made, *threads)),
+            (PEER, _peer(made, prepacked, **options)),
+        )
     ]
     for name, setup in setups * rounds:
         with _running(setup) as server:
