@@ -21,7 +21,9 @@ def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
 
         if (path := offline_path(file)) is None:
             return RemoteInputFile(file, mode)
-        file = path
+        cached = InputFile(path, mode)
+        cached.name = file  # So that an edit goes to the hub, and never into its cache.
+        return cached
     return InputFile(file, mode)
 
 

@@ -35,9 +35,9 @@ class Connection(HttpToolsProtocol):
         self.task: asyncio.Task[Any] | None = None
 
     def waits_for_client(self, is_waiting: bool = True) -> None:
-        """Start the client's time anew, or stop it."""
+        """Start the client's time anew, or stop it unless it has yet to read an answer."""
         self._owner.idle.pop(self, None)
-        if is_waiting and self in self._owner.open:
+        if (is_waiting or (self.flow and self.flow.write_paused)) and self in self._owner.open:
             self._owner.idle[self] = time.monotonic()
 
     def abort(self) -> None:

@@ -83,15 +83,23 @@ class HttpClient:
                 request.headers.update(secrets)
             return await send(request)
 
-        sent = options | {"headers": given | dict(headers), "middlewares": [authorize]}
-        if url.origin() != self._url.origin():
-            sent = {name: value for name, value in sent.items() if name not in ("auth", "params", "cookies")}
+        client = filesystem.client_kwargs
+        sent = options | {
+            "headers": given | dict(headers),
+            "middlewares": [*client.get("middlewares", ()), authorize],
+        }
+        # These would go along to the other server, while a redirect leaves them behind.
+        has_settings = {"auth", "cookies", "params"} & options.keys() or {
+            "auth",
+            "cookies",
+            "headers",
+        } & client.keys()
         async with session.get(url, **sent) as response:
             if response.status in _TRANSIENT_STATUSES:
                 raise _Transient(response)
             has_expired = url != self._url and 400 <= response.status < 500 and response.status != 416
             if not has_expired:
-                if response.history and response.ok:
+                if response.history and response.ok and not has_settings:
                     self._shortcut = response.url
                 return await receive(response)
         self._shortcut = self._url

@@ -215,6 +215,11 @@ def test_a_client_that_keeps_the_server_waiting_is_dropped_and_one_that_waits_is
         in_headers = server.connect()
         in_headers.sendall(b"POST /v2/mod")
         not_reading = stack.enter_context(server.begin("/v2/models/wide/infer", as_json(turns(8 * MB))))
+        # Each answer is small enough to be written at once, and the next request then has to wait.
+        asking_on = stack.enter_context(server.connect())
+        small = json.dumps(as_json(turns(15_000))).encode()
+        head = b"POST /v2/models/wide/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(small)
+        asking_on.sendall((head + small) * 200)
         dawdlers = [server.connect(), server.connect("grpc"), in_headers, server.begin(LOOP, b"{", length=9)]
         channel = stack.enter_context(
             grpc.insecure_channel(server.addresses["grpc"], [("grpc.enable_http_proxy", 0)])
@@ -223,7 +228,7 @@ def test_a_client_that_keeps_the_server_waiting_is_dropped_and_one_that_waits_is
             channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")(iter(never.wait, True))
         for connection in dawdlers:
             eventually(functools.partial(is_closed, stack.enter_context(connection)))
-        eventually(lambda: not server.accepted_by(not_reading))
+        eventually(lambda: not (server.accepted_by(not_reading) or server.accepted_by(asking_on)))
         assert server.accepted_by(patient)
 
 

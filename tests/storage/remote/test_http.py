@@ -223,6 +223,22 @@ def test_a_signed_url_and_its_redirect_are_sent_as_given(site):
     assert_holds_the_arrays(f"{site.url}/é 1%.fbm")
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_configured_credentials_never_follow_a_redirect_to_another_server(
+    site, other_site, monkeypatch, nested
+):
+    fbmodel.save(ARRAYS, site.folder / "m.fbm")
+    site.route, settings = (
+        lambda path: (302, {"Location": other_site.url + path}),
+        {"headers": {"Authorization": "secret"}},
+    )
+    monkeypatch.setitem(
+        optional("fsspec").config.conf, "https", {"client_kwargs": settings} if nested else settings
+    )
+    assert_holds_the_arrays(f"{site.url}/m.fbm")
+    assert [{sent for _, sent in server.seen} for server in (site, other_site)] == [{"secret"}, {None}]
+
+
 def test_failures_are_clear(site):
     url = f"{site.url}/m.fbm"
     with pytest.raises(FileNotFoundError, match=url):

@@ -93,10 +93,11 @@ def test_offline_the_hubs_cache_is_read(python, monkeypatch):
         import sys, fbmodel
         print(len(fbmodel.load(f"{sys.argv[1]}/model.safetensors").tensors), end=" ")
         print("config.json" in fbmodel.load(sys.argv[1]).assets, end=" ")
+        print(fbmodel.storage.open_input(url := f"{sys.argv[1]}/config.json").name == url, end=" ")
         for absent in (f"{sys.argv[1]}/absent.fbm", "hf://org/absent"):
             try:
                 fbmodel.load(absent)
             except fbmodel.SerializationError as error:
                 print("HF_HUB_OFFLINE" in str(error), end=" ")
     """
-    assert python(script, f"hf://{repo}") == "104 True True True"
+    assert python(script, f"hf://{repo}") == "104 True True True True"
