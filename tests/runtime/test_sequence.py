@@ -59,7 +59,7 @@ def test_state_starts_empty_and_passes_from_call_to_call(tmp_path, route):
 def test_the_engine_reads_the_very_arrays_that_it_made():
     executable, fed = fbmodel.compile(remembering()), []
     run = executable._session.run
-    executable._session.run = lambda names, feed: fed.append((feed, run(names, feed))) or fed[-1][1]
+    executable._session.run = lambda names, feed, _: fed.append((feed, run(names, feed))) or fed[-1][1]
     sequence = executable.start()
     sequence.run({"x": [[1]]}), sequence.run({"x": [[2]]})
     assert fed[1][0]["past"] is fed[0][1][1]
