@@ -43,9 +43,13 @@ def plain_metadata():
 def greedy_text(path):
     options = "-p", "ba do", "-n", "16", "--temp", "0", "-t", "1", "--no-warmup", "-no-cnv"
     command = [program("llama-completion"), "-m", path, *options]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
+    # It prints from a thread that it does not wait for, so on a busy machine the end can be missing.
+    for _ in range(30):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, done.stderr[-2000:]
+        if done.stdout.endswith("\n\n"):
+            return done.stdout
+    pytest.fail(f"llama.cpp never printed all of its text: {done.stdout!r}")
 
 
 @pytest.fixture
