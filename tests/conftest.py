@@ -12,6 +12,11 @@ ROOT = Path(__file__).parent.parent
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The builds take longest. At the end they would leave every other worker idle."""
+    items.sort(key=lambda item: item.path.parent.name != "transformers")
+
+
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("FBMODEL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
