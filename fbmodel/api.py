@@ -18,6 +18,7 @@ from fbmodel.options import (
 from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source, Target
+from fbmodel.storage.atomic import replacing_afterwards
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -84,6 +85,7 @@ def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS, key: Location | Non
     audited(file, limits, key)
 
 
+@replacing_afterwards
 def convert(
     source: Source,
     target: Target,

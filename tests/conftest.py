@@ -2,19 +2,24 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests import windows
+from tests.support import ROOT, WINDOWS
 
 # Some tests import the engine themselves, and so before fbmodel could turn this off.
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+collect_ignore = windows.FOLDERS_LEFT_OUT if WINDOWS else []
+
 
 def pytest_collection_modifyitems(items):
-    """The builds take longest. At the end they would leave every other worker idle."""
+    # The builds take longest. At the end they would leave every other worker idle.
     items.sort(key=lambda item: item.path.parent.name != "transformers")
+    for item in items if WINDOWS else ():
+        if need := windows.unmet_need(item):
+            item.add_marker(pytest.mark.skip(f"needs {need}"))
 
 
 @pytest.fixture(autouse=True)

@@ -3,11 +3,13 @@
 import importlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+WINDOWS = sys.platform == "win32"
 
 
 def unavailable(reason):

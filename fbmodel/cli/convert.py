@@ -30,6 +30,7 @@ from fbmodel.inspection.wording import counted, size
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
 from fbmodel.serializer.result import LoadResult
+from fbmodel.storage.atomic import replacing_afterwards
 
 _WRITABLE = [format.value for format in writable_formats()]
 _STRIPPED = {
@@ -127,6 +128,7 @@ def command(
         print_table(([text] for text in changes), "<", "  ")
 
 
+@replacing_afterwards
 def _converted(
     source: str, target: str, dtype: str | None, quantize: str | None, limits: Limits, **options: Any
 ) -> tuple[DumpResult, list[str]]:

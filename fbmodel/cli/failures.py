@@ -10,6 +10,7 @@ import click
 
 from fbmodel.errors import CorruptFileError, ExecutionError, FbmodelError, MissingDependencyError
 from fbmodel.inspection.wording import inert
+from fbmodel.storage.system import is_broken_pipe
 
 _MESSAGE_CHARACTERS = 1000
 
@@ -65,11 +66,11 @@ def reporting_failures() -> Iterator[None]:
         raise
     except (KeyboardInterrupt, click.Abort):
         raise click.exceptions.Exit(ExitCode.INTERRUPTED) from None
-    except BrokenPipeError:
-        # Python flushes stdout as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise click.exceptions.Exit(ExitCode.PIPE_CLOSED) from None
     except (FbmodelError, OSError, MemoryError, click.ClickException) as error:
+        if is_broken_pipe(error):
+            # Python flushes stdout as it exits, which would fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise click.exceptions.Exit(ExitCode.PIPE_CLOSED) from None
         complain(message(error))
         if isinstance(error, click.UsageError) and error.ctx:
             click.echo(f"See '{error.ctx.command_path} --help'.", err=True)

@@ -15,6 +15,7 @@ from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
+from fbmodel.storage.system import CAN_FORK
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
@@ -95,6 +96,10 @@ def command(
     """
     if (tls_cert is None) != (tls_key is None):
         raise click.UsageError("--tls-cert and --tls-key go together")
+    if not CAN_FORK:
+        raise click.ClickException(
+            "the server forks its workers, which Windows cannot; run it on Linux or in WSL"
+        )
 
     def taken(fields: tuple[str, ...]) -> dict[str, Any]:
         return {name: options.pop(name) for name in fields if name in options}

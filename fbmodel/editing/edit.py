@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fbmodel.api import load
-from fbmodel.editing.names import as_names, check_asset_name, require_entry
+from fbmodel.editing.names import as_names, require_entry
 from fbmodel.editing.typed_values import in_type_of
 from fbmodel.errors import SerializationError
 from fbmodel.formats.gguf.layout import ARCHITECTURE_KEY
@@ -21,6 +21,8 @@ from fbmodel.options import (
 )
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.storage import OutputFile, Source, Target
+from fbmodel.storage.asset_names import check_asset_name
+from fbmodel.storage.atomic import replacing_afterwards
 from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
 
@@ -42,6 +44,7 @@ class EditResult:
     total_bytes: int
 
 
+@replacing_afterwards
 def edit(
     file: Source,
     *,

@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
 
 from fbmodel.api import load
-from fbmodel.editing.names import as_names, check_asset_name, require_entry
+from fbmodel.editing.names import as_names, require_entry
 from fbmodel.errors import ValidationError
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.serializer.overwriting import check_elsewhere
 from fbmodel.storage import Source
+from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
 
 
@@ -39,9 +40,9 @@ def extract_assets(
     assets: Mapping[str, bytes], folder: str, names: Iterable[str], *, replace: bool
 ) -> dict[str, str]:
     """Every name and checksum is checked before the first write."""
-    paths = {name: os.path.join(folder, name) for name in names}
+    paths = {name: os.path.join(folder, *name.split("/")) for name in names}
+    check_file_names(paths)
     for name in paths:
-        check_asset_name(name)
         _check_place(folder, name, paths, replace)
     contents = {name: assets[name] for name in paths}
     for name, path in paths.items():

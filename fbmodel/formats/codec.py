@@ -1,6 +1,7 @@
 """What a format's folder provides, and what it answers with."""
 
 import enum
+import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -121,6 +122,10 @@ class Codec(Protocol):
 
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents | Split: ...
 
-    def writer(self) -> Writer | None:
-        """None for a format that is only read."""
+    def is_named(self, name: str) -> bool:
+        """Whether a target of this name asks for the format."""
+        return os.path.splitext(name)[1].lower() in self.suffixes
+
+    def writer(self, name: str) -> Writer | None:
+        """For a target of this name. None for a format that is only read."""
         return None

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
-from fbmodel.formats.pipeline import INDEX, components
+from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
 from fbmodel.storage import InputFile

@@ -5,21 +5,10 @@ from collections.abc import Mapping
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Checked, Contents, Finding
 from fbmodel.formats.origin import Origin
-from fbmodel.formats.safetensors.reader import read_json_object
 from fbmodel.formats.stored import Record, StoredTensors, records_of
 from fbmodel.ir.model import Model
-from fbmodel.options import DEFAULT_LIMITS, GraphLoadConfig
+from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
-
-INDEX = "model_index.json"
-
-
-def components(index: InputFile) -> list[str]:
-    """Each is listed with its library and class, which are null for one that the pipeline does without."""
-    entries = read_json_object(index, 0, index.size, DEFAULT_LIMITS)
-    return [
-        name for name, kind in entries.items() if isinstance(kind, list) and any(kind) and name[:1] != "_"
-    ]
 
 
 def joined(

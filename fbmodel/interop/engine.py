@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import require
 from fbmodel.storage import Bytes
+from fbmodel.storage.system import after_fork
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -111,5 +112,4 @@ def _abandon_sessions() -> None:
     _sessions.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_sessions)
+after_fork(_abandon_sessions)

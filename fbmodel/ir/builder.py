@@ -191,7 +191,10 @@ def as_attribute(value: Any) -> Attribute:
 
 def relative_location(filename: str, line: int) -> str:
     """A `path:line` that reveals nothing outside the working folder, and is the same on any machine."""
-    path = os.path.relpath(filename)
+    try:
+        path = os.path.relpath(filename)
+    except ValueError:  # It is on another drive.
+        path = os.path.join(os.pardir, os.path.splitdrive(filename)[1].lstrip(os.sep))
     if "site-packages" + os.sep in path:
         path = path.rpartition("site-packages" + os.sep)[2]
     elif path.startswith(os.pardir):

@@ -25,6 +25,7 @@ from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.system import machine
 from fbmodel.version import __version__
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
@@ -74,7 +75,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
             raise CacheError(f"the cache entry is damaged: {error}") from error
         if plan.platform != this_platform():
             raise CacheError(f"the cache entry is for {plan.platform}")
-        cache.mark_used(stream.fileno())
+        cache.mark_used(key.path, stream.fileno())
     if verify:
         source.release_pages()
     return Entry(key, identity[:2], plan._replace(graph=graph), metadata["shared"])
@@ -129,9 +130,9 @@ def _is_current(entry: Entry) -> bool:
 @functools.cache
 def _cpu() -> tuple[str, ...]:
     """An optimized graph's layout depends on the processor, and does not say so."""
-    system = os.uname()
+    kind, host = machine()
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as info:
         first_core = itertools.takewhile(str.strip, info)
         if features := [line for line in first_core if line.startswith(_CPU_FIELDS)]:
-            return system.machine, *features
-    return system.machine, system.nodename
+            return kind, *features
+    return kind, host

@@ -1,7 +1,6 @@
 """What this process's engine and processor can run in place."""
 
 import functools
-import os
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from fbmodel.interop.protobuf import integer_field, sized_field, text_field
 from fbmodel.ir.blocking import to_blocks
 from fbmodel.ir.plan import Platform
 from fbmodel.storage.extents import Blocking
+from fbmodel.storage.system import machine
 
 # The engine's own domain for kernels over blocked channels.
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
@@ -19,7 +19,7 @@ _WIDTH = 32
 
 
 def this_platform() -> Platform:
-    return Platform(engine().__version__, os.uname().machine, _block())
+    return Platform(engine().__version__, machine()[0], _block())
 
 
 @functools.cache

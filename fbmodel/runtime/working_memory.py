@@ -4,7 +4,6 @@ A session's own arena keeps the most that it ever needed, and without an arena a
 So a server's sessions share one arena, which can be shrunk while they are idle.
 """
 
-import ctypes
 import functools
 from typing import TYPE_CHECKING
 
@@ -12,11 +11,10 @@ import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.interop.protobuf import integer_field, sized_field, text_field
+from fbmodel.storage.system import c_function
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
-
-_PROCESS = ctypes.CDLL(None)
 
 
 class SharedArena:
@@ -52,7 +50,7 @@ def use_shared_arena(options: "SessionOptions") -> None:
 
 def return_freed_memory() -> None:
     """glibc would keep what the engine frees for good, such as the buffers in which it packs weights."""
-    if trim := getattr(_PROCESS, "malloc_trim", None):
+    if trim := c_function("malloc_trim"):
         trim(0)
 
 

@@ -12,7 +12,7 @@ from fbmodel.errors import SerializationError, UnsupportedFormatError, Validatio
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.formats.origin import Origin
-from fbmodel.formats.registry import as_format, format_for_name, writer_for
+from fbmodel.formats.registry import as_format, codec_for, format_for_name
 from fbmodel.identification.probing import probe
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
 from fbmodel.ir.graph import Graph, Node
@@ -77,7 +77,7 @@ class GraphDumper:
         self._target = OutputFile(file)
         self._format = format
         self._format_is_guess = False
-        if (writer := writer_for(format, self._target.name)) is None:
+        if (writer := codec_for(format).writer(self._target.name)) is None:
             raise UnsupportedFormatError(
                 f"{self._target.name}: the {format.value} format can be read but not written; save as .fbm"
             )
@@ -217,21 +217,19 @@ def as_model(value: Dumpable) -> Model:
     if isinstance(value, TensorMap):
         return Model(value)
     if isinstance(value, Mapping):
-        if "torch" not in sys.modules:
-            return Model(value)
-        # What a module's `get_extra_state` gave, which may be anything.
-        extra = {
-            n: v for n, v in value.items() if isinstance(v, dict | None) and str(n).endswith(EXTRA_STATE)
-        }
-        return Model({n: _offered_tensor(n, t) for n, t in value.items() if n not in extra}, metadata=extra)
+        return _from_state_dict(value) if "torch" in sys.modules else Model(value)
     hint = "; pass its state_dict(), or capture it" if hasattr(value, "state_dict") else ""
     raise ValidationError(f"expected a model or a dict of arrays, not {type(value).__name__}{hint}")
 
 
-def _offered_tensor(name: str, value: Any) -> Any:
-    if not is_torch_tensor(value):
-        return value
-    try:
-        return from_torch(value)
-    except ValidationError as error:
-        raise ValidationError(f"tensor {name!r}: {error}") from None
+def _from_state_dict(state: Mapping[str, Any]) -> Model:
+    tensors, extra = {}, {}
+    for name, value in state.items():
+        if (value is None or isinstance(value, dict)) and str(name).endswith(EXTRA_STATE):
+            extra[name] = value  # What a module's `get_extra_state` gave, which may be anything.
+            continue
+        try:
+            tensors[name] = from_torch(value) if is_torch_tensor(value) else value
+        except ValidationError as error:
+            raise ValidationError(f"tensor {name!r}: {error}") from None
+    return Model(tensors, metadata=extra)

@@ -80,7 +80,8 @@ def _open_folder(
     location: str, format: GraphDumpFormat | None, config: GraphLoadConfig
 ) -> tuple[Model, Origin]:
     from fbmodel.formats.folder import asset_files, main_files, with_assets
-    from fbmodel.formats.pipeline import INDEX, joined
+    from fbmodel.formats.pipeline import joined
+    from fbmodel.formats.safetensors.pipeline_index import INDEX
     from fbmodel.storage.folders import Folder
 
     folder = Folder(location)

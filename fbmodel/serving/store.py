@@ -8,7 +8,6 @@ import itertools
 import logging
 import math
 import os
-import resource
 import stat
 import threading
 import time
@@ -28,6 +27,7 @@ from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, metho
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
+from fbmodel.storage.system import after_fork, descriptor_limit
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -80,7 +80,7 @@ class ModelStore:
                 raise ValueError(f"{option} must be at least 1, not {value}")
         self._budget = memory_budget
         # A model or base holds a descriptor. Most are left for connections and the rest of the program.
-        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        descriptors = descriptor_limit()
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
         self._request = CompileRequest.of(threads=threads)._replace(is_served=True)
         if key is not None:
@@ -273,7 +273,7 @@ def _empty_stores() -> None:
         store._start_empty()
 
 
-os.register_at_fork(after_in_child=_empty_stores)
+after_fork(_empty_stores)
 
 
 def _is_name(name: object) -> bool:

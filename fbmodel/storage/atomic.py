@@ -2,11 +2,26 @@
 
 import contextlib
 import errno
+import functools
+import gc
 import os
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import IO, ParamSpec, TypeVar
 
-from fbmodel.storage.access import copy_access
+from fbmodel.storage import system
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class _Postponed(list[tuple[str, str]]):
+    """Finished files and their targets. Once one target is held, all wait, as they may belong together."""
+
+    has_held = False
+
+
+_postponed: ContextVar[_Postponed | None] = ContextVar("postponed", default=None)
 
 
 @contextlib.contextmanager
@@ -16,35 +31,59 @@ def replacing(path: str, *, durable: bool = False, access_from: str | None = Non
     It keeps the owner and permissions of the file that it replaces, or else takes those of `access_from`.
     """
     # Follow a symlink, as open() would, rather than replace it.
-    folder, name = os.path.split(os.path.realpath(path))
-    target = os.path.join(folder, name)
-    temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(8).hex()}.tmp")
-    descriptor = _open_unnamed(folder)
+    target, postponed = os.path.realpath(path), _postponed.get()
+    if postponed is None:
+        _check_free(target)
+    else:
+        postponed.has_held |= system.is_held(target)
+    temporary = _temporary_beside(target)
+    descriptor = system.open_unnamed(os.path.dirname(target))
     unnamed = descriptor is not None
     if descriptor is None:
         try:
-            descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY, 0o666)
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
     try:
         with open(descriptor, "r+b") as stream:
-            if not copy_access(target, descriptor) and access_from is not None:
-                copy_access(access_from, descriptor)
+            if not _took_access(target, descriptor) and access_from is not None:
+                _took_access(access_from, descriptor)
             yield stream
             stream.flush()
             # Unsynced, a power cut could keep the rename and lose both the old and the new data.
             if durable or os.path.exists(target):
-                os.fsync(descriptor)
+                system.sync(descriptor)
             if unnamed:
-                _name_file(descriptor, temporary)
-        os.replace(temporary, target)
+                system.name_file(descriptor, temporary)
+        if postponed is not None and postponed.has_held:
+            postponed.append((temporary, target))
+        else:
+            _replace_all([(temporary, target)])
     except BaseException:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(temporary)
+        _discard(temporary)
         raise
     if durable:
-        with _opened_folder(folder) as folder_descriptor:
-            os.fsync(folder_descriptor)
+        system.sync_folder(os.path.dirname(target))
+
+
+def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that maps a file and may replace it. On Windows that waits until it has let go."""
+
+    @functools.wraps(rewrite)
+    def call(*args: _P.args, **options: _P.kwargs) -> _T:
+        token = _postponed.set(postponed := _Postponed())
+        try:
+            result = rewrite(*args, **options)
+            _replace_all(postponed)
+        except BaseException:
+            for temporary, _ in postponed:
+                _discard(temporary)
+            raise
+        finally:
+            _postponed.reset(token)
+        return result
+
+    return call
 
 
 @contextlib.contextmanager
@@ -52,42 +91,66 @@ def new_folder(path: str) -> Iterator[str]:
     """Yield a folder that becomes `path` if the block ends without an error. None with files is replaced."""
     import shutil
 
-    parent, name = os.path.split(target := os.path.realpath(path))
+    target = os.path.realpath(path)
     if os.path.exists(target) and os.listdir(target):
         raise IsADirectoryError(
             errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
         )
-    os.makedirs(temporary := os.path.join(parent, f".{name[:40]}.{os.urandom(8).hex()}.tmp"))
+    os.makedirs(temporary := _temporary_beside(target))
     try:
+        yield temporary
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
-        yield temporary
-        os.replace(temporary, target)
+            os.rmdir(target)  # Not every system renames onto an empty folder.
+        os.rename(temporary, target)
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)
         raise
 
 
-def _open_unnamed(folder: str) -> int | None:
-    """A file without a name leaves nothing behind when the writer is killed. Only Linux has them."""
-    if not hasattr(os, "O_TMPFILE") or not os.path.isdir("/proc/self/fd"):
-        return None
+def _temporary_beside(target: str) -> str:
+    folder, name = os.path.split(target)
+    return os.path.join(folder, f".{name[:40]}.{os.urandom(8).hex()}.tmp")
+
+
+def _took_access(path: str, descriptor: int) -> bool:
+    """False if there is no file at `path`."""
     try:
-        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
-    except OSError:
-        return None
+        lost = system.copy_access(path, descriptor)
+    except FileNotFoundError:
+        return False
+    if lost:
+        import logging
+
+        logging.getLogger("fbmodel").warning(
+            "%s: you may not keep its %s, so it gets yours", path, " and ".join(lost)
+        )
+    return True
 
 
-def _name_file(descriptor: int, path: str) -> None:
-    # Python calls linkat(), which can follow the /proc link, only when it is given a folder descriptor.
-    with _opened_folder("/proc/self/fd") as descriptors:
-        os.link(str(descriptor), path, src_dir_fd=descriptors, follow_symlinks=True)
+def _replace_all(pairs: list[tuple[str, str]]) -> None:
+    for pair in pairs:
+        for path in pair:
+            _check_free(path)
+    for temporary, target in pairs:
+        try:
+            os.replace(temporary, target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, target) from None
 
 
-@contextlib.contextmanager
-def _opened_folder(folder: str) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _check_free(path: str) -> None:
+    if system.is_held(path):
+        gc.collect()  # What maps it may be garbage of our own.
+    if system.is_held(path):
+        raise PermissionError(
+            errno.EACCES,
+            "Is mapped or open, so Windows cannot replace it, and it is unchanged; close the model and drop "
+            "its tensors in every program, load it with mode='read', or save under another name",
+            path,
+        )
+
+
+def _discard(temporary: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(temporary)

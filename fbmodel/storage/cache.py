@@ -4,10 +4,8 @@ Everything in it is disposable. A file that is removed stays readable to the pro
 """
 
 import contextlib
-import fcntl
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from fbmodel.errors import FbmodelError
+from fbmodel.storage import system
 
 if TYPE_CHECKING:
     import logging
@@ -28,7 +27,7 @@ DEFAULT_LIMIT = 32 << 30
 # The folder may be shared with other files, and only names of this form are ever removed.
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}\.(?:{PREPARED}|{DOWNLOAD})")
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
-_MARK_PERIOD_NS, _MARK_NS = 100_000, 54_321
+_MARK_PERIOD_NS, _MARK_NS = 100_000, 54_300
 
 
 class CacheError(FbmodelError):
@@ -59,11 +58,8 @@ def logger() -> "logging.Logger":
 def folder() -> str:
     if chosen := os.environ.get("FBMODEL_CACHE_DIR"):
         return os.path.realpath(os.path.expanduser(chosen))
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     # Real, because the engine refuses data files that it reaches through a symlink.
-    return os.path.realpath(
-        os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "fbmodel")
-    )
+    return os.path.realpath(os.path.join(system.caches_folder(), "fbmodel"))
 
 
 def limit() -> int:
@@ -113,11 +109,11 @@ def entries() -> list[CachedFile]:
     return sorted(found, key=lambda entry: -entry.last_used)
 
 
-def mark_used(entry: str | int) -> None:
+def mark_used(path: str, descriptor: int | None = None) -> None:
     """For an entry that is known to be sound. Its time orders it, and the last digits of that are a mark."""
     now = time.time_ns() // _MARK_PERIOD_NS * _MARK_PERIOD_NS + _MARK_NS
     with contextlib.suppress(OSError):  # A read-only cache still serves.
-        os.utime(entry, ns=(now, now))
+        os.utime(descriptor if descriptor is not None and os.utime in os.supports_fd else path, ns=(now, now))
 
 
 def is_marked(descriptor: int) -> bool:
@@ -139,10 +135,12 @@ def trim(nbytes: int | None) -> list[CachedFile]:
     kept, removed = entries(), []
     total = sum(entry.nbytes for entry in kept)
     while kept and (nbytes is None or total > nbytes):
-        removed.append(kept.pop())
-        total -= removed[-1].nbytes
+        if system.is_held((entry := kept.pop()).path):
+            continue
+        removed.append(entry)
+        total -= entry.nbytes
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(removed[-1].path)
+            os.unlink(entry.path)
     return removed
 
 
@@ -161,30 +159,13 @@ def writing(path: str) -> Iterator[str]:
 def _locked(path: str, *, wait: bool) -> Iterator[str]:
     import shutil
 
-    lock_path, scratch = f"{path}.lock", f"{path}.scratch"
-    while True:
-        with open(lock_path, "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            if not is_current(lock.fileno(), lock_path):
-                continue  # The last holder removed the file while we waited for it.
-            try:
-                shutil.rmtree(scratch, ignore_errors=True)
-                yield scratch
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(lock_path)
-                # Closing is not enough if a forked child has the descriptor too.
-                fcntl.flock(lock, fcntl.LOCK_UN)
-            return
-
-
-def is_current(descriptor: int, path: str) -> bool:
-    """Whether `path` still names the open file."""
-    try:
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except FileNotFoundError:
-        return False
+    scratch = f"{path}.scratch"
+    with system.locked(f"{path}.lock", wait=wait):
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _paths(suffix: str) -> list[str]:

@@ -13,6 +13,7 @@ import xxhash
 from fbmodel.storage import cache
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.cache import CacheError, Key
+from fbmodel.storage.system import read_at
 
 _MAGIC = b"FBMCACHE"
 # The table's size and checksum, then the magic.
@@ -26,11 +27,11 @@ class Entry:
     def __init__(self, stream: IO[bytes]) -> None:
         self.descriptor = stream.fileno()
         end = os.fstat(self.descriptor).st_size - _TRAILER.size
-        trailer = os.pread(self.descriptor, _TRAILER.size, max(end, 0)).rjust(_TRAILER.size)
+        trailer = read_at(self.descriptor, _TRAILER.size, max(end, 0)).rjust(_TRAILER.size)
         size, checksum, magic = _TRAILER.unpack(trailer)
         if magic != _MAGIC or size > min(end, _MAX_TABLE_BYTES):
             raise CacheError("the cache entry is damaged: its end is missing")
-        table = os.pread(self.descriptor, size, end - size)
+        table = read_at(self.descriptor, size, end - size)
         if xxhash.xxh3_64_intdigest(table) != checksum:
             raise CacheError("the cache entry is damaged: its table does not match its checksum")
         self._table = json.loads(table)
@@ -56,7 +57,7 @@ def reading(key: Key) -> Iterator[Entry]:
         if entry.state != key.state:
             raise CacheError("the cache entry is stale: the model's file has changed")
         yield entry
-        cache.mark_used(entry.descriptor)
+        cache.mark_used(key.path, entry.descriptor)
 
 
 def is_sound(key: Key, *, log: bool = False) -> bool:

@@ -37,7 +37,11 @@ class Folder:
         return {name: size for name, size in sorted(found) if not any(map(_is_hidden, name.split("/")))}
 
     def location(self, name: str) -> str:
-        return posixpath.join(self.name, name)
+        return (
+            posixpath.join(self.name, name)
+            if is_url(self.name)
+            else os.path.join(self.name, *name.split("/"))
+        )
 
     def open(self, name: str, mode: Mode) -> InputFile:
         if self._commit is None:

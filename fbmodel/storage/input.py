@@ -15,6 +15,7 @@ from fbmodel.options import Mode
 from fbmodel.storage.blocks import BlockCache
 from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.places import is_inside_folder, paths_beside
+from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
@@ -40,7 +41,7 @@ class FileIdentity(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> "FileIdentity":
-        return cls(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        return cls(status.st_dev, status.st_ino, status.st_size, changed_ns(status))
 
 
 class _Head:
@@ -132,7 +133,7 @@ class InputFile:
     def release_pages(self) -> None:
         """Stop what has been read from counting against this process. Views stay valid."""
         if self.mode == "mmap" and (mapping := getattr(self.buffer, "_mmap", None)):
-            mapping.madvise(mmap.MADV_DONTNEED)
+            advise(mapping, "MADV_DONTNEED")
 
     def check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0:
@@ -166,11 +167,11 @@ class InputFile:
 
     def _open_path(self, path: str) -> None:
         self.name = path
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = open_to_read(path)
         try:
             status = os.fstat(descriptor)
             if stat.S_ISREG(status.st_mode):
-                self.path = path if path[0] == os.sep else os.path.join(os.getcwd(), path)
+                self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
                 self.identity = FileIdentity.of(status)
                 self._load(descriptor, status.st_size)
             elif stat.S_ISFIFO(status.st_mode):

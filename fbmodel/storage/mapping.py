@@ -3,10 +3,7 @@
 import _thread
 import contextlib
 import ctypes
-import functools
 import mmap
-import os
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,24 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import TruncatedFileError
+from fbmodel.storage import system
 
 Bytes = NDArray[np.uint8]
 
-# Without this flag Linux refuses a private mapping that is larger than memory.
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _PARALLEL_READ_BYTES = 16 << 20
 _READ_THREADS = 8
-_POPULATE_READ = 22
 _BRIDGED_BYTES = 1 << 20
 _COPIED_BYTES = 64 << 10
 
 
 def map_file(descriptor: int, size: int, path: str | None, *, writable: bool) -> Bytes:
     """One memmap of the whole file. Writes to a writable one stay in this process."""
-    if writable and _MAP_NORESERVE:
-        mapping = mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    else:
-        mapping = mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+    mapping = system.map_whole(descriptor, size, writable=writable)
     # np.memmap's constructor takes no flags, and costs as much as the rest of an open.
     array: Any = np.ndarray.__new__(np.memmap, size, np.uint8, mapping)
     array._mmap, array.offset, array.filename = mapping, 0, path
@@ -42,14 +34,13 @@ def map_file(descriptor: int, size: int, path: str | None, *, writable: bool) ->
 def read_file(descriptor: int, size: int, name: str) -> Bytes:
     """A read-only private copy of the whole file, page-aligned, fetched by large parallel reads."""
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        _advise(memory, mmap.MADV_HUGEPAGE, 0, size)
+    system.advise(memory, "MADV_HUGEPAGE")
     view = memoryview(memory)
 
     def fill(start: int) -> None:
         end = min(start + _PARALLEL_READ_BYTES, size)
         while start < end:
-            count = os.preadv(descriptor, [view[start:end]], start)
+            count = system.read_into(descriptor, view[start:end], start)
             if not count:
                 raise TruncatedFileError(f"{name}: shrank to {start:,} of {size:,} bytes while being read")
             start += count
@@ -80,15 +71,14 @@ def populate_in_background(arrays: Sequence[NDArray[Any]]) -> None:
             runs[-1][1] = max(runs[-1][1], address + size)
         else:
             runs.append([address - address % mmap.PAGESIZE, address + size])
-    if sys.platform != "linux" or sum(end - start for start, end in runs) < _PARALLEL_READ_BYTES:
+    if sum(end - start for start, end in runs) < _PARALLEL_READ_BYTES or not (bring_in := system.populator()):
         return
-    # Not mmap.madvise, which keeps the GIL. A kernel that lacks this advice does nothing.
-    advise, started = ctypes.CDLL(None).madvise, _thread.allocate_lock()
+    started = _thread.allocate_lock()
 
     def populate(keep_mapped: object) -> None:
         started.release()
         for start, end in runs:
-            advise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _POPULATE_READ)
+            bring_in(start, end)
 
     with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
         started.acquire()
@@ -100,16 +90,4 @@ def are_equal(first: Bytes, second: Bytes) -> bool:
     """For contiguous bytes. It is a third quicker than numpy, and lets other threads work meanwhile."""
     if first.size != second.size or first.size < _COPIED_BYTES:
         return first.tobytes() == second.tobytes()
-    return not _memcmp()(first.ctypes, second.ctypes, ctypes.c_size_t(first.size))
-
-
-@functools.cache
-def _memcmp() -> Any:
-    return ctypes.CDLL(None).memcmp
-
-
-def _advise(mapping: mmap.mmap, advice: int, start: int, length: int) -> None:
-    try:
-        mapping.madvise(advice, start, length)
-    except OSError:
-        return  # Advice is optional, and older kernels reject some of it.
+    return not system.c_function("memcmp")(first.ctypes, second.ctypes, ctypes.c_size_t(first.size))

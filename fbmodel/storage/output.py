@@ -1,7 +1,6 @@
 """One interface over everything that a model can be written to."""
 
 import contextlib
-import ctypes
 import errno
 import io
 import os
@@ -10,6 +9,7 @@ from typing import IO, Any, NamedTuple, Union
 
 import xxhash
 
+from fbmodel.storage import system
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.input import is_plain_file
 from fbmodel.storage.places import named_descriptor
@@ -122,7 +122,8 @@ def _writing_path(path: str, durable: bool, size: int, access_from: str | None) 
             yield stream
     else:
         with replacing(path, durable=durable, access_from=access_from) as stream:
-            _reserve(stream.fileno(), size)
+            if size >= _RESERVED_FROM_BYTES:
+                system.reserve(stream.fileno(), size)
             yield stream
 
 
@@ -131,22 +132,12 @@ def _is_device(path: str) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def _reserve(descriptor: int, size: int) -> None:
-    """Allocating a file's blocks at once makes writing it a fifth quicker on ext4.
-
-    Not os.posix_fallocate, which writes the whole file out where the file system cannot do this. A failure
-    needs no handling, since the writes that follow will meet it too if it matters.
-    """
-    if size >= _RESERVED_FROM_BYTES and (fallocate := getattr(ctypes.CDLL(None), "fallocate64", None)):
-        fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size))
-
-
 @contextlib.contextmanager
 def _writing_stream(stream: IO[bytes], durable: bool) -> Iterator[IO[bytes]]:
     plain = is_plain_file(stream)
     # An unbuffered file may write short, and one that appends cannot go back to write an index.
     if isinstance(stream, io.BytesIO) or (
-        plain and isinstance(stream, io.BufferedIOBase) and not _appends(stream)
+        plain and isinstance(stream, io.BufferedIOBase) and not system.may_append(stream)
     ):
         yield stream
     else:
@@ -160,13 +151,7 @@ def _writing_stream(stream: IO[bytes], durable: bool) -> Iterator[IO[bytes]]:
     if hasattr(stream, "flush"):
         stream.flush()
     if durable and plain:
-        os.fsync(stream.fileno())
-
-
-def _appends(stream: IO[bytes]) -> bool:
-    import fcntl
-
-    return bool(fcntl.fcntl(stream.fileno(), fcntl.F_GETFL) & os.O_APPEND)
+        system.sync(stream.fileno())
 
 
 def _write_fully(stream: IO[bytes], chunk: bytes) -> None:

@@ -60,7 +60,10 @@ def location_from(file: str, other: str) -> str | None:
     for own, path in itertools.product(
         (os.path.realpath(file), file), (other, resolved, os.path.realpath(other))
     ):
-        location = os.path.relpath(path, os.path.dirname(own) or os.curdir)
+        try:
+            location = os.path.relpath(path, os.path.dirname(own) or os.curdir)
+        except ValueError:  # They are on different drives.
+            continue
         if is_inside_folder(location) and any(
             is_same_place(found, other) for found in paths_beside(file, location)
         ):

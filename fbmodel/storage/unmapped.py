@@ -7,6 +7,7 @@ import numpy as np
 
 from fbmodel.storage.input import HEAD_BYTES, InputFile
 from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.system import open_to_read, read_at
 
 
 class _Unmapped(InputFile):
@@ -22,9 +23,9 @@ class UnmappedFile(_Unmapped):
 
     def __init__(self, path: str, size: int) -> None:
         self.name, self.size = path, size
-        self._descriptor = os.open(path, os.O_RDONLY)
+        self._descriptor = open_to_read(path)
         try:
-            self.head = os.pread(self._descriptor, HEAD_BYTES, 0)
+            self.head = read_at(self._descriptor, HEAD_BYTES, 0)
         except BaseException:
             self.release()
             raise
@@ -39,7 +40,7 @@ class UnmappedFile(_Unmapped):
         if end <= HEAD_BYTES:
             return self.head[offset:end]
         # Padded, in case the file has shrunk since its size was taken.
-        return os.pread(self._descriptor, end - offset, offset).ljust(end - offset, b"\0")
+        return read_at(self._descriptor, end - offset, offset).ljust(end - offset, b"\0")
 
     _copy_of = peek
 

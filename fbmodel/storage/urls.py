@@ -2,6 +2,8 @@
 
 import re
 
+from fbmodel.storage.system import path_of_url
+
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LOCAL = ("file:///", "file://localhost/")
 
@@ -16,4 +18,4 @@ def local_path(location: str) -> str:
         return location
     from urllib.parse import unquote
 
-    return unquote(location.removeprefix("file://").removeprefix("localhost"))
+    return path_of_url(unquote(location.removeprefix("file://").removeprefix("localhost")))

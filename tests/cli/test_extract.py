@@ -11,7 +11,9 @@ ASSETS = {"config.json": b"{}", "sub/vocab.txt": b"words"}
 
 def files(folder):
     return {
-        str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file()
     }
 
 
@@ -22,10 +24,13 @@ def packed(cli):
 
 
 def test_all_or_some(cli, packed):
-    assert cli.lines("extract", packed, "all") == ["all/config.json 2 B", "all/sub/vocab.txt 5 B"]
+    assert cli.lines("extract", packed, "all") == [
+        f"{Path('all/config.json')} 2 B",
+        f"{Path('all/sub/vocab.txt')} 5 B",
+    ]
     assert files("all") == ASSETS
     assert cli.json("extract", packed, "one", "config.json") == [
-        {"name": "config.json", "path": "one/config.json", "bytes": 2}
+        {"name": "config.json", "path": str(Path("one/config.json")), "bytes": 2}
     ]
     assert files("one") == {"config.json": b"{}"}
     assert "'config.json'" in cli.error("extract", packed, "one", "confg.json", status=5)

@@ -1,7 +1,6 @@
 """What all commands share: start-up, errors, exit codes and safe printing."""
 
 import os
-import pty
 import re
 import select
 import subprocess
@@ -53,7 +52,7 @@ def test_every_exit_code_is_documented():
         (["--nonsense"], 2, "--nonsense"),
         (["inspect"], 2, "MODEL"),
         (["inspect", "absent.fbm"], 3, "absent.fbm: No such file"),
-        (["convert", "m.fbm", "m.fbm/m.fbm"], 3, "m.fbm/m.fbm: Not a directory"),
+        (["convert", "m.fbm", "m.fbm/m.fbm"], 3, "m.fbm/m.fbm: No"),
         (["inspect", "cut.fbm"], 4, "truncated"),
         (["inspect", "notes.txt"], 5, "notes.txt"),
     ],
@@ -119,7 +118,7 @@ def test_a_closed_pipe_ends_it_quietly(cli):
 def test_progress_shows_on_a_terminal_only(cli):
     fbmodel.save({"w": np.ones(3_000_000, np.uint8)}, "m.fbm")
     assert cli("convert", "m.fbm", "copy.fbm").stderr == ""
-    screen, terminal = pty.openpty()
+    screen, terminal = os.openpty()
     subprocess.run([*COMMAND, "convert", "m.fbm", "copy.fbm"], stderr=terminal, env=ENVIRONMENT, check=True)
     drawn = os.read(screen, 1 << 16)
     while b"3.0/3.0 MB" not in drawn and select.select([screen], [], [], 1)[0]:

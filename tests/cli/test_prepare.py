@@ -22,7 +22,7 @@ def models(cli):
 def test_prepare_fills_the_cache_once(cli, models):
     assert cli.lines("prepare", "models/b.fbm")[0].startswith("models/b.fbm: prepared in ")
     reports = cli.json("prepare", "models")
-    assert [(r["path"], r["status"]) for r in reports] == [
+    assert [(Path(r["path"]).as_posix(), r["status"]) for r in reports] == [
         ("models/a.fbm", "prepared"),
         ("models/b.fbm", "up to date"),
     ]

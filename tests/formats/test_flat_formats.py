@@ -178,7 +178,7 @@ def test_every_dtype_is_kept_or_named_as_a_loss(target):
         except SerializationError as error:
             refusal = str(error)
             fbmodel.save({"t": array}, target, allow_loss=True)
-        loaded = fbmodel.load(target).tensors
+        loaded = fbmodel.load(target, mode="read").tensors
         if f"the {dtype} tensors" in refusal:
             assert not loaded
             continue

@@ -117,7 +117,7 @@ def test_an_adapter_keeps_its_name_and_a_folder_with_files_is_never_written_to(t
     with pytest.raises(IsADirectoryError, match="new or empty"):
         fbmodel.save(ARRAYS, f"{tmp_path}/out/")
     for name in ("../outside.json", "model.safetensors"):
-        with pytest.raises(SerializationError, match="outside the folder, or is there twice"):
+        with pytest.raises(fbmodel.FbmodelError, match=r"not a plain path|would be there twice"):
             fbmodel.save(ARRAYS, f"{tmp_path}/other/", assets={name: b""})
     assert (contents(tmp_path), [path.name for path in tmp_path.iterdir()]) == (before, ["out"])
 
@@ -125,7 +125,7 @@ def test_an_adapter_keeps_its_name_and_a_folder_with_files_is_never_written_to(t
 def test_shards_are_replaced_all_together_or_not_at_all(tmp_path):
     arrays, index = {name: np.full(25, 1, "f4") for name in "abc"}, tmp_path / "m.safetensors.index.json"
     result = fbmodel.save(arrays | {"d": np.zeros(99, "f4")}, index, max_shard_size=200, metadata={"k": "v"})
-    before, loaded = contents(tmp_path), fbmodel.load(index)
+    before, loaded = contents(tmp_path), fbmodel.load(index, mode="read")
     assert list(json.loads(before[index.name])["weight_map"].values()) == [
         f"m-0000{number}-of-00003.safetensors" for number in (1, 1, 2, 3)
     ]

@@ -23,7 +23,7 @@ from tests.serving.models import (
     save_scaling,
     scaling,
 )
-from tests.support import ROOT, hub_folder, optional
+from tests.support import ROOT, WINDOWS, hub_folder, optional
 
 onnxruntime = optional("onnxruntime")
 
@@ -349,7 +349,7 @@ def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tm
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
-        ("FBMODEL_CACHE_DIR", f"{os.devnull}/cache", "Not a directory"),
+        ("FBMODEL_CACHE_DIR", f"{os.devnull}/cache", "Path not found" if WINDOWS else "Not a directory"),
         ("FBMODEL_CACHE_LIMIT", "1kB", "FBMODEL_CACHE_LIMIT allows 1,000"),
         ("FBMODEL_CACHE_LIMIT", "34kB", "FBMODEL_CACHE_LIMIT allows 34,000"),
         ("FBMODEL_CACHE_LIMIT", "lots", "'lots' is not a size"),

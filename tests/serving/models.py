@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import fbmodel
-from tests.support import ROOT, optional
+from fbmodel.storage import system
+from tests.support import ROOT, WINDOWS, optional
 
 BUILT = {name: ROOT / f"tests/golden/v1-built-{name}.fbm" for name in ("chat", "embedder", "ranker")}
 ENDLESS = 2**60
@@ -95,4 +96,6 @@ def cache_files():
 
 def cache_is_mapped():
     """Whether this process runs a model from this test's cache."""
+    if WINDOWS:
+        return any(system.is_held(str(path)) for path in cache_files())
     return str(cache_folder()) in Path("/proc/self/maps").read_text()

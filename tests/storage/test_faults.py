@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.storage import atomic
+from fbmodel.storage import system
 from tests.models import full_model, plain, saved
-from tests.support import program, unavailable
+from tests.support import WINDOWS, program, unavailable
 
 OLD, NEW = {"w": np.zeros(10)}, {"w": np.ones(400_000)}
 
@@ -22,7 +22,7 @@ OLD, NEW = {"w": np.zeros(10)}, {"w": np.ones(400_000)}
 def path(tmp_path, request, monkeypatch):
     """An existing file, with each of the two kinds of temporary file."""
     if request.param == "named":
-        monkeypatch.setattr(atomic, "_open_unnamed", lambda folder: None)
+        monkeypatch.setattr(system, "open_unnamed", lambda folder: None)
     fbmodel.save(OLD, tmp_path / "m.fbm")
     return tmp_path / "m.fbm"
 
@@ -143,11 +143,11 @@ def test_a_save_syncs_when_it_replaces_or_is_told_to(tmp_path, monkeypatch):
     for name, durable, expected in (("a", False, []), ("a", False, [False]), ("b", True, [False, True])):
         synced.clear()
         fbmodel.save(OLD, tmp_path / name, durable=durable)
-        assert synced == expected
+        assert synced == [is_folder for is_folder in expected if not (WINDOWS and is_folder)]
 
 
 def test_a_bad_target_is_named(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"missing/m\.fbm"):
+    with pytest.raises(FileNotFoundError, match=r"missing[/\\]+m\.fbm"):
         fbmodel.save(OLD, tmp_path / "missing/m.fbm")
     for folder in (tmp_path, ""):
         with pytest.raises(IsADirectoryError):
@@ -172,7 +172,7 @@ def test_readers_in_threads_and_forked_children_agree(tmp_path, verify):
     assert in_child(lambda: plain(loaded.model) == expected) == 0
 
 
-@pytest.mark.parametrize(("mode", "status"), [("mmap", -signal.SIGBUS), ("read", 0)])
+@pytest.mark.parametrize(("mode", "status"), [("mmap", -getattr(signal, "SIGBUS", 0)), ("read", 0)])
 def test_truncating_in_place_kills_only_a_reader_that_mapped(python, mode, status):
     script = """
         import os, resource, sys, numpy as np, fbmodel
@@ -195,7 +195,7 @@ def test_a_save_works_while_the_interpreter_exits(python, tmp_path):
     assert (tmp_path / "m.fbm").read_bytes() == saved(NEW)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can give a file away")
 def test_a_replaced_file_keeps_its_owner_and_group(path):
     os.chown(path, 1234, 5678)
     path.chmod(0o600)
@@ -204,7 +204,7 @@ def test_a_replaced_file_keeps_its_owner_and_group(path):
     assert (status.st_uid, status.st_gid, stat.S_IMODE(status.st_mode)) == (1234, 5678, 0o600)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can become another user")
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize(("groups", "expected"), [([5678], (5678, 0o664)), ([], (99, 0o644))])
 def test_a_group_that_cannot_be_kept_passes_no_rights_on(path, caplog, groups, expected):

@@ -27,7 +27,7 @@ class _Fbm(Codec):
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
         return read(source, config)
 
-    def writer(self) -> Writer:
+    def writer(self, name: str) -> Writer:
         from fbmodel.formats.fbm import writer
 
         return writer

@@ -16,7 +16,7 @@ class _Gguf(Codec):
 
         return read(source, config)
 
-    def writer(self) -> Writer:
+    def writer(self, name: str) -> Writer:
         from fbmodel.formats.gguf import writer
 
         return writer

@@ -16,7 +16,7 @@ class _Npz(Codec):
 
         return read(source, config)
 
-    def writer(self) -> Writer:
+    def writer(self, name: str) -> Writer:
         from fbmodel.formats.npz import writer
 
         return writer

@@ -18,7 +18,7 @@ class _Onnx(Codec):
 
         return read(source, config)
 
-    def writer(self) -> Writer:
+    def writer(self, name: str) -> Writer:
         require("onnx", "onnx")
         from fbmodel.formats.onnx import writer
 

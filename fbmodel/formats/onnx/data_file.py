@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import os
-import posixpath
 from collections.abc import Iterable, Iterator
 
 from fbmodel.errors import FbmodelError, SerializationError
@@ -34,7 +33,7 @@ def data_file(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[str
         model, link_folder = os.path.realpath(model), os.path.realpath(os.path.dirname(model))
     place = _free_place(model, link_folder, target.spared, config.limits)
     with target.sibling(place).sequential(durable=config.durable) as stream:
-        yield posixpath.basename(place), stream
+        yield os.path.basename(place), stream
     if place != model + _SUFFIX:
         _log.warning(
             "%s: its data is in %s, as %s may be another model's", target.name, place, model + _SUFFIX

@@ -1,9 +1,12 @@
 """safetensors: a JSON header, then the tensors' bytes. A shard index joins several files."""
 
+import os
+
 from fbmodel.formats.codec import Codec, Contents, Evidence, Split, Writer
-from fbmodel.formats.safetensors.probe import is_text, probe, shortfall
+from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX, is_text, probe, shortfall
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
+from fbmodel.storage.urls import is_url
 
 
 class _Safetensors(Codec):
@@ -17,10 +20,21 @@ class _Safetensors(Codec):
 
         return read_index(source, config) if is_text(source) else read_file(source, config)
 
-    def writer(self) -> Writer:
-        from fbmodel.formats.safetensors import writer
+    def is_named(self, name: str) -> bool:
+        return super().is_named(name) or _names_index(name) or _names_folder(name)
 
-        return writer
+    def writer(self, name: str) -> Writer:
+        from fbmodel.formats.safetensors import folder_writer, shard_writer, writer
+
+        return shard_writer if _names_index(name) else folder_writer if _names_folder(name) else writer
+
+
+def _names_index(name: str) -> bool:
+    return name.lower().endswith(SHARD_INDEX_SUFFIX)
+
+
+def _names_folder(name: str) -> bool:
+    return name.endswith(("/", os.sep)) and not is_url(name)
 
 
 CODEC = _Safetensors()

@@ -9,6 +9,7 @@ from fbmodel.formats.text import as_utf8
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 
+SHARD_INDEX_SUFFIX = ".safetensors.index.json"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
 
@@ -35,18 +36,12 @@ def is_text(source: InputFile) -> bool:
 
 def probe(source: InputFile) -> Finding | None:
     head, length = source.head, header_length(source)
-    if (
-        length > MAX_HEADER_BYTES
-        and not is_text(source)
-        and _OPENING.match(head, LENGTH_BYTES)
-        and _KNOWN_KEY.search(head)
-    ):
-        sizes = f"its header has {length:,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
-        return _FILE._replace(
-            fault=Fault(UnsupportedFormatError, f"{sizes}; it needs fewer names or less metadata")
-        )
     if length > MAX_HEADER_BYTES:
-        return _INDEX if _is_shard_index(source) else None
+        if is_text(source) or not (_OPENING.match(head, LENGTH_BYTES) and _KNOWN_KEY.search(head)):
+            return _INDEX if _is_shard_index(source) else None
+        sizes = f"its header has {length:,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
+        advice = "it needs fewer names or less metadata"
+        return _FILE._replace(fault=Fault(UnsupportedFormatError, f"{sizes}; {advice}"))
     if length < 2 or not _OPENING.match(head, LENGTH_BYTES, LENGTH_BYTES + length):
         return None
     if _KNOWN_KEY.search(head) or LENGTH_BYTES + length > source.size:

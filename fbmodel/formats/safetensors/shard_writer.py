@@ -11,8 +11,8 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
 from fbmodel.formats.progress import Meter
-from fbmodel.formats.registry import SHARD_INDEX_SUFFIX
-from fbmodel.formats.safetensors.writer import entries_of, losses, write
+from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
+from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
@@ -22,8 +22,7 @@ __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    entries = entries_of(model)
-    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    entries, meter = metered_entries(model, config)
     return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config.durable)
 
 

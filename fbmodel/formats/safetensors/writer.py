@@ -28,18 +28,17 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    entries = entries_of(model)
-    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    entries, meter = metered_entries(model, config)
     with target.sequential(durable=config.durable) as stream:
         return write(entries, model.metadata, stream, meter, target.name)
 
 
-def entries_of(model: Model) -> list[Entry]:
+def metered_entries(model: Model, config: GraphDumpConfig) -> tuple[list[Entry], Meter]:
     entries = fitted_tensors(model, _fits)
-    if METADATA_KEY not in model.tensors:
-        return entries
-    renamed = NameSource(model.tensors).fresh(METADATA_KEY)
-    return [entry._replace(name=renamed) if entry.name == METADATA_KEY else entry for entry in entries]
+    if METADATA_KEY in model.tensors:
+        renamed = NameSource(model.tensors).fresh(METADATA_KEY)
+        entries = [entry._replace(name=renamed) if entry.name == METADATA_KEY else entry for entry in entries]
+    return entries, Meter(config.progress, sum(entry.info.nbytes for entry in entries))
 
 
 def write(

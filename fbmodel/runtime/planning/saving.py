@@ -22,6 +22,7 @@ from fbmodel.runtime.lowering import Lowered
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.system import REMOVES_MAPPED_FILES
 
 PACKED_NOTE = "prepacked"
 _DATA = "weights"
@@ -76,7 +77,7 @@ def saved_by_engine(
     del buffers  # The engine has held only bare pointers.
 
     (folder / _DATA).touch()
-    data = InputFile(folder / _DATA)
+    data = InputFile(folder / _DATA, "mmap" if REMOVES_MAPPED_FILES else "read")
     proto = onnx.ModelProto.FromString((folder / "model.onnx").read_bytes())
 
     def external(tensor: onnx.TensorProto) -> AnyTensor:

@@ -5,7 +5,6 @@ import gc
 import importlib.util
 import ipaddress
 import multiprocessing
-import resource
 import signal
 import socket
 import time
@@ -20,6 +19,7 @@ from fbmodel.serving.meters import Meters
 from fbmodel.serving.server.access import KEY_VARIABLE
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.store import ModelStore, log
+from fbmodel.storage.system import descriptor_limit
 
 _ENOUGH_DESCRIPTORS = 1 << 16
 # A worker ends by itself when its grace is over. This much later it is killed.
@@ -29,13 +29,8 @@ _RESTART_SECONDS = 1
 
 def allow_more_descriptors() -> int:
     """How many this process may now have. The usual 1,024 are for programs that call `select`."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _ENOUGH_DESCRIPTORS if hard < 0 else min(hard, _ENOUGH_DESCRIPTORS)
-    if not 0 <= soft < wanted:
-        return wanted
-    with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limit = descriptor_limit(raise_to=_ENOUGH_DESCRIPTORS)
+    return _ENOUGH_DESCRIPTORS if limit < 0 else min(limit, _ENOUGH_DESCRIPTORS)
 
 
 def serve(store: ModelStore, settings: Settings, on_ready: Callable[[Settings], None]) -> None:

@@ -140,9 +140,9 @@ def uploading(url: str) -> Iterator[IO[bytes]]:
         raise a_folder(url)
     with translated_errors(url, "write"):
         filesystem, path = resolve(url)
-    with tempfile.NamedTemporaryFile(prefix="fbmodel-") as spool:
-        yield spool
-        spool.flush()
+    with tempfile.TemporaryDirectory(prefix="fbmodel-") as folder:
+        with open(f"{folder}/upload", "w+b") as spool:
+            yield spool
         with translated_errors(url, "write"):
             if scheme_of(url) in _OBJECT_STORES:
                 filesystem.put_file(spool.name, path)

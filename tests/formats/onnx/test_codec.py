@@ -187,7 +187,8 @@ def test_an_export_is_complete_and_passes_the_checker():
     matmul, clip = proto.graph.node
     assert (clip.input[1], "models.py:" in matmul.doc_string) == ("", True)
     assert helper.printable_type(proto.graph.output[0].type) == "FLOAT, nx2"
-    assert ort.InferenceSession(proto.SerializeToString()).run(None, {"x": [[1, 2]]})[0].tolist() == [[3, 5]]
+    session = ort.InferenceSession(proto.SerializeToString())
+    assert session.run(None, {"x": np.array([[1, 2]], "f4")})[0].tolist() == [[3, 5]]
     assert fbmodel.load(proto.SerializeToString()).graph.nodes[0].scope.endswith("Block::1/Conv2d::conv")
 
 

@@ -209,7 +209,7 @@ def test_our_sessions_cannot_open_a_file_that_a_plain_session_reads(proto):
 
     serialized = proto.SerializeToString()
     assert engine().InferenceSession(serialized).run(None, {})[0].tobytes() == SECRET
-    with pytest.raises(Exception, match=r"/dev/null/note\.txt"):
+    with pytest.raises(Exception, match=r"null?[/\\]+note\.txt"):
         open_session(serialized, confined_options(rewrite=True, threads=1), [CPU]).run(None, {})
 
 

@@ -4,16 +4,15 @@ import os
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
-from fbmodel.formats.pipeline import INDEX, components
-from fbmodel.formats.progress import Meter
-from fbmodel.formats.registry import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors import writer
+from fbmodel.formats.safetensors.pipeline_index import INDEX, components
+from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.shard_writer import split, together, write_shards
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import new_folder
-from fbmodel.storage.places import is_inside_folder
 
 
 def losses(model: Model) -> list[str]:
@@ -21,13 +20,13 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    entries, written = writer.entries_of(model), []
-    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    (entries, meter), written = writer.metered_entries(model, config), []
     with new_folder(target.name) as folder:
 
         def file(name: str) -> OutputFile:
-            if not is_inside_folder(name) or os.path.lexists(path := os.path.join(folder, name)):
-                raise SerializationError(f"{target.name}: {name!r} is outside the folder, or is there twice")
+            check_file_names([name])
+            if os.path.lexists(path := os.path.join(folder, name)):
+                raise SerializationError(f"{target.name}: {name!r} would be there twice")
             os.makedirs(os.path.dirname(path), exist_ok=True)
             return OutputFile(path)
 
