@@ -17,6 +17,8 @@ _NEEDS = {
         "test_a_store_of_one_file_sees_no_other",
         "test_a_version_whose_weights_were_written_over_is_not_served",
         "test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used",
+        "test_a_compile_checks_the_plan_and_a_store_the_weights",
+        "test_an_entry_that_the_engine_refuses_is_not_kept",
         "test_cache_lists_and_clears",
         "test_each_root_method_is_compiled_once_from_one_copy_of_its_file",
         "test_outputs_equal_those_of_the_whole_model",

@@ -47,16 +47,22 @@ _PIPELINE_STAGE = re.compile(r"\d+_[A-Za-z]\w*")
 def main_files(folder: Folder) -> dict[str, str]:
     """The file that holds the weights or lists their shards, under "", or one for each component."""
     names = list(folder.files(recursive=False))
-    if INDEX in names and len(_whole(names)) != 1 and not set(names).intersection(_PREFERRED):
-        inside: dict[str, list[str]] = {part: [] for part in components(folder.open(INDEX, "read"))}
-        for part, _, name in (path.partition("/") for path in folder.files(recursive=True)):
-            if part in inside and "/" not in name and _READABLE.fullmatch(name):
-                inside[part].append(name)
-        if found := {
-            part: f"{part}/{_main(folder.location(part), own)}" for part, own in inside.items() if own
-        }:
-            return found
-    return {"": _main(folder.name, names)}
+    if INDEX not in names or set(names).intersection(_PREFERRED):
+        return {"": _main(folder.name, names)}
+    if len(whole := _whole(names)) == 1:
+        log.warning(
+            "%s: loading %s alone, and not the pipeline; move that file away to get the pipeline",
+            folder.name,
+            whole[0],
+        )
+        return {"": whole[0]}
+    inside: dict[str, list[str]] = {part: [] for part in components(folder.open(INDEX, "read"))}
+    for part, _, name in (path.partition("/") for path in folder.files(recursive=True)):
+        if part in inside and "/" not in name and (name == "config.json" or _READABLE.fullmatch(name)):
+            inside[part].append(name)
+    # Only a component with weights has a config.json, so one without them is an unfinished download.
+    found = {part: f"{part}/{_main(folder.location(part), own)}" for part, own in inside.items() if own}
+    return found or {"": _main(folder.name, names)}
 
 
 def _whole(names: Iterable[str]) -> list[str]:
@@ -68,7 +74,8 @@ def _main(place: str, names: list[str]) -> str:
     if preferred := [name for name in _PREFERRED if name in names]:
         return preferred[0]
     whole, shards = _whole(names), list(filter(_READABLE.fullmatch, names))
-    whole = [name for name in whole if not _TRAINING_STATE.fullmatch(name)] or whole
+    if not all(map(_TRAINING_STATE.fullmatch, shards)):
+        whole = [name for name in whole if not _TRAINING_STATE.fullmatch(name)]
     if not shards:
         whole = [name for name in names if name.lower().endswith(".npz")]
     if len(whole) == 1:

@@ -19,6 +19,7 @@ from fbmodel.ir.graph import Graph, Node
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.tensor_map import TensorMap
+from fbmodel.ir.tensors import is_tensor
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
@@ -223,13 +224,28 @@ def as_model(value: Dumpable) -> Model:
 
 
 def _from_state_dict(state: Mapping[str, Any]) -> Model:
-    tensors, extra = {}, {}
-    for name, value in state.items():
-        if (value is None or isinstance(value, dict)) and str(name).endswith(EXTRA_STATE):
-            extra[name] = value  # What a module's `get_extra_state` gave, which may be anything.
-            continue
-        try:
-            tensors[name] = from_torch(value) if is_torch_tensor(value) else value
-        except ValidationError as error:
-            raise ValidationError(f"tensor {name!r}: {error}") from None
+    tensors, extra = dict[str, Any](), dict[str, Any]()
+    for key, entry in state.items():
+        is_extra = not is_torch_tensor(entry) and str(key).endswith(EXTRA_STATE)
+        for name, value in _leaves(key, entry) if is_extra else ((key, entry),):
+            try:
+                if is_torch_tensor(value):
+                    tensors[name] = from_torch(value)
+                else:
+                    (extra if is_extra and not is_tensor(value) else tensors)[name] = value
+            except ValidationError as error:
+                raise ValidationError(f"tensor {name!r}: {error}") from None
     return Model(tensors, metadata=extra)
+
+
+def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
+    """What a module's `get_extra_state` gave stays whole, unless it holds tensors."""
+    items = (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list | tuple)
+        else ()
+    )
+    leaves = [leaf for step, item in items for leaf in _leaves(f"{name}.{step}", item)]
+    return leaves if any(is_torch_tensor(leaf) for _, leaf in leaves) else [(name, value)]

@@ -96,13 +96,17 @@ def new_folder(path: str) -> Iterator[str]:
         raise IsADirectoryError(
             errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
         )
-    os.makedirs(temporary := _temporary_beside(target))
+    # One that exists stays, since it may be a mount point or someone's working folder.
+    exists = os.path.exists(target)
+    os.makedirs(temporary := _temporary_beside(os.path.join(target, "new") if exists else target))
     try:
         yield temporary
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(target, temporary)
-            os.rmdir(target)  # Not every system renames onto an empty folder.
-        os.rename(temporary, target)
+        if exists:
+            for name in os.listdir(temporary):
+                os.rename(os.path.join(temporary, name), os.path.join(target, name))
+            os.rmdir(temporary)
+        else:
+            os.rename(temporary, target)
     except BaseException:
         shutil.rmtree(temporary, ignore_errors=True)
         raise

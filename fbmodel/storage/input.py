@@ -5,7 +5,8 @@ import io
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, NamedTuple, Union, cast
 
 import numpy as np
@@ -126,6 +127,10 @@ class InputFile:
 
     def trust_ranges(self) -> None:
         """Say that checksums will tell if two ranges come from different states of the file."""
+
+    def expecting(self, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[None]:
+        """For a block that reads these offsets and sizes, which a remote file then fetches together."""
+        return nullcontext()
 
     def release(self) -> None:
         """Give back the descriptor of a file that was opened only to be peeked at."""

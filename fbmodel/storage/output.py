@@ -112,7 +112,8 @@ class OutputFile:
 @contextlib.contextmanager
 def _writing_path(path: str, durable: bool, size: int, access_from: str | None) -> Iterator[IO[bytes]]:
     if os.path.isdir(path) or not os.path.basename(path):
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        hint = "; for a hub-style folder, end its name with a slash" if os.path.basename(path) else ""
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR) + hint, path)
     if (descriptor := named_descriptor(path)) is not None:
         # Opening /dev/stdout anew would empty a file that the shell opened to append to.
         with open(descriptor, "wb", closefd=False) as opened, _writing_stream(opened, durable) as stream:

@@ -6,10 +6,16 @@ from fbmodel.storage.system import path_of_url
 
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _LOCAL = ("file:///", "file://localhost/")
+_CREDENTIALS = re.compile(r"(?<=://)[^/?]*@|\?.*", re.DOTALL)
 
 
 def is_url(location: str) -> bool:
     return "://" in location and bool(_SCHEME.match(location)) and not location.startswith(_LOCAL)
+
+
+def without_credentials(location: str) -> str:
+    """For logs, lists and pages. A URL's query may be a credential, like its password."""
+    return _CREDENTIALS.sub("", location, count=2) if is_url(location) else location
 
 
 def local_path(location: str) -> str:

@@ -1,6 +1,6 @@
 """What `get_extra_state` gave, put together again from the flat names of a file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,21 @@ def keepers(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
 
 def is_part_of(name: str, state: str) -> bool:
     return name == state or name.startswith(f"{state}.")
+
+
+def is_guess(name: str, leaves: Iterable[str], like: Any) -> bool:
+    """Whether a step may have been an index, a number or part of a key, and `like` does not say."""
+    known = set(
+        map(
+            str,
+            like if isinstance(like, dict) else range(len(like)) if isinstance(like, list | tuple) else (),
+        )
+    )
+    rests = [path[len(name) + 1 :] for path in leaves if path != name]
+    return any(
+        ("." in rest or rest.lstrip("-").isdecimal()) and not any(is_part_of(rest, key) for key in known)
+        for rest in rests
+    )
 
 
 def rebuilt(name: str, leaves: Mapping[str, Any], like: Any) -> Any:

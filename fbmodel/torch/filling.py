@@ -15,7 +15,7 @@ from fbmodel.ir.tensors import info_of
 from fbmodel.serializer.dumper import as_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
-from fbmodel.torch.extra_state import is_part_of, keepers, rebuilt
+from fbmodel.torch.extra_state import is_guess, is_part_of, keepers, rebuilt
 from fbmodel.torch.naming import module_names
 from fbmodel.torch.weights import Device, Weights
 
@@ -156,7 +156,15 @@ def _extra_states(module: torch.nn.Module, weights: Weights) -> tuple[dict[str, 
         weights.persistent = [name for name in weights.persistent if name not in leaves]
         leaves |= {key: weights.metadata[key] for key in weights.metadata if is_part_of(key, state)}
         if leaves:
-            found[state] = rebuilt(state, leaves, None if state in leaves else keeper.get_extra_state())
+            like = None if state in leaves else keeper.get_extra_state()
+            found[state] = rebuilt(state, leaves, like)
+            if is_guess(state, leaves, like):
+                log.warning(
+                    "%s: %s was put together from dotted names, and the module's own is no pattern for it, "
+                    "so a key that was a number or held a dot may differ",
+                    weights.name,
+                    state,
+                )
         else:
             lacking.append(state)
     return found, lacking

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 
@@ -204,3 +205,32 @@ def test_a_language_model_goes_through_fbm_with_identical_logits(tmp_path):
 
     assert torch.equal(logits(restored), logits(original))
     shutil.rmtree(tmp_path)
+
+
+def test_a_folder_that_lacks_weights_is_not_taken_for_a_smaller_model(tmp_path):
+    fill(tmp_path / "p", ["unet/config.json", "vae/config.json"])
+    fbmodel.save(ARRAYS, tmp_path / "p/vae/model.safetensors")
+    (tmp_path / "p/model_index.json").write_text(json.dumps(dict.fromkeys(("unet", "vae"), ("l", "C"))))
+    with pytest.raises(SerializationError, match="unet: has no"):
+        fbmodel.load(tmp_path / "p")
+    fill(tmp_path / "t", ["model-00001-of-00002.safetensors", "optimizer.pt"])
+    with pytest.raises(SerializationError, match="not their index"):
+        fbmodel.load(tmp_path / "t")
+
+
+def test_an_empty_folder_is_filled_where_it_is(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(IsADirectoryError, match="end its name with a slash"):
+        fbmodel.save(ARRAYS, ".")
+    with pytest.raises(ZeroDivisionError):
+        fbmodel.save({"w": fbmodel.LazyTensor("f4", [1], lambda: 1 / 0)}, "./")
+    fbmodel.save(ARRAYS, "./", assets={"sub/a.txt": b""})
+    assert sorted(os.listdir()) == ["model.safetensors", "sub"]
+
+
+def test_a_quantized_graph_makes_no_folder(tmp_path):
+    optional("onnxruntime")
+    g = fbmodel.GraphBuilder()
+    g.output(g.MatMul(g.input("x", "float32", [1, 128]), g.parameter("w", np.eye(128, dtype="f4"))), "y")
+    with pytest.raises(SerializationError, match="quantized for ONNX Runtime"):
+        fbmodel.save(fbmodel.passes.quantize(g.model(), "int8"), f"{tmp_path}/out/", allow_loss=True)

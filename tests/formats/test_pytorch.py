@@ -363,12 +363,11 @@ def test_a_legacy_pickle_longer_than_the_first_read():
     assert (loaded.metadata["words"][-1], loaded.tensors["w"]) == ("59999", 1)
 
 
-def test_cycles_and_repeated_references_are_bounded(path):
-    cycle, doubled = [], ["x" * 100]
-    cycle.append(cycle)
+def test_nesting_and_repeated_references_are_bounded(path):
+    deep, doubled = [], ["x" * 100]
     for _ in range(40):
-        doubled = [doubled, doubled]
-    for value, limit in [(cycle, "max_depth"), (doubled, "max_index_bytes")]:
+        deep, doubled = [[deep]], [doubled, doubled]
+    for value, limit in [(deep, "max_depth"), (doubled, "max_index_bytes")]:
         torch.save(value, path)
         with pytest.raises(LimitError, match=limit):
             fbmodel.load(path, limits=fbmodel.Limits(max_index_bytes=1 << 20))
@@ -384,3 +383,28 @@ def test_programs_are_refused_as_what_they_are(tmp_path):
         with pytest.raises(UnsupportedFormatError, match=f"{message}.*capture"):
             fbmodel.convert(tmp_path / name, tmp_path / "m.fbm")
     assert not (tmp_path / "m.fbm").exists()
+
+
+def test_a_whole_module_keeps_weights_in_private_attributes():
+    dense = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.LSTM(4, 4))
+    dense._ema = torch.ones(7)
+    assert set(fbmodel.load(saved(dense)).tensors) == {*dense.state_dict(), "_ema"}
+    packed = torch.ao.quantization.quantize_dynamic(dense, {torch.nn.Linear})
+    found = [t for name, t in fbmodel.load(saved(packed)).tensors.items() if "_packed_params" in name]
+    assert any(np.array_equal(t, packed[0].weight().int_repr()) for t in found)
+
+
+def test_a_container_that_holds_itself_is_read_once():
+    parent, twice = {"kids": []}, [torch.ones(1)]
+    parent["kids"].append({"parent": parent})
+    loaded = fbmodel.load(saved({"cfg": parent, "a": twice, "b": twice}))
+    assert (dict(loaded.metadata), list(loaded.tensors)) == (
+        {"cfg.kids.0.parent": "<the same as cfg>"},
+        ["a.0", "b.0"],
+    )
+
+
+@every_form
+def test_numpy_strings_are_text(protocol, zipped):
+    labels = dict(zip(np.unique(["cat", "é"]), (np.str_("a"), np.bytes_(b"b")), strict=True))
+    assert dict(fbmodel.load(saved(labels, protocol, zipped)).metadata) == {"cat": "a", "é": b"b"}

@@ -232,7 +232,7 @@ def test_no_plan_is_written_that_would_be_passed_over(caplog):
 
 
 def rewrite(path, change):
-    loaded = fbmodel.load(path)
+    loaded = fbmodel.load(path, mode="read")
     Draft(loaded.model, fbmodel.GraphDumpConfig(), [change(plan_of(loaded))]).write(fbmodel.OutputFile(path))
 
 

@@ -324,3 +324,33 @@ def test_each_tensor_left_on_meta_is_named(source, tmp_path, caplog):
     fbmodel.torch.load_into(on_meta(), tmp_path / "m.fbm", strict=False)
     assert all(f"norm.{name}" in caplog.text for name in source.norm.state_dict())
     assert ("embed" in caplog.text, "from_pretrained" in caplog.text) == (False, True)
+
+
+def test_a_prefix_is_found_when_a_few_names_are_lacking(tmp_path):
+    def network():
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    state = {k: v + 1 for k, v in network().state_dict().items() if "tracked" not in k}
+    torch.save({"state_dict": state}, tmp_path / "old.pt")
+    fbmodel.torch.load_into(module := network(), tmp_path / "old.pt")
+    assert torch.equal(module[0].weight, state["0.weight"])
+    del state["0.bias"]
+    torch.save({"state_dict": state}, tmp_path / "part.pt")
+    result = fbmodel.torch.load_into(network(), tmp_path / "part.pt", strict=False)
+    assert result == (["0.bias", "1.num_batches_tracked"], [])
+
+
+@pytest.mark.parametrize("state", [5, "abc", [1, 2], {"a.b": {"c": 1}}, {"n": 1, "t": torch.tensor(2)}])
+def test_any_plain_extra_state_is_saved(tmp_path, caplog, state):
+    fbmodel.save(Keeping(state).state_dict(), tmp_path / "m.fbm")
+    fbmodel.torch.load_into(module := Keeping(None), tmp_path / "m.fbm")
+    assert (module.state, caplog.text) == (state, "")
+
+
+@pytest.mark.parametrize("state", [{0: "x", 1: "y"}, {"a.b": 1}])
+def test_extra_state_whose_shape_is_a_guess_gets_a_warning(tmp_path, caplog, state):
+    torch.save(Keeping(state).state_dict(), tmp_path / "m.pt")
+    fbmodel.torch.load_into(patterned := Keeping(dict.fromkeys(state)), tmp_path / "m.pt")
+    assert (patterned.state, caplog.text) == (state, "")
+    fbmodel.torch.load_into(Keeping(None), tmp_path / "m.pt")
+    assert "may differ" in caplog.text

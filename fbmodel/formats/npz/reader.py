@@ -28,6 +28,8 @@ from fbmodel.storage.extents import Extent, Layout
 # What np.savez calls an array that was given no name.
 _UNNAMED = "arr_0"
 _USUAL_HEADER_BYTES = 256
+# With the archive's own header for the member, and what a compressed one needs to give so much.
+_USUAL_HEADERS_BYTES = 2048
 _MAX_HEADER_BYTES = 10_000
 _dtype_of = functools.lru_cache(maxsize=64)(DType.of)
 
@@ -48,15 +50,19 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
     if not is_zip(source):
         return Contents(Model(StoredTensors({_UNNAMED: _array(source, _UNNAMED, limits).record()})))
     arrays, members, compressed_text = {}, [], []
-    for entry in list_members(source, limits):
-        if not entry.name.endswith(SUFFIX):
-            raise UnsupportedFormatError(f"{source.name}: holds {entry.name!r}, which is not an array")
-        member, name = Member(source, entry, verify=config.verify), entry.name.removesuffix(SUFFIX)
-        info, extent, text = _array(member, name, limits)
-        arrays[name] = _Array(info, member.direct(extent), text)
-        members.append(member.extent)
-        if text is not None and member.is_compressed:
-            compressed_text.append(name)
+    entries = list_members(source, limits)
+    with source.expecting(
+        (e.header_offset, min(_USUAL_HEADERS_BYTES, source.size - e.header_offset)) for e in entries
+    ):
+        for entry in entries:
+            if not entry.name.endswith(SUFFIX):
+                raise UnsupportedFormatError(f"{source.name}: holds {entry.name!r}, which is not an array")
+            member, name = Member(source, entry, verify=config.verify), entry.name.removesuffix(SUFFIX)
+            info, extent, text = _array(member, name, limits)
+            arrays[name] = _Array(info, member.direct(extent), text)
+            members.append(member.extent)
+            if text is not None and member.is_compressed:
+                compressed_text.append(name)
     # The offsets' size is known at once. The text's has to be counted, since most of an array can be padding.
     subject = f"{source.name}: the size of its compressed text"
     offsets = sum(DType.STRING.nbytes(arrays[name].info.shape) for name in compressed_text)

@@ -64,6 +64,8 @@ class _Walk:
         self._allowed = min(_FREE_BYTES + _BYTES_PER_FILE_BYTE * source.size, limits.max_index_bytes)
         self._names = NameSource()
         self._places: dict[Call, str] = {}
+        # The places of the containers that the walk is inside, since one may hold itself.
+        self._entered: dict[int, str] = {}
         self._spent = 0
 
     def visit(self, path: str, value: Any, depth: int) -> None:
@@ -82,13 +84,25 @@ class _Walk:
         if type(value) is np.ndarray:
             self.tensors[self._name(path)] = self._own(value)
         elif type(value) is Pairs and value:
-            self._visit_children(path, pairs_of(value), depth)
+            self._visit_container(path, value, pairs_of(value), depth)
         elif not isinstance(value, list | tuple):
             self._keep(path, value)
         elif (items := self._scalars(value)) is not None:
             self._keep(path, type(value)(items))
         else:
-            self._visit_children(path, enumerate(value), depth)
+            self._visit_container(path, value, enumerate(value), depth)
+
+    def _visit_container(self, path: str, container: object, children: Children, depth: int) -> None:
+        if id(container) in self._entered:
+            self._refer(path, self._entered[id(container)])
+            return
+        self._entered[id(container)] = path or _UNNAMED
+        self._visit_children(path, children, depth)
+        del self._entered[id(container)]
+
+    def _refer(self, path: str, place: str) -> None:
+        self.spend(len(place))
+        self.metadata[self._name(path)] = f"<the same as {place}>"
 
     def _keep(self, path: str, value: Any) -> None:
         name = self._name(path)
@@ -102,8 +116,7 @@ class _Walk:
     def _visit_object(self, path: str, call: Call, depth: int) -> None:
         """Objects often point back at their owner, so each is read once. A module may be tied to others."""
         if call in self._places:
-            self.spend(len(self._places[call]))
-            self.metadata[self._name(path)] = f"<the same as {self._places[call]}>"
+            self._refer(path, self._places[call])
             return
         unknown, self._places[call] = Unknown(call, self.spend), path or _UNNAMED
         self.unknown.setdefault(unknown.class_name, []).append(path or _UNNAMED)

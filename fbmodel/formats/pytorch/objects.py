@@ -1,5 +1,6 @@
 """An object of a class that we do not know, as the data that the pickle gives for it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,11 @@ CLASS = "__class__"
 _CONSTRUCTORS = ("copyreg._reconstructor", "copyreg.__newobj__")
 _BYTES_PER_ITEM, _LONGEST_NAME = 16, 1000
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+# What torch keeps on a module for itself. Other private attributes may hold weights, such as packed ones.
+_BOOKKEEPING = re.compile(
+    r"training|_(parameters|buffers|modules|non_persistent_buffers_set|compiled_call_impl|all_weights"
+    r"|flat_weight\w{1,9}|\w{1,30}_hooks?(_\w{1,30})?)"
+)
 
 
 def pairs_of(pairs: Pairs) -> Children:
@@ -74,7 +80,7 @@ class Unknown:
                 if value is not None and not (_is_name(name) and name in transient):
                     yield name, value
         for name, value in self._attributes or ():
-            if type(name) is str and not name.startswith("_") and name != "training":
+            if type(name) is str and not _BOOKKEEPING.fullmatch(name):
                 yield name, value
 
 

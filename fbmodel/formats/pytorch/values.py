@@ -85,12 +85,25 @@ def _bytes(value: Any, spend: Spend, *, may_be_wrapped: bool = True) -> bytes | 
 def _numpy(kind: str, call: Call, spend: Spend) -> Any:
     match kind, call.arguments, call.state if type(call.state) is tuple else None:
         case "scalar", [dtype, data], _:
-            array = _array(dtype, _bytes(data, spend), (), "C")
-            return None if array is None else array[()]
+            array = _array(dtype, raw := _bytes(data, spend), (), "C")
+            return _text(dtype, raw) if array is None else array[()]
         case "_frombuffer", [data, dtype, shape, "C" | "F" as order], _:
             return _array(dtype, _bytes(data, spend), shape, order)
         case "_reconstruct", _, [_, shape, dtype, bool(is_fortran), data]:
             return _array(dtype, _bytes(data, spend), shape, "F" if is_fortran else "C")
+    return None
+
+
+def _text(dtype: Any, raw: bytes | None) -> str | bytes | None:
+    """A string of numpy's, as `np.unique` makes of labels."""
+    if raw is None or type(dtype) is not Call or dtype.function != "numpy.dtype":
+        return None
+    match dtype.arguments, dtype.state:
+        case [str(code), *_], [_, "|", *_] if code.startswith("S"):
+            return raw
+        case [str(code), *_], [_, "<" | ">" as ends, *_] if code.startswith("U"):
+            with contextlib.suppress(UnicodeDecodeError):
+                return raw.decode("utf-32-le" if ends == "<" else "utf-32-be")
     return None
 
 

@@ -20,6 +20,11 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
+    if model.module is not None and "quantization" in model.metadata:
+        raise SerializationError(
+            f"{target.name}: the model is quantized for ONNX Runtime, and no library could load those "
+            "weights from a folder; convert the file that it was quantized from"
+        )
     (entries, meter), written = writer.metered_entries(model, config), []
     with new_folder(target.name) as folder:
 

@@ -28,7 +28,7 @@ def scheme_of(url: str) -> str:
 
 def resolve(url: str) -> tuple[Any, str]:
     """The file system of a URL, and the path on it."""
-    fsspec, scheme = require("fsspec", "http" if scheme_of(url) == "hf" else "remote"), scheme_of(url)
+    fsspec, scheme = require("fsspec", "hub" if scheme_of(url) == "hf" else "remote"), scheme_of(url)
     options = _s3_options(fsspec.config.conf.get("s3", {})) if scheme in S3_SCHEMES else {}
     try:
         kind = fsspec.get_filesystem_class(scheme)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 from fbmodel.errors import SerializationError, require
+from fbmodel.storage.urls import without_credentials
 
 T = TypeVar("T")
 
@@ -64,6 +65,8 @@ class HttpClient:
         except _Transient as error:
             when = f"in {error.seconds:,.0f} s" if error.seconds else "later"
             raise SerializationError(f"{self._name}: {error}; try again {when}") from None
+        except aiohttp.TooManyRedirects:
+            raise SerializationError(f"{self._name}: the server redirects without end") from None
         return result
 
     async def _attempt(
@@ -108,7 +111,7 @@ class HttpClient:
     def _announce(self, state: Any) -> None:
         if (seconds := _wait_of(state)) > 2:
             logging.getLogger("fbmodel").warning(
-                "%s: waiting %.0f s, as the server asks", self._name.partition("?")[0], seconds
+                "%s: waiting %.0f s, as the server asks", without_credentials(self._name), seconds
             )
 
 

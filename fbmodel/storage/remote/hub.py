@@ -76,8 +76,8 @@ def offline_path(url: str) -> str | None:
 
 def _hub() -> ModuleType:
     for part in ("errors", "utils"):
-        require(f"huggingface_hub.{part}", "http")
-    return require("huggingface_hub", "http")
+        require(f"huggingface_hub.{part}", "hub")
+    return require("huggingface_hub", "hub")
 
 
 def _place(url: str) -> Any:

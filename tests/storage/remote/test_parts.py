@@ -109,3 +109,16 @@ def test_a_signed_remote_model_is_fetched_once_and_never_again(site):
     base.write_bytes(forged(base, "body"))
     with pytest.raises(fbmodel.SignatureError, match="'body'"):
         fbmodel.load(f"{site.url}/tuned.fbm", key=public)
+
+
+@pytest.mark.parametrize("format", ["fbmodel", "safetensors", "gguf", "npz"])
+def test_opening_and_verifying_many_small_tensors_takes_few_requests(site, format):
+    fbmodel.save({f"t{n}": random(n, 32, 32) for n in range(300)}, site.folder / "m", format=format)
+    fbmodel.verify(f"{site.url}/m")
+    assert len(site.requests) <= 10
+
+
+def test_a_redirect_loop_is_named(site):
+    site.route = lambda path: (302, {"Location": path})
+    with pytest.raises(fbmodel.SerializationError, match="redirects without end"):
+        fbmodel.load(f"{site.url}/m")
