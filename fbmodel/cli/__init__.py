@@ -15,6 +15,7 @@ _COMMANDS = {
     "build": "Make one runnable file from a checkpoint on the hub or in a folder.",
     "identify": "Say what files are, and what is wrong with them.",
     "inspect": "Show a model's modules, tensors, graph and metadata.",
+    "view": "Show a model in the browser, or what changed between two.",
     "verify": "Check the structure and every checksum of models.",
     "sign": "Sign models, so that others can prove who made them.",
     "diff": "Compare two models of any formats.",

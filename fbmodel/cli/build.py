@@ -19,12 +19,12 @@ from fbmodel.cli.output import (
     reporting_beside,
     step_reporter,
 )
-from fbmodel.inspection.wording import counted, size
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.serializer.overlays import base_for
 from fbmodel.storage import OutputFile
 from fbmodel.storage.urls import is_url
+from fbmodel.wording import counted, size
 
 _REPORTED = ("task", "source", "revision", "license", "quantization", "cast", "drift")
 

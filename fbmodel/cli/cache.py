@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
-from fbmodel.inspection.wording import counted, size
 from fbmodel.runtime.entry_reader import describe
 from fbmodel.storage import cache, download_entry
+from fbmodel.wording import counted, size
 
 
 @click.command("cache")

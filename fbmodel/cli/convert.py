@@ -26,11 +26,11 @@ from fbmodel.cli.output import (
     reporting_beside,
 )
 from fbmodel.formats.registry import format_for_name, writable_formats
-from fbmodel.inspection.wording import counted, size
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.atomic import replacing_afterwards
+from fbmodel.wording import counted, size
 
 _WRITABLE = [format.value for format in writable_formats()]
 _STRIPPED = {

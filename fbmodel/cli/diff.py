@@ -20,8 +20,8 @@ from fbmodel.cli.output import (
 )
 from fbmodel.inspection.changes import Change
 from fbmodel.inspection.comparison import TensorChange, diff
-from fbmodel.inspection.wording import counted
 from fbmodel.options import Limits
+from fbmodel.wording import counted
 
 _SHOWN_ROWS = 15
 _PARTS = ("tensors", "graph", "modules", "metadata", "assets", "plans")

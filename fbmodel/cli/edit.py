@@ -19,8 +19,8 @@ from fbmodel.cli.output import (
     reporting_beside,
 )
 from fbmodel.editing.edit import edit
-from fbmodel.inspection.wording import size
 from fbmodel.options import Limits
+from fbmodel.wording import size
 
 _STYLES = {"added": "green", "replaced": "yellow", "removed": "red"}
 

@@ -7,8 +7,8 @@ import click
 from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, print_table
 from fbmodel.editing.extract import extract
-from fbmodel.inspection.wording import size
 from fbmodel.options import Limits
+from fbmodel.wording import size
 
 
 @click.command("extract")

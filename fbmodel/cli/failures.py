@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import click
 
 from fbmodel.errors import CorruptFileError, ExecutionError, FbmodelError, MissingDependencyError
-from fbmodel.inspection.wording import inert
 from fbmodel.storage.system import is_broken_pipe
+from fbmodel.wording import inert
 
 _MESSAGE_CHARACTERS = 1000
 

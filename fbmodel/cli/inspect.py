@@ -19,12 +19,12 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
 )
+from fbmodel.inspection.facts import facts, plan_words
 from fbmodel.inspection.summary import summarize
-from fbmodel.inspection.wording import amount, counted, inert, size
 from fbmodel.ir.model import find_method
-from fbmodel.ir.plan import Platform
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.serializer.opening import open_model
+from fbmodel.wording import amount, counted, inert, size
 
 Report = dict[str, Any]
 Row = Sequence[Cell]
@@ -86,26 +86,8 @@ def command(
         print_line(Styled(f"{len(report['tensors']):,} of {total}, {matched}", "dim"))
     else:
         print_line(Styled(model, "bold"))
-        print_table(([Styled(label, "dim"), text] for label, text in _facts(report) if text), "<<", "  ")
+        print_table(([Styled(label, "dim"), text] for label, text in facts(report)), "<<", "  ")
         _print_sections(report, depth if depth is not None else sys.maxsize if everything else 3, everything)
-
-
-def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
-    version = f", version {report['version']}" if report["version"] else ""
-    yield "format", report["format"] + version
-    yield "size", size(report["file_bytes"])
-    if base := report["base"]:
-        share = f"{base['borrowed_tensors']:,} of {counted(report['tensor_count'], 'tensor')}"
-        yield "base", f"{base['path']}, which lends {size(base['borrowed_bytes'])}: {share}"
-    yield "hash", report["content_hash"]
-    yield "producer", report["producer"]
-    tied = f" ({report['tied_count']:,} tied)" if report["tied_count"] else ""
-    yield "tensors", f"{report['tensor_count']:,}{tied}, with {amount(report['parameters'])} parameters"
-    yield "dtypes", ", ".join(f"{dtype} {size(nbytes)}" for dtype, nbytes in report["dtypes"].items())
-    if report["node_count"]:
-        functions = [counted(len(report["functions"]), "function")] if report["functions"] else []
-        yield "graph", ", ".join([counted(report["node_count"], "node"), *functions])
-        yield "opsets", ", ".join(f"{domain} {number}" for domain, number in report["opsets"].items())
 
 
 def _print_sections(report: Report, depth: int, everything: bool) -> None:
@@ -159,10 +141,7 @@ def _asset_rows(report: Report) -> list[Row]:
 
 
 def _plan_row(plan: Report) -> Row:
-    platform = Platform(*(plan[field] for field in Platform._fields))
-    notes = [] if plan["finished"] else ["optimized at each start"]
-    if packed := plan["packed"]:
-        notes.append(f"{counted(len(packed), 'weight')} packed, {size(sum(w['bytes'] for w in packed))}")
+    platform, how = plan_words(plan)
     if plan["fits"]:
         fit = Styled("fits here", "green")
     else:
@@ -170,7 +149,7 @@ def _plan_row(plan: Report) -> Row:
         # The row has said what it is for.
         reason = plan["reason"].removeprefix(f"it is for {platform}, and ")
         fit = Styled(f"{verdict}: {reason}", "yellow")
-    return [plan["method"], Styled(str(platform), "cyan"), "; ".join(notes) or "runs in place", fit]
+    return [plan["method"], Styled(platform, "cyan"), how, fit]
 
 
 def _packed_rows(report: Report) -> list[Row]:

@@ -6,7 +6,6 @@ rich is imported on need: it would hold up a server's start, and JSON does witho
 import contextlib
 import io
 import json
-import math
 import os
 import re
 import stat
@@ -17,9 +16,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from fbmodel.inspection.wording import inert
+from fbmodel.inspection.values import finite
 from fbmodel.options import Progress
 from fbmodel.storage.urls import is_url, local_path
+from fbmodel.wording import inert
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -57,7 +57,7 @@ def print_table(rows: Iterable[Sequence[Cell]], align: str, indent: str = "") ->
 
 def print_json(report: Any) -> None:
     """Strict, ASCII JSON. NaN and the infinities become strings."""
-    click.echo(json.dumps(_finite(report), indent=2))
+    click.echo(json.dumps(finite(report), indent=2))
 
 
 @contextlib.contextmanager
@@ -136,11 +136,3 @@ def _is_descriptor(path: str, descriptor: int) -> bool:
 
 def _inert(cell: Cell) -> Styled:
     return Styled(inert(cell), "") if isinstance(cell, str) else Styled(inert(cell.text), cell.style)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

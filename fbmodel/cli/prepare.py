@@ -11,13 +11,13 @@ from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
-from fbmodel.inspection.wording import size
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.runtime.compiling import compile_ahead
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving.store import SUFFIX, ModelStore
 from fbmodel.storage import cache
+from fbmodel.wording import size
 
 
 @click.command("prepare")

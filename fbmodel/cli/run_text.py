@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from fbmodel.cli.output import Styled, print_json, print_line, print_piece, print_table
-from fbmodel.inspection.wording import inert
 from fbmodel.serializer.result import LoadResult
 from fbmodel.text import TextModel
 from fbmodel.text.settings import CHAT_TEMPLATE, Task
+from fbmodel.wording import inert
 
 _SHOWN_CHARACTERS, _SHOWN_VALUES, _SHOWN_LABELS = 60, 6, 5
 

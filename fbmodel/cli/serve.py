@@ -8,7 +8,6 @@ import click
 
 from fbmodel.cli.arguments import byte_count, key_option, limits_option
 from fbmodel.cli.output import LOCATION, json_option, print_json, print_line
-from fbmodel.inspection.wording import counted
 from fbmodel.runtime.cores import usable_cores
 from fbmodel.serving.scheduling import LEAST_RUNS, Scheduling
 from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
@@ -16,6 +15,7 @@ from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
 from fbmodel.storage.system import CAN_FORK
+from fbmodel.wording import counted
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)

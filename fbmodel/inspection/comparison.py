@@ -14,7 +14,6 @@ from fbmodel.inspection.plan_comparison import plan_changes
 from fbmodel.inspection.summary import operator_counts
 from fbmodel.inspection.tree import modules_by_path
 from fbmodel.inspection.values import plain
-from fbmodel.inspection.wording import counted, inert, size
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.model import Model
@@ -23,6 +22,7 @@ from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
+from fbmodel.wording import counted, inert, size
 
 _VALUE_CHARACTERS = 80
 

@@ -31,7 +31,7 @@ def distance(first: Tensor, second: Tensor, tolerance: float, advance: Callable[
             return Distance(None, None)
         return Distance(int(np.count_nonzero(to_array(first) != to_array(second))), None)
     differing, largest = 0, 0.0
-    for ours, theirs in zip(_chunks(first), _chunks(second), strict=True):
+    for ours, theirs in zip(chunks(first), chunks(second), strict=True):
         advance(info_of(ours).nbytes)
         if dtypes[0] is dtypes[1] and np.array_equal(stored_bytes(ours), stored_bytes(theirs)):
             continue
@@ -61,7 +61,7 @@ def _gaps(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:
     return gaps
 
 
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+def chunks(tensor: Tensor) -> Iterator[Tensor]:
     count = math.prod(tensor.shape)
     for start in range(0, count, _CHUNK_ELEMENTS):
         end = min(start + _CHUNK_ELEMENTS, count)

@@ -7,11 +7,11 @@ import xxhash
 
 from fbmodel.inspection.changes import Change, changes_between
 from fbmodel.inspection.fingerprints import value_fingerprint
-from fbmodel.inspection.wording import counted, inert, size
 from fbmodel.ir.model import tree_was_modified
 from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.serializer.result import LoadResult
+from fbmodel.wording import counted, inert, size
 
 # A method's name is repeated in each of its changes.
 _METHOD_CHARACTERS = 200

@@ -16,7 +16,7 @@ def graph_text(graph: Any) -> str:
 def node_text(node: Any) -> str:
     """One line. Nested graphs appear by name only."""
     operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    arguments = _names(node.inputs) + [f"{name}={_attribute(a)}" for name, a in node.attributes.items()]
+    arguments = _names(node.inputs) + [f"{name}={attribute_text(a)}" for name, a in node.attributes.items()]
     notes = " ".join(filter(None, (node.name, node.scope, node.source_location)))
     call = f"{', '.join(_names(node.outputs))} = {operator}({', '.join(arguments)})"
     return f"{call}  # {notes}" if notes else call
@@ -40,7 +40,7 @@ def _names(names: Iterable[str | None]) -> list[str]:
     return ["_" if name is None else f"%{name}" for name in names]
 
 
-def _attribute(attribute: object) -> str:
+def attribute_text(attribute: object) -> str:
     if not isinstance(attribute, Attribute):
         return repr(attribute)  # Validation prints the node that it refuses.
     if attribute.reference:

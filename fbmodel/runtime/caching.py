@@ -11,8 +11,9 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
-from fbmodel.storage.cache import CacheError, Key, public_name, remote_state
+from fbmodel.storage.cache import CacheError, Key, remote_state
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.urls import without_credentials
 
 
 def from_cache(
@@ -40,13 +41,15 @@ def make_entry(model: Model, origin: Origin, request: CompileRequest) -> tuple[s
 
 
 def warn_unprepared(origin: Origin, error: Exception) -> None:
-    cache.logger().warning("%s: is not prepared, because %s", public_name(origin.source), str(error))
+    cache.logger().warning(
+        "%s: is not prepared, because %s", without_credentials(origin.source.name), str(error)
+    )
 
 
 def warn_passed_over(origin: Origin, reason: str) -> None:
     advice = "prepare the file again to replace it"
     cache.logger().warning(
-        "%s: its plan is not used, because %s; %s", public_name(origin.source), reason, advice
+        "%s: its plan is not used, because %s; %s", without_credentials(origin.source.name), reason, advice
     )
 
 
@@ -64,7 +67,7 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
             "only a model that was loaded by its path, or by a versioned URL, can be found again"
         )
     if source.path is None:
-        return prepared_key(source.name, public_name(source), ascii(states), request)
+        return prepared_key(source.name, without_credentials(source.name), ascii(states), request)
     location = os.path.realpath(source.path)
     return prepared_key(location, location, ascii((content_hash, states)), request)
 

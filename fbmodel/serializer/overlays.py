@@ -16,9 +16,8 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written, open_input
-from fbmodel.storage.cache import public_name
 from fbmodel.storage.places import is_same_place, location_from
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 _log = logging.getLogger("fbmodel")
 
@@ -44,8 +43,9 @@ def base_for(
         and _file_name(file.place) == _file_name(target.path)
     ):
         raise SerializationError(
-            f"{target.name}: its base {public_name(file)} is outside its folder, and has the same name, so "
-            "could never be put beside it; keep the base under another name or in a subfolder"
+            f"{target.name}: its base {without_credentials(file.name)} is outside its folder, and has the "
+            "same name, so could never be put beside it; keep the base under another name or in a "
+            "subfolder"
         )
     # Views of a file that is open already are known by their place, and need not be read.
     opened = [own for own in (origin.files if origin else ()) if _is_same_state(own, file)]
@@ -59,7 +59,7 @@ def dump_overlay(
     path = _stored_path(target, file)
     lender = ModelLender(base, path or _file_name(file.place))
     written = Draft(model, config, plans, lender).write(target)
-    names = target.name, public_name(file)
+    names = target.name, without_credentials(file.name)
     if lender.in_other_layout:
         _log.warning(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; "

@@ -174,6 +174,11 @@ class LoadResult:
         counts = f"{len(self.tensors):,} tensors, {len(self.metadata)} metadata, {len(self.assets)} assets"
         return f"<LoadResult {self._name!r}: {self.format.value}, {counts}>"
 
+    def _repr_html_(self) -> str | None:
+        from fbmodel.serializer.notebook import summary_html
+
+        return None if self._open is None else summary_html(*self._open)
+
 
 def _reopened(path: str, format: GraphDumpFormat, config: GraphLoadConfig, version: object) -> LoadResult:
     result = LoadResult(*open_model(path, format, config))

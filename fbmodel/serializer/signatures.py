@@ -10,10 +10,9 @@ from fbmodel.formats.origin import Origin
 from fbmodel.interop.signature_bundle import PublicKey
 from fbmodel.options import Limits, Location
 from fbmodel.storage import InputFile, open_input
-from fbmodel.storage.cache import public_name
 from fbmodel.storage.extents import Extent
 from fbmodel.storage.places import signature_place
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 # A bundle without borrowed tensors takes a few kilobytes, and each of those about a hundred bytes.
 _BUNDLE_BYTES, _BORROWED_BYTES = 1 << 20, 128
@@ -25,7 +24,7 @@ class Signature:
     def __init__(self, file: InputFile, key: Location, limits: Limits) -> None:
         public = PublicKey(key)
         bundle = _bundle_of(file)
-        self._name = public_name(bundle)
+        self._name = without_credentials(bundle.name)
         # Each borrowed tensor takes more than 32 bytes of the file.
         if bundle.size > _BUNDLE_BYTES + _BORROWED_BYTES * min(limits.max_tensors, file.size // 32):
             raise SignatureError(f"{self._name}: is too large to be the signature of {file.name}")
@@ -96,4 +95,6 @@ def _bundle_of(file: InputFile) -> InputFile:
             return open_input(place)
     except FileNotFoundError:
         pass
-    raise SignatureError(f"{file.name}: is not signed, as there is no {signature_place(public_name(file))}")
+    raise SignatureError(
+        f"{file.name}: is not signed, as there is no {signature_place(without_credentials(file.name))}"
+    )

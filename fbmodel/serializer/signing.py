@@ -5,8 +5,8 @@ import os
 from fbmodel.options import DEFAULT_LIMITS, Limits, Location
 from fbmodel.serializer.audit import audited
 from fbmodel.storage import OutputFile
-from fbmodel.storage.cache import public_name
 from fbmodel.storage.extents import Extent
+from fbmodel.storage.urls import without_credentials
 
 
 def sign(
@@ -22,7 +22,7 @@ def sign(
     private = PrivateKey(key, password)
     origin, _ = audited(file, limits)
     source, borrowed = origin.source, borrowed_extents(origin)
-    place, name = bundle_place(source), os.path.basename(public_name(source))
+    place, name = bundle_place(source), os.path.basename(without_credentials(source.name))
     digest = digest_of(Extent(source, 0, source.size))
     bundle = private.sign(name.encode(errors="replace").decode(), digest, list(map(digest_of, borrowed)))
     with OutputFile(place).seekable() as stream:

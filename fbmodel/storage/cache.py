@@ -84,11 +84,6 @@ def path_for(kind: str, *key: object) -> str:
     return os.path.join(folder(), f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.{kind}")
 
 
-def public_name(file: "InputFile") -> str:
-    """A file's name for logs and lists. A URL's query may be a credential."""
-    return file.name if file.buffer is not None else file.name.partition("?")[0]
-
-
 def remote_state(file: "InputFile", content_hash: str | None) -> str | None:
     """What tells this state of a remote file from others, if anything does."""
     version = getattr(file, "version", "")

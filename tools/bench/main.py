@@ -18,6 +18,7 @@ from tools.bench import (
     server,
     store,
     text,
+    view,
     weights,
 )
 from tools.bench.measure import ROOT
@@ -33,6 +34,7 @@ SECTIONS = {
     "overlays": overlays,
     "text": text,
     "server": server,
+    "view": view,
     "budgets": budgets,
 }
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import overlays, remote, server
+from tools.bench import overlays, remote, server, view
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_won, outcomes
@@ -25,6 +25,7 @@ PACKAGES = {
     "overlays": ("onnxruntime", "safetensors"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
     "server": ("onnxruntime", "mosec", "uvicorn"),
+    "view": ("netron",),
     "budgets": (),
 }
 UNITS = {"s": 1, "ms": 1e-3, "µs": 1e-6, "MB": 1e6}
@@ -39,6 +40,7 @@ UNRANKED = (
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
     *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),
+    *(row.format("") for row in (view.WRITE, view.SIZE, view.OPEN, view.USE)),
 )
 
 
@@ -50,7 +52,7 @@ def figure(row: str, value: float) -> str:
     if "memory" in row or row.startswith(("file size", "bytes")):
         return (
             f"{value / 1e3:.0f} kB"
-            if value < 5e4 and row.startswith("bytes")
+            if value < 1e6 and row.startswith("bytes")
             else f"{value / 1e6:,.{int(value < 1e7)}f} MB"
         )
     scale, unit = (1, "s") if value >= 1 else (1e3, "ms") if value >= 1e-3 else (1e6, "µs")

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import checkpoints, overlays, remote, server, text
+from tools.bench import checkpoints, overlays, remote, server, text, view
 from tools.bench.latency import AVX2, AVX512
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -21,6 +21,9 @@ SCALED_TASKS = (
     "convert",
     "verify",
     "identify",
+    "graph open",
+    "graph open and walk",
+    *(row.removesuffix(": {}") for row in (view.WRITE, view.SIZE, view.OPEN, view.USE)),
 )
 
 
@@ -84,6 +87,8 @@ AT_MOST = [
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
     (text.BUILD, LIMIT, "a minute", 1),
+    (view.WRITE.format(view.MINILM), LIMIT, "a second", 1),
+    (view.SIZE.format(view.MINILM), LIMIT, "a megabyte", 1),
     (remote.REQUESTS, LIMIT, "ten", 1),
     (remote.FETCHED, LIMIT, "their bytes", 2),
     *(
@@ -98,7 +103,12 @@ AT_MOST = [
 ]
 LATENCY = {AVX512: 1.05, AVX2: 1.1}
 PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
-TEN_TIMES = [("10,000 tensors", "100,000 tensors"), ("100 MiB", "1 GiB"), ("10,000 nodes", "100,000 nodes")]
+TEN_TIMES = [
+    ("10,000 tensors", "100,000 tensors"),
+    ("100 MiB", "1 GiB"),
+    ("10,000 nodes", "100,000 nodes"),
+    *view.SCALED,
+]
 
 
 def outcomes(results: dict) -> Iterator[Outcome]:
@@ -142,7 +152,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     for small, large in TEN_TIMES:
         growth = {
             task: results[f"{task}: {large}"]["fbmodel"] / results[f"{task}: {small}"]["fbmodel"]
-            for task in (*SCALED_TASKS, "graph open", "graph open and walk")
+            for task in SCALED_TASKS
             if f"{task}: {small}" in results and f"{task}: {large}" in results
         }
         if growth:

@@ -1,0 +1,53 @@
+"""`fbmodel view`."""
+
+import os
+import tempfile
+import webbrowser
+from pathlib import Path
+
+import click
+
+from fbmodel.api import load
+from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.output import LOCATION, Styled, making_folder_of, print_line, progress_bar, reporting_beside
+from fbmodel.errors import SerializationError, require
+from fbmodel.identification import identify
+from fbmodel.inspection.view.content import content
+from fbmodel.inspection.view.page import page
+from fbmodel.options import Limits
+from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.storage import OutputFile
+from fbmodel.wording import size
+
+
+@click.command("view")
+@click.argument("model", type=LOCATION)
+@click.argument("other", type=LOCATION, required=False)
+@click.option(
+    "-o", "--output", type=LOCATION, metavar="PAGE", help="Write the page here, and open no browser."
+)
+@click.option("--stats", is_flag=True, help="Read the weights, for ranges, histograms, NaN and infinity.")
+@limits_option
+def command(model: str, other: str | None, output: str | None, stats: bool, limits: Limits) -> None:
+    """Show MODEL in the browser: its summary, sizes, graphs and tensors. With OTHER, also what changed.
+
+    The page is one file that makes no request. It holds names and metadata, and no weights.
+    """
+    require("netron", "view")
+    models = [load(name, limits=limits) for name in (model, other) if name is not None]
+    if output is not None:
+        for loaded in models:
+            check_elsewhere(loaded._state()[1], output)
+        if os.path.isfile(output) and (found := identify(output)).format:
+            raise SerializationError(
+                f"{output}: is a model ({found.kind}), and the page would replace it; name an .html file"
+            )
+    with progress_bar("Reading", measured=stats or other is not None) as progress:
+        html = page(content(models, stats=stats, progress=progress))
+    target = output or os.path.join(tempfile.mkdtemp(prefix="fbmodel-"), "view.html")
+    with reporting_beside(target), making_folder_of(target):
+        with OutputFile(target).seekable() as stream:
+            stream.write(html)
+        print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(len(html))})", "dim"))
+    if not output and not webbrowser.open(Path(target).as_uri()):
+        print_line("No browser was found. Open that file in one.")

@@ -1,0 +1,1 @@
+"""The page that `fbmodel view` writes. Python gathers what it shows, and `static/` draws that."""

@@ -1,0 +1,171 @@
+"""Graphs in the form that the page draws. Those that are alike, such as a model's layers, are kept once.
+
+A graph is its values, inputs, outputs, nodes and groups. Texts that repeat are positions in `words`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbmodel.inspection.summary import operator_name
+from fbmodel.inspection.view.grouping import grouped
+from fbmodel.inspection.view.provenance import provenance
+from fbmodel.ir.attributes import AttributeKind
+from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, OWN_DOMAIN, Graph, Node
+from fbmodel.ir.model import Model
+from fbmodel.ir.module import Module
+from fbmodel.ir.names import free_names, used_names
+from fbmodel.ir.tensors import SparseTensor, info_of, is_tensor
+from fbmodel.ir.text import attribute_text
+from fbmodel.passes.calls import is_call
+
+_SHOWN_ELEMENTS = 8
+_TEXT_CHARACTERS = 500
+_MAIN_OPERATORS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "Softmax"}
+
+# A function's position in its model, by its domain, name and overload, and by its name alone.
+Functions = Mapping[Any, int]
+
+
+class _Value(NamedTuple):
+    """A weight has a `slot`, and a constant its `text`."""
+
+    name: str
+    type: int = 0
+    slot: str | None = None
+    text: int = 0
+
+
+class Drawings:
+    def __init__(self) -> None:
+        self.words: dict[str, int] = {"": 0}
+        self._graphs: dict[tuple[Any, ...], int] = {}
+        self._seen: dict[Graph, int] = {}
+
+    @property
+    def graphs(self) -> list[tuple[Any, ...]]:
+        return list(self._graphs)
+
+    def word(self, text: str) -> int:
+        if len(text) > _TEXT_CHARACTERS:
+            text = text[:_TEXT_CHARACTERS] + "..."
+        return self.words.setdefault(text, len(self.words))
+
+    @staticmethod
+    def functions_of(model: Model) -> Functions:
+        by_name = {function.name: number for number, function in enumerate(model.functions)}
+        own = {f.name: number for number, f in enumerate(model.functions) if f.domain == OWN_DOMAIN}
+        whole = {(f.domain, f.name, f.overload): number for number, f in enumerate(model.functions)}
+        return {**by_name, **own, **whole}
+
+    def methods_of(self, module: Module, functions: Functions) -> list[tuple[str, int]]:
+        return [(name, self.add(method.graph, functions)) for name, method in module.methods.items()]
+
+    def add(self, graph: Graph, functions: Functions, *, is_nested: bool = False) -> int:
+        """Its position in `graphs`."""
+        if graph not in self._seen:
+            self._seen[graph] = self._graphs.setdefault(
+                self._drawn(graph, functions, is_nested), len(self._graphs)
+            )
+        return self._seen[graph]
+
+    def _drawn(self, graph: Graph, functions: Functions, is_nested: bool) -> tuple[Any, ...]:
+        values = self._described_values(graph)
+        numbers = {name: number for number, name in enumerate(values)}
+
+        def numbered(names: Any) -> tuple[int, ...]:
+            return tuple([numbers.setdefault(name, len(numbers)) if name else -1 for name in names])
+
+        inputs = [value.name for value in graph.inputs if values[value.name][2:] == (None, 0)]
+        inputs += free_names(graph) if is_nested else []
+        nodes, paths, stand_out = [], [], []
+        for node in graph.nodes:
+            if _constant_of(node) is not None:
+                continue
+            path, source = provenance(node)
+            taken = (*node.inputs, *list(used_names(node))[sum(name is not None for name in node.inputs) :])
+            nodes.append(
+                (
+                    self.word(operator_name(node)),
+                    node.name,
+                    numbered(taken),
+                    numbered(node.outputs),
+                    tuple((self.word(key), self.word(_attribute(a))) for key, a in node.attributes.items()),
+                    self.word(source),
+                    self._targets(node, functions),
+                )
+            )
+            paths.append(path)
+            stand_out.append(
+                bool(nodes[-1][6]) or node.domain not in ONNX_DOMAINS or node.op_type in _MAIN_OPERATORS
+            )
+        ends = numbered(inputs), numbered(value.name for value in graph.outputs)
+        groups = grouped(paths, [node[2] for node in nodes], [node[3] for node in nodes], stand_out)
+        return (
+            tuple(values.get(name, (name,)) for name in numbers),
+            *ends,
+            tuple(nodes),
+            tuple((label, self.word(kind), members) for label, kind, members in groups),
+        )
+
+    def _described_values(self, graph: Graph) -> dict[str, _Value]:
+        typed = (*graph.value_info, *graph.outputs, *graph.inputs)
+        values: dict[str, _Value] = {}
+        for value in typed:
+            if value.type or value.name not in values:
+                values[value.name] = _Value(value.name, self.word(str(value.type or "")))
+        for bound in graph.initializers:
+            text = 0 if bound.slot is not None else self.word(_tensor(bound.tensor))
+            values[bound.name] = _Value(bound.name, 0, bound.slot, text)
+        for node in graph.nodes:
+            if (constant := _constant_of(node)) is not None:
+                values[constant[0]] = _Value(constant[0], text=self.word(constant[1]))
+        return values
+
+    def _targets(self, node: Node, functions: Functions) -> tuple[tuple[Any, ...], ...]:
+        """What a node opens into: a method, a function, or its own graphs."""
+        if is_call(node) and node.op_type != CALL_FUNCTION:
+            return (("method", _text(node, "module", ""), _text(node, "method", "forward")),)
+        key = _text(node, "function", "") if is_call(node) else (node.domain, node.op_type, node.overload)
+        if key in functions:
+            return (("function", functions[key]),)
+        return tuple(
+            ("graph", name, self.add(nested, functions, is_nested=True))
+            for name, attribute in node.attributes.items()
+            if attribute.element_kind is AttributeKind.GRAPH
+            for nested in attribute.elements
+        )
+
+
+def _text(node: Node, name: str, default: str) -> str:
+    """A page is drawn of a faulty graph too."""
+    return str(node.attributes[name].value) if name in node.attributes else default
+
+
+def _constant_of(node: Node) -> tuple[str, str] | None:
+    """The output and value of a Constant node, which is shown where it is used."""
+    if node.op_type != "Constant" or node.domain not in ONNX_DOMAINS or len(node.attributes) != 1:
+        return None
+    [attribute] = node.attributes.values()
+    return (node.outputs[0], _attribute(attribute)) if len(node.outputs) == 1 and node.outputs[0] else None
+
+
+def _attribute(attribute: Any) -> str:
+    return (
+        _tensor(attribute.value)
+        if attribute.kind is AttributeKind.TENSOR and not attribute.reference
+        else attribute_text(attribute)
+    )
+
+
+def _tensor(tensor: Any) -> str:
+    """With its values, if they are few and at hand: a shape or a factor, and no weights."""
+    if isinstance(tensor, SparseTensor):
+        return f"sparse {info_of(tensor.values).dtype}{list(tensor.shape)}"
+    if isinstance(tensor, np.ndarray) and tensor.size <= _SHOWN_ELEMENTS and tensor.ndim < 2:
+        listed = ", ".join(
+            f"{n:.7g}" if isinstance(n, float) else str(n) for n in tensor.reshape(-1).tolist()
+        )
+        return f"{info_of(tensor).dtype} {f'[{listed}]' if tensor.ndim else listed}"
+    return str(info_of(tensor)) if is_tensor(tensor) else "?"

@@ -1,0 +1,47 @@
+"""One self-contained HTML page."""
+
+import base64
+import hashlib
+import html
+import json
+from importlib import resources
+from typing import Any
+
+from fbmodel.errors import require
+from fbmodel.wording import inert
+
+_STATIC = resources.files(__package__) / "static"
+# They share one scope, and the last starts the page.
+_SCRIPTS = ("elements", "words", "summary", "tree", "tensors", "changes", "level", "canvas", "graph", "main")
+_CREDIT = "/* Graph layout: dagre, by Chris Pettitt, as kept in Netron by Lutz Roeder. MIT licence. */"
+
+
+def page(content: dict[str, Any]) -> bytes:
+    """Its policy lets only this script and style run, and nothing be fetched."""
+    layout = (resources.files(require("netron", "view")) / "dagre.js").read_text("utf-8")
+    script = "\n".join([_CREDIT, layout, *(_static(f"{name}.js") for name in _SCRIPTS)])
+    style = _static("page.css")
+    # Without "<", no text in it can end its element.
+    data = json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).replace(
+        "<", "\\u003c"
+    )
+    title = " and ".join(model["name"] for model in content["models"])
+    return (
+        _static("page.html")
+        .format(
+            policy=f"default-src 'none'; img-src data:; script-src {_hash(script)}; style-src {_hash(style)}",
+            title=html.escape(inert(title)),
+            style=style,
+            data=data,
+            script=script,
+        )
+        .encode()
+    )
+
+
+def _static(name: str) -> str:
+    return (_STATIC / name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,48 @@
+// Numbers and names as text for people.
+
+function count(number) {
+  return number.toLocaleString("en");
+}
+
+function counted(number, noun) {
+  return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+function scaled(number, units) {
+  let step = 0;
+  for (; number >= 999.95 && step < units.length - 1; step++) number /= 1000;
+  return `${number.toFixed(step ? 1 : 0)} ${units[step]}`.trim();
+}
+
+function size(bytes) {
+  return scaled(bytes, ["B", "kB", "MB", "GB", "TB", "PB"]);
+}
+
+function amount(number) {
+  return scaled(number, ["", "K", "M", "B", "T"]);
+}
+
+function decimal(number) {
+  if (number === null || number === undefined) return "";
+  if (!Number.isFinite(number)) return "infinite";
+  if (Number.isInteger(number) && Math.abs(number) < 1e6) return String(number);
+  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6 ? number.toExponential(2) : String(+number.toPrecision(3));
+}
+
+function percent(part, whole) {
+  const share = whole ? (100 * part) / whole : 0;
+  if (share > 0 && share < 0.1) return "<0.1%";
+  return share < 100 && share > 99.9 ? ">99.9%" : `${+share.toFixed(1)}%`;
+}
+
+function shortened(text, most) {
+  return text.length <= most ? text : `${text.slice(0, most >> 1)}…${text.slice(1 - (most >> 1))}`.toWellFormed();
+}
+
+function joined(outer, inner) {
+  return outer && inner ? `${outer}.${inner}` : outer || inner;
+}
+
+function shortClass(name) {
+  return name.slice(name.lastIndexOf(".") + 1);
+}

@@ -1,0 +1,131 @@
+"""The command, and what it puts in a page."""
+
+import json
+import re
+import webbrowser
+from pathlib import Path
+from urllib.request import url2pathname
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import fbmodel
+from fbmodel.cli import main
+from fbmodel.inspection.statistics import statistics
+from fbmodel.inspection.view.content import content
+from fbmodel.inspection.view.grouping import MOST_BOXES, grouped
+from fbmodel.inspection.view.provenance import Scope
+from fbmodel.storage.urls import without_credentials
+from tests.models import blocks_model, tensor_of
+from tests.support import optional
+
+
+@pytest.fixture
+def view(tmp_path, monkeypatch):
+    optional("netron")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    fbmodel.save(blocks_model(), "m.fbm")
+    return lambda *arguments: CliRunner().invoke(main, ["view", *arguments], catch_exceptions=False)
+
+
+def test_the_browser_is_opened_unless_a_file_is_named(view, monkeypatch):
+    opened = []
+    monkeypatch.setattr(webbrowser, "open", opened.append)
+    assert (view("m.fbm", "-o", "out/page.html").exit_code, opened) == (0, [])
+    assert "No browser was found" in view("m.fbm").output
+    assert (
+        Path(url2pathname(opened[0].removeprefix("file://"))).read_bytes()
+        == Path("out/page.html").read_bytes()
+    )
+
+
+def test_a_page_never_replaces_a_model(view):
+    fbmodel.save({}, "other.fbm")
+    for name in ("m.fbm", "other.fbm"):
+        assert (view("m.fbm", "-o", name).exit_code, fbmodel.identify(name).kind) == (5, "fbmodel")
+
+
+def test_a_page_tells_no_more_of_where_its_models_lie_than_it_must(view, tmp_path):
+    for folder in "ab":
+        Path(folder).mkdir()
+        fbmodel.save({}, f"{folder}/m.fbm")
+    view(str(tmp_path / "a/m.fbm"), "b/m.fbm", "-o", "page.html")
+    page = Path("page.html").read_text("utf-8")
+    assert ("<title>a/m.fbm and b/m.fbm</title>" in page, tmp_path.name in page) == (True, False)
+    assert without_credentials("https://me:secret@host/a@b/m.fbm?sig=x@y") == "https://host/a@b/m.fbm"
+
+
+@pytest.mark.parametrize(("stats", "count", "reads"), [(False, 1, False), (True, 1, True), (False, 2, True)])
+def test_weights_are_read_only_for_statistics_or_a_comparison(tmp_path, stats, count, reads):
+    fbmodel.save({"w": np.full(4096, 7, np.uint8)}, path := tmp_path / "m.fbm")
+    damaged = np.fromfile(path, np.uint8)
+    damaged[-100] ^= 1
+    models = [fbmodel.load(damaged, verify=True)] * count
+    if reads:
+        with pytest.raises(fbmodel.ChecksumError):
+            content(models, stats=stats)
+    else:
+        assert content(models, stats=stats)["models"][0]["tensors"][0][0] == "w"
+
+
+def test_layers_that_are_alike_are_kept_once(tmp_path):
+    fbmodel.save(blocks_model(), tmp_path / "m.fbm")
+    shown = content([fbmodel.load(tmp_path / "m.fbm")], stats=False)
+    assert (sum(len(methods) for *_, methods in shown["models"][0]["modules"]), len(shown["graphs"])) == (
+        5,
+        3,
+    )
+
+
+@pytest.mark.parametrize("depth", [0, 1, 3])
+def test_each_node_is_in_one_group_and_no_group_is_large(depth):
+    count = 7000
+    paths = [tuple(Scope(str(n // 3**level)) for level in range(depth, 0, -1)) for n in range(count)]
+    groups = grouped(paths, [[n] for n in range(count)], [[n + 1] for n in range(count)], [False] * count)
+    members = [member for group in groups for member in group.members]
+    assert sorted(members) == list(range(1 - len(groups), count))
+    assert max(len(group.members) for group in groups) <= MOST_BOXES
+
+
+def test_a_node_without_a_scope_goes_with_its_neighbours():
+    inner, other = (Scope("a"), Scope("b")), (Scope("c"),)
+    groups = grouped(
+        [inner, (), inner, (), other], [[n] for n in range(5)], [[n + 1] for n in range(5)], [False] * 5
+    )
+    assert [(group.name, group.members) for group in groups] == [
+        ("a.b", (0, 1, 2)),
+        ("c", (4,)),
+        ("", (~0, 3, ~1)),
+    ]
+
+
+def test_statistics_agree_with_numpy_across_chunks():
+    values = np.random.default_rng(0).normal(1e6, 2, (700, 1000)).T
+    found = statistics(values)
+    assert found[:6] == pytest.approx(
+        (0, 0, values.min(), values.max(), values.mean(), values.std()), rel=1e-9
+    )
+    assert list(found.histogram) == np.histogram(values, 24)[0].tolist()
+
+
+def test_statistics_of_any_dtype_and_of_extremes_fit_in_a_page(tmp_path):
+    most = np.finfo(np.float64).max
+    tensors = {str(dtype): tensor_of(dtype) for dtype in fbmodel.DType}
+    tensors |= {"wide": np.array([-most, most]), "tiny": np.array([0, 5e-324]), "nan": np.full(2, np.nan)}
+    fbmodel.save(tensors | {"empty": np.zeros(0)}, tmp_path / "m.fbm")
+    found = json.loads(json.dumps(content([fbmodel.load(tmp_path / "m.fbm")], stats=True), allow_nan=False))
+    wide, _, nan, empty = found["models"][0]["statistics"][-4:]
+    assert wide[:4] == pytest.approx([-most, most, 0, most], rel=1e-5)
+    assert (nan, empty) == ([None] * 4 + [2, 0, ""], [None] * 4 + [0, 0, ""])
+
+
+def test_a_notebook_gets_a_short_summary_in_which_names_are_text(tmp_path):
+    fbmodel.save(blocks_model(), tmp_path / "m.fbm", metadata={f"<b>{n}": n for n in range(50)})
+    with fbmodel.load(tmp_path / "m.fbm") as loaded:
+        shown = loaded._repr_html_()
+    words = re.sub("<[^>]*>", "", shown)
+    for expected in ("2 tensors, 8 parameters, 32 B", "x float32[n, 2]", "&lt;b&gt;7 and 42 more"):
+        assert expected in words
+    assert loaded._repr_html_() is None
