@@ -10,10 +10,11 @@ import click
 from fbmodel.api import load
 from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, making_folder_of, print_line, progress_bar, reporting_beside
-from fbmodel.errors import SerializationError, require
+from fbmodel.errors import SerializationError
+from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.identification import identify
 from fbmodel.inspection.view.content import content
-from fbmodel.inspection.view.page import page
+from fbmodel.inspection.view.page import layout_script, page
 from fbmodel.options import Limits
 from fbmodel.serializer.overwriting import check_elsewhere
 from fbmodel.storage import OutputFile
@@ -33,7 +34,7 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
 
     The page is one file that makes no request. It holds names and metadata, and no weights.
     """
-    require("netron", "view")
+    layout = layout_script()
     models = [load(name, limits=limits) for name in (model, other) if name is not None]
     if output is not None:
         for loaded in models:
@@ -42,8 +43,8 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
             raise SerializationError(
                 f"{output}: is a model ({found.kind}), and the page would replace it; name an .html file"
             )
-    with progress_bar("Reading", measured=stats or other is not None) as progress:
-        html = page(content(models, stats=stats, progress=progress))
+    with progress_bar("Reading", measured=stats or other is not None) as progress, collector_paused():
+        html = page(content(models, stats=stats, progress=progress), layout)
     target = output or os.path.join(tempfile.mkdtemp(prefix="fbmodel-"), "view.html")
     with reporting_beside(target), making_folder_of(target):
         with OutputFile(target).seekable() as stream:

@@ -9,9 +9,9 @@ from fbmodel.ir.plan import Plan, Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 
 
-def summarize_plans(origin: Origin, names: Mapping[object, str]) -> list[dict[str, Any]]:
-    """`names` has the name of each tensor that has one, by `identity_of`."""
-    reports = [_report(plan, names) for plan in origin.contents.plans(None)]
+def summarize_plans(origin: Origin, names: Mapping[object, str], *, try_fit: bool) -> list[dict[str, Any]]:
+    """`names` has the name of each tensor that has one, by `identity_of`. `try_fit` loads the engine."""
+    reports = [_report(plan, names, try_fit) for plan in origin.contents.plans(None)]
     # Any number of plans may use one weight with a very long name.
     spelled = sum(len(weight["name"] or "") for report in reports for weight in report["packed"])
     subject = f"{origin.source.name}: the size of the names of its plans' weights"
@@ -19,11 +19,11 @@ def summarize_plans(origin: Origin, names: Mapping[object, str]) -> list[dict[st
     return reports
 
 
-def _report(plan: Plan, names: Mapping[object, str]) -> dict[str, Any]:
+def _report(plan: Plan, names: Mapping[object, str], try_fit: bool) -> dict[str, Any]:
     packed = {
         identity_of(weight.tensor): weight.tensor for weight in plan.weights if weight.use is Use.PACKED
     }
-    fits, reason = _fit(plan)
+    fits, reason = _fit(plan) if try_fit else (None, None)
     return {
         "method": plan.method,
         **plan.platform._asdict(),

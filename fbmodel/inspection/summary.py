@@ -19,7 +19,9 @@ from fbmodel.ir.tensors import TensorInfo, identity_of, info_of
 _INLINE_METADATA_BYTES = 1024
 
 
-def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_values: bool) -> dict[str, Any]:
+def summarize(
+    model: Model, origin: Origin, patterns: Sequence[str], *, whole_values: bool, try_fit: bool = True
+) -> dict[str, Any]:
     """`patterns` narrows the list of tensors, and nothing else."""
     entries = dict(model.tensors.entries())
     infos = {name: info_of(tensor) for name, tensor in entries.items()}
@@ -62,7 +64,7 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
         "metadata": {key: plain(metadata[key]) for key in metadata if key not in large},
         "large_metadata": large,
         "assets": {name: model.assets.nbytes(name) for name in model.assets},
-        "plans": summarize_plans(origin, first_names),
+        "plans": summarize_plans(origin, first_names, try_fit=try_fit),
     }
 
 

@@ -59,7 +59,7 @@ def _names(models: Sequence[LoadResult]) -> list[str]:
 def _model(
     name: str, model: Model, origin: Origin, drawings: Drawings, stats: bool, progress: Progress | None
 ) -> dict[str, Any]:
-    report = summarize(model, origin, (), whole_values=False)
+    report = summarize(model, origin, (), whole_values=False, try_fit=False)
     tensors, word, planned = report["tensors"], drawings.word, _planned(model, origin)
     functions = drawings.functions_of(model)
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())

@@ -3,23 +3,31 @@
 import base64
 import hashlib
 import html
+import importlib.util
 import json
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from fbmodel.errors import require
 from fbmodel.wording import inert
 
-_STATIC = resources.files(__package__) / "static"
+_STATIC = Path(__file__).with_name("static")
 # They share one scope, and the last starts the page.
 _SCRIPTS = ("elements", "words", "summary", "tree", "tensors", "changes", "level", "canvas", "graph", "main")
 _CREDIT = "/* Graph layout: dagre, by Chris Pettitt, as kept in Netron by Lutz Roeder. MIT licence. */"
 
 
-def page(content: dict[str, Any]) -> bytes:
+def layout_script() -> str:
+    """Importing its package would bring in a web server."""
+    found = importlib.util.find_spec("netron") or require("netron", "view").__spec__
+    assert found is not None
+    assert found.origin is not None
+    return f"{_CREDIT}\n{Path(found.origin).with_name('dagre.js').read_text('utf-8')}"
+
+
+def page(content: dict[str, Any], layout: str) -> bytes:
     """Its policy lets only this script and style run, and nothing be fetched."""
-    layout = (resources.files(require("netron", "view")) / "dagre.js").read_text("utf-8")
-    script = "\n".join([_CREDIT, layout, *(_static(f"{name}.js") for name in _SCRIPTS)])
+    script = "\n".join([layout, *(_static(f"{name}.js") for name in _SCRIPTS)])
     style = _static("page.css")
     # Without "<", no text in it can end its element.
     data = json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).replace(
