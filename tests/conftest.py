@@ -16,7 +16,9 @@ collect_ignore = windows.FOLDERS_LEFT_OUT if WINDOWS else []
 
 def pytest_collection_modifyitems(items):
     # The builds take longest. At the end they would leave every other worker idle.
-    items.sort(key=lambda item: item.path.parent.name != "transformers")
+    items.sort(
+        key=lambda item: item.path.parent.name != "transformers" and item.path.name != "test_guides.py"
+    )
     for item in items if WINDOWS else ():
         if need := windows.unmet_need(item):
             item.add_marker(pytest.mark.skip(f"needs {need}"))

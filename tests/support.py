@@ -1,8 +1,13 @@
 """What tests in several folders need."""
 
+import contextlib
 import importlib
 import os
+import re
 import shutil
+import signal
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -44,3 +49,20 @@ def private_bytes():
     """This process's anonymous memory, which no other process shares."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["RssAnon"].split()[0]) * 1024
+
+
+def shell(script, folder, *prefix, package=ROOT):
+    """What it printed, with fbmodel taken from `package`. A server gets a free port, and ends with it."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        script = re.sub(r"\b8000\b", str(probe.getsockname()[1]), script)
+    path = os.pathsep.join([str(package / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "PYTHONPATH": str(package), "no_proxy": "127.0.0.1"}
+    with open(log := folder / "printed.txt", "w") as printed:
+        options = {"cwd": folder, "env": environment, "stdout": printed, "stderr": printed}
+        with subprocess.Popen([*prefix, "bash", "-ec", script], start_new_session=True, **options) as running:
+            try:
+                assert running.wait(600) == 0, log.read_text()
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(running.pid, signal.SIGKILL)
+    return log.read_text()

@@ -6,7 +6,9 @@ import pytest
 
 from tests.support import ROOT, optional
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = MANUAL + GUIDES
 NEEDS = {"torch": "torch", "graph_compile": "onnxruntime", "ModelStore": "onnxruntime", "gguf": "gguf"}
 
 
@@ -19,7 +21,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in MANUAL if examples(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, python):
     script = examples(page)
     for word, package in NEEDS.items():
@@ -37,4 +39,6 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [
+        page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in PAGES[0].read_text()
+    ] == []

@@ -82,9 +82,11 @@ class PackedTensor(_DescribedTensor):
         if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
             return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)
         gguf = require("gguf", "gguf")
+        # It takes sixteen rows at a time, so short ones would spend all the time in Python.
+        rows = blocks.reshape(len(blocks) // math.gcd(len(blocks), 256), -1)
         try:
             with np.errstate(all="ignore"):
-                values: NDArray[Any] = gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.dtype.name])
+                values: NDArray[Any] = gguf.dequantize(rows, gguf.GGMLQuantizationType[self.dtype.name])
         except NotImplementedError as error:
             raise UnsupportedFormatError(f"the gguf package cannot dequantize {self.dtype}") from error
         return values.reshape(self.shape)

@@ -114,7 +114,7 @@ function nodeDetails(level, node, linkTo) {
   const inner = node.targets.length > 1 && node.parent === level.group ? level.steps : [...level.steps, `g${node.parent.number}`];
   return [
     node.name ? el("p.name", node.name) : null,
-    node.source ? el("p.source", el("span.dim", "Source "), node.source) : null,
+    node.source ? el("p.source", el("span.dim", "Source "), dotted(node.source)) : null,
     node.targets.length > 1 ? listing("Graphs", [...node.targets.entries()], ([choice, [, name]]) =>
       el("td", el("a", {href: linkTo(...inner, `n${node.number}.${choice}`)}, name))) : null,
     listing("Attributes", node.attributes, ([name, value]) => [el("td.name", name), el("td.wrap.type", value)]),

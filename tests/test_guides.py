@@ -1,0 +1,105 @@
+"""Each guide's commands run in a shell, in order, and print what the guide shows."""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+
+import numpy as np
+import pytest
+
+import fbmodel
+from tests.support import ROOT, hub_folder, optional, program, shell, unavailable
+from tests.tuning import key_pair, tuned
+
+pytestmark = pytest.mark.heavy
+BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
+SEPARATOR = "-- next block --"
+
+
+def follow(guide, folder):
+    """A Python block is the file that its first line names. In shown output, "..." is any text."""
+    program("curl"), optional("netron"), optional("uvicorn")
+    script, shown = [], []
+    for kind, block in BLOCK.findall((ROOT / f"docs/guides/{guide}.md").read_text()):
+        lines = block.splitlines()
+        if kind == "python":
+            (folder / lines[0].removeprefix("# ")).write_text(block)
+        elif kind == "sh":
+            script += lines
+        else:
+            # Some of these report a finding by their exit code.
+            commands = [f"{line[2:]} || true; echo" for line in lines if line.startswith("$ ")]
+            script += [f"echo '{SEPARATOR}'", *commands]
+            shown.append([line for line in lines if not line.startswith("$ ")])
+    for lines, printed in zip(shown, shell("\n".join(script), folder).split(SEPARATOR)[1:], strict=True):
+        for line in lines:
+            pattern = ".*".join(re.escape(part) for part in " ".join(line.split()).split("..."))
+            assert any(re.fullmatch(pattern, " ".join(found.split())) for found in printed.splitlines()), (
+                line,
+                printed,
+            )
+
+
+def test_a_container(tmp_path):
+    optional("transformers"), hub_folder("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+    follow("container", tmp_path)
+
+    isolated = [program("unshare"), "--map-root-user", "--mount"]
+    if subprocess.run([*isolated, "true"]).returncode:
+        unavailable("this system allows no namespaces")
+    (image := tmp_path / "image").mkdir()
+    (tmp_path / "minilm.fbm").rename(image / "minilm.fbm")
+    script = f"""
+        mount --bind image image && mount -o remount,bind,ro image && cd image
+        if touch written; then exit 1; fi 2>/dev/null
+        export HOME={shlex.quote(str(image))} TMPDIR={shlex.quote(str(image))} FBMODEL_API_KEY=secret
+        unset FBMODEL_CACHE_DIR XDG_CACHE_HOME
+        fbmodel serve minilm.fbm --no-grpc --workers 2 --http-port 8000 &
+        curl -sf --retry 30 --retry-all-errors --retry-delay 1 127.0.0.1:8000/v2/health/ready
+        curl -sf --oauth2-bearer secret 127.0.0.1:8000/v1/embeddings -d '{{"model": "minilm", "input": "a"}}'
+    """
+    printed = shell(script, tmp_path, *isolated)
+    assert ('"embedding":[' in printed, "WARNING" in printed) == (True, False), printed
+
+
+def test_fine_tunes(tmp_path):
+    checkpoints = optional("tests.transformers.checkpoints")
+    for change, name in enumerate(("base", "legal", "medical")):
+        folder = checkpoints.save_checkpoint(tmp_path / "checkpoints" / name, "bert", "", num_hidden_layers=2)
+        loaded = fbmodel.load(weights := folder / "model.safetensors")
+        changed = {key: tensor + change * ("layer.1." in key) / 50 for key, tensor in loaded.tensors.items()}
+        fbmodel.save(changed, weights, metadata=dict(loaded.metadata))
+    follow("fine-tunes", tmp_path)
+    assert (tmp_path / "models/legal.fbm").stat().st_size < 0.6 * (tmp_path / "legal.fbm").stat().st_size
+
+
+def test_a_module_of_ones_own(tmp_path):
+    optional("torch"), optional("onnxscript")
+    follow("own-module", tmp_path)
+    assert fbmodel.identify(tmp_path / "activity.onnx").kind == "onnx"
+
+
+class Hook:
+    def __reduce__(self):
+        return print, ("the file's code ran",)
+
+
+def test_a_strangers_files(tmp_path):
+    torch, (private, public) = optional("torch"), key_pair(tmp_path)
+    (downloads := tmp_path / "downloads").mkdir()
+    weights = {"body.weight": np.ones((64, 64), "f4"), "head.weight": np.ones((2, 64), "f4")}
+    fbmodel.save(weights, tmp_path / "original.safetensors")
+    fbmodel.save(weights, downloads / "part.gguf")
+    os.truncate(downloads / "part.gguf", 9000)
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 16896\n"
+    (downloads / "model.safetensors").write_text(pointer)
+    state = {name: torch.from_numpy(array + ("head" in name) / 2) for name, array in weights.items()}
+    torch.save(state | {"hook": Hook(), "args": argparse.Namespace(epochs=3)}, downloads / "tuned.bin")
+    fbmodel.save(tuned(), downloads / "vendor.fbm", prepare=True)
+    fbmodel.sign(downloads / "vendor.fbm", private)
+    public.rename(tmp_path / "vendor.pem")
+    follow("stranger", tmp_path)
+    assert "the file's code ran" not in (tmp_path / "printed.txt").read_text().splitlines()
+    assert fbmodel.load(tmp_path / "tuned.safetensors").tensors["head.weight"][0, 0] == 1.5
