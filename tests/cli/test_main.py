@@ -13,7 +13,7 @@ import pytest
 import fbmodel
 from fbmodel.cli import main
 from fbmodel.cli.failures import ExitCode
-from fbmodel.inspection.wording import amount, size
+from fbmodel.wording import amount, size
 from tests.support import ROOT
 
 HOSTILE = "[red]a[/red]\x1b]0;title\x07\x9b2J\u202e\nb:smile:"
