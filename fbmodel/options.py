@@ -13,6 +13,8 @@ Mode = Literal["mmap", "cow", "read"]
 Progress = Callable[[int, int], None]
 Location = str | os.PathLike[str]
 
+CAST_DTYPES = ("float32", "float16", "bfloat16")
+QUANTIZED_BITS = {"int8": 8, "int4": 4}
 MIN_ALIGNMENT = 16
 MAX_ALIGNMENT = 1 << 30
 

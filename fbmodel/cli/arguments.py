@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fbmodel.cli.output import LOCATION
-from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS, Limits
 
 
 class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -59,11 +59,9 @@ base_option = click.option(
     "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
 )
 prepare_option = click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
-dtype_option = click.option(
-    "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Store the weights in this type."
-)
+dtype_option = click.option("--dtype", type=click.Choice(CAST_DTYPES), help="Store the weights in this type.")
 quantize_option = click.option(
-    "--quantize", type=click.Choice(["int8", "int4"]), help="Store the matrices as integers."
+    "--quantize", type=click.Choice(list(QUANTIZED_BITS)), help="Store the matrices as integers."
 )
 limits_option = click.option(
     "--limit",

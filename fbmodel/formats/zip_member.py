@@ -1,7 +1,7 @@
 """The members of a zip archive, left where they lie."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -133,6 +133,12 @@ def in_archive(extent: Extent) -> Extent:
         return extent
     stored = extent.source.extent
     return stored.source._packed if isinstance(stored.source, _Inflated) else stored
+
+
+def check_members(archive: InputFile, members: Sequence[Member]) -> None:
+    with archive.expecting(in_archive(Extent(member, 0, member.size))[1:3] for member in members):
+        for member in members:
+            member.extent.check()
 
 
 def _between(chunks: Iterator[Bytes], start: int, end: int) -> Iterator[Bytes]:

@@ -92,7 +92,7 @@ class GraphBuilder:
             op_type,
             tuple(None if value is None else value.name for value in values),
             tuple(result.name for result in results),
-            Attributes({key: as_attribute(value) for key, value in attributes.items()}),
+            as_attributes(attributes),
             domain,
             name,
             source_location=_caller_location(),
@@ -158,6 +158,15 @@ class GraphBuilder:
         if self._names.fresh(name) != name:
             raise ValidationError(f"the graph already has a value named {name!r}")
         return name
+
+
+def make_node(op_type: str, inputs: Iterable[str], output: str, domain: str = "", **attributes: Any) -> Node:
+    """For passes, which choose their own names."""
+    return Node(op_type, tuple(inputs), (output,), as_attributes(attributes), domain)
+
+
+def as_attributes(values: Mapping[str, Any]) -> Attributes:
+    return Attributes({name: as_attribute(value) for name, value in values.items()})
 
 
 def as_attribute(value: Any) -> Attribute:

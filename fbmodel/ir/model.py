@@ -204,9 +204,14 @@ def find_method(model: Model, path: str) -> tuple[str, Module, Method]:
 
 def top_graphs(model: Model) -> list[Graph]:
     """The graph of every method and function, each once. `Graph.walk` reaches the nested ones."""
+    return [graph for graph, _ in graphs_with_modules(model)]
+
+
+def graphs_with_modules(model: Model) -> list[tuple[Graph, Module | None]]:
+    """A function has no module."""
     modules = distinct_modules(model.module) if model.module else []
-    methods = [method.graph for module in modules for method in module.methods.values()]
-    return methods + [function.graph for function in model.functions]
+    methods = [(method.graph, module) for module in modules for method in module.methods.values()]
+    return [*methods, *((function.graph, None) for function in model.functions)]
 
 
 def map_graphs(model: Model, change: Callable[[Graph, Module | None], Graph]) -> Model:

@@ -10,7 +10,7 @@ from fbmodel.interop.external import is_large
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
-from fbmodel.ir.model import Model, map_graphs
+from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
 from fbmodel.ir.tensor_type import TensorType
@@ -119,7 +119,7 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
 def _reasons_to_leave(model: Model) -> dict[object, str]:
     reasons = dict.fromkeys(scales_of(model), "are scales")
 
-    def note(graph: Graph, module: Module | None) -> Graph:
+    for graph, module in graphs_with_modules(model):
         for nested in graph.walk():
             inputs = {value.name for value in nested.inputs}
             for bound in nested.initializers:
@@ -130,9 +130,6 @@ def _reasons_to_leave(model: Model) -> dict[object, str]:
                 # These are epsilons, frequencies and the like, which cannot spare the precision.
                 elif not is_large(tensor) or not (module and module.slot(bound.slot).persistent):
                     reasons[identity_of(tensor)] = "are small, or are computed buffers"
-        return graph
-
-    map_graphs(model, note)
     return reasons
 
 

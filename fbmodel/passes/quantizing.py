@@ -7,21 +7,19 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.engine import ENGINE_DOMAIN, quantized_rows
-from fbmodel.ir.attributes import Attributes
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
-from fbmodel.ir.model import Model, map_graphs
+from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
-from fbmodel.options import DEFAULT_LIMITS, Limits
+from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
 from fbmodel.passes.matrices import attribute, is_alias, is_lookup, is_product, matrices_of, readings_of
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
 
-_BITS = {"int8": 8, "int4": 4}
 # This many numbers of a row share a scale.
 _BLOCK = 32
 # The engine rounds each row of the other factor to int8 too, on its own, so a batch's rows stay independent.
@@ -42,7 +40,7 @@ def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Mo
     Its slot then holds the codes, and NAME_scales the scales. What was changed and what was left is logged,
     and kept as the metadata "quantization". Needs the extra [onnx].
     """
-    if (bits := _BITS.get(str(dtype))) is None:
+    if (bits := QUANTIZED_BITS.get(str(dtype))) is None:
         raise ValidationError(f"weights can be quantized to int8 or int4, not to {dtype}")
     validate(model, limits=limits)
     model = map_graphs(model, lambda graph, _: without_shadowing(graph))
@@ -70,7 +68,7 @@ def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, i
     protected = protected_modules(model.module) if model.module else set()
     graphs, barred = [], scales_of(model)
 
-    def note(graph: Graph, module: Module | None) -> Graph:
+    for graph, module in graphs_with_modules(model):
         graphs.append(bound := _with_slots_read(graph, module))
         # A function has opsets of its own, and a nested graph's weights are not followed.
         is_fixed = module is None or module in protected
@@ -82,9 +80,6 @@ def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, i
         for node in (node for nested in bound.walk() for node in nested.nodes if is_product(node)):
             if node.inputs[1:2] and node.inputs[1] in matrices and not _is_plain_product(node):
                 barred.add(identity_of(matrices[node.inputs[1]].tensor))
-        return graph
-
-    map_graphs(model, note)
     rows = {
         key: (tensor, min(axes))
         for key, (tensor, output_axes, row_axes) in readings_of(graphs).items()
@@ -187,7 +182,7 @@ class _Rewriter:
     def _like(self, origin: Node, op_type: str, *inputs: Any, **attributes: Any) -> Node:
         """A new node from the same place. An input that is an array becomes a constant."""
         names = tuple(self._constant(given) if isinstance(given, np.ndarray) else given for given in inputs)
-        converted = Attributes({name: as_attribute(value) for name, value in attributes.items()})
+        converted = as_attributes(attributes)
         outputs = (self._names.fresh(op_type.lower()),)
         return Node(
             op_type, names, outputs, converted, scope=origin.scope, source_location=origin.source_location

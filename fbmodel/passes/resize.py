@@ -1,7 +1,6 @@
 """The default substitution: PyTorch's `interpolate` as ONNX's Resize."""
 
 from fbmodel.errors import ValidationError
-from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.graph import Node
 
 INTERPOLATE = "torch.nn.functional.interpolate"
@@ -23,7 +22,7 @@ def interpolate_to_resize(call: Node) -> Node:
     Attributes are PyTorch's `mode`, `align_corners` and `antialias`, and `spatial_dims`, which the nearest
     modes need unless it is 2. The result needs opset 18.
     """
-    from fbmodel.ir.builder import as_attribute  # Every compile imports this file, and few need the builder.
+    from fbmodel.ir.builder import as_attributes  # Every compile imports this file, and few need the builder.
 
     options = {name: attribute.value for name, attribute in call.attributes.items()}
     tensor, size, scale_factor = (*call.inputs, None, None, None)[:3]
@@ -51,5 +50,5 @@ def interpolate_to_resize(call: Node) -> Node:
     return call._replace(
         op_type="Resize",
         inputs=(tensor, None, scale_factor) if size is None else (tensor, None, None, size),
-        attributes=Attributes({name: as_attribute(value) for name, value in attributes.items()}),
+        attributes=as_attributes(attributes),
     )

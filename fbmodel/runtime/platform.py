@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
-from fbmodel.interop.protobuf import integer_field, sized_field, text_field
+from fbmodel.interop.tiny_model import tiny_model, tiny_node
 from fbmodel.ir.blocking import to_blocks
 from fbmodel.ir.plan import Platform
 from fbmodel.storage.extents import Blocking
@@ -42,28 +42,10 @@ def _block() -> int:
 
 
 def _trial_model() -> bytes:
-    """`y = x @ w` as a plan computes it. Importing `for_engine` would take longer than the trial."""
-
-    def node(op_type: str, inputs: str, output: str, **integers: int) -> bytes:
-        fields = [text_field(1, name) for name in inputs]
-        fields += [text_field(2, output), text_field(4, op_type), text_field(7, BLOCKED_DOMAIN)]
-        for name, value in integers.items():
-            fields.append(
-                sized_field(5, text_field(1, name) + integer_field(3, value) + integer_field(20, 2))
-            )
-        return sized_field(1, b"".join(fields))
-
-    floats = sized_field(2, sized_field(1, integer_field(1, 1)))
-    graph = [
-        node("ReorderInput", "x", "a", channels_last=1),
-        node("Conv", "aw", "b"),
-        node("ReorderOutput", "b", "y", channels=_WIDTH, channels_last=1),
-        *(
-            sized_field(role, text_field(1, name) + floats)
-            for role, name in ((11, "x"), (11, "w"), (12, "y"))
-        ),
-    ]
-    opsets = [text_field(1, domain) + integer_field(2, v) for domain, v in (("", 13), (BLOCKED_DOMAIN, 1))]
-    return b"".join(
-        [integer_field(1, 8), sized_field(7, b"".join(graph)), *(sized_field(8, o) for o in opsets)]
+    """`y = x @ w` as a plan computes it."""
+    nodes = (
+        tiny_node("ReorderInput", "x", "a", BLOCKED_DOMAIN, channels_last=1),
+        tiny_node("Conv", "aw", "b", BLOCKED_DOMAIN),
+        tiny_node("ReorderOutput", "b", "y", BLOCKED_DOMAIN, channels=_WIDTH, channels_last=1),
     )
+    return tiny_model(nodes, "xw", "y", {"": 13, BLOCKED_DOMAIN: 1})

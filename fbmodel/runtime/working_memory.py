@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
-from fbmodel.interop.protobuf import integer_field, sized_field, text_field
+from fbmodel.interop.tiny_model import tiny_model, tiny_node
 from fbmodel.storage.system import c_function
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ class SharedArena:
         place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
         ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
         use_shared_arena(options := confined_options(rewrite=False, threads=1))
-        self._session = open_session(_least_model(), options, [CPU])
+        self._session = open_session(
+            tiny_model([tiny_node("Neg", "x", "y")], "x", "y", {"": 13}), options, [CPU]
+        )
         self._shrinking = ort.RunOptions()
         self._shrinking.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         # The arena never frees its first region, so a tiny run must be the one that makes it.
@@ -52,11 +54,3 @@ def return_freed_memory() -> None:
     """glibc would keep what the engine frees for good, such as the buffers in which it packs weights."""
     if trim := c_function("malloc_trim"):
         trim(0)
-
-
-def _least_model() -> bytes:
-    """`y = Neg(x)`."""
-    floats = sized_field(2, sized_field(1, integer_field(1, 1)))
-    node = sized_field(1, text_field(1, "x") + text_field(2, "y") + text_field(4, "Neg"))
-    ends = sized_field(11, text_field(1, "x") + floats) + sized_field(12, text_field(1, "y") + floats)
-    return integer_field(1, 8) + sized_field(7, node + ends) + sized_field(8, integer_field(2, 13))

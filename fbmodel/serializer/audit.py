@@ -1,12 +1,10 @@
 """`verify`: the codec's own checks, and those that are the same for every format."""
 
-from collections.abc import Iterator
 
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.origin import Origin
-from fbmodel.ir.tensors import AnyTensor
-from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits, Location
+from fbmodel.options import GraphLoadConfig, Limits, Location
 from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
@@ -15,13 +13,7 @@ from fbmodel.storage import Source
 def audited(file: Source, limits: Limits, key: Location | None = None) -> tuple[Origin, Checked]:
     """Check every checksum, decode everything that loading left for later, and validate the model."""
     model, origin = open_model(file, None, GraphLoadConfig(limits=limits, key=key), to_use=False)
-
-    def tensors() -> Iterator[AnyTensor]:
-        return (tensor for _, tensor in model.tensors.entries())
-
-    # Our own format goes through its file from front to back.
-    with origin.reading_ahead(tuple if origin.format is GraphDumpFormat.FLATBUFFERS else tensors):
-        checked = origin.verify()
+    checked = origin.verify()
     try:
         validate(model, limits=limits)
     except ValidationError as error:
@@ -30,7 +22,7 @@ def audited(file: Source, limits: Limits, key: Location | None = None) -> tuple[
     list(model.assets)
     # Bytes without a checksum have not been read yet, and a remote file may fail to give them.
     if checked is not Checked.ALL:
-        with origin.reading_ahead(tensors):
+        with origin.reading_ahead(lambda: (tensor for _, tensor in model.tensors.entries())):
             for name in model.tensors:
                 model.tensors[name]
     return origin, checked

@@ -27,7 +27,7 @@ from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, metho
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
-from fbmodel.storage.system import after_fork, descriptor_limit
+from fbmodel.storage.system import after_fork, can_name, descriptor_limit
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -278,4 +278,5 @@ after_fork(_empty_stores)
 
 def _is_name(name: object) -> bool:
     """A name is that of a visible file directly in the folder."""
-    return isinstance(name, str) and name[:1] not in ("", ".") and name.isprintable() and "/" not in name
+    is_visible = isinstance(name, str) and name[:1] not in ("", ".") and name.isprintable()
+    return is_visible and os.path.basename(str(name)) == name and can_name(f"{name}{SUFFIX}")

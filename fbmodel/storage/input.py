@@ -71,6 +71,7 @@ class InputFile:
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
     _blocks: BlockCache | None = None
+    _has_page_cache = False
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
         self.mode = mode
@@ -106,7 +107,7 @@ class InputFile:
             return b""
         if end <= HEAD_BYTES:
             return self.head[offset:end]
-        if self.buffer is not None:
+        if self.buffer is not None or self._has_page_cache:
             return self._copy_of(offset, end - offset)
         if self._blocks is None:
             self._blocks = BlockCache(self.size)

@@ -21,6 +21,8 @@ class _Unmapped(InputFile):
 class UnmappedFile(_Unmapped):
     """A regular file of `size` bytes. It holds a descriptor until `release`."""
 
+    _has_page_cache = True
+
     def __init__(self, path: str, size: int) -> None:
         self.name, self.size = path, size
         self._descriptor = open_to_read(path)
@@ -32,17 +34,9 @@ class UnmappedFile(_Unmapped):
         if len(self.head) < HEAD_BYTES:
             self.size = len(self.head)
 
-    def peek(self, offset: int, length: int) -> bytes:
-        """The page cache keeps the blocks already."""
-        end = offset + length if offset + length < self.size else self.size
-        if not 0 <= offset < end:
-            return b""
-        if end <= HEAD_BYTES:
-            return self.head[offset:end]
+    def _copy_of(self, offset: int, length: int) -> bytes:
         # Padded, in case the file has shrunk since its size was taken.
-        return read_at(self._descriptor, end - offset, offset).ljust(end - offset, b"\0")
-
-    _copy_of = peek
+        return read_at(self._descriptor, length, offset).ljust(length, b"\0")
 
     def release(self) -> None:
         os.close(self._descriptor)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from fbmodel.ir.attributes import Attribute, Attributes
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.attributes import Attribute
+from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.graph import CALL_FUNCTION, Function, Graph, Node, Value
 from fbmodel.ir.names import NameSource
 from fbmodel.passes.resize import INTERPOLATE, interpolate_to_resize
@@ -78,6 +78,6 @@ class _BodyWriter:
 
     def _add(self, nodes: list[Node], op_type: str, /, *inputs: str, **attributes: object) -> str:
         result = self._names.fresh(op_type.lower())
-        converted = Attributes({name: as_attribute(value) for name, value in attributes.items()})
+        converted = as_attributes(attributes)
         nodes.append(Node(op_type, inputs, (result,), converted))
         return result

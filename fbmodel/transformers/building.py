@@ -10,7 +10,7 @@ from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.model import Model
-from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
 from fbmodel.passes.shrinking import shrunk
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
@@ -46,7 +46,7 @@ def build(
     `passes.quantize`, and the metadata "drift" says what they cost. `progress` is told of each step.
     """
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
-    if dtype not in (None, "float32", "float16", "bfloat16") or quantize not in (None, "int8", "int4"):
+    if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
         raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
     tell(f"Fetching {source}")
     checkpoint = Checkpoint.fetch(source, revision)

@@ -32,11 +32,7 @@ def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: A
     config, own = network.config, checkpoint.json("config_sentence_transformers.json")
     settings: dict[str, Any] = {"text.max_length": _max_length(checkpoint, task, network, tokenizer)}
     if task is Task.GENERATION:
-        tokens = {
-            role: str(token)
-            for role, token in tokenizer.special_tokens_map.items()
-            if role.endswith("_token")
-        }
+        tokens = _special_tokens(tokenizer)
         return settings | {"text.special_tokens": tokens, "text.has_encoder": bool(config.is_encoder_decoder)}
     settings |= {"text.pad_id": pad_id(network, tokenizer), "text.truncation_side": tokenizer.truncation_side}
     if task is Task.EMBEDDING or own.get("prompts"):
@@ -59,13 +55,16 @@ def text_assets(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any
         template = tokenizer.chat_template
         if template := template.get("default") if isinstance(template, dict) else template:
             assets[CHAT_TEMPLATE] = template
-    roles = {
-        role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")
-    }
     known = {"tokenizer_class": "TokenizersBackend", "model_input_names": tokenizer.model_input_names}
     # Only transformers reads this one, from an extracted folder.
-    assets["tokenizer_config.json"] = json.dumps(known | roles, indent=2)
+    assets["tokenizer_config.json"] = json.dumps(known | _special_tokens(tokenizer), indent=2)
     return {name: text.encode() for name, text in assets.items()}
+
+
+def _special_tokens(tokenizer: Any) -> dict[str, str]:
+    return {
+        role: str(token) for role, token in tokenizer.special_tokens_map.items() if role.endswith("_token")
+    }
 
 
 def labels(config: Any) -> list[str]:

@@ -1,9 +1,8 @@
 """Make a decoder refuse a mask of the wrong length, which would otherwise move its place in the cache."""
 
-from fbmodel.ir.attributes import Attributes
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Node, Value
+from fbmodel.ir.graph import Value
 from fbmodel.ir.model import Model
 from fbmodel.ir.names import rename_node
 from fbmodel.ir.tensor_type import TensorType
@@ -23,11 +22,11 @@ def with_length_check(model: Model) -> Model:
         graph = method.graph
         [mask] = (value for value in graph.inputs if value.name == "attention_mask")
         nodes = [
-            _node("Shape", ["input_ids"], "rows", start=0, end=1),
-            _node("Shape", ["input_ids"], "new_length", start=1, end=2),
-            _node("Add", [_PAST, "new_length"], _TOTAL),
-            _node("Concat", ["rows", _TOTAL], "mask_shape", axis=0),
-            _node("Reshape", [mask.name, "mask_shape"], _CHECKED)._replace(name=_RULE),
+            make_node("Shape", ["input_ids"], "rows", start=0, end=1),
+            make_node("Shape", ["input_ids"], "new_length", start=1, end=2),
+            make_node("Add", [_PAST, "new_length"], _TOTAL),
+            make_node("Concat", ["rows", _TOTAL], "mask_shape", axis=0),
+            make_node("Reshape", [mask.name, "mask_shape"], _CHECKED)._replace(name=_RULE),
             *(rename_node(node, {mask.name: _CHECKED}) for node in graph.nodes),
         ]
         graph = graph.replace(
@@ -38,8 +37,3 @@ def with_length_check(model: Model) -> Model:
         )
         model.module[name] = method._replace(graph=graph, state={**method.state, _PAST: _TOTAL})
     return model
-
-
-def _node(op_type: str, inputs: list[str], output: str, **attributes: int) -> Node:
-    known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
-    return Node(op_type, tuple(inputs), (output,), known)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN
-from fbmodel.ir.attributes import NO_ATTRIBUTES, Attributes
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.attributes import NO_ATTRIBUTES
+from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.names import NameSource, all_defined_names
@@ -52,7 +52,7 @@ class _Tidier:
         """An input that is a number or a tuple of them becomes a constant."""
         names = tuple(given if isinstance(given, str) else self._constant(given) for given in inputs)
         self._shapes[output := self._names.fresh(op_type.lower())] = shape
-        known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
+        known = as_attributes(attributes)
         self._append(Node(op_type, names, (output,), known, domain, source_location=origin.source_location))
         return output
 

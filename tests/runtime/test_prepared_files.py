@@ -281,11 +281,10 @@ def test_a_crafted_plan_opens_no_other_file(path, monkeypatch, caplog, case, fin
     np.full(512, 7, "f4").tofile("secret")
     proto = CRAFTED[case]("secret")
     assert onnxruntime.InferenceSession(proto.SerializeToString()).run(None, X)[0][0] == 7
-    weights = plan_of(fbmodel.load(path)).weights if has_weights else ()
     rewrite(
         path,
         lambda plan: with_graph(proto)(plan)._replace(
-            finished=finished, weights=plan.weights[: len(weights)]
+            finished=finished, weights=plan.weights if has_weights else ()
         ),
     )
     assert factor(fbmodel.load(path)) == 2

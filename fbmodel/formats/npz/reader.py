@@ -17,7 +17,7 @@ from fbmodel.formats.npz.probe import SUFFIX
 from fbmodel.formats.npz.text import text_at
 from fbmodel.formats.stored import Record, StoredTensors, declared_info
 from fbmodel.formats.zip_directory import is_zip
-from fbmodel.formats.zip_member import Member, list_members
+from fbmodel.formats.zip_member import Member, check_members, list_members
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import LazyTensor, TensorInfo
@@ -60,7 +60,7 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
             member, name = Member(source, entry, verify=config.verify), entry.name.removesuffix(SUFFIX)
             info, extent, text = _array(member, name, limits)
             arrays[name] = _Array(info, member.direct(extent), text)
-            members.append(member.extent)
+            members.append(member)
             if text is not None and member.is_compressed:
                 compressed_text.append(name)
     # The offsets' size is known at once. The text's has to be counted, since most of an array can be padding.
@@ -70,12 +70,11 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
     records = {name: array.record() for name, array in arrays.items()}
     texts = (records[name] for name in compressed_text)
     limits.check("max_index_bytes", sum(cast(LazyTensor, text).nbytes for text in texts), subject)
-    return Contents(Model(StoredTensors(records)), functools.partial(_verify, members))
+    return Contents(Model(StoredTensors(records)), functools.partial(_verify, source, members))
 
 
-def _verify(members: list[Extent]) -> Checked:
-    for member in members:
-        member.check()
+def _verify(source: InputFile, members: list[Member]) -> Checked:
+    check_members(source, members)
     return Checked.ALL
 
 

@@ -8,7 +8,7 @@ from fbmodel.errors import CorruptFileError
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.pytorch.unpickling import PERSISTENT, Call, Name
 from fbmodel.formats.zip_directory import LOCAL_HEADER, STORED, Entry, data_start
-from fbmodel.formats.zip_member import Member
+from fbmodel.formats.zip_member import Member, check_members
 from fbmodel.ir.dtypes import DType
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent
@@ -98,9 +98,11 @@ class ZipStorages:
 
     def verify(self) -> Checked:
         # torch.save can be told to leave its checksums zero.
-        for entry in self._members:
-            if entry.crc:
-                Member(self._archive, entry, verify=True, start=self._starts.get(entry.name)).extent.check()
+        summed = (entry for entry in self._members if entry.crc)
+        check_members(
+            self._archive,
+            [Member(self._archive, e, verify=True, start=self._starts.get(e.name)) for e in summed],
+        )
         return Checked.of(
             [Checked.ALL if entry.crc else Checked.NONE for entry in self._members if entry.size]
         )
@@ -154,10 +156,14 @@ class LegacyStorages:
         return self._found[key][1]
 
     def verify(self) -> Checked:
-        for storage, extent in self._found.values():
-            stated = self._source.read(extent.offset - _COUNT_BYTES, _COUNT_BYTES).tobytes()
-            if int.from_bytes(stated, "little") != storage.length:
-                raise CorruptFileError(
-                    f"{self._source.name}: storage {storage.key!r} is not of its stated size"
-                )
+        places = {extent.offset - _COUNT_BYTES: storage for storage, extent in self._found.values()}
+        with self._source.expecting((place, _COUNT_BYTES) for place in places):
+            for place, storage in places.items():
+                if (
+                    int.from_bytes(self._source.read(place, _COUNT_BYTES).tobytes(), "little")
+                    != storage.length
+                ):
+                    raise CorruptFileError(
+                        f"{self._source.name}: storage {storage.key!r} is not of its stated size"
+                    )
         return Checked.NONE

@@ -7,14 +7,13 @@ without images, so that is what no rows become.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.blocking import padded_shape, positions
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
@@ -227,7 +226,7 @@ class _Scope:
         )
         literally: dict[str, Any] = {"allowzero": 1} if opset >= 14 else {}
         plain = self._make("Reshape", image, shape, **literally)
-        self._nodes.append(_node("Expand", (plain, UNKNOWN_SHAPE.name), result))
+        self._nodes.append(make_node("Expand", (plain, UNKNOWN_SHAPE.name), result))
 
     def _veiled(self, name: str) -> str:
         return self._make("Expand", name, UNKNOWN_SHAPE.name)
@@ -255,13 +254,8 @@ class _Scope:
         key = op_type, inputs, repr(attributes)
         if key not in self._made:
             self._made[key] = self._shared.names.fresh("v")
-            self._nodes.append(_node(op_type, inputs, self._made[key], **attributes))
+            self._nodes.append(make_node(op_type, inputs, self._made[key], **attributes))
         return self._made[key]
-
-
-def _node(op_type: str, inputs: Sequence[str], output: str, domain: str = "", **attributes: Any) -> Node:
-    known = Attributes({name: as_attribute(value) for name, value in attributes.items()})
-    return Node(op_type, tuple(inputs), (output,), known, domain)
 
 
 def _is_scalar(node: Node) -> bool:

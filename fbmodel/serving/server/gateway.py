@@ -59,9 +59,8 @@ class Gateway:
         except Exception as error:
             try:
                 raise self._failure(name, error, is_loaded=ticket is not None) from None
-            except (
-                Failure
-            ) as failure:  # Under no lasting name, or its traceback would hold the body in a cycle.
+            # Under no lasting name, or its traceback would hold the body in a cycle.
+            except Failure as failure:
                 outcome = failure.outcome
                 raise
         finally:

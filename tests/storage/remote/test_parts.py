@@ -111,9 +111,14 @@ def test_a_signed_remote_model_is_fetched_once_and_never_again(site):
         fbmodel.load(f"{site.url}/tuned.fbm", key=public)
 
 
-@pytest.mark.parametrize("format", ["fbmodel", "safetensors", "gguf", "npz"])
+@pytest.mark.parametrize("format", ["fbmodel", "safetensors", "gguf", "npz", "zip", "legacy"])
 def test_opening_and_verifying_many_small_tensors_takes_few_requests(site, format):
-    fbmodel.save({f"t{n}": random(n, 32, 32) for n in range(300)}, site.folder / "m", format=format)
+    arrays = {f"t{n}": random(n, 32, 32) for n in range(300)}
+    if format in ("zip", "legacy"):
+        state = {name: (torch := optional("torch")).from_numpy(array) for name, array in arrays.items()}
+        torch.save(state, site.folder / "m", _use_new_zipfile_serialization=format == "zip")
+    else:
+        fbmodel.save(arrays, site.folder / "m", format=format)
     fbmodel.verify(f"{site.url}/m")
     assert len(site.requests) <= 10
 
