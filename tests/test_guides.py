@@ -52,7 +52,11 @@ def test_a_container(tmp_path):
     (image := tmp_path / "image").mkdir()
     (tmp_path / "minilm.fbm").rename(image / "minilm.fbm")
     script = f"""
-        mount --bind image image && mount -o remount,bind,ro image && cd image
+        for place in /tmp /var/tmp "$PWD/image"; do
+            mount --rbind "$place" "$place"
+            mount -o remount,bind,ro "$place"
+        done
+        cd "$PWD/image"
         if touch written; then exit 1; fi 2>/dev/null
         export HOME={shlex.quote(str(image))} TMPDIR={shlex.quote(str(image))} FBMODEL_API_KEY=secret
         unset FBMODEL_CACHE_DIR XDG_CACHE_HOME

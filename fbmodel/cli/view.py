@@ -12,6 +12,7 @@ from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, making_folder_of, print_line, progress_bar, reporting_beside
 from fbmodel.errors import SerializationError
 from fbmodel.formats.fbm.bulk import collector_paused
+from fbmodel.formats.registry import format_for_name
 from fbmodel.identification import identify
 from fbmodel.inspection.view.content import content
 from fbmodel.inspection.view.page import layout_script, page
@@ -34,8 +35,11 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
 
     The page is one file that makes no request. It holds names and metadata, and no weights.
     """
+    if output is not None and (os.path.isdir(output) or format_for_name(output)):
+        raise click.UsageError(f"{output} names a folder or a model; name an .html file")
     layout = layout_script()
-    models = [load(name, limits=limits) for name in (model, other) if name is not None]
+    reads_weights = stats or other is not None
+    models = [load(name, verify=reads_weights, limits=limits) for name in (model, other) if name is not None]
     if output is not None:
         for loaded in models:
             check_elsewhere(loaded._state()[1], output)
@@ -43,7 +47,7 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
             raise SerializationError(
                 f"{output}: is a model ({found.kind}), and the page would replace it; name an .html file"
             )
-    with progress_bar("Reading", measured=stats or other is not None) as progress, collector_paused():
+    with progress_bar("Reading", measured=reads_weights) as progress, collector_paused():
         html = page(content(models, stats=stats, progress=progress), layout)
     target = output or os.path.join(tempfile.mkdtemp(prefix="fbmodel-"), "view.html")
     with reporting_beside(target), making_folder_of(target):

@@ -12,7 +12,7 @@ from fbmodel.inspection.fingerprints import attributes_fingerprint, fingerprints
 from fbmodel.inspection.numbers import distance
 from fbmodel.inspection.plan_comparison import plan_changes
 from fbmodel.inspection.summary import operator_counts
-from fbmodel.inspection.tree import modules_by_path
+from fbmodel.inspection.tree import function_name, graphs_by_name, modules_by_path
 from fbmodel.inspection.values import plain
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.literals import encode_literal
@@ -140,7 +140,7 @@ def _settings(model: Model) -> dict[str, str]:
 
 
 def _graph_changes(first: Model, second: Model) -> Iterator[Change]:
-    ours, theirs = _graphs(first), _graphs(second)
+    ours, theirs = graphs_by_name(first), graphs_by_name(second)
     if ours and theirs:
         yield from changes_between(_context(first), _context(second), str, str)
     for name in ours | theirs:
@@ -155,23 +155,11 @@ def _graph_changes(first: Model, second: Model) -> Iterator[Change]:
             yield Change(name, *sizes)
 
 
-def _graphs(model: Model) -> dict[str, Graph]:
-    modules = modules_by_path(model.module).items()
-    methods = {
-        join_path(path, name): m.graph for path, module in modules for name, m in module.methods.items()
-    }
-    return methods | {_function_name(f.domain, f.name, f.overload): f.graph for f in model.functions}
-
-
-def _function_name(domain: str, name: str, overload: str) -> str:
-    return f"function {join_path(domain, name)}{':' if overload else ''}{overload}"
-
-
 def _context(model: Model) -> dict[str, str]:
     """What gives a model's nodes their meaning."""
     opsets = {f"opset {domain or 'ai.onnx'}": str(version) for domain, version in model.opset_imports.items()}
     return opsets | {
-        f"{_function_name(f.domain, f.name, f.overload)}: defaults": attributes_fingerprint(f.defaults)
+        f"{function_name(f.domain, f.name, f.overload)}: defaults": attributes_fingerprint(f.defaults)
         for f in model.functions
         if f.defaults
     }

@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fbmodel.formats.codec import Borrowing
@@ -13,7 +13,7 @@ from fbmodel.inspection.tree import module_tree
 from fbmodel.inspection.values import plain
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, top_graphs
-from fbmodel.ir.tensors import TensorInfo, identity_of, info_of
+from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of
 
 # A larger value lies outside an .fbm's index, and would cost a remote file a request.
 _INLINE_METADATA_BYTES = 1024
@@ -26,7 +26,7 @@ def summarize(
     entries = dict(model.tensors.entries())
     infos = {name: info_of(tensor) for name, tensor in entries.items()}
     first_names: dict[object, str] = {}
-    owners = {name: first_names.setdefault(identity_of(tensor), name) for name, tensor in entries.items()}
+    owners = owners_of(entries, first_names)
     stored = [infos[name] for name in first_names.values()]
     operators = operator_counts(top_graphs(model))
     graph, metadata, base = model.graph, model.metadata, origin.contents.base
@@ -66,6 +66,14 @@ def summarize(
         "assets": {name: model.assets.nbytes(name) for name in model.assets},
         "plans": summarize_plans(origin, first_names, try_fit=try_fit),
     }
+
+
+def owners_of(
+    tensors: Mapping[str, AnyTensor], first_names: dict[object, str] | None = None
+) -> dict[str, str]:
+    """For each name, the first of those that are tied to it. `first_names` gains these, by `identity_of`."""
+    known = {} if first_names is None else first_names
+    return {name: known.setdefault(identity_of(tensor), name) for name, tensor in tensors.items()}
 
 
 def operator_counts(graphs: Iterable[Graph]) -> Counter[str]:

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fbmodel.ir.module import Module
+from fbmodel.ir.graph import Graph
+from fbmodel.ir.model import Model
+from fbmodel.ir.module import Module, join_path
 from fbmodel.ir.tensors import TensorInfo
 
 _MAX_LEVELS = 64
@@ -57,3 +59,15 @@ def modules_by_path(root: Module | None) -> dict[str, Module]:
     if root is None:
         return {}
     return {"": root} | {path: slot.to_module() for path, slot in root.named_slots() if slot.is_module}
+
+
+def graphs_by_name(model: Model) -> dict[str, Graph]:
+    modules = modules_by_path(model.module).items()
+    methods = {
+        join_path(path, name): m.graph for path, module in modules for name, m in module.methods.items()
+    }
+    return methods | {function_name(f.domain, f.name, f.overload): f.graph for f in model.functions}
+
+
+def function_name(domain: str, name: str, overload: str) -> str:
+    return f"function {join_path(domain, name)}{':' if overload else ''}{overload}"

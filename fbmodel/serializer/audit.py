@@ -1,6 +1,5 @@
 """`verify`: the codec's own checks, and those that are the same for every format."""
 
-
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.origin import Origin

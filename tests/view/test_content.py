@@ -42,9 +42,11 @@ def test_the_browser_is_opened_unless_a_file_is_named(view, monkeypatch):
 
 
 def test_a_page_never_replaces_a_model(view):
-    fbmodel.save({}, "other.fbm")
-    for name in ("m.fbm", "other.fbm"):
-        assert (view("m.fbm", "-o", name).exit_code, fbmodel.identify(name).kind) == (5, "fbmodel")
+    for name in ("own", "other"):
+        fbmodel.save({}, name)
+    for name, status in (("own", 5), ("other", 5), ("m.fbm", 2)):
+        assert (view("own", "-o", name).exit_code, fbmodel.identify(name).kind) == (status, "fbmodel")
+    assert [view("own", "-o", name).exit_code for name in ("new.onnx", ".", "out/")] == [2, 2, 2]
 
 
 def test_a_page_tells_no_more_of_where_its_models_lie_than_it_must(view, tmp_path):
@@ -57,17 +59,15 @@ def test_a_page_tells_no_more_of_where_its_models_lie_than_it_must(view, tmp_pat
     assert without_credentials("https://me:secret@host/a@b/m.fbm?sig=x@y") == "https://host/a@b/m.fbm"
 
 
-@pytest.mark.parametrize(("stats", "count", "reads"), [(False, 1, False), (True, 1, True), (False, 2, True)])
-def test_weights_are_read_only_for_statistics_or_a_comparison(tmp_path, stats, count, reads):
-    fbmodel.save({"w": np.full(4096, 7, np.uint8)}, path := tmp_path / "m.fbm")
-    damaged = np.fromfile(path, np.uint8)
+@pytest.mark.parametrize(("more", "status"), [([], 0), (["--stats"], 4), (["m.fbm"], 4)])
+def test_weights_are_read_and_checked_only_for_statistics_or_a_comparison(view, more, status):
+    fbmodel.save({"w": np.full(4096, 7, np.uint8)}, "m.fbm")
+    damaged = np.fromfile("m.fbm", np.uint8)
     damaged[-100] ^= 1
-    models = [fbmodel.load(damaged, verify=True)] * count
-    if reads:
-        with pytest.raises(fbmodel.ChecksumError):
-            content(models, stats=stats)
-    else:
-        assert content(models, stats=stats)["models"][0]["tensors"][0][0] == "w"
+    damaged.tofile("bad.fbm")
+    assert view("bad.fbm", *more, "-o", "page.html").exit_code == status
+    # Any read of a tensor of this would raise.
+    assert content([fbmodel.load(damaged, verify=True)], stats=False)["models"][0]["tensors"][0][0] == "w"
 
 
 def test_layers_that_are_alike_are_kept_once(tmp_path):
@@ -92,7 +92,7 @@ def test_each_node_is_in_one_group_and_no_group_is_large(depth):
 def test_a_node_without_a_scope_goes_with_its_neighbours():
     inner, other = (Scope("a"), Scope("b")), (Scope("c"),)
     groups = grouped(
-        [inner, (), inner, (), other], [[n] for n in range(5)], [[n + 1] for n in range(5)], [False] * 5
+        [inner, None, inner, None, other], [[n] for n in range(5)], [[n + 1] for n in range(5)], [False] * 5
     )
     assert [(group.name, group.members) for group in groups] == [
         ("a.b", (0, 1, 2)),

@@ -166,7 +166,7 @@ def test_two_models_are_compared_on_one_tree(page):
     after.module["blocks.1.conv.weight"] = np.diag([3, 3.5]).astype("f4")
     before.module.add_parameter("old", np.ones(1))
     page.open(saved(before, "a.fbm", metadata={"rev": 1}), saved(after, "b.fbm", metadata={"rev": 2}))
-    assert page.texts("h2")[0] == "2 of 3 tensors changed"
+    assert page.texts("h2")[0] == "Tensors: 1 changed, 1 removed, 1 equal"
     rows = page.texts("[role=treegrid] tbody tr")
     assert "weight float32[2, 2] 25% of values, by up to 0.5 0.5" in rows
     assert ("old float64[1] removed" in rows, any(row.startswith("0 ") for row in rows)) == (True, False)
@@ -175,8 +175,10 @@ def test_two_models_are_compared_on_one_tree(page):
     assert any(row.startswith("0 Block") for row in page.texts("[role=treegrid] tbody tr"))
     page.tab("Graph")
     assert page.texts(".box:has(.changed) .title") == ["blocks.1"]
-    page.tab("Summary")
+    page.enter("blocks.1")
     page.click(".models a", "a.fbm")
+    assert page.texts(".trail > *") == ["forward", "blocks.1"]
+    page.tab("Summary")
     assert "rev 1" in page.text()
     page.open("a.fbm", "a.fbm")
     assert page.texts("h2") == ["No differences"]
@@ -190,7 +192,7 @@ def test_the_keyboard_is_enough(page):
     page.press("ENTER", "ARROW_DOWN")
     assert page.focused() == "0"
     page.run("document.getElementById('tab-graph').focus()")
-    page.press("ENTER", *["TAB"] * 7)
+    page.press("ENTER", "ARROW_DOWN")
     assert page.focused() == "x"
     page.press("ARROW_DOWN", "ARROW_DOWN", "ENTER")
     assert page.texts(".trail > *") == ["forward", "blocks.1"]
@@ -198,6 +200,9 @@ def test_the_keyboard_is_enough(page):
     assert (page.texts(".trail > *"), page.focused()) == (["forward"], "blocks.1")
     page.press("/", "b", "-", "0")
     assert page.run("return document.activeElement.value") == "b-0"
+    page.search("1.conv matmul")
+    page.press("ENTER")
+    assert (page.texts(".trail > *"), page.focused()) == (["forward", "blocks.1", "conv"], "MatMul")
 
 
 def test_dark_and_narrow(page):
@@ -215,6 +220,10 @@ def test_dark_and_narrow(page):
     for tab in page.texts(".tabs a"):
         page.tab(tab)
         assert page.run("return document.documentElement.scrollWidth") == 360, tab
+    weight = np.ones(4)
+    page.open(saved(dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), weight)))
+    page.tab("Sizes")
+    assert page.run("return document.querySelector('.branch').offsetWidth") > 140
 
 
 @pytest.mark.parametrize(
@@ -250,3 +259,49 @@ def test_a_model_with_nothing_in_it(page):
         for tab in page.texts(".tabs a"):
             page.tab(tab)
         assert "0 tensors" in page.text()
+
+
+def test_no_box_loses_its_last_edge(page):
+    g = fbmodel.GraphBuilder()
+    x = g.input("x", "float32", [2])
+    g.output(g.Sum(*(g.Relu(x) for _ in range(78))), "y")
+    page.open(saved(g.model()))
+    page.tab("Graph")
+    assert (len(page.texts(".edge")), page.texts(".box.operator .line")) == (2 * 78 + 1, [])
+
+
+def branching(constant):
+    g = fbmodel.GraphBuilder()
+    x, weight = g.input("x", "float32", [20]), g.parameter("w", np.ones(20, "f4"))
+    first, second = g.subgraph(), g.subgraph()
+    first.output(first.Add(first.Mul(x, weight), first.constant(np.full(20, constant, "f4"))))
+    second.output(second.Neg(x))
+    g.output(g.If(g.input("flag", "bool", []), then_branch=first, else_branch=second), "y")
+    return g.model()
+
+
+def test_a_branch_shows_what_it_reads_from_outside_and_its_constants_are_examined(page):
+    page.open(saved(branching(1), "a.fbm"), saved(branching(np.nan)), "--stats")
+    assert page.texts("h2")[0] == "Tensors: 1 changed, 1 equal"
+    page.tab("Summary")
+    assert page.text(".notice") == "NaN or infinity in 1 tensor."
+    page.tab("Graph")
+    page.enter("If")
+    assert "Inputs 1 flag bool[] Read by its graphs 2 x float32[20] w float32[20]" in page.text(".details")
+    page.press("ENTER", "ENTER")
+    assert (page.texts(".box.input .line"), page.texts(".box.weighted .line")) == (
+        ["float32[20]"],
+        ["w float32[20]"],
+    )
+
+
+def test_switching_models_keeps_the_place_by_its_name(page):
+    optional("onnx")
+    g = fbmodel.GraphBuilder(fbmodel.Module("Net"))
+    g.module.add_module("inner", blocks_model().module)
+    g.output(g.call("inner", g.Neg(g.Neg(g.input("x", "float32", ["n", 2])))), "y")
+    page.open(saved(g.model()), saved(g.model(), "m.onnx"))
+    page.tab("Graph")
+    page.enter("inner")
+    page.click(".models a", "m.fbm")
+    assert (page.texts(".trail > *"), page.boxes()[1]) == (["forward", "inner"], "blocks.0")

@@ -1,7 +1,7 @@
 """All that a page shows of one model, or of two, as plain data."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -12,13 +12,14 @@ from fbmodel.formats.progress import Meter
 from fbmodel.inspection.comparison import DiffResult, diff
 from fbmodel.inspection.facts import facts, plan_words
 from fbmodel.inspection.statistics import Statistics, statistics
-from fbmodel.inspection.summary import summarize
+from fbmodel.inspection.summary import owners_of, summarize
 from fbmodel.inspection.tree import modules_by_path
 from fbmodel.inspection.values import finite, plain
+from fbmodel.inspection.view.constants import constants_of
 from fbmodel.inspection.view.drawings import Drawings
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Use
-from fbmodel.ir.tensors import identity_of
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.urls import without_credentials
@@ -31,18 +32,15 @@ _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | None = None) -> dict[str, Any]:
     """Of one model or two. Only `stats` and a comparison read weights."""
-    drawings = Drawings()
+    drawings, constants = Drawings(), [constants_of(loaded.model) for loaded in models]
     described = [
-        _model(name, *loaded._state(), drawings, stats, progress)
-        for name, loaded in zip(_names(models), models, strict=True)
+        {"name": name} | _model(*loaded._state(), own, drawings, stats, progress)
+        for name, loaded, own in zip(_names(models), models, constants, strict=True)
     ]
-    found = diff(models[0], models[1], progress=progress) if len(models) > 1 else None
-    return {
-        "models": described,
-        "changes": None if found is None else _changes(found),
-        "graphs": drawings.graphs,
-        "words": list(drawings.words),
-    }
+    changes = None
+    if len(models) > 1:
+        changes = _changes(diff(*models, progress=progress), diff(*constants, tensors_only=True))
+    return {"models": described, "changes": changes, "graphs": drawings.graphs, "words": list(drawings.words)}
 
 
 def _names(models: Sequence[LoadResult]) -> list[str]:
@@ -57,22 +55,30 @@ def _names(models: Sequence[LoadResult]) -> list[str]:
 
 
 def _model(
-    name: str, model: Model, origin: Origin, drawings: Drawings, stats: bool, progress: Progress | None
+    model: Model,
+    origin: Origin,
+    constants: Mapping[str, AnyTensor],
+    drawings: Drawings,
+    stats: bool,
+    progress: Progress | None,
 ) -> dict[str, Any]:
     report = summarize(model, origin, (), whole_values=False, try_fit=False)
-    tensors, word, planned = report["tensors"], drawings.word, _planned(model, origin)
-    functions = drawings.functions_of(model)
+    tensors, functions = dict(model.tensors.entries()) | dict(constants), drawings.functions_of(model)
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())
+    marks = _marks(origin, tensors, constants)
+    owners = owners_of(tensors)
     return {
-        "name": name,
         "facts": [fact for fact in facts(report) if fact[0] != "size"],
-        **{key: report[key] for key in ("file_bytes", "parameters", "node_count", "inputs", "outputs")},
+        **{
+            key: report[key]
+            for key in ("file_bytes", "parameters", "tensor_count", "node_count", "inputs", "outputs")
+        },
         "operators": list(report["operators"].items()),
         "plans": [(plan["method"], *plan_words(plan)) for plan in report["plans"]],
         "metadata": [(key, _value(model, key)) for key in model.metadata],
         "assets": [(asset, nbytes, asset in borrowed_assets) for asset, nbytes in report["assets"].items()],
         "modules": [
-            (path, word(module.class_name), drawings.methods_of(module, functions))
+            (path, drawings.word(module.class_name), drawings.methods_of(module, functions))
             for path, module in modules_by_path(model.module).items()
         ],
         "functions": [
@@ -80,30 +86,34 @@ def _model(
         ],
         "tensors": [
             (
-                t["name"],
-                word(t["dtype"]),
-                t["shape"],
-                t["bytes"],
-                t["tied_to"],
-                t["borrowed"] + 0,
-                planned.get(t["name"], 0),
+                name,
+                drawings.word(str(dtype)),
+                shape,
+                nbytes,
+                None if owner == name else owner,
+                drawings.word(marks[name]),
             )
-            for t in tensors
+            for (name, owner), (dtype, shape, nbytes) in zip(
+                owners.items(), map(info_of, tensors.values()), strict=True
+            )
         ],
-        "statistics": list(_statistics(model, origin, tensors, progress)) if stats else None,
+        "statistics": _statistics(origin, tensors, owners, progress) if stats else None,
     }
 
 
-def _planned(model: Model, origin: Origin) -> dict[str, int]:
-    """1 for a tensor that plans read where it lies, and 2 for one that the engine copies at each start."""
-    uses: dict[object, int] = {}
-    plans = origin.contents.plans(None)
-    for weight in (weight for plan in plans for weight in plan.weights):
-        key = identity_of(weight.tensor)
-        uses[key] = max(uses.get(key, 1), 2 if weight.use is Use.PACKED else 1)
-    return (
-        {name: uses.get(identity_of(tensor), 0) for name, tensor in model.tensors.entries()} if uses else {}
-    )
+def _marks(origin: Origin, tensors: Mapping[str, AnyTensor], constants: Container[str]) -> dict[str, str]:
+    """For each tensor, the words that the page explains, with spaces between them."""
+    borrowed = set(origin.contents.base.names("names") if origin.contents.base else ())
+    uses: dict[object, str] = {}
+    for weight in (weight for plan in origin.contents.plans(None) for weight in plan.weights):
+        if uses.get(key := identity_of(weight.tensor)) != "packed":
+            uses[key] = "packed" if weight.use is Use.PACKED else "prepared"
+    return {
+        name: "constant " * (name in constants)
+        + "borrowed " * (name in borrowed)
+        + (uses.get(identity_of(tensor), "") if uses else "")
+        for name, tensor in tensors.items()
+    }
 
 
 def _value(model: Model, key: str) -> str:
@@ -119,15 +129,15 @@ def _value(model: Model, key: str) -> str:
 
 
 def _statistics(
-    model: Model, origin: Origin, tensors: Sequence[Mapping[str, Any]], progress: Progress | None
-) -> Iterator[Any]:
-    own = [tensor for tensor in tensors if tensor["tied_to"] is None]
-    meter, found = Meter(progress, sum(tensor["bytes"] for tensor in own)), {}
-    with origin.reading_ahead(lambda: (model.tensors.entry(tensor["name"]) for tensor in own)):
-        for tensor in own:
-            found[tensor["name"]] = _compact(statistics(model.tensors[tensor["name"]]))
-            meter.advance(tensor["bytes"])
-    return (found[tensor["name"] if tensor["tied_to"] is None else tensor["tied_to"]] for tensor in tensors)
+    origin: Origin, tensors: Mapping[str, AnyTensor], owners: Mapping[str, str], progress: Progress | None
+) -> list[Any]:
+    own = {name: tensors[name] for name in owners.values()}
+    meter, found = Meter(progress, sum(info_of(tensor).nbytes for tensor in own.values())), {}
+    with origin.reading_ahead(own.values):
+        for name, tensor in own.items():
+            found[name] = _compact(statistics(resolve(tensor)))
+            meter.advance(info_of(tensor).nbytes)
+    return [found[owner] for owner in owners.values()]
 
 
 def _compact(found: Statistics | str) -> Any:
@@ -145,9 +155,12 @@ def _compact(found: Statistics | str) -> Any:
     )
 
 
-def _changes(found: DiffResult) -> dict[str, Any]:
+def _changes(found: DiffResult, of_constants: DiffResult) -> dict[str, Any]:
     parts = ("graph", "modules", "metadata", "assets", "plans")
     return {
-        "tensors": [(*change[:-1], finite(change.largest_difference)) for change in found.tensors],
+        "tensors": [
+            (*change[:-1], finite(change.largest_difference))
+            for change in found.tensors + of_constants.tensors
+        ],
         "others": [(part, getattr(found, part)) for part in parts],
     }

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbmodel.inspection.summary import operator_name
+from fbmodel.inspection.view.constants import SHOWN_ELEMENTS
 from fbmodel.inspection.view.grouping import grouped
 from fbmodel.inspection.view.provenance import provenance
 from fbmodel.ir.attributes import AttributeKind
 from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, OWN_DOMAIN, Graph, Node
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import Module
-from fbmodel.ir.names import free_names, used_names
+from fbmodel.ir.names import free_names
 from fbmodel.ir.tensors import SparseTensor, info_of, is_tensor
 from fbmodel.ir.text import attribute_text
 from fbmodel.passes.calls import is_call
 
-_SHOWN_ELEMENTS = 8
 _TEXT_CHARACTERS = 500
 _MAIN_OPERATORS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "Softmax"}
 
@@ -62,38 +62,47 @@ class Drawings:
     def methods_of(self, module: Module, functions: Functions) -> list[tuple[str, int]]:
         return [(name, self.add(method.graph, functions)) for name, method in module.methods.items()]
 
-    def add(self, graph: Graph, functions: Functions, *, is_nested: bool = False) -> int:
-        """Its position in `graphs`."""
+    def add(self, graph: Graph, functions: Functions, outer: Mapping[str, _Value] | None = None) -> int:
+        """Its position in `graphs`. A nested graph reads the `outer` values too."""
         if graph not in self._seen:
             self._seen[graph] = self._graphs.setdefault(
-                self._drawn(graph, functions, is_nested), len(self._graphs)
+                self._drawn(graph, functions, outer), len(self._graphs)
             )
         return self._seen[graph]
 
-    def _drawn(self, graph: Graph, functions: Functions, is_nested: bool) -> tuple[Any, ...]:
-        values = self._described_values(graph)
+    def _drawn(
+        self, graph: Graph, functions: Functions, outer: Mapping[str, _Value] | None
+    ) -> tuple[Any, ...]:
+        taken = [] if outer is None else free_names(graph)
+        values = self._described_values(graph) | {
+            name: (outer or {}).get(name, _Value(name)) for name in taken
+        }
         numbers = {name: number for number, name in enumerate(values)}
 
         def numbered(names: Any) -> tuple[int, ...]:
             return tuple([numbers.setdefault(name, len(numbers)) if name else -1 for name in names])
 
-        inputs = [value.name for value in graph.inputs if values[value.name][2:] == (None, 0)]
-        inputs += free_names(graph) if is_nested else []
+        inputs = [
+            name
+            for name in (*(value.name for value in graph.inputs), *taken)
+            if values[name][2:] == (None, 0)
+        ]
         nodes, paths, stand_out = [], [], []
         for node in graph.nodes:
             if _constant_of(node) is not None:
                 continue
             path, source = provenance(node)
-            taken = (*node.inputs, *list(used_names(node))[sum(name is not None for name in node.inputs) :])
+            captured = dict.fromkeys(name for nested in node.subgraphs() for name in free_names(nested))
             nodes.append(
                 (
                     self.word(operator_name(node)),
                     node.name,
-                    numbered(taken),
+                    numbered([*node.inputs, *captured]),
                     numbered(node.outputs),
                     tuple((self.word(key), self.word(_attribute(a))) for key, a in node.attributes.items()),
                     self.word(source),
-                    self._targets(node, functions),
+                    self._targets(node, functions, values),
+                    len(node.inputs),
                 )
             )
             paths.append(path)
@@ -123,7 +132,9 @@ class Drawings:
                 values[constant[0]] = _Value(constant[0], text=self.word(constant[1]))
         return values
 
-    def _targets(self, node: Node, functions: Functions) -> tuple[tuple[Any, ...], ...]:
+    def _targets(
+        self, node: Node, functions: Functions, values: Mapping[str, _Value]
+    ) -> tuple[tuple[Any, ...], ...]:
         """What a node opens into: a method, a function, or its own graphs."""
         if is_call(node) and node.op_type != CALL_FUNCTION:
             return (("method", _text(node, "module", ""), _text(node, "method", "forward")),)
@@ -131,7 +142,7 @@ class Drawings:
         if key in functions:
             return (("function", functions[key]),)
         return tuple(
-            ("graph", name, self.add(nested, functions, is_nested=True))
+            ("graph", name, self.add(nested, functions, values))
             for name, attribute in node.attributes.items()
             if attribute.element_kind is AttributeKind.GRAPH
             for nested in attribute.elements
@@ -163,7 +174,7 @@ def _tensor(tensor: Any) -> str:
     """With its values, if they are few and at hand: a shape or a factor, and no weights."""
     if isinstance(tensor, SparseTensor):
         return f"sparse {info_of(tensor.values).dtype}{list(tensor.shape)}"
-    if isinstance(tensor, np.ndarray) and tensor.size <= _SHOWN_ELEMENTS and tensor.ndim < 2:
+    if isinstance(tensor, np.ndarray) and tensor.size <= SHOWN_ELEMENTS and tensor.ndim < 2:
         listed = ", ".join(
             f"{n:.7g}" if isinstance(n, float) else str(n) for n in tensor.reshape(-1).tolist()
         )

@@ -31,14 +31,14 @@ class _Branch:
 
 
 def grouped(
-    paths: Sequence[Path],
+    paths: Sequence[Path | None],
     inputs: Sequence[Sequence[int]],
     outputs: Sequence[Sequence[int]],
     stand_out: Sequence[bool],
 ) -> list[Group]:
     """From each node's scopes, its values, and whether it stands out. The last group is the whole graph."""
     root = _Branch(Scope(""))
-    for number, path in enumerate(_with_homes(paths, inputs, outputs) if any(paths) else paths):
+    for number, path in enumerate(_with_homes(paths, inputs, outputs) if any(paths) else [()] * len(paths)):
         branch = root
         for scope in path:
             if scope not in branch.children:
@@ -80,19 +80,19 @@ def grouped(
 
 
 def _with_homes(
-    paths: Sequence[Path], inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]
+    paths: Sequence[Path | None], inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]
 ) -> list[Path]:
     """A node that an optimizer made has no scope. It goes with its readers, if its sources lie there too."""
-    homes, readers = list(paths), dict[int, Path]()
+    homes, readers = [path or () for path in paths], dict[int, Path]()
     for number in reversed(range(len(paths))):
-        if not homes[number] and (read_in := [readers[v] for v in outputs[number] if v in readers]):
+        if paths[number] is None and (read_in := [readers[v] for v in outputs[number] if v in readers]):
             homes[number] = _shared(read_in)
         for value in inputs[number]:
             if value >= 0:
                 readers[value] = _shared([readers.get(value, homes[number]), homes[number]])
     makers: dict[int, Path] = {}
     for number, home in enumerate(homes):
-        if not paths[number]:
+        if paths[number] is None:
             homes[number] = _shared([home, *(makers[v] for v in inputs[number] if v in makers)])
         makers |= {value: homes[number] for value in outputs[number] if value >= 0}
     return homes

@@ -19,17 +19,18 @@ class Scope(NamedTuple):
     kind: str = ""
 
 
-def provenance(node: Node) -> tuple[tuple[Scope, ...], str]:
-    """The modules that the node lay in, outermost first, and its source line."""
+def provenance(node: Node) -> tuple[tuple[Scope, ...] | None, str]:
+    """The modules that the node lay in, outermost first, or None if nothing tells. And its source line."""
     notes = _notes(node.onnx_extra) if node.onnx_extra else {}
-    scopes: list[Scope] = []
+    source = node.source_location or _source(notes.get("pkg.torch.onnx.stack_trace", ""))
     if node.scope:
         scopes = [Scope(name, kind) for kind, _, name in (p.rpartition("::") for p in node.scope.split("/"))]
     elif namespace := notes.get("namespace"):
         scopes = _of_torch(namespace)
-    elif node.name:
+    elif "/" in node.name or "." in node.name:
         scopes = [Scope(name) for name in node.name.split("/" if "/" in node.name else ".")[:-1]]
-    source = node.source_location or _source(notes.get("pkg.torch.onnx.stack_trace", ""))
+    else:
+        return None, source
     return tuple(scope for scope in scopes[:_MOST_LEVELS] if scope.name), source
 
 

@@ -10,6 +10,11 @@ function textWidth(text, font) {
   return ruler.measureText(visible(text)).width;
 }
 
+// A size that is a long formula is left to the details.
+function shapeOf(type) {
+  return /\[(.*)\]$/.exec(type)?.[1].split(", ").map((length) => (length.length > 16 ? "…" : length)).join(" × ") ?? "";
+}
+
 function placeBoxes(boxes, edges) {
   boxes.forEach((box, place) => {
     const also = (verb, names) => names && `also ${verb} ${names.slice(0, 2).join(", ")}${names.length > 2 ? ` +${names.length - 2}` : ""}`;
@@ -20,7 +25,7 @@ function placeBoxes(boxes, edges) {
   for (const edge of edges) {
     const [{type}] = edge.values;
     const isPlain = edge.values.length === 1 && !edge.from.values && !edge.to.values;
-    edge.label = isPlain ? shortened(/\[(.*)\]$/.exec(type)?.[1].replaceAll(", ", " × ") ?? "", 36) : "";
+    edge.label = isPlain ? shortened(shapeOf(type), 40) : "";
     const room = edge.label ? {width: textWidth(edge.label, "11px"), height: 12, labeloffset: 6} : {};
     Object.assign(edge, {v: edge.from.v, w: edge.to.v, ...room});
   }

@@ -8,8 +8,13 @@ function changeText(tensor) {
   if (change.verb !== "changed") return mark(change.verb);
   const retyped = change.first === change.second ? null : el("div.type", `${change.first} → ${change.second}`);
   if (change.differing === null) return retyped ?? "contents differ";
-  const gap = change.largest ? `, by up to ${decimal(change.largest)}` : "";
+  const gap = change.largest ? change.largest === Infinity ? ", some NaN or infinite" : `, by up to ${decimal(change.largest)}` : "";
   return [retyped, change.differing ? `${percent(change.differing, tensor.elements)} of values${gap}` : "equal values"];
+}
+
+function tally(branch) {
+  const parts = ["changed", "added", "removed"].filter((verb) => branch.verbs.has(verb)).map((verb) => `${count(branch.verbs.get(verb))} ${verb}`);
+  return `${parts.join(", ")}${branch.changed < branch.tensors ? `, ${count(branch.tensors - branch.changed)} equal` : ""}`;
 }
 
 function changesView() {
@@ -24,8 +29,7 @@ function changesView() {
     ]));
   const widest = content.changes.tensors.reduce((most, change) => (Number.isFinite(change[4]) ? Math.max(most, change[4]) : most), 0);
   const cells = (branch) => [
-    el("td.plain", branch.tensor ? changeText(branch.tensor) : branch.changed
-      ? `${count(branch.changed)} of ${counted(branch.tensors, "tensor")}` : el("span.dim", branch.tensors ? "equal" : "")),
+    el("td.plain", branch.tensor ? changeText(branch.tensor) : branch.changed ? tally(branch) : el("span.dim", branch.tensors ? "equal" : "")),
     el("td.number", branch.largest ? decimal(branch.largest) : ""),
     el("td.share", bar([[branch.largest === Infinity ? 1 : branch.largest / widest, "changed"]])),
   ];
@@ -41,10 +45,12 @@ function changesView() {
     draw();
   }});
   choice.checked = treeState.showsEqual;
-  const verdict = root.changed ? `${count(root.changed)} of ${counted(root.tensors, "tensor")} changed`
+  const sharesNames = !first.tensors.length || !second.tensors.length || removed.length < first.tensors.length;
+  const verdict = root.changed ? `Tensors: ${tally(root)}`
     : others.some(Boolean) ? "The tensors are equal" : "No differences";
   return el("div.scroll",
-    el("section.card.whole", el("h2", verdict), el("p.wrap", "From ", el("del", first.name), " to ", el("ins", second.name), ".")),
+    el("section.card.whole", el("h2", verdict), el("p.wrap", "From ", el("del", first.name), " to ", el("ins", second.name), "."),
+      sharesNames ? null : el("p", "Tensors are matched by name, and these two have no name in common.")),
     root.changed ? el("section.card", el("label.dim", choice, " Show what is equal too"), table) : null,
     el("div.cards", others));
 }

@@ -35,23 +35,22 @@ function graphView(model, steps) {
     if (next.length) next.reduce((a, b) => (Math.abs(b.y - selected.y) < Math.abs(a.y - selected.y) ? b : a)).element.focus();
     else move(by);
   };
-  canvas.pane.addEventListener("keydown", (event) => handleKey(event, {
-    Enter: () => open(selected), " ": () => open(selected),
-    ArrowDown: () => follow("from", "to", 1), ArrowUp: () => follow("to", "from", -1),
-    ArrowRight: () => move(1), ArrowLeft: () => move(-1),
-  }));
+  // A node with several graphs lists them in the panel.
+  const enter = () => (selected?.opens ? open(selected) : panel.querySelector("a")?.focus());
+  canvas.pane.addEventListener("keydown", (event) => handleKey(event, {Enter: enter, " ": enter}));
   canvas.pane.addEventListener("click", (event) => event.target.closest(".box") || select(null));
   const [zoomIn, zoomOut] = [() => canvas.zoom(1.25), () => canvas.zoom(0.8)];
-  pageKeys = {Escape: goUp, Backspace: goUp, "+": zoomIn, "=": zoomIn, "-": zoomOut, 0: canvas.fit};
+  pageKeys = {Escape: goUp, Backspace: goUp, "+": zoomIn, "=": zoomIn, "-": zoomOut, 0: canvas.fit,
+    ArrowDown: () => follow("from", "to", 1), ArrowUp: () => follow("to", "from", -1), ArrowRight: () => move(1), ArrowLeft: () => move(-1)};
   const reveal = (box) => {
     box.element.focus({preventScroll: true});
     box.element.scrollIntoView({block: "center", inline: "center"});
     select(box);
   };
-  const search = searchBox("Find a node", "", (query) => {
-    if (query.trim()) fill(panel, foundNodes(levels, query, linkTo, (node) => reveal(boxes.find((box) => box.node === node))));
-    else select(null);
-  });
+  const choose = (node, href) => (href === linkTo(...level.steps) ? reveal(boxes.find((box) => box.node === node)) : (arrival = node));
+  const search = searchBox("Find a node", "", (query) => (query.trim() ? fill(panel, foundNodes(levels[0], query, linkTo, choose)) : select(null)));
+  search.addEventListener("keydown", (event) => handleKey(event, {Enter: () => search.value.trim() && panel.querySelector("a")?.click()}));
+  stepsIn = (other) => (other === model ? level.steps : stepsLike(levels, other));
   const wanted = arrival;
   const leftStep = level.steps.every((step, place) => step === lastSteps[place]) ? lastSteps[level.steps.length] : undefined;
   [arrival, lastSteps] = [null, level.steps];
@@ -84,23 +83,6 @@ function methodChoice(model, current, linkTo) {
   return choice;
 }
 
-function foundNodes(levels, query, linkTo, revealHere) {
-  const level = levels.at(-1);
-  const top = levels.findLast((above) => !above.group.parent);
-  const matches = matcher(query);
-  const named = (node) => node.name || node.targets[0]?.[0] === "method" && node.targets[0][1] || level.graph.values[node.outputs[0]]?.name || "";
-  const found = level.graph.nodes.filter((node) => matches(`${node.op} ${named(node)}`));
-  return listing("Found in this graph", found, (node) => {
-    const groups = [];
-    for (let group = node.parent; group.parent; group = group.parent) {
-      if (nodesIn(level.graph, group).length > 1) groups.unshift(`g${group.number}`);
-    }
-    const href = linkTo(...top.steps, ...groups);
-    const onclick = () => (href === linkTo(...level.steps) ? revealHere(node) : (arrival = node));
-    return el("td.wrap", el("a", {href, onclick}, shortClass(node.op)), " ", el("span.dim", named(node)));
-  }, 50) ?? el("p.dim", "No node of this graph matches.");
-}
-
 function valueCells(level, value) {
   if (!value) return el("td.dim", "(absent)");
   const tensor = tensorOf(level, value);
@@ -111,14 +93,14 @@ function valueCells(level, value) {
 
 function nodeDetails(level, node, linkTo) {
   const values = (title, numbers) => listing(title, numbers, (number) => valueCells(level, level.graph.values[number]));
-  const inner = node.targets.length > 1 && node.parent === level.group ? level.steps : [...level.steps, `g${node.parent.number}`];
   return [
     node.name ? el("p.name", node.name) : null,
     node.source ? el("p.source", el("span.dim", "Source "), dotted(node.source)) : null,
     node.targets.length > 1 ? listing("Graphs", [...node.targets.entries()], ([choice, [, name]]) =>
-      el("td", el("a", {href: linkTo(...inner, `n${node.number}.${choice}`)}, name))) : null,
+      el("td", el("a", {href: linkTo(...level.steps, `n${node.number}.${choice}`)}, name))) : null,
     listing("Attributes", node.attributes, ([name, value]) => [el("td.name", name), el("td.wrap.type", value)]),
-    values("Inputs", node.inputs), values("Outputs", node.outputs),
+    values("Inputs", node.inputs.slice(0, node.ownInputs)), values("Read by its graphs", node.inputs.slice(node.ownInputs)),
+    values("Outputs", node.outputs),
   ];
 }
 
@@ -141,7 +123,7 @@ function levelDetails(level, linkTo) {
   const nodes = nodesIn(level.graph, level.group);
   const branch = level.group.parent ? null : branchAt(level.model, level.path);
   const facts = [shortClass(level.kind), counted(nodes.length, "node"), branch?.bytes && size(branch.bytes)];
-  const isCall = level.call?.node.targets.length === 1;
+  const isCall = !level.group.parent && level.call?.node.targets.length === 1;
   return [el("h2.wrap", level.group.parent ? level.label : level.path || level.label), el("p.dim", facts.filter(Boolean).join(" · ")),
     isCall ? nodeDetails(level.call.level, level.call.node, linkTo) : groupDetails(level, nodes),
     el("p.dim.help", "Click a box with › to open it, and any other for its details. Arrow keys move, Enter opens and Escape goes back.")];

@@ -15,9 +15,10 @@ function graphAt(number) {
     const [values, inputs, outputs, nodes, groups] = content.graphs[number];
     const graph = content.graphs[number] = {
       inputs, outputs,
-      values: values.map(([name, type, slot = null, text]) => ({name, type: word(type), slot, text: word(text), readers: []})),
-      nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets], number) =>
-        ({op: word(op), name, inputs, outputs, attributes: attributes.map((pair) => pair.map(word)), source: word(source), targets, number})),
+      places: [inputs, outputs].map((ends) => new Map(ends.map((number, place) => [number, place]))),
+      values: values.map(([name, type, slot = null, text], number) => ({name, number, type: word(type), slot, text: word(text), readers: []})),
+      nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets, ownInputs], number) =>
+        ({op: word(op), name, inputs, outputs, attributes: attributes.map((pair) => pair.map(word)), source: word(source), targets, ownInputs, number})),
       groups: groups.map(([name, kind, members], number) => ({name, kind: word(kind), members, number})),
     };
     for (const node of graph.nodes) {
@@ -60,7 +61,7 @@ function stepInto(level, step) {
   const steps = [...level.steps, step];
   if (level.graph.groups[group]?.parent === level.group) {
     const inner = level.graph.groups[group];
-    return {...level, label: groupName(level.graph, inner), group: inner, kind: inner.kind, steps, call: null};
+    return {...level, label: groupName(level.graph, inner), group: inner, kind: inner.kind, steps};
   }
   const call = level.graph.nodes[node];
   const found = call?.targets[choice] && callee(level, call.targets[choice]);
@@ -109,17 +110,42 @@ function boxFor(level, item) {
   }
   const [node] = nodes;
   const inner = node.targets.length === 1 && callee(level, node.targets[0]);
-  // A scope of one node is drawn as that node, so the way into it leads through the scope.
-  const opens = inner ? (item.members ? `g${item.number}` : `n${node.number}.0`) : null;
+  const opens = inner ? `n${node.number}.0` : null;
   if (inner && node.targets[0][0] === "method") {
     const branch = node.targets[0][1] ? branchAt(level.model, inner.path) : null;
     const lines = [[shortClass(inner.kind), branch?.bytes ? size(branch.bytes) : branch?.tiedBytes && "tied"].filter(Boolean).join(" · ")];
     return {item, nodes, node, kind: "module", title: inner.label, lines, changed: branch?.changed > 0, opens};
   }
-  const lines = [item.members ? item.name : "", ...weights.slice(0, 3).map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`)];
-  const kind = node.targets.length ? "module" : weights.length ? "weighted" : SHAPE_OPERATORS.has(node.op) ? "shaping" : "operator";
+  const branches = node.targets.length > 1 ? node.targets.map(([, name]) => name).join(", ") : "";
+  const lines = [item.members ? item.name : "", branches, ...weights.slice(0, 3).map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`)];
+  const kind = inner ? "module" : weights.length ? "weighted" : SHAPE_OPERATORS.has(node.op) ? "shaping" : "operator";
   const title = inner && node.targets[0][0] === "function" ? inner.label : shortClass(node.op);
   return {item, nodes, node, kind, title, lines, changed, opens};
+}
+
+// A value as the ends of a level show it. Where a trace had no name for one, the caller's is better.
+function renamed(level, value) {
+  const {graph, call} = level;
+  const [taken, given] = graph.places;
+  const isUndefined = !value.maker && value.slot === null && !value.text && !taken.has(value.number);
+  const type = isUndefined ? "(undefined)" : tensorOf(level, value)?.type ?? (value.text || value.type);
+  const number = call?.node.inputs[taken.get(value.number)] ?? call?.node.outputs[given.get(value.number)];
+  const outer = /^(input|extra_output)(_\d+)?$/.test(value.name) && call?.node.targets[0][0] === "method" && call.level.graph.values[number];
+  return {...value, type, name: outer ? renamed(call.level, outer).name : value.name};
+}
+
+// Where the levels of another model lead in this one, as far as their names agree.
+function stepsLike(levels, model) {
+  const method = model.methods.find(({label}) => label === levels[0].label);
+  if (!method) return [];
+  let [level] = levelsAt(model, [method.number]);
+  for (const {label} of levels.slice(1)) {
+    const boxes = level.group.members.map((member) => boxFor(level, memberOf(level.graph, member)));
+    const next = boxes.filter((box) => box.opens).map((box) => stepInto(level, box.opens)).find((inner) => inner.label === label);
+    if (!next) break;
+    level = next;
+  }
+  return level.steps;
 }
 
 function boxesAndEdges(level) {
@@ -127,7 +153,7 @@ function boxesAndEdges(level) {
   const inner = group.members.map((member) => boxFor(level, memberOf(graph, member)));
   const homes = new Map(inner.flatMap((box) => box.nodes.map((node) => [node, box])));
   const flows = new Map();
-  const flow = (number) => flows.get(number) ?? flows.set(number, {value: graph.values[number], readers: new Set()}).get(number);
+  const flow = (number) => flows.get(number) ?? flows.set(number, {value: renamed(level, graph.values[number]), readers: new Set()}).get(number);
   const results = new Set(graph.outputs);
   if (!group.parent) for (const number of [...graph.inputs, ...graph.outputs]) flow(number).leaves = results.has(number);
   for (const [node, box] of homes) {
@@ -142,11 +168,11 @@ function boxesAndEdges(level) {
   const all = [...flows.values()];
   for (const one of all) one.source = homes.get(one.value.maker);
   const places = new Map(inner.map((box, place) => [box, place]));
-  const inputs = endBoxes(all.filter((one) => !one.source), "input", (one) => [...one.readers].map((box) => places.get(box)).join());
+  const inputs = endBoxes(all.filter((one) => !one.source && one.value.slot === null && !one.value.text), "input", (one) => [...one.readers].map((box) => places.get(box)).join());
   for (const box of inputs) for (const one of box.flows) one.source = box;
   const outputs = endBoxes(all.filter((one) => one.leaves), "output", (one) => places.get(one.source));
   for (const box of outputs) for (const one of box.flows) one.readers.add(box);
-  return {boxes: [...inputs, ...inner, ...outputs], edges: edgesOf(all, places)};
+  return {boxes: [...inputs, ...inner, ...outputs], edges: edgesOf(all.filter((one) => one.source), places)};
 }
 
 // Many values of one family, such as a decoder's cache, share a box. So do many that go the same way.
@@ -186,8 +212,13 @@ function edgesOf(flows, places) {
     for (const edge of entering.sort((a, b) => places.get(a.from) - places.get(b.from)).slice(0, -1)) edge.isNeeded = false;
   }
   let passed = 0;
-  return all.sort((a, b) => a.rows - b.rows).filter((edge) => {
-    if (edge.isNeeded && (passed += edge.rows) <= MOST_ROWS_PASSED) return true;
+  for (const edge of all.sort((a, b) => a.rows - b.rows)) edge.isNeeded &&= (passed += edge.rows) <= MOST_ROWS_PASSED;
+  // No box loses its last way in or out.
+  for (const end of ["to", "from"]) {
+    for (const edges of Map.groupBy(all, (edge) => edge[end]).values()) edges[0].isNeeded ||= !edges.some((edge) => edge.isNeeded);
+  }
+  return all.filter((edge) => {
+    if (edge.isNeeded) return true;
     const [box, side] = edge.to.kind === "output" ? [edge.from, "gives"] : [edge.to, "takes"];
     for (const value of edge.values) (box[side] ??= []).push(value.name);
     return false;

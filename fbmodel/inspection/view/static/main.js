@@ -4,6 +4,7 @@ const content = JSON.parse(document.getElementById("content").textContent);
 // A tab may set these as it is built.
 let pageKeys = {};
 let afterShowing = null;
+let stepsIn = null;
 
 function address(...parts) {
   return `#${parts.join("/")}`;
@@ -21,7 +22,7 @@ function numeric(value) {
 }
 
 function readTensors(model, changes) {
-  return model.tensors.map(([name, dtypeWord, shape, bytes, tiedTo, borrowed, planned], place) => {
+  return model.tensors.map(([name, dtypeWord, shape, bytes, tiedTo, marksWord], place) => {
     const found = model.statistics?.[place];
     const [least, greatest, mean, deviation, nans, infinities, bars] = Array.isArray(found) ? found : [];
     const flagged = nans + infinities > 0;
@@ -30,7 +31,7 @@ function readTensors(model, changes) {
       name, dtype, shape, bytes, tiedTo, flagged, change: changes.get(name),
       type: `${dtype}[${shape.join(", ")}]`,
       elements: shape.reduce((product, length) => product * length, 1),
-      marks: [flagged && "flagged", tiedTo !== null && "tied", borrowed && "borrowed", ["", "prepared", "packed"][planned]].filter(Boolean),
+      marks: [flagged && "flagged", tiedTo !== null && "tied", ...content.words[marksWord].split(" ")].filter(Boolean),
       ...(Array.isArray(found) ? {stats: {least, greatest, mean, deviation: numeric(deviation), nans, infinities, bars}} : {noStats: found}),
     };
   });
@@ -71,15 +72,15 @@ function show() {
   const hadFocus = main.contains(focused);
   const link = (id, href, isCurrent, text) => el("a", {id, href, "aria-current": isCurrent ? "page" : null, title: text}, text);
   const choosesModel = content.changes && tab !== "changes";
+  [pageKeys, afterShowing, stepsIn] = [{}, null, () => []];
+  fill(main, tabs.get(tab)(model, steps));
   fill(header,
     choosesModel
       ? el("nav.models", {"aria-label": "Models"}, content.models.map((other) =>
-        link(`model-${other.side}`, address(tab, other.side, ...steps), other === model, shortened(other.name, 40))))
+        link(`model-${other.side}`, address(tab, other.side, ...stepsIn(other)), other === model, shortened(other.name, 40))))
       : el("h1", content.models.map((other) => shortened(other.name, 60)).join(" → ")),
     el("nav.tabs", {"aria-label": "Tabs"}, [...tabs.keys()].map((name) =>
       link(`tab-${name}`, address(name, model.side), name === tab, name[0].toUpperCase() + name.slice(1)))));
-  [pageKeys, afterShowing] = [{}, null];
-  fill(main, tabs.get(tab)(model, steps));
   afterShowing?.(hadFocus);
   if (focused.id) document.getElementById(focused.id)?.focus();
 }
@@ -92,7 +93,8 @@ const tensorChanges = new Map((content.changes?.tensors ?? []).map((change) => {
 content.models = content.models.map((model, side) => readModel(model, side, tensorChanges));
 addEventListener("hashchange", show);
 addEventListener("keydown", (event) => {
-  if (event.target.matches("input[type=search], select")) return;
+  if (event.target.matches("input[type=search]")) return handleKey(event, {Escape: () => event.target.blur()});
+  if (event.defaultPrevented || event.target.matches("select") || (event.target.closest("aside") && event.key.startsWith("Arrow"))) return;
   handleKey(event, {...pageKeys, "/": () => document.querySelector("input[type=search]")?.focus()});
 });
 show();

@@ -8,7 +8,7 @@ function summaryView(model) {
     el("div.figures",
       figure(size(model.file_bytes), "on disk"),
       figure(amount(model.parameters), "parameters"),
-      figure(count(model.tensors.length), model.tensors.length === 1 ? "tensor" : "tensors"),
+      figure(count(model.tensor_count), model.tensor_count === 1 ? "tensor" : "tensors"),
       model.node_count ? figure(count(model.node_count), model.node_count === 1 ? "node" : "nodes") : null),
     flaggedNotice(model),
     el("div.cards",

@@ -19,9 +19,15 @@ function histogram(stats) {
   return el("svg.histogram", {width: 96, height: 20, role: "img", "aria-label": label}, el("title", label), el("path", {d: outline.join("")}));
 }
 
+// More where the values lie close together, far from zero.
+function digitsFor(stats) {
+  const closeness = Math.abs(stats?.least / (stats?.greatest - stats?.least));
+  return closeness > 10 ? 6 : 3;
+}
+
 function tensorColumns(model) {
   const figure = (title, field, kind = "") =>
-    ({title, kind: `number${kind}`, key: (t) => t.stats?.[field] ?? null, cell: (t) => decimal(t.stats?.[field])});
+    ({title, kind: `number${kind}`, key: (t) => t.stats?.[field] ?? null, cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats))});
   return [
     {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => dotted(t.name)},
     {title: "Dtype", kind: "type", key: (t) => t.dtype, cell: (t) => t.dtype},

@@ -8,7 +8,7 @@ const collator = new Intl.Collator("en", {numeric: true});
 function buildTree(tensors, modules) {
   const branch = (name, path, parent) => ({
     name, path, parent, branches: new Map(), children: [], dtypes: new Map(), marks: new Map(),
-    tensors: 0, elements: 0, bytes: 0, tiedBytes: 0, changed: 0, differing: 0, largest: null,
+    tensors: 0, elements: 0, bytes: 0, tiedBytes: 0, changed: 0, verbs: new Map(), largest: null,
   });
   const root = branch("", "", null);
   const descend = (names) => names.reduce((parent, name) => {
@@ -47,6 +47,7 @@ function addTensor(branch, tensor) {
   for (const kind of tensor.marks) add(branch.marks, kind, 1);
   if (tensor.change) {
     branch.changed += 1;
+    add(branch.verbs, tensor.change.verb, 1);
     if (tensor.change.largest !== null) branch.largest = Math.max(branch.largest ?? 0, tensor.change.largest);
   }
 }
@@ -88,7 +89,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
     const method = model.methodsByPath.get(branch.tensor ? null : branch.path);
     const kind = branch.tensor ? branch.tensor.type : shortClass(branch.module?.kind ?? "");
     const row = el("tr", {tabindex: depth ? -1 : 0, "aria-level": depth + 1, "aria-expanded": children.length ? "false" : null},
-      el("td.branch", {style: {paddingLeft: `${0.4 + Math.min(depth, 12)}em`}, title: branch.path},
+      el("td.branch", {style: {paddingLeft: `calc(0.4em + ${Math.min(depth, 12)} * var(--indent))`}, title: branch.path},
         el("span.name", depth ? name : shortened(model.name, 48)), " ", el("span.type.optional", kind), " ",
         method ? el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph") : null),
       cells(branch));
@@ -154,6 +155,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
 
 const MARKS = {
   tied: "the same bytes as another tensor, counted once",
+  constant: "lies in a graph, and has no name of its own",
   borrowed: "lies in the base file",
   prepared: "the engine reads it where it lies",
   packed: "the engine makes its own copy at each start",

@@ -22,11 +22,11 @@ function amount(number) {
   return scaled(number, ["", "K", "M", "B", "T"]);
 }
 
-function decimal(number) {
+function decimal(number, digits = 3) {
   if (number === null || number === undefined) return "";
   if (!Number.isFinite(number)) return "infinite";
   if (Number.isInteger(number) && Math.abs(number) < 1e6) return String(number);
-  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6 ? number.toExponential(2) : String(+number.toPrecision(3));
+  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6 ? number.toExponential(digits - 1) : String(+number.toPrecision(digits));
 }
 
 function percent(part, whole) {
