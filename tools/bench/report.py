@@ -33,6 +33,20 @@ CHARTED = (
     *("one tensor: 100,000 tensors", "all tensors: 100,000 tensors", "save: 1 GiB"),
     *("graph open: 100,000 nodes", "first answer, warm: SmolLM2", "memory, 4 running: 500 MB MatMul"),
 )
+HEADLINES = {
+    "one tensor: 100,000 tensors": "Open a file of 100,000 tensors and read one",
+    "all tensors: SmolLM2": "Open SmolLM2-135M and take every tensor",
+    "save: 1 GiB": "Save 1 GiB, ours with checksums",
+    "first answer, warm: SmolLM2": "First answer of a prepared SmolLM2",
+    "first answer, cold: SmolLM2": "The same with a cold disk cache",
+    "first answer, warm: ResNet-50": "First answer of a prepared ResNet-50",
+    "memory, 4 running: 500 MB MatMul": "Memory of four workers on 503 MB of weights",
+    overlays.DISK: "Disk for twenty fine-tunes of MiniLM",
+    text_models.FIRST_EMBEDDING: "From process start to MiniLM's first embedding",
+    text_models.FIRST_TOKEN: "From process start to SmolLM2's first token",
+    text_models.TOKEN.format("float32", 32): "Each further token, in float32",
+    server.SENTENCE: "Time for each sentence that MiniLM embeds for 32 clients over HTTP",
+}
 # These rows are held against a target of their own rather than against a peer.
 UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
@@ -106,28 +120,45 @@ def unmarked(sections: Iterable[str]) -> list[str]:
 
 def publish(sections: dict[str, dict]) -> None:
     """Replace what lies between the markers of these sections. The others stay, and so may be older."""
-    text = PAGE.read_text()
     for name, results in sections.items():
-        start, end = _markers(name)
         block = "\n\n".join([machine(("numpy", *PACKAGES[name])), target_table(results), table(results)])
-        text = f"{text[: text.index(start)]}{start}\n{block}\n{text[text.index(end) :]}"
-    PAGE.write_text(text)
-    draw(_charted(text), CHART)
+        _replace(PAGE, name, block)
+    rows = _rows_of(PAGE.read_text())
+    for page in (PAGE, ROOT / "README.md"):
+        _replace(page, "headlines", _headlines(rows))
+    draw({row: {name: _number(cell) for name, cell in rows[row].items() if name} for row in CHARTED}, CHART)
 
 
-def _charted(page: str) -> dict:
-    """The chart's rows, as the page has them."""
-    results, names = {}, []
+def _replace(page: Path, name: str, block: str) -> None:
+    text, (start, end) = page.read_text(), _markers(name)
+    page.write_text(f"{text[: text.index(start)]}{start}\n{block}\n{text[text.index(end) :]}")
+
+
+def _headlines(rows: dict[str, dict[str, str]]) -> str:
+    lines = []
+    for row, label in HEADLINES.items():
+        cells = rows[row]
+        peers = (name for name in cells if name not in ("", "limit") and not name.startswith("fbmodel"))
+        best = min(peers, key=lambda name: _number(cells[name]))
+        lines.append([label, cells["fbmodel"], f"{cells[best]}, {best}", cells.get("", "")])
+    return _markdown(["On two cores; less is better", "fbmodel", "Best peer", ""], lines)
+
+
+def _rows_of(page: str) -> dict[str, dict[str, str]]:
+    """The cells of each row that the page has, by contender. The verdict has an empty name."""
+    rows, names = {}, []
     for line in page.splitlines():
-        row, *cells = [cell.strip() for cell in line.split("|")[1:-2]] or [""]
+        row, *cells = [cell.strip() for cell in line.split("|")[1:-1]] or [""]
         if row == "Row":
             names = cells
-        elif row in CHARTED:
-            figures = {name: cell.replace(",", "").split() for name, cell in zip(names, cells, strict=True)}
-            results[row] = {
-                name: float(parts[0]) * UNITS[parts[1]] for name, parts in figures.items() if parts
-            }
-    return results
+        elif "fbmodel" in names and len(cells) == len(names):
+            rows[row] = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
+    return rows
+
+
+def _number(cell: str) -> float:
+    number, unit = cell.replace(",", "").split()
+    return float(number) * UNITS[unit]
 
 
 def draw(results: dict, path: Path) -> None:
