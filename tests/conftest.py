@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from tests.support import ROOT, WINDOWS
 
 # Some tests import the engine themselves, and so before fbmodel could turn this off.
 os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Every core has a worker already. And with PyTorch's objects loaded, frequent collections are slow.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(50_000, 20, 100)
 
 collect_ignore = windows.FOLDERS_LEFT_OUT if WINDOWS else []
 

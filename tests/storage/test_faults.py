@@ -38,18 +38,19 @@ def in_child(work):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.heavy
-def test_a_kill_at_any_line_of_the_writing_code(path):
+def outcomes_of_kills(path):
+    """After a kill at each line in turn: 0 if the old file is there, and 1 if the new one is."""
+
     def save_until(last_line):
         lines = iter(range(last_line))
 
         def trace(frame, event, _):
             if event == "line" and next(lines, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return (
-                trace if frame.f_code.co_filename.endswith(("atomic.py", "output.py", "/writer.py")) else None
+            is_writing = frame.f_code.co_filename.endswith(
+                ("atomic.py", "output.py", "/system.py", "/writer.py")
             )
+            return trace if is_writing else None
 
         sys.settrace(trace)
         return fbmodel.save(NEW, path)
@@ -58,6 +59,22 @@ def test_a_kill_at_any_line_of_the_writing_code(path):
     while in_child(lambda: save_until(len(outcomes))) == -signal.SIGKILL:
         outcomes.append([old, new].index(path.read_bytes()))
         path.write_bytes(old)
+    return outcomes
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ["unnamed", "named"])
+def test_a_kill_at_any_line_of_the_writing_code(python, kind):
+    # In a process of its own, since forking one that has loaded PyTorch is slow.
+    script = """
+        import pathlib, sys
+        from tests.storage.test_faults import OLD, fbmodel, outcomes_of_kills, system
+        if sys.argv[1] == "named":
+            system.open_unnamed = lambda folder: None
+        fbmodel.save(OLD, path := pathlib.Path("m.fbm"))
+        print(*outcomes_of_kills(path))
+    """
+    outcomes = list(map(int, python(script, kind).split()))
     assert len(outcomes) > 50
     assert outcomes == sorted(outcomes)
     assert (outcomes[0], outcomes[-1]) == (0, 1)
