@@ -65,8 +65,10 @@ def _model(
     report = summarize(model, origin, (), whole_values=False, try_fit=False)
     tensors, functions = dict(model.tensors.entries()) | dict(constants), drawings.functions_of(model)
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())
-    marks = _marks(origin, tensors, constants)
-    owners = owners_of(tensors)
+    owners, marks, rows = owners_of(tensors), _marks(origin, tensors, constants), []
+    for name, (dtype, shape, nbytes) in zip(tensors, map(info_of, tensors.values()), strict=True):
+        tied_to = None if owners[name] == name else owners[name]
+        rows.append((name, drawings.word(str(dtype)), shape, nbytes, tied_to, drawings.word(marks[name])))
     return {
         "facts": [fact for fact in facts(report) if fact[0] != "size"],
         **{
@@ -84,19 +86,7 @@ def _model(
         "functions": [
             (function.name, drawings.add(function.graph, functions)) for function in model.functions
         ],
-        "tensors": [
-            (
-                name,
-                drawings.word(str(dtype)),
-                shape,
-                nbytes,
-                None if owner == name else owner,
-                drawings.word(marks[name]),
-            )
-            for (name, owner), (dtype, shape, nbytes) in zip(
-                owners.items(), map(info_of, tensors.values()), strict=True
-            )
-        ],
+        "tensors": rows,
         "statistics": _statistics(origin, tensors, owners, progress) if stats else None,
     }
 

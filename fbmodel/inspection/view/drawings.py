@@ -3,7 +3,7 @@
 A graph is its values, inputs, outputs, nodes and groups. Texts that repeat are positions in `words`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from fbmodel.inspection.summary import operator_name
 from fbmodel.inspection.view.constants import SHOWN_ELEMENTS
 from fbmodel.inspection.view.grouping import grouped
 from fbmodel.inspection.view.provenance import provenance
-from fbmodel.ir.attributes import AttributeKind
+from fbmodel.ir.attributes import Attribute, AttributeKind
 from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, OWN_DOMAIN, Graph, Node
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import Module
@@ -35,6 +35,23 @@ class _Value(NamedTuple):
     type: int = 0
     slot: str | None = None
     text: int = 0
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.slot is not None or bool(self.text)
+
+
+class _Node(NamedTuple):
+    """After its `own_inputs`, `inputs` has what its graphs read from outside. An absent value is -1."""
+
+    operator: int
+    name: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    attributes: tuple[tuple[int, int], ...]
+    source: int
+    targets: tuple[tuple[Any, ...], ...]
+    own_inputs: int
 
 
 class Drawings:
@@ -79,38 +96,32 @@ class Drawings:
         }
         numbers = {name: number for number, name in enumerate(values)}
 
-        def numbered(names: Any) -> tuple[int, ...]:
+        def numbered(names: Iterable[str | None]) -> tuple[int, ...]:
             return tuple([numbers.setdefault(name, len(numbers)) if name else -1 for name in names])
 
         inputs = [
-            name
-            for name in (*(value.name for value in graph.inputs), *taken)
-            if values[name][2:] == (None, 0)
+            name for name in (*(value.name for value in graph.inputs), *taken) if not values[name].is_fixed
         ]
-        nodes, paths, stand_out = [], [], []
-        for node in graph.nodes:
-            if _constant_of(node) is not None:
-                continue
-            path, source = provenance(node)
+        nodes, paths, stand_out = list[_Node](), [], []
+        for node in (node for node in graph.nodes if _constant_of(node) is None):
+            (path, source), targets = provenance(node), self._targets(node, functions, values)
             captured = dict.fromkeys(name for nested in node.subgraphs() for name in free_names(nested))
+            attributes = tuple(
+                (self.word(key), self.word(_attribute(a))) for key, a in node.attributes.items()
+            )
+            read, made = numbered([*node.inputs, *captured]), numbered(node.outputs)
+            operator = self.word(operator_name(node))
             nodes.append(
-                (
-                    self.word(operator_name(node)),
-                    node.name,
-                    numbered([*node.inputs, *captured]),
-                    numbered(node.outputs),
-                    tuple((self.word(key), self.word(_attribute(a))) for key, a in node.attributes.items()),
-                    self.word(source),
-                    self._targets(node, functions, values),
-                    len(node.inputs),
+                _Node(
+                    operator, node.name, read, made, attributes, self.word(source), targets, len(node.inputs)
                 )
             )
             paths.append(path)
             stand_out.append(
-                bool(nodes[-1][6]) or node.domain not in ONNX_DOMAINS or node.op_type in _MAIN_OPERATORS
+                bool(targets) or node.domain not in ONNX_DOMAINS or node.op_type in _MAIN_OPERATORS
             )
         ends = numbered(inputs), numbered(value.name for value in graph.outputs)
-        groups = grouped(paths, [node[2] for node in nodes], [node[3] for node in nodes], stand_out)
+        groups = grouped(paths, [node.inputs for node in nodes], [node.outputs for node in nodes], stand_out)
         return (
             tuple(values.get(name, (name,)) for name in numbers),
             *ends,
@@ -162,7 +173,7 @@ def _constant_of(node: Node) -> tuple[str, str] | None:
     return (node.outputs[0], _attribute(attribute)) if len(node.outputs) == 1 and node.outputs[0] else None
 
 
-def _attribute(attribute: Any) -> str:
+def _attribute(attribute: Attribute) -> str:
     return (
         _tensor(attribute.value)
         if attribute.kind is AttributeKind.TENSOR and not attribute.reference

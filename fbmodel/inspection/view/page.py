@@ -14,17 +14,8 @@ from fbmodel.wording import inert
 _STATIC = Path(__file__).with_name("static")
 # They share one scope, and the last starts the page.
 _SCRIPTS = (
-    "elements",
-    "words",
-    "summary",
-    "tree",
-    "tensors",
-    "changes",
-    "level",
-    "canvas",
-    "finding",
-    "graph",
-    "main",
+    *("elements", "words", "summary", "tree", "sizes", "tensors", "changes"),
+    *("level", "boxes", "canvas", "finding", "graph", "main"),
 )
 _CREDIT = "/* Graph layout: dagre, by Chris Pettitt, as kept in Netron by Lutz Roeder. MIT licence. */"
 

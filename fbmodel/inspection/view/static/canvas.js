@@ -12,15 +12,29 @@ function textWidth(text, font) {
 
 // A size that is a long formula is left to the details.
 function shapeOf(type) {
-  return /\[(.*)\]$/.exec(type)?.[1].split(", ").map((length) => (length.length > 16 ? "…" : length)).join(" × ") ?? "";
+  return (
+    /\[(.*)\]$/
+      .exec(type)?.[1]
+      .split(", ")
+      .map((length) => (length.length > 16 ? "…" : length))
+      .join(" × ") ?? ""
+  );
 }
 
 function placeBoxes(boxes, edges) {
   boxes.forEach((box, place) => {
-    const also = (verb, names) => names && `also ${verb} ${names.slice(0, 2).join(", ")}${names.length > 2 ? ` +${names.length - 2}` : ""}`;
-    box.shown = [box.title, ...box.lines, also("takes", box.takes), also("gives", box.gives)].filter((line, row) => line || !row).map((line) => shortened(line, MOST_CHARACTERS));
+    const also = (verb, names) =>
+      names &&
+      `also ${verb} ${names.slice(0, 2).join(", ")}${names.length > 2 ? ` +${names.length - 2}` : ""}`;
+    box.shown = [box.title, ...box.lines, also("takes", box.takes), also("gives", box.gives)]
+      .filter((line, row) => line || !row)
+      .map((line) => shortened(line, MOST_CHARACTERS));
     const widths = box.shown.map((line, row) => textWidth(line, row ? "11.5px" : "600 13px"));
-    Object.assign(box, {v: String(place), width: Math.max(40, ...widths) + (box.opens ? 52 : 24), height: box.shown.length * LINE_HEIGHT + 14});
+    Object.assign(box, {
+      v: String(place),
+      width: Math.max(40, ...widths) + (box.opens ? 52 : 24),
+      height: box.shown.length * LINE_HEIGHT + 14,
+    });
   });
   for (const edge of edges) {
     const [{type}] = edge.values;
@@ -30,7 +44,8 @@ function placeBoxes(boxes, edges) {
     Object.assign(edge, {v: edge.from.v, w: edge.to.v, ...room});
   }
   // Without edges, all boxes would stand in one wide row.
-  if (boxes.length) layout(boxes, edges, {nodesep: 20, ranksep: 30, edgesep: 14, rankdir: edges.length ? "tb" : "lr"}, {});
+  if (boxes.length)
+    layout(boxes, edges, {nodesep: 20, ranksep: 30, edgesep: 14, rankdir: edges.length ? "tb" : "lr"}, {});
 }
 
 function curveThrough([first, ...rest]) {
@@ -44,34 +59,81 @@ function curveThrough([first, ...rest]) {
 
 function boxElement(box) {
   const {width, height} = box;
-  const label = [box.title, ...box.lines, box.changed && "changed", box.opens && "opens"].filter(Boolean).join(", ");
+  const label = [box.title, ...box.lines, box.changed && "changed", box.opens && "opens"]
+    .filter(Boolean)
+    .join(", ");
   const middle = width / 2 - (box.opens ? 7 : 0);
-  return el(`g.box.${box.kind}`, {transform: `translate(${box.x - width / 2} ${box.y - height / 2})`, tabindex: -1, role: "button", "aria-label": label},
+  return el(
+    `g.box.${box.kind}`,
+    {
+      transform: `translate(${box.x - width / 2} ${box.y - height / 2})`,
+      tabindex: -1,
+      role: "button",
+      "aria-label": label,
+    },
     el("rect", {width, height, rx: box.values ? 15 : 6}),
-    box.shown.map((line, row) => el(row ? "text.line" : "text.title", {x: middle, y: 19.5 + row * LINE_HEIGHT}, line)),
+    box.shown.map((line, row) =>
+      el(row ? "text.line" : "text.title", {x: middle, y: 19.5 + row * LINE_HEIGHT}, line),
+    ),
     box.opens ? el("path.chevron", {d: `M${width - 17} ${height / 2 - 5}l5 5l-5 5`}) : null,
-    box.changed ? el("rect.changed", {x: -5, y: -5, width: 11, height: 11, rx: 6}, el("title", "Its weights changed")) : null);
+    box.changed
+      ? el("rect.changed", {x: -5, y: -5, width: 11, height: 11, rx: 6}, el("title", "Its weights changed"))
+      : null,
+  );
 }
 
 // Gives each box and edge its `element`, and returns the scrolling pane with a way to zoom it.
 function drawCanvas(boxes, edges) {
   placeBoxes(boxes, edges);
-  const xs = [0], ys = [0];
+  const xs = [0],
+    ys = [0];
   for (const {x, y, width, height} of [...boxes, ...edges.filter((edge) => edge.label)]) {
     xs.push(x - width / 2, x + width / 2);
     ys.push(y - height / 2, y + height / 2);
   }
   for (const edge of edges) for (const {x} of edge.points) xs.push(x);
   const [left, top] = [xs, ys].map((numbers) => numbers.reduce((a, b) => Math.min(a, b)) - MARGIN);
-  const [width, height] = [[xs, left], [ys, top]].map(([numbers, start]) => numbers.reduce((a, b) => Math.max(a, b)) + MARGIN - start);
-  const picture = el("svg", {viewBox: `${left} ${top} ${width} ${height}`, role: "group", "aria-label": "Graph"},
-    el("defs", el("marker", {id: "arrow", viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse", orient: "auto"},
-      el("path", {d: "M0 .8L8 4L0 7.2z"}))),
-    edges.map((edge) => (edge.element = el("g.edge",
-      el("title", edge.values.slice(0, 12).map((value) => `${value.name} ${value.type}`).join("\n")),
-      el("path", {d: curveThrough(edge.points), "marker-end": "url(#arrow)"}),
-      edge.label ? el("text", {x: edge.x, y: edge.y + 4}, edge.label) : null))),
-    boxes.map((box) => (box.element = boxElement(box))));
+  const [width, height] = [
+    [xs, left],
+    [ys, top],
+  ].map(([numbers, start]) => numbers.reduce((a, b) => Math.max(a, b)) + MARGIN - start);
+  const picture = el(
+    "svg",
+    {viewBox: `${left} ${top} ${width} ${height}`, role: "group", "aria-label": "Graph"},
+    el(
+      "defs",
+      el(
+        "marker",
+        {
+          id: "arrow",
+          viewBox: "0 0 8 8",
+          refX: 7.5,
+          refY: 4,
+          markerWidth: 8,
+          markerHeight: 8,
+          markerUnits: "userSpaceOnUse",
+          orient: "auto",
+        },
+        el("path", {d: "M0 .8L8 4L0 7.2z"}),
+      ),
+    ),
+    edges.map(
+      (edge) =>
+        (edge.element = el(
+          "g.edge",
+          el(
+            "title",
+            edge.values
+              .slice(0, 12)
+              .map((value) => `${value.name} ${value.type}`)
+              .join("\n"),
+          ),
+          el("path", {d: curveThrough(edge.points), "marker-end": "url(#arrow)"}),
+          edge.label ? el("text", {x: edge.x, y: edge.y + 4}, edge.label) : null,
+        )),
+    ),
+    boxes.map((box) => (box.element = boxElement(box))),
+  );
   const pane = el("div.canvas", {tabindex: -1}, picture);
   let scale = 1;
   const setScale = (wanted) => {
@@ -81,13 +143,18 @@ function drawCanvas(boxes, edges) {
     Object.assign(picture.style, {width: `${width * scale}px`, height: `${height * scale}px`});
     pane.scrollTo(x * scale - pane.clientWidth / 2, y * scale - pane.clientHeight / 2);
   };
-  pane.addEventListener("wheel", (event) => {
-    if (!event.ctrlKey) return;
-    event.preventDefault();
-    setScale(scale * Math.exp(-Math.max(-25, Math.min(event.deltaY, 25)) / 100));
-  }, {passive: false});
+  pane.addEventListener(
+    "wheel",
+    (event) => {
+      if (!event.ctrlKey) return;
+      event.preventDefault();
+      setScale(scale * Math.exp(-Math.max(-25, Math.min(event.deltaY, 25)) / 100));
+    },
+    {passive: false},
+  );
   pane.addEventListener("pointermove", (event) => {
-    if (event.pointerType === "mouse" && event.buttons === 1 && !event.target.closest(".box")) pane.scrollBy(-event.movementX, -event.movementY);
+    if (event.pointerType === "mouse" && event.buttons === 1 && !event.target.closest(".box"))
+      pane.scrollBy(-event.movementX, -event.movementY);
   });
   return {
     pane,

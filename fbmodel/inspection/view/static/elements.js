@@ -69,7 +69,9 @@ function listing(title, items, cells, atOnce = 12) {
 
 // A long name then wraps at its dots and slashes.
 function dotted(name) {
-  return name.length > 200 ? name : name.split(/(?<=[./])/).map((part, place) => [place ? el("wbr") : null, part]);
+  return name.length > 200
+    ? name
+    : name.split(/(?<=[./])/).map((part, place) => [place ? el("wbr") : null, part]);
 }
 
 function mark(kind, text = kind, title = null) {
@@ -79,7 +81,10 @@ function mark(kind, text = kind, title = null) {
 // `parts` are [share of the whole width, class, title].
 function bar(parts) {
   const shown = parts.filter(([share]) => share > 0);
-  return el("div.bar", shown.map(([share, kind, title]) => el(`span.${kind}`, {title, style: {width: `${100 * share}%`}})));
+  return el(
+    "div.bar",
+    shown.map(([share, kind, title]) => el(`span.${kind}`, {title, style: {width: `${100 * share}%`}})),
+  );
 }
 
 function searchBox(label, value, changed) {

@@ -29,7 +29,8 @@ function nodesMatching(top, matches) {
       node.targets.forEach((_, choice) => {
         const inner = stepInto(levelShowing(level, node), `n${node.number}.${choice}`);
         let caller = level;
-        while (caller && (caller.graph !== inner?.graph || caller.path !== inner.path)) caller = caller.call?.level;
+        while (caller && (caller.graph !== inner?.graph || caller.path !== inner.path))
+          caller = caller.call?.level;
         if (inner && !caller) waiting.push(inner);
       });
     }
@@ -39,9 +40,22 @@ function nodesMatching(top, matches) {
 
 function foundNodes(top, query, linkTo, choose) {
   const {found, isWhole} = nodesMatching(top, matcher(query));
-  const list = listing("Found", found, ({level, node}) => {
-    const href = linkTo(...levelShowing(level, node).steps);
-    return el("td.wrap", el("a", {href, onclick: () => choose(node, href)}, shortClass(node.op)), " ", el("span.dim", dotted(nodeName(level, node))));
-  }, 50);
-  return [list ?? el("p.dim", "No node matches."), isWhole ? null : el("p.dim", `Only the nearest ${count(MOST_SEARCHED)} nodes were searched.`)];
+  const list = listing(
+    "Found",
+    found,
+    ({level, node}) => {
+      const href = linkTo(...levelShowing(level, node).steps);
+      return el(
+        "td.wrap",
+        el("a", {href, onclick: () => choose(node, href)}, shortClass(node.op)),
+        " ",
+        el("span.dim", dotted(nodeName(level, node))),
+      );
+    },
+    50,
+  );
+  return [
+    list ?? el("p.dim", "No node matches."),
+    isWhole ? null : el("p.dim", `Only the nearest ${count(MOST_SEARCHED)} nodes were searched.`),
+  ];
 }

@@ -1,31 +1,40 @@
-// One level of a graph: where an address leads, and the boxes and edges to draw there.
-
-const MERGED_ENDS = 4;
-const MOST_ENDS = 100;
-// A value that more boxes read gets one edge, and the others name it.
-const MOST_READERS = 5;
-// Layout takes time for each row that an edge passes, so the longest give way to names too.
-const MOST_ROWS_PASSED = 2500;
-const SHAPE_OPERATORS = new Set(["Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Shape", "Slice", "Split",
-  "Squeeze", "Transpose", "Unsqueeze"]);
+// One level of a graph, and how an address leads there.
 
 function graphAt(number) {
   const word = (place) => content.words[place ?? 0];
   if (Array.isArray(content.graphs[number])) {
     const [values, inputs, outputs, nodes, groups] = content.graphs[number];
-    const graph = content.graphs[number] = {
-      inputs, outputs,
+    const graph = (content.graphs[number] = {
+      inputs,
+      outputs,
       places: [inputs, outputs].map((ends) => new Map(ends.map((number, place) => [number, place]))),
-      values: values.map(([name, type, slot = null, text], number) => ({name, number, type: word(type), slot, text: word(text), readers: []})),
-      nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets, ownInputs], number) =>
-        ({op: word(op), name, inputs, outputs, attributes: attributes.map((pair) => pair.map(word)), source: word(source), targets, ownInputs, number})),
+      values: values.map(([name, type, slot = null, text], number) => ({
+        name,
+        number,
+        type: word(type),
+        slot,
+        text: word(text),
+        readers: [],
+      })),
+      nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets, ownInputs], number) => ({
+        op: word(op),
+        name,
+        inputs,
+        outputs,
+        attributes: attributes.map((pair) => pair.map(word)),
+        source: word(source),
+        targets,
+        ownInputs,
+        number,
+      })),
       groups: groups.map(([name, kind, members], number) => ({name, kind: word(kind), members, number})),
-    };
+    });
     for (const node of graph.nodes) {
       for (const value of node.inputs) graph.values[value]?.readers.push(node);
       for (const value of node.outputs) if (value >= 0) graph.values[value].maker = node;
     }
-    for (const group of graph.groups) for (const member of group.members) memberOf(graph, member).parent = group;
+    for (const group of graph.groups)
+      for (const member of group.members) memberOf(graph, member).parent = group;
   }
   return content.graphs[number];
 }
@@ -35,7 +44,9 @@ function memberOf(graph, member) {
 }
 
 function nodesIn(graph, item) {
-  return item.members ? (item.nodes ??= item.members.flatMap((member) => nodesIn(graph, memberOf(graph, member)))) : [item];
+  return item.members
+    ? (item.nodes ??= item.members.flatMap((member) => nodesIn(graph, memberOf(graph, member))))
+    : [item];
 }
 
 // A level is a group of a graph, with the module whose slots that graph reads.
@@ -52,7 +63,9 @@ function callee(level, [kind, first, second]) {
   }
   const module = level.model.modules.get(joined(level.path, first));
   const label = second === "forward" ? first || second : joined(first, `${second}()`);
-  return module?.methods.has(second) ? {label, graph: module.methods.get(second), path: module.path, kind: module.kind} : null;
+  return module?.methods.has(second)
+    ? {label, graph: module.methods.get(second), path: module.path, kind: module.kind}
+    : null;
 }
 
 // A step is "g3" for a group, or "n5.0" for what a node opens into.
@@ -65,7 +78,9 @@ function stepInto(level, step) {
   }
   const call = level.graph.nodes[node];
   const found = call?.targets[choice] && callee(level, call.targets[choice]);
-  return found ? topLevel(level.model, found.label, found.graph, found.path, found.kind, steps, {level, node: call}) : null;
+  return found
+    ? topLevel(level.model, found.label, found.graph, found.path, found.kind, steps, {level, node: call})
+    : null;
 }
 
 // The levels from a method down to where the steps lead, as far as they do.
@@ -89,49 +104,16 @@ function groupName(graph, group) {
 }
 
 function tensorOf(level, value) {
-  return value && value.slot !== null ? level.model.tensorsByName.get(joined(level.path, value.slot)) : undefined;
+  return value && value.slot !== null
+    ? level.model.tensorsByName.get(joined(level.path, value.slot))
+    : undefined;
 }
 
 function weightsOf(level, nodes) {
-  const tensors = nodes.flatMap((node) => node.inputs.map((value) => tensorOf(level, level.graph.values[value])));
+  const tensors = nodes.flatMap((node) =>
+    node.inputs.map((value) => tensorOf(level, level.graph.values[value])),
+  );
   return [...new Set(tensors.filter(Boolean))];
-}
-
-function boxFor(level, item) {
-  const nodes = nodesIn(level.graph, item);
-  const weights = weightsOf(level, nodes);
-  const changed = weights.some((tensor) => tensor.change);
-  if (item.members && nodes.length > 1) {
-    const bytes = weights.reduce((sum, tensor) => sum + tensor.bytes, 0);
-    const used = [...new Set(nodes.slice(0, 100).map((node) => shortClass(node.op)))].sort((a, b) => SHAPE_OPERATORS.has(a) - SHAPE_OPERATORS.has(b));
-    const sample = item.name ? item.kind : used.slice(0, 3).join(", ") + (used.length > 3 ? ", …" : "");
-    const lines = [sample, [counted(nodes.length, "node"), bytes && size(bytes)].filter(Boolean).join(" · ")];
-    return {item, nodes, kind: item.name ? "module" : "run", title: groupName(level.graph, item), lines, changed, opens: `g${item.number}`};
-  }
-  const [node] = nodes;
-  const inner = node.targets.length === 1 && callee(level, node.targets[0]);
-  const opens = inner ? `n${node.number}.0` : null;
-  if (inner && node.targets[0][0] === "method") {
-    const branch = node.targets[0][1] ? branchAt(level.model, inner.path) : null;
-    const lines = [[shortClass(inner.kind), branch?.bytes ? size(branch.bytes) : branch?.tiedBytes && "tied"].filter(Boolean).join(" · ")];
-    return {item, nodes, node, kind: "module", title: inner.label, lines, changed: branch?.changed > 0, opens};
-  }
-  const branches = node.targets.length > 1 ? node.targets.map(([, name]) => name).join(", ") : "";
-  const lines = [item.members ? item.name : "", branches, ...weights.slice(0, 3).map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`)];
-  const kind = inner ? "module" : weights.length ? "weighted" : SHAPE_OPERATORS.has(node.op) ? "shaping" : "operator";
-  const title = inner && node.targets[0][0] === "function" ? inner.label : shortClass(node.op);
-  return {item, nodes, node, kind, title, lines, changed, opens};
-}
-
-// A value as the ends of a level show it. Where a trace had no name for one, the caller's is better.
-function renamed(level, value) {
-  const {graph, call} = level;
-  const [taken, given] = graph.places;
-  const isUndefined = !value.maker && value.slot === null && !value.text && !taken.has(value.number);
-  const type = isUndefined ? "(undefined)" : tensorOf(level, value)?.type ?? (value.text || value.type);
-  const number = call?.node.inputs[taken.get(value.number)] ?? call?.node.outputs[given.get(value.number)];
-  const outer = /^(input|extra_output)(_\d+)?$/.test(value.name) && call?.node.targets[0][0] === "method" && call.level.graph.values[number];
-  return {...value, type, name: outer ? renamed(call.level, outer).name : value.name};
 }
 
 // Where the levels of another model lead in this one, as far as their names agree.
@@ -141,86 +123,12 @@ function stepsLike(levels, model) {
   let [level] = levelsAt(model, [method.number]);
   for (const {label} of levels.slice(1)) {
     const boxes = level.group.members.map((member) => boxFor(level, memberOf(level.graph, member)));
-    const next = boxes.filter((box) => box.opens).map((box) => stepInto(level, box.opens)).find((inner) => inner.label === label);
+    const next = boxes
+      .filter((box) => box.opens)
+      .map((box) => stepInto(level, box.opens))
+      .find((inner) => inner.label === label);
     if (!next) break;
     level = next;
   }
   return level.steps;
-}
-
-function boxesAndEdges(level) {
-  const {graph, group} = level;
-  const inner = group.members.map((member) => boxFor(level, memberOf(graph, member)));
-  const homes = new Map(inner.flatMap((box) => box.nodes.map((node) => [node, box])));
-  const flows = new Map();
-  const flow = (number) => flows.get(number) ?? flows.set(number, {value: renamed(level, graph.values[number]), readers: new Set()}).get(number);
-  const results = new Set(graph.outputs);
-  if (!group.parent) for (const number of [...graph.inputs, ...graph.outputs]) flow(number).leaves = results.has(number);
-  for (const [node, box] of homes) {
-    for (const number of node.inputs) {
-      const value = graph.values[number];
-      if (value && value.slot === null && !value.text && homes.get(value.maker) !== box) flow(number).readers.add(box);
-    }
-    for (const number of node.outputs) {
-      if (number >= 0 && (results.has(number) || graph.values[number].readers.some((reader) => !homes.has(reader)))) flow(number).leaves = true;
-    }
-  }
-  const all = [...flows.values()];
-  for (const one of all) one.source = homes.get(one.value.maker);
-  const places = new Map(inner.map((box, place) => [box, place]));
-  const inputs = endBoxes(all.filter((one) => !one.source && one.value.slot === null && !one.value.text), "input", (one) => [...one.readers].map((box) => places.get(box)).join());
-  for (const box of inputs) for (const one of box.flows) one.source = box;
-  const outputs = endBoxes(all.filter((one) => one.leaves), "output", (one) => places.get(one.source));
-  for (const box of outputs) for (const one of box.flows) one.readers.add(box);
-  return {boxes: [...inputs, ...inner, ...outputs], edges: edgesOf(all.filter((one) => one.source), places)};
-}
-
-// Many values of one family, such as a decoder's cache, share a box. So do many that go the same way.
-function endBoxes(flows, kind, way) {
-  const families = [...Map.groupBy(flows, (one) => one.value.name.replace(/[_.]?\d+/g, "")).values()];
-  const ways = Map.groupBy(families.filter((family) => family.length <= MERGED_ENDS).flat(), way);
-  const alike = [
-    ...[...ways.values()].flatMap((same) => (same.length > MERGED_ENDS ? [same] : same.map((one) => [one]))),
-    ...families.filter((family) => family.length > MERGED_ENDS),
-  ];
-  return (alike.length > MOST_ENDS ? [flows] : alike).map((same) => {
-    const values = same.map((one) => one.value);
-    const [title, line] = values.length > 1 ? [counted(values.length, kind), `${values[0].name}, …`] : [values[0].name, values[0].type];
-    return {kind, flows: same, values, title, lines: [line]};
-  });
-}
-
-function edgesOf(flows, places) {
-  const leaving = new Map();
-  for (const {value, source, readers} of flows) {
-    const edges = leaving.get(source) ?? leaving.set(source, new Map()).get(source);
-    for (const to of readers) {
-      if (!edges.has(to)) edges.set(to, {from: source, to, values: [], rows: Math.abs(places.get(to) - places.get(source)) || 1});
-      const edge = edges.get(to);
-      edge.values.push(value);
-      edge.isNeeded ||= readers.size <= MOST_READERS && !(source.flows?.length > MOST_READERS) || to.kind === "output";
-    }
-  }
-  const all = [...leaving.values()].flatMap((edges) => {
-    const ordered = [...edges.values()].sort((a, b) => places.get(a.to) - places.get(b.to));
-    for (const edge of ordered.length > MOST_READERS ? ordered.slice(0, 1) : ordered) edge.isNeeded = true;
-    return ordered;
-  });
-  // Likewise, outputs that many boxes give get one edge, from the last.
-  for (const entering of Map.groupBy(all.filter((edge) => edge.to.kind === "output"), (edge) => edge.to).values()) {
-    if (entering.length <= MOST_READERS) continue;
-    for (const edge of entering.sort((a, b) => places.get(a.from) - places.get(b.from)).slice(0, -1)) edge.isNeeded = false;
-  }
-  let passed = 0;
-  for (const edge of all.sort((a, b) => a.rows - b.rows)) edge.isNeeded &&= (passed += edge.rows) <= MOST_ROWS_PASSED;
-  // No box loses its last way in or out.
-  for (const end of ["to", "from"]) {
-    for (const edges of Map.groupBy(all, (edge) => edge[end]).values()) edges[0].isNeeded ||= !edges.some((edge) => edge.isNeeded);
-  }
-  return all.filter((edge) => {
-    if (edge.isNeeded) return true;
-    const [box, side] = edge.to.kind === "output" ? [edge.from, "gives"] : [edge.to, "takes"];
-    for (const value of edge.values) (box[side] ??= []).push(value.name);
-    return false;
-  });
 }

@@ -7,16 +7,26 @@ function tensorMarks(tensor) {
   return [
     stats?.nans ? mark("flagged", `${count(stats.nans)} NaN`) : null,
     stats?.infinities ? mark("flagged", `${count(stats.infinities)} infinite`) : null,
-    tensor.marks.filter((kind) => kind !== "flagged").map((kind) =>
-      mark(kind, kind === "tied" ? `tied to ${shortened(tensor.tiedTo, 40)}` : kind, MARKS[kind])),
+    tensor.marks
+      .filter((kind) => kind !== "flagged")
+      .map((kind) =>
+        mark(kind, kind === "tied" ? `tied to ${shortened(tensor.tiedTo, 40)}` : kind, MARKS[kind]),
+      ),
   ];
 }
 
 function histogram(stats) {
   const heights = [...stats.bars].map((digit) => parseInt(digit, 36));
-  const outline = heights.map((height, bin) => (height ? `M${bin * 4} 20v-${Math.max(1, (height * 20) / 35)}h3V20z` : ""));
+  const outline = heights.map((height, bin) =>
+    height ? `M${bin * 4} 20v-${Math.max(1, (height * 20) / 35)}h3V20z` : "",
+  );
   const label = `Histogram from ${decimal(stats.least)} to ${decimal(stats.greatest)}`;
-  return el("svg.histogram", {width: 96, height: 20, role: "img", "aria-label": label}, el("title", label), el("path", {d: outline.join("")}));
+  return el(
+    "svg.histogram",
+    {width: 96, height: 20, role: "img", "aria-label": label},
+    el("title", label),
+    el("path", {d: outline.join("")}),
+  );
 }
 
 // More where the values lie close together, far from zero.
@@ -26,32 +36,67 @@ function digitsFor(stats) {
 }
 
 function tensorColumns(model) {
-  const figure = (title, field, kind = "") =>
-    ({title, kind: `number${kind}`, key: (t) => t.stats?.[field] ?? null, cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats))});
+  const figure = (title, field, kind = "") => ({
+    title,
+    kind: `number${kind}`,
+    key: (t) => t.stats?.[field] ?? null,
+    cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats)),
+  });
   return [
     {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => dotted(t.name)},
     {title: "Dtype", kind: "type", key: (t) => t.dtype, cell: (t) => t.dtype},
     {title: "Shape", kind: "type", key: (t) => t.elements, cell: (t) => `[${t.shape.join(", ")}]`},
     {title: "Size", kind: "number", key: (t) => t.bytes, cell: (t) => size(t.bytes)},
-    ...(model.statistics ? [
-      figure("Min", "least"), figure("Max", "greatest"), figure("Mean", "mean", ".optional"), figure("Std", "deviation", ".optional"),
-      {title: "Histogram", kind: "plain", cell: (t) => (t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats))},
-    ] : []),
-    ...(content.changes ? [{title: "Change", kind: "plain", key: (t) => (t.change ? t.change.largest ?? 0 : null), cell: (t) => changeText(t)}] : []),
-    {title: "Notes", kind: "marks", key: (t) => (t.marks.length ? t.marks.length + 9 * t.flagged : null), cell: tensorMarks},
+    ...(model.statistics
+      ? [
+          figure("Min", "least"),
+          figure("Max", "greatest"),
+          figure("Mean", "mean", ".optional"),
+          figure("Std", "deviation", ".optional"),
+          {
+            title: "Histogram",
+            kind: "plain",
+            cell: (t) => (t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats)),
+          },
+        ]
+      : []),
+    ...(content.changes
+      ? [
+          {
+            title: "Change",
+            kind: "plain",
+            key: (t) => (t.change ? (t.change.largest ?? 0) : null),
+            cell: (t) => changeText(t),
+          },
+        ]
+      : []),
+    {
+      title: "Notes",
+      kind: "marks",
+      key: (t) => (t.marks.length ? t.marks.length + 9 * t.flagged : null),
+      cell: tensorMarks,
+    },
   ];
 }
 
 function sortedTensors(tensors, column, descending) {
   const keyed = tensors.map((tensor) => [column.key(tensor), tensor]);
   const compare = typeof keyed[0]?.[0] === "string" ? collator.compare : (a, b) => (a > b) - (a < b);
-  keyed.sort(([a], [b]) => (a === null || b === null ? (a === null) - (b === null) : descending ? compare(b, a) : compare(a, b)));
+  keyed.sort(([a], [b]) =>
+    a === null || b === null ? (a === null) - (b === null) : descending ? compare(b, a) : compare(a, b),
+  );
   return keyed.map(([, tensor]) => tensor);
 }
 
 function searchText(tensor) {
   const flags = [tensor.stats?.nans ? "nan" : "", tensor.stats?.infinities ? "infinity infinite" : ""];
-  return (tensor.searched ??= [tensor.name, tensor.type, ...tensor.marks, ...flags, tensor.change?.verb ?? ""].join(" "));
+  return (tensor.searched ??= [
+    tensor.name,
+    tensor.type,
+    ...tensor.marks,
+    ...flags,
+    tensor.change?.verb ?? "",
+  ].join(" "));
 }
 
 function tensorsView(model) {
@@ -63,8 +108,16 @@ function tensorsView(model) {
     const found = sorted.filter((tensor) => matches(searchText(tensor)));
     const bytes = found.reduce((sum, tensor) => sum + (tensor.tiedTo === null ? tensor.bytes : 0), 0);
     const total = counted(sorted.length, "tensor");
-    fill(status, `${found.length === sorted.length ? total : `${count(found.length)} of ${total}`}, ${size(bytes)}`);
-    appendRows(fill(body), found, (tensor) => el("tr", columns.map((column) => el(`td.${column.kind}`, column.cell(tensor)))));
+    fill(
+      status,
+      `${found.length === sorted.length ? total : `${count(found.length)} of ${total}`}, ${size(bytes)}`,
+    );
+    appendRows(fill(body), found, (tensor) =>
+      el(
+        "tr",
+        columns.map((column) => el(`td.${column.kind}`, column.cell(tensor))),
+      ),
+    );
   };
   const sort = () => {
     const column = columns.find(({title}) => title === tableState.column);
@@ -76,7 +129,8 @@ function tensorsView(model) {
   };
   const headings = columns.map(({title, kind, key}) => {
     const onclick = () => {
-      tableState.descending = tableState.column === title ? !tableState.descending : !["Name", "Dtype", "Min"].includes(title);
+      tableState.descending =
+        tableState.column === title ? !tableState.descending : !["Name", "Dtype", "Min"].includes(title);
       tableState.column = title;
       sort();
     };
@@ -87,7 +141,11 @@ function tensorsView(model) {
     tableState.query = query;
     filter();
   });
-  const hint = model.statistics ? null : el("span.dim.optional.hint", "For ranges and histograms, make the page with --stats.");
-  return [el("div.toolbar", search, status, hint),
-    el("div.scroll.flush", {tabindex: 0}, el("table.rows", el("thead", el("tr", headings)), body))];
+  const hint = model.statistics
+    ? null
+    : el("span.dim.optional.hint", "For ranges and histograms, make the page with --stats.");
+  return [
+    el("div.toolbar", search, status, hint),
+    el("div.scroll.flush", {tabindex: 0}, el("table.rows", el("thead", el("tr", headings)), body)),
+  ];
 }

@@ -1,24 +1,36 @@
-// The tree of modules and tensors, and the Sizes tab, which shows it.
+// The tree of modules and tensors, and a table that shows it.
 
-const HUES = 6;
 const MOST_LEVELS = 64;
 const collator = new Intl.Collator("en", {numeric: true});
 
 // Where a file has no modules, the dots in its tensors' names imply them. Tied bytes count once.
 function buildTree(tensors, modules) {
   const branch = (name, path, parent) => ({
-    name, path, parent, branches: new Map(), children: [], dtypes: new Map(), marks: new Map(),
-    tensors: 0, elements: 0, bytes: 0, tiedBytes: 0, changed: 0, verbs: new Map(), largest: null,
+    name,
+    path,
+    parent,
+    branches: new Map(),
+    children: [],
+    dtypes: new Map(),
+    marks: new Map(),
+    tensors: 0,
+    elements: 0,
+    bytes: 0,
+    tiedBytes: 0,
+    changed: 0,
+    verbs: new Map(),
+    largest: null,
   });
   const root = branch("", "", null);
-  const descend = (names) => names.reduce((parent, name) => {
-    if (!parent.branches.has(name)) {
-      const child = branch(name, parent === root ? name : `${parent.path}.${name}`, parent);
-      parent.branches.set(name, child);
-      parent.children.push(child);
-    }
-    return parent.branches.get(name);
-  }, root);
+  const descend = (names) =>
+    names.reduce((parent, name) => {
+      if (!parent.branches.has(name)) {
+        const child = branch(name, parent === root ? name : `${parent.path}.${name}`, parent);
+        parent.branches.set(name, child);
+        parent.children.push(child);
+      }
+      return parent.branches.get(name);
+    }, root);
   for (const module of modules.values()) descend(module.path ? levelsOf(module.path) : []).module = module;
   for (const tensor of tensors) {
     const names = levelsOf(tensor.name);
@@ -31,7 +43,9 @@ function buildTree(tensors, modules) {
 
 function levelsOf(path) {
   const names = path.split(".");
-  return names.length > MOST_LEVELS ? [...names.slice(0, MOST_LEVELS), names.slice(MOST_LEVELS).join(".")] : names;
+  return names.length > MOST_LEVELS
+    ? [...names.slice(0, MOST_LEVELS), names.slice(MOST_LEVELS).join(".")]
+    : names;
 }
 
 function addTensor(branch, tensor) {
@@ -88,11 +102,22 @@ function treeTable(root, model, headings, childrenOf, cells) {
     const children = childrenOf(branch);
     const method = model.methodsByPath.get(branch.tensor ? null : branch.path);
     const kind = branch.tensor ? branch.tensor.type : shortClass(branch.module?.kind ?? "");
-    const row = el("tr", {tabindex: depth ? -1 : 0, "aria-level": depth + 1, "aria-expanded": children.length ? "false" : null},
-      el("td.branch", {style: {paddingLeft: `calc(0.4em + ${Math.min(depth, 12)} * var(--indent))`}, title: branch.path},
-        el("span.name", depth ? name : shortened(model.name, 48)), " ", el("span.type.optional", kind), " ",
-        method ? el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph") : null),
-      cells(branch));
+    const row = el(
+      "tr",
+      {tabindex: depth ? -1 : 0, "aria-level": depth + 1, "aria-expanded": children.length ? "false" : null},
+      el(
+        "td.branch",
+        {style: {paddingLeft: `calc(0.4em + ${Math.min(depth, 12)} * var(--indent))`}, title: branch.path},
+        el("span.name", depth ? name : shortened(model.name, 48)),
+        " ",
+        el("span.type.optional", kind),
+        " ",
+        method
+          ? el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph")
+          : null,
+      ),
+      cells(branch),
+    );
     entries.set(row, {depth, children, branch});
     return row;
   };
@@ -112,7 +137,8 @@ function treeTable(root, model, headings, childrenOf, cells) {
   };
   body.addEventListener("click", (event) => {
     const row = event.target.closest("tr[aria-expanded]");
-    if (row && !event.target.closest("a") && getSelection().isCollapsed) setOpen(row, row.ariaExpanded === "false");
+    if (row && !event.target.closest("a") && getSelection().isCollapsed)
+      setOpen(row, row.ariaExpanded === "false");
   });
   body.addEventListener("focusin", (event) => {
     const row = event.target.closest("tr[aria-level]");
@@ -144,61 +170,17 @@ function treeTable(root, model, headings, childrenOf, cells) {
   const isFirst = root.open === undefined;
   let rows = setOpen(body.firstChild, true);
   while (isFirst && rows.length) {
-    const isLayer = (row) => body.children.length >= 10 && entries.get(row).children.every((child) => child.tensor);
+    const isLayer = (row) =>
+      body.children.length >= 10 && entries.get(row).children.every((child) => child.tensor);
     const openable = rows.filter((row) => row.ariaExpanded === "false" && !isLayer(row));
     const added = openable.reduce((sum, row) => sum + entries.get(row).children.length, 0);
     if (body.children.length + added > (body.children.length < 10 ? 48 : 24)) break;
     rows = openable.flatMap((row) => setOpen(row, true));
   }
-  return el("table.rows", {role: "treegrid", "aria-label": "Modules and tensors"}, el("thead", el("tr", headings)), body);
-}
-
-const MARKS = {
-  tied: "the same bytes as another tensor, counted once",
-  constant: "lies in a graph, and has no name of its own",
-  borrowed: "lies in the base file",
-  prepared: "the engine reads it where it lies",
-  packed: "the engine makes its own copy at each start",
-};
-
-function marksOf(branch) {
-  if (branch.tensor) return tensorMarks(branch.tensor);
-  return [...branch.marks].map(([kind, n]) => mark(kind, n === branch.tensors ? kind : `${count(n)} ${kind}`, MARKS[kind]));
-}
-
-function sizesView(model) {
-  const root = treeOf(model);
-  const dtypes = [...root.dtypes].sort((a, b) => b[1] - a[1]);
-  const hues = new Map(dtypes.map(([dtype], place) => [dtype, `hue${Math.min(place, HUES - 1)}`]));
-  const sum = (items, bytes) => items.reduce((total, item) => total + bytes(item), 0);
-  const assets = sum(model.assets, ([, bytes]) => bytes);
-  const borrowed = sum(model.assets, ([, bytes, lent]) => bytes * lent)
-    + sum(model.tensors, (tensor) => (tensor.tiedTo === null && tensor.marks.includes("borrowed") ? tensor.bytes : 0));
-  const parts = [
-    ...dtypes.map(([dtype, bytes]) => [dtype, bytes, hues.get(dtype)]),
-    ["assets", assets, "assets"],
-    ["all else", model.file_bytes + borrowed - root.bytes - assets, "rest"],
-  ].filter(([, bytes]) => bytes > 0);
-  const whole = sum(parts, ([, bytes]) => bytes);
-  const order = (a, b) => (/^\d+$/.test(a.name) && /^\d+$/.test(b.name) ? collator.compare(a.name, b.name) : 0);
-  const cells = (branch) => [
-    el("td.number.optional", branch.elements ? amount(branch.elements) : ""),
-    el("td.number", branch.bytes ? size(branch.bytes) : branch.tiedBytes ? el("span.dim", `(${size(branch.tiedBytes)})`) : ""),
-    el("td.number.dim.optional", branch.bytes ? percent(branch.bytes, root.bytes) : ""),
-    el("td.share", bar([
-      ...dtypes.map(([dtype]) => [branch.dtypes.get(dtype) / root.bytes, hues.get(dtype), dtype]),
-      [branch.bytes ? 0 : branch.tiedBytes / root.bytes, "hatched", "tied"],
-    ])),
-    el("td.marks", marksOf(branch)),
-  ];
-  const headings = [el("th", "Module"), el("th.number.optional", "Parameters"), el("th.number", "Size"),
-    el("th.number.optional", "Share"), el("th.share", "By dtype"), el("th.marks", "Notes")];
-  const explained = Object.entries(MARKS).filter(([kind]) => root.marks.has(kind));
-  return el("div.scroll",
-    el("section.card.whole",
-      bar(parts.map(([label, bytes, hue]) => [bytes / whole, hue, label])),
-      el("p.legend", parts.map(([label, bytes, hue]) => el("span", el(`i.${hue}`), `${label} `, el("span.dim", size(bytes))))),
-      borrowed ? el("p.dim", `${size(borrowed)} of this is borrowed, and lies in the base.`) : null,
-      explained.length ? el("p.legend", explained.map(([kind, meaning]) => el("span", mark(kind), el("span.dim", meaning)))) : null),
-    el("section.card", treeTable(root, model, headings, (branch) => branch.children.toSorted(order), cells)));
+  return el(
+    "table.rows",
+    {role: "treegrid", "aria-label": "Modules and tensors"},
+    el("thead", el("tr", headings)),
+    body,
+  );
 }

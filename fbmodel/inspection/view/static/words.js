@@ -26,7 +26,9 @@ function decimal(number, digits = 3) {
   if (number === null || number === undefined) return "";
   if (!Number.isFinite(number)) return "infinite";
   if (Number.isInteger(number) && Math.abs(number) < 1e6) return String(number);
-  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6 ? number.toExponential(digits - 1) : String(+number.toPrecision(digits));
+  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6
+    ? number.toExponential(digits - 1)
+    : String(+number.toPrecision(digits));
 }
 
 function percent(part, whole) {
@@ -36,7 +38,9 @@ function percent(part, whole) {
 }
 
 function shortened(text, most) {
-  return text.length <= most ? text : `${text.slice(0, most >> 1)}…${text.slice(1 - (most >> 1))}`.toWellFormed();
+  return text.length <= most
+    ? text
+    : `${text.slice(0, most >> 1)}…${text.slice(1 - (most >> 1))}`.toWellFormed();
 }
 
 function joined(outer, inner) {
