@@ -7,6 +7,7 @@ import textwrap
 import pytest
 
 from tests import windows
+from tests.exhaustive import is_exhaustive
 from tests.support import ROOT, WINDOWS
 
 # Some tests import the engine themselves, and so before fbmodel could turn this off.
@@ -18,7 +19,13 @@ gc.set_threshold(50_000, 20, 100)
 collect_ignore = windows.FOLDERS_LEFT_OUT if WINDOWS else []
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests in tests/exhaustive.py")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in () if config.getoption("exhaustive") else filter(is_exhaustive, items):
+        item.add_marker(pytest.mark.skip("needs --exhaustive"))
     # The builds take longest. At the end they would leave every other worker idle.
     items.sort(
         key=lambda item: item.path.parent.name != "transformers" and item.path.name != "test_guides.py"
