@@ -228,14 +228,16 @@ def _from_state_dict(state: Mapping[str, Any]) -> Model:
     for key, entry in state.items():
         is_extra = not is_torch_tensor(entry) and str(key).endswith(EXTRA_STATE)
         for name, value in _leaves(key, entry) if is_extra else ((key, entry),):
-            try:
-                if is_torch_tensor(value):
-                    tensors[name] = from_torch(value)
-                else:
-                    (extra if is_extra and not is_tensor(value) else tensors)[name] = value
-            except ValidationError as error:
-                raise ValidationError(f"tensor {name!r}: {error}") from None
+            offered = _offered(name, value)
+            (extra if is_extra and not is_tensor(offered) else tensors)[name] = offered
     return Model(tensors, metadata=extra)
+
+
+def _offered(name: str, value: Any) -> Any:
+    try:
+        return from_torch(value) if is_torch_tensor(value) else value
+    except ValidationError as error:
+        raise ValidationError(f"tensor {name!r}: {error}") from None
 
 
 def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:

@@ -278,5 +278,6 @@ after_fork(_empty_stores)
 
 def _is_name(name: object) -> bool:
     """A name is that of a visible file directly in the folder."""
-    is_visible = isinstance(name, str) and name[:1] not in ("", ".") and name.isprintable()
-    return is_visible and os.path.basename(str(name)) == name and can_name(f"{name}{SUFFIX}")
+    if not isinstance(name, str) or name[:1] in ("", ".") or not name.isprintable():
+        return False
+    return os.path.basename(name) == name and can_name(f"{name}{SUFFIX}")

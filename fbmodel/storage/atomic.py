@@ -92,12 +92,12 @@ def new_folder(path: str) -> Iterator[str]:
     import shutil
 
     target = os.path.realpath(path)
-    if os.path.exists(target) and os.listdir(target):
+    exists = os.path.exists(target)
+    if exists and os.listdir(target):
         raise IsADirectoryError(
             errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
         )
     # One that exists stays, since it may be a mount point or someone's working folder.
-    exists = os.path.exists(target)
     os.makedirs(temporary := _temporary_beside(os.path.join(target, "new") if exists else target))
     try:
         yield temporary
@@ -144,8 +144,9 @@ def _replace_all(pairs: list[tuple[str, str]]) -> None:
 
 
 def _check_free(path: str) -> None:
-    if system.is_held(path):
-        gc.collect()  # What maps it may be garbage of our own.
+    if not system.is_held(path):
+        return
+    gc.collect()  # What maps it may be garbage of our own.
     if system.is_held(path):
         raise PermissionError(
             errno.EACCES,

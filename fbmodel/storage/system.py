@@ -226,11 +226,12 @@ def map_whole(descriptor: int, size: int, *, writable: bool) -> mmap.mmap:
     """Writes to a writable mapping stay in this process."""
     if writable and sys.platform == "linux":
         return mmap.mmap(descriptor, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    access = mmap.ACCESS_COPY if writable else mmap.ACCESS_READ
     if sys.platform != "win32":
-        return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+        return mmap.mmap(descriptor, size, access=access)
     position = os.lseek(descriptor, 0, os.SEEK_CUR)  # Here mapping a file rewinds it.
     try:
-        return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY if writable else mmap.ACCESS_READ)
+        return mmap.mmap(descriptor, size, access=access)
     finally:
         os.lseek(descriptor, position, os.SEEK_SET)
 

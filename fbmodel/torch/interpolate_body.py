@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from fbmodel.ir.attributes import Attribute
-from fbmodel.ir.builder import as_attributes
+from fbmodel.ir.builder import make_node
 from fbmodel.ir.graph import CALL_FUNCTION, Function, Graph, Node, Value
 from fbmodel.ir.names import NameSource
 from fbmodel.passes.resize import INTERPOLATE, interpolate_to_resize
@@ -78,6 +78,5 @@ class _BodyWriter:
 
     def _add(self, nodes: list[Node], op_type: str, /, *inputs: str, **attributes: object) -> str:
         result = self._names.fresh(op_type.lower())
-        converted = as_attributes(attributes)
-        nodes.append(Node(op_type, inputs, (result,), converted))
+        nodes.append(make_node(op_type, inputs, result, "", **attributes))
         return result

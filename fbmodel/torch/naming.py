@@ -20,8 +20,8 @@ def module_names(file: str, names: Collection[str], wanted: Sequence[Sequence[st
     # A file that has some of the names as they are was not saved under a prefix.
     is_unprefixed = any(name in names for tied in wanted for name in tied)
     fits, known = dict[tuple[str, str], int](), {}
+    own = [(n, name) for n, tied in enumerate(wanted) for name in tied]
     for wrapper in _WRAPPERS:
-        own = [(n, name) for n, tied in enumerate(wanted) for name in tied]
         ends = {name.replace(_COMPILED, "").removeprefix(wrapper): (n, name) for n, name in own}
         known[wrapper] = {end: name for end, (_, name) in ends.items()}
         found = _found_by_prefix(bare, {end: n for end, (n, _) in ends.items()})

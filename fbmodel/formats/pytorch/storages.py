@@ -159,10 +159,8 @@ class LegacyStorages:
         places = {extent.offset - _COUNT_BYTES: storage for storage, extent in self._found.values()}
         with self._source.expecting((place, _COUNT_BYTES) for place in places):
             for place, storage in places.items():
-                if (
-                    int.from_bytes(self._source.read(place, _COUNT_BYTES).tobytes(), "little")
-                    != storage.length
-                ):
+                stated = int.from_bytes(self._source.read(place, _COUNT_BYTES).tobytes(), "little")
+                if stated != storage.length:
                     raise CorruptFileError(
                         f"{self._source.name}: storage {storage.key!r} is not of its stated size"
                     )

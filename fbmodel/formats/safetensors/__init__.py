@@ -24,9 +24,17 @@ class _Safetensors(Codec):
         return super().is_named(name) or _names_index(name) or _names_folder(name)
 
     def writer(self, name: str) -> Writer:
-        from fbmodel.formats.safetensors import folder_writer, shard_writer, writer
+        if _names_index(name):
+            from fbmodel.formats.safetensors import shard_writer
 
-        return shard_writer if _names_index(name) else folder_writer if _names_folder(name) else writer
+            return shard_writer
+        if _names_folder(name):
+            from fbmodel.formats.safetensors import folder_writer
+
+            return folder_writer
+        from fbmodel.formats.safetensors import writer
+
+        return writer
 
 
 def _names_index(name: str) -> bool:

@@ -13,13 +13,13 @@ from fbmodel.inspection.view.constants import SHOWN_ELEMENTS
 from fbmodel.inspection.view.grouping import grouped
 from fbmodel.inspection.view.provenance import provenance
 from fbmodel.ir.attributes import Attribute, AttributeKind
-from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, OWN_DOMAIN, Graph, Node
+from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import free_names
 from fbmodel.ir.tensors import SparseTensor, info_of, is_tensor
 from fbmodel.ir.text import attribute_text
-from fbmodel.passes.calls import is_call
+from fbmodel.passes.calls import function_table, is_call
 
 _TEXT_CHARACTERS = 500
 _MAIN_OPERATORS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "Softmax"}
@@ -71,10 +71,9 @@ class Drawings:
 
     @staticmethod
     def functions_of(model: Model) -> Functions:
-        by_name = {function.name: number for number, function in enumerate(model.functions)}
-        own = {f.name: number for number, f in enumerate(model.functions) if f.domain == OWN_DOMAIN}
         whole = {(f.domain, f.name, f.overload): number for number, f in enumerate(model.functions)}
-        return {**by_name, **own, **whole}
+        called = function_table(model.functions).items()
+        return {**{name: whole[f.domain, f.name, f.overload] for name, f in called}, **whole}
 
     def methods_of(self, module: Module, functions: Functions) -> list[tuple[str, int]]:
         return [(name, self.add(method.graph, functions)) for name, method in module.methods.items()]

@@ -47,10 +47,11 @@ def _of_torch(namespace: str) -> list[Scope]:
 def _source(trace: str) -> str:
     """The innermost frame in the model's own code, since those in torch.nn are the same for every model."""
     frames = [(path.replace("\\", "/"), line) for path, line in _FRAME.findall(trace)]
-    for path, line in reversed([frame for frame in frames if "/torch/" not in frame[0]] or frames):
-        _, installed, inside = path.rpartition("site-packages/")
-        return f"{inside if installed else path.rpartition('/')[2]}:{line}"
-    return ""
+    if not frames:
+        return ""
+    path, line = ([frame for frame in frames if "/torch/" not in frame[0]] or frames)[-1]
+    _, installed, inside = path.rpartition("site-packages/")
+    return f"{inside if installed else path.rpartition('/')[2]}:{line}"
 
 
 def _notes(extra: bytes) -> dict[str, str]:

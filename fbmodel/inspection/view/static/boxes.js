@@ -33,7 +33,6 @@ function boxFor(level, item) {
     const sample = item.name ? item.kind : used.slice(0, 3).join(", ") + (used.length > 3 ? ", …" : "");
     const lines = [sample, [counted(nodes.length, "node"), bytes && size(bytes)].filter(Boolean).join(" · ")];
     return {
-      item,
       nodes,
       kind: item.name ? "module" : "run",
       title: groupName(level.graph, item),
@@ -53,7 +52,6 @@ function boxFor(level, item) {
         .join(" · "),
     ];
     return {
-      item,
       nodes,
       node,
       kind: "module",
@@ -77,7 +75,7 @@ function boxFor(level, item) {
         ? "shaping"
         : "operator";
   const title = inner && node.targets[0][0] === "function" ? inner.label : shortClass(node.op);
-  return {item, nodes, node, kind, title, lines, changed, opens};
+  return {nodes, node, kind, title, lines, changed, opens};
 }
 
 // A value as the ends of a level show it. Where a trace had no name for one, the caller's is better.
