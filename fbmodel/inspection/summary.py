@@ -3,7 +3,7 @@
 import fnmatch
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fbmodel.formats.codec import Borrowing
@@ -19,23 +19,47 @@ from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of
 _INLINE_METADATA_BYTES = 1024
 
 
-def summarize(
-    model: Model, origin: Origin, patterns: Sequence[str], *, whole_values: bool, try_fit: bool = True
-) -> dict[str, Any]:
-    """`patterns` narrows the list of tensors, and nothing else."""
-    entries = dict(model.tensors.entries())
-    infos = {name: info_of(tensor) for name, tensor in entries.items()}
-    first_names: dict[object, str] = {}
-    owners = owners_of(entries, first_names)
-    stored = [infos[name] for name in first_names.values()]
-    operators = operator_counts(top_graphs(model))
-    graph, metadata, base = model.graph, model.metadata, origin.contents.base
-    borrowed = set(base.names("names") if base else ())
+class Inventory:
+    """Tensors by name, with their types. A name's owner is the first of those that are tied to it."""
+
+    def __init__(self, entries: Iterable[tuple[str, AnyTensor]]) -> None:
+        self.tensors = dict(entries)
+        self.infos = {name: info_of(tensor) for name, tensor in self.tensors.items()}
+        self.names_by_identity: dict[object, str] = {}
+        self.owners = {
+            name: self.names_by_identity.setdefault(identity_of(tensor), name)
+            for name, tensor in self.tensors.items()
+        }
+
+    def tied_to(self, name: str) -> str | None:
+        return None if self.owners[name] == name else self.owners[name]
+
+
+def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_values: bool) -> dict[str, Any]:
+    """The `overview`, with modules, tensors and metadata. `patterns` narrows the list of tensors."""
+    held, metadata, borrowed = Inventory(model.tensors.entries()), model.metadata, borrowed_names(origin)
     large = {
         key: n
         for key in metadata
         if not whole_values and (n := metadata.nbytes(key)) > _INLINE_METADATA_BYTES
     }
+    return overview(model, origin, held, try_fit=True) | {
+        "modules": module_tree(model.module, held.infos),
+        "tensors": [
+            _tensor(name, info) | {"tied_to": held.tied_to(name), "borrowed": name in borrowed}
+            for name, info in held.infos.items()
+            if _matches(name, patterns)
+        ],
+        "metadata": {key: plain(metadata[key]) for key in metadata if key not in large},
+        "large_metadata": large,
+    }
+
+
+def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) -> dict[str, Any]:
+    """`held` is of the model's tensors. `try_fit` loads the engine, if there are plans."""
+    stored = [held.infos[name] for name in held.names_by_identity.values()]
+    operators = operator_counts(top_graphs(model))
+    graph, base = model.graph, origin.contents.base
     return {
         "format": origin.format.value,
         "version": origin.found.version,
@@ -44,8 +68,8 @@ def summarize(
         - (base.source.size if base else 0),
         "base": base and _base(base),
         "producer": f"{model.info.producer_name} {model.info.producer_version}".strip() or None,
-        "tensor_count": len(infos),
-        "tied_count": len(infos) - len(stored),
+        "tensor_count": len(held.infos),
+        "tied_count": len(held.infos) - len(stored),
         "parameters": sum(math.prod(info.shape) for info in stored),
         "tensor_bytes": sum(info.nbytes for info in stored),
         "dtypes": _bytes_by_dtype(stored),
@@ -55,25 +79,13 @@ def summarize(
         "inputs": [_value(value) for value in graph.inputs] if graph else [],
         "outputs": [_value(value) for value in graph.outputs] if graph else [],
         "operators": dict(operators.most_common()),
-        "modules": module_tree(model.module, infos),
-        "tensors": [
-            _tensor(name, info, owners[name]) | {"borrowed": name in borrowed}
-            for name, info in infos.items()
-            if _matches(name, patterns)
-        ],
-        "metadata": {key: plain(metadata[key]) for key in metadata if key not in large},
-        "large_metadata": large,
         "assets": {name: model.assets.nbytes(name) for name in model.assets},
-        "plans": summarize_plans(origin, first_names, try_fit=try_fit),
+        "plans": summarize_plans(origin, held.names_by_identity, try_fit=try_fit),
     }
 
 
-def owners_of(
-    tensors: Mapping[str, AnyTensor], first_names: dict[object, str] | None = None
-) -> dict[str, str]:
-    """For each name, the first of those that are tied to it. `first_names` gains these, by `identity_of`."""
-    known = {} if first_names is None else first_names
-    return {name: known.setdefault(identity_of(tensor), name) for name, tensor in tensors.items()}
+def borrowed_names(origin: Origin) -> set[str]:
+    return set(origin.contents.base.names("names") if origin.contents.base else ())
 
 
 def operator_counts(graphs: Iterable[Graph]) -> Counter[str]:
@@ -105,15 +117,8 @@ def _value(value: Value) -> dict[str, Any]:
     return {"name": value.name, "type": value.type and str(value.type)}
 
 
-def _tensor(name: str, info: TensorInfo, owner: str) -> dict[str, Any]:
-    tied_to = None if owner == name else owner
-    return {
-        "name": name,
-        "dtype": str(info.dtype),
-        "shape": info.shape,
-        "bytes": info.nbytes,
-        "tied_to": tied_to,
-    }
+def _tensor(name: str, info: TensorInfo) -> dict[str, Any]:
+    return {"name": name, "dtype": str(info.dtype), "shape": info.shape, "bytes": info.nbytes}
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

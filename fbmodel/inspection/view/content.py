@@ -12,14 +12,14 @@ from fbmodel.formats.progress import Meter
 from fbmodel.inspection.comparison import DiffResult, diff
 from fbmodel.inspection.facts import facts, plan_words
 from fbmodel.inspection.statistics import Statistics, statistics
-from fbmodel.inspection.summary import owners_of, summarize
+from fbmodel.inspection.summary import Inventory, borrowed_names, overview
 from fbmodel.inspection.tree import modules_by_path
 from fbmodel.inspection.values import finite, plain
 from fbmodel.inspection.view.constants import constants_of
 from fbmodel.inspection.view.drawings import Drawings
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Use
-from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, resolve
+from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.urls import without_credentials
@@ -62,13 +62,15 @@ def _model(
     stats: bool,
     progress: Progress | None,
 ) -> dict[str, Any]:
-    report = summarize(model, origin, (), whole_values=False, try_fit=False)
-    tensors, functions = dict(model.tensors.entries()) | dict(constants), drawings.functions_of(model)
+    named = Inventory(model.tensors.entries())
+    report, functions = overview(model, origin, named, try_fit=False), drawings.functions_of(model)
+    shown = Inventory([*named.tensors.items(), *constants.items()]) if constants else named
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())
-    owners, marks, rows = owners_of(tensors), _marks(origin, tensors, constants), []
-    for name, (dtype, shape, nbytes) in zip(tensors, map(info_of, tensors.values()), strict=True):
-        tied_to = None if owners[name] == name else owners[name]
-        rows.append((name, drawings.word(str(dtype)), shape, nbytes, tied_to, drawings.word(marks[name])))
+    marks = _marks(origin, shown.tensors, constants)
+    rows = [
+        (name, drawings.word(str(dtype)), shape, nbytes, shown.tied_to(name), drawings.word(marks[name]))
+        for name, (dtype, shape, nbytes) in shown.infos.items()
+    ]
     return {
         "facts": [fact for fact in facts(report) if fact[0] != "size"],
         **{
@@ -87,13 +89,13 @@ def _model(
             (function.name, drawings.add(function.graph, functions)) for function in model.functions
         ],
         "tensors": rows,
-        "statistics": _statistics(origin, tensors, owners, progress) if stats else None,
+        "statistics": _statistics(origin, shown, progress) if stats else None,
     }
 
 
 def _marks(origin: Origin, tensors: Mapping[str, AnyTensor], constants: Container[str]) -> dict[str, str]:
     """For each tensor, the words that the page explains, with spaces between them."""
-    borrowed = set(origin.contents.base.names("names") if origin.contents.base else ())
+    borrowed = borrowed_names(origin)
     uses: dict[object, str] = {}
     for weight in (weight for plan in origin.contents.plans(None) for weight in plan.weights):
         if uses.get(key := identity_of(weight.tensor)) != "packed":
@@ -118,16 +120,14 @@ def _value(model: Model, key: str) -> str:
     )
 
 
-def _statistics(
-    origin: Origin, tensors: Mapping[str, AnyTensor], owners: Mapping[str, str], progress: Progress | None
-) -> list[Any]:
-    own = {name: tensors[name] for name in owners.values()}
-    meter, found = Meter(progress, sum(info_of(tensor).nbytes for tensor in own.values())), {}
+def _statistics(origin: Origin, held: Inventory, progress: Progress | None) -> list[Any]:
+    own = {name: held.tensors[name] for name in held.owners.values()}
+    meter, found = Meter(progress, sum(held.infos[name].nbytes for name in own)), {}
     with origin.reading_ahead(own.values):
         for name, tensor in own.items():
             found[name] = _compact(statistics(resolve(tensor)))
-            meter.advance(info_of(tensor).nbytes)
-    return [found[owner] for owner in owners.values()]
+            meter.advance(held.infos[name].nbytes)
+    return [found[owner] for owner in held.owners.values()]
 
 
 def _compact(found: Statistics | str) -> Any:
