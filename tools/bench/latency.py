@@ -5,6 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from fbmodel.wording import counted
 from tools import avx2
 from tools.bench import models, routes
 from tools.bench.driving import started
@@ -29,7 +30,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
             for cpu, variables in classes.items():
                 with routes.made(place, (PREPARED, EXTERNAL, PREPACKED), variables) as contenders:
                     for threads in THREADS:
-                        task = f"latency, {cpu}, {_counted(threads, 'thread')}"
+                        task = f"latency, {cpu}, {counted(threads, 'thread')}"
                         rows = {f"{task}: {label}": workload for label, workload in workloads.items()}
                         for _ in range(rounds):
                             _take_turns(results, place, contenders, threads, rows)
@@ -60,7 +61,7 @@ def _workloads(name: str, place: Path, scratch: Path) -> dict[str, tuple[Path, i
         folder = scratch / str(rows)
         folder.mkdir(parents=True)
         models.save_inputs(folder, models.inputs_with_rows(place, rows))
-        workloads[f"{name}, {_counted(rows, 'row')}"] = folder, SLOW_TURNS if (name, rows) in SLOW else TURNS
+        workloads[f"{name}, {counted(rows, 'row')}"] = folder, SLOW_TURNS if (name, rows) in SLOW else TURNS
     return workloads
 
 
@@ -76,7 +77,3 @@ def _take_turns(results: dict, place: Path, contenders: dict[str, Route], thread
                 worker.use_inputs(inputs)
             for name, worker in list(workers.items()) * turns:
                 keep_best(results, row, name, worker.least_time(TURN_SECONDS))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

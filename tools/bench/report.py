@@ -10,7 +10,7 @@ from pathlib import Path
 from tools.bench import overlays, remote, server, view
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
-from tools.bench.targets import is_won, outcomes
+from tools.bench.targets import is_peer, is_won, outcomes
 
 PAGE = ROOT / "docs/performance.md"
 CHART = ROOT / "docs/performance.svg"
@@ -138,7 +138,7 @@ def _headlines(rows: dict[str, dict[str, str]]) -> str:
     lines = []
     for row, label in HEADLINES.items():
         cells = rows[row]
-        peers = (name for name in cells if name not in ("", "limit") and not name.startswith("fbmodel"))
+        peers = (name for name in cells if name and is_peer(name))
         best = min(peers, key=lambda name: _number(cells[name]))
         lines.append([label, cells["fbmodel"], f"{cells[best]}, {best}", cells.get("", "")])
     return _markdown(["On two cores; less is better", "fbmodel", "Best peer", ""], lines)

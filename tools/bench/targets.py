@@ -177,8 +177,12 @@ def _latency_outcomes(results: dict) -> Iterator[Outcome]:
             yield Outcome(target, f"{ratios[worst]:.2f}x ({worst})", ratios[worst] <= factor)
 
 
+def is_peer(contender: str) -> bool:
+    return contender != "limit" and not contender.startswith("fbmodel")
+
+
 def is_won(values: dict[str, float]) -> bool:
     """We lead the fastest peer, or are within 5% of the limit."""
-    peers = [value for name, value in values.items() if name != "limit" and not name.startswith("fbmodel")]
+    peers = [value for name, value in values.items() if is_peer(name)]
     near_limit = "limit" in values and values["fbmodel"] <= 1.05 * values["limit"]
     return near_limit or (bool(peers) and values["fbmodel"] <= min(peers))
