@@ -15,7 +15,7 @@ _STATIC = Path(__file__).with_name("static")
 # They share one scope, and the last starts the page.
 _SCRIPTS = (
     *("elements", "words", "summary", "tree", "sizes", "tensors", "changes"),
-    *("level", "boxes", "canvas", "finding", "graph", "main"),
+    *("level", "boxes", "edges", "canvas", "finding", "graph", "main"),
 )
 _CREDIT = "/* Graph layout: dagre, by Chris Pettitt, as kept in Netron by Lutz Roeder. MIT licence. */"
 

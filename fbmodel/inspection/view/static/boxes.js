@@ -1,11 +1,7 @@
-// The boxes and edges to draw for one level.
+// The boxes to draw for one level, and the values that flow between them.
 
 const MERGED_ENDS = 4;
 const MOST_ENDS = 100;
-// A value that more boxes read gets one edge, and the others name it.
-const MOST_READERS = 5;
-// Layout takes time for each row that an edge passes, so the longest give way to names too.
-const MOST_ROWS_PASSED = 2500;
 const SHAPE_OPERATORS = new Set([
   "Cast",
   "Concat",
@@ -156,53 +152,5 @@ function endBoxes(flows, kind, way) {
         ? [counted(values.length, kind), `${values[0].name}, …`]
         : [values[0].name, values[0].type];
     return {kind, flows: same, values, title, lines: [line]};
-  });
-}
-
-function edgesOf(flows, places) {
-  const leaving = new Map();
-  for (const {value, source, readers} of flows) {
-    const edges = leaving.get(source) ?? leaving.set(source, new Map()).get(source);
-    for (const to of readers) {
-      if (!edges.has(to))
-        edges.set(to, {
-          from: source,
-          to,
-          values: [],
-          rows: Math.abs(places.get(to) - places.get(source)) || 1,
-        });
-      const edge = edges.get(to);
-      edge.values.push(value);
-      edge.isNeeded ||=
-        (readers.size <= MOST_READERS && !(source.flows?.length > MOST_READERS)) || to.kind === "output";
-    }
-  }
-  const all = [...leaving.values()].flatMap((edges) => {
-    const ordered = [...edges.values()].sort((a, b) => places.get(a.to) - places.get(b.to));
-    for (const edge of ordered.length > MOST_READERS ? ordered.slice(0, 1) : ordered) edge.isNeeded = true;
-    return ordered;
-  });
-  // Likewise, outputs that many boxes give get one edge, from the last.
-  for (const entering of Map.groupBy(
-    all.filter((edge) => edge.to.kind === "output"),
-    (edge) => edge.to,
-  ).values()) {
-    if (entering.length <= MOST_READERS) continue;
-    for (const edge of entering.sort((a, b) => places.get(a.from) - places.get(b.from)).slice(0, -1))
-      edge.isNeeded = false;
-  }
-  let passed = 0;
-  for (const edge of all.sort((a, b) => a.rows - b.rows))
-    edge.isNeeded &&= (passed += edge.rows) <= MOST_ROWS_PASSED;
-  // No box loses its last way in or out.
-  for (const end of ["to", "from"]) {
-    for (const edges of Map.groupBy(all, (edge) => edge[end]).values())
-      edges[0].isNeeded ||= !edges.some((edge) => edge.isNeeded);
-  }
-  return all.filter((edge) => {
-    if (edge.isNeeded) return true;
-    const [box, side] = edge.to.kind === "output" ? [edge.from, "gives"] : [edge.to, "takes"];
-    for (const value of edge.values) (box[side] ??= []).push(value.name);
-    return false;
   });
 }
