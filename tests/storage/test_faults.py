@@ -5,6 +5,7 @@ import os
 import signal
 import stat
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -210,6 +211,18 @@ def test_a_save_works_while_the_interpreter_exits(python, tmp_path):
         atexit.register(lambda: fbmodel.save({"w": np.ones(400_000)}, "m.fbm"))
     """)
     assert (tmp_path / "m.fbm").read_bytes() == saved(NEW)
+
+
+def test_a_thread_that_fails_to_start_once_changes_no_checksum(monkeypatch):
+    def refuse_once(thread):
+        patch.undo()
+        raise RuntimeError("can't start new thread")
+
+    weights = {"w": np.arange(5_000_000, dtype="f4")}
+    expected = saved(weights)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse_once)
+        assert saved(weights) == expected
 
 
 @pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can give a file away")

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import xxhash
 
-from fbmodel.formats.fbm.helper import helper_thread
+from fbmodel.formats.fbm.helper import Helper
 from fbmodel.formats.fbm.holdings import Content, ids_by_content
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore
@@ -21,7 +21,6 @@ from fbmodel.storage.mapping import are_equal
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
 _LEAST_LENT_BLOB_BYTES = 64 << 10
-_THREADED_BYTES = 512 << 10
 
 
 class Lender(Protocol):
@@ -87,7 +86,7 @@ class ModelLender:
             self._alike[content.dtype, content.shape].setdefault(content.blocking, []).append(content)
 
     def lend(self, table: TensorTable, model_tensors: int) -> None:
-        with helper_thread() as self._hasher:
+        with contextlib.closing(Helper()) as self._hasher:
             for position in range(model_tensors):
                 self._offer(table, position)
         for check in self._checks:
@@ -139,11 +138,8 @@ class ModelLender:
 
     def _check(self, extent: Extent) -> None:
         """Else the overlay would record the checksum of other bytes, and get those if the base is mended."""
-        if self._hasher and extent.size >= _THREADED_BYTES:
-            with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
-                self._checks.append(self._hasher.submit(extent.check))
-                return
-        extent.check()
+        if checking := self._hasher.start(extent.size, extent.check):
+            self._checks.append(checking)
 
     def _holds(self, content: Content, stored: Tensor) -> bool:
         """Whether the base has these very bytes there, since a checksum can be forged."""

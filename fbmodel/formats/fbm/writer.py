@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Sequence
-from concurrent.futures import Executor, Future
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
 from fbmodel.formats.fbm.header import BASE, BLOCKED, HEADER_SIZE, VERSION, Header, seal
-from fbmodel.formats.fbm.helper import helper_thread
+from fbmodel.formats.fbm.helper import THREADED_BYTES, Helper
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.table import Table
@@ -26,7 +25,6 @@ from fbmodel.storage import OutputFile, Written
 
 # Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
 _SMALL_BYTES = 64 << 10
-_THREADED_BYTES = 512 << 10
 # The engine's kernels load a cache line at a time.
 _PLANNED_ALIGNMENT = 64
 
@@ -72,7 +70,7 @@ class Draft:
         blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.loans.keys())].sum())
         with (
             target.seekable(durable=config.durable, size=self.size) as stream,
-            helper_thread() as hasher,
+            contextlib.closing(Helper()) as hasher,
         ):
             start = stream.tell()
             stream.seek(start + len(index))
@@ -99,7 +97,7 @@ def _place(sizes: NDArray[Any], index_size: int, alignment: int) -> tuple[NDArra
 
 
 class _DataWriter:
-    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Executor | None) -> None:
+    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Helper) -> None:
         self._hasher = hasher
         self._stream = stream
         self._position = position
@@ -119,7 +117,7 @@ class _DataWriter:
         data = copy_stored_bytes(tensor)
         gathered += data
         self._gathered_data += size
-        if len(gathered) >= _THREADED_BYTES:
+        if len(gathered) >= THREADED_BYTES:
             self.flush()
         return xxhash.xxh3_64_intdigest(data)
 
@@ -130,20 +128,12 @@ class _DataWriter:
         self._gathered_data = 0
 
     def _write_large(self, tensor: AnyTensor) -> int:
+        """A large chunk is hashed on another core while it is written."""
         self.flush()
         digest = xxhash.xxh3_64()
         for chunk in self._meter.chunks(tensor):
-            hashing = self._start_hashing(digest, chunk.data)
+            hashing = self._hasher.start(chunk.size, digest.update, chunk.data)
             self._stream.write(chunk.data)
             if hashing is not None:
                 hashing.result()
         return digest.intdigest()
-
-    def _start_hashing(self, digest: xxhash.xxh3_64, data: memoryview) -> Future[None] | None:
-        """A large chunk is hashed on another core while it is written."""
-        if self._hasher and len(data) >= _THREADED_BYTES:
-            # No thread can start while the interpreter exits, and a last checkpoint may be saved then.
-            with contextlib.suppress(RuntimeError):
-                return self._hasher.submit(digest.update, data)
-        digest.update(data)
-        return None
