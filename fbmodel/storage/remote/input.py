@@ -51,7 +51,8 @@ class RemoteInputFile(InputFile):
     def whole(self) -> InputFile:
         if self._copy is None:
             self._copy = InputFile(self.read(0, self.size))
-        return self._copy
+        # Later reads come from the copy, so it must not see what is written.
+        return InputFile(self._copy.read(0, self.size), "cow") if self.mode == "cow" else self._copy
 
     @property
     def has_copy(self) -> bool:

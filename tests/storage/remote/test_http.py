@@ -142,6 +142,17 @@ def test_cow_tensors_are_writable(site):
     assert tensors["b"][0] == -5
 
 
+@pytest.mark.parametrize("tag", ['"{}"', None])
+def test_cow_weights_inside_an_onnx_file_are_writable(site, tag):
+    optional("onnx")
+    site.tag, g = tag, fbmodel.GraphBuilder()
+    g.output(g.Neg(g.parameter("w", ARRAYS["b"])), "y")
+    fbmodel.save(g.model(), site.folder / "m.onnx")
+    tensors = fbmodel.load(f"{site.url}/m.onnx", mode="cow").tensors
+    tensors["w"][0] = -5
+    assert tensors["w"][:2].tolist() == [-5, 2]
+
+
 def test_kept_ranges_and_a_local_copy_spare_requests(site):
     (site.folder / "blob").write_bytes(bytes(range(256)) * 1000)
     source = open_input(f"{site.url}/blob", "cow")
