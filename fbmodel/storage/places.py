@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator
 
-from fbmodel.storage.urls import is_url, local_path
+from fbmodel.storage.urls import is_http, is_url, local_path
 
 _MOST_LINKS = 40
 
@@ -42,7 +42,7 @@ def paths_beside(path: str, location: str) -> Iterator[str]:
 
 def signature_place(file: str) -> str:
     """FILE.sig, for a path or a URL. A query stays at the end."""
-    path, mark, query = file.partition("?") if _is_http(file) else (file, "", "")
+    path, mark, query = file.partition("?") if is_http(file) else (file, "", "")
     return f"{path}.sig{mark}{query}"
 
 
@@ -51,7 +51,7 @@ def location_from(file: str, other: str) -> str | None:
     if is_url(file) or is_url(other):
         from urllib.parse import unquote
 
-        file, other = (unquote(url.partition("?")[0]) if _is_http(url) else url for url in (file, other))
+        file, other = (unquote(url.partition("?")[0]) if is_http(url) else url for url in (file, other))
         folder = file.rpartition("/")[0] + "/"
         location = other.removeprefix(folder)
         return location if other.startswith(folder) and is_inside_folder(location) else None
@@ -69,10 +69,6 @@ def location_from(file: str, other: str) -> str | None:
         ):
             return location.replace(os.sep, "/")
     return None
-
-
-def _is_http(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
 
 
 def named_descriptor(path: str) -> int | None:

@@ -1,5 +1,6 @@
 """Tell the URL of a remote file from a local path."""
 
+import os
 import re
 
 from fbmodel.storage.system import path_of_url
@@ -11,6 +12,20 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/?]*@|\?.*", re.DOTALL)
 
 def is_url(location: str) -> bool:
     return "://" in location and bool(_SCHEME.match(location)) and not location.startswith(_LOCAL)
+
+
+def is_http(location: str) -> bool:
+    """Only in such a URL are "?" and "%" taken for a query and an escape."""
+    return location.lower().startswith(("http://", "https://"))
+
+
+def file_name(location: str) -> str:
+    """The last part of a path or URL, as a file beside it would spell it."""
+    if not is_http(location):
+        return os.path.basename(location)
+    from urllib.parse import unquote, urlsplit
+
+    return unquote(urlsplit(location).path.rpartition("/")[2])
 
 
 def without_credentials(location: str) -> str:

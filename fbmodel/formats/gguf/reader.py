@@ -18,8 +18,9 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent, Layout
+from fbmodel.storage.urls import file_name
 
-_FIRST_PART = re.compile(r"([^/]*)-00001-of-(\d{5})\.gguf(?:\?.*)?$")
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf(?:\?.*)?")
 
 
 def read(source: InputFile, config: GraphLoadConfig) -> Contents | Split:
@@ -63,7 +64,7 @@ def _integer(metadata: LazyDict[Any], key: str) -> int:
 
 
 def _later_parts(first: InputFile, count: int) -> list[str]:
-    match = _FIRST_PART.search(first.name)
+    match = _FIRST_PART.fullmatch(file_name(first.name))
     if match is None or int(match[2]) != count:
         raise SerializationError(
             f"{first.name}: is the first of {count} parts; to find the others, "

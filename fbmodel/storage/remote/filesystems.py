@@ -13,8 +13,7 @@ import numpy as np
 from fbmodel.errors import MissingDependencyError, SerializationError, require
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed, translated_errors
-
-HTTP_SCHEMES = ("http", "https")
+from fbmodel.storage.urls import is_http
 
 S3_SCHEMES = ("s3", "s3a")
 # Where an object appears only once it is whole. Elsewhere an upload goes under another name first.
@@ -134,7 +133,7 @@ def list_files(url: str, *, recursive: bool) -> dict[str, int]:
 @contextlib.contextmanager
 def uploading(url: str) -> Iterator[IO[bytes]]:
     """Yield a local file that is uploaded if the block ends without an error."""
-    if scheme_of(url) in HTTP_SCHEMES:
+    if is_http(url):
         raise SerializationError(f"{url}: HTTP is read-only; save to a path, or to a store such as s3://")
     if url.endswith("/"):
         raise a_folder(url)

@@ -18,6 +18,7 @@ from fbmodel.storage.remote.http import HttpTransport
 from fbmodel.storage.remote.hub import commit_of, hub_transport
 from fbmodel.storage.remote.read_ahead import ReadAhead
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
+from fbmodel.storage.urls import is_http
 
 
 class RemoteInputFile(InputFile):
@@ -136,7 +137,7 @@ class RemoteInputFile(InputFile):
             return self._copy
 
     def _open_sibling(self, location: str) -> InputFile:
-        if filesystems.scheme_of(self.name) in filesystems.HTTP_SCHEMES:
+        if is_http(self.name):
             # The query stays: it may be a signature that covers the whole folder.
             parts = urlsplit(self.name)
             url = parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(location))).geturl()
@@ -149,9 +150,9 @@ class RemoteInputFile(InputFile):
 
 
 def _connect(url: str, commit: str | None) -> Transport:
-    scheme = filesystems.scheme_of(url)
-    if scheme in filesystems.HTTP_SCHEMES:
+    if is_http(url):
         return HttpTransport(url, url)
+    scheme = filesystems.scheme_of(url)
     if scheme == "hf":
         return hub_transport(url, commit)
     if scheme in filesystems.S3_SCHEMES:

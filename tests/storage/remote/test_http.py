@@ -135,6 +135,13 @@ def test_shards_are_found_beside_their_index(site):
         fbmodel.load(f"{site.url}/index.json")
 
 
+def test_the_parts_of_a_gguf_file_are_found_from_an_escaped_url(site):
+    for number, name in enumerate(ARRAYS):
+        part, metadata = f"é 1-{number + 1:05}-of-00003.gguf", {"split.no": number, "split.count": 3}
+        fbmodel.save({name: ARRAYS[name]}, site.folder / part, metadata=metadata)
+    assert_holds_the_arrays(f"{site.url}/%C3%A9%201-00001-of-00003.gguf?from=a/b")
+
+
 def test_cow_tensors_are_writable(site):
     fbmodel.save(ARRAYS, site.folder / "m.safetensors")
     tensors = fbmodel.load(f"{site.url}/m.safetensors", mode="cow").tensors
