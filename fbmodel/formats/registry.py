@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Codec
@@ -31,4 +32,7 @@ def writable_formats() -> list[GraphDumpFormat]:
 
 def format_for_name(name: str) -> GraphDumpFormat | None:
     """The format that a target's name asks for, if it is one of theirs."""
+    # Only a suffix or a folder's slash can ask, so a save to a stream need not import every codec.
+    if not os.path.splitext(name)[1] and not name.endswith(("/", os.sep)):
+        return None
     return next((format for format in GraphDumpFormat if codec_for(format).is_named(name)), None)

@@ -138,6 +138,16 @@ def test_shards_are_replaced_all_together_or_not_at_all(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_target_without_a_suffix_imports_no_other_codec(python):
+    script = """
+        import io, sys, fbmodel
+        fbmodel.save({}, io.BytesIO()), fbmodel.save({}, "model")
+        names = (f"fbmodel.formats.{format.value}" for format in fbmodel.GraphDumpFormat)
+        print(sys.modules.keys() & names, fbmodel.identify("model").kind)
+    """
+    assert python(script) == "set() fbmodel"
+
+
 def test_a_misleading_suffix_gets_a_warning(tmp_path, caplog):
     fbmodel.save(ARRAYS, tmp_path / "m.fbm")
     fbmodel.save(ARRAYS, tmp_path / "m.bin", format="fbmodel")
