@@ -88,7 +88,7 @@ def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
 
 @contextlib.contextmanager
 def new_folder(path: str) -> Iterator[str]:
-    """Yield a folder that becomes `path` if the block ends without an error. None with files is replaced."""
+    """Yield a folder that becomes `path`, which must be new or empty, if the block ends without an error."""
     import shutil
 
     target = os.path.realpath(path)

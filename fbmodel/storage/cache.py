@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 PREPARED = "prepared"
 DOWNLOAD = "download"
-DEFAULT_LIMIT = 32 << 30
 
+_DEFAULT_LIMIT = 32 << 30
 # The folder may be shared with other files, and only names of this form are ever removed.
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{32}}\.(?:{PREPARED}|{DOWNLOAD})")
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -66,7 +66,7 @@ def limit() -> int:
     """The most bytes that the cache may hold."""
     chosen = os.environ.get("FBMODEL_CACHE_LIMIT")
     try:
-        return parse_size(chosen) if chosen else DEFAULT_LIMIT
+        return parse_size(chosen) if chosen else _DEFAULT_LIMIT
     except ValueError as error:
         raise CacheError(f"FBMODEL_CACHE_LIMIT: {error}") from None
 

@@ -115,7 +115,7 @@ def _borrowed(store: TensorStore) -> list[tuple[int, int]]:
     index = store.index
     borrowed, base_count = index.vector("borrowed"), index.span("bases")[1]
     tensors = borrowed["tensor"]
-    if not len(borrowed) or not index.header.required_features & BASE:
+    if not len(borrowed):
         raise index.corrupt("its borrowed tensors do not match its feature bits")
     if tensors[-1] >= store.count or (tensors[1:] <= tensors[:-1]).any():
         raise index.corrupt("the borrowed tensors do not ascend, or do not exist")

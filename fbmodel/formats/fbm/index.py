@@ -11,6 +11,7 @@ from fbmodel.formats.fbm.strings import EXPANDED, StringReader
 from fbmodel.formats.fbm.table import Table
 from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.input import FETCH_AGAIN
 
 
 class Index(Table):
@@ -61,7 +62,7 @@ class Index(Table):
             self.limits.check(limit, amount, f"{self.name}: {subject}")
 
     def _damaged(self) -> ChecksumError:
-        return ChecksumError(f"{self.name}: the index does not match its checksum; fetch or copy it again")
+        return ChecksumError(f"{self.name}: the index does not match its checksum; {FETCH_AGAIN}")
 
 
 class CatalogStrings:

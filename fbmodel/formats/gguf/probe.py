@@ -45,13 +45,9 @@ def shortfall(source: InputFile) -> Fault | None:
         return cut_short(source, walk.needed, exact=False)
     except FbmodelError:
         return mangling(source)  # The header is damaged, or past the bounds, so its size stays unknown.
-    return (
-        cut_short(source, padded)
-        if source.size < needed
-        else mangling(source)
-        if source.size > padded
-        else None
-    )
+    if source.size < needed:
+        return cut_short(source, padded)
+    return mangling(source) if source.size > padded else None
 
 
 class _Walk(Cursor):

@@ -17,7 +17,7 @@ from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
 from fbmodel.storage.output import HashingWriter
 
-PROTOBUF_LIMIT = (1 << 31) - 1
+_PROTOBUF_LIMIT = (1 << 31) - 1
 # Engines map external data only at page boundaries.
 _DATA_ALIGNMENT = 4096
 
@@ -46,8 +46,8 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     tensor_bytes = sum(size for size, _ in sizes)
     external = config.external_data
     if external is None:
-        external = skeleton_bytes + tensor_bytes > PROTOBUF_LIMIT
-    if skeleton_bytes + sum(size for size, large in sizes if not (external and large)) > PROTOBUF_LIMIT:
+        external = skeleton_bytes + tensor_bytes > _PROTOBUF_LIMIT
+    if skeleton_bytes + sum(size for size, large in sizes if not (external and large)) > _PROTOBUF_LIMIT:
         raise SerializationError(f"{target.name}: an ONNX file holds under 2 GiB; allow `external_data`")
 
     meter = Meter(config.progress, tensor_bytes)

@@ -188,13 +188,9 @@ class _Walk:
             self.spend(_FREE_BYTES // 64)
             self.unknown.setdefault("a value that cannot be stored", []).append(name)
             return "<cannot be stored>"
-        return (
-            {}
-            if type(value) is Pairs
-            else sorted(value, key=encode_literal)
-            if type(value) is Members
-            else value
-        )
+        if type(value) is Pairs:
+            return {}
+        return sorted(value, key=encode_literal) if type(value) is Members else value
 
     def spend(self, size: int) -> None:
         """A small pickle can refer to one object any number of times, so the flat form is what is bounded."""

@@ -20,6 +20,9 @@ _ATTEMPTS, _FIRST_DELAY = 6, 0.1
 _SILENCE_SECONDS, _SILENT_ATTEMPTS = 60, 3
 # The hub counts requests in windows of five minutes.
 _LONGEST_WAIT = 330
+# A shortcut would take these along to the other server, while a redirect leaves them behind.
+_PRIVATE_OPTIONS = {"auth", "cookies", "params"}
+_PRIVATE_CLIENT_OPTIONS = {"auth", "cookies", "headers"}
 _NEEDS_ESCAPING = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 
 
@@ -91,12 +94,7 @@ class HttpClient:
             "headers": given | dict(headers),
             "middlewares": [*client.get("middlewares", ()), authorize],
         }
-        # These would go along to the other server, while a redirect leaves them behind.
-        has_settings = {"auth", "cookies", "params"} & options.keys() or {
-            "auth",
-            "cookies",
-            "headers",
-        } & client.keys()
+        has_settings = _PRIVATE_OPTIONS & options.keys() or _PRIVATE_CLIENT_OPTIONS & client.keys()
         async with session.get(url, **sent) as response:
             if response.status in _TRANSIENT_STATUSES:
                 raise _Transient(response)

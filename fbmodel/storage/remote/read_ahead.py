@@ -33,7 +33,7 @@ class ReadAhead:
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
     def read(self, offset: int, length: int) -> Bytes:
-        parts = self.parts(offset, length)
+        parts = self._parts(offset, length)
         if (first := next(parts)).size == length:
             return first
         data, filled = np.empty(length, np.uint8), first.size
@@ -42,7 +42,7 @@ class ReadAhead:
             data[filled : (filled := filled + part.size)] = part
         return data
 
-    def parts(self, offset: int, length: int) -> Iterator[Bytes]:
+    def _parts(self, offset: int, length: int) -> Iterator[Bytes]:
         end = offset + length
         while offset < end:
             position = bisect.bisect_right(self._starts, offset) - 1
