@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.errors import SerializationError, UnsupportedFormatError
+from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
 from tests.support import hub_folder, optional
 
 ARRAYS = {"w": np.arange(3, dtype=np.float32)}
@@ -117,8 +117,11 @@ def test_an_adapter_keeps_its_name_and_a_folder_with_files_is_never_written_to(t
     assert sorted(before) == ["out/adapter_config.json", "out/adapter_model.safetensors"]
     with pytest.raises(IsADirectoryError, match="new or empty"):
         fbmodel.save(ARRAYS, f"{tmp_path}/out/")
-    for name in ("../outside.json", "model.safetensors"):
-        with pytest.raises(fbmodel.FbmodelError, match=r"not a plain path|would be there twice"):
+    for name, error, message in (
+        ("../outside.json", ValidationError, "not a plain path"),
+        ("model.safetensors", SerializationError, "would be there twice"),
+    ):
+        with pytest.raises(error, match=message):
             fbmodel.save(ARRAYS, f"{tmp_path}/other/", assets={name: b""})
     assert (contents(tmp_path), [path.name for path in tmp_path.iterdir()]) == (before, ["out"])
 

@@ -15,6 +15,7 @@ from fbmodel.storage.extents import Blocking
 from tests.models import saved
 
 ELSEWHERE = Platform("0.1", "vax", 4)
+PLAN_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
 
 
 def counting(*shape):

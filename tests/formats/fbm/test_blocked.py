@@ -8,6 +8,7 @@ import pytest
 import fbmodel
 from fbmodel.formats.fbm.header import BASE, BLOCKED, Header
 from tests.formats.fbm.planned import (
+    PLAN_FIELDS,
     opened_with,
     overlay_pair,
     prepared,
@@ -123,6 +124,6 @@ def test_a_reader_of_the_first_release_refuses_blocks_and_overlays_and_ignores_p
     for file, bits in ((prepared(), "0x1"), (overlay, "0x3")):
         with pytest.raises(fbmodel.UnsupportedFormatError, match=rf"requires features.*{bits}.*upgrade"):
             fbmodel.load(file)
-    crafted.hide("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
+    crafted.hide(*PLAN_FIELDS)
     fbmodel.verify(crafted.sealed())
     assert not fbmodel.diff(crafted.sealed(), small_model())

@@ -34,7 +34,7 @@ def test_verify_catches_every_single_bit_flip():
 
 def test_every_truncation_is_caught_at_open():
     for size in range(len(FULL)):
-        with pytest.raises(fbmodel.TruncatedFileError if size >= 8 else fbmodel.FbmodelError):
+        with pytest.raises(fbmodel.TruncatedFileError if size >= 8 else fbmodel.UnsupportedFormatError):
             fbmodel.load(FULL[:size])
     with pytest.raises(fbmodel.TruncatedFileError, match=f"truncated, 6,000 of {len(FULL):,} bytes"):
         fbmodel.load(FULL[:6000])

@@ -13,14 +13,21 @@ from fbmodel import CorruptFileError, Limits
 from fbmodel.formats.fbm.header import BASE, BLOCKED
 from fbmodel.inspection import plan_comparison
 from fbmodel.ir.plan import PlanWeight, Use
-from tests.formats.fbm.planned import opened_with, prepared, small_model, small_plans, with_bases, written
+from tests.formats.fbm.planned import (
+    PLAN_FIELDS,
+    opened_with,
+    prepared,
+    small_model,
+    small_plans,
+    with_bases,
+    written,
+)
 from tests.hostile import Crafted, assign, inspected, mutated, resealed, walk, walk_with_bases
 from tests.models import saved
 
 PREPARED = prepared()
 ENTRY, BASES = with_bases()
 MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 3
-NEW_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
 USES = (
     fbmodel.verify,
     lambda data: inspected(fbmodel.load(data)),
@@ -204,7 +211,7 @@ def test_a_long_name_in_many_plans_is_not_spelled_out_without_bound():
         inspected(fbmodel.load(data, limits=Limits(max_index_bytes=1 << 20)))
 
 
-@pytest.mark.parametrize("fields", [None, NEW_FIELDS], ids=["anywhere", "in plans"])
+@pytest.mark.parametrize("fields", [None, PLAN_FIELDS], ids=["anywhere", "in plans"])
 def test_mutated_prepared_files_raise_only_our_errors(fields):
     assert walk(PREPARED) == 0
     refusals = [walk(mutated(PREPARED, random.Random(seed), fields)) for seed in range(MUTATIONS)]
@@ -216,7 +223,7 @@ def test_mutated_files_with_bases_raise_only_our_errors():
     refusals = 0
     for seed in range(MUTATIONS):
         try:
-            walk_with_bases(mutated(ENTRY, random.Random(seed), NEW_FIELDS), BASES)
+            walk_with_bases(mutated(ENTRY, random.Random(seed), PLAN_FIELDS), BASES)
         except fbmodel.FbmodelError:
             refusals += 1
     assert 0.4 < refusals / MUTATIONS < 0.95

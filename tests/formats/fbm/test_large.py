@@ -27,7 +27,7 @@ def test_a_sparse_file_larger_than_memory_opens(tmp_path, mode):
 @pytest.mark.heavy
 def test_a_gibibyte_is_saved_and_viewed_in_little_private_memory(python, tmp_path):
     printed = python("""
-        import resource, numpy as np, fbmodel
+        import numpy as np, fbmodel
         from tests.support import private_bytes
         tensors = {f"t{n}": np.full((2048, 2048), n, "f4") for n in range(64)}
         tensors |= {"t0": tensors["t0"].T, "t1": tensors["t1"].view(">f4")}

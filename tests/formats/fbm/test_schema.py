@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import fbmodel
+from fbmodel.formats.fbm import index_writer, name_table, writer
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.formats.fbm import name_table
 from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, Header
 from fbmodel.formats.fbm.table import Table
 from fbmodel.ir.plan import Use
 from tests.formats.fbm import accessors_generated as accessors
-from tests.formats.fbm.planned import with_bases
+from tests.formats.fbm.planned import PLAN_FIELDS, with_bases
 from tests.hostile import Crafted, resealed
 from tests.models import full_model, plain, saved
 from tests.support import ROOT, program
@@ -46,10 +46,9 @@ def test_each_record_layout_matches_the_generated_accessors(name):
 def test_the_tables_match_the_generated_accessors():
     data, entry = saved(full_model()), with_bases()[0]
     crafted, root = Crafted(data), accessors.Index.GetRootAs(data)
-    of_plans = {"blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states"}
     for fields, table, read in (
-        (layout.INDEX.keys() - of_plans - {"bodies"}, root, crafted.__getitem__),
-        (of_plans, accessors.Index.GetRootAs(entry), Crafted(entry).__getitem__),
+        (layout.INDEX.keys() - {*PLAN_FIELDS, "bodies"}, root, crafted.__getitem__),
+        (PLAN_FIELDS, accessors.Index.GetRootAs(entry), Crafted(entry).__getitem__),
         (layout.BODIES, root.Bodies(), crafted.body),
     ):
         for field in fields:
@@ -85,8 +84,6 @@ def test_the_schema_conforms_to_the_released_one():
 
 def test_an_unknown_optional_field_is_ignored(monkeypatch):
     later = layout.INDEX | {"later": (len(layout.INDEX), np.dtype("<u4"))}
-    from fbmodel.formats.fbm import index_writer, writer
-
     with monkeypatch.context() as patch:
         patch.setattr(layout, "INDEX", later)
         patch.setattr(writer, "build_index", lambda c, b: index_writer.build_index(c | {"later": [1, 2]}, b))

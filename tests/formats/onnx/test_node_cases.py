@@ -90,7 +90,6 @@ def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cas
                 passed += 1
             else:
                 failed.append(case.name)
-    print(f"{len(cases)} cases, {passed} run")
     assert (changed, failed) == ([], [])
     assert len(cases) >= 2228
     assert passed >= 1578

@@ -179,9 +179,10 @@ def test_neighbouring_tensors_come_in_few_requests(site, suffix, job):
     arrays["large"], path = np.arange(5_000_000, dtype="f4"), site.folder / f"m.{suffix}"
     if suffix == "pt" or job == "state_dict":
         torch = optional("torch")
-    torch.save({n: torch.from_numpy(a) for n, a in arrays.items()}, path) if suffix == "pt" else fbmodel.save(
-        arrays, path
-    )
+    if suffix == "pt":
+        torch.save({name: torch.from_numpy(array) for name, array in arrays.items()}, path)
+    else:
+        fbmodel.save(arrays, path)
     url = f"{site.url}/{path.name}"
     if job == "prefetch":
         (loaded := fbmodel.load(url)).prefetch(reversed(arrays))
@@ -246,10 +247,8 @@ def test_configured_credentials_never_follow_a_redirect_to_another_server(
     site, other_site, monkeypatch, nested
 ):
     fbmodel.save(ARRAYS, site.folder / "m.fbm")
-    site.route, settings = (
-        lambda path: (302, {"Location": other_site.url + path}),
-        {"headers": {"Authorization": "secret"}},
-    )
+    site.route = lambda path: (302, {"Location": other_site.url + path})
+    settings = {"headers": {"Authorization": "secret"}}
     monkeypatch.setitem(
         optional("fsspec").config.conf, "https", {"client_kwargs": settings} if nested else settings
     )

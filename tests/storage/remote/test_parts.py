@@ -53,7 +53,7 @@ def test_a_slice_never_comes_from_another_state_of_the_file(site, tag):
     fbmodel.save({"w": MATRIX}, path)
     part = fbmodel.load(f"{site.url}/m.fbm").tensors.slice("w")
     path.write_bytes(flipped(path.read_bytes(), -1))
-    with pytest.raises(fbmodel.SerializationError, match=r"changed|checksum"):
+    with pytest.raises(fbmodel.SerializationError, match="changed" if tag else "checksum"):
         part[-1]
 
 
