@@ -41,16 +41,10 @@ def save(
 
     `metadata` and `assets` add to the model's own. `options` are the fields of `GraphDumpConfig`.
     """
-    from fbmodel.serializer.dumper import GraphDumper, as_model
+    from fbmodel.serializer.dumper import GraphDumper
 
     config = GraphDumpConfig(**options)
-    dumper = GraphDumper.make(file, format)
-    if metadata or assets:
-        changed = as_model(model).replace()
-        changed.metadata.update(metadata or {})
-        changed.assets.update(assets or {})
-        model = LoadResult(changed, model._state()[1]) if isinstance(model, LoadResult) else changed
-    return dumper.dump(model, config)
+    return GraphDumper.make(file, format)._dump(model, config, metadata=metadata, assets=assets)
 
 
 def load(

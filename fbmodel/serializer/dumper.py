@@ -100,7 +100,15 @@ class GraphDumper:
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
         return self._dump(model, config or GraphDumpConfig())
 
-    def _dump(self, model: Dumpable, config: GraphDumpConfig, plans: Sequence["Plan"] = ()) -> DumpResult:
+    def _dump(
+        self,
+        model: Dumpable,
+        config: GraphDumpConfig,
+        plans: Sequence["Plan"] = (),
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        assets: Mapping[str, bytes] | None = None,
+    ) -> DumpResult:
         """`plans` are the model's own, for a caller that has changed neither its graphs nor its slots."""
         target = OutputFile(self._target)
         origin, base = model._state()[1] if isinstance(model, LoadResult) else None, None
@@ -120,7 +128,7 @@ class GraphDumper:
                 target.name,
                 suffix,
             )
-        final = self._transformed(as_model(model), config)
+        final = self._transformed(_with_entries(as_model(model), metadata, assets), config)
         if (
             self._format is GraphDumpFormat.SAFETENSORS
             and "format" not in final.metadata
@@ -180,6 +188,16 @@ class GraphDumper:
         if config.optimize_for_inference:
             model = optimize_for_inference(model, limits=config.limits)
         return strip_labels(model, config)
+
+
+def _with_entries(
+    model: Model, metadata: Mapping[str, Any] | None, assets: Mapping[str, bytes] | None
+) -> Model:
+    if metadata or assets:
+        model = model.replace()
+        model.metadata.update(metadata or {})
+        model.assets.update(assets or {})
+    return model
 
 
 def _reading_ahead(

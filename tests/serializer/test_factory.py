@@ -60,6 +60,12 @@ def test_an_unsupported_format_is_named_as_such(use):
         use()
 
 
+@pytest.mark.parametrize("metadata", [{}, {"note": "mine"}])
+def test_a_state_dict_is_marked_for_transformers_whatever_metadata_is_added(metadata):
+    file = saved({"w": optional("torch").ones(2)}, format="safetensors", metadata=metadata)
+    assert dict(fbmodel.load(file).metadata) == {"format": "pt", **metadata}
+
+
 def test_bad_settings_are_refused():
     with pytest.raises(ValueError, match="power of two"):
         GraphDumpConfig(alignment=48)
