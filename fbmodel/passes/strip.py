@@ -11,7 +11,7 @@ from fbmodel.options import GraphDumpConfig
 
 
 def strip_labels(model: Model, config: GraphDumpConfig) -> Model:
-    """The names of inputs, outputs, modules and methods always stay, since callers need them."""
+    """The names of inputs, outputs, modules and methods stay, but not those of inputs that are weights."""
     if not config.keep_param_name:
         model = _number_parameters(model)
     if not config.keep_var_name:
@@ -48,18 +48,20 @@ def _number_parameters(model: Model) -> Model:
         slot: next(numbers) for module in modules for slot in module.slots() if slot.tensor is not None
     }
 
-    def rebind(graph: Graph, module: Module, names: NameSource) -> Graph:
-        """An initializer is usually named after its slot, so its own name goes too."""
-        outputs = {value.name for value in graph.outputs}
+    def rebind(graph: Graph, module: Module, names: NameSource, arguments: set[str]) -> Graph:
+        """An initializer is usually named after its slot, so its name goes too, unless `arguments` has it."""
+        kept = arguments | {value.name for value in graph.outputs}
         initializers, local_names = [], {}
         for bound in graph.initializers:
             if bound.slot is not None:
                 slot = module.slot(bound.slot)
                 bound = bound._replace(slot=bound.slot.removesuffix(slot.name) + renamed[slot])
-                if bound.name not in outputs:
+                if bound.name not in kept:
                     local_names[bound.name] = names.fresh(renamed[slot])
             initializers.append(bound)
-        nodes = [node.map_subgraphs(lambda nested: rebind(nested, module, names)) for node in graph.nodes]
+        nodes = [
+            node.map_subgraphs(lambda nested: rebind(nested, module, names, set())) for node in graph.nodes
+        ]
         return rename(graph.replace(initializers=initializers, nodes=nodes), local_names)
 
     def contents(module: Module) -> dict[str, SlotContent]:
@@ -67,7 +69,8 @@ def _number_parameters(model: Model) -> Model:
         for slot in module.slots():
             content = module.contents[slot.name]
             if isinstance(method := content.value, Method):
-                graph = rebind(method.graph, module, NameSource(all_defined_names(method.graph)))
+                names = NameSource(all_defined_names(method.graph))
+                graph = rebind(method.graph, module, names, {*method.state, *method.defaults})
                 content = content._replace(value=method._replace(graph=graph))
             changed[renamed.get(slot, slot.name)] = content
         return changed

@@ -98,6 +98,15 @@ def test_state_follows_the_outputs_that_are_kept():
     assert fbmodel.diff(model, remembering({"past": "present"})).modules[0].name == "forward state count"
 
 
+def test_a_state_that_starts_from_a_weight_keeps_its_name_when_weights_lose_theirs():
+    g = fbmodel.GraphBuilder()
+    x, total = g.input("x", "float32", [1]), g.parameter("total", np.array([10], "f4"))
+    g.output(g.Neg(g.output(g.Add(x, total), "next")), "y")
+    g.module.add_method("forward", Method(g.graph().replace(inputs=[x, total]), state={"total": "next"}))
+    sequence = fbmodel.compile(saved(g.module, keep_param_name=False)).start()
+    assert [sequence.run({"x": [1]})["y"][0] for _ in range(2)] == [-11, -12]
+
+
 @pytest.mark.parametrize(
     ("state", "message"),
     [({"present": "past"}, "must map one of its inputs"), ({"past": "counted"}, r"is float32.*is fed int64")],
