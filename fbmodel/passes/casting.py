@@ -1,5 +1,6 @@
 """Store a model's weights in another floating-point type."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -13,8 +14,8 @@ from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
-from fbmodel.ir.tensor_type import TensorType
-from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
+from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
 from fbmodel.passes.validation import validate
@@ -54,13 +55,11 @@ def _widened(model: Model) -> Model:
     """Every 16-bit float becomes a float32: tensors, inputs, outputs and all between."""
 
     def wide(tensor: Any) -> Any:
-        is_narrow = not isinstance(tensor, tuple | None) and info_of(tensor).dtype in _NARROW
+        is_narrow = not isinstance(tensor, SparseTensor | None) and info_of(tensor).dtype in _NARROW
         return to_array(tensor).astype(np.float32) if is_narrow else tensor
 
     def wide_value(value: Value) -> Value:
-        of = value.type
-        is_narrow = isinstance(of, TensorType) and of.dtype in _NARROW
-        return value._replace(type=TensorType(DType.FLOAT32, of.shape)) if is_narrow else value  # type: ignore[union-attr]
+        return value._replace(type=_wide_type(value.type))
 
     def wide_attribute(name: str, attribute: Attribute) -> Attribute:
         if attribute.kind == AttributeKind.TENSOR and not attribute.reference:
@@ -88,6 +87,12 @@ def _widened(model: Model) -> Model:
     distinct = {identity_of(tensor): tensor for _, tensor in model.tensors.entries()}
     graphs = map_graphs(model, lambda graph, module: map_nested(graph, functools.partial(wide_graph, module)))
     return with_tensors(graphs, {key: {"": wide(tensor)} for key, tensor in distinct.items()})
+
+
+def _wide_type(of: ValueType | None) -> ValueType | None:
+    if isinstance(of, SequenceType | OptionalType | MapType):
+        return dataclasses.replace(of, element=_wide_type(of.element))
+    return TensorType(DType.FLOAT32, of.shape) if isinstance(of, TensorType) and of.dtype in _NARROW else of
 
 
 def _is_widening(node: Node) -> bool:
@@ -118,7 +123,6 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
 
 def _reasons_to_leave(model: Model) -> dict[object, str]:
     reasons = dict.fromkeys(scales_of(model), "are scales")
-
     for graph, module in graphs_with_modules(model):
         for nested in graph.walk():
             inputs = {value.name for value in nested.inputs}

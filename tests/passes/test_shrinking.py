@@ -142,6 +142,14 @@ def test_a_model_that_computes_in_bfloat16_runs_once_it_is_cast():
         )
 
 
+def test_the_elements_of_a_sequence_are_widened_too():
+    g = fbmodel.GraphBuilder()
+    items = g.input("items", fbmodel.SequenceType(fbmodel.TensorType("float16", (2,))))
+    g.output(g.Add(g.SequenceAt(items, 0), g.parameter("w", np.array([1, 2], "f2"))), "y")
+    y = answer(passes.cast(g.model(), "float32"), {"items": [np.ones(2, "f4")]})
+    np.testing.assert_array_equal(y, np.array([2, 3], "f4"), strict=True)
+
+
 def test_scales_stay_float32_and_an_old_drift_goes():
     small = passes.quantize(wide_table(), "int8")
     assert "drift" not in small.metadata
