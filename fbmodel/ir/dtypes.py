@@ -103,7 +103,7 @@ class DType(enum.Enum):
             return cls[dtype.upper()]
         try:
             numpy = np.dtype(dtype) if dtype is not None else None
-        except TypeError:
+        except (TypeError, ValueError, SyntaxError):  # numpy parses a name that has commas.
             numpy = None
         if numpy is not None and numpy.kind in "SUT":
             return cls.STRING

@@ -55,6 +55,7 @@ def test_chunks_of_a_strided_array_join_into_its_bytes(dtype, monkeypatch):
         (("int4", [-1], b""), "not a possible shape"),
         (("int4", [0, 2**40, 2**40], b""), "not a possible shape"),
         (("no_such_type", [1], b""), "cannot be stored"),
+        (("f4,,", [1], b""), "cannot be stored"),
     ],
 )
 def test_a_packed_tensor_must_match_its_bytes(arguments, message):
