@@ -17,6 +17,7 @@ CAST_DTYPES = ("float32", "float16", "bfloat16")
 QUANTIZED_BITS = {"int8": 8, "int4": 4}
 MIN_ALIGNMENT = 16
 MAX_ALIGNMENT = 1 << 30
+_MODES = get_args(Mode)
 
 
 class GraphDumpFormat(enum.Enum):
@@ -111,8 +112,8 @@ class GraphLoadConfig:
     key: Location | None = None
 
     def __post_init__(self) -> None:
-        if self.mode not in ("mmap", "cow", "read"):
-            raise ValueError(f"mode must be one of {get_args(Mode)}, not {self.mode!r}")
+        if self.mode not in _MODES:
+            raise ValueError(f"mode must be one of {_MODES}, not {self.mode!r}")
 
 
 DEFAULT_LOAD = GraphLoadConfig()

@@ -13,12 +13,15 @@ def graph_text(graph: Any) -> str:
     return "\n".join(_graph_lines(graph, f"graph {graph.name}".rstrip(), ""))
 
 
+def operator_text(node: Any) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else str(node.op_type)
+
+
 def node_text(node: Any) -> str:
     """One line. Nested graphs appear by name only."""
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     arguments = _names(node.inputs) + [f"{name}={attribute_text(a)}" for name, a in node.attributes.items()]
     notes = " ".join(filter(None, (node.name, node.scope, node.source_location)))
-    call = f"{', '.join(_names(node.outputs))} = {operator}({', '.join(arguments)})"
+    call = f"{', '.join(_names(node.outputs))} = {operator_text(node)}({', '.join(arguments)})"
     return f"{call}  # {notes}" if notes else call
 
 

@@ -29,6 +29,14 @@ def constants_of(graph: Graph) -> dict[str, AnyTensor]:
     }
 
 
+def constant_value(node: Node) -> AnyTensor | None:
+    """The dense tensor that a Constant node holds. None for any other node."""
+    if node.op_type != "Constant" or node.domain not in ONNX_DOMAINS:
+        return None
+    value = node.attributes.get("value")
+    return value.value if value and value.kind == AttributeKind.TENSOR and not value.reference else None
+
+
 def fold_constants(
     graph: Graph, opsets: Mapping[str, int], outer: Mapping[str, AnyTensor] | None = None
 ) -> Graph:
@@ -65,9 +73,8 @@ def _evaluate(
 ) -> dict[str, AnyTensor] | None:
     """None if the node is better left, or the engine cannot run it alone."""
     names = [name for name in node.outputs if name is not None]
-    value = node.attributes.get("value")
-    if node.op_type == "Constant" and value and value.kind == AttributeKind.TENSOR and not value.reference:
-        return dict.fromkeys(names, value.value)
+    if (value := constant_value(node)) is not None:
+        return dict.fromkeys(names, value)
     from fbmodel.interop.for_engine import for_engine  # A save imports this file too, and never needs it.
 
     inputs = {name: constants[name] for name in node.inputs if name is not None}

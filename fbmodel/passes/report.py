@@ -2,6 +2,7 @@
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import Graph
+from fbmodel.ir.text import operator_text
 
 _NEIGHBOURS = 2
 _LINE_LENGTH = 200
@@ -10,10 +11,9 @@ _LINE_LENGTH = 200
 def node_error(problem: str, graph: Graph, position: int, where: str = "") -> ValidationError:
     """Names the operator, its scope and source location, and lists the nodes around it."""
     node = graph.nodes[position]
-    operator = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
     places = [f"in {node.scope or where}" if node.scope or where else ""]
     places.append(f"at {node.source_location}" if node.source_location else "")
-    lines = [" ".join(filter(None, [operator, *places])) + f": {problem}"]
+    lines = [" ".join(filter(None, [operator_text(node), *places])) + f": {problem}"]
     for near in range(max(position - _NEIGHBOURS, 0), min(position + _NEIGHBOURS + 1, len(graph.nodes))):
         lines.append(f"{'-->' if near == position else '   '} {graph.nodes[near]}"[:_LINE_LENGTH])
     return ValidationError("\n".join(lines))

@@ -15,7 +15,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan, PlanWeight, Use
 from fbmodel.options import NO_LIMITS, GraphDumpConfig, Limits
 from fbmodel.runtime.planning.planner import PlanningError, plan_methods
-from fbmodel.runtime.planning.saving import PACKED_NOTE, Saved
+from fbmodel.runtime.planning.saving import PACKED_NOTE, Saved, notes_of
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import Bytes, InputFile, OutputFile
 from fbmodel.storage.cache import CacheError, Key, check_room
@@ -68,14 +68,13 @@ class _Packer:
             start, size = int(offset), int(length)
             if start + size > self._packing.data.size:
                 raise CacheError("the engine could not write all of the weights; is the disk full?")
-            return (
-                f"{offset_of(self._spans.setdefault((start, size), self._packing.data[start:][:size])):020}"
-            )
+            span = self._spans.setdefault((start, size), self._packing.data[start:][:size])
+            return f"{offset_of(span):020}"
 
         proto = onnx.ModelProto.FromString(np.asarray(self._plan.graph).tobytes())
         weights, shared = [], []
         for tensor in (tensor for tensor in proto.graph.initializer if tensor.external_data):
-            notes = {entry.key: entry.value for entry in tensor.external_data}
+            notes = notes_of(tensor)
             if (
                 self._packing.is_packed(tensor.name)
                 or DType(tensor.data_type).block_bits not in _SHAREABLE_BITS

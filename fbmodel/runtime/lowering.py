@@ -7,13 +7,13 @@ from typing import NamedTuple
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.external import is_large
 from fbmodel.interop.for_engine import EngineModel, for_engine
-from fbmodel.ir.attributes import AttributeKind
-from fbmodel.ir.graph import ONNX_DOMAINS, Function, Graph, Initializer, Node, onnx_opset
+from fbmodel.ir.graph import Function, Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.model import Model, ModelInfo, find_method
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import OptionalType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.flatten import flat_model, hoist
+from fbmodel.passes.folding import constant_value
 from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
 from fbmodel.runtime.request import CompileRequest
@@ -94,9 +94,6 @@ def _constants_as_initializers(graph: Graph) -> Graph:
 
 
 def _large_constant(node: Node) -> Initializer | None:
-    if node.op_type != "Constant" or node.domain not in ONNX_DOMAINS or len(node.outputs) != 1:
+    if (tensor := constant_value(node)) is None or len(node.outputs) != 1 or node.outputs[0] is None:
         return None
-    value, name = node.attributes.get("value"), node.outputs[0]
-    if name is None or value is None or value.kind != AttributeKind.TENSOR or value.reference:
-        return None
-    return Initializer(name, value.value) if is_large(value.value) else None
+    return Initializer(node.outputs[0], tensor) if is_large(tensor) else None

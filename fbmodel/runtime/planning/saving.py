@@ -81,7 +81,7 @@ def saved_by_engine(
     proto = onnx.ModelProto.FromString((folder / "model.onnx").read_bytes())
 
     def external(tensor: onnx.TensorProto) -> AnyTensor:
-        notes = _notes(tensor)
+        notes = notes_of(tensor)
         offset, length = int(notes["offset"]), int(notes["length"])
         if offset + length > data.size:
             raise ExecutionError("ONNX Runtime could not write all of the weights; is the disk full?")
@@ -94,9 +94,9 @@ def saved_by_engine(
     )
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     info = method.info._replace(ir_version=proto.ir_version)
-    notes = {tensor.name: _notes(tensor) for tensor in proto.graph.initializer}
+    notes = {tensor.name: notes_of(tensor) for tensor in proto.graph.initializer}
     return Saved(Lowered(result, opsets, info, functions, signature), data.read(0, data.size), notes)
 
 
-def _notes(tensor: onnx.TensorProto) -> dict[str, str]:
+def notes_of(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
