@@ -1,1 +1,1 @@
-"""Our IR to and from other libraries' objects: ONNX messages and torch tensors."""
+"""Where we meet other libraries: ONNX and its wire format, ONNX Runtime, torch and model-signing."""

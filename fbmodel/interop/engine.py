@@ -95,10 +95,8 @@ def quantized_rows(matrix: NDArray[Any], bits: int, block: int) -> tuple[Bytes, 
     """By the engine's own quantizer: codes around the middle of their range, and a scale for each block."""
     rows, columns = matrix.shape
     blocks = -(-columns // block)
-    codes, scales = (
-        np.zeros((rows, blocks, block * bits // 8), np.uint8),
-        np.zeros((rows, blocks), np.float32),
-    )
+    codes = np.zeros((rows, blocks, block * bits // 8), np.uint8)
+    scales = np.zeros((rows, blocks), np.float32)
     unused_zero_points = np.zeros((rows, -(-blocks * bits // 8)), np.uint8)
     quantizer = getattr(engine().capi._pybind_state, f"quantize_matmul_{bits}bits")
     quantizer(codes, np.ascontiguousarray(matrix.T), scales, unused_zero_points, block, rows, columns, True)

@@ -9,7 +9,7 @@ from fbmodel.ir.tensors import SparseTensor
 from fbmodel.version import __version__
 
 # The first IR version with local functions.
-LEAST_IR_VERSION = 8
+_LEAST_IR_VERSION = 8
 # The IR version that came with each opset, where it is later than that. A test holds these against onnx.
 _STANDARD = {19: 9, 20: 9, 21: 10, 22: 10, 23: 11, 24: 12, 25: 13, 26: 13, 27: 13, 28: 14, 29: 14}
 IR_VERSIONS = {"": _STANDARD, "ai.onnx": _STANDARD, "ai.onnx.preview": _STANDARD, "ai.onnx.ml": {4: 9, 5: 10}}
@@ -18,14 +18,14 @@ IR_VERSIONS = {"": _STANDARD, "ai.onnx": _STANDARD, "ai.onnx.preview": _STANDARD
 def needed_ir_version(opsets: Mapping[str, int]) -> int:
     """An opset that is unknown to this release asks for no more than the least."""
     versions = (IR_VERSIONS.get(domain, {}).get(version, 0) for domain, version in opsets.items())
-    return max([LEAST_IR_VERSION, *versions])
+    return max([_LEAST_IR_VERSION, *versions])
 
 
 def completed_info(info: ModelInfo, ir_version: int) -> ModelInfo:
     """For a model that did not come from ONNX, and so has no blanks to be faithful to."""
     if not info.producer_name:
         info = info._replace(producer_name="fbmodel", producer_version=__version__)
-    return info._replace(ir_version=max(ir_version, LEAST_IR_VERSION))
+    return info._replace(ir_version=max(ir_version, _LEAST_IR_VERSION))
 
 
 def unnamed_graph(info: ModelInfo) -> str:

@@ -9,7 +9,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from fbmodel.interop import onnx_fields
 
 
-class Residue:
+class _Residue:
     """Extracts all but the carried fields from messages of one type."""
 
     def __init__(self, of: onnx_fields.Message) -> None:
@@ -29,15 +29,15 @@ class Residue:
         return bytes(rest.SerializeToString())
 
 
-of_model = Residue(onnx_fields.MODEL)
-of_graph = Residue(onnx_fields.GRAPH)
-of_function = Residue(onnx_fields.FUNCTION)
-of_node = Residue(onnx_fields.NODE)
-of_attribute = Residue(onnx_fields.ATTRIBUTE)
-of_value = Residue(onnx_fields.VALUE)
-of_initializer = Residue(onnx_fields.INITIALIZER)
-of_tensor = Residue(onnx_fields.TENSOR)
-_of_sparse_tensor = Residue(onnx_fields.SPARSE_TENSOR)
+of_model = _Residue(onnx_fields.MODEL)
+of_graph = _Residue(onnx_fields.GRAPH)
+of_function = _Residue(onnx_fields.FUNCTION)
+of_node = _Residue(onnx_fields.NODE)
+of_attribute = _Residue(onnx_fields.ATTRIBUTE)
+of_value = _Residue(onnx_fields.VALUE)
+of_initializer = _Residue(onnx_fields.INITIALIZER)
+of_tensor = _Residue(onnx_fields.TENSOR)
+_of_sparse_tensor = _Residue(onnx_fields.SPARSE_TENSOR)
 
 
 def sparse_skeleton(sparse: onnx.SparseTensorProto) -> onnx.SparseTensorProto:

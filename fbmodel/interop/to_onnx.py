@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 from fbmodel.errors import ValidationError
 from fbmodel.interop import onnx_fields as messages
 from fbmodel.interop.onnx_extras import check_extra
-from fbmodel.interop.onnx_fields import ATTRIBUTE_FIELDS as ATTRIBUTE_FIELDS
+from fbmodel.interop.onnx_fields import ATTRIBUTE_FIELDS
 from fbmodel.interop.onnx_required import completed_info, constant_node, unnamed_graph
 from fbmodel.interop.onnx_tensors import describe_tensor, fill_tensor
 from fbmodel.interop.onnx_types import fill_type

@@ -1,1 +1,1 @@
-"""The in-memory model: dtypes, tensors, graphs and modules. Nothing here does I/O."""
+"""The in-memory model: dtypes, tensors, graphs and modules. Nothing here opens a file."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fbmodel.interop.external import is_large
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
-from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of
 
 
@@ -58,7 +58,7 @@ def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
             readings.setdefault(key, Readings(matrices[name].tensor, set(), set()))
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
-            if bound.name in defaulted and not isinstance(bound.tensor, tuple | None):
+            if bound.name in defaulted and not isinstance(bound.tensor, SparseTensor | None):
                 others.add(identity_of(bound.tensor))
         for nested in graph.walk():
             others.update(keys[value.name] for value in nested.outputs if value.name in keys)

@@ -23,7 +23,7 @@ from fbmodel.passes.validation import validate
 # The name of an ONNX operator, or a function from the call (less its `function` attribute) to one node.
 Substitution = str | Callable[[Node], Node]
 
-DEFAULT_SUBSTITUTIONS: Mapping[str, Substitution] = {INTERPOLATE: interpolate_to_resize}
+_DEFAULT_SUBSTITUTIONS: Mapping[str, Substitution] = {INTERPOLATE: interpolate_to_resize}
 
 
 def substitute_calls(
@@ -55,7 +55,7 @@ def inlined_graph(
     if not has_calls and not pinned:
         return found.graph
     table = {
-        name: s for name, s in {**DEFAULT_SUBSTITUTIONS, **(substitutions or {})}.items() if s is not None
+        name: s for name, s in {**_DEFAULT_SUBSTITUTIONS, **(substitutions or {})}.items() if s is not None
     }
     inliner = _Inliner(model, module, table, limits)
     name = method.removeprefix(path).removeprefix(".")

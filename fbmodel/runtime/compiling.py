@@ -18,7 +18,7 @@ from fbmodel.runtime.request import CompileRequest
 # The other routes are imported on need: a worker that runs a prepared file should start quickly.
 
 # When a compile makes the cache entry that it lacks.
-Filling = Literal["never", "if misfit", "always"]
+_Filling = Literal["never", "if misfit", "always"]
 
 
 def compile_model(model: Model, origin: Origin, request: CompileRequest) -> Executable:
@@ -57,7 +57,7 @@ def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tupl
 
 
 def _compiled(
-    model: Model, origin: Origin, request: CompileRequest, filling: Filling, verify: bool
+    model: Model, origin: Origin, request: CompileRequest, filling: _Filling, verify: bool
 ) -> tuple[Executable, bool]:
     if (planned := _from_file_or_cache(model, origin, request, filling, verify)) is None:
         _fetch_and_check(origin, verify)
@@ -74,7 +74,7 @@ def _without_blocks(model: Model, origin: Origin, request: CompileRequest) -> Ex
 
 
 def _from_file_or_cache(
-    model: Model, origin: Origin, request: CompileRequest, filling: Filling, verify: bool
+    model: Model, origin: Origin, request: CompileRequest, filling: _Filling, verify: bool
 ) -> tuple[Executable, bool] | None:
     plan = _own_plan(model, origin, request)
     if plan:

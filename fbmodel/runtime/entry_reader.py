@@ -107,10 +107,8 @@ def describe(path: str) -> dict[str, Any]:
 
 
 def _by_path(entry: Entry, request: CompileRequest) -> Executable:
-    plan, options = (
-        entry.plan,
-        session_options(request, rewrite=False, folder=os.path.dirname(entry.key.path)),
-    )
+    plan = entry.plan
+    options = session_options(request, rewrite=False, folder=os.path.dirname(entry.key.path))
     values = [
         share(options, name, element_type, shape, aligned_bytes(weight.tensor, weight.blocking))
         for (name, element_type, shape), weight in zip(entry.shared or (), plan.weights, strict=False)

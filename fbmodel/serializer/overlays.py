@@ -59,17 +59,21 @@ def dump_overlay(
     path = _stored_path(target, file)
     lender = ModelLender(base, path or _file_name(file.place))
     written = Draft(model, config, plans, lender).write(target)
-    names = target.name, without_credentials(file.name)
+    name, base_name = target.name, without_credentials(file.name)
     if lender.in_other_layout:
         _log.warning(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; "
             "prepare the base first, on the same class of processor",
-            *(names[0], f"{lender.in_other_layout:,}", names[1]),
+            name,
+            f"{lender.in_other_layout:,}",
+            base_name,
         )
     elif not lender.lent:
-        _log.warning("%s: is a whole file, because it has no tensor in common with %s", *names)
+        _log.warning("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
     if lender.lent and path is None and target.has_folder():
-        _log.warning("%s: its base %s is outside its folder; put it or a link to it beside it", *names)
+        _log.warning(
+            "%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name
+        )
     return written
 
 

@@ -113,7 +113,8 @@ def test_a_packed_tensor_gives_a_packed_slice(dtype, source):
         whole = PackedTensor(
             dtype, shape, np.random.default_rng(0).integers(0, 60, dtype.nbytes(shape), "u1")
         )
-    optional("gguf")
+    if dtype is DType.Q8_0:
+        optional("gguf")
     tensors = fbmodel.load(source(saved({"w": whole}))).tensors
     values, part = to_array(tensors["w"]), tensors.slice("w")
     for index in (1, ..., np.s_[None, 1:3], np.s_[2:2], np.s_[::-1, 1, 32:64]):

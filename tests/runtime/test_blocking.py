@@ -206,7 +206,7 @@ def test_other_machines_keep_the_packed_route(monkeypatch):
     check(g.model(), {"x": random(2, 32)}, blocked=[], in_place=False)
 
 
-def test_only_the_module_that_is_not_to_be_optimized_is_exempt(caplog):
+def test_only_the_module_that_is_not_to_be_optimized_is_exempt():
     def layer(width, **options):
         g = fbmodel.GraphBuilder(fbmodel.Module(**options))
         weight = g.Transpose(g.parameter("w", random(width, 32)))

@@ -19,7 +19,7 @@ from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
 from fbmodel.ir.plan import PlanWeight, Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
-from fbmodel.passes.folding import constants_of
+from fbmodel.passes.folding import constant_value, constants_of
 from fbmodel.passes.matrices import Matrix, attribute, is_lookup, is_plain, is_product, matrices_of
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.planning.lent import Blocks
@@ -35,6 +35,7 @@ _ELEMENTWISE = (
     *("HardSigmoid", "HardSwish", "LeakyRelu", "Mish", "Relu", "Sigmoid", "Softplus", "Swish", "Tanh"),
 )
 _CHANNEL_MULTIPLE = 4
+_SCALAR_SHAPES = (), (1,)
 
 
 class _Blocked(NamedTuple):
@@ -59,11 +60,8 @@ class _Shared:
     """What a graph and those nested in it have in common."""
 
     def __init__(self, graph: Graph, blockings: Mapping[object, Blocking], opset: int) -> None:
-        self.opset, self.names, self.constants = (
-            opset,
-            NameSource(all_defined_names(graph)),
-            constants_of(graph),
-        )
+        self.opset, self.constants = opset, constants_of(graph)
+        self.names = NameSource(all_defined_names(graph))
         self.matrices = {
             name: (matrix, blocking)
             for name, matrix in matrices_of(graph).items()
@@ -106,7 +104,7 @@ class _Scope:
                 self._readers[name].append(node)
         for value in graph.outputs:
             self._readers[value.name].append(None)
-        self._scalars = {name for name, tensor in shared.constants.items() if tensor.shape in ((), (1,))}
+        self._scalars = {name for name, tensor in shared.constants.items() if tensor.shape in _SCALAR_SHAPES}
         self._scalars |= {str(node.outputs[0]) for node in graph.nodes if _is_scalar(node)}
         self._before_product = self._values_before_products()
         self._fused: set[str | None] = set()
@@ -261,7 +259,5 @@ class _Scope:
 def _is_scalar(node: Node) -> bool:
     if not is_plain(node, "Constant"):
         return False
-    return "value_float" in node.attributes or getattr(attribute(node, "value", None), "shape", None) in (
-        (),
-        (1,),
-    )
+    value = constant_value(node)
+    return "value_float" in node.attributes or (value is not None and value.shape in _SCALAR_SHAPES)
