@@ -4,7 +4,6 @@ import contextlib
 import io
 import logging
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from fbmodel.torch.preparation import replaced
 from fbmodel.transformers import describing, encoders, stages
 from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference, some
-from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
 from fbmodel.transformers.decoders import Generation
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import as_task, load_config, load_network, quiet, task_of
@@ -111,7 +110,8 @@ def _traced(
                 reference.check_weights(model)
                 reference.check_answers(model, fused)
             except (ValidationError, ExecutionError) as error:
-                _log.debug("%s: with fused=%s and repeats=%s, %s", name, fused, bool(repeats), fault := error)
+                fault = error
+                _log.debug("%s: with fused=%s and repeats=%s, %s", name, fused, bool(repeats), fault)
                 if repeats and not repeats.copies:
                     break
             else:
@@ -122,8 +122,7 @@ def _traced(
 def _brief(error: Exception) -> str:
     """The exporter's cause and the model's line, without its advice to the authors of models."""
     cause = str(error).partition("\n")[0].partition(", and a saved model keeps no state")[0][:400]
-    places = re.findall(r'File "[^"]*?(transformers/[^"]+)", line (\d+)', str(error))
-    return cause + "".join(f" (at {path}:{line})" for path, line in places[-1:])
+    return cause + place_in_transformers(str(error))
 
 
 def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None) -> Model:

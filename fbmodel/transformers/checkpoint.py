@@ -3,11 +3,14 @@
 import contextlib
 import json
 import os
+import re
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
+import transformers
 from huggingface_hub.errors import HFValidationError
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
@@ -97,10 +100,25 @@ class Checkpoint(NamedTuple):
         except (FbmodelError, MemoryError):
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n\n")[0][:600]
-            if "trust_remote_code" in str(error):
-                cause = "it needs code from its repository, and none is ever run"
-            raise SerializationError(f"{self.name}: cannot {action}: {cause}") from error
+            raise SerializationError(f"{self.name}: cannot {action}: {_cause(error)}") from error
+
+
+def place_in_transformers(stack: str) -> str:
+    """The last of transformers' lines that a printed stack has, as the end of a message."""
+    library = re.escape(os.path.dirname(transformers.__file__))
+    places = re.findall(rf'File "{library}([\\/][^"]+)", line (\d+)', stack)
+    return "".join(f" (at transformers{path}:{line})" for path, line in places[-1:])
+
+
+def _cause(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it needs code from its repository, and none is ever run"
+    text = str(error).strip().partition("\n\n")[0][:600]
+    if text and isinstance(error, ValueError | OSError | ImportError | NotImplementedError):
+        return text
+    # Any other is an accident, whose text, such as "list index out of range", says nothing by itself.
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    return type(error).__name__ + (text and f": {text}") + place_in_transformers(stack)
 
 
 def _with_stages(pattern: str) -> list[str]:

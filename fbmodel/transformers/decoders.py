@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, EncoderDecoderCache
+from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionCacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutput
 
 from fbmodel.api import compile
@@ -112,7 +112,10 @@ class Generation:
 
     @torch.no_grad()
     def _example_cache(self, ids: Tensor, mask: Tensor) -> tuple[Pairs, Pairs]:
-        if "cache" not in self._takes or getattr(self._network, "_is_stateful", False):
+        if "cache" not in self._takes:
+            raise NotImplementedError("it keeps no cache of keys and values")
+        layers = DynamicCache(config=self._network.config).layers
+        if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
             raise NotImplementedError("it keeps another state than keys and values")
         own, cross = DynamicCache(), DynamicCache()
         given: dict[str, Any] = {"cache": own}

@@ -232,6 +232,28 @@ def test_what_cannot_be_built_is_refused_with_the_cause(tmp_path, llama):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "cause"),
+    [
+        ("mamba", {}, "it keeps another state than keys and values"),
+        (
+            "lfm2",
+            {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention", "conv"]},
+            "it keeps another state than keys and values",
+        ),
+        ("openai-gpt", {}, "it keeps no cache of keys and values"),
+        (
+            "llama",
+            {"vocab_size": 9},
+            r"IndexError: .+ \(at transformers/models/llama/modeling_llama\.py:\d+\)",
+        ),
+    ],
+)
+def test_a_decoder_that_cannot_take_a_step_is_refused_with_the_cause(tmp_path, kind, changes, cause):
+    with pytest.raises(fbmodel.SerializationError, match=f"cannot be built for text-generation: {cause}$"):
+        build(save_checkpoint(tmp_path, kind, "ForCausalLM", **changes))
+
+
 def test_a_model_that_cannot_be_traced_gets_a_short_error(tmp_path, capfd):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     folder = save_checkpoint(tmp_path, "llama", "ForCausalLM", num_hidden_layers=1, rope_parameters=rope)
