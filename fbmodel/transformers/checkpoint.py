@@ -15,21 +15,11 @@ from huggingface_hub.errors import HFValidationError
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
 
+_KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 # Everything but weights, which a repository often has in five formats.
-_SMALL_FILES = [
-    "*.json",
-    "*.txt",
-    "*.model",
-    "*.spm",
-    "*.jinja",
-    "*.tiktoken",
-    "*.codes",
-    "README.md",
-    "LICEN[SC]E*",
-]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", *_KEPT_FILES]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*/*", "original/*"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
-_KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 
 
 class Checkpoint(NamedTuple):

@@ -60,6 +60,19 @@ def test_the_file_holds_the_tree_the_names_and_the_papers(llama):
     np.testing.assert_allclose(answer, mlp(x).detach(), atol=1e-4)
 
 
+def test_every_paper_is_fetched_from_the_hub(tmp_path, monkeypatch):
+    hub, papers = optional("huggingface_hub"), ["README.md", "LICENSE", "NOTICE"]
+
+    def download(name, revision, **patterns):
+        for file in hub.utils.filter_repo_objects([*papers, "model.safetensors"], **patterns):
+            (tmp_path / file).write_text(file)
+        return tmp_path
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    checkpoint = fbmodel.transformers.checkpoint.Checkpoint.fetch("owner/name", None)
+    assert checkpoint.papers() == {name: name.encode() for name in papers}
+
+
 @pytest.mark.parametrize(
     "settings",
     [
