@@ -51,7 +51,10 @@ class Generator:
     ) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         self.config = settings.generation()
-        self._rules = Rules.of(self.config)
+        try:
+            self._rules = Rules.of(self.config)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise self._bad_setting(error) from None
         self._in_place = settings.get("text.cache_in_place", bool, False)
         has_encoder = settings.get("text.has_encoder", bool, False)
         self._encoder = compile("encode") if has_encoder else None
@@ -118,14 +121,15 @@ class Generator:
             try:
                 self._rules.apply(logits, tokens, made)
             except (TypeError, ValueError, IndexError) as error:
-                raise ValidationError(
-                    f"{self._settings.name}: a bad value in {GENERATION!r}: {error}"
-                ) from None
+                raise self._bad_setting(error) from None
             if (token := sampler.choose(logits)) in self._rules.eos_token_id:
                 return
             yield token
             tokens.append(token)
             new = [token]
+
+    def _bad_setting(self, error: Exception) -> ValidationError:
+        return ValidationError(f"{self._settings.name}: a bad value in {GENERATION!r}: {error}")
 
     def _room_after(self, prompt: list[int]) -> int:
         """With an encoder, the decoder starts from one token."""

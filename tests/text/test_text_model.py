@@ -235,6 +235,7 @@ def test_a_wrong_call_or_input_gets_a_clear_error(chat, embedder):
         (lambda: chat.generate(None), "not NoneType"),
         (lambda: changed(EMBEDDER, max_length="12"), "must be of type int"),
         (lambda: changed(EMBEDDER, {"tokenizer.json": b"{}"}), "is no tokenizer"),
+        (lambda: changed(CHAT, {"generation_config.json": b'{"eos_token_id": "</s>"}'}), "bad value.*</s>"),
         (lambda: TextModel(ROOT / "tests/golden/v1-full.fbm"), "fbmodel build"),
     ):
         with pytest.raises(ValidationError, match=message):
