@@ -247,10 +247,8 @@ class Lane:
         self._dispatch()
 
     def _record(self, run: _Run) -> None:
-        seconds, lacked_company = (
-            time.monotonic() - run.began,
-            run.work.kind is not None and len(run.jobs) == 1,
-        )
+        seconds = time.monotonic() - run.began
+        lacked_company = run.work.kind is not None and len(run.jobs) == 1
         self._paces[run.work.method].add(run.size, seconds, is_as_under_load=not lacked_company)
         meters.BATCH.observe(self._meter, len(run.jobs))
         self._meter[meters.RUN_SECONDS] += seconds * len(run.jobs)

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-PROTOCOLS = ("rest", "grpc")
-OUTCOMES = ("ok", "invalid", "not_found", "failed", "refused", "timed_out", "cancelled")
+_PROTOCOLS = ("rest", "grpc")
+_OUTCOMES = ("ok", "invalid", "not_found", "failed", "refused", "timed_out", "cancelled")
 
 # One model's figures, which the constants below index.
 Meter: TypeAlias = "memoryview[float]"
@@ -31,7 +31,7 @@ class Histogram:
         meter[self.total] += value
 
 
-REQUESTS = {key: next(_columns) for key in itertools.product(PROTOCOLS, OUTCOMES)}
+REQUESTS = {key: next(_columns) for key in itertools.product(_PROTOCOLS, _OUTCOMES)}
 SECONDS, WAIT, BATCH = Histogram(_TIMES), Histogram(_TIMES), Histogram((1, 2, 4, 8, 16, 32, 64, 128))
 FAILED_SECONDS, RUN_SECONDS, ROWS, DEPTH, LAST_ANSWER = itertools.islice(_columns, 5)
 # These are of the whole worker, and kept in the meter without a name.

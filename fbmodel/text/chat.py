@@ -52,6 +52,7 @@ class Chat:
         tokenizer, mark, spelled = self._tokenizer, secrets.token_hex(16), list[str]()
 
         def disguised(value: Any) -> Any:
+            """With `mark` around each special token's first character, only the template's own are found."""
             if isinstance(value, str):
                 spelled.extend(tokens := tokenizer.special.findall(value))
                 return (

@@ -70,13 +70,11 @@ class Generator:
         seed: int | None,
         stop: str | Sequence[str] | None,
         leanings: Leanings | None = None,
-    ) -> "Generation":
+    ) -> Generation:
         """Whatever is wrong with the request is raised at once, and not by the first piece."""
         config = self.config
-        top_k, top_p = (
-            config.get("top_k") if top_k is None else top_k,
-            config.get("top_p") if top_p is None else top_p,
-        )
+        top_k = config.get("top_k") if top_k is None else top_k
+        top_p = config.get("top_p") if top_p is None else top_p
         sampler = Sampler(temperature, top_k, top_p, seed, leanings)
         max_tokens = config.get("max_new_tokens", _DEFAULT_MAX_TOKENS) if max_tokens is None else max_tokens
         if operator.index(max_tokens) < 0:

@@ -39,11 +39,8 @@ class Sampler:
             raise ValueError(f"top_k must be a whole number, with 0 for all tokens, not {top_k}")
         if top_p is not None and not 0 <= top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, not {top_p}")
-        self._temperature, self._top_k, self._top_p = (
-            temperature,
-            int(top_k or 0),
-            1 if top_p is None else top_p,
-        )
+        self._temperature, self._top_k = temperature, int(top_k or 0)
+        self._top_p = 1 if top_p is None else top_p
         self._random = np.random.default_rng(seed) if temperature else None
         self._leanings, self._counts = leanings, Counter[int]()
 

@@ -53,7 +53,7 @@ class Tokenizer:
         """Enough of a huge text to be well over the limit, so that the rest is never tokenized."""
         size = _CHARACTERS_PER_TOKEN * self._most
         while size < len(text):
-            part = checked_text(text[-size:] if self._side == "left" else text[:size])
+            part = _checked_text(text[-size:] if self._side == "left" else text[:size])
             [encoding] = _encoded(self.backend, [part], False)
             if len(encoding) + sum(map(len, encoding.overflowing)) > 2 * self._most:
                 return part
@@ -62,7 +62,7 @@ class Tokenizer:
                     return part
                 raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
             size *= 4
-        return checked_text(text)
+        return _checked_text(text)
 
     @functools.cached_property
     def _literal_backend(self) -> Any:
@@ -91,7 +91,7 @@ def _encoded(backend: Any, texts: Sequence[Any], add_special_tokens: bool = True
     return list(backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
 
-def checked_text(text: str) -> str:
+def _checked_text(text: str) -> str:
     if not text.isascii():
         try:
             text.encode()

@@ -22,12 +22,8 @@ def is_part_of(name: str, state: str) -> bool:
 
 def is_guess(name: str, leaves: Iterable[str], like: Any) -> bool:
     """Whether a step may have been an index, a number or part of a key, and `like` does not say."""
-    known = set(
-        map(
-            str,
-            like if isinstance(like, dict) else range(len(like)) if isinstance(like, list | tuple) else (),
-        )
-    )
+    steps = like if isinstance(like, dict) else range(len(like)) if isinstance(like, list | tuple) else ()
+    known = set(map(str, steps))
     rests = [path[len(name) + 1 :] for path in leaves if path != name]
     return any(
         ("." in rest or rest.lstrip("-").isdecimal()) and not any(is_part_of(rest, key) for key in known)

@@ -59,9 +59,8 @@ def _load(
     if strict and (match.missing or match.unexpected):
         state = {name: weights.tensor(name) for name in weights.persistent} | extra
         # No hook can supply a buffer that is not part of a state dict.
-        may_help = not {place.path for tied in ties for place in tied if not place.persistent} & set(
-            match.missing
-        )
+        transient = {place.path for tied in ties for place in tied if not place.persistent}
+        may_help = transient.isdisjoint(match.missing)
         if not may_help or (hooked := _through_hooks(module, state, weights.name)) is None:
             names_that_differ = [f"the file lacks {name!r}" for name in match.missing]
             names_that_differ += [f"the module has no {name!r}" for name in match.unexpected]

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.stages import has_pooling, network_folder
 
-# A config can name these on the hub, and transformers would then fetch and run them.
-# These choices can be traced.
+# A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
 KERNEL_CHOICES = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
 # Buffers that older versions saved, and that are now computed.
 _STALE_BUFFERS = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
@@ -76,7 +74,7 @@ def task_of(checkpoint: Checkpoint, config: Any) -> Task:
 
 def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, set[str]]:
     """Also the names of the weights that the checkpoint lacks, and that are therefore random."""
-    folder: Path = network_folder(checkpoint)
+    folder = network_folder(checkpoint)
     with checkpoint.failing_to(f"be loaded for {task}"), quiet(), torch.random.fork_rng([]):
         torch.manual_seed(0)
         network, report = _auto_class(config, task).from_pretrained(
@@ -87,10 +85,7 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, 
             output_loading_info=True,
             **KERNEL_CHOICES,
         )
-    if (network.main_input_name == "pixel_values") == task.is_of_text or network.main_input_name not in (
-        "input_ids",
-        "pixel_values",
-    ):
+    if network.main_input_name != ("input_ids" if task.is_of_text else "pixel_values"):
         raise UnsupportedFormatError(
             f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
         )

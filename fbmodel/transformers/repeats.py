@@ -132,9 +132,8 @@ def _origin(leaf: Any, tensors: list[Tensor]) -> Any:
 
 def _stand_in(traced: _Traced, tensors: list[Tensor], cache_layers: list[Any]) -> Any:
     """One node that reads and makes all that the layer would."""
-    likes = [tensors[0] for _, leaf in leaves(traced.result) if leaf is _NEW] + list(
-        itertools.chain(*traced.kept)
-    )
+    likes = [tensors[0] for _, leaf in leaves(traced.result) if leaf is _NEW]
+    likes += itertools.chain(*traced.kept)
     held = (t for layer in cache_layers for t in (layer.keys, layer.values, *layer.lengths) if t is not None)
     dtypes, shapes = [like.dtype for like in likes], [like.shape for like in likes]
     made = iter(

@@ -110,10 +110,8 @@ def load_stages(checkpoint: Checkpoint) -> dict[str, nn.Module]:
     listed = [(kind, path) for kind, path in _listed(checkpoint)[1:] if kind != "Dropout"]
     stages: dict[str, nn.Module] = {} if listed else {"1_Pooling": Pooling({})}
     for kind, path in listed:
-        config, known = (
-            checkpoint.json(path, "config.json"),
-            _LATER_STAGES if stages else {"Pooling": Pooling},
-        )
+        config = checkpoint.json(path, "config.json")
+        known = _LATER_STAGES if stages else {"Pooling": Pooling}
         if kind not in known or config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
             raise _unknown_stage(checkpoint, kind)
         with checkpoint.failing_to(f"read its stage {path!r}"):

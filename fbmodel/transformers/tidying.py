@@ -95,11 +95,8 @@ class _Tidier:
             or any(self._inputs_of(h, "Slice")[0] != x for h in (first, second))
         ):
             return None
-        tables, shape = (
-            [self._inputs_of(part, "Unsqueeze")[0] for part in (cos, sin)],
-            self._shapes.get(swap.inputs[0]),
-        )
-        match shape:
+        tables = [self._inputs_of(part, "Unsqueeze")[0] for part in (cos, sin)]
+        match self._shapes.get(swap.inputs[0]):
             case [str(batch), str(length), int(heads), int(width)] if all(
                 self._shapes.get(table) == (batch, length, width) for table in tables
             ):

@@ -29,12 +29,12 @@ def operators(loaded):
     ],
 )
 def test_generation(tmp_path, kind, is_fused):
-    folder = save_checkpoint(tmp_path, kind, "ForSeq2SeqLM" if kind in ("t5", "bart") else "ForCausalLM")
+    folder = save_checkpoint(tmp_path, kind, "ForSeq2SeqLM" if kind == "bart" else "ForCausalLM")
     loaded = built(folder)
     assert ("GroupQueryAttention" in operators(loaded)) == is_fused
     expected, _ = greedy(folder, TEXTS[0], 24, forced_eos_token_id=None)
     assert generated_ids(TextModel(loaded), TEXTS[0], 24) == expected
-    if kind not in ("t5", "bart"):
+    if kind != "bart":
         sequence = loaded.graph_compile().start()
         sequence.run({"input_ids": [[5, 6]], "attention_mask": [[1, 1]]})
         with pytest.raises(fbmodel.ExecutionError, match="must cover the past tokens"):

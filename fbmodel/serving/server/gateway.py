@@ -28,12 +28,8 @@ _UPLOAD_PATIENCE, _DOWNLOAD_PATIENCE = 2, 10
 
 class Gateway:
     def __init__(self, scheduler: Scheduler, settings: Settings, workers: Sequence[meters.Meters]) -> None:
-        self.scheduler, self.store, self.settings, self.workers = (
-            scheduler,
-            scheduler.store,
-            settings,
-            workers,
-        )
+        self.scheduler, self.store = scheduler, scheduler.store
+        self.settings, self.workers = settings, workers
         self.uploads = Transfers(settings.max_transfer_size, settings.max_request_size, _UPLOAD_PATIENCE)
         self.downloads = Transfers(settings.max_transfer_size, settings.max_request_size, _DOWNLOAD_PATIENCE)
         self.is_stopping = False
