@@ -115,7 +115,8 @@ class Generation:
         if "cache" not in self._takes:
             raise NotImplementedError("it keeps no cache of keys and values")
         layers = DynamicCache(config=self._network.config).layers
-        if any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers):
+        is_recurrent = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in layers)
+        if is_recurrent or getattr(self._network, "_is_stateful", False):
             raise NotImplementedError("it keeps another state than keys and values")
         own, cross = DynamicCache(), DynamicCache()
         given: dict[str, Any] = {"cache": own}
