@@ -205,6 +205,39 @@ def test_the_keyboard_is_enough(page):
     assert (page.texts(".trail > *"), page.focused()) == (["forward", "blocks.1", "conv"], "MatMul")
 
 
+def test_each_result_of_a_search_is_reached_by_keyboard_and_the_place_is_kept(page):
+    page.open(saved(blocks_model()))
+    page.tab("Graph")
+    page.press("/", "conv.weight", "ARROW_DOWN", "ARROW_DOWN", "ENTER")
+    assert page.texts(".trail > *") == ["forward", "blocks.1", "conv"]
+    page.press("/", "ARROW_DOWN", "ARROW_DOWN", "ARROW_UP", "ENTER")
+    page.tab("Tensors")
+    page.tab("Graph")
+    assert page.texts(".trail > *") == ["forward", "blocks.0", "conv"]
+
+
+def exported(value):
+    """As PyTorch exports: the nodes' names have the modules, and the matrices' names do not."""
+    onnx, layers = optional("onnx"), {10: ("x", "h"), 2: ("h", "y")}
+    nodes = [
+        onnx.helper.make_node("MatMul", [x, f"onnx::MatMul_{n}"], [y], f"/layers.{n}/MatMul")
+        for n, (x, y) in layers.items()
+    ]
+    weights = [
+        onnx.numpy_helper.from_array(np.full((5, 5), value, "f4"), f"onnx::MatMul_{n}") for n in layers
+    ]
+    x, y = ([onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [5])] for name in "xy")
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", x, y, weights)), f"{value}.onnx")
+    return f"{value}.onnx"
+
+
+def test_weights_without_a_path_count_towards_the_modules_that_read_them(page):
+    page.open(exported(1), exported(2))
+    for tab in ("Changes", "Sizes"):
+        page.tab(tab)
+        assert page.texts(".branch .name")[1:] == ["layers", "2.onnx::MatMul_2", "10.onnx::MatMul_10"]
+
+
 def test_dark_and_narrow(page):
     page.open(ROOT / "tests/golden/v1-built-chat.fbm", "--stats")
     brightness = {}
@@ -224,6 +257,9 @@ def test_dark_and_narrow(page):
     page.open(saved(dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), weight)))
     page.tab("Sizes")
     assert page.run("return document.querySelector('.branch').offsetWidth") > 140
+    page.open(saved({"w": np.full(2, np.nan)}), "--stats")
+    page.tab("Tensors")
+    assert page.texts("td.name") == ["w 2 NaN"]
 
 
 @pytest.mark.parametrize(
@@ -289,10 +325,13 @@ def test_a_branch_shows_what_it_reads_from_outside_and_its_constants_are_examine
     page.enter("If")
     assert "Inputs 1 flag bool[] Read by its graphs 2 x float32[20] w float32[20]" in page.text(".details")
     page.press("ENTER", "ENTER")
-    assert (page.texts(".box.input .line"), page.texts(".box.weighted .line")) == (
+    assert (page.texts(".box.input .line"), page.texts(".box.weighted .line")[0]) == (
         ["float32[20]"],
-        ["w float32[20]"],
+        "w float32[20]",
     )
+    assert page.texts(".box:has(.changed) .title") == ["Add"]
+    page.enter("Add")
+    assert "20 NaN" in page.text(".details")
 
 
 def test_switching_models_keeps_the_place_by_its_name(page):

@@ -32,7 +32,8 @@ _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | None = None) -> dict[str, Any]:
     """Of one model or two. Only `stats` and a comparison read weights."""
-    drawings, constants = Drawings(), [constants_of(loaded.model) for loaded in models]
+    constants = [constants_of(loaded.model) for loaded in models]
+    drawings = Drawings(constants)
     described = [
         {"name": name} | _model(*loaded._state(), own, drawings, stats, progress)
         for name, loaded, own in zip(_names(models), models, constants, strict=True)

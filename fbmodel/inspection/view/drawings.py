@@ -17,7 +17,7 @@ from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import free_names
-from fbmodel.ir.tensors import SparseTensor, info_of, is_tensor
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, info_of, is_tensor
 from fbmodel.ir.text import attribute_text
 from fbmodel.passes.calls import function_table, is_call
 
@@ -29,7 +29,7 @@ Functions = Mapping[Any, int]
 
 
 class _Value(NamedTuple):
-    """A weight has a `slot`, and a constant its `text`."""
+    """A weight has a `slot`, and a constant its `text`. A large constant has its table name as `slot`."""
 
     name: str
     type: int = 0
@@ -55,7 +55,9 @@ class _Node(NamedTuple):
 
 
 class Drawings:
-    def __init__(self) -> None:
+    def __init__(self, constants: Iterable[Mapping[str, AnyTensor]]) -> None:
+        """`constants` has each model's, under their names in its table."""
+        self._listed = {id(tensor): name for named in constants for name, tensor in named.items()}
         self.words: dict[str, int] = {"": 0}
         self._graphs: dict[tuple[Any, ...], int] = {}
         self._seen: dict[Graph, int] = {}
@@ -135,12 +137,17 @@ class Drawings:
             if value.type or value.name not in values:
                 values[value.name] = _Value(value.name, self.word(str(value.type or "")))
         for bound in graph.initializers:
-            text = 0 if bound.slot is not None else self.word(_tensor(bound.tensor))
-            values[bound.name] = _Value(bound.name, 0, bound.slot, text)
-        for node in graph.nodes:
-            if (constant := _constant_of(node)) is not None:
-                values[constant[0]] = _Value(constant[0], text=self.word(constant[1]))
+            if bound.slot is None:
+                values[bound.name] = self._constant(bound.name, bound.tensor, _tensor(bound.tensor))
+            else:
+                values[bound.name] = _Value(bound.name, slot=bound.slot)
+        for name, attribute in filter(None, map(_constant_of, graph.nodes)):
+            values[name] = self._constant(name, attribute.value, _attribute(attribute))
         return values
+
+    def _constant(self, name: str, held: object, text: str) -> _Value:
+        tensor = held.values if isinstance(held, SparseTensor) else held
+        return _Value(name, slot=self._listed.get(id(tensor)), text=self.word(text))
 
     def _targets(
         self, node: Node, functions: Functions, values: Mapping[str, _Value]
@@ -164,12 +171,12 @@ def _text(node: Node, name: str, default: str) -> str:
     return str(node.attributes[name].value) if name in node.attributes else default
 
 
-def _constant_of(node: Node) -> tuple[str, str] | None:
+def _constant_of(node: Node) -> tuple[str, Attribute] | None:
     """The output and value of a Constant node, which is shown where it is used."""
     if node.op_type != "Constant" or node.domain not in ONNX_DOMAINS or len(node.attributes) != 1:
         return None
     [attribute] = node.attributes.values()
-    return (node.outputs[0], _attribute(attribute)) if len(node.outputs) == 1 and node.outputs[0] else None
+    return (node.outputs[0], attribute) if len(node.outputs) == 1 and node.outputs[0] else None
 
 
 def _attribute(attribute: Attribute) -> str:

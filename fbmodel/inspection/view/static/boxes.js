@@ -149,8 +149,8 @@ function endBoxes(flows, kind, way) {
     const values = same.map((one) => one.value);
     const [title, line] =
       values.length > 1
-        ? [counted(values.length, kind), `${values[0].name}, …`]
-        : [values[0].name, values[0].type];
+        ? [counted(values.length, kind), `${withoutScope(values[0].name)}, …`]
+        : [withoutScope(values[0].name), values[0].type];
     return {kind, flows: same, values, title, lines: [line]};
   });
 }

@@ -82,6 +82,15 @@ function boxElement(box) {
   );
 }
 
+// Where to look first: among the modules and weighted operators above `bottom`, or else at the highest box.
+function middleOf(boxes, bottom) {
+  const xs = boxes
+    .filter((box) => box.y < bottom && (box.kind === "module" || box.kind === "weighted"))
+    .map((box) => box.x)
+    .sort((a, b) => a - b);
+  return xs[xs.length >> 1] ?? boxes.reduce((a, b) => (b.y < a.y ? b : a), boxes[0])?.x ?? 0;
+}
+
 // Gives each box and edge its `element`, and returns the scrolling pane with a way to zoom it.
 function drawCanvas(boxes, edges) {
   placeBoxes(boxes, edges);
@@ -163,8 +172,7 @@ function drawCanvas(boxes, edges) {
     // As wide as the pane, unless that could not be read.
     start: () => {
       setScale(Math.max(0.7, Math.min(1, (pane.clientWidth - 16) / width)));
-      const highest = boxes.reduce((a, b) => (b.y < a.y ? b : a), boxes[0]);
-      pane.scrollTo(((highest?.x ?? 0) - left) * scale - pane.clientWidth / 2, 0);
+      pane.scrollTo((middleOf(boxes, top + pane.clientHeight / scale) - left) * scale - pane.clientWidth / 2, 0);
     },
   };
 }

@@ -33,6 +33,7 @@ function changesView() {
   const root = (content.changeTree ??= buildTree(
     [...second.tensors, ...removed],
     new Map([...first.modules, ...second.modules]),
+    new Map(content.models.flatMap((model) => [...homesOfLooseTensors(model)])),
   ));
   const others = content.changes.others.map(([part, changes]) =>
     listing(part[0].toUpperCase() + part.slice(1), changes, ([name, before, after]) => [
@@ -70,7 +71,7 @@ function changesView() {
       el("th.number", "Largest difference"),
       el("th.share"),
     ];
-    const shown = (branch) => branch.children.filter((child) => child.changed || treeState.showsEqual);
+    const shown = (branch) => orderedChildren(branch).filter((child) => child.changed || treeState.showsEqual);
     fill(table, treeTable(root, second, headings, shown, cells));
   };
   draw();

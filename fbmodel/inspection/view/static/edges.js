@@ -14,7 +14,7 @@ function edgesOf(flows, places) {
   keepConnected(edges);
   for (const edge of edges.filter((edge) => !edge.isNeeded)) {
     const [box, side] = edge.to.kind === "output" ? [edge.from, "gives"] : [edge.to, "takes"];
-    for (const value of edge.values) (box[side] ??= []).push(value.name);
+    for (const value of edge.values) (box[side] ??= []).push(withoutScope(value.name));
   }
   return edges.filter((edge) => edge.isNeeded);
 }

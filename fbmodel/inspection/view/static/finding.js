@@ -1,6 +1,8 @@
 // Searching a method for nodes, through its groups and all that it calls.
 
 const MOST_SEARCHED = 300000;
+// It outlasts a level, so that one result after another can be visited.
+let nodeQuery = "";
 
 // The level at which a node of this level's graph is drawn.
 function levelShowing(level, node) {
@@ -25,7 +27,8 @@ function nodesMatching(top, matches) {
     if (searched > MOST_SEARCHED) return {found, isWhole: false};
     for (const node of level.graph.nodes) {
       searched += 1;
-      if (matches(`${node.op} ${nodeName(level, node)}`)) found.push({level, node});
+      const weights = node.inputs.map((value) => tensorOf(level, level.graph.values[value])?.name);
+      if (matches([node.op, nodeName(level, node), ...weights].join(" "))) found.push({level, node});
       node.targets.forEach((_, choice) => {
         const inner = stepInto(levelShowing(level, node), `n${node.number}.${choice}`);
         let caller = level;
@@ -54,8 +57,28 @@ function foundNodes(top, query, linkTo, choose) {
     },
     50,
   );
+  list?.addEventListener("keydown", (event) => {
+    const row = event.target.closest("tr");
+    const focus = (other) => other?.querySelector("a, button").focus();
+    handleKey(event, {ArrowDown: () => focus(row.nextSibling), ArrowUp: () => focus(row.previousSibling)});
+  });
   return [
     list ?? el("p.dim", "No node matches."),
     isWhole ? null : el("p.dim", `Only the nearest ${count(MOST_SEARCHED)} nodes were searched.`),
   ];
+}
+
+// The search box, whose results take the panel while it is in use. `restore` fills the panel otherwise.
+function nodeSearch(panel, results, restore) {
+  const search = searchBox("Find a node", nodeQuery, (query) => {
+    nodeQuery = query;
+    if (query.trim()) fill(panel, results(query));
+    else restore();
+  });
+  const first = () => (nodeQuery.trim() ? panel.querySelector("a") : null);
+  search.addEventListener("focus", () => nodeQuery.trim() && fill(panel, results(nodeQuery)));
+  search.addEventListener("keydown", (event) =>
+    handleKey(event, {Enter: () => first()?.click(), ArrowDown: () => first()?.focus()}),
+  );
+  return search;
 }

@@ -65,18 +65,17 @@ function graphView(model, steps) {
   };
   const choose = (node, href) =>
     href === linkTo(...level.steps) ? reveal(boxes.find((box) => box.node === node)) : (arrival = node);
-  const search = searchBox("Find a node", "", (query) =>
-    query.trim() ? fill(panel, foundNodes(levels[0], query, linkTo, choose)) : select(null),
-  );
-  search.addEventListener("keydown", (event) =>
-    handleKey(event, {Enter: () => search.value.trim() && panel.querySelector("a")?.click()}),
+  const search = nodeSearch(
+    panel,
+    (query) => foundNodes(levels[0], query, linkTo, choose),
+    () => select(null),
   );
   stepsIn = (other) => (other === model ? level.steps : stepsLike(levels, other));
   const wanted = arrival;
   const leftStep = level.steps.every((step, place) => step === lastSteps[place])
     ? lastSteps[level.steps.length]
     : undefined;
-  [arrival, lastSteps] = [null, level.steps];
+  [arrival, lastSteps, model.shownSteps] = [null, level.steps, level.steps];
   select(null);
   afterShowing = (hadFocus) => {
     canvas.start();
@@ -135,7 +134,7 @@ function valueCells(level, value) {
   const what = tensor ? `${tensor.type}, ${size(tensor.bytes)}` : value.text || value.type;
   return el(
     "td.wrap",
-    el("div.name", dotted(tensor?.name ?? value.name)),
+    el("div.name", dotted(tensor?.name ?? renamed(level, value).name)),
     what ? el("div.type", what) : null,
     tensor ? tensorMarks(tensor) : null,
     tensor?.change ? el("div", changeText(tensor)) : null,

@@ -103,9 +103,10 @@ function groupName(graph, group) {
   return `nodes ${count(nodes[0].number + 1)}–${count(nodes.at(-1).number + 1)}`;
 }
 
+// A slot lies in the level's module, while a constant has its whole name.
 function tensorOf(level, value) {
   return value && value.slot !== null
-    ? level.model.tensorsByName.get(joined(level.path, value.slot))
+    ? level.model.tensorsByName.get(joined(value.text ? "" : level.path, value.slot))
     : undefined;
 }
 
@@ -114,6 +115,18 @@ function weightsOf(level, nodes) {
     node.inputs.map((value) => tensorOf(level, level.graph.values[value])),
   );
   return [...new Set(tensors.filter(Boolean))];
+}
+
+// Exporters leave most matrices of a flat graph without a path, so each gets that of the node that reads it.
+function homesOfLooseTensors(model) {
+  const homes = new Map();
+  const isLoose = (name) => !name.includes(".");
+  if (model.modules.size > 1 || !model.methods.length || !model.tensors.some(({name}) => isLoose(name)))
+    return homes;
+  const pathOf = (group) => (group ? (group.path ??= joined(pathOf(group.parent), group.name)) : "");
+  for (const {slot, readers} of graphAt(model.methods[0].graph).values)
+    if (slot !== null && isLoose(slot)) homes.set(slot, pathOf(readers[0]?.parent));
+  return homes;
 }
 
 // Where the levels of another model lead in this one, as far as their names agree.

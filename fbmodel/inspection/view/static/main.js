@@ -75,6 +75,7 @@ function readModel(model, side, changes) {
     tensors,
     methods,
     methodsByPath,
+    shownSteps: [],
     tensorsByName: new Map(tensors.map((tensor) => [tensor.name, tensor])),
     modules: new Map(modules.map((module) => [module.path, module])),
   };
@@ -90,6 +91,12 @@ function tabsOf(model) {
       ["tensors", tensorsView],
     ].filter(Boolean),
   );
+}
+
+function focusSearch() {
+  const search = document.querySelector("input[type=search]");
+  search?.focus();
+  search?.select();
 }
 
 function show() {
@@ -125,7 +132,12 @@ function show() {
       "nav.tabs",
       {"aria-label": "Tabs"},
       [...tabs.keys()].map((name) =>
-        link(`tab-${name}`, address(name, model.side), name === tab, name[0].toUpperCase() + name.slice(1)),
+        link(
+          `tab-${name}`,
+          address(name, model.side, ...(name === "graph" ? model.shownSteps : [])),
+          name === tab,
+          name[0].toUpperCase() + name.slice(1),
+        ),
       ),
     ),
   );
@@ -151,6 +163,6 @@ addEventListener("keydown", (event) => {
     (event.target.closest("aside") && event.key.startsWith("Arrow"))
   )
     return;
-  handleKey(event, {...pageKeys, "/": () => document.querySelector("input[type=search]")?.focus()});
+  handleKey(event, {...pageKeys, "/": focusSearch});
 });
 show();

@@ -33,8 +33,6 @@ function sizesView(model) {
     ["all else", model.file_bytes + borrowed - root.bytes - assets, "rest"],
   ].filter(([, bytes]) => bytes > 0);
   const whole = sum(parts, ([, bytes]) => bytes);
-  const order = (a, b) =>
-    /^\d+$/.test(a.name) && /^\d+$/.test(b.name) ? collator.compare(a.name, b.name) : 0;
   const cells = (branch) => [
     el("td.number.optional", branch.elements ? amount(branch.elements) : ""),
     el(
@@ -83,9 +81,6 @@ function sizesView(model) {
           )
         : null,
     ),
-    el(
-      "section.card",
-      treeTable(root, model, headings, (branch) => branch.children.toSorted(order), cells),
-    ),
+    el("section.card", treeTable(root, model, headings, orderedChildren, cells)),
   );
 }

@@ -2,11 +2,16 @@
 
 const tableState = {query: "", column: null, descending: false};
 
-function tensorMarks(tensor) {
-  const stats = tensor.stats;
+function flags({stats}) {
   return [
     stats?.nans ? mark("flagged", `${count(stats.nans)} NaN`) : null,
     stats?.infinities ? mark("flagged", `${count(stats.infinities)} infinite`) : null,
+  ];
+}
+
+function tensorMarks(tensor) {
+  return [
+    flags(tensor),
     tensor.marks
       .filter((kind) => kind !== "flagged")
       .map((kind) =>
@@ -43,7 +48,7 @@ function tensorColumns(model) {
     cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats)),
   });
   return [
-    {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => dotted(t.name)},
+    {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => [dotted(t.name), el("div.narrow", flags(t))]},
     {title: "Dtype", kind: "type", key: (t) => t.dtype, cell: (t) => t.dtype},
     {title: "Shape", kind: "type", key: (t) => t.elements, cell: (t) => `[${t.shape.join(", ")}]`},
     {title: "Size", kind: "number", key: (t) => t.bytes, cell: (t) => size(t.bytes)},
@@ -89,12 +94,12 @@ function sortedTensors(tensors, column, descending) {
 }
 
 function searchText(tensor) {
-  const flags = [tensor.stats?.nans ? "nan" : "", tensor.stats?.infinities ? "infinity infinite" : ""];
+  const faults = [tensor.stats?.nans ? "nan" : "", tensor.stats?.infinities ? "infinity infinite" : ""];
   return (tensor.searched ??= [
     tensor.name,
     tensor.type,
     ...tensor.marks,
-    ...flags,
+    ...faults,
     tensor.change?.verb ?? "",
   ].join(" "));
 }

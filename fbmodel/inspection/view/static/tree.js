@@ -4,7 +4,7 @@ const MOST_LEVELS = 64;
 const collator = new Intl.Collator("en", {numeric: true});
 
 // Where a file has no modules, the dots in its tensors' names imply them. Tied bytes count once.
-function buildTree(tensors, modules) {
+function buildTree(tensors, modules, homes) {
   const branch = (name, path, parent) => ({
     name,
     path,
@@ -33,7 +33,7 @@ function buildTree(tensors, modules) {
     }, root);
   for (const module of modules.values()) descend(module.path ? levelsOf(module.path) : []).module = module;
   for (const tensor of tensors) {
-    const names = levelsOf(tensor.name);
+    const names = levelsOf(joined(homes.get(tensor.name), tensor.name));
     const leaf = {...branch(names.pop(), tensor.name, descend(names)), tensor};
     leaf.parent.children.push(leaf);
     for (let above = leaf; above; above = above.parent) addTensor(above, tensor);
@@ -66,8 +66,14 @@ function addTensor(branch, tensor) {
   }
 }
 
+// As in the file, but numbered layers by their numbers.
+function orderedChildren(branch) {
+  const isNumber = ({name}) => /^\d+$/.test(name);
+  return branch.children.toSorted((a, b) => (isNumber(a) && isNumber(b) ? collator.compare(a.name, b.name) : 0));
+}
+
 function treeOf(model) {
-  return (model.tree ??= buildTree(model.tensors, model.modules));
+  return (model.tree ??= buildTree(model.tensors, model.modules, homesOfLooseTensors(model)));
 }
 
 function branchAt(model, path) {

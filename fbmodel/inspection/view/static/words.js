@@ -43,6 +43,12 @@ function shortened(text, most) {
     : `${text.slice(0, most >> 1)}…${text.slice(1 - (most >> 1))}`.toWellFormed();
 }
 
+// An exporter puts the whole scope in a value's name, and the trail shows that already.
+function withoutScope(name) {
+  const parts = name.split("/");
+  return parts.length > 3 ? `…/${parts.slice(-2).join("/")}` : name;
+}
+
 function joined(outer, inner) {
   return outer && inner ? `${outer}.${inner}` : outer || inner;
 }
