@@ -123,7 +123,8 @@ def command(
             )
             return
         facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
-        facts += [counted(result.node_count, "node")] if result.node_count else []
+        if result.node_count and format in (GraphDumpFormat.FLATBUFFERS.value, GraphDumpFormat.ONNX.value):
+            facts.append(counted(result.node_count, "node"))
         print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))
         print_table(([text] for text in changes), "<", "  ")
 

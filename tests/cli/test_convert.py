@@ -9,7 +9,8 @@ from tests.support import optional
 def test_loss_needs_the_option(cli, network):
     assert "--allow-loss" in cli.error("convert", network, "m.safetensors", status=5)
     assert not os.path.exists("m.safetensors")
-    assert "safetensors" in cli("convert", network, "m.safetensors", "--allow-loss").stdout
+    report = cli("convert", network, "m.safetensors", "--allow-loss").stdout
+    assert ("(safetensors" in report, "node" in report) == (True, False)
     assert list(optional("safetensors.numpy").load_file("m.safetensors")) == ["fc.weight"]
 
 
