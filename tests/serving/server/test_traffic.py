@@ -21,6 +21,8 @@ from tests.support import optional
 LOOP, MB = "/v2/models/loop/infer", 1 << 20
 WIDE = "wide (int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }"
 STUCK = as_json(turns(ENDLESS))
+# glibc keeps freed blocks for each thread, by amounts that vary with timing and look like held bodies.
+RETURNING_FREED = {"MALLOC_MMAP_THRESHOLD_": "16384"}
 
 
 @pytest.fixture
@@ -129,7 +131,8 @@ def test_stalled_uploads_hold_bounded_memory_and_give_way(folder):
         with contextlib.suppress(ConnectionError):
             return server.begin("/v2/models/sum/infer", bytes(15 * MB), length=16 * MB)
 
-    with running(folder, "--max-transfer-size", "64MiB") as server, ThreadPoolExecutor(12) as pool:
+    started = running(folder, "--max-transfer-size", "64MiB", variables=RETURNING_FREED)
+    with started as server, ThreadPoolExecutor(12) as pool:
         assert answers_others(server)
         before = server.memory("VmHWM")
         stalled = [pool.submit(stall) for _ in range(12)]
@@ -181,13 +184,13 @@ def test_steady_readers_get_their_whole_answers_though_the_room_is_full(folder):
 @pytest.mark.parametrize("fault", ["in the run", "in decoding", "deadline"])
 def test_a_request_that_fails_lets_go_of_its_body_at_once(folder, protocol, fault):
     arrays = {"n" if fault == "deadline" else "wrong": np.full(2 * MB, ENDLESS)}
-    with running(folder) as server, server.client(protocol) as client:
+    with running(folder, variables=RETURNING_FREED) as server, server.client(protocol) as client:
         assert answers_others(server)
         sent, before = inputs(protocol, arrays) * (1 + (fault == "in decoding")), server.memory("VmHWM")
         for _ in range(24):
             with pytest.raises(utils.InferenceServerException):
                 client.infer("loop", sent, timeout=50_000)
-        assert server.memory("VmHWM") - before < 300 * MB
+        assert server.memory("VmHWM") - before < 220 * MB
 
 
 def test_uploads_beyond_the_room_wait_their_turn_and_none_fails(folder):
