@@ -24,7 +24,7 @@ INTERNAL = {
     "Limits": {"check"},
     "Module": {"contents"},
     "Node": {"map_subgraphs"},
-    "OutputFile": {"has_folder", "seekable", "sequential", "sibling"},
+    "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential", "sibling"},
     "Slot": {"tensor"},
     "TensorMap": {"entries", "entry"},
 }

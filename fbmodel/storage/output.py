@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, Union
 
 import xxhash
 
+from fbmodel.errors import SerializationError
 from fbmodel.storage import system
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.input import is_plain_file
@@ -95,7 +96,11 @@ class OutputFile:
         with self.seekable(durable=durable) as stream:
             yield HashingWriter(stream)
 
-    def sibling(self, location: str) -> "OutputFile":
+    def sibling(self, suffix: str) -> "OutputFile":
+        """A second file, named like this one plus `suffix`."""
+        return self.companion(self.path_in_folder() + suffix)
+
+    def companion(self, location: str) -> "OutputFile":
         """A second file, which if it is new is open to the same users as this one."""
         second = OutputFile(location)
         second._access_from = self.path
@@ -104,6 +109,12 @@ class OutputFile:
     def has_folder(self) -> bool:
         """Whether a second file could lie beside this one."""
         return self.path is not None and named_descriptor(self.path) is None and not _is_device(self.path)
+
+    def path_in_folder(self) -> str:
+        """The path, for a save that needs a second file."""
+        if self.path is None or not self.has_folder():
+            raise SerializationError(f"{self.name}: this needs a second file beside it; save to a path")
+        return self.path
 
     def __repr__(self) -> str:
         return f"<OutputFile {self.name!r}>"

@@ -26,13 +26,11 @@ def data_file(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[str
     It is NAME.data, or NAME.1.data and so on where that file belongs to something else. A save follows a
     link, so the data lies beside the link's target.
     """
-    if target.path is None or not target.has_folder():
-        raise SerializationError(f"{target.name}: this needs a second file beside it; save to a path")
-    model, link_folder = target.path, None
+    model, link_folder = target.path_in_folder(), None
     if not is_url(model):
         model, link_folder = os.path.realpath(model), os.path.realpath(os.path.dirname(model))
     place = _free_place(model, link_folder, target.spared, config.limits)
-    with target.sibling(place).sequential(durable=config.durable) as stream:
+    with target.companion(place).sequential(durable=config.durable) as stream:
         yield os.path.basename(place), stream
     if place != model + _SUFFIX:
         _log.warning(

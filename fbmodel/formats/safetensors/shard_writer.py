@@ -53,7 +53,7 @@ def write_shards(
             path = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
             if any(is_same_place(path, spared) for spared in index.spared):
                 raise SerializationError(f"{path}: writing it would destroy the source; name another index")
-            stream = unfinished.enter_context(index.sibling(path).sequential(durable=durable))
+            stream = unfinished.enter_context(index.companion(path).sequential(durable=durable))
             written.append(write(entries, metadata, stream, meter, path))
             stream.flush()
             homes |= dict.fromkeys((entry.name for entry in entries), os.path.basename(path))
