@@ -54,7 +54,10 @@ _FOREIGN_SUFFIXES = (
 
 @dataclass(frozen=True)
 class DumpResult:
-    """What a dump wrote. `inputs` and `outputs` are those of `forward`, and `params` names the tensors."""
+    """What a dump wrote. `inputs` and `outputs` are those of `forward`, and `params` names the tensors.
+
+    `node_count`, `inputs` and `outputs` describe the model even where the format keeps no graph.
+    """
 
     content_hash: str
     node_count: int
