@@ -216,11 +216,46 @@ def test_each_result_of_a_search_is_reached_by_keyboard_and_the_place_is_kept(pa
     assert page.texts(".trail > *") == ["forward", "blocks.0", "conv"]
 
 
-def exported(value):
+def test_the_keyboard_goes_past_show_more_and_back_to_the_search(page):
+    page.open(saved(chain(60, lambda n: f"op{n}")))
+    page.tab("Graph")
+    page.press("/", "relu", "ARROW_DOWN", "ARROW_UP")
+    assert page.run("return document.activeElement.value") == "relu"
+    page.press(*["ARROW_DOWN"] * 51, "ENTER", "ENTER")
+    assert (page.texts(".box.selected .title"), "op50" in page.text(".details")) == (["Relu"], True)
+
+
+def test_numbered_layers_are_in_order_whatever_lies_between_them(page):
+    page.open(saved({name: np.ones(1) for name in ("10.w", "norm", "2.w", "scale", "1.w")}))
+    page.tab("Sizes")
+    assert page.texts(".branch .name")[1:] == ["1.w", "norm", "2.w", "scale", "10.w"]
+
+
+def adding(*constants):
+    outer = fbmodel.GraphBuilder(fbmodel.Module("Net"))
+    x = outer.input("x", "float32", [20])
+    for number, constant in enumerate(constants):
+        g = fbmodel.GraphBuilder(fbmodel.Module("Shift"))
+        g.output(g.Add(g.input("x", "float32", [20]), g.constant(np.full(20, constant, "f4"))), "y")
+        outer.module.add_module(f"shift{number}", g.model().module)
+        x = outer.call(f"shift{number}", x)
+    outer.output(outer.Mul(x, outer.parameter("w", np.ones(20, "f4"))), "y")
+    return outer.model()
+
+
+def test_a_changed_constant_marks_its_call_and_is_no_parameter(page):
+    page.open(saved(adding(1, 2, 3), "a.fbm"), saved(adding(1, 5, 3)))
+    page.tab("Graph")
+    assert page.texts(".box:has(.changed) .title") == ["shift1"]
+    page.tab("Sizes")
+    assert page.texts("tbody td.number")[:2] == ["20", "320 B"]
+
+
+def exported(value, scope):
     """As PyTorch exports: the nodes' names have the modules, and the matrices' names do not."""
     onnx, layers = optional("onnx"), {10: ("x", "h"), 2: ("h", "y")}
     nodes = [
-        onnx.helper.make_node("MatMul", [x, f"onnx::MatMul_{n}"], [y], f"/layers.{n}/MatMul")
+        onnx.helper.make_node("MatMul", [x, f"onnx::MatMul_{n}"], [y], f"{scope}.{n}/MatMul")
         for n, (x, y) in layers.items()
     ]
     weights = [
@@ -231,8 +266,9 @@ def exported(value):
     return f"{value}.onnx"
 
 
-def test_weights_without_a_path_count_towards_the_modules_that_read_them(page):
-    page.open(exported(1), exported(2))
+@pytest.mark.parametrize("scope", ["/layers", "/layers/layers"], ids=["ModuleList", "Sequential"])
+def test_weights_without_a_path_count_towards_the_modules_that_read_them(page, scope):
+    page.open(exported(1, scope), exported(2, scope))
     for tab in ("Changes", "Sizes"):
         page.tab(tab)
         assert page.texts(".branch .name")[1:] == ["layers", "2.onnx::MatMul_2", "10.onnx::MatMul_10"]
@@ -322,6 +358,7 @@ def test_a_branch_shows_what_it_reads_from_outside_and_its_constants_are_examine
     page.tab("Summary")
     assert page.text(".notice") == "NaN or infinity in 1 tensor."
     page.tab("Graph")
+    assert page.texts(".box:has(.changed) .title") == ["If"]
     page.enter("If")
     assert "Inputs 1 flag bool[] Read by its graphs 2 x float32[20] w float32[20]" in page.text(".details")
     page.press("ENTER", "ENTER")

@@ -1,5 +1,6 @@
 """Where in the original program a node came from, as far as its exporter left word."""
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -28,10 +29,16 @@ def provenance(node: Node) -> tuple[tuple[Scope, ...] | None, str]:
     elif namespace := notes.get("namespace"):
         scopes = _of_torch(namespace)
     elif "/" in node.name or "." in node.name:
-        scopes = [Scope(name) for name in node.name.split("/" if "/" in node.name else ".")[:-1]]
+        scopes = _of_name(node.name)
     else:
         return None, source
     return tuple(scope for scope in scopes[:_MOST_LEVELS] if scope.name), source
+
+
+def _of_name(name: str) -> list[Scope]:
+    """PyTorch's tracing exporter repeats a Sequential's name in each of its layers: "/fc/fc.0/MatMul"."""
+    parts = name.split("/" if "/" in name else ".")[:-1]
+    return [Scope(part.removeprefix(f"{outer}.")) for outer, part in itertools.pairwise(["", *parts])]
 
 
 def _of_torch(namespace: str) -> list[Scope]:

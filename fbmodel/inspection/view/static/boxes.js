@@ -20,7 +20,7 @@ const SHAPE_OPERATORS = new Set([
 function boxFor(level, item) {
   const nodes = nodesIn(level.graph, item);
   const weights = weightsOf(level, nodes);
-  const changed = weights.some((tensor) => tensor.change);
+  const changed = weights.some((tensor) => tensor.change) || reachesChangedConstant(level, nodes);
   if (item.members && nodes.length > 1) {
     const bytes = weights.reduce((sum, tensor) => sum + tensor.bytes, 0);
     const used = [...new Set(nodes.slice(0, 100).map((node) => shortClass(node.op)))].sort(
@@ -53,7 +53,7 @@ function boxFor(level, item) {
       kind: "module",
       title: inner.label,
       lines,
-      changed: branch?.changed > 0,
+      changed: changed || branch?.changed > 0,
       opens,
     };
   }

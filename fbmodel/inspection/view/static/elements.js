@@ -56,7 +56,7 @@ function moreRow(left, onclick) {
 
 function focusRow(row) {
   row.tabIndex = -1;
-  row.focus();
+  (row.querySelector("a") ?? row).focus();
 }
 
 // A heading and a table of `items`, or nothing if there are none.

@@ -60,7 +60,11 @@ function foundNodes(top, query, linkTo, choose) {
   list?.addEventListener("keydown", (event) => {
     const row = event.target.closest("tr");
     const focus = (other) => other?.querySelector("a, button").focus();
-    handleKey(event, {ArrowDown: () => focus(row.nextSibling), ArrowUp: () => focus(row.previousSibling)});
+    handleKey(event, {
+      ArrowDown: () => focus(row.nextSibling),
+      ArrowUp: () =>
+        row.previousSibling ? focus(row.previousSibling) : document.querySelector("[type=search]").focus(),
+    });
   });
   return [
     list ?? el("p.dim", "No node matches."),

@@ -64,7 +64,7 @@ function graphView(model, steps) {
     select(box);
   };
   const choose = (node, href) =>
-    href === linkTo(...level.steps) ? reveal(boxes.find((box) => box.node === node)) : (arrival = node);
+    href === location.hash ? reveal(boxes.find((box) => box.node === node)) : (arrival = node);
   const search = nodeSearch(
     panel,
     (query) => foundNodes(levels[0], query, linkTo, choose),

@@ -117,6 +117,22 @@ function weightsOf(level, nodes) {
   return [...new Set(tensors.filter(Boolean))];
 }
 
+// Constants belong to no module, so they are looked for in all that the nodes open into.
+function reachesChangedConstant(top, ownNodes) {
+  if (!treeOf(top.model).branches.get("(constants)")?.changed) return false;
+  const reached = new Map([["", [top, ownNodes]]]);
+  for (const [level, nodes] of reached.values()) {
+    if (weightsOf(level, nodes).some((tensor) => tensor.change && isConstant(tensor))) return true;
+    for (const target of nodes.flatMap((node) => node.targets)) {
+      const found = callee(level, target);
+      if (!found) continue;
+      const inner = {model: top.model, graph: graphAt(found.graph), path: found.path};
+      reached.set(`${found.graph} ${found.path}`, [inner, inner.graph.nodes]);
+    }
+  }
+  return false;
+}
+
 // Exporters leave most matrices of a flat graph without a path, so each gets that of the node that reads it.
 function homesOfLooseTensors(model) {
   const homes = new Map();

@@ -48,11 +48,15 @@ function levelsOf(path) {
     : names;
 }
 
+function isConstant(tensor) {
+  return tensor.marks.includes("constant");
+}
+
 function addTensor(branch, tensor) {
   const add = (totals, key, number) => totals.set(key, (totals.get(key) ?? 0) + number);
   branch.tensors += 1;
   if (tensor.tiedTo === null) {
-    branch.elements += tensor.elements;
+    if (!isConstant(tensor)) branch.elements += tensor.elements;
     branch.bytes += tensor.bytes;
     add(branch.dtypes, tensor.dtype, tensor.bytes);
   } else {
@@ -69,7 +73,8 @@ function addTensor(branch, tensor) {
 // As in the file, but numbered layers by their numbers.
 function orderedChildren(branch) {
   const isNumber = ({name}) => /^\d+$/.test(name);
-  return branch.children.toSorted((a, b) => (isNumber(a) && isNumber(b) ? collator.compare(a.name, b.name) : 0));
+  const numbered = branch.children.filter(isNumber).sort((a, b) => collator.compare(b.name, a.name));
+  return branch.children.map((child) => (isNumber(child) ? numbered.pop() : child));
 }
 
 function treeOf(model) {
