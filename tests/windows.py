@@ -52,6 +52,7 @@ _NEEDS = {
         "test_cycling_through_many_models_keeps_to_the_descriptor_limit",
         "test_lazy_tensors_peak_at_about_one",
         "test_no_weight_is_read",
+        "test_prefetch_makes_resident_what_it_is_asked_for",
         "test_ten_thousand_views_hold_one_descriptor_which_goes_without_a_collection",
         "test_the_engine_gets_the_one_mapping_of_the_base",
     ),

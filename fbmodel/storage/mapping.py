@@ -3,8 +3,9 @@
 import _thread
 import contextlib
 import ctypes
+import functools
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from fbmodel.storage import system
 Bytes = NDArray[np.uint8]
 
 _PARALLEL_READ_BYTES = 16 << 20
+_PARALLEL_TOUCH_BYTES = 64 << 20  # Each piece starts the kernel's read-ahead anew.
 _READ_THREADS = 8
 _BRIDGED_BYTES = 1 << 20
 _COPIED_BYTES = 64 << 10
@@ -37,21 +39,14 @@ def read_file(descriptor: int, size: int, name: str) -> Bytes:
     system.advise(memory, "MADV_HUGEPAGE")
     view = memoryview(memory)
 
-    def fill(start: int) -> None:
-        end = min(start + _PARALLEL_READ_BYTES, size)
+    def fill(start: int, end: int) -> None:
         while start < end:
             count = system.read_into(descriptor, view[start:end], start)
             if not count:
                 raise TruncatedFileError(f"{name}: shrank to {start:,} of {size:,} bytes while being read")
             start += count
 
-    if size <= _PARALLEL_READ_BYTES:
-        fill(0)
-    else:
-        from concurrent.futures import ThreadPoolExecutor
-
-        with ThreadPoolExecutor(_READ_THREADS) as pool:
-            list(pool.map(fill, range(0, size, _PARALLEL_READ_BYTES)))
+    _in_pieces(fill, size, _PARALLEL_READ_BYTES)
     return np.frombuffer(view.toreadonly(), np.uint8)
 
 
@@ -59,8 +54,23 @@ def prefetch(arrays: Iterable[NDArray[Any]]) -> None:
     """Make the pages behind contiguous arrays resident, so that later reads do not wait for the disk."""
     for array in arrays:
         if array.size and array.flags.c_contiguous:
-            pages = array.reshape(-1).view(np.uint8)
-            pages[:: mmap.PAGESIZE].max(initial=pages[-1])
+            touch = functools.partial(_touch, array.reshape(-1).view(np.uint8))
+            _in_pieces(touch, array.nbytes, _PARALLEL_TOUCH_BYTES)
+
+
+def _touch(pages: Bytes, start: int, end: int) -> None:
+    pages[start : end : mmap.PAGESIZE].max(initial=pages[end - 1])
+
+
+def _in_pieces(work: Callable[[int, int], None], size: int, piece: int) -> None:
+    """Give `work` each piece's start and end. A disk serves several readers faster than one."""
+    if size <= piece:
+        work(0, size)
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(_READ_THREADS) as pool:
+            list(pool.map(lambda start: work(start, min(start + piece, size)), range(0, size, piece)))
 
 
 def populate_in_background(arrays: Sequence[NDArray[Any]]) -> None:
