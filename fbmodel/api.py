@@ -72,11 +72,15 @@ def load(
 def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS, key: Location | None = None) -> None:
     """Check all of a file's structure and every checksum it has. Raises an error that names what is wrong.
 
+    Its plans are derived again and compared. One for another platform is logged as unchecked.
     With `key`, the path of a public key, its signature is checked too.
     """
     from fbmodel.serializer.audit import audited
 
-    audited(file, limits, key)
+    for doubt in audited(file, limits, key).doubts():
+        import logging  # Slow to import, so only on need.
+
+        logging.getLogger("fbmodel").warning("%s", doubt)
 
 
 @replacing_afterwards

@@ -58,7 +58,7 @@ key_option = click.option(
 base_option = click.option(
     "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
 )
-prepare_option = click.option("--prepare", is_flag=True, help="Make the file run in place, with no cache.")
+prepare_option = click.option("--prepare", is_flag=True, help="Save plans, so that it starts sooner.")
 dtype_option = click.option("--dtype", type=click.Choice(CAST_DTYPES), help="Store the weights in this type.")
 quantize_option = click.option(
     "--quantize", type=click.Choice(list(QUANTIZED_BITS)), help="Store the matrices as integers."

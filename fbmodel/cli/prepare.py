@@ -29,9 +29,9 @@ from fbmodel.wording import size
 def command(
     models: tuple[str, ...], method: str, outputs: tuple[str, ...], limits: Limits, as_json: bool
 ) -> None:
-    """Prepare MODELS in the cache, where all workers on this machine share their weights.
+    """Save plans for MODELS in the cache, so that all workers on this machine start sooner.
 
-    The files stay as they are. To make one that needs no cache, use `fbmodel convert --prepare`.
+    The files stay as they are. To make one that holds its own plans, use `fbmodel convert --prepare`.
     A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
     """
     request = CompileRequest.of(outputs or None, method)
@@ -60,7 +60,7 @@ def command(
 
 def _outcome(report: dict[str, Any]) -> str:
     if report["entry"] is None:
-        return "runs in place, and needs no cache"
+        return "has a plan that fits, and needs no cache"
     done = f"prepared in {report['seconds']:.1f} s" if report["status"] == "prepared" else "up to date"
     return f"{done}, {size(report['bytes'])} in the cache"
 

@@ -71,7 +71,7 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 @_seconds_option("--grace", 30, "Time for requests to finish when the server stops.")
 @_size_option("--memory-budget", None, "Most bytes of models in a worker, as 8GB.")
 @_count_option("--max-models", DEFAULT_MAX_MODELS, "Most models in a worker.")
-@click.option("--prepare/--no-prepare", default=True, help="Fill the cache on a model's first use.")
+@click.option("--prepare/--no-prepare", default=True, help="Share unprepared convolutions by the cache.")
 @key_option
 @limits_option
 @json_option

@@ -27,25 +27,44 @@ def command(models: tuple[str, ...], key: str | None, limits: Limits, as_json: b
     """Check all of each model's structure and every checksum that it has.
 
     Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass,
-    unless --key checks the signature in MODEL.sig too.
+    unless --key checks the signature in MODEL.sig too. A prepared file's plans are derived again from its
+    graphs, and must be the same.
     """
     status, public = 0, None if key is None else read_key(key)
     reports = []
     for path in models:
         try:
             with progress_bar(f"Verifying {path}", measured=False):
-                _, checked = audited(path, limits, public)
+                _, checked, unchecked = audit = audited(path, limits, public)
         except (OSError, FbmodelError) as error:
             complain(message(error))
             status = max(status, exit_code(error))
-            reports.append({"path": path, "ok": False, "checksums": False, "error": message(error)})
+            reports.append(
+                {
+                    "path": path,
+                    "ok": False,
+                    "checksums": False,
+                    "unchecked_plans": {},
+                    "error": message(error),
+                }
+            )
             continue
-        reports.append({"path": path, "ok": True, "checksums": checked is Checked.ALL, "error": None})
+        reports.append(
+            {
+                "path": path,
+                "ok": True,
+                "checksums": checked is Checked.ALL,
+                "unchecked_plans": unchecked,
+                "error": None,
+            }
+        )
         if not as_json:
             extent = (
                 _EXTENTS[checked] if key is None else f"signature, {_EXTENTS[checked].removesuffix(' only')}"
             )
             print_line(f"{path}: ", Styled("ok", "green"), Styled(f" ({extent})", "dim"))
+            for doubt in audit.doubts():
+                print_line(Styled(doubt, "yellow"))
     if as_json:
         print_json(reports)
     raise click.exceptions.Exit(status)

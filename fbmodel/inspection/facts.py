@@ -29,6 +29,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
         functions = [counted(len(report["functions"]), "function")] if report["functions"] else []
         yield "graph", ", ".join([counted(report["node_count"], "node"), *functions])
         yield "opsets", ", ".join(f"{domain} {number}" for domain, number in report["opsets"].items())
+    if kernel := report["kernel"]:
+        yield "kernel", kernel["path"] or f"none, so each process copies the matrices: {kernel['reason']}"
 
 
 def plan_words(plan: Report) -> tuple[str, str]:
@@ -36,4 +38,6 @@ def plan_words(plan: Report) -> tuple[str, str]:
     notes = [] if plan["finished"] else ["optimized at each start"]
     if packed := plan["packed"]:
         notes.append(f"{counted(len(packed), 'weight')} packed, {size(sum(w['bytes'] for w in packed))}")
-    return str(Platform(*(plan[field] for field in Platform._fields))), "; ".join(notes) or "runs in place"
+    return str(Platform(*(plan[field] for field in Platform._fields))), "; ".join(notes) or (
+        "" if plan["fits"] is False else "runs in place"
+    )

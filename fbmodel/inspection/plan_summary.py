@@ -37,7 +37,7 @@ def _report(plan: Plan, names: Mapping[object, str], try_fit: bool) -> dict[str,
 
 def _fit(plan: Plan) -> tuple[bool | None, str | None]:
     # Imported on need, so that a file without plans is inspected without the runtime.
-    from fbmodel.runtime.in_place import misfit
+    from fbmodel.runtime.platform import misfit
 
     try:
         reason = misfit(plan)

@@ -14,6 +14,7 @@ from fbmodel.inspection.values import plain
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of
+from fbmodel.runtime.kernels.library import chosen_path, why_absent
 
 # A larger value lies outside an .fbm's index, and would cost a remote file a request.
 _INLINE_METADATA_BYTES = 1024
@@ -56,7 +57,7 @@ def summarize(model: Model, origin: Origin, patterns: Sequence[str], *, whole_va
 
 
 def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) -> dict[str, Any]:
-    """`held` is of the model's tensors. `try_fit` loads the engine, if there are plans."""
+    """`held` is of the model's tensors. `try_fit` adds how it would run here, and may load the engine."""
     stored = [held.infos[name] for name in held.names_by_identity.values()]
     operators = operator_counts(top_graphs(model))
     graph, base = model.graph, origin.contents.base
@@ -80,8 +81,14 @@ def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) ->
         "outputs": [_value(value) for value in graph.outputs] if graph else [],
         "operators": dict(operators.most_common()),
         "assets": {name: model.assets.nbytes(name) for name in model.assets},
+        "kernel": _kernel() if try_fit and operators else None,
         "plans": summarize_plans(origin, held.names_by_identity, try_fit=try_fit),
     }
+
+
+def _kernel() -> dict[str, str | None]:
+    path = chosen_path()
+    return {"path": path, "reason": None if path else why_absent()}
 
 
 def borrowed_names(origin: Origin) -> set[str]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import os
 import sys
 import weakref
@@ -45,8 +44,8 @@ def keep_telemetry_off() -> None:
             loaded.disable_telemetry_events()
 
 
-def confined_options(*, rewrite: bool, threads: int | None, folder: str = os.devnull) -> "SessionOptions":
-    """The engine can open files only below `folder`, and by default that has nothing below it.
+def confined_options(*, rewrite: bool, threads: int | None) -> "SessionOptions":
+    """The engine can open files only below a folder that has nothing below it.
 
     Lending it buffers is no such fence: that covers the main graph's initializers and nothing nested.
     """
@@ -55,7 +54,7 @@ def confined_options(*, rewrite: bool, threads: int | None, folder: str = os.dev
     options.intra_op_num_threads = threads or 0
     # Whatever it would log as an error, it also raises.
     options.log_severity_level = _FATAL_ONLY
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     # It would take a model whose producer is named ORTM for one in its own format.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     return options
@@ -67,17 +66,6 @@ def lend(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
         locations, sizes = list(map(str, range(len(buffers)))), [buffer.size for buffer in buffers]
         options.add_external_initializers_from_files_in_memory(locations, buffers, sizes)
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-
-
-def share(
-    options: "SessionOptions", name: str, element_type: int, shape: Sequence[int], data: Bytes
-) -> object:
-    """Let the engine read one initializer in place, by name. The result must outlive the session."""
-    array = data.view(f"u{data.size // math.prod(shape)}").reshape(shape)
-    options.add_initializer(
-        name, value := engine().OrtValue.ortvalue_from_numpy_with_onnx_type(array, element_type)
-    )
-    return value
 
 
 def open_session(

@@ -41,15 +41,6 @@ def from_blocks(data: Bytes, shape: tuple[int, ...], blocking: Blocking) -> NDAr
     return np.ascontiguousarray(whole[: shape[0], : shape[1]])
 
 
-def positions(shape: tuple[int, ...], blocking: Blocking) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """For a matrix: element [r, c] is float number `rows[r] + columns[c]` of its blocks."""
-    output_block, _, axis = blocking
-    block, place = np.divmod(np.arange(shape[axis]), output_block)
-    outputs = block * padded_shape(shape, blocking)[1] * output_block + place
-    inputs = np.arange(shape[1 - axis]) * output_block
-    return (inputs, outputs) if axis else (outputs, inputs)
-
-
 def _split(padded: tuple[int, ...], blocking: Blocking) -> tuple[int, int, int, int, int]:
     outputs, inputs = blocking.output_block, blocking.input_block
     return padded[0] // outputs, outputs, padded[1] // inputs, inputs, math.prod(padded[2:])

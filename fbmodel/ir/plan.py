@@ -1,4 +1,4 @@
-"""A plan: one method made ready for the engine. It belongs to a file, and a `Model` has none."""
+"""A plan: one method made ready for the engine. A file may keep some, and a `Model` has none."""
 
 import enum
 from typing import NamedTuple
@@ -17,15 +17,24 @@ class Use(enum.IntEnum):
 
 
 class Platform(NamedTuple):
-    """What a plan is made for. `block` is how many floats the blocked kernels take at once, or 0."""
+    """What a plan is made for.
+
+    `block` is how many floats its convolutions take at once, or 0 if it fits any processor of `machine`.
+    `lowering` is the version of fbmodel's own part in it, and `kernel` whether our operators were at hand.
+    """
 
     engine_version: str
     machine: str
     block: int
+    lowering: int = 0
+    kernel: bool = False
 
     def __str__(self) -> str:
-        blocks = f"blocks of {self.block}" if self.block else "no blocks"
-        return f"ONNX Runtime {self.engine_version} on {self.machine} with {blocks}"
+        blocks = f" with blocks of {self.block}" if self.block else ""
+        ours = f"lowering {self.lowering}" + (
+            "" if self.kernel or not self.lowering else " without the kernel"
+        )
+        return f"ONNX Runtime {self.engine_version} on {self.machine}{blocks}, {ours}"
 
 
 class PlanWeight(NamedTuple):
@@ -55,4 +64,4 @@ class Plan(NamedTuple):
 
     @property
     def runs_in_place(self) -> bool:
-        return self.finished and all(weight.use is not Use.PACKED for weight in self.weights)
+        return all(weight.use is not Use.PACKED for weight in self.weights)

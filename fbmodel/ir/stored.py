@@ -85,6 +85,31 @@ class BlockedTensor(StoredTensor):
         return self._kept[0] if self._kept else array
 
 
+class RawBytes(LazyTensor):
+    """The stored bytes of `tensor`, as which the engine takes it in any dtype and at any address."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: AnyTensor) -> None:
+        nbytes = info_of(tensor).nbytes
+        self.info, self.tensor = TensorInfo(DType.UINT8, (nbytes,), nbytes), tensor
+
+    def read(self) -> Tensor:
+        return stored_bytes(self.tensor)
+
+
+class Blocks(LazyTensor):
+    """The blocks of `tensor`, as floats of any `shape` that has room for them."""
+
+    __slots__ = ("blocking", "tensor")
+
+    def __init__(self, tensor: AnyTensor, blocking: Blocking, shape: tuple[int, ...]) -> None:
+        super().__init__(
+            np.float32, shape, lambda: bytes_in_layout(tensor, blocking).view("<f4").reshape(shape)
+        )
+        self.tensor, self.blocking = tensor, blocking
+
+
 def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
     """A tensor's bytes in those blocks, or else in C order: a view if they are stored that way."""
     if blocking is None:

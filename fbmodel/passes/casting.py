@@ -18,6 +18,7 @@ from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
+from fbmodel.passes.matrices import is_widening
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
 
@@ -51,6 +52,11 @@ def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     return result
 
 
+def narrowed_exactly(model: Model, target: DType) -> Model:
+    """Store as `target` the float32 weights that lose nothing by it."""
+    return _narrowed(model, target, exactly=True)[0]
+
+
 def _widened(model: Model) -> Model:
     """Every 16-bit float becomes a float32: tensors, inputs, outputs and all between."""
 
@@ -82,7 +88,7 @@ def _widened(model: Model) -> Model:
             initializers=[bound._replace(tensor=wide(bound.tensor)) for bound in graph.initializers],
             **{part: map(wide_value, getattr(graph, part)) for part in ("inputs", "outputs", "value_info")},
         )
-        return bypass(graph, lambda node: _is_widening(node) and node.inputs[0] in weights)
+        return bypass(graph, lambda node: is_widening(node) and node.inputs[0] in weights)
 
     distinct = {identity_of(tensor): tensor for _, tensor in model.tensors.entries()}
     graphs = map_graphs(model, lambda graph, module: map_nested(graph, functools.partial(wide_graph, module)))
@@ -95,12 +101,7 @@ def _wide_type(of: ValueType | None) -> ValueType | None:
     return TensorType(DType.FLOAT32, of.shape) if isinstance(of, TensorType) and of.dtype in _NARROW else of
 
 
-def _is_widening(node: Node) -> bool:
-    to = node.attributes.get("to")
-    return node.op_type == "Cast" and node.domain in ONNX_DOMAINS and bool(to) and to == _TO_FLOAT32["to"]
-
-
-def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
+def _narrowed(model: Model, target: DType, *, exactly: bool = False) -> tuple[Model, dict[str, str]]:
     """Also why each float32 that it left was left, by name."""
     entries, reasons = dict(model.tensors.entries()), _reasons_to_leave(model)
     narrow: dict[object, AnyTensor] = {}
@@ -108,7 +109,9 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
         if info_of(tensor).dtype is DType.FLOAT32 and key not in reasons:
             with np.errstate(over="ignore"):
                 values = (original := to_array(tensor)).astype(target.numpy)
-            if np.array_equal(np.isfinite(values), np.isfinite(original)):
+            if exactly and not np.array_equal(values.astype(np.float32), original):
+                reasons[key] = f"are more precise than {target}"
+            elif exactly or np.array_equal(np.isfinite(values), np.isfinite(original)):
                 narrow[key] = values
             else:
                 reasons[key] = f"would overflow {target}"

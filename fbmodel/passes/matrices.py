@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from fbmodel.interop.external import is_large
@@ -11,20 +11,25 @@ from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of
 
+FLOATS = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
+# With this `accuracy_level`, a quantized product rounds each row of its input to int8 too, on its own.
+INT8_ARITHMETIC = 4
+
 
 class Matrix(NamedTuple):
-    """What a name stands for."""
+    """What a name stands for. `dtype` is the name's own, which may be wider than the tensor's."""
 
     tensor: AnyTensor
     transposed: bool
+    dtype: DType
 
 
-def matrices_of(graph: Graph) -> dict[str, Matrix]:
-    """Its float32 matrices, and what Identity and Transpose make of them. No name may be shadowed."""
+def matrices_of(graph: Graph, dtypes: Collection[DType] = FLOATS) -> dict[str, Matrix]:
+    """Its matrices, and what transposing and widening make of them. No name may be shadowed."""
     found = {
-        name: Matrix(tensor, False)
+        name: Matrix(tensor, False, info.dtype if info.dtype in FLOATS else DType.FLOAT32)
         for name, tensor in constants_of(graph).items()
-        if (info := info_of(tensor)).dtype is DType.FLOAT32 and len(info.shape) == 2 and is_large(tensor)
+        if len(tensor.shape) == 2 and (info := info_of(tensor)).dtype in dtypes and is_large(tensor)
     }
     readers = defaultdict(list)
     for nested in graph.walk():
@@ -32,10 +37,12 @@ def matrices_of(graph: Graph) -> dict[str, Matrix]:
             readers[node.inputs[0]].append(node)
     pending = list(found)
     while pending:
-        tensor, transposed = found[name := pending.pop()]
+        tensor, transposed, dtype = found[name := pending.pop()]
         for node in readers[name]:
             flips = node.op_type == "Transpose" and tuple(attribute(node, "perm", (1, 0))) == (1, 0)
-            found[alias := str(node.outputs[0])] = Matrix(tensor, transposed != flips)
+            found[alias := str(node.outputs[0])] = Matrix(
+                tensor, transposed != flips, DType.FLOAT32 if node.op_type == "Cast" else dtype
+            )
             pending.append(alias)
     return found
 
@@ -49,13 +56,14 @@ class Readings(NamedTuple):
 
 
 def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
-    """By `identity_of`, for each matrix that these graphs read in no other way."""
+    """By `identity_of`, for each matrix that these graphs read in no other way, and only as float32."""
     readings, others = dict[object, Readings](), set[object]()
     for graph in graphs:
         matrices = matrices_of(graph)
         keys = {name: identity_of(matrix.tensor) for name, matrix in matrices.items()}
         for name, key in keys.items():
             readings.setdefault(key, Readings(matrices[name].tensor, set(), set()))
+        widened = _only_widened(graph)
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
             if bound.name in defaulted and not isinstance(bound.tensor, SparseTensor | None):
@@ -66,14 +74,24 @@ def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
                 for position, read in enumerate(node.inputs):
                     if read not in keys:
                         continue
-                    if position == 0 and is_lookup(node):
+                    is_wide = matrices[read].dtype is DType.FLOAT32
+                    if position == 0 and is_lookup(node) and (is_wide or node.outputs[0] in widened):
                         readings[keys[read]].row_axes.add(int(matrices[read].transposed))
-                    elif position == 1 and is_product(node):
+                    elif position == 1 and is_product(node) and is_wide:
                         flipped = bool(attribute(node, "transB", 0))
                         readings[keys[read]].output_axes.add(int(matrices[read].transposed == flipped))
                     else:
                         others.add(keys[read])
     return {key: found for key, found in readings.items() if key not in others}
+
+
+def _only_widened(graph: Graph) -> set[str | None]:
+    widened, others = set[str | None](), set[str | None]()
+    for nested in graph.walk():
+        others.update(value.name for value in nested.outputs)
+        for node in nested.nodes:
+            (widened if is_widening(node) else others).update(node.inputs)
+    return widened - others
 
 
 def is_plain(node: Node, *op_types: str) -> bool:
@@ -82,7 +100,13 @@ def is_plain(node: Node, *op_types: str) -> bool:
 
 
 def is_alias(node: Node) -> bool:
-    return is_plain(node, "Identity", "Transpose") and len(node.inputs) == len(node.outputs) == 1
+    is_copy = is_plain(node, "Identity", "Transpose") and len(node.inputs) == len(node.outputs) == 1
+    return is_copy or is_widening(node)
+
+
+def is_widening(node: Node) -> bool:
+    is_cast = is_plain(node, "Cast") and len(node.inputs) == len(node.outputs) == 1
+    return is_cast and attribute(node, "to", None) == DType.FLOAT32.value
 
 
 def is_product(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Store a model's matrices as 8-bit or 4-bit integers, which the engine multiplies as they are."""
+"""Store a model's matrices as 8-bit or 4-bit integers, which are multiplied as they are."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.engine import ENGINE_DOMAIN, quantized_rows
+from fbmodel.interop.external import is_large
 from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
@@ -15,15 +16,22 @@ from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
-from fbmodel.passes.matrices import attribute, is_alias, is_lookup, is_product, matrices_of, readings_of
+from fbmodel.passes.matrices import (
+    FLOATS,
+    INT8_ARITHMETIC,
+    attribute,
+    is_alias,
+    is_lookup,
+    is_product,
+    matrices_of,
+    readings_of,
+)
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
 
 # This many numbers of a row share a scale.
 _BLOCK = 32
-# The engine rounds each row of the other factor to int8 too, on its own, so a batch's rows stay independent.
-_INT8_ARITHMETIC = 4
 
 
 class _Quantized(NamedTuple):
@@ -35,7 +43,7 @@ class _Quantized(NamedTuple):
 
 
 def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Model:
-    """Store as "int8" or "int4" each float32 matrix that graphs only multiply by, or look rows up in.
+    """Store as "int8" or "int4" each matrix that graphs only multiply by or look rows up in, in float32.
 
     Its slot then holds the codes, and NAME_scales the scales. What was changed and what was left is logged,
     and kept as the metadata "quantization". Needs the extra [onnx].
@@ -47,7 +55,7 @@ def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Mo
     rows, left = _matrices_to_quantize(model)
     quantized = {}
     for key, (tensor, axis) in rows.items():
-        values = np.moveaxis(to_array(tensor), axis, 0)
+        values = np.moveaxis(to_array(tensor), axis, 0).astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             left[key] = "are not finite"
         elif values.shape[1] < _BLOCK // 2:
@@ -90,11 +98,13 @@ def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, i
 
 def _reason_to_leave(tensor: AnyTensor) -> str:
     dtype, shape, _ = info_of(tensor)
-    if dtype in (DType.FLOAT16, DType.BFLOAT16):
-        return f"are {dtype}, and need a cast to float32 first"
-    if dtype is not DType.FLOAT32:
+    if dtype not in FLOATS:
         return f"are {dtype}"
-    return "are small, unused, or read in another way" if len(shape) == 2 else "are no matrices"
+    if len(shape) != 2:
+        return "are no matrices"
+    if dtype is not DType.FLOAT32 and is_large(tensor):
+        return f"are read as {dtype}, and need a cast to float32 first, or are read in another way"
+    return "are small, unused, or read in another way"
 
 
 def _is_plain_product(node: Node) -> bool:
@@ -116,6 +126,7 @@ class _Rewriter:
         self._names, self._initializers = NameSource(all_defined_names(graph)), list[Initializer]()
         matrices = matrices_of(_with_slots_read(graph, module))
         self._keys = {n: key for n, m in matrices.items() if (key := identity_of(m.tensor)) in quantized}
+        self._narrow = {name for name, matrix in matrices.items() if matrix.dtype is not DType.FLOAT32}
         # By identity: the names of the codes and the scales.
         self._read: dict[object, tuple[str, str]] = {}
         self._quantized = quantized
@@ -134,23 +145,23 @@ class _Rewriter:
         return map_nested(self._graph, self._rewritten).replace(initializers=self._initializers)
 
     def _rewritten(self, graph: Graph) -> Graph:
-        nodes = list[Node]()
+        # Rows of a 16-bit table are float32 from now on.
+        nodes, untyped = list[Node](), set[str | None](self._keys)
         for node in graph.nodes:
             if is_product(node) and node.inputs[1] in self._keys:
                 nodes += self._product(node, self._keys[node.inputs[1]])
             elif is_lookup(node) and node.inputs[0] in self._keys:
                 nodes += self._lookup(node, self._keys[node.inputs[0]])
+                untyped.update(node.outputs if node.inputs[0] in self._narrow else ())
             elif not (is_alias(node) and node.inputs[0] in self._keys):
                 nodes.append(node)
-        return graph.replace(
-            nodes=nodes, value_info=[v for v in graph.value_info if v.name not in self._keys]
-        )
+        return graph.replace(nodes=nodes, value_info=[v for v in graph.value_info if v.name not in untyped])
 
     def _product(self, node: Node, key: object) -> Iterator[Node]:
         codes, _, columns = self._quantized[key]
         sizes = {"N": codes.shape[0], "K": columns, "bits": self._bits, "block_size": _BLOCK}
         inputs = node.inputs[0], *self._read[key]
-        product = self._like(node, "MatMulNBits", *inputs, **sizes, accuracy_level=_INT8_ARITHMETIC)
+        product = self._like(node, "MatMulNBits", *inputs, **sizes, accuracy_level=INT8_ARITHMETIC)
         nodes = [product._replace(domain=ENGINE_DOMAIN)]
         if any(bias := node.inputs[2:]):
             nodes.append(self._like(node, "Add", *product.outputs, *bias))

@@ -1,13 +1,14 @@
-"""Find a method's entry in the cache, or make it."""
+"""Find a method's plan in the cache, or put it there."""
 
 import contextlib
 import os
 
 from fbmodel.errors import require
 from fbmodel.formats.origin import Origin
-from fbmodel.ir.model import Model, was_modified
-from fbmodel.runtime.entry_reader import Entry, compile_entry, open_entry, prepared_key
+from fbmodel.ir.model import Model, top_graphs, was_modified
+from fbmodel.runtime.entry_reader import Entry, open_entry, prepared_key, start_entry
 from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.platform import has_convolutions
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
@@ -17,26 +18,36 @@ from fbmodel.storage.urls import without_credentials
 
 
 def from_cache(
-    model: Model, origin: Origin, request: CompileRequest, *, fill: bool, verify: bool
+    model: Model, origin: Origin, request: CompileRequest, *, verify: bool, fill: bool
 ) -> Executable | None:
-    """None, and a warning unless there simply is no entry, if the cache cannot help."""
-    key = None
+    """None, and a warning unless there simply is no entry, if the cache cannot help.
+
+    `fill` is for a model that was verified, and only one with convolutions needs it.
+    """
+    key, verify = None, verify or origin.config.verify
     try:
         key = _key(model, origin, request)
-        if fill:
-            return compile_entry(_found_or_built(model, origin, request, key, verify)[0], request)
-        return compile_entry(open_entry(key, _bases(origin), verify=verify), request)
+        try:
+            entry = open_entry(key, _bases(origin), verify=verify)
+        except (CacheError, OSError):
+            if not (fill := fill and has_convolutions(top_graphs(model))):
+                raise
+            entry = _found_or_built(model, origin, request, key, verify)[0]
+        if origin.config.verify:
+            origin.verify()  # The entry reads the file's bytes, and not its tensors.
+        return start_entry(entry, request)
     except (CacheError, OSError) as error:
-        if fill or (key and not isinstance(error, FileNotFoundError | NotADirectoryError)):
+        if key and (fill or not isinstance(error, FileNotFoundError | NotADirectoryError)):
             warn_unprepared(origin, error)
         return None
 
 
 def make_entry(model: Model, origin: Origin, request: CompileRequest) -> tuple[str, bool]:
+    """For a model that was verified."""
     key = _key(model, origin, request)
     entry, is_new = _found_or_built(model, origin, request, key, verify=False)
     if is_new:
-        compile_entry(entry, request)  # Only an entry that the engine has accepted counts.
+        start_entry(entry, request)  # Only an entry that the engine has accepted counts.
     return key.path, is_new
 
 
@@ -66,6 +77,8 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
         raise CacheError(
             "only a model that was loaded by its path, or by a versioned URL, can be found again"
         )
+    if not all(file.buffer is not None or getattr(file, "has_copy", False) for file in origin.files):
+        raise CacheError("its download could not be kept")
     if source.path is None:
         return prepared_key(source.name, without_credentials(source.name), ascii(states), request)
     location = os.path.realpath(source.path)
@@ -73,8 +86,8 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
 
 
 def _bases(origin: Origin) -> list[InputFile]:
-    """Nothing is borrowed from a remote file, so that its entry spares the download."""
-    return [file for file in origin.files if file.path]
+    """For a remote file, its download."""
+    return [file.whole() if file.buffer is None else file for file in origin.files]
 
 
 def _found_or_built(
@@ -91,17 +104,14 @@ def _found_or_built(
         except (CacheError, OSError) as error:
             cache.logger().info("%s: making a new entry, because %s", key.description["source"], str(error))
         # A slow worker must not put an old version's entry in the place of the new one's.
-        if any(FileIdentity.of(os.stat(file.place)) != file.identity for file in bases):
+        if any(file.path and FileIdentity.of(os.stat(file.place)) != file.identity for file in bases):
             raise CacheError("its file has changed since it was loaded")
         require("onnx", "onnx")
         from fbmodel.runtime.entry_writer import build_entry
 
-        copies = origin.download()
-        if origin.source.buffer is not None:
-            origin.verify()  # Or a damaged weight would be given a fresh checksum.
         build_entry(model, request, origin.config.limits, key, scratch, bases)
         entry = open_entry(key, bases, is_new=True)
-    for file in (*origin.files, *copies):
+    for file in bases:
         file.release_pages()
     return_freed_memory()
     return entry, True

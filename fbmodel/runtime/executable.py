@@ -1,7 +1,7 @@
 """A compiled method."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 class Executable:
     """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`."""
 
-    def __init__(self, session: "InferenceSession", signature: Signature, keep_alive: object) -> None:
-        self._session = session
+    def __init__(
+        self, session: "InferenceSession", signature: Signature, keep_alive: object, *, runs_in_place: bool
+    ) -> None:
+        self._session, self._runs_in_place = session, runs_in_place
         self._signature = with_inferred_types(signature, session)
         outputs = self._signature.outputs
         # The engine reads the weights through bare pointers.
         self._keep_alive = keep_alive
-        # Makes another executable, if a blocked product may be what fails on inputs with two empty axes.
-        self._for_empty_axes: Callable[[], Executable | None] = lambda: None
         self._output_names = list(dict.fromkeys(value.name for value in outputs))
         inputs = signature.inputs + signature.optional
         self._unusual_inputs = [value.name for value in inputs if _is_unusual(value)]
@@ -64,9 +64,6 @@ class Executable:
         except FbmodelError:
             raise
         except Exception as error:  # The engine's errors share no base class.
-            empty_axes = sum(value.shape.count(0) for value in feed.values() if isinstance(value, np.ndarray))
-            if empty_axes > 1 and (other := self._for_empty_axes()):
-                return other.run(inputs, out)
             raise ExecutionError(f"the model failed on these inputs: {error}") from error
         for name, buffer in (out or {}).items():
             if results[name] is not buffer:

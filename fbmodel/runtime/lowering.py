@@ -4,11 +4,18 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from fbmodel.errors import ExecutionError
+from fbmodel.formats.fbm.bulk import collector_paused
+from fbmodel.interop.engine import CPU, ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
 from fbmodel.interop.for_engine import EngineModel, for_engine
-from fbmodel.ir.graph import Function, Graph, Initializer, Node, onnx_opset
+from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value, onnx_opset
 from fbmodel.ir.model import Model, ModelInfo, find_method
+from fbmodel.ir.names import without_shadowing
+from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
+from fbmodel.ir.stored import Blocks, RawBytes
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 from fbmodel.ir.types import OptionalType
 from fbmodel.options import DEFAULT_LIMITS, Limits
@@ -16,12 +23,20 @@ from fbmodel.passes.flatten import flat_model, hoist
 from fbmodel.passes.folding import constant_value
 from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
+from fbmodel.runtime.kernels.fallback import with_engine_products, without_gguf_types
+from fbmodel.runtime.kernels.library import chosen_path
+from fbmodel.runtime.kernels.operators import DOMAIN
+from fbmodel.runtime.kernels.rewrite import with_our_operators
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.signature import Signature
+from fbmodel.runtime.uses import uses_of
+from fbmodel.storage.extents import Blocking
 
 # Before this IR version every initializer had to be listed as an input too, and was still a constant.
 _OVERRIDABLE_SINCE = 4
 _OLDEST_OPSET = 7
+# For a plan that is never saved.
+_THIS_PROCESS = Platform("", "", 0)
 
 
 class Lowered(NamedTuple):
@@ -36,6 +51,37 @@ class Lowered(NamedTuple):
 
     def has_pinned_nodes(self) -> bool:
         return any(node.pinned for nested in self.graph.walk() for node in nested.nodes)
+
+    def as_plan(self, method: str, platform: Platform = _THIS_PROCESS, *, finished: bool = False) -> Plan:
+        """The engine's optimizer would rewrite pinned nodes, so with those a plan is finished as it is."""
+        finished = finished or self.has_pinned_nodes()
+        graph, tensors = self.serialized(is_lent)
+        uses = uses_of(self.graph, self.functions, finished=finished)
+        weights = tuple(PlanWeight(*_as_stored(t), uses.get(id(t), Use.STREAMED)) for t in tensors)
+        inputs, outputs, optional, ignored, state = self.signature
+        ends = inputs, optional, tuple(map(Value, sorted(ignored))), outputs, state
+        return Plan(method, platform, np.frombuffer(graph, np.uint8), weights, finished, *ends)
+
+
+def _as_stored(tensor: AnyTensor) -> tuple[AnyTensor, Blocking | None]:
+    return (tensor.tensor, tensor.blocking) if isinstance(tensor, Blocks) else (tensor, None)
+
+
+def is_lent(tensor: AnyTensor) -> bool:
+    return isinstance(tensor, Blocks | RawBytes) or is_large(tensor)
+
+
+def lowered_plan(model: Model, request: CompileRequest, limits: Limits) -> Plan:
+    """One for this process alone, which the engine is yet to optimize."""
+    with collector_paused():
+        plan = lower(model, request, limits).as_plan(request.method)
+    if plan.finished:
+        import logging  # Slow to import, so only on need.
+
+        logging.getLogger("fbmodel").warning(
+            "%s runs a module with optimize=False, so the engine rewrites none of it", request.method
+        )
+    return plan
 
 
 def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS) -> Lowered:
@@ -60,7 +106,14 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         ),
         state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
-    return Lowered(graph, flat.opsets, info, flat.functions, signature)
+    graph, opsets = without_shadowing(graph), flat.opsets
+    if request.provider_names == [CPU] and onnx_opset(opsets) >= _OLDEST_OPSET:
+        rewrite, domain = (
+            (with_our_operators, DOMAIN) if chosen_path() else (with_engine_products, ENGINE_DOMAIN)
+        )
+        if (rewritten := rewrite(graph)) is not graph:
+            graph, opsets = rewritten, {domain: 1} | opsets
+    return Lowered(without_gguf_types(graph), opsets, info, flat.functions, signature)
 
 
 @contextlib.contextmanager

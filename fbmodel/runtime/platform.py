@@ -1,25 +1,58 @@
-"""What this process's engine and processor can run in place."""
+"""Which plans this process would derive itself, and so may use."""
 
 import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
-from fbmodel.interop.tiny_model import tiny_model, tiny_node
 from fbmodel.ir.blocking import to_blocks
-from fbmodel.ir.plan import Platform
+from fbmodel.ir.plan import Plan, Platform
+from fbmodel.ir.tensors import copy_stored_bytes
+from fbmodel.runtime.kernels.library import chosen_path
 from fbmodel.storage.extents import Blocking
 from fbmodel.storage.system import machine
 
-# The engine's own domain for kernels over blocked channels.
-BLOCKED_DOMAIN = "com.microsoft.nchwc"
+if TYPE_CHECKING:
+    from fbmodel.ir.graph import Graph
 
+# Raise it with every change to the plan that a graph gives, or `verify` would refuse earlier plans.
+LOWERING = 1
+
+# The engine's own domain for convolutions over blocked channels.
+_BLOCKED_DOMAIN = "com.microsoft.nchwc"
 _BLOCKS = (16, 8)
 _WIDTH = 32
+# Two operators can open a file, and with the last the engine marks a bare address.
+_REACHING_OUTSIDE = ((b"EPContext",), (b"StringNormalizer", b"locale"), (b"_ORT_MEM_ADDR_",))
 
 
-def this_platform() -> Platform:
-    return Platform(engine().__version__, machine()[0], _block())
+def this_platform(*, blocked: bool = True) -> Platform:
+    """Only a plan with `blocked` convolutions belongs to one class of processor."""
+    block = _block() if blocked else 0
+    return Platform(engine().__version__, machine()[0], block, LOWERING, chosen_path() is not None)
+
+
+def has_convolutions(graphs: Iterable["Graph"]) -> bool:
+    return any(node.op_type == "Conv" for top in graphs for graph in top.walk() for node in graph.nodes)
+
+
+def platform_misfit(platform: Platform) -> str | None:
+    here = this_platform(blocked=bool(platform.block))
+    return None if platform == here else f"it is for {platform}, and this is {here}"
+
+
+def misfit(plan: Plan) -> str | None:
+    """Why a file's plan cannot run in this process, if it cannot."""
+    if reason := platform_misfit(plan.platform):
+        return reason
+    graph = copy_stored_bytes(plan.graph)
+    # Protobuf has no way to split or escape a name, so one that is not in the bytes is not in the graph.
+    for words in _REACHING_OUTSIDE:
+        if all(word in graph for word in words):
+            return f"it names {words[0].decode()}, through which the engine could reach outside the file"
+    return None
 
 
 @functools.cache
@@ -42,10 +75,12 @@ def _block() -> int:
 
 
 def _trial_model() -> bytes:
-    """`y = x @ w` as a plan computes it."""
+    """`y = x @ w`, as a blocked convolution."""
+    from fbmodel.interop.tiny_model import tiny_model, tiny_node  # Most plans need no trial.
+
     nodes = (
-        tiny_node("ReorderInput", "x", "a", BLOCKED_DOMAIN, channels_last=1),
-        tiny_node("Conv", "aw", "b", BLOCKED_DOMAIN),
-        tiny_node("ReorderOutput", "b", "y", BLOCKED_DOMAIN, channels=_WIDTH, channels_last=1),
+        tiny_node("ReorderInput", "x", "a", _BLOCKED_DOMAIN, channels_last=1),
+        tiny_node("Conv", "aw", "b", _BLOCKED_DOMAIN),
+        tiny_node("ReorderOutput", "b", "y", _BLOCKED_DOMAIN, channels=_WIDTH, channels_last=1),
     )
-    return tiny_model(nodes, "xw", "y", {"": 13, BLOCKED_DOMAIN: 1})
+    return tiny_model(nodes, "xw", "y", {"": 13, _BLOCKED_DOMAIN: 1})

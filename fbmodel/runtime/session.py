@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.runtime.cores import default_threads
+from fbmodel.runtime.kernels.library import add_operators
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.working_memory import use_shared_arena
 
@@ -13,9 +14,12 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
 
-def session_options(request: CompileRequest, *, rewrite: bool, folder: str = os.devnull) -> "SessionOptions":
-    """With `rewrite`, the engine may change the graph as it likes. It may open files only in `folder`."""
-    options = confined_options(rewrite=rewrite, threads=request.threads or default_threads(), folder=folder)
+def session_options(request: CompileRequest, *, rewrite: bool) -> "SessionOptions":
+    """With `rewrite`, the engine may change the graph as it likes."""
+    threads = request.threads or default_threads()
+    options = confined_options(rewrite=rewrite, threads=threads)
+    if request.provider_names == [CPU]:
+        add_operators(options, threads or os.cpu_count() or 1)
     # From the second run on, it would lay out a second room for activations, and one more for each new shape.
     options.enable_mem_pattern = request.provider_names != [CPU]
     if request.is_served:

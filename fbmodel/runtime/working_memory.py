@@ -51,6 +51,6 @@ def use_shared_arena(options: "SessionOptions") -> None:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what the engine frees for good, such as the buffers in which it packs weights."""
+    """glibc would keep what the engine frees for good, such as the buffers in which it rearranges weights."""
     if trim := c_function("malloc_trim"):
         trim(0)

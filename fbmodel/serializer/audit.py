@@ -1,5 +1,7 @@
 """`verify`: the codec's own checks, and those that are the same for every format."""
 
+from typing import NamedTuple
+
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.origin import Origin
@@ -7,10 +9,27 @@ from fbmodel.options import GraphLoadConfig, Limits, Location
 from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
+from fbmodel.storage.urls import without_credentials
+from fbmodel.wording import inert
 
 
-def audited(file: Source, limits: Limits, key: Location | None = None) -> tuple[Origin, Checked]:
-    """Check every checksum, decode everything that loading left for later, and validate the model."""
+class Audit(NamedTuple):
+    """`unchecked_plans` says, by method, why this process could not derive a plan. It would not use it."""
+
+    origin: Origin
+    checked: Checked
+    unchecked_plans: dict[str, str]
+
+    def doubts(self) -> list[str]:
+        name = without_credentials(self.origin.source.name)
+        return [
+            f"{name}: the plan of {inert(method, 200)} is unchecked, because {inert(reason)}"
+            for method, reason in self.unchecked_plans.items()
+        ]
+
+
+def audited(file: Source, limits: Limits, key: Location | None = None) -> Audit:
+    """Check every checksum, decode what loading left for later, validate the model, and derive its plans."""
     model, origin = open_model(file, None, GraphLoadConfig(limits=limits, key=key), to_use=False)
     checked = origin.verify()
     try:
@@ -24,4 +43,8 @@ def audited(file: Source, limits: Limits, key: Location | None = None) -> tuple[
         with origin.reading_ahead(lambda: (tensor for _, tensor in model.tensors.entries())):
             for name in model.tensors:
                 model.tensors[name]
-    return origin, checked
+    if not (plans := origin.contents.plans(None)):
+        return Audit(origin, checked, {})
+    from fbmodel.serializer.plan_check import check_plans  # Only a prepared file needs the runtime.
+
+    return Audit(origin, checked, check_plans(model, origin, plans))

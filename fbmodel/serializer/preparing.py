@@ -10,7 +10,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpFormat, Limits
 from fbmodel.runtime.compiling import compile_in_memory
-from fbmodel.runtime.in_place import misfit
+from fbmodel.runtime.platform import misfit
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import OutputFile
 
@@ -43,11 +43,11 @@ def new_plans(
 
 def _plans(model: Model, methods: list[str], limits: Limits, scratch: str) -> list[Plan]:
     """A method that only others can call, for want of types perhaps, does not stand in their way."""
-    from fbmodel.runtime.planning.planner import plan_methods
+    from fbmodel.runtime.planning.planner import plan_methods, with_model_tensors
 
     requests = [CompileRequest.of(method=method) for method in methods]
     try:
-        return [planned.plan for planned in plan_methods(model, requests, limits, scratch)]
+        return list(map(with_model_tensors, plan_methods(model, requests, limits, scratch)))
     except (ExecutionError, ValidationError):
         faults = {r.method: fault for r in requests if (fault := _fault_of(model, r, limits))}
         if not faults or "forward" in faults or len(faults) == len(methods):

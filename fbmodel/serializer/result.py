@@ -101,7 +101,7 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> "Executable":
-        """Make a method runnable on ONNX Runtime: in place if the file is prepared or the cache has it."""
+        """Make a method runnable on ONNX Runtime: from a saved plan if one fits, and else from its graph."""
         from fbmodel.runtime.compiling import compile_model
         from fbmodel.runtime.request import CompileRequest
 
@@ -114,10 +114,9 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> bool:
-        """Prepare a method in the cache, unless the file runs in place or this machine has done so already.
+        """Save a method's plan in the cache, unless the file has one that fits or that was done already.
 
-        `graph_compile` then starts sooner, and all processes share one copy of the weights. Returns False,
-        and logs why, if the cache cannot hold this model.
+        `graph_compile` then starts sooner. Returns False, and logs why, if the cache cannot hold the plan.
         """
         from fbmodel.runtime.caching import warn_unprepared
         from fbmodel.runtime.compiling import compile_ahead

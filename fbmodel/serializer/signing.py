@@ -2,6 +2,7 @@
 
 import os
 
+from fbmodel.errors import SerializationError
 from fbmodel.options import DEFAULT_LIMITS, Limits, Location
 from fbmodel.serializer.audit import audited
 from fbmodel.storage import OutputFile
@@ -20,7 +21,13 @@ def sign(
     from fbmodel.serializer.signatures import borrowed_extents, bundle_place, digest_of
 
     private = PrivateKey(key, password)
-    origin, _ = audited(file, limits)
+    audit = audited(file, limits)
+    if doubts := audit.doubts():
+        raise SerializationError(
+            f"{doubts[0]}; a signature would vouch for it, so sign where it was prepared, "
+            "or convert the file again"
+        )
+    origin = audit.origin
     source, borrowed = origin.source, borrowed_extents(origin)
     place, name = bundle_place(source), os.path.basename(without_credentials(source.name))
     digest = digest_of(Extent(source, 0, source.size))

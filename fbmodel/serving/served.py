@@ -25,7 +25,7 @@ class Whole(enum.Enum):
 
 # The name of a root method, or the whole file as a text model.
 Part: TypeAlias = str | Whole
-Compiler: TypeAlias = Callable[[Model, Origin, str], "tuple[Executable, bool]"]
+Compiler: TypeAlias = Callable[[Model, Origin, str], "Executable"]
 
 
 class NoSuchPart(KeyError):
@@ -51,7 +51,7 @@ class ServedModel:
     """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
 
     `version` is the file's content hash, and `loaded` gives its metadata and assets.
-    `prepared` says whether it runs in place, from its file or the cache, and so shares its weights.
+    `prepared` says whether all of its large weights run in place, and so are shared between processes.
     """
 
     name: str
@@ -60,14 +60,12 @@ class ServedModel:
     loaded: LoadResult
     prepared: bool
 
-    def __init__(
-        self, name: str, method: str, loaded: LoadResult, executable: "Executable", prepared: bool
-    ) -> None:
+    def __init__(self, name: str, method: str, loaded: LoadResult, executable: "Executable") -> None:
         self.name = name
         self.method = method
         self.version = str(loaded.content_hash)
         self.loaded = loaded
-        self.prepared = prepared
+        self.prepared = executable._runs_in_place
         self._executable = executable
 
     @property
@@ -109,6 +107,6 @@ class ServedFile:
                 settings = Settings(self._model, self._name)
                 self.parts[part] = TextModel._compiled_by(settings, lambda m: self.compiled(m)._executable)
             else:
-                executable, prepared = self._compiler(self._model, self._origin, part)
-                self.parts[part] = ServedModel(self._name, part, self.loaded, executable, prepared)
+                executable = self._compiler(self._model, self._origin, part)
+                self.parts[part] = ServedModel(self._name, part, self.loaded, executable)
         return self.parts[part]

@@ -19,7 +19,7 @@ from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model
 from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits, Location
-from fbmodel.runtime.compiling import compile_for_serving
+from fbmodel.runtime.compiling import compile_model
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving.residents import Resident, Residents
@@ -52,7 +52,7 @@ class ModelStore:
     """The `.fbm` files of a folder, or one file, by name without the suffix. Safe to use from many threads.
 
     It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes. A base
-    counts once. With `prepare`, a model's first use on a machine fills the ahead-of-time cache. With `key`,
+    counts once. With `prepare`, an unprepared model with convolutions is planned in the cache. With `key`,
     the path of a public key, only signed files are served, each from a private copy and with no cache.
     """
 
@@ -260,8 +260,8 @@ class ModelStore:
 
 def _compiled(
     request: CompileRequest, prepare: bool, model: Model, origin: Origin, method: str
-) -> "tuple[Executable, bool]":
-    return compile_for_serving(model, origin, request._replace(method=method), prepare=prepare)
+) -> "Executable":
+    return compile_model(model, origin, request._replace(method=method), verify=True, share=prepare)
 
 
 _stores: weakref.WeakSet[ModelStore] = weakref.WeakSet()

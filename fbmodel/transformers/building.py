@@ -1,6 +1,7 @@
 """build: from a checkpoint to a model that has been seen to answer as PyTorch does."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
@@ -8,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
+from fbmodel.passes.casting import narrowed_exactly
 from fbmodel.passes.shrinking import shrunk
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
@@ -21,7 +24,7 @@ from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
 from fbmodel.transformers.decoders import Generation
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import as_task, load_config, load_network, quiet, task_of
-from fbmodel.transformers.names import with_checkpoint_names
+from fbmodel.transformers.names import stored_dtypes, with_checkpoint_names
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.tidying import tidied
@@ -41,8 +44,9 @@ def build(
 ) -> Model:
     """A model with graphs, weights, tokenizer and settings, from a name on the hub or a folder.
 
-    It is checked against PyTorch in float32. `dtype` and `quantize` then go to `passes.cast` and
-    `passes.quantize`, and the metadata "drift" says what they cost. `progress` is told of each step.
+    It keeps the checkpoint's dtype, computes in float32, and is checked against PyTorch in float32. `dtype`
+    and `quantize` go to `passes.cast` and `passes.quantize`, and the metadata "drift" says what they cost.
+    `progress` is told of each step.
     """
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
@@ -53,6 +57,8 @@ def build(
     chosen = asked or task_of(checkpoint, config)
     tell(f"Loading it for {chosen}")
     network, missing = load_network(checkpoint, config, chosen)
+    stored = stored_dtypes(checkpoint)
+    kept = [narrow for narrow in (DType.BFLOAT16, DType.FLOAT16) if not dtype and narrow in stored.values()]
     metadata: dict[str, Any] = {"task": chosen.value, **checkpoint.provenance()}
     assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
     with quiet():
@@ -61,10 +67,10 @@ def build(
             reference = Reference(network, recipe)
         if lacking := missing.intersection(reference.used):
             raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {chosen} needs")
-        model, fused = _traced(checkpoint.name, network, recipe, reference, tell)
+        model, fused = _traced(checkpoint.name, network, recipe, reference, kept, tell)
     if chosen is Task.GENERATION:
         metadata["text.cache_in_place"] = fused
-    model = with_checkpoint_names(model, network, checkpoint).replace(metadata=metadata, assets=assets)
+    model = with_checkpoint_names(model, network, stored).replace(metadata=metadata, assets=assets)
     if quantize or dtype not in (None, "float32"):
         tell("Making it smaller")
         model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
@@ -98,14 +104,22 @@ def _recipe(
 
 
 def _traced(
-    name: str, network: Any, recipe: Recipe, reference: Reference, tell: Callable[[str], None]
+    name: str,
+    network: Any,
+    recipe: Recipe,
+    reference: Reference,
+    kept: list[DType],
+    tell: Callable[[str], None],
 ) -> tuple[Model, bool]:
-    """The first way of tracing that passes the check, and whether that has fused attention."""
+    """The first way of tracing that passes the check, and whether that has fused attention.
+
+    Weights go back to the dtypes in `kept`, from which they were widened.
+    """
     for fused in (True, False):
         for repeats in (Repeats(network), None):
             try:
                 tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
-                model = _captured(network, recipe, fused, repeats)
+                model = functools.reduce(narrowed_exactly, kept, _captured(network, recipe, fused, repeats))
                 tell("Checking it against PyTorch")
                 reference.check_weights(model)
                 reference.check_answers(model, fused)

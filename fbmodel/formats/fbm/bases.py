@@ -1,16 +1,17 @@
 """Find a file's borrowed tensors in its bases."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.header import BASE, has_magic
-from fbmodel.formats.fbm.holdings import Content, contents_of, ids_by_content
+from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import BaseKind
+from fbmodel.formats.fbm.relaying import Relaid
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, open_input
@@ -38,14 +39,20 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     except CorruptFileError as error:
         raise type(error)(f"{index.name}: borrows {label(index, tensors[0])} from {error}") from None
     ids, offsets = ids_by_content(base), base.own_records()["offset"].tolist()
+    bases, relaid = [base.index.source], None
     for tensor, content in zip(tensors, contents_of(store, tensors), strict=True):
-        if not ids.get(content):
+        if ids.get(content):
+            store.borrowed[tensor] = 0, offsets[ids[content].pop()]
+            continue
+        relaid = relaid or Relaid(base, ids)
+        if (copy := relaid.take(content)) is None:
             raise ChecksumError(
                 f"{index.name}: borrows {label(index, tensor)} from {base.index.name}, which does not have "
-                f"it: {_remedy(content, ids)}"
+                "it: that base has changed, or is another model; put the original back"
             )
-        store.borrowed[tensor] = 0, offsets[ids[content].pop()]
-    store.bases = [base.index.source]
+        store.borrowed[tensor] = len(bases), 0
+        bases.append(copy)
+    store.bases = bases
     return Borrowing(
         path,
         base.index.source,
@@ -74,18 +81,6 @@ def open_base(source: InputFile, limits: Limits, overlay: str) -> TensorStore:
             f"{overlay}: its base {source.name} is an overlay itself, and a base must be a whole file"
         )
     return TensorStore(index, verify=False)
-
-
-def _remedy(missing: Content, held: Collection[Content]) -> str:
-    layouts = {content.blocking for content in held if content[:2] == missing[:2]}
-    if not layouts or missing.blocking in layouts:
-        return "that base has changed, or is another model; put the original back"
-    way = (
-        "with `prepare`, on the same class of processor as before"
-        if missing.blocking
-        else "without `prepare`"
-    )
-    return f"that base has changed the order of its weights; convert it again {way}"
 
 
 def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) -> InputFile:

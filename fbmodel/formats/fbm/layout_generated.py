@@ -227,6 +227,11 @@ PLAN_STATE: np.dtype[Any] = np.dtype([
     ('output', '<u4'),
 ], align=True)
 
+PLAN_LOWERING: np.dtype[Any] = np.dtype([
+    ('version', '<u4'),
+    ('kernel', 'u1'),
+], align=True)
+
 
 class BaseKind:
     MODEL = 0
@@ -283,4 +288,5 @@ INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'bases': (35, np.dtype(BASE)),
     'borrowed': (36, np.dtype(BORROWED)),
     'plan_states': (37, np.dtype(PLAN_STATE)),
+    'plan_lowerings': (38, np.dtype(PLAN_LOWERING)),
 }

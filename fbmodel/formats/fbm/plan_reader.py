@@ -48,7 +48,10 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     plans, states = [], [list[tuple[str, str]]() for _ in rows]
     for plan, taken, given in index.rows("plan_states"):
         index.item(states, plan, "plan").append((catalog.text(taken), catalog.text(given)))
-    for method, state, row in zip(methods, states, rows, strict=True):
+    if index.span("plan_lowerings")[1] not in (0, len(rows)):
+        raise index.corrupt("its plans and their lowerings differ in number")
+    lowerings = index.rows("plan_lowerings") or [(0, False)] * len(rows)
+    for method, state, (lowering, kernel), row in zip(methods, states, lowerings, rows, strict=True):
         _, version, machine, block, graph, *ranges, finished = row
         if only not in (None, method):
             continue
@@ -63,7 +66,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
         plans.append(
             Plan(
                 method,
-                Platform(catalog.text(version), catalog.text(machine), block),
+                Platform(catalog.text(version), catalog.text(machine), block, lowering, bool(kernel)),
                 StoredTensor(info, store.extent(graph), verify=True),
                 tuple(weight(*row) for row in weights.take(weights_start, weights_count)),
                 bool(finished),

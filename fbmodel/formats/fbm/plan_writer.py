@@ -28,4 +28,5 @@ def add_plans(plans: Sequence[Plan], rows: Rows, graphs: GraphWriter, tensors: T
             plan.finished,
         )
         position = rows.append("plans", row)
+        rows.append("plan_lowerings", (plan.platform.lowering, plan.platform.kernel))
         rows.extend("plan_states", [(position, *rows.strings.add_all(pair)) for pair in plan.state])

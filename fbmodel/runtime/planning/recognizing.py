@@ -9,9 +9,8 @@ import xxhash
 from fbmodel.ir.blocking import padded_shape
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.plan import PlanWeight, Use
-from fbmodel.ir.stored import bytes_in_layout
+from fbmodel.ir.stored import Blocks, bytes_in_layout
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of, stored_bytes
-from fbmodel.runtime.planning.lent import Blocks
 from fbmodel.storage.extents import Blocking
 
 
@@ -36,7 +35,7 @@ class Originals:
         found = self._by_content.get((*form, xxhash.xxh3_128_digest(data.data)))
         if found is None or not np.array_equal(bytes_in_layout(found.tensor, found.blocking), data):
             return None
-        return Blocks(found, saved.shape) if found.blocking else found.tensor
+        return Blocks(found.tensor, found.blocking, saved.shape) if found.blocking else found.tensor
 
 
 def _kernel_blockings(info: TensorInfo, block: int) -> Iterator[Blocking]:

@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 
@@ -21,34 +20,21 @@ from fbmodel.runtime.executable import with_inferred_types
 from fbmodel.runtime.lowering import Lowered
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
-from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage import InputFile
 from fbmodel.storage.system import REMOVES_MAPPED_FILES
 
-PACKED_NOTE = "prepacked"
 _DATA = "weights"
 
 
-class Saved(NamedTuple):
-    """`notes` say where in `data` the engine put each initializer, and its packed forms if it made any."""
-
-    method: Lowered
-    data: Bytes
-    notes: dict[str, dict[str, str]]
-
-    def is_packed(self, name: str) -> bool:
-        return any(key.startswith(PACKED_NOTE) for key in self.notes.get(name, ()))
-
-
-def saved_by_engine(
+def optimized_by_engine(
     method: Lowered,
     request: CompileRequest,
     scratch: str,
     is_withheld: Callable[[str, AnyTensor], bool],
     *,
-    disabled: Collection[str] | None = None,
-    pack: bool = False,
-) -> Saved:
-    """With a list of `disabled` optimizers, the others rewrite the graph.
+    disabled: Collection[str],
+) -> Lowered:
+    """All optimizers but the `disabled` ones rewrite the graph. Its tensors may then lie in `scratch`.
 
     The engine takes a withheld weight for an input, and so neither reads, changes nor saves it.
     """
@@ -59,18 +45,15 @@ def saved_by_engine(
         initializers=[bound for bound in graph.initializers if bound.name not in withheld],
     )
     serialized, weights = method._replace(graph=shown).serialized()
-    options = session_options(request._replace(threads=1), rewrite=disabled is not None)
+    options = session_options(request._replace(threads=1), rewrite=True)
     lend(options, buffers := list(map(aligned_bytes, weights)))
     folder = Path(tempfile.mkdtemp(dir=scratch))
     options.optimized_model_filepath = os.fspath(folder / "model.onnx")
     for name, value in (
         ("session.optimized_model_external_initializers_file_name", _DATA),
         ("session.optimized_model_external_initializers_min_size_in_bytes", "1024"),
-        (
-            "session.save_external_prepacked_constant_initializers" if pack else "session.disable_prepacking",
-            "1",
-        ),
-        ("optimization.disable_specified_optimizers", ";".join(disabled or ["None"])),
+        ("session.disable_prepacking", "1"),
+        ("optimization.disable_specified_optimizers", ";".join(disabled)),
     ):
         options.add_session_config_entry(name, value)
     signature = with_inferred_types(method.signature, create_session(serialized, options, request))
@@ -81,7 +64,7 @@ def saved_by_engine(
     proto = onnx.ModelProto.FromString((folder / "model.onnx").read_bytes())
 
     def external(tensor: onnx.TensorProto) -> AnyTensor:
-        notes = notes_of(tensor)
+        notes = {entry.key: entry.value for entry in tensor.external_data}
         offset, length = int(notes["offset"]), int(notes["length"])
         if offset + length > data.size:
             raise ExecutionError("ONNX Runtime could not write all of the weights; is the disk full?")
@@ -94,9 +77,4 @@ def saved_by_engine(
     )
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     info = method.info._replace(ir_version=proto.ir_version)
-    notes = {tensor.name: notes_of(tensor) for tensor in proto.graph.initializer}
-    return Saved(Lowered(result, opsets, info, functions, signature), data.read(0, data.size), notes)
-
-
-def notes_of(tensor: onnx.TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in tensor.external_data}
+    return Lowered(result, opsets, info, functions, signature)

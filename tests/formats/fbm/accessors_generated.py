@@ -1145,6 +1145,31 @@ def CreatePlanState(builder, plan, input, output):
     return builder.Offset()
 
 
+# What made a plan, beside the engine. A plan without one is of lowering 0, which has no operator of ours.
+class PlanLowering(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 8
+
+    # PlanLowering
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # PlanLowering
+    def Version(self): return self._tab.Get(flatbuffers.number_types.Uint32Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # PlanLowering
+    def Kernel(self): return self._tab.Get(flatbuffers.number_types.BoolFlags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(4))
+
+def CreatePlanLowering(builder, version, kernel):
+    builder.Prep(4, 8)
+    builder.Pad(3)
+    builder.PrependBool(kernel)
+    builder.PrependUint32(version)
+    return builder.Offset()
+
+
 # Another file, in which some of this one's tensors lie. Needs the feature bit BASE.
 class Base(object):
     __slots__ = ['_tab']
@@ -1993,8 +2018,32 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(78))
         return o == 0
 
+    # Empty, or one for each of `plans`.
+    # Index
+    def PlanLowerings(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(80))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 8
+            obj = PlanLowering()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def PlanLoweringsLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(80))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def PlanLoweringsIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(80))
+        return o == 0
+
 def IndexStart(builder):
-    builder.StartObject(38)
+    builder.StartObject(39)
 
 def IndexAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -2196,6 +2245,12 @@ def IndexAddPlanStates(builder, planStates):
 
 def IndexStartPlanStatesVector(builder, numElems):
     return builder.StartVector(12, numElems, 4)
+
+def IndexAddPlanLowerings(builder, planLowerings):
+    builder.PrependUOffsetTRelativeSlot(38, flatbuffers.number_types.UOffsetTFlags.py_type(planLowerings), 0)
+
+def IndexStartPlanLoweringsVector(builder, numElems):
+    return builder.StartVector(8, numElems, 4)
 
 def IndexEnd(builder):
     return builder.EndObject()

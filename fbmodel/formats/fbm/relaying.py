@@ -1,0 +1,49 @@
+"""Preparing a base puts its convolutions in blocks. An overlay still finds what it borrowed, in any order."""
+
+from collections import defaultdict
+
+import xxhash
+
+from fbmodel.formats.fbm.holdings import Content
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.ir.blocking import blocked_nbytes
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.stored import bytes_in_layout
+from fbmodel.storage import InputFile
+from fbmodel.storage.extents import Blocking
+
+# Those that fbmodel has ever written, and their most padding. Others would let an overlay demand any work.
+_LAYOUTS = {None} | {Blocking(n, inputs, axis) for n in (8, 16) for inputs, axis in ((n, 0), (n, 1), (1, 0))}
+_MOST_GROWTH = 32
+
+
+class Relaid:
+    """A base's tensors in other layouts than their own. `ids` has those not yet lent, and loses what is."""
+
+    def __init__(self, base: TensorStore, ids: dict[Content, list[int]]) -> None:
+        self._base, self._ids = base, ids
+        self._by_shape = defaultdict[tuple[int, ...], list[Content]](list)
+        for content in ids:
+            if content.dtype == DType.FLOAT32.value and len(content.shape) >= 2:
+                self._by_shape[content.shape].append(content)
+        # By shape and layout, and then by the checksum that they would have in it.
+        self._hashed: dict[tuple[object, ...], dict[int, list[Content]]] = {}
+
+    def take(self, wanted: Content) -> InputFile | None:
+        """A copy in memory with those very bytes, if the base has them in another order."""
+        shape, blocking = wanted.shape, wanted.blocking
+        if wanted.dtype != DType.FLOAT32.value or blocking not in _LAYOUTS or shape not in self._by_shape:
+            return None
+        if (shape, blocking) not in self._hashed:
+            found = self._hashed[shape, blocking] = defaultdict(list)
+            for held in self._by_shape[shape]:
+                is_modest = not blocking or blocked_nbytes(shape, blocking) <= _MOST_GROWTH * held.size
+                if held.blocking != blocking and self._ids[held] and is_modest:
+                    data = bytes_in_layout(self._base.entry(self._ids[held][-1]), blocking)
+                    found[xxhash.xxh3_64_intdigest(data.data)].append(held)
+        for held in self._hashed[shape, blocking].get(wanted.checksum, ()):
+            if self._ids[held]:
+                copy = InputFile(bytes_in_layout(self._base.entry(self._ids[held].pop()), blocking))
+                copy.name = self._base.index.name
+                return copy
+        return None

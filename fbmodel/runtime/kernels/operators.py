@@ -1,0 +1,49 @@
+"""The nodes of our two operators. kernels/operator.c says what they mean."""
+
+import enum
+import functools
+from typing import NamedTuple
+
+from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
+from fbmodel.ir.dtypes import DType
+
+DOMAIN = "ai.fbmodel.kernels"
+LINEAR, LOOKUP = "Linear", "Lookup"
+# So many numbers of a row share a scale.
+GROUP = 32
+MAX_SIDE = 1 << 28
+
+
+class Encoding(enum.IntEnum):
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT8 = 3
+    INT4 = 4
+    Q8_0 = 5
+    Q4_0 = 6
+
+
+# Our int8 and int4 are two tensors each, and so are no dtype.
+ENCODING_OF = {DType[e.name]: e for e in Encoding if e not in (Encoding.INT8, Encoding.INT4)}
+
+
+class Form(NamedTuple):
+    """How an operator is to read a matrix's bytes."""
+
+    encoding: Encoding
+    rows: int
+    columns: int
+    transposed: bool
+    rounded: bool = False
+
+    @property
+    def width(self) -> int:
+        """The last axis of a result."""
+        return self.rows if self.transposed else self.columns
+
+
+@functools.lru_cache(maxsize=256)
+def attributes_of(form: Form, op_type: str) -> Attributes:
+    fields = zip(Form._fields if op_type == LINEAR else Form._fields[:-1], form, strict=False)
+    return Attributes({name: Attribute(AttributeKind.INT, int(value)) for name, value in fields})

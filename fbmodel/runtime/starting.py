@@ -1,0 +1,25 @@
+"""Start the engine on a plan, and lend it the weights where they lie. Never imports onnx."""
+
+from fbmodel.interop.engine import lend
+from fbmodel.ir.plan import Plan, Use
+from fbmodel.ir.stored import aligned_bytes
+from fbmodel.ir.tensors import copy_stored_bytes
+from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.request import CompileRequest
+from fbmodel.runtime.session import create_session, session_options
+from fbmodel.runtime.signature import Signature
+from fbmodel.storage.mapping import populate_in_background
+
+
+def start(plan: Plan, request: CompileRequest) -> Executable:
+    buffers = [aligned_bytes(weight.tensor, weight.blocking) for weight in plan.weights]
+    # The first run needs all of these. The disk and the page tables can work on them while the engine starts.
+    populate_in_background(
+        [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.STREAMED]
+    )
+    options = session_options(request, rewrite=not plan.finished)
+    lend(options, buffers)
+    ignored = frozenset(value.name for value in plan.ignored)
+    signature = Signature(plan.inputs, plan.outputs, plan.optional, ignored, plan.state)
+    session = create_session(copy_stored_bytes(plan.graph), options, request)
+    return Executable(session, signature, buffers, runs_in_place=plan.runs_in_place)

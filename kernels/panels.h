@@ -1,0 +1,107 @@
+// For many rows, a small piece of the weight at a time is decoded into a panel that stays in the cache.
+// A panel has a strip for each vector of the result's columns, so that a lane belongs to one column.
+#pragma once
+
+#include "streams.h"
+
+// A strip of floats has a vector for each step of the depth. One of integers has nine for each group: eight
+// with four codes in each lane, and the scales. The odd length keeps strips apart in the cache.
+enum { STRIP = 257, CODE_VECTORS = GROUP / 4 };
+
+// `quads` x 4 words from each of LANES rows, with a row in each lane. A row's loads stay together, since rows
+// that are 4 KiB apart push each other out of the cache.
+INLINE void load_transposed(const uint8_t *at, int64_t stride, int quads, Words words[][4]) {
+    UNROLLED for (int row = 0; row < 4; row++)
+        UNROLLED for (int quad = 0; quad < quads; quad++) words[quad][row] = load_quads(at + row * stride + 16 * quad, 4 * stride);
+    UNROLLED for (int quad = 0; quad < quads; quad++) transpose_quads(words[quad]);
+}
+
+INLINE void transpose_floats(Encoding encoding, const uint8_t *at, int64_t stride, int64_t groups, Floats *strip) {
+    for (const uint8_t *end = at + groups * group_bytes(encoding); at < end; at += sizeof(Words)) {
+        Words words[QUADS][4];
+        load_transposed(at, stride, QUADS, words);
+        UNROLLED for (int i = 0; i < LANES; i++) {
+            Words word = words[i / 4][i % 4];
+            if (encoding == BFLOAT16) *strip++ = (Floats)(word << 16);
+            *strip++ = (Floats)(encoding == BFLOAT16 ? word & 0xffff0000 : word);
+        }
+    }
+}
+
+static void fill_transposed(const Matrix *weight, int64_t first_row, Span depth, Floats *strip) {
+    Encoding encoding = weight->encoding;
+    int64_t rows = least(LANES, weight->rows - first_row), stride = row_bytes(encoding, weight->columns), k = depth.start;
+    if (rows == LANES && (encoding == FLOAT32 || encoding == BFLOAT16)) {
+        const uint8_t *at = place_of(encoding, weight, first_row, k / GROUP).data;
+        int64_t groups = (depth.end - k) / GROUP;
+        if (encoding == FLOAT32) transpose_floats(FLOAT32, at, stride, groups, strip);
+        else transpose_floats(BFLOAT16, at, stride, groups, strip);
+        k += groups * GROUP;
+    }
+    if (k == depth.end) return;
+    // Edges and all other encodings are widened first.
+    _Alignas(Floats) float wide[LANES][STRIP - 1];
+    int64_t count = depth.end - k, groups = parts_of(count, GROUP);
+    for (int64_t row = 0; row < LANES; row++) {
+        if (row >= rows || count % GROUP) memset(wide[row], 0, groups * GROUP * sizeof(float));
+        if (row < rows) widen_row(weight, first_row + row, k, count, wide[row]);
+    }
+    transpose_floats(FLOAT32, (const uint8_t *)wide, sizeof *wide, groups, strip + (k - depth.start));
+}
+
+INLINE void fill_straight(Encoding encoding, const Matrix *weight, Span groups, Span depth, Floats *panel) {
+    for (int64_t k = depth.start; k < depth.end; k++, panel++) {
+        Place start = place_of(encoding, weight, k, 0);
+        Floats *strip = panel;
+        for (int64_t group = groups.start; group < groups.end; group++) {
+            Floats numbers[GROUP_VECTORS];
+            widen_part(encoding, further(encoding, start, group), weight->columns - group * GROUP, numbers);
+            UNROLLED for (int v = 0; v < GROUP_VECTORS; v++, strip += STRIP) *strip = numbers[v];
+        }
+    }
+}
+
+INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t first_row, Span groups, Words *strip) {
+    const int64_t rows = least(LANES, weight->rows - first_row), stride = row_bytes(encoding, weight->columns);
+    const int64_t scale_stride = has_scales_apart(encoding) ? 4 * parts_of(weight->columns, GROUP) : stride;
+    const int quads = has_nibbles(encoding) ? 1 : 2, scale_bytes = has_scales_apart(encoding) ? 4 : 2;
+    Place start = place_of(encoding, weight, first_row, 0);
+    for (int64_t group = groups.start; group < groups.end; group++, strip += CODE_VECTORS + 1) {
+        Place place = further(encoding, start, group);
+        Words words[2][4];
+        uint8_t *scales = (uint8_t *)(strip + CODE_VECTORS);
+        if (rows == LANES) {
+            load_transposed(codes_at(encoding, place), stride, quads, words);
+            UNROLLED for (int row = 0; row < LANES; row++) memcpy(scales + row * scale_bytes, place.scale + row * scale_stride, scale_bytes);
+        } else {
+            uint8_t padded[LANES][GROUP] = {{0}};
+            strip[CODE_VECTORS] = (Words){0};
+            for (int64_t row = 0; row < rows; row++) {
+                memcpy(padded[row], codes_at(encoding, place) + row * stride, 16 * quads);
+                memcpy(scales + row * scale_bytes, place.scale + row * scale_stride, scale_bytes);
+            }
+            load_transposed(padded[0], GROUP, quads, words);
+        }
+        UNROLLED for (int i = 0; i < 4; i++) {
+            strip[i] = low_codes(encoding, words[0][i]);
+            strip[i + 4] = high_codes(encoding, words[quads - 1][i]);
+        }
+    }
+    // Afterwards, since a load would wait for so many small stores.
+    for (int64_t group = groups.start; !has_scales_apart(encoding) && group < groups.end; group++, strip -= CODE_VECTORS + 1)
+        strip[-1] = (Words)load_halves((const uint8_t *)(strip - 1));
+}
+
+// For these groups of the result's columns.
+static void fill_panel(const Product *p, Span groups, Span depth, Floats *panel) {
+    const Matrix *weight = &p->weight;
+    if (!p->transposed) {
+        BY_ENCODING(weight->encoding, fill_straight, weight, groups, depth, panel)
+        return;
+    }
+    Span depth_groups = {depth.start / GROUP, parts_of(depth.end, GROUP)};
+    for (int64_t row = groups.start * GROUP; row < least(groups.end * GROUP, p->width); row += LANES, panel += STRIP) {
+        if (p->rounded) BY_INTEGER_ENCODING(weight->encoding, transpose_integers, weight, row, depth_groups, (Words *)panel)
+        else fill_transposed(weight, row, depth, panel);
+    }
+}

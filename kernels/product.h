@@ -1,0 +1,74 @@
+// What the operators ask of a path, which is the kernel as it is compiled for one kind of processor.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Plans hold these numbers, and fbmodel/runtime/kernels/operators.py repeats them.
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, Q8_0, Q4_0, ENCODINGS } Encoding;
+
+// So many numbers of a row share a scale. Floats are read in such groups too.
+enum { GROUP = 32 };
+
+// A matrix as it is stored, at any address. Only INT8 and INT4 keep their `scales` apart, as float32.
+typedef struct {
+    Encoding encoding;
+    int64_t rows, columns;
+    const uint8_t *data, *scales;
+} Matrix;
+
+// y[rows, width] = x[rows, depth] @ weight + bias. A `transposed` weight is stored as [width, depth].
+// With `rounded`, which needs a transposed weight of integers, each group of x is rounded to int8.
+typedef struct {
+    Matrix weight;
+    bool transposed, rounded;
+    int64_t rows, depth, width;
+    const float *x, *bias;
+    float *y;
+} Product;
+
+// `run` calls `work` once with each number below `workers`, on up to `count` threads, and waits for all.
+typedef struct {
+    int64_t count;
+    void (*run)(void *pool, void (*work)(void *job, size_t worker), size_t workers, void *job);
+    void *pool;
+} Threads;
+
+typedef struct {
+    const char *name;
+    // False if there was no memory to work in.
+    bool (*multiply)(const Product *, Threads);
+    // `count` numbers of a row, from a column at which a group starts.
+    void (*widen_row)(const Matrix *, int64_t row, int64_t column, int64_t count, float *numbers);
+} Path;
+
+// NULL if there is none of that name, or this processor cannot run it.
+const Path *path_named(const char *name);
+
+#ifdef _WIN32
+#define EXPORTED __declspec(dllexport)
+#else
+#define EXPORTED __attribute__((visibility("default")))
+#endif
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t parts_of(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
+static inline bool is_integer(Encoding encoding) { return encoding >= INT8; }
+static inline bool has_nibbles(Encoding encoding) { return encoding == INT4 || encoding == Q4_0; }
+static inline bool has_scales_apart(Encoding encoding) { return encoding == INT8 || encoding == INT4; }
+
+static inline int64_t group_bytes(Encoding encoding) {
+    static const uint8_t bytes[ENCODINGS] = {128, 64, 64, 32, 16, 34, 18};
+    return bytes[encoding];
+}
+
+// A row of integers is filled up to whole groups.
+static inline int64_t row_bytes(Encoding encoding, int64_t columns) {
+    return is_integer(encoding) ? parts_of(columns, GROUP) * group_bytes(encoding)
+                                : columns * (group_bytes(encoding) / GROUP);
+}

@@ -1,0 +1,53 @@
+// The vector types, and the functions over them that each path supplies. It defines these numbers first:
+//
+//   LANES                          how many 32-bit numbers a vector holds
+//   FLOAT_ROWS, INTEGER_ROWS       the rows of x in a tile of the result that fits the registers
+//   TILE_VECTORS                   the vectors across such a tile
+//   BYTE_ZERO                      the code for 0 in add_byte_products: 128 if codes are unsigned, or else 0
+//   SHORT_SUMS                     whether add_nibble_products sums in 16-bit halves, for join_halves to add
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+// A quad is four lanes, or 16 bytes.
+enum { QUADS = LANES / 4 };
+
+// No address needs to be aligned.
+#define LOAD(Type, address) __extension__({ Type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
+INLINE void store(void *address, Floats value) { memcpy(address, &value, sizeof value); }
+INLINE Floats repeated(float value) { return value - (Floats){0}; }
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum);
+INLINE float sum_of(Floats);
+INLINE uint32_t largest_of(Words);
+
+// A lane for each int8, uint16 or float16.
+INLINE Ints load_bytes(const uint8_t *);
+INLINE Words load_shorts(const uint8_t *);
+INLINE Floats load_halves(const uint8_t *);
+
+// A quad from each of QUADS places, `stride` bytes apart.
+INLINE Words load_quads(const uint8_t *, int64_t stride);
+// Each of QUADS words in a row, or of QUADS float16s that are `stride` apart, fills a quad.
+INLINE Words spread_words(const void *);
+INLINE Floats spread_halves(const uint8_t *, int64_t stride);
+// Transposes the 4 x 4 words that the same quad of the four vectors holds.
+INLINE void transpose_quads(Words vectors[4]);
+
+// Adds to each lane the products of its four codes and its four int8 of x. Nibbles are codes below 16.
+INLINE Ints add_nibble_products(Ints sums, Words codes, Words x);
+INLINE Ints add_byte_products(Ints sums, Words codes, Words x);
+#if SHORT_SUMS
+INLINE Ints join_halves(Ints sums);
+#else
+INLINE Ints join_halves(Ints sums) { return sums; }
+#endif
