@@ -88,6 +88,7 @@ def test_an_sdist_holds_the_sources_and_no_library(project):
     assert "fbmodel_kernels" not in listed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "aarch64-linux-gnu-gcc"])
 def test_without_a_compiler_for_this_machine_zig_is_asked_for_and_no_library_is_shipped(
     project, monkeypatch, compiler
