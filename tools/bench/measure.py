@@ -8,12 +8,14 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
+DEFAULT_FOLDER = Path(tempfile.gettempdir(), "fbmodel-bench")
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
@@ -21,16 +23,18 @@ def child_environment(variables: dict[str, str] | None = None) -> dict[str, str]
     return os.environ | NO_TELEMETRY | (variables or {})
 
 
+def python(
+    module: str, *arguments: object, tree: Path = ROOT, variables: dict[str, str] | None = None
+) -> str:
+    """What `python -m` prints. It runs in `tree`, and so imports the fbmodel that is there."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.check_output(command, cwd=tree, env=child_environment(variables), text=True)
+
+
 def isolated(function: Callable[..., Any], *arguments: Any, variables: dict[str, str] | None = None) -> Any:
     """`function(*arguments)` in a fresh interpreter. Arguments and result travel as JSON."""
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
-    printed = subprocess.check_output(
-        [sys.executable, "-m", "tools.bench.measure", call],
-        cwd=ROOT,
-        env=child_environment(variables),
-        text=True,
-    )
-    return json.loads(printed.splitlines()[-1])
+    return json.loads(python("tools.bench.measure", call, variables=variables).splitlines()[-1])
 
 
 def best_time(
