@@ -1,18 +1,15 @@
 """The latency of prepared files beside the engine's own, by CPU class, threads and rows."""
 
 import contextlib
-import sys
 import tempfile
 from pathlib import Path
 
 from fbmodel.wording import counted
-from tools import avx2
-from tools.bench import models, routes
+from tools.bench import models, processors, routes
 from tools.bench.driving import started
-from tools.bench.measure import keep_best
+from tools.bench.measure import isolated, keep_best
 from tools.bench.routes import EXTERNAL, PREPACKED, PREPARED, Route
 
-AVX512, AVX2 = "AVX-512", "AVX2"
 THREADS = (1, 2)
 ROWS = (1, 32, 512)
 # Each process gets so many turns at a workload. A slow one takes seconds a run.
@@ -24,7 +21,9 @@ TURN_SECONDS = 0.04
 def measure(folder: Path, rounds: int, only: list[str]) -> dict:
     results: dict = {}
     with tempfile.TemporaryDirectory() as scratch:
-        classes = _cpu_classes(Path(scratch))
+        classes = processors.available(Path(scratch))
+        for cpu, variables in classes.items():
+            isolated(processors.check_kernel, cpu, variables=variables)
         for name, place in models.served(folder, only).items():
             workloads = _workloads(name, place, Path(scratch, name))
             for cpu, variables in classes.items():
@@ -39,17 +38,6 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
             for _ in range(rounds + 1):
                 _take_turns(results, place, contenders, 1, {f"captured latency: {name}": (place, TURNS)})
     return results
-
-
-def _cpu_classes(scratch: Path) -> dict[str, dict[str, str]]:
-    """Those that this machine can stand for, with the environment variables of each."""
-    flags = avx2.cpu_flags()
-    if "avx512f" not in flags:
-        return {AVX2 if "avx2" in flags else "this CPU": {}}
-    if hidden := avx2.environment(scratch):
-        return {AVX512: {}, AVX2: hidden}
-    print("AVX-512 cannot be hidden here, so there are no rows for AVX2.", file=sys.stderr)
-    return {AVX512: {}}
 
 
 def _workloads(name: str, place: Path, scratch: Path) -> dict[str, tuple[Path, int]]:

@@ -3,12 +3,13 @@
 import argparse
 import compileall
 import json
-import tempfile
+import os
 from pathlib import Path
 
 from tools.bench import (
     budgets,
     checkpoints,
+    generation,
     graphs,
     inference,
     latency,
@@ -21,7 +22,7 @@ from tools.bench import (
     view,
     weights,
 )
-from tools.bench.measure import ROOT
+from tools.bench.measure import DEFAULT_FOLDER, NO_TELEMETRY, ROOT
 
 SECTIONS = {
     "weights": weights,
@@ -33,6 +34,7 @@ SECTIONS = {
     "store": store,
     "overlays": overlays,
     "text": text,
+    "generation": generation,
     "server": server,
     "view": view,
     "budgets": budgets,
@@ -43,15 +45,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/bench/run", description=__doc__)
     parser.add_argument("--section", action="append", choices=SECTIONS, help="measure only this section")
     parser.add_argument(
-        "--only", action="append", default=[], help='measure only this workload, such as "1 GiB"'
+        "--only", action="append", default=[], help='measure only this workload, such as "1 GiB" or int4'
     )
     parser.add_argument("--rounds", type=int, default=2, help="how many processes each contender gets")
-    default_folder = Path(tempfile.gettempdir(), "fbmodel-bench")
     parser.add_argument(
-        "--folder", type=Path, default=default_folder, help="scratch space on a real disk, 12 GB"
+        "--folder", type=Path, default=DEFAULT_FOLDER, help="scratch space on a real disk, 35 GB"
     )
     parser.add_argument("--write", action="store_true", help="put these sections' results in the docs")
     options = parser.parse_args()
+    os.environ |= NO_TELEMETRY
     options.folder.mkdir(parents=True, exist_ok=True)
     # An installed package has its bytecode, and so do the peers.
     compileall.compile_dir(ROOT / "fbmodel", quiet=1)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import overlays, remote, server, view
+from tools.bench import generation, llama_build, overlays, processors, remote, server, view
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_peer, is_won, outcomes
@@ -24,6 +24,7 @@ PACKAGES = {
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
+    "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),
     "view": ("netron",),
     "budgets": (),
@@ -43,8 +44,16 @@ HEADLINES = {
     "memory, 4 running: 500 MB MatMul": "Memory of four workers on 503 MB of weights",
     overlays.DISK: "Disk for twenty fine-tunes of MiniLM",
     text_models.FIRST_EMBEDDING: "From process start to MiniLM's first embedding",
-    text_models.FIRST_TOKEN: "From process start to SmolLM2's first token",
-    text_models.TOKEN.format("float32", 32): "Each further token, in float32",
+    **{
+        f"{task}: {model}, {precision}": f"{label}, SmolLM2-{model} in {precision}"
+        for task, label, models in (
+            (generation.FIRST, "From a path to the first token", generation.MODELS),
+            (generation.TOKEN, "Each further token", [generation.LARGE]),
+            (generation.PROMPT, "A prompt of 512 tokens", [generation.LARGE]),
+        )
+        for model in models
+        for precision in generation.PRECISIONS
+    },
     server.SENTENCE: "Time for each sentence that MiniLM embeds for 32 clients over HTTP",
 }
 # These rows are held against a target of their own rather than against a peer.
@@ -101,12 +110,16 @@ def machine(packages: Iterable[str]) -> str:
     processor = re.search(r"model name\s*: (.*)", cpuinfo := Path("/proc/cpuinfo").read_text())
     vectors = "AVX-512" if "avx512f" in cpuinfo else "no AVX-512"
     gibibytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    versions = ", ".join(f"{name} {_version(name)}" for name in packages)
     return (
         f"Measured on {os.cpu_count()} cores of {processor[1] if processor else platform.machine()} with "
         f"{vectors} and {gibibytes:.0f} GiB, {platform.system()}, "
         f"Python {platform.python_version()}, {versions}."
     )
+
+
+def _version(package: str) -> str:
+    return llama_build.VERSION if package == llama_build.PACKAGE else importlib.metadata.version(package)
 
 
 def _markers(name: str) -> tuple[str, str]:
@@ -137,7 +150,10 @@ def _replace(page: Path, name: str, block: str) -> None:
 def _headlines(rows: dict[str, dict[str, str]]) -> str:
     lines = []
     for row, label in HEADLINES.items():
-        cells = rows[row]
+        # Of a row that each class of processor has, the machine's own. A section may be unmeasured yet.
+        endings = ("", *(f", {cpu}" for cpu in processors.CLASSES))
+        if not (cells := next((rows[row + ending] for ending in endings if row + ending in rows), None)):
+            continue
         peers = (name for name in cells if name and is_peer(name))
         best = min(peers, key=lambda name: _number(cells[name]))
         lines.append([label, cells["fbmodel"], f"{cells[best]}, {best}", cells.get("", "")])

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.bench.measure import isolated
+from tools.bench import against
+from tools.bench.measure import isolated, python
 
 PREPARED, CACHED, STORE, UNPREPARED = (
     "fbmodel",
@@ -18,7 +19,9 @@ PREPARED, CACHED, STORE, UNPREPARED = (
 EXTERNAL, PREPACKED, OPENVINO = PEERS = ("ONNX Runtime", "ONNX Runtime, prepacked", "OpenVINO")
 # What a process pays for each model but its first, once fbmodel has imported all that it needs.
 IMPORTED = "fbmodel, all imported"
-ALL = (PREPARED, IMPORTED, CACHED, STORE, UNPREPARED, *PEERS)
+# The last release that rearranged matrices for the engine's kernels, with a file that it prepared itself.
+BLOCKED, BLOCKED_COMMIT = "fbmodel, blocked release", "f750504f86c4e68f54c8fecef4f8d7c88287708b"
+ALL = (PREPARED, IMPORTED, CACHED, STORE, UNPREPARED, BLOCKED, *PEERS)
 
 
 class Route(NamedTuple):
@@ -53,6 +56,7 @@ def made(place: Path, names: Iterable[str], variables: dict[str, str]) -> Iterat
         CACHED: ("fbmodel", portable, fill_cache),
         STORE: ("store", prepared, write_prepared),
         UNPREPARED: ("fbmodel", portable, None),
+        BLOCKED: ("fbmodel", scratch / "release/blocked.fbm", write_blocked),
         EXTERNAL: ("onnxruntime", onnx, None),
         PREPACKED: ("prepacked", scratch / "prepacked.onnx", write_prepacked),
         OPENVINO: ("openvino", onnx, None),  # Its first worker fills its cache.
@@ -61,7 +65,8 @@ def made(place: Path, names: Iterable[str], variables: dict[str, str]) -> Iterat
         routes, done = {}, {None}
         for name in names:
             engine, model, make = recipes[name]
-            route = routes[name] = Route(name, engine, model, scratch / f"cache of {name}", variables)
+            own = {"PYTHONPATH": str(model.parent)} if name == BLOCKED else {}
+            route = routes[name] = Route(name, engine, model, scratch / f"cache of {name}", variables | own)
             route.cache.mkdir(mode=0o700, parents=True)
             if make not in done:
                 isolated(make, place, model, variables=route.environment())
@@ -76,6 +81,12 @@ def write_prepared(place: str, model: str) -> None:
     import fbmodel
 
     fbmodel.convert(f"{place}/model.fbm", model, prepare=True)
+
+
+def write_blocked(place: str, model: str) -> None:
+    """That release's package goes beside the file, where its worker imports it from."""
+    against.extract(BLOCKED_COMMIT, tree := Path(model).parent)
+    python("fbmodel", "convert", f"{place}/model.onnx", model, "--prepare", tree=tree)
 
 
 def fill_cache(place: str, model: str) -> None:

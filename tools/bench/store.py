@@ -37,14 +37,14 @@ def _store(place: str):
 
 
 def write_models(place: str) -> None:
-    """One MiB each. All are prepared, as on a machine that has served them before."""
+    """One MiB each. All are prepared, as a store makes no plans for them."""
     import fbmodel
 
     for number in range(COUNT):
         g = fbmodel.GraphBuilder()
         weight = g.parameter("w", np.full((512, 512), number, "f4"))
         g.output(g.MatMul(g.input("x", "float32", [1, 512]), weight), "y")
-        fbmodel.save(g.model(), f"{place}/{number}.fbm")
+        fbmodel.save(g.model(), f"{place}/{number}.fbm", prepare=True)
     store = _store(place)
     assert all(store.get(name).prepared for name in store.names())
 

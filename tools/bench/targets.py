@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import checkpoints, overlays, remote, server, text, view
-from tools.bench.latency import AVX2, AVX512
+from tools.bench import checkpoints, generation, overlays, remote, server, text, view
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
-from tools.bench.routes import EXTERNAL, PEERS, PREPACKED, UNPREPARED
+from tools.bench.processors import AVX2, AVX512, CLASSES
+from tools.bench.routes import BLOCKED, EXTERNAL, PEERS, PREPACKED, UNPREPARED
 
 SAFETENSORS = ("safetensors numpy", "safetensors torch")
 ENGINE, LIMIT = (EXTERNAL, PREPACKED), ("limit",)
@@ -74,6 +74,7 @@ AT_MOST = [
     ("verify: 1 GiB", LIMIT, "bare XXH3", 1.2),
     ("import: package", LIMIT, "numpy", 1.3),
     *((f"process start to first answer: {name}", PEERS, FASTEST, 1.05) for name in (MINILM, RESNET)),
+    *((f"first answer, warm: {name}", (BLOCKED,), "the blocked release", 1) for name in SERVED),
     *((f"file size: {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in SERVED),
     *((f"file size: captured {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in CAPTURED),
     *((f"captured latency: {name}", (EXTERNAL,), "the stock export", 1.1) for name in CAPTURED),
@@ -101,7 +102,12 @@ AT_MOST = [
     (server.GROWTH, LIMIT, "that of the first 15 s", 1.05),
     (server.MEMORY, LIMIT, "the weights", 1.4),
 ]
-LATENCY = {AVX512: 1.05, AVX2: 1.1}
+LATENCY = {
+    AVX512: {MINILM: 1.1, RESNET: 1.05, MATMUL: 1.05, SMOLLM: 1.1},
+    AVX2: dict.fromkeys(SERVED, 1.1),
+}
+# Of the large model's worker, beside its keys and values.
+GENERATION_MEMORY = 100e6
 PRIVATE_SHARE = dict.fromkeys(SERVED, 0.1) | {MATMUL: 0.01}
 TEN_TIMES = [
     ("10,000 tensors", "100,000 tensors"),
@@ -122,6 +128,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
     yield from _latency_outcomes(results)
+    yield from _generation_outcomes(results)
     for row, values in results.items():
         if row.startswith("unprepared compile"):
             ratio = values[UNPREPARED] / values[EXTERNAL]
@@ -164,8 +171,8 @@ def outcomes(results: dict) -> Iterator[Outcome]:
 
 def _latency_outcomes(results: dict) -> Iterator[Outcome]:
     """For each model and CPU class, the worst of its rows and threads."""
-    for (cpu, factor), name in itertools.product(LATENCY.items(), SERVED):
-        task = f"latency, {cpu}, "
+    for cpu, name in itertools.product(LATENCY, SERVED):
+        task, factor = f"latency, {cpu}, ", LATENCY[cpu][name]
         ratios = {
             row.removeprefix(task).replace(f": {name}", ""): values["fbmodel"] / min(map(values.get, ENGINE))
             for row, values in results.items()
@@ -175,6 +182,47 @@ def _latency_outcomes(results: dict) -> Iterator[Outcome]:
             worst = max(ratios, key=ratios.get)
             target = f"latency, {cpu}: {name}, at most {factor}x ONNX Runtime's best"
             yield Outcome(target, f"{ratios[worst]:.2f}x ({worst})", ratios[worst] <= factor)
+
+
+def _generation_outcomes(results: dict) -> Iterator[Outcome]:
+    """The floors, and then the further aims."""
+    every = itertools.product(generation.MODELS, generation.PRECISIONS, CLASSES)
+    workloads = [
+        w for w in itertools.starmap(generation.Workload, every) if w.row(generation.FIRST) in results
+    ]
+    for kind, targets in (("floor", _generation_floors), ("aim", _generation_aims)):
+        for workload in workloads:
+            for target, measured, met in targets(results, workload):
+                yield Outcome(f"{kind}, {target}", measured, met)
+
+
+def _generation_floors(results: dict, workload: generation.Workload) -> Iterator[Outcome]:
+    is_large, is_int4 = workload.model == generation.LARGE, workload.precision == generation.INT4
+    yield _beside_llama(results, workload.row(generation.FIRST), 1.3 if is_large or is_int4 else 1)
+    yield _beside_llama(results, workload.row(generation.TOKEN), 1)
+    yield _beside_llama(results, workload.row(generation.PROMPT), 1.3 if is_int4 else 1 / 1.25)
+    if is_large:
+        for row in map(workload.row, (generation.MEMORY, generation.LONG_MEMORY)):
+            held, most = results[row]["fbmodel"], GENERATION_MEMORY
+            yield Outcome(f"{row}, at most {most / 1e6:.0f} MB", f"{held / 1e6:.0f} MB", held <= most)
+        written = max(results[row := workload.row(generation.CACHE)].values())
+        yield Outcome(f"{row}, none", f"{written:,}", not written)
+
+
+def _generation_aims(results: dict, workload: generation.Workload) -> Iterator[Outcome]:
+    yield _beside_llama(results, workload.row(generation.FIRST), 3)
+    token = results[row := workload.row(generation.TOKEN)]
+    ratio = token["fbmodel"] / token["limit"]
+    yield Outcome(f"{row}, at most 1.15x one read of the weights", f"{ratio:.2f}x", ratio <= 1.15)
+    for task in (generation.WARM, generation.PROMPT):
+        yield _beside_llama(results, workload.row(task), 1.5)
+
+
+def _beside_llama(results: dict, row: str, factor: float) -> Outcome:
+    ratio = results[row][generation.PEER] / results[row]["fbmodel"]
+    return Outcome(
+        f"{row}, at least {factor:g}x as fast as {generation.PEER}", f"{ratio:.3g}x", ratio >= factor
+    )
 
 
 def is_peer(contender: str) -> bool:

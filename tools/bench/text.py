@@ -15,16 +15,12 @@ import numpy as np
 
 from tools.bench import models, routes
 from tools.bench.measure import child_environment, isolated, keep_best
-from tools.bench.text_worker import CONTEXTS, NEW_TOKENS, QUESTION, THREADS
+from tools.bench.text_worker import CONTEXTS, THREADS
 
 WORKER = Path(__file__).with_name("text_worker.py")
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE, PREPACKED = routes.EXTERNAL, routes.PREPACKED
-LIBRARY, GENAI, LLAMA = (
-    "sentence-transformers",
-    "onnxruntime-genai",
-    "llama.cpp",
-)
+LIBRARY, GENAI = "sentence-transformers", "onnxruntime-genai"
 SENTENCES, PERPLEXITY_TOKENS = 400, 512
 
 FIRST_EMBEDDING, EMBEDDING = "process start to first embedding", f"embed {SENTENCES:,} sentences"
@@ -74,11 +70,8 @@ def _fbmodel(*arguments: object) -> float:
 
 
 def _smaller(source: Path, precision: str) -> Path:
-    """Its weights are packed, and so come from the cache."""
-    _fbmodel(
-        "convert", source, target := source.with_stem(f"{source.stem} {precision}"), "--quantize", precision
-    )
-    _fbmodel("prepare", target)
+    target = source.with_stem(f"{source.stem} {precision}")
+    _fbmodel("convert", source, target, "--quantize", precision, "--prepare")
     return target
 
 
@@ -119,10 +112,11 @@ def _generation(results: dict, place: Path, rounds: int) -> None:
     ours = {"float32": place / "made/smol.fbm"}
     for _ in range(rounds):
         ours["float32"].unlink(missing_ok=True)
-        keep_best(results, BUILD, "fbmodel", _fbmodel("build", SMOLLM, ours["float32"], "--prepare"))
+        seconds = _fbmodel("build", SMOLLM, ours["float32"], "--dtype", "float32", "--prepare")
+        keep_best(results, BUILD, "fbmodel", seconds)
     results[BUILD]["limit"] = 60
     ours |= {precision: _smaller(ours["float32"], precision) for precision in PRECISIONS[1:]}
-    genai, gguf = _peers(place, ours["float32"])
+    genai = _genai_models(place)
     os.sync()
     for _ in range(rounds):
         for precision in PRECISIONS:
@@ -131,37 +125,19 @@ def _generation(results: dict, place: Path, rounds: int) -> None:
                     _, report = _worker("generation", name, files[precision], "timed")
                     for context in CONTEXTS:
                         keep_best(results, TOKEN.format(precision, context), name, report[str(context)])
-            options = "-p", 0, "-n", NEW_TOKENS, "-d", ",".join(map(str, CONTEXTS)), "-r", 1, "-o", "json"
-            for run in json.loads(
-                _run(_llama(place, "bench"), "-m", gguf[precision], "-t", THREADS, *options)[1]
-            ):
-                keep_best(results, TOKEN.format(precision, run["n_depth"]), LLAMA, 1 / run["avg_ts"])
     for _ in range(2 * rounds):
         for name, files in (("fbmodel", ours), (GENAI, genai)):
             seconds, report = _worker("generation", name, files["float32"])
             assert report["first"] == "The", report
             keep_best(results, FIRST_TOKEN, name, seconds)
-        options = "-t", THREADS, "-c", 1024, "-n", 1, "--temp", 0, "--no-warmup", "--no-display-prompt", "-st"
-        command = _llama(place, "completion"), "-m", gguf["float32"], "--jinja", "-p", QUESTION[0]["content"]
-        seconds, printed = _run(*command, *options)
-        assert printed.startswith("The"), printed
-        keep_best(results, FIRST_TOKEN, LLAMA, seconds)
     for precision, path in ours.items():
         name = "fbmodel" if precision == "float32" else f"fbmodel, {precision}"
         results.setdefault(SIZE.format("SmolLM2"), {})[name] = path.stat().st_size
         results.setdefault(PERPLEXITY, {})[name] = isolated(perplexity, path)
 
 
-def _llama(place: Path, tool: str) -> Path:
-    if not (place / "llama").exists():
-        _run(
-            "micromamba", "create", "-q", "-y", "-p", place / "llama", "-c", "conda-forge", "llama.cpp=*=cpu*"
-        )
-    return place / f"llama/bin/llama-{tool}"
-
-
-def _peers(place: Path, built: Path) -> tuple[dict, dict]:
-    """The same checkpoint for each peer, by precision. They take minutes, so they are kept between runs."""
+def _genai_models(place: Path) -> dict[str, Path]:
+    """The same checkpoint by precision. They take minutes, so they are kept between runs."""
     from huggingface_hub import snapshot_download
 
     genai = {"float32": place / "genai fp32", "int4": place / "genai int4"}
@@ -172,53 +148,7 @@ def _peers(place: Path, built: Path) -> tuple[dict, dict]:
         config = json.loads((folder / "genai_config.json").read_text())
         config["model"]["decoder"]["session_options"]["intra_op_num_threads"] = THREADS
         (folder / "genai_config.json").write_text(json.dumps(config))
-    gguf = {"float32": place / "F32.gguf", "int8": place / "Q8_0.gguf", "int4": place / "Q4_0.gguf"}
-    if not gguf["int4"].exists():
-        isolated(write_gguf, built, gguf["float32"])
-        for path in (gguf["int8"], gguf["int4"]):
-            _run(_llama(place, "quantize"), gguf["float32"], path, path.stem)
-    return genai, gguf
-
-
-def write_gguf(built: str, target: str) -> None:
-    """conda-forge's llama.cpp comes without its converter."""
-    import gguf
-
-    import fbmodel
-
-    model = fbmodel.load(built)
-    config, tokenizer = (json.loads(model.assets[name]) for name in ("config.json", "tokenizer.json"))
-    writer, layers = gguf.GGUFWriter(target, "llama"), config["num_hidden_layers"]
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer.add_block_count(layers)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    writer.add_token_types([3 if token in special else 1 for token in range(len(vocabulary))])
-    writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(config["bos_token_id"])
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(model.assets["chat_template.jinja"].decode())
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
-    for name in (name for name in model.tensors if name.endswith(".weight") and name != "lm_head.weight"):
-        weight = model.tensors[name]
-        # llama.cpp rotates neighbouring pairs of a head, and transformers its two halves.
-        if count := heads.get(name.split(".")[-2]):
-            weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    return genai
 
 
 def perplexity(path: str) -> float:

@@ -1,0 +1,139 @@
+"""Generating text beside llama.cpp, which is built for the machine and has the same weights."""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from tools.bench import llama_build, llama_files, processors, reading
+from tools.bench.generation_worker import LONG, SHORT, START, THREADS
+from tools.bench.measure import evict, isolated, keep_best, python, read_plainly
+from tools.bench.routes import PREPARED, UNPREPARED
+
+SMALL, LARGE = MODELS = ("135M", "1.7B")
+BFLOAT16, INT4 = PRECISIONS = ("bfloat16", "int4")
+REPO, PEER = "HuggingFaceTB/SmolLM2-{}-Instruct", "llama.cpp"
+FIRST, TOKEN = "path to first token", "each further token"
+WARM, PROMPT = "warm 16-token prompt", "512-token prompt"
+MEMORY, LONG_MEMORY = "private memory, short answer", "private memory, 512-token prompt"
+CACHE = "bytes written to the cache"
+# By the worker's names for them.
+TASKS = {
+    "first": FIRST,
+    "token": TOKEN,
+    "warm": WARM,
+    "long": PROMPT,
+    "memory": MEMORY,
+    "long memory": LONG_MEMORY,
+    "cache": CACHE,
+}
+# A process gives one first token but many of the rest, so a round has this many that only start.
+EXTRA_STARTS = 2
+# A setting of the peer that took this many times its best on the long prompt is not given that again.
+HOPELESS = 1.5
+
+
+class Workload(NamedTuple):
+    model: str
+    precision: str
+    cpu: str
+
+    def row(self, task: str) -> str:
+        return f"{task}: {', '.join(self)}"
+
+
+class Contender(NamedTuple):
+    name: str
+    file: Path
+    settings: tuple[str, ...] = ()
+
+
+def measure(folder: Path, rounds: int, only: list[str]) -> dict:
+    results, place = {}, folder / "generation"
+    place.mkdir(exist_ok=True)
+    classes = processors.available(place)
+    if only and not {*MODELS, *PRECISIONS, *classes} & set(only):
+        return results
+    axes = ([name for name in axis if name in only] or axis for axis in (MODELS, PRECISIONS, classes))
+    for workload in itertools.starmap(Workload, itertools.product(*axes)):
+        llama_build.built(folder, workload.cpu)
+        contenders = _contenders(place, workload, classes[workload.cpu])
+        rows = _contest(folder, workload, contenders, classes[workload.cpu], rounds)
+        results |= {workload.row(task): rows[task] for task in TASKS.values()}
+    return results
+
+
+def _unprepared(place: Path, model: str, precision: str) -> Path:
+    """It takes minutes, so it is kept between runs."""
+    if not (path := place / f"{model}-{precision}.fbm").exists():
+        if precision == BFLOAT16:
+            python("fbmodel", "build", REPO.format(model), path)
+        else:
+            python("fbmodel", "convert", _unprepared(place, model, BFLOAT16), path, "--quantize", precision)
+        path.with_suffix(".gguf").unlink(missing_ok=True)
+    return path
+
+
+def _contenders(place: Path, workload: Workload, variables: dict[str, str]) -> list[Contender]:
+    ours = _unprepared(place, workload.model, workload.precision)
+    if not (theirs := ours.with_suffix(".gguf")).exists():
+        isolated(llama_files.write_gguf, ours, theirs)
+    # A plan depends on the code and the class of processor, so it is made anew. It stays, for profiling.
+    prepared = ours.with_stem(f"{ours.stem}-{workload.cpu}")
+    prepared.unlink(missing_ok=True)
+    python("fbmodel", "convert", ours, prepared, "--prepare", variables=variables)
+    os.sync()
+    for path in (prepared, ours, theirs):
+        # What a writer or a mapping left in the page cache is quicker or slower to map.
+        evict(path)
+        read_plainly(path)
+    # llama.cpp has no other layout for bfloat16, so there is nothing to repack.
+    repacking = [(), ("--repack",)] if workload.precision == INT4 else [()]
+    peers = [Contender(PEER, theirs, (*one, *other)) for one in repacking for other in [(), ("--flash",)]]
+    half = len(peers) // 2
+    return [*peers[:half], Contender(PREPARED, prepared), *peers[half:], Contender(UNPREPARED, ours)]
+
+
+def _contest(
+    folder: Path, workload: Workload, contenders: list[Contender], variables: dict[str, str], rounds: int
+) -> dict:
+    """By task. The peer's settings share a name, so each row has the best of them."""
+    rows, answers = {CACHE: {"limit": 0}}, set()
+    extents = {contender: START if contender.name == UNPREPARED else LONG for contender in contenders}
+    for turn, only_starts in enumerate([False, *[True] * EXTRA_STARTS] * rounds):
+        long_times = {}
+        for contender in contenders[:: -1 if turn % 2 else 1]:
+            extent = START if only_starts else extents[contender]
+            figures = _run(folder, workload.cpu, contender, extent, variables)
+            answers.add((tuple(figures.pop("ids")), figures.pop("piece")))
+            assert len(answers) == 1, f"{contender} has another prompt or first token: {answers}"
+            _log(workload, contender, figures)
+            if contender.name != PEER:
+                rows[CACHE][contender.name] = max(figures["cache"], rows[CACHE].get(contender.name, 0))
+            elif extent == LONG:
+                long_times[contender] = figures["long"]
+            for key in figures.keys() & TASKS.keys() - {"cache"}:
+                keep_best(rows, TASKS[key], contender.name, figures[key])
+        extents |= {c: SHORT for c, seconds in long_times.items() if seconds > HOPELESS * rows[PROMPT][PEER]}
+        if not only_starts:
+            prepared = next(contender.file for contender in contenders if contender.name == PREPARED)
+            keep_best(rows, TOKEN, "limit", isolated(reading.read_time, prepared, THREADS))
+    return rows
+
+
+def _run(folder: Path, cpu: str, contender: Contender, extent: str, variables: dict[str, str]) -> dict:
+    options = "--folder", folder, "--cpu", cpu, "--extent", extent, *contender.settings
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        variables = variables | {"FBMODEL_CACHE_DIR": cache}
+        printed = python("tools.bench.generation_worker", contender.file, *options, variables=variables)
+        written = sum(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
+    return json.loads(printed) | {"cache": written}
+
+
+def _log(workload: Workload, contender: Contender, figures: dict) -> None:
+    """The table does not say which of the peer's settings won a row."""
+    shown = ", ".join(f"{key} {value:.4g}" for key, value in figures.items())
+    print(*workload, contender.name, *contender.settings, f"| {shown}", file=sys.stderr)
