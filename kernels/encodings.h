@@ -13,13 +13,15 @@ typedef uint16_t GroupPairs __attribute__((vector_size(GROUP)));
 typedef uint8_t HalfGroupBytes __attribute__((vector_size(GROUP / 2)));
 
 // Calls `function` with the encoding as a constant, so that the compiler makes a copy of it for each.
-#define CASE(constant, function, ...)                                                                        \
+#define CASE(constant, function, ...) \
     case constant: function(constant, __VA_ARGS__); break;
-#define INTEGER_CASES(...)                                                                                   \
+#define INTEGER_CASES(...) \
     CASE(INT8, __VA_ARGS__) CASE(INT4, __VA_ARGS__) CASE(Q8_0, __VA_ARGS__) CASE(Q4_0, __VA_ARGS__)
 #define FLOAT_CASES(...) CASE(FLOAT32, __VA_ARGS__) CASE(FLOAT16, __VA_ARGS__) CASE(BFLOAT16, __VA_ARGS__)
-#define BY_INTEGER_ENCODING(encoding, ...) switch (encoding) { INTEGER_CASES(__VA_ARGS__) default: break; }
-#define BY_ENCODING(encoding, ...) switch (encoding) { FLOAT_CASES(__VA_ARGS__) INTEGER_CASES(__VA_ARGS__) default: break; }
+#define BY_INTEGER_ENCODING(encoding, ...) \
+    switch (encoding) { INTEGER_CASES(__VA_ARGS__) default : break; }
+#define BY_ENCODING(encoding, ...) \
+    switch (encoding) { FLOAT_CASES(__VA_ARGS__) INTEGER_CASES(__VA_ARGS__) default : break; }
 
 // Where a group is stored, and where its scale is.
 typedef struct {
@@ -27,7 +29,8 @@ typedef struct {
 } Place;
 
 INLINE Place place_of(Encoding encoding, const Matrix *matrix, int64_t row, int64_t group) {
-    const uint8_t *data = matrix->data + row * row_bytes(encoding, matrix->columns) + group * group_bytes(encoding);
+    const uint8_t *data =
+        matrix->data + row * row_bytes(encoding, matrix->columns) + group * group_bytes(encoding);
     if (!has_scales_apart(encoding)) return (Place){data, data};
     return (Place){data, matrix->scales + 4 * (row * parts_of(matrix->columns, GROUP) + group)};
 }
@@ -52,14 +55,16 @@ INLINE void widen_integers(Encoding encoding, Place place, Floats numbers[GROUP_
         GroupPairs pairs = __builtin_convertvector(LOAD(HalfGroupBytes, place.data), GroupPairs);
         codes = (GroupBytes)((pairs | pairs << 4) & 0x0f0f) - 8;
     } else if (encoding == Q4_0) {
-        HalfGroupBytes both = LOAD(HalfGroupBytes, place.data + 2), halves[] = {(both & 15) - 8, (both >> 4) - 8};
+        HalfGroupBytes both = LOAD(HalfGroupBytes, place.data + 2),
+                       halves[] = {(both & 15) - 8, (both >> 4) - 8};
         codes = LOAD(GroupBytes, halves);
     } else {
         codes = LOAD(GroupBytes, codes_at(encoding, place)) ^ (uint8_t)(encoding == INT8 ? 128 : 0);
     }
-    Floats scale = has_scales_apart(encoding) ? repeated(LOAD(float, place.scale)) : repeated_half(place.scale);
-    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
-        numbers[v] = __builtin_convertvector(load_bytes((const uint8_t *)&codes + v * LANES), Floats) * scale;
+    Floats scale =
+        has_scales_apart(encoding) ? repeated(LOAD(float, place.scale)) : repeated_half(place.scale);
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) numbers[v] =
+        __builtin_convertvector(load_bytes((const uint8_t *)&codes + v * LANES), Floats) * scale;
 }
 
 INLINE void widen_group(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
@@ -72,15 +77,21 @@ INLINE void widen_group(Encoding encoding, Place place, Floats numbers[GROUP_VEC
     }
 }
 
-// The first `count` numbers of a group. A row of floats may end there, and the file with it.
-INLINE void widen_part(Encoding encoding, Place place, int64_t count, Floats numbers[GROUP_VECTORS]) {
-    if (count >= GROUP || is_integer(encoding)) return widen_group(encoding, place, numbers);
-    uint8_t padded[4 * GROUP] = {0};
-    memcpy(padded, place.data, row_bytes(encoding, count));
-    widen_group(encoding, (Place){padded, padded}, numbers);
+__attribute__((cold, noinline)) static const uint8_t *pad(uint8_t padded[4 * GROUP], const uint8_t *data,
+                                                          int64_t size) {
+    return memcpy(memset(padded, 0, 4 * GROUP), data, size);
 }
 
-INLINE void widen_numbers(Encoding encoding, const Matrix *matrix, int64_t row, int64_t column, int64_t count, float *numbers) {
+// The first `count` numbers of a group. A row of floats may end there, and the file with it.
+INLINE void widen_part(Encoding encoding, Place place, int64_t count, Floats numbers[GROUP_VECTORS]) {
+    uint8_t padded[4 * GROUP];
+    if (__builtin_expect(count < GROUP && !is_integer(encoding), 0))
+        place.data = pad(padded, place.data, row_bytes(encoding, count));
+    widen_group(encoding, place, numbers);
+}
+
+INLINE void widen_numbers(Encoding encoding, const Matrix *matrix, int64_t row, int64_t column, int64_t count,
+                          float *numbers) {
     Place place = place_of(encoding, matrix, row, column / GROUP);
     for (; count >= GROUP; count -= GROUP, place = further(encoding, place, 1)) {
         Floats group[GROUP_VECTORS];

@@ -13,31 +13,31 @@ enum { STATUS_FAIL = 1, ATTRIBUTE_INT = 1 };
 typedef struct Status Status;
 
 // The interface is a table of functions, which only ever grows. These are place, name, result and arguments.
-#define ENGINE_FUNCTIONS(F)                                                                                  \
-    F(0, CreateStatus, Status *, int, const char *)                                                          \
-    F(26, CreateCustomOpDomain, Status *, const char *, void **)                                             \
-    F(27, CustomOpDomain_Add, Status *, void *, const void *)                                                \
-    F(28, AddCustomOpDomain, Status *, void *, void *)                                                       \
-    F(51, GetTensorMutableData, Status *, void *, void **)                                                   \
-    F(57, CreateTensorTypeAndShapeInfo, Status *, void **)                                                   \
-    F(58, SetTensorElementType, Status *, void *, int)                                                       \
-    F(59, SetDimensions, Status *, void *, const int64_t *, size_t)                                          \
-    F(61, GetDimensionsCount, Status *, void *, size_t *)                                                    \
-    F(62, GetDimensions, Status *, void *, int64_t *, size_t)                                                \
-    F(63, GetSymbolicDimensions, Status *, void *, const char **, size_t)                                    \
-    F(86, KernelInfoGetAttribute_int64, Status *, void *, const char *, int64_t *)                           \
-    F(90, KernelContext_GetInput, Status *, void *, size_t, void **)                                         \
-    F(91, KernelContext_GetOutput, Status *, void *, size_t, const int64_t *, size_t, void **)               \
-    F(99, ReleaseTensorTypeAndShapeInfo, void, void *)                                                       \
-    F(268, ShapeInferContext_GetInputTypeShape, Status *, void *, size_t, void **)                           \
-    F(269, ShapeInferContext_GetAttribute, Status *, void *, const char *, void **)                          \
-    F(270, ShapeInferContext_SetOutputTypeShape, Status *, void *, size_t, void *)                           \
-    F(271, SetSymbolicDimensions, Status *, void *, const char **, size_t)                                   \
-    F(272, ReadOpAttr, Status *, void *, int, void *, size_t, size_t *)                                      \
-    F(274, KernelContext_ParallelFor, Status *, void *, void (*)(void *, size_t), size_t, size_t, void *)    \
-    F(297, GetKeyValue, const char *, void *, const char *)                                                  \
-    F(300, ReleaseKeyValuePairs, void, void *)                                                               \
-    F(391, KernelInfo_GetConfigEntries, Status *, void *, void **)                                           \
+#define ENGINE_FUNCTIONS(F)                                                                               \
+    F(0, CreateStatus, Status *, int, const char *)                                                       \
+    F(26, CreateCustomOpDomain, Status *, const char *, void **)                                          \
+    F(27, CustomOpDomain_Add, Status *, void *, const void *)                                             \
+    F(28, AddCustomOpDomain, Status *, void *, void *)                                                    \
+    F(51, GetTensorMutableData, Status *, void *, void **)                                                \
+    F(57, CreateTensorTypeAndShapeInfo, Status *, void **)                                                \
+    F(58, SetTensorElementType, Status *, void *, int)                                                    \
+    F(59, SetDimensions, Status *, void *, const int64_t *, size_t)                                       \
+    F(61, GetDimensionsCount, Status *, void *, size_t *)                                                 \
+    F(62, GetDimensions, Status *, void *, int64_t *, size_t)                                             \
+    F(63, GetSymbolicDimensions, Status *, void *, const char **, size_t)                                 \
+    F(86, KernelInfoGetAttribute_int64, Status *, void *, const char *, int64_t *)                        \
+    F(90, KernelContext_GetInput, Status *, void *, size_t, void **)                                      \
+    F(91, KernelContext_GetOutput, Status *, void *, size_t, const int64_t *, size_t, void **)            \
+    F(99, ReleaseTensorTypeAndShapeInfo, void, void *)                                                    \
+    F(268, ShapeInferContext_GetInputTypeShape, Status *, void *, size_t, void **)                        \
+    F(269, ShapeInferContext_GetAttribute, Status *, void *, const char *, void **)                       \
+    F(270, ShapeInferContext_SetOutputTypeShape, Status *, void *, size_t, void *)                        \
+    F(271, SetSymbolicDimensions, Status *, void *, const char **, size_t)                                \
+    F(272, ReadOpAttr, Status *, void *, int, void *, size_t, size_t *)                                   \
+    F(274, KernelContext_ParallelFor, Status *, void *, void (*)(void *, size_t), size_t, size_t, void *) \
+    F(297, GetKeyValue, const char *, void *, const char *)                                               \
+    F(300, ReleaseKeyValuePairs, void, void *)                                                            \
+    F(391, KernelInfo_GetConfigEntries, Status *, void *, void **)                                        \
     F(414, GetTensorElementTypeAndShapeDataReference, Status *, void *, int *, const int64_t **, size_t *)
 
 typedef void (*AnyFunction)(void);

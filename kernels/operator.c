@@ -9,7 +9,7 @@
 #include "product.h"
 
 #define DOMAIN "ai.fbmodel.kernels"
-#define TRY(call)                                                                                            \
+#define TRY(call) \
     for (Status *failure = (call); failure;) return failure
 #define REQUIRE(fact, message) TRY((fact) ? NULL : engine.CreateStatus(STATUS_FAIL, message))
 
@@ -161,8 +161,10 @@ static Status *compute_lookup(void *kernel, void *context) {
         int64_t id = ((const int64_t *)ids.data)[place];
         REQUIRE(-count <= id && id < count, "an index is out of the bounds of its table");
         id += id < 0 ? count : 0;
-        if (node->transposed) read_column(node->path, &table, id, numbers);
-        else node->path->widen_row(&table, id, 0, width, numbers);
+        if (node->transposed)
+            read_column(node->path, &table, id, numbers);
+        else
+            node->path->widen_row(&table, id, 0, width, numbers);
     }
     return NULL;
 }
@@ -218,13 +220,22 @@ static int output_type(const Operator *op, size_t index) { return TYPE_FLOAT32; 
 // Every input and output is required, and lies in ordinary memory.
 static int as_usual(const Operator *op, size_t index) { return 0; }
 
-#define OPERATOR(compute)                                                                                    \
-    {                                                                                                        \
-        .version = ENGINE_VERSION, .GetName = name_of, .GetExecutionProviderType = provider,                 \
-        .GetInputType = input_type, .GetInputTypeCount = input_count, .GetOutputType = output_type,          \
-        .GetOutputTypeCount = output_count, .GetInputCharacteristic = as_usual,                              \
-        .GetOutputCharacteristic = as_usual, .GetInputMemoryType = as_usual, .CreateKernelV2 = create,       \
-        .KernelComputeV2 = compute, .KernelDestroy = free, .InferOutputShapeFn = infer,                      \
+#define OPERATOR(compute)                     \
+    {                                         \
+        .version = ENGINE_VERSION,            \
+        .GetName = name_of,                   \
+        .GetExecutionProviderType = provider, \
+        .GetInputType = input_type,           \
+        .GetInputTypeCount = input_count,     \
+        .GetOutputType = output_type,         \
+        .GetOutputTypeCount = output_count,   \
+        .GetInputCharacteristic = as_usual,   \
+        .GetOutputCharacteristic = as_usual,  \
+        .GetInputMemoryType = as_usual,       \
+        .CreateKernelV2 = create,             \
+        .KernelComputeV2 = compute,           \
+        .KernelDestroy = free,                \
+        .InferOutputShapeFn = infer,          \
     }
 static const Operator linear = OPERATOR(compute_linear), lookup = OPERATOR(compute_lookup);
 
@@ -234,7 +245,7 @@ EXPORTED Status *RegisterCustomOps(void *options, const EngineBase *base) {
     if (!domain) {
         const AnyFunction *table = base->GetApi(ENGINE_VERSION);
         if (!table) return NULL; // So old an engine then refuses the operators as unknown.
-#define FIND(place, name, result, ...) engine.name = (result(*)(__VA_ARGS__))table[place];
+#define FIND(place, name, result, ...) engine.name = (result (*)(__VA_ARGS__))table[place];
         ENGINE_FUNCTIONS(FIND)
         TRY(engine.CreateCustomOpDomain(DOMAIN, &domain));
         TRY(engine.CustomOpDomain_Add(domain, &linear));

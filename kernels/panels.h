@@ -11,13 +11,14 @@ enum { STRIP = 257, CODE_VECTORS = GROUP / 4 };
 // `quads` x 4 words from each of LANES rows, with a row in each lane. A row's loads stay together, since rows
 // that are 4 KiB apart push each other out of the cache.
 INLINE void load_transposed(const uint8_t *at, int64_t stride, int quads, Words words[][4]) {
-    UNROLLED for (int row = 0; row < 4; row++)
-        UNROLLED for (int quad = 0; quad < quads; quad++) words[quad][row] = load_quads(at + row * stride + 16 * quad, 4 * stride);
+    UNROLLED for (int row = 0; row < 4; row++) UNROLLED for (int quad = 0; quad < quads; quad++)
+        words[quad][row] = load_quads(at + row * stride + 16 * quad, 4 * stride);
     UNROLLED for (int quad = 0; quad < quads; quad++) transpose_quads(words[quad]);
 }
 
-INLINE void transpose_floats(Encoding encoding, const uint8_t *at, int64_t stride, int64_t groups, Floats *strip) {
-    for (const uint8_t *end = at + groups * group_bytes(encoding); at < end; at += sizeof(Words)) {
+INLINE void transpose_floats(Encoding encoding, const uint8_t *at, int64_t stride, int64_t count,
+                             Floats *strip) {
+    for (const uint8_t *end = at + row_bytes(encoding, count); at < end; at += sizeof(Words)) {
         Words words[QUADS][4];
         load_transposed(at, stride, QUADS, words);
         UNROLLED for (int i = 0; i < LANES; i++) {
@@ -30,12 +31,15 @@ INLINE void transpose_floats(Encoding encoding, const uint8_t *at, int64_t strid
 
 static void fill_transposed(const Matrix *weight, int64_t first_row, Span depth, Floats *strip) {
     Encoding encoding = weight->encoding;
-    int64_t rows = least(LANES, weight->rows - first_row), stride = row_bytes(encoding, weight->columns), k = depth.start;
+    int64_t rows = least(LANES, weight->rows - first_row), stride = row_bytes(encoding, weight->columns),
+            k = depth.start;
     if (rows == LANES && (encoding == FLOAT32 || encoding == BFLOAT16)) {
         const uint8_t *at = place_of(encoding, weight, first_row, k / GROUP).data;
         int64_t groups = (depth.end - k) / GROUP;
-        if (encoding == FLOAT32) transpose_floats(FLOAT32, at, stride, groups, strip);
-        else transpose_floats(BFLOAT16, at, stride, groups, strip);
+        if (encoding == FLOAT32)
+            transpose_floats(FLOAT32, at, stride, groups * GROUP, strip);
+        else
+            transpose_floats(BFLOAT16, at, stride, groups * GROUP, strip);
         k += groups * GROUP;
     }
     if (k == depth.end) return;
@@ -46,7 +50,7 @@ static void fill_transposed(const Matrix *weight, int64_t first_row, Span depth,
         if (row >= rows || count % GROUP) memset(wide[row], 0, groups * GROUP * sizeof(float));
         if (row < rows) widen_row(weight, first_row + row, k, count, wide[row]);
     }
-    transpose_floats(FLOAT32, (const uint8_t *)wide, sizeof *wide, groups, strip + (k - depth.start));
+    transpose_floats(FLOAT32, (const uint8_t *)wide, sizeof *wide, groups * GROUP, strip + (k - depth.start));
 }
 
 INLINE void fill_straight(Encoding encoding, const Matrix *weight, Span groups, Span depth, Floats *panel) {
@@ -61,8 +65,10 @@ INLINE void fill_straight(Encoding encoding, const Matrix *weight, Span groups, 
     }
 }
 
-INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t first_row, Span groups, Words *strip) {
-    const int64_t rows = least(LANES, weight->rows - first_row), stride = row_bytes(encoding, weight->columns);
+INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t first_row, Span groups,
+                               Words *strip) {
+    const int64_t rows = least(LANES, weight->rows - first_row),
+                  stride = row_bytes(encoding, weight->columns);
     const int64_t scale_stride = has_scales_apart(encoding) ? 4 * parts_of(weight->columns, GROUP) : stride;
     const int quads = has_nibbles(encoding) ? 1 : 2, scale_bytes = has_scales_apart(encoding) ? 4 : 2;
     Place start = place_of(encoding, weight, first_row, 0);
@@ -72,7 +78,8 @@ INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t 
         uint8_t *scales = (uint8_t *)(strip + CODE_VECTORS);
         if (rows == LANES) {
             load_transposed(codes_at(encoding, place), stride, quads, words);
-            UNROLLED for (int row = 0; row < LANES; row++) memcpy(scales + row * scale_bytes, place.scale + row * scale_stride, scale_bytes);
+            UNROLLED for (int row = 0; row < LANES; row++)
+                memcpy(scales + row * scale_bytes, place.scale + row * scale_stride, scale_bytes);
         } else {
             uint8_t padded[LANES][GROUP] = {{0}};
             strip[CODE_VECTORS] = (Words){0};
@@ -88,20 +95,25 @@ INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t 
         }
     }
     // Afterwards, since a load would wait for so many small stores.
-    for (int64_t group = groups.start; !has_scales_apart(encoding) && group < groups.end; group++, strip -= CODE_VECTORS + 1)
+    for (int64_t group = groups.start; !has_scales_apart(encoding) && group < groups.end;
+         group++, strip -= CODE_VECTORS + 1)
         strip[-1] = (Words)load_halves((const uint8_t *)(strip - 1));
 }
 
-// For these groups of the result's columns.
-static void fill_panel(const Product *p, Span groups, Span depth, Floats *panel) {
-    const Matrix *weight = &p->weight;
-    if (!p->transposed) {
-        BY_ENCODING(weight->encoding, fill_straight, weight, groups, depth, panel)
-        return;
-    }
-    Span depth_groups = {depth.start / GROUP, parts_of(depth.end, GROUP)};
-    for (int64_t row = groups.start * GROUP; row < least(groups.end * GROUP, p->width); row += LANES, panel += STRIP) {
-        if (p->rounded) BY_INTEGER_ENCODING(weight->encoding, transpose_integers, weight, row, depth_groups, (Words *)panel)
-        else fill_transposed(weight, row, depth, panel);
-    }
+// Each of these fills a panel for some groups of the result's columns.
+#define EACH_STRIP                                                                      \
+    for (int64_t row = groups.start * GROUP; row < least(groups.end * GROUP, p->width); \
+         row += LANES, panel += STRIP)
+
+static void fill_floats(const Product *p, Span groups, Span depth, Floats *panel) {
+    if (p->transposed)
+        EACH_STRIP fill_transposed(&p->weight, row, depth, panel);
+    else
+        BY_ENCODING(p->weight.encoding, fill_straight, &p->weight, groups, depth, panel)
+}
+
+static void fill_integers(const Product *p, Span groups, Span depth, Floats *panel) {
+    Span deep = {depth.start / GROUP, parts_of(depth.end, GROUP)};
+    EACH_STRIP BY_INTEGER_ENCODING(p->weight.encoding, transpose_integers, &p->weight, row, deep,
+                                   (Words *)panel)
 }

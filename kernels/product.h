@@ -48,15 +48,32 @@ typedef struct {
 // NULL if there is none of that name, or this processor cannot run it.
 const Path *path_named(const char *name);
 
+// Linux is the one system on which AMX was tried, and older compilers' assemblers lack it.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_AMX 1
+#else
+#define HAS_AMX 0
+#endif
+
 #ifdef _WIN32
 #define EXPORTED __declspec(dllexport)
 #else
 #define EXPORTED __attribute__((visibility("default")))
 #endif
 
+typedef struct {
+    int64_t start, end;
+} Span;
+
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t parts_of(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
+// One of `parts` spans of nearly equal length, which together reach from 0 to `total`.
+static inline Span part_of(int64_t total, int64_t parts, int64_t part) {
+    int64_t size = total / parts, longer = total % parts, start = part * size + least(part, longer);
+    return (Span){start, start + size + (part < longer)};
+}
 
 static inline bool is_integer(Encoding encoding) { return encoding >= INT8; }
 static inline bool has_nibbles(Encoding encoding) { return encoding == INT4 || encoding == Q4_0; }

@@ -13,9 +13,17 @@ typedef struct {
 
 typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
 
-static void round_group(Encoding encoding, const float *x, int64_t count, Rounded *into, int64_t quad) {
+// One group of x. Its codes are in the order in which they meet those of the weight.
+typedef struct {
+    HalfGroupBytes halves[2];
+    int32_t sum;
+    float scale;
+} RoundedGroup;
+
+INLINE RoundedGroup round_group(const Product *p, int64_t row, int64_t group) {
+    const float *x = p->x + row * p->depth + group * GROUP;
     Floats numbers[GROUP_VECTORS], sum = {0};
-    widen_part(FLOAT32, (Place){(const uint8_t *)x, NULL}, count, numbers);
+    widen_part(FLOAT32, (Place){(const uint8_t *)x, NULL}, p->depth - group * GROUP, numbers);
     // Compared as words a NaN is the largest, and so reaches the answer through the scale.
     Words magnitudes = {0};
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
@@ -29,17 +37,36 @@ static void round_group(Encoding encoding, const float *x, int64_t count, Rounde
     const float shift = 0x1.8p23f;
     GroupPairs codes;
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
-        Floats shifted = is_finite ? multiply_add(numbers[v], repeated(factor), repeated(shift)) : repeated(shift);
+        Floats shifted =
+            is_finite ? multiply_add(numbers[v], repeated(factor), repeated(shift)) : repeated(shift);
         LaneBytes bytes = __builtin_convertvector((Ints)shifted, LaneBytes);
         memcpy((char *)&codes + v * LANES, &bytes, LANES);
         sum += shifted - shift;
     }
-    HalfGroupBytes halves[] = {__builtin_convertvector(codes, HalfGroupBytes), __builtin_convertvector(codes >> 8, HalfGroupBytes)};
-    if (encoding != INT4) memcpy(halves, &codes, GROUP);
-    memcpy(into->low[quad], halves, GROUP / 2);
-    memcpy(into->high[quad], halves + 1, GROUP / 2);
-    into->offsets[quad] = -(has_nibbles(encoding) ? 8 : BYTE_ZERO) * (int32_t)sum_of(sum);
-    into->scales[quad] = largest / 127;
+    RoundedGroup rounded = {.sum = (int32_t)sum_of(sum), .scale = largest / 127};
+    rounded.halves[0] = __builtin_convertvector(codes, HalfGroupBytes);
+    rounded.halves[1] = __builtin_convertvector(codes >> 8, HalfGroupBytes);
+    if (p->weight.encoding != INT4) memcpy(rounded.halves, &codes, GROUP);
+    return rounded;
+}
+
+// Into [steps of QUADS groups][rows]. With `flush`, a last step that is not full has its groups at its end.
+static void round_rows(const Product *p, Span rows, bool flush, Rounded *all) {
+    int64_t groups = parts_of(p->depth, GROUP), whole = groups / QUADS * QUADS;
+    int64_t shift = flush ? (QUADS - groups % QUADS) % QUADS : 0;
+    int32_t zero = has_nibbles(p->weight.encoding) ? 8 : BYTE_ZERO;
+    for (int64_t row = rows.start; row < rows.end; row++) {
+        if (shift) all[whole / QUADS * p->rows + row] = (Rounded){0};
+        for (int64_t group = 0; group < groups; group++) {
+            RoundedGroup rounded = round_group(p, row, group);
+            Rounded *into = all + group / QUADS * p->rows + row;
+            int64_t quad = group % QUADS + (group < whole ? 0 : shift);
+            memcpy(into->low[quad], rounded.halves, GROUP / 2);
+            memcpy(into->high[quad], rounded.halves + 1, GROUP / 2);
+            into->offsets[quad] = -zero * rounded.sum;
+            into->scales[quad] = rounded.scale;
+        }
+    }
 }
 
 // A vector's worth of the weight's codes, as add_products takes them.

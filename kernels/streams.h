@@ -4,128 +4,132 @@
 #include "rounding.h"
 
 // A core reads memory quickest at several far-apart places at once, and a little ahead of its need.
-enum { FEW_ROWS = 4, STREAMS = 4, AHEAD_BYTES = 1024 };
-
-#define BY_FEW_ROWS(rows, function, ...)                                                                     \
-    switch (rows) {                                                                                          \
-        CASE(1, function, __VA_ARGS__) CASE(2, function, __VA_ARGS__) CASE(3, function, __VA_ARGS__)         \
-        CASE(4, function, __VA_ARGS__)                                                                       \
-    }
-
-typedef struct {
-    int64_t start, end;
-} Span;
+// One pass over a row of the weight serves up to PASS_ROWS rows of x.
+enum { FEW_ROWS = 8, PASS_ROWS = 4, STREAMS = 4, AHEAD_BYTES = 1024 };
 
 // A prefetch cannot fault, so its address may lie outside the weight. A pointer's may not.
-INLINE void prefetch(const void *near, int64_t offset) { __builtin_prefetch((const void *)((uintptr_t)near + offset)); }
+INLINE void prefetch(const void *near, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)near + offset));
+}
 
-INLINE void read_ahead(Encoding encoding, Place place, int groups) {
+INLINE void read_ahead(Encoding encoding, Place place, int groups, int64_t ahead) {
     UNROLLED for (int line = 0; line < groups * group_bytes(encoding); line += CACHE_LINE)
-        prefetch(place.data, AHEAD_BYTES + line);
+        prefetch(place.data, ahead + line);
     if (has_scales_apart(encoding)) prefetch(place.scale, AHEAD_BYTES / 4);
 }
 
-// As many as the registers have room for.
-INLINE int streams_for(int rows) { return rows * STREAMS <= FLOAT_ROWS * TILE_VECTORS - 4 ? STREAMS : STREAMS / 2; }
+// A row of the weight for each stream, against some rows of x. `ahead` moves by `lag` for each group.
+typedef struct {
+    int64_t columns[STREAMS], row, ahead, lag;
+} Pass;
 
-// The row of the weight that a stream is at. Streams that run out repeat the last row.
-INLINE int64_t row_of_stream(Span span, int streams, int stream, int64_t step) {
-    return least(span.start + stream * parts_of(span.end - span.start, streams) + step, span.end - 1);
-}
+#define EACH_STREAM UNROLLED for (int s = 0; s < STREAMS; s++)
+#define EACH_ROW UNROLLED for (int row = 0; row < rows; row++)
 
-INLINE void put_sum(const Product *p, int row, int64_t column, Floats sum) {
+INLINE void put_sum(const Product *p, int64_t row, int64_t column, Floats sum) {
     p->y[row * p->width + column] = sum_of(sum) + (p->bias ? p->bias[column] : 0);
 }
 
-INLINE void float_dots(int rows, Encoding encoding, const Product *p, Span span) {
-    const int streams = streams_for(rows);
-    const int64_t depth = p->depth, whole = depth / GROUP;
-    const float *x = p->x;
-    for (int64_t step = 0; step < parts_of(span.end - span.start, streams); step++) {
-        Floats sums[STREAMS][FEW_ROWS];
-        Place starts[STREAMS];
-        UNROLLED for (int s = 0; s < streams; s++) {
-            starts[s] = place_of(encoding, &p->weight, row_of_stream(span, streams, s, step), 0);
-            UNROLLED for (int row = 0; row < rows; row++) sums[s][row] = (Floats){0};
+INLINE void float_pass(Encoding encoding, int rows, const Product *p, Pass pass) {
+    const int64_t depth = p->depth;
+    const float *x = p->x + pass.row * depth;
+    Floats sums[STREAMS][PASS_ROWS];
+    Place starts[STREAMS];
+    EACH_STREAM starts[s] = place_of(encoding, &p->weight, pass.columns[s], 0);
+    EACH_STREAM EACH_ROW sums[s][row] = (Floats){0};
+    for (int64_t group = 0; group < depth / GROUP; group++, x += GROUP, pass.ahead += pass.lag) {
+        EACH_STREAM {
+            Floats weights[GROUP_VECTORS];
+            read_ahead(encoding, further(encoding, starts[s], group), 1, pass.ahead);
+            widen_group(encoding, further(encoding, starts[s], group), weights);
+            UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) EACH_ROW sums[s][row] =
+                multiply_add(weights[v], LOAD(Floats, x + row * depth + v * LANES), sums[s][row]);
         }
-        for (int64_t group = 0; group < whole; group++) {
-            UNROLLED for (int s = 0; s < streams; s++) {
-                Floats weights[GROUP_VECTORS];
-                read_ahead(encoding, further(encoding, starts[s], group), 1);
-                widen_group(encoding, further(encoding, starts[s], group), weights);
-                UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
-                    UNROLLED for (int row = 0; row < rows; row++)
-                        sums[s][row] = multiply_add(weights[v], LOAD(Floats, x + row * depth + group * GROUP + v * LANES), sums[s][row]);
-            }
-        }
-        UNROLLED for (int s = 0; s < streams; s++)
-            UNROLLED for (int row = 0; row < rows; row++)
-                put_sum(p, row, row_of_stream(span, streams, s, step), sums[s][row]);
     }
-}
-
-INLINE void float_dots_of(Encoding encoding, const Product *p, Span span) { BY_FEW_ROWS(p->rows, float_dots, encoding, p, span) }
-
-// The result's columns in `span`, from a transposed weight.
-static void stream_floats(const Product *p, Span span) {
-    BY_ENCODING(p->weight.encoding, float_dots_of, p, span)
-    int64_t rest = p->depth % GROUP, start = p->depth - rest;
-    for (int64_t column = span.start; rest && column < span.end; column++) {
-        float weights[GROUP];
-        widen_row(&p->weight, column, start, rest, weights);
-        for (int64_t row = 0; row < p->rows; row++)
-            for (int64_t k = 0; k < rest; k++) p->y[row * p->width + column] += weights[k] * p->x[row * p->depth + start + k];
-    }
+    EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
 }
 
 // QUADS groups at a time. So that no load leaves its row, the last step ends where the row does, and x has
 // zeros for the groups that it meets again.
-INLINE void integer_dots(int rows, Encoding encoding, const Product *p, const Rounded *x, Span span) {
-    const int streams = streams_for(rows);
+INLINE void integer_pass(Encoding encoding, int rows, const Product *p, const Rounded *x, Pass pass) {
     const bool nibbles = has_nibbles(encoding);
-    const int64_t groups = parts_of(p->depth, GROUP), stride = group_bytes(encoding);
-    for (int64_t step = 0; step < parts_of(span.end - span.start, streams); step++) {
-        Floats sums[STREAMS][FEW_ROWS];
-        Place starts[STREAMS];
-        UNROLLED for (int s = 0; s < streams; s++) {
-            starts[s] = place_of(encoding, &p->weight, row_of_stream(span, streams, s, step), 0);
-            UNROLLED for (int row = 0; row < rows; row++) sums[s][row] = (Floats){0};
-        }
-        const Rounded *next = x;
-        for (int64_t group = 0; group < groups; group += QUADS, next += rows) {
-            UNROLLED for (int s = 0; s < streams; s++) {
-                Place place = further(encoding, starts[s], least(group, groups - QUADS));
-                read_ahead(encoding, place, QUADS);
-                const uint8_t *codes = codes_at(encoding, place);
-                Words first = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
-                Words low = low_codes(encoding, first);
-                Words high = high_codes(encoding, nibbles ? first : load_quads(codes + GROUP / 2, stride));
-                Floats scales = has_scales_apart(encoding) ? (Floats)spread_words(place.scale) : spread_halves(place.scale, stride);
-                UNROLLED for (int row = 0; row < rows; row++) {
-                    Ints offsets = (Ints)spread_words(next[row].offsets) >> 2; // Four lanes share each.
-                    Ints products = start_products(nibbles, offsets);
-                    products = add_products(nibbles, products, low, LOAD(Words, next[row].low));
-                    products = add_products(nibbles, products, high, LOAD(Words, next[row].high));
-                    Floats both = scales * (Floats)spread_words(next[row].scales);
-                    sums[s][row] = multiply_add(finish_products(nibbles, products, offsets), both, sums[s][row]);
-                }
+    const int64_t groups = parts_of(p->depth, GROUP), stride = group_bytes(encoding), all_rows = p->rows;
+    Floats sums[STREAMS][PASS_ROWS];
+    Place starts[STREAMS];
+    EACH_STREAM starts[s] = place_of(encoding, &p->weight, pass.columns[s], 0);
+    EACH_STREAM EACH_ROW sums[s][row] = (Floats){0};
+    x += pass.row;
+    for (int64_t group = 0; group < groups; group += QUADS, x += all_rows, pass.ahead += QUADS * pass.lag) {
+        EACH_STREAM {
+            Place place = further(encoding, starts[s], least(group, groups - QUADS));
+            read_ahead(encoding, place, QUADS, pass.ahead);
+            const uint8_t *codes = codes_at(encoding, place);
+            Words first = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
+            Words low = low_codes(encoding, first);
+            Words high = high_codes(encoding, nibbles ? first : load_quads(codes + GROUP / 2, stride));
+            Floats scales = has_scales_apart(encoding) ? (Floats)spread_words(place.scale)
+                                                       : spread_halves(place.scale, stride);
+            EACH_ROW {
+                Ints offsets = (Ints)spread_words(x[row].offsets) >> 2; // Four lanes share each.
+                Ints products = start_products(nibbles, offsets);
+                products = add_products(nibbles, products, low, LOAD(Words, x[row].low));
+                products = add_products(nibbles, products, high, LOAD(Words, x[row].high));
+                Floats both = scales * (Floats)spread_words(x[row].scales);
+                sums[s][row] = multiply_add(finish_products(nibbles, products, offsets), both, sums[s][row]);
             }
         }
-        UNROLLED for (int s = 0; s < streams; s++)
-            UNROLLED for (int row = 0; row < rows; row++)
-                put_sum(p, row, row_of_stream(span, streams, s, step), sums[s][row]);
+    }
+    EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
+}
+
+// As many rows as the registers have room for. Integers with an x that is not rounded are rare.
+INLINE int pass_rows(Encoding encoding, bool rounded) {
+    return is_integer(encoding) && !rounded                  ? 1
+           : FLOAT_ROWS * TILE_VECTORS > STREAMS * PASS_ROWS ? PASS_ROWS
+                                                             : 2;
+}
+
+INLINE void any_pass(Encoding encoding, int rows, const Product *p, const Rounded *x, Pass pass) {
+    if (x && rows <= pass_rows(encoding, true) && is_integer(encoding))
+        integer_pass(encoding, rows, p, x, pass);
+    if (!x && rows <= pass_rows(encoding, false)) float_pass(encoding, rows, p, pass);
+}
+
+INLINE void stream_encoded(Encoding encoding, const Product *p, const Rounded *x, Span span) {
+    int64_t steps = parts_of(span.end - span.start, STREAMS), at_once = pass_rows(encoding, x);
+    int64_t passes = parts_of(p->rows, at_once), bytes = row_bytes(encoding, p->depth);
+    // Several passes share the work of fetching each stream's next row.
+    Pass pass = {.lag = group_bytes(encoding) / passes - group_bytes(encoding)};
+    for (int64_t step = 0; step < steps; step++) {
+        // A stream that has run out repeats the last row.
+        EACH_STREAM pass.columns[s] = least(span.start + s * steps + step, span.end - 1);
+        pass.ahead = passes > 1 ? most(bytes, AHEAD_BYTES) : AHEAD_BYTES;
+        for (int64_t row = 0, share = bytes / passes; row < p->rows; row += at_once, pass.ahead += share) {
+            int64_t left = least(p->rows - row, at_once);
+            pass.row = row;
+            if (left == 4) any_pass(encoding, 4, p, x, pass);
+            if (left & 2) any_pass(encoding, 2, p, x, pass);
+            pass.row += left & 2;
+            if (left & 1) any_pass(encoding, 1, p, x, pass);
+        }
     }
 }
 
-INLINE void integer_dots_of(Encoding encoding, const Product *p, const Rounded *x, Span span) {
-    BY_FEW_ROWS(p->rows, integer_dots, encoding, p, x, span)
+// The result's columns in `span`, from a transposed weight. `x` is NULL unless it is rounded.
+static void stream_columns(const Product *p, const Rounded *x, Span span) {
+    BY_ENCODING(p->weight.encoding, stream_encoded, p, x, span)
+    int64_t rest = x ? 0 : p->depth % GROUP, start = p->depth - rest;
+    for (int64_t column = span.start; rest && column < span.end; column++) {
+        float weights[GROUP];
+        widen_row(&p->weight, column, start, rest, weights);
+        for (int64_t row = 0; row < p->rows; row++)
+            for (int64_t k = 0; k < rest; k++)
+                p->y[row * p->width + column] += weights[k] * p->x[row * p->depth + start + k];
+    }
 }
 
-static void stream_integers(const Product *p, const Rounded *x, Span span) {
-    BY_INTEGER_ENCODING(p->weight.encoding, integer_dots_of, p, x, span)
-}
-
-INLINE void add_weight_rows(int streams, Encoding encoding, const Product *p, int64_t first, int64_t gap, Span groups, Floats *sums) {
+INLINE void add_weight_rows(int streams, Encoding encoding, const Product *p, int64_t first, int64_t gap,
+                            Span groups, Floats *sums) {
     const int64_t rows = p->rows, width = p->width, row_vectors = parts_of(width, GROUP) * GROUP_VECTORS;
     Place starts[STREAMS];
     Floats x[FEW_ROWS][STREAMS];
@@ -136,13 +140,14 @@ INLINE void add_weight_rows(int streams, Encoding encoding, const Product *p, in
     for (int64_t group = groups.start; group < groups.end; group++) {
         Floats weights[STREAMS][GROUP_VECTORS], *sum = sums + group * GROUP_VECTORS;
         UNROLLED for (int s = 0; s < streams; s++) {
-            read_ahead(encoding, further(encoding, starts[s], group), 1);
+            read_ahead(encoding, further(encoding, starts[s], group), 1, AHEAD_BYTES);
             widen_part(encoding, further(encoding, starts[s], group), width - group * GROUP, weights[s]);
         }
         for (int64_t row = 0; row < rows; row++, sum += row_vectors) {
             UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
                 Floats total = sum[v];
-                UNROLLED for (int s = 0; s < streams; s++) total = multiply_add(weights[s][v], x[row][s], total);
+                UNROLLED for (int s = 0; s < streams; s++) total =
+                    multiply_add(weights[s][v], x[row][s], total);
                 sum[v] = total;
             }
         }
@@ -151,14 +156,17 @@ INLINE void add_weight_rows(int streams, Encoding encoding, const Product *p, in
 
 INLINE void add_span_of_rows(Encoding encoding, const Product *p, Span span, Span groups, Floats *sums) {
     int64_t gap = (span.end - span.start) / STREAMS;
-    for (int64_t k = span.start; k < span.start + gap; k++) add_weight_rows(STREAMS, encoding, p, k, gap, groups, sums);
-    for (int64_t k = span.start + gap * STREAMS; k < span.end; k++) add_weight_rows(1, encoding, p, k, 0, groups, sums);
+    for (int64_t k = span.start; k < span.start + gap; k++)
+        add_weight_rows(STREAMS, encoding, p, k, gap, groups, sums);
+    for (int64_t k = span.start + gap * STREAMS; k < span.end; k++)
+        add_weight_rows(1, encoding, p, k, 0, groups, sums);
 }
 
 // For a weight that is not transposed: what its rows in `span` give to these groups of the result's columns.
 // `sums` is shaped as the result, with whole groups in each row.
 static void stream_rows(const Product *p, Span span, Span groups, Floats *sums) {
     for (int64_t row = 0; row < p->rows; row++)
-        memset(sums + (row * parts_of(p->width, GROUP) + groups.start) * GROUP_VECTORS, 0, (groups.end - groups.start) * GROUP * sizeof(float));
+        memset(sums + (row * parts_of(p->width, GROUP) + groups.start) * GROUP_VECTORS, 0,
+               (groups.end - groups.start) * GROUP * sizeof(float));
     BY_ENCODING(p->weight.encoding, add_span_of_rows, p, span, groups, sums)
 }

@@ -77,6 +77,9 @@ INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {
 #endif
 
 #include "../linear.h"
+#if VNNI && HAS_AMX
+#include "amx.h"
+#endif
 
 #ifdef __clang__
 #pragma clang attribute pop

@@ -22,7 +22,12 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 enum { QUADS = LANES / 4 };
 
 // No address needs to be aligned.
-#define LOAD(Type, address) __extension__({ Type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
+#define LOAD(Type, address)                      \
+    __extension__({                              \
+        Type loaded;                             \
+        memcpy(&loaded, address, sizeof loaded); \
+        loaded;                                  \
+    })
 INLINE void store(void *address, Floats value) { memcpy(address, &value, sizeof value); }
 INLINE Floats repeated(float value) { return value - (Floats){0}; }
 
