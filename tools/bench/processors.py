@@ -6,6 +6,8 @@ from pathlib import Path
 from tools import avx2
 
 AVX512, AVX2, OTHER = CLASSES = ("AVX-512", "AVX2", "this CPU")
+# Both sides may use all that the processor has beyond AVX-512.
+_PATHS = {AVX512: ("amx", "avx512", "avx512bw"), AVX2: ("avx2",)}
 
 
 def own() -> str:
@@ -29,4 +31,4 @@ def check_kernel(cpu: str) -> None:
 
     path = chosen_path()
     assert path, "our kernel is not built, or cannot be loaded"
-    assert path.startswith({AVX512: "avx512", AVX2: "avx2", OTHER: ""}[cpu]), f"{cpu} runs the path {path}"
+    assert cpu == OTHER or path in _PATHS[cpu], f"our kernel chose {path} for {cpu}"
