@@ -28,6 +28,7 @@ typedef struct Status Status;
     F(86, KernelInfoGetAttribute_int64, Status *, void *, const char *, int64_t *)                        \
     F(90, KernelContext_GetInput, Status *, void *, size_t, void **)                                      \
     F(91, KernelContext_GetOutput, Status *, void *, size_t, const int64_t *, size_t, void **)            \
+    F(93, ReleaseStatus, void, Status *)                                                                  \
     F(99, ReleaseTensorTypeAndShapeInfo, void, void *)                                                    \
     F(268, ShapeInferContext_GetInputTypeShape, Status *, void *, size_t, void **)                        \
     F(269, ShapeInferContext_GetAttribute, Status *, void *, const char *, void **)                       \

@@ -4,7 +4,10 @@
 //
 // An empty tensor stands for no scales or no bias. The attributes `encoding`, `rows` and `columns` describe
 // the bytes, and with `transposed` the weight is their transpose. Linear also has `rounded`; see product.h.
+// With the optional `number`, which no two nodes share, the engine learns the shape of the result.
 // A graph may be a stranger's, so whatever the paths rely on is checked here.
+#include <stdio.h>
+
 #include "engine.h"
 #include "product.h"
 
@@ -180,12 +183,15 @@ static Status *inferred_attribute(void *context, const char *name, int64_t *valu
 static Status *infer_into(const Operator *op, void *context, void *output) {
     void *input;
     size_t rank;
-    int64_t shape[MAX_RANK], transposed, width;
+    int64_t shape[MAX_RANK], transposed, width, number;
     const char *names[MAX_RANK];
+    char new_names[MAX_RANK][64];
     TRY(engine.SetTensorElementType(output, TYPE_FLOAT32));
     TRY(engine.ShapeInferContext_GetInputTypeShape(context, 0, &input));
     TRY(engine.GetDimensionsCount(input, &rank));
     if (!rank || rank >= MAX_RANK) return NULL;
+    Status *unnumbered = inferred_attribute(context, "number", &number);
+    if (unnumbered) return engine.ReleaseStatus(unnumbered), NULL;
     TRY(inferred_attribute(context, "transposed", &transposed));
     TRY(inferred_attribute(context, transposed ? "rows" : "columns", &width));
     REQUIRE(is_side(width), "the weight's rows or columns are out of range");
@@ -194,6 +200,12 @@ static Status *infer_into(const Operator *op, void *context, void *output) {
     rank += op == &lookup;
     shape[rank - 1] = width;
     names[rank - 1] = "";
+    // The engine would take an unknown size without a name for the number -1.
+    for (size_t axis = 0; axis < rank; axis++) {
+        if (shape[axis] >= 0 || *names[axis]) continue;
+        snprintf(new_names[axis], sizeof *new_names, DOMAIN " %lld %d", (long long)number, (int)axis);
+        names[axis] = new_names[axis];
+    }
     TRY(engine.SetDimensions(output, shape, rank));
     TRY(engine.SetSymbolicDimensions(output, names, rank));
     return engine.ShapeInferContext_SetOutputTypeShape(context, 0, output);

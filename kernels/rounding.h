@@ -20,10 +20,14 @@ typedef struct {
     float scale;
 } RoundedGroup;
 
+INLINE void load_group(const Product *p, int64_t row, int64_t group, Floats numbers[GROUP_VECTORS]) {
+    const uint8_t *at = (const uint8_t *)(p->x + row * p->depth + group * GROUP);
+    widen_part(FLOAT32, (Place){at, at}, p->depth - group * GROUP, numbers);
+}
+
 INLINE RoundedGroup round_group(const Product *p, int64_t row, int64_t group) {
-    const float *x = p->x + row * p->depth + group * GROUP;
     Floats numbers[GROUP_VECTORS], sum = {0};
-    widen_part(FLOAT32, (Place){(const uint8_t *)x, NULL}, p->depth - group * GROUP, numbers);
+    load_group(p, row, group, numbers);
     // Compared as words a NaN is the largest, and so reaches the answer through the scale.
     Words magnitudes = {0};
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {

@@ -117,8 +117,9 @@ INLINE void integer_tile(int rows, int vectors, bool nibbles, Tile *tile) {
 #define BY_TILE_SIZE(...)                                                             \
     switch (rows) {                                                                   \
         SIZE_CASE(1, __VA_ARGS__)                                                     \
-        SIZE_CASE(2, __VA_ARGS__) SIZE_CASE(3, __VA_ARGS__) SIZE_CASE(4, __VA_ARGS__) \
-            SIZE_CASE(5, __VA_ARGS__) SIZE_CASE(6, __VA_ARGS__)                       \
+        SIZE_CASE(2, __VA_ARGS__)                                                     \
+        SIZE_CASE(3, __VA_ARGS__) SIZE_CASE(4, __VA_ARGS__) SIZE_CASE(5, __VA_ARGS__) \
+            SIZE_CASE(6, __VA_ARGS__)                                                 \
     }
 
 static void compute_floats(int64_t rows, int64_t vectors, Tile *tile) {

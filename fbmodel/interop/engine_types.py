@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     from fbmodel.ir.types import ValueType
 
+# How our operators' names for an unknown size start.
+_MADE_UP = "ai.fbmodel.kernels "
 _ODD_NAMES = {
     "tensor(float)": DType.FLOAT32,
     "tensor(double)": DType.FLOAT64,
@@ -30,7 +32,8 @@ def type_from_engine(argument: "NodeArg") -> TensorType | None:
     """For a session's input or output. None if it is no tensor."""
     dtype = _engine_names().get(argument.type.lower())
     # The engine reports a scalar and an unknown rank alike.
-    return dtype and TensorType(dtype, tuple(argument.shape) or None)
+    shape = tuple(None if str(dim).startswith(_MADE_UP) else dim for dim in argument.shape)
+    return dtype and TensorType(dtype, shape or None)
 
 
 def is_numeric_tensor(of: "ValueType | None") -> bool:

@@ -36,28 +36,31 @@ typedef struct {
     Words pieces[PIECES][UNIT];
 } Pieces;
 
-static void pack_pieces(const Product *p, Span rows, void *packed) {
+INLINE void split_group(Floats left[GROUP_VECTORS], Pieces *into, int row) {
     const Words odd_shorts =
-        ((Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004) + 0x30001;
-    int64_t groups = parts_of(p->depth, GROUP);
-    for (int64_t row = rows.start; row < parts_of(rows.end, UNIT) * UNIT; row++) {
-        Pieces *into = (Pieces *)packed + row / UNIT * groups;
-        for (int64_t group = 0; group < groups; group++) {
-            Floats left[2] = {{0}};
-            if (row < rows.end)
-                widen_part(FLOAT32, (Place){(const uint8_t *)(p->x + row * p->depth + group * GROUP), NULL},
-                           p->depth - group * GROUP, left);
-            UNROLLED for (int piece = 0; piece < PIECES; piece++) {
-                into[group].pieces[piece][row % UNIT] =
-                    (Words)_mm512_permutex2var_epi16((__m512i)left[0], (__m512i)odd_shorts, (__m512i)left[1]);
-                UNROLLED for (int v = 0; v < 2; v++) {
-                    // Nothing is left of an infinity, and a NaN stays one.
-                    Floats taken = (Floats)((Words)left[v] & 0xffff0000);
-                    left[v] =
-                        _mm512_maskz_sub_ps(_mm512_cmp_ps_mask(left[v], taken, _CMP_NEQ_UQ), left[v], taken);
-                }
-            }
+        (Words){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
+    UNROLLED for (int piece = 0; piece < PIECES; piece++) {
+        into->pieces[piece][row] =
+            (Words)_mm512_permutex2var_epi16((__m512i)left[0], (__m512i)odd_shorts, (__m512i)left[1]);
+        UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
+            // Nothing is left of an infinity, and a NaN stays one.
+            Floats taken = (Floats)((Words)left[v] & 0xffff0000);
+            left[v] = _mm512_maskz_sub_ps(_mm512_cmp_ps_mask(left[v], taken, _CMP_NEQ_UQ), left[v], taken);
         }
+    }
+}
+
+// Packed x is [units][groups]. The last unit is filled up with zeros.
+#define EACH_PACKED_ROW                                                                                   \
+    for (int64_t first = rows.start, groups = parts_of(p->depth, GROUP); first < rows.end; first += UNIT) \
+        for (int64_t group = 0; group < groups; group++)                                                  \
+            for (int64_t row = first; row < first + UNIT; row++)
+
+static void pack_pieces(const Product *p, Span rows, void *packed) {
+    EACH_PACKED_ROW {
+        Floats numbers[GROUP_VECTORS] = {{0}};
+        if (row < rows.end) load_group(p, row, group, numbers);
+        split_group(numbers, (Pieces *)packed + first / UNIT * groups + group, row - first);
     }
 }
 
@@ -141,14 +144,11 @@ typedef struct {
 } RoundedUnit;
 
 static void pack_units(const Product *p, Span rows, void *packed) {
-    int64_t groups = parts_of(p->depth, GROUP);
-    for (int64_t row = rows.start; row < parts_of(rows.end, UNIT) * UNIT; row++) {
-        RoundedUnit *into = (RoundedUnit *)packed + row / UNIT * groups;
-        for (int64_t group = 0; group < groups; group++) {
-            RoundedGroup rounded = row < rows.end ? round_group(p, row, group) : (RoundedGroup){0};
-            memcpy(into[group].codes[row % UNIT], rounded.halves, GROUP);
-            into[group].scales[row % UNIT] = rounded.scale;
-        }
+    EACH_PACKED_ROW {
+        RoundedUnit *into = (RoundedUnit *)packed + first / UNIT * groups + group;
+        RoundedGroup rounded = row < rows.end ? round_group(p, row, group) : (RoundedGroup){0};
+        memcpy(into->codes[row - first], rounded.halves, GROUP);
+        into->scales[row - first] = rounded.scale;
     }
 }
 

@@ -1,7 +1,6 @@
 """The nodes of our two operators. kernels/operator.c says what they mean."""
 
 import enum
-import functools
 from typing import NamedTuple
 
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
@@ -43,7 +42,9 @@ class Form(NamedTuple):
         return self.rows if self.transposed else self.columns
 
 
-@functools.lru_cache(maxsize=256)
-def attributes_of(form: Form, op_type: str) -> Attributes:
-    fields = zip(Form._fields if op_type == LINEAR else Form._fields[:-1], form, strict=False)
-    return Attributes({name: Attribute(AttributeKind.INT, int(value)) for name, value in fields})
+def attributes_of(form: Form, op_type: str, number: int) -> Attributes:
+    """No two nodes of a graph may have the same `number`."""
+    values = form._asdict() | {"number": number}
+    if op_type != LINEAR:
+        del values["rounded"]
+    return Attributes({name: Attribute(AttributeKind.INT, int(value)) for name, value in values.items()})

@@ -1,5 +1,6 @@
 """Give our operators the products with a graph's constant matrices, and the lookups in them."""
 
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -67,8 +68,9 @@ class _Rewriter:
             if node.op_type == "Cast" and is_widening(node) and node.inputs[0] in self._lengths:
                 self._lengths[node.outputs[0]] = self._lengths[node.inputs[0]]
         self._nodes: list[Node] = []
-        # By its result: the position and width of each product in `_nodes` that could still take a bias.
-        self._unbiased: dict[str | None, tuple[int, int]] = {}
+        self._numbers = itertools.count()
+        # By its result, each product in `_nodes` that could still take a bias.
+        self._unbiased: dict[str | None, Node] = {}
 
     def rewritten(self, graph: Graph) -> Graph:
         outer = self._nodes, self._unbiased
@@ -141,14 +143,12 @@ class _Rewriter:
         if len(node.inputs) != 2 or not is_plain(node, "Add"):
             return False
         for result, bias in (node.inputs, node.inputs[::-1]):
-            if result in self._unbiased and self._readers[result] == 1:
-                position, width = self._unbiased[result]
+            if (product := self._unbiased.get(result)) and self._readers[result] == 1:
+                width = attribute(product, "rows" if attribute(product, "transposed", 0) else "columns", 0)
                 if self._lengths.get(bias) == width:
                     # Its old self is dead, and goes with the other dead nodes.
-                    product = self._nodes[position]
-                    self._nodes.append(
-                        product._replace(inputs=(*product.inputs[:3], bias), outputs=node.outputs)
-                    )
+                    inputs = (*product.inputs[:3], bias)
+                    self._nodes.append(product._replace(inputs=inputs, outputs=node.outputs))
                     return True
         return False
 
@@ -160,9 +160,8 @@ class _Rewriter:
 
     def _ours(self, origin: Node, op_type: str, inputs: tuple[str, ...], form: Form) -> str:
         result = self._names.fresh("v")
-        self._nodes.append(
-            Node(op_type, inputs, (result,), attributes_of(form, op_type), DOMAIN, origin.name)
-        )
+        attributes = attributes_of(form, op_type, next(self._numbers))
+        self._nodes.append(Node(op_type, inputs, (result,), attributes, DOMAIN, origin.name))
         return result
 
     def _finish(self, origin: Node, result: str, dtype: DType) -> None:
@@ -171,8 +170,7 @@ class _Rewriter:
             self._cast(result, dtype)
         last = self._nodes[-1] = self._nodes[-1]._replace(outputs=origin.outputs)
         if last.op_type == LINEAR and last.inputs[3] == self._nothing(np.float32):
-            form = Form(*(value.value for value in last.attributes.values()))
-            self._unbiased[last.outputs[0]] = len(self._nodes) - 1, form.width
+            self._unbiased[last.outputs[0]] = last
 
     def _cast(self, name: str, dtype: DType) -> str:
         return self._add("Cast", name, to=dtype.value)
