@@ -47,7 +47,7 @@ class Generation:
 
 class Generator:
     def __init__(
-        self, settings: Settings, tokenizer: Tokenizer, compile: Callable[[str], Executable]
+        self, settings: Settings, tokenizer: Tokenizer, encoder: Executable | None, decoder: Executable
     ) -> None:
         self._settings, self._tokenizer = settings, tokenizer
         self.config = settings.generation()
@@ -56,9 +56,7 @@ class Generator:
         except (TypeError, ValueError, OverflowError) as error:
             raise self._bad_setting(error) from None
         self._in_place = settings.get("text.cache_in_place", bool, False)
-        has_encoder = settings.get("text.has_encoder", bool, False)
-        self._encoder = compile("encode") if has_encoder else None
-        self._decoder = compile("decode" if has_encoder else "forward")
+        self._encoder, self._decoder = encoder, decoder
 
     def start(
         self,

@@ -56,13 +56,17 @@ class TextModel:
 
     def _set_up(self, settings: Settings, compiled: Callable[[str], Executable]) -> None:
         generates = settings.task is Task.GENERATION
+        # The engine first, so that another thread brings in the weights while the tokenizer loads.
+        has_encoder = generates and settings.get("text.has_encoder", bool, False)
+        encoder = compiled("encode") if has_encoder else None
+        network = compiled("decode" if has_encoder else "forward")
         self._settings, self._tokenizer = settings, Tokenizer(settings, truncates=not generates)
         if generates:
             from fbmodel.text.generating import Generator
 
-            self._generator = Generator(settings, self._tokenizer, compiled)
+            self._generator = Generator(settings, self._tokenizer, encoder, network)
         else:
-            self._encoder = Encoder(compiled("forward"), settings)
+            self._encoder = Encoder(network, settings)
 
     @property
     def task(self) -> str:

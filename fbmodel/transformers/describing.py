@@ -128,4 +128,15 @@ def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> str:
             *([] if backend.normalizer is None else [backend.normalizer]),
         ]
         backend.normalizer = tokenizers.normalizers.Sequence(steps)
-    return str(backend.to_str())
+    return _with_joined_merges(backend.to_str())
+
+
+def _with_joined_merges(text: str) -> str:
+    """The library reads a merge as "a b" too, and then starts a third sooner than with ["a", "b"]."""
+    tokenizer = json.loads(text)
+    merges = [" ".join(pair) for pair in tokenizer["model"].get("merges", ())]
+    # In that form it would split at any space, and take a merge that starts so for a heading.
+    if not merges or any(merge.count(" ") != 1 or merge.startswith("#version") for merge in merges):
+        return text
+    tokenizer["model"]["merges"] = merges
+    return json.dumps(tokenizer, ensure_ascii=False, separators=(",", ":"))
