@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.reserved import ReservedSequence
 
-# Attention takes memory by the product of the new tokens and all, so a long prompt goes in parts.
-_TOKENS_AT_ONCE = 512
+# Attention works through the masked half of a part too, and takes memory by its size. Smaller parts would
+# slow the products.
+_TOKENS_AT_ONCE = 256
 
 
 class Decoding:
