@@ -1,8 +1,9 @@
-"""The wheel and a git install do the main job outside the checkout.
+"""The wheel and a git install do the main job outside the checkout, one with the kernel and one without.
 
 They use this environment's dependencies, as PyTorch is slow to install. See also tools/check-packages.
 """
 
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from tests.support import ROOT, optional, program, shell, unavailable
 pytestmark = pytest.mark.heavy
 MAIN_JOB = """
     python -c 'import fbmodel; print(fbmodel.__file__)'
+    python -c 'from fbmodel.runtime.kernels.library import chosen_path as p; print("kernel:", bool(p()))'
     fbmodel build checkpoint m.fbm --prepare
     fbmodel run m.fbm --text a
     fbmodel view m.fbm -o page.html
@@ -22,9 +24,13 @@ MAIN_JOB = """
 """
 
 
-@pytest.mark.parametrize("source", [str(ROOT), f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_build_run_view_and_serve(source, tmp_path):
-    program("curl"), optional("netron"), optional("uvicorn")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("source", "has_kernel"), [(str(ROOT), True), (f"git+{ROOT.as_uri()}", False)], ids=["wheel", "git"]
+)
+def test_build_run_view_and_serve(source, has_kernel, tmp_path, monkeypatch):
+    monkeypatch.delenv("FBMODEL_KERNELS", raising=False)
+    program("cc"), program("curl"), optional("netron"), optional("uvicorn")
     if not (ROOT / ".git").exists():
         unavailable("this is no git checkout")
     optional("tests.transformers.checkpoints").save_checkpoint(
@@ -42,8 +48,8 @@ def test_build_run_view_and_serve(source, tmp_path):
         tmp_path / "site",
         source,
     ]
-    subprocess.run(install, check=True)
+    subprocess.run(install, check=True, env=os.environ | ({} if has_kernel else {"FBMODEL_KERNELS": "none"}))
     printed = shell(MAIN_JOB, tmp_path, package=tmp_path / "site")
-    for expected in (str(tmp_path / "site/fbmodel"), "float32", '"embedding":['):
+    for expected in (str(tmp_path / "site/fbmodel"), f"kernel: {has_kernel}", "float32", '"embedding":['):
         assert expected in printed
     assert "function graphView" in (tmp_path / "page.html").read_text("utf-8")
