@@ -15,6 +15,7 @@ from fbmodel.options import Limits
 from fbmodel.passes.flatten import hoist
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.lowering import Lowered, blaming_old_opset, is_lent, is_mapped, lower
+from fbmodel.runtime.planning.ordering import in_fixed_order
 from fbmodel.runtime.planning.pinned import HiddenNodes
 from fbmodel.runtime.planning.recognizing import Originals
 from fbmodel.runtime.planning.saving import optimized_by_engine
@@ -108,6 +109,8 @@ def _finished(
     ]
     # The engine saves them in no fixed order. It starts sooner without the types of inner values.
     graph = graph.replace(initializers=sorted(initializers, key=lambda bound: bound.name), value_info=())
+    if block:
+        graph = in_fixed_order(graph, {node.name for nested in method.graph.walk() for node in nested.nodes})
     domains = {node.domain for nested in graph.walk() for node in nested.nodes} | method.opsets.keys()
     opsets = {domain: version for domain, version in sorted(saved.opsets.items()) if domain in domains}
     return saved._replace(graph=graph, opsets=opsets)
