@@ -43,7 +43,6 @@ def from_cache(
 
 
 def make_entry(model: Model, origin: Origin, request: CompileRequest) -> tuple[str, bool]:
-    """For a model that was verified."""
     key = _key(model, origin, request)
     entry, is_new = _found_or_built(model, origin, request, key, verify=False)
     if is_new:
@@ -106,6 +105,8 @@ def _found_or_built(
         # A slow worker must not put an old version's entry in the place of the new one's.
         if any(file.path and FileIdentity.of(os.stat(file.place)) != file.identity for file in bases):
             raise CacheError("its file has changed since it was loaded")
+        if not verify:
+            origin.verify()  # Or a damaged weight would be given a fresh checksum.
         require("onnx", "onnx")
         from fbmodel.runtime.entry_writer import build_entry
 

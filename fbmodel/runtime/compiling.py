@@ -60,8 +60,8 @@ def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tupl
 
     engine()
     origin.download()
-    origin.verify()  # Or a damaged weight would be given a fresh checksum.
     if (plan := own_plan(model, origin, request)) and not misfit(plan):
+        origin.verify()
         try:
             start(plan, request)
         except ExecutionError:
