@@ -95,7 +95,8 @@ class RemoteInputFile(InputFile):
 
     def read(self, offset: int, length: int) -> Bytes:
         self.check_range(offset, length)
-        head = self._transport.head
+        # What lies in a local copy is read there, so that a cache entry can borrow it.
+        head = self._transport.head if self._copy is None else b""
         if not length or offset + length <= len(head):
             data = np.frombuffer(head[offset : offset + length], np.uint8)
         elif (offset, length) in self._kept:
