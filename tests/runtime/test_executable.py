@@ -7,11 +7,9 @@ import pytest
 
 import fbmodel
 from fbmodel import ExecutionError, GraphBuilder
-from fbmodel.runtime import direct
 from tests.models import blocks_model, full_model, linear, saved
-from tests.support import optional
+from tests.runtime.plans import started_graphs
 
-optional("onnxruntime")
 X = np.array([[1, 2]], "f4")
 
 
@@ -187,21 +185,23 @@ def test_the_engine_reads_weights_from_the_mapping_even_in_branches_and_constant
 
 @pytest.mark.parametrize("shape", [(40,), (3, 40), (0, 40), (2, 3, 40), (2, 0, 1, 40)])
 @pytest.mark.parametrize("is_typed", [True, False])
-def test_a_product_with_a_transposed_weight_is_right_without_a_transposed_copy(shape, is_typed, monkeypatch):
+@pytest.mark.parametrize("kernels", ["", "none"], ids=["ours", "the engine's"])
+def test_a_product_with_a_transposed_weight_is_right_without_a_transposed_copy(
+    shape, is_typed, kernels, monkeypatch
+):
     weight, x = (np.random.default_rng(0).standard_normal(size, "f4") for size in ((24, 40), shape))
     g = GraphBuilder()
     flipped = g.Transpose(g.constant(weight), perm=[1, 0])
     g.output(g.MatMul(g.input("x", "float32", shape if is_typed else None), flipped), "y")
     g.output(g.Neg(flipped), "negated")
-    graphs, create = [], direct.create_session
-    monkeypatch.setattr(
-        direct, "create_session", lambda graph, *rest: graphs.append(graph) or create(graph, *rest)
-    )
+    monkeypatch.setenv("FBMODEL_KERNELS", kernels)
+    graphs = started_graphs(monkeypatch)
     alone, both = (compiled(g.model(), outputs=names).run({"x": x}) for names in (["y"], None))
     for y in (alone["y"], both["y"]):
         np.testing.assert_allclose(y, x @ weight.T, atol=1e-5, strict=True)
     np.testing.assert_array_equal(both["negated"], -weight.T)
     assert [b"Transpose" in graph for graph in graphs] == [False, True]
+    assert [b"Linear" in graph for graph in graphs] == [not kernels] * 2
 
 
 @pytest.mark.parametrize("prepare", [False, True])

@@ -1,3 +1,5 @@
+"""Plans in the cache. Most tests use convolutions, since an entry holds no other weights."""
+
 import json
 import logging
 import os
@@ -9,8 +11,8 @@ import pytest
 
 import fbmodel
 from fbmodel.formats import fbm
-from fbmodel.runtime import entry_reader, in_place
-from tests.runtime.plans import assert_close, needs_blocks, random
+from fbmodel.runtime import platform, starting
+from tests.runtime.plans import assert_close, needs_blocks, plain_engine, random
 from tests.serving.models import (
     WIDTH,
     X,
@@ -19,6 +21,7 @@ from tests.serving.models import (
     cache_is_mapped,
     factor_of,
     flipped,
+    overwrite,
     replace,
     save_scaling,
     scaling,
@@ -30,7 +33,7 @@ onnxruntime = optional("onnxruntime")
 
 @pytest.fixture
 def path(tmp_path):
-    save_scaling(tmp_path / "m.fbm", 2)
+    save_scaling(tmp_path / "m.fbm", 2, convolved=True)
     return tmp_path / "m.fbm"
 
 
@@ -49,6 +52,7 @@ def assert_same_results(routes, inputs):
     assert_close(ahead, direct)
 
 
+@needs_blocks
 def test_preparing_keeps_output_names_order_and_ids(path, caplog):
     _, ahead = both_routes(path, caplog)
     assert cache_is_mapped()
@@ -69,13 +73,18 @@ def test_each_request_has_one_entry_whatever_the_threads(path, caplog):
     assert len(cache_files()) == 3
 
 
-@pytest.mark.parametrize("change", ["engine", "cpu"])
-def test_an_entry_is_not_used_by_another_engine_or_processor(path, monkeypatch, change):
+@needs_blocks
+@pytest.mark.parametrize("change", ["engine", "machine", "block", "lowering", "kernel"])
+def test_an_entry_is_not_used_on_another_platform(path, monkeypatch, change):
     fbmodel.load(path).graph_compile_ahead()
-    if change == "engine":
-        monkeypatch.setattr(onnxruntime, "__version__", "99.0")
-    else:
-        monkeypatch.setattr(entry_reader, "_cpu", lambda: ("another",))
+    changes = {
+        "engine": (onnxruntime, "__version__", "99.0"),
+        "machine": (platform, "machine", lambda: ("vax",)),
+        "block": (platform, "_block", lambda: 4),
+        "lowering": (platform, "LOWERING", platform.LOWERING + 1),
+        "kernel": (platform, "chosen_path", lambda: None),
+    }
+    monkeypatch.setattr(*changes[change])
     run = fbmodel.load(path).graph_compile()
     assert (factor_of(run.run(X)), cache_is_mapped()) == (2, False)
 
@@ -126,7 +135,6 @@ def test_a_model_without_weights(tmp_path, caplog):
     assert_same_results(both_routes(tmp_path / "m.fbm", caplog), X)
 
 
-@needs_blocks
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_module_that_is_not_to_be_optimized_is_not_rewritten(tmp_path, caplog, optimize):
     g = fbmodel.GraphBuilder(fbmodel.Module(optimize=optimize))
@@ -135,7 +143,7 @@ def test_a_module_that_is_not_to_be_optimized_is_not_rewritten(tmp_path, caplog,
     fbmodel.save(g.model(), tmp_path / "m.fbm")
     assert_same_results(both_routes(tmp_path / "m.fbm", caplog), X)
     entry = cache_files()[0].read_bytes()
-    assert (b"Add" in entry, b"prepacked_0" in entry) == (not optimize, not optimize)
+    assert (b"Add" in entry, b"MatMul" in entry, b"Linear" in entry) == (not optimize, not optimize, optimize)
 
 
 def test_an_onnx_file_is_stale_once_its_external_data_changes(tmp_path, caplog):
@@ -147,12 +155,17 @@ def test_an_onnx_file_is_stale_once_its_external_data_changes(tmp_path, caplog):
     assert factor_of(fbmodel.load(tmp_path / "m.onnx").graph_compile().run(X)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
 def test_minilm_gives_the_same_results(tmp_path, caplog, file):
-    fbmodel.convert(hub_folder("Xenova/all-MiniLM-L6-v2", f"onnx/{file}") / "onnx" / file, tmp_path / "m.fbm")
+    source = hub_folder("Xenova/all-MiniLM-L6-v2", f"onnx/{file}") / "onnx" / file
+    fbmodel.convert(source, tmp_path / "m.fbm")
     ids = np.arange(1000, 1024).reshape(2, 12)
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    assert_same_results(both_routes(tmp_path / "m.fbm", caplog), inputs)
+    assert_same_results(routes := both_routes(tmp_path / "m.fbm", caplog), inputs)
+    [expected] = onnxruntime.InferenceSession(source).run(None, inputs)
+    assert_close(routes[1].run(inputs), {"last_hidden_state": expected})
+    assert cache_files()[0].stat().st_size < 0.02 * source.stat().st_size
 
 
 def test_a_prepared_worker_imports_no_onnx_and_decodes_no_graph(path, python):
@@ -188,7 +201,7 @@ loaded = fbmodel.load("m.fbm")
 if sys.argv[1] == "ahead":
     loaded.graph_compile_ahead()
 run = loaded.graph_compile(threads=1)
-assert run.run({"x": np.ones((1, 3000), np.float32)})["z"][0, 0] == -4
+assert run.run({"x": np.ones((1, 3008), np.float32)})["z"][0, 0] == -4
 in_step(), in_step()
 """
 
@@ -215,10 +228,22 @@ def growth_of_workers(folder, count, route):
     return {key: sum(a[key] - b[key] for a, b in zip(after, before, strict=True)) for key in after[0]}
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_share_the_matrices_of_a_file_that_nobody_prepared(tmp_path):
+    save_scaling(tmp_path / "warm.fbm", 2)
+    save_scaling(tmp_path / "m.fbm", 2, width=3008)
+    weights, growth = (tmp_path / "m.fbm").stat().st_size, growth_of_workers(tmp_path, 2, "direct")
+    assert (growth["Anonymous:"] < 2 * 0.05 * weights, cache_files()) == (True, [])
+    assert 0.9 * weights < growth["Anonymous:"] + growth["Pss_File:"] < 1.35 * weights
+
+
+@pytest.mark.slow
+@needs_blocks
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_that_start_together_prepare_once_and_share_the_weights(tmp_path):
-    save_scaling(tmp_path / "warm.fbm", 2)
-    save_scaling(tmp_path / "m.fbm", 2, width=3000)
+    save_scaling(tmp_path / "warm.fbm", 2, convolved=True)
+    save_scaling(tmp_path / "m.fbm", 2, width=3008, convolved=True)
     weights = (tmp_path / "m.fbm").stat().st_size
     assert growth_of_workers(tmp_path, 1, "direct")["Anonymous:"] > 0.9 * weights
     growth = growth_of_workers(tmp_path, 4, "ahead")
@@ -228,31 +253,56 @@ def test_workers_that_start_together_prepare_once_and_share_the_weights(tmp_path
 
 
 def mixed(rows):
-    """A table that stays as it is, a matrix for blocks, and one that has to be packed."""
+    """A table and a matrix for our operators, and a matrix that the engine packs."""
     g = fbmodel.GraphBuilder()
     x = g.MatMul(
         g.Gather(g.parameter("table", random(rows, 64)), g.input("ids", "int64", ["n"])),
         g.parameter("w", random(64, 64)),
     )
-    g.output(x, "blocked")
+    g.output(x, "ours")
     codes = g.parameter("codes", (random(64, 64) * 20).astype(np.int8))
     g.output(g.MatMulInteger(g.Cast(g.Abs(x), to=2), codes), "packed")
     return g.model()
 
 
-@pytest.mark.parametrize("outputs", [["blocked"], ["blocked", "packed"]])
+@pytest.mark.parametrize("outputs", [["ours"], ["ours", "packed"]])
 @pytest.mark.parametrize(
-    ("file", "options"), [("m.fbm", {}), ("m.fbm", {"prepare": True}), ("m.onnx", {"external_data": True})]
+    ("file", "options"),
+    [("m.fbm", {}), ("m.fbm", {"prepare": True}), ("m.onnx", {"external_data": True}), ("m.onnx", {})],
 )
-def test_an_entry_borrows_the_weights_whose_layout_stays(tmp_path, caplog, file, options, outputs):
+def test_an_entry_borrows_every_matrix(tmp_path, caplog, file, options, outputs):
     fbmodel.save(mixed(4000), tmp_path / file, **options)
     routes, feed = both_routes(tmp_path / file, caplog, outputs=outputs), {"ids": np.array([0, 3999])}
     assert_same_results(routes, feed)
-    assert cache_files()[0].stat().st_size < (16_000 if options.get("prepare") else 32_000)
-    with open(max(tmp_path.glob("m.*"), key=os.path.getsize), "r+b") as base:
-        base.seek(base.read().index(random(4000, 64)[0].tobytes()))
-        base.write(bytes(4 * 64))
-    assert not routes[1].run(feed)["blocked"][0].any()
+    assert_close(routes[1].run(feed), {name: plain_engine(mixed(4000))(feed)[name] for name in outputs})
+    assert cache_files()[0].stat().st_size < 64 * 64  # The least of the matrices.
+    overwrite(max(tmp_path.glob("m.*"), key=os.path.getsize), random(4000, 64)[0], np.zeros(64, "f4"))
+    assert not routes[1].run(feed)["ours"][0].any()
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_an_entry_borrows_from_any_offset(tmp_path, caplog, shift):
+    proto, weight = fbmodel.export_onnx(scaling(2)), 2 * np.eye(WIDTH, dtype="f4")
+    proto.doc_string = "-" * (1 + shift)  # It comes before the weights.
+    (path := tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    routes = both_routes(path, caplog)
+    assert cache_files()[0].stat().st_size < weight.nbytes / 4
+    overwrite(path, weight, 3 * weight)
+    assert [route.run(X)["y"][0, 0] for route in routes] == [6, 6]
+
+
+@needs_blocks
+def test_an_entry_holds_the_kernels_of_convolutions_and_no_matrix(tmp_path, caplog):
+    g, kernel, weight = fbmodel.GraphBuilder(), random(32, 32, 3, 3), random(32, 1000)
+    x = g.Conv(g.input("x", "float32", [1, 32, 3, 3]), g.parameter("k", kernel))
+    g.output(g.MatMul(g.Flatten(x), g.parameter("w", weight)), "y")
+    fbmodel.save(g.model(), tmp_path / "m.fbm")
+    (_, ahead), feed = both_routes(tmp_path / "m.fbm", caplog), {"x": random(1, 32, 3, 3)}
+    assert kernel.nbytes < cache_files()[0].stat().st_size < 1.2 * kernel.nbytes
+    overwrite(tmp_path / "m.fbm", kernel, 0 * kernel)
+    assert_close(ahead.run(feed), plain_engine(g.model())(feed))
+    overwrite(tmp_path / "m.fbm", weight, 0 * weight)
+    assert not ahead.run(feed)["y"].any()
 
 
 def test_an_entry_is_hashed_again_only_if_it_was_written_to(path, monkeypatch):
@@ -268,6 +318,7 @@ def test_an_entry_is_hashed_again_only_if_it_was_written_to(path, monkeypatch):
     assert counts == [0, 1, 1]
 
 
+@needs_blocks
 def test_a_store_checks_an_entry_that_looks_untouched(path):
     fbmodel.load(path).graph_compile_ahead()
     [entry] = cache_files()
@@ -286,7 +337,7 @@ def test_a_stale_entry_is_passed_over_and_then_replaced(path, caplog):
     old = fbmodel.load(path)
     old.graph_compile_ahead()
     running = old.graph_compile()
-    save_scaling(path, 3)
+    save_scaling(path, 3, convolved=True)
     assert factor_of(fbmodel.load(path).graph_compile().run(X)) == 3
     assert "stale" in caplog.text
     assert fbmodel.load(path).graph_compile_ahead()
@@ -319,6 +370,7 @@ DAMAGE = {
 }
 
 
+@needs_blocks
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_gives_a_right_result_and_is_repaired(path, caplog, damage):
     fbmodel.load(path).graph_compile_ahead()
@@ -333,19 +385,19 @@ def test_a_damaged_entry_gives_a_right_result_and_is_repaired(path, caplog, dama
 
 
 def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("fbmodel.runtime.planning.planner._BLOCKING_MACHINES", ())  # So it opens it by name.
-    save_scaling(tmp_path / "other.fbm", 3)
+    save_scaling(tmp_path / "other.fbm", 3, convolved=True)
     fbmodel.load(tmp_path / "other.fbm").graph_compile_ahead()
     other = cache_files()[0].rename(tmp_path / "other.entry")
     fbmodel.load(path).graph_compile_ahead()
-    create = entry_reader.create_session
+    create = starting.create_session
     monkeypatch.setattr(
-        entry_reader, "create_session", lambda *args: other.replace(cache_files()[0]) and create(*args)
+        starting, "create_session", lambda *args: other.replace(cache_files()[0]) and create(*args)
     )
     assert factor_of(fbmodel.load(path).graph_compile().run(X)) == 2
-    assert "replaced while it was being opened" in caplog.text
+    assert (other.exists(), caplog.text) == (False, "")
 
 
+@needs_blocks
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
@@ -368,6 +420,8 @@ def test_an_unusable_cache_gives_a_right_result_and_says_why(
     assert (served.prepared, list(folder.iterdir())) == (False, [])
 
 
+@pytest.mark.slow
+@needs_blocks
 @pytest.mark.parametrize("room", [100, 20_000, 34_000])
 def test_a_full_disk_leaves_nothing_behind(path, python, room):
     script = """
@@ -382,8 +436,10 @@ def test_a_full_disk_leaves_nothing_behind(path, python, room):
 
 
 def test_an_entry_that_the_engine_refuses_is_not_kept(path, monkeypatch, caplog):
-    create = in_place.create_session
-    monkeypatch.setattr(in_place, "create_session", lambda graph, *args: create(graph[:-9], *args))
+    monkeypatch.setattr(
+        "fbmodel.runtime.entry_reader.start",
+        lambda plan, request: starting.start(plan._replace(graph=plan.graph[:-9]), request),
+    )
     assert not fbmodel.load(path).graph_compile_ahead()
     assert ("the engine refused" in caplog.text, cache_files()) == (True, [])
 

@@ -7,34 +7,39 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.ir.stored import extent_among
 from fbmodel.runtime import platform
 from fbmodel.serving import ModelStore
 from tests.runtime.plans import (
     assert_close,
     blocked_names,
+    elsewhere,
     needs_blocks,
     onnx,
     onnxruntime,
     plan_of,
     prepared,
     random,
+    rewrite,
+    with_graph,
 )
-from tests.serving.models import X, cache_files, cache_is_mapped, factor_of, flipped, replace, scaling
+from tests.serving.models import X, cache_files, factor_of, flipped, replace, save_scaling, scaling
 from tests.support import hub_folder
 from tools import avx2
 
-pytestmark = needs_blocks
 
-
-@pytest.fixture
-def path(tmp_path):
-    fbmodel.save(scaling(2), tmp_path / "m.fbm", prepare=True)
+@pytest.fixture(params=[False, True], ids=["products", "convolutions"])
+def path(tmp_path, request):
+    save_scaling(tmp_path / "m.fbm", 2, convolved=request.param, prepare=True)
     return tmp_path / "m.fbm"
 
 
 def factor(loaded, **options):
     return factor_of(loaded.graph_compile(**options).run(X))
+
+
+def extent_of(loaded, name):
+    return extent_among(loaded._state()[1].files, loaded.tensors.entry(name))
 
 
 def test_a_copy_runs_with_no_cache_and_no_writable_folder(path, tmp_path, monkeypatch, caplog):
@@ -52,7 +57,7 @@ def test_a_copy_runs_with_no_cache_and_no_writable_folder(path, tmp_path, monkey
 
 def test_the_engine_reads_the_files_own_pages(path):
     run = fbmodel.load(path).graph_compile()
-    extent = fbmodel.load(path).tensors.entry("first").extent
+    extent = extent_of(fbmodel.load(path), "first")
     with open(path, "r+b") as file:
         file.seek(extent.offset)
         file.write((3 * extent.read(verify=False).view("f4")).tobytes())
@@ -64,27 +69,31 @@ def test_preparing_twice_gives_the_same_bytes(path, tmp_path):
     assert (tmp_path / "again.fbm").read_bytes() == path.read_bytes()
 
 
-def test_everything_else_gives_what_the_unprepared_file_gives():
+@pytest.mark.parametrize("convolved", [False, pytest.param(True, marks=needs_blocks)])
+def test_everything_else_gives_what_the_unprepared_file_gives(convolved):
+    sides = (1, 1) if convolved else ()
+
     def linear(width):
         g = fbmodel.GraphBuilder()
-        g.output(g.MatMul(g.input("x", "float32", ["n", 40]), g.parameter("w", random(40, width))), "y")
+        x, weight = g.input("x", "float32", ["n", 40, *sides]), g.parameter("w", random(width, 40, *sides))
+        g.output(g.Conv(x, weight) if convolved else g.Gemm(x, weight, transB=1), "y")
         return g.model().module
 
     root = fbmodel.Module()
     root.add_module("a", linear(40))
     root.add_module("b", linear(20))
     g = fbmodel.GraphBuilder(root)
-    hidden = g.call("a", g.input("x", "float32", ["n", 40]))
-    g.output(hidden, "hidden", "float32", ["n", 40])
-    g.output(g.call("b", hidden), "y", "float32", ["n", 20])
-    model, feed = g.model(), {"x": random(3, 40)}
+    hidden = g.call("a", g.input("x", "float32", ["n", 40, *sides]))
+    g.output(hidden, "hidden", "float32", ["n", 40, *sides])
+    g.output(g.call("b", hidden), "y", "float32", ["n", 20, *sides])
+    model, feed = g.model(), {"x": random(3, 40, *sides)}
     loaded = prepared(model)
-    assert blocked_names(loaded) == {"a.w", "b.w"}
+    assert blocked_names(loaded) == ({"a.w", "b.w"} if convolved else set())
     assert fbmodel.export_onnx(loaded) == fbmodel.export_onnx(model)
     for options in ({}, {"method": "b.forward"}, {"outputs": ["hidden"]}):
         assert_close(loaded.graph_compile(**options).run(feed), fbmodel.compile(model, **options).run(feed))
     for changed in (model, loaded):
-        changed.module.slot("a.w").value = random(40, 40) + 1
+        changed.module.slot("a.w").value = random(40, 40, *sides) + 1
     assert_close(loaded.graph_compile().run(feed), fbmodel.compile(model).run(feed))
 
 
@@ -105,19 +114,38 @@ def test_a_plan_never_outlives_its_graph(path, tmp_path):
     assert (labelled.graph_compile_ahead(), cache_files()) == (True, [])
 
 
-@pytest.mark.parametrize("change", ["engine", "block"])
-def test_elsewhere_it_runs_through_the_cache_and_says_why(path, monkeypatch, caplog, change):
+@pytest.mark.parametrize(
+    "change",
+    [{"engine_version": "0.9"}, {"machine": "vax"}, {"block": 4}, {"lowering": 0}, {"kernel": False}],
+    ids=lambda change: next(iter(change)),
+)
+def test_elsewhere_its_plan_is_passed_over_and_nothing_is_cached(path, caplog, change):
+    # If the plan ran, these weights would show.
+    rewrite(path, lambda plan: elsewhere(**change)(plan)._replace(weights=plan.weights[::-1]))
+    there = plan_of(fbmodel.load(path)).platform
+    here = platform.this_platform(blocked=bool(there.block))
+    for run in (fbmodel.load(path).graph_compile(), ModelStore(path).get("m")):
+        assert (factor_of(run.run(X)), cache_files()) == (2, [])
+    assert caplog.text.count(f"its plan is not used, because it is for {there}, and this is {here}") == 2
+
+
+def test_elsewhere_it_can_be_prepared_in_the_cache(path, caplog):
+    rewrite(path, elsewhere(engine_version="0.9"))
+    assert fbmodel.load(path).graph_compile_ahead()
+    assert (factor(fbmodel.load(path)), caplog.text) == (2, "")
+    assert cache_files()[0].stat().st_size < path.stat().st_size / 8  # Any blocks themselves still fit.
+
+
+def test_only_a_plan_with_convolutions_belongs_to_a_class_of_processor(monkeypatch, caplog):
+    products, convolutions = (prepared(scaling(2, convolved=convolved)) for convolved in (False, True))
     here = platform.this_platform()
-    there = here._replace(engine_version="0.9") if change == "engine" else here._replace(block=4)
-    rewrite(path, lambda plan: plan._replace(platform=there))
-    run = fbmodel.load(path).graph_compile()
-    assert (factor_of(run.run(X)), len(cache_files())) == (2, 1)
-    assert f"it is for {there}, and this is {here}" in caplog.text
-    assert cache_files()[0].stat().st_size < path.stat().st_size / 8  # The blocks themselves still fit.
-    monkeypatch.setenv("FBMODEL_CACHE_DIR", f"{os.devnull}/cache")
-    assert factor(fbmodel.load(path)) == 2
+    assert (here.lowering, here.kernel) == (platform.LOWERING, True)
+    assert (plan_of(products).platform, plan_of(convolutions).platform) == (here._replace(block=0), here)
+    monkeypatch.setattr(platform, "_block", lambda: 4)
+    assert (factor(products), caplog.text) == (2, "")
 
 
+@pytest.mark.slow
 def test_avx512_and_avx2_run_each_others_files(python, tmp_path, monkeypatch):
     hiding = avx2.environment(tmp_path)
     if hiding is None:
@@ -128,13 +156,13 @@ def test_avx512_and_avx2_run_each_others_files(python, tmp_path, monkeypatch):
     fbmodel.save(g.model(), tmp_path / "plain.fbm")
     script = """
         import logging, sys, numpy as np, fbmodel
-        from tests.runtime.plans import assert_close, plan_of, random
+        from tests.runtime.plans import assert_close, plain_engine, plan_of, random
         logging.basicConfig(stream=sys.stdout, format="%(message)s")
         own, *others = sys.argv[1:]
         fbmodel.convert("plain.fbm", own, prepare=True)
         feed = {"x": random(1, 32, 6, 6)}
         for name in (own, *others):
-            assert_close(fbmodel.compile(name).run(feed), fbmodel.compile("plain.fbm").run(feed))
+            assert_close(fbmodel.compile(name).run(feed), plain_engine(fbmodel.load("plain.fbm"))(feed))
         print(plan_of(fbmodel.load(own)).platform.block)
     """
     assert python(script, "wide.fbm") == "16"
@@ -145,13 +173,15 @@ def test_avx512_and_avx2_run_each_others_files(python, tmp_path, monkeypatch):
     assert "narrow.fbm: its plan is not used" in python(script, "wide.fbm", "narrow.fbm")
 
 
+@needs_blocks
 def test_a_block_size_that_gives_wrong_numbers_is_not_trusted(monkeypatch):
     real = platform.this_platform().block
     monkeypatch.setattr(platform, "_BLOCKS", (24 - real,))
     assert platform._block.__wrapped__() == 0
 
 
-def test_packed_weights_go_through_the_cache_beside_blocked_ones(tmp_path, caplog):
+@pytest.mark.slow
+def test_weights_that_the_engine_packs_are_stored_once_and_never_cached(tmp_path, caplog):
     repo, file = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
     source, path = hub_folder(repo, file) / file, tmp_path / "m.fbm"
     fbmodel.convert(source, path, prepare=True)
@@ -161,15 +191,19 @@ def test_packed_weights_go_through_the_cache_beside_blocked_ones(tmp_path, caplo
     assert not plan_of(loaded).runs_in_place
     assert path.stat().st_size < 1.05 * source.stat().st_size
     assert_close(loaded.graph_compile().run(feed), expected)
-    assert (cache_files(), loaded.graph_compile_ahead()) == ([], True)
-    run = loaded.graph_compile()
-    assert_close(run.run(feed), expected)
-    assert (cache_is_mapped(), caplog.text) == (True, "")
+    served = ModelStore(path).get("m")
+    assert_close(served.run(feed), expected)
+    assert (served.prepared, loaded.graph_compile_ahead(), cache_files(), caplog.text) == (
+        False,
+        True,
+        [],
+        "",
+    )
 
 
 def test_a_compile_checks_the_plan_and_a_store_the_weights(path):
     content, loaded = path.read_bytes(), fbmodel.load(path)
-    plan, weight = plan_of(loaded).graph.extent, loaded.tensors.entry("second").extent
+    plan, weight = plan_of(loaded).graph.extent, extent_of(loaded, "second")
     replace(path, flipped(content, plan.offset + 20))
     with pytest.raises(fbmodel.ChecksumError):
         fbmodel.load(path).graph_compile()
@@ -209,7 +243,8 @@ def test_what_cannot_be_prepared_is_refused(tmp_path, model, target, message):
 
 def test_a_fault_of_the_model_is_raised_in_its_own_words():
     g = fbmodel.GraphBuilder()
-    g.output(g.MatMul(g.input("x", "float32", [2, 64]), g.parameter("w", random(32, 32))), "y")
+    x = g.MatMul(g.input("x", "float32", [2, 32]), g.parameter("w", random(32, 64)))
+    g.output(g.MatMul(x, g.input("other", "float32", [32, 2])), "y")
     with pytest.raises(fbmodel.ExecutionError, match=r"cannot compile forward.*MatMul"):
         prepared(g.model())
 
@@ -229,15 +264,6 @@ def test_no_plan_is_written_that_would_be_passed_over(caplog):
     g.output(g.StringNormalizer(g.input("x", "string", [1]), locale="C", case_change_action="UPPER"), "y")
     loaded = prepared(g.model())
     assert (loaded._state()[1].contents.plans(None), "forward is not prepared" in caplog.text) == ([], True)
-
-
-def rewrite(path, change):
-    loaded = fbmodel.load(path, mode="read")
-    Draft(loaded.model, fbmodel.GraphDumpConfig(), [change(plan_of(loaded))]).write(fbmodel.OutputFile(path))
-
-
-def with_graph(proto):
-    return lambda plan: plan._replace(graph=np.frombuffer(proto.SerializeToString(), np.uint8))
 
 
 def returning(nodes, initializers=()):

@@ -15,20 +15,28 @@ WIDTH = 64
 X = {"x": np.ones((2, WIDTH), np.float32)}
 
 
-def scaling(factor, width=WIDTH):
-    """y = factor * x and z = -factor * y, through separate weights, so that a mix of versions shows."""
+def scaling(factor, width=WIDTH, *, convolved=False):
+    """y = factor * x and z = -factor * y, through separate weights, so that a mix of versions shows.
+
+    Only if it is `convolved` does a plan need the weights in another order, which the cache may then hold.
+    """
+
+    def scaled(x, name, by):
+        weight = by * np.eye(width, dtype=np.float32)
+        if not convolved:
+            return g.MatMul(x, g.parameter(name, weight))
+        return g.Flatten(g.Conv(g.Unsqueeze(x, np.array([2, 3])), g.parameter(name, weight[..., None, None])))
+
     g = fbmodel.GraphBuilder()
-    x = g.input("x", "float32", ["batch", width])
-    y = g.MatMul(x, g.parameter("first", factor * np.eye(width, dtype=np.float32)))
-    z = g.MatMul(y, g.parameter("second", -factor * np.eye(width, dtype=np.float32)))
-    g.output(z, "z", "float32", ["batch", width])
+    y = scaled(g.input("x", "float32", ["batch", width]), "first", factor)
+    g.output(scaled(y, "second", -factor), "z", "float32", ["batch", width])
     g.output(y, "y", "float32", ["batch", width])
     return g.model()
 
 
-def save_scaling(path, factor, width=WIDTH):
+def save_scaling(path, factor, width=WIDTH, *, convolved=False, **options):
     """Returns the version."""
-    return fbmodel.save(scaling(factor, width), path).content_hash
+    return fbmodel.save(scaling(factor, width, convolved=convolved), path, **options).content_hash
 
 
 def save_onnx_text(path, text):
@@ -84,6 +92,13 @@ def replace(path, content):
     staged = path.with_name(".staged")
     staged.write_bytes(content)
     os.replace(staged, path)
+
+
+def overwrite(path, old, new):
+    """Change an array's bytes in the file itself, which only those who read its pages will see."""
+    with open(path, "r+b") as file:
+        file.seek(file.read().index(old.tobytes()))
+        file.write(new.tobytes())
 
 
 def cache_folder():

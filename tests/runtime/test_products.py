@@ -1,15 +1,13 @@
-"""Whatever shape a product or convolution takes, a prepared file answers as the unprepared one does."""
+"""Whatever shape a product takes, our operators run it, and answer as the plain engine does."""
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fbmodel
-from tests.runtime.plans import check, needs_blocks, operators, plan_of, random
+from tests.runtime.plans import SEEDED, check, operators, plan_of, random
 
-pytestmark = needs_blocks
-SEEDED = settings(max_examples=120, deadline=None, derandomize=True, database=None)
 SIZES = st.sampled_from([16, 17, 18, 24, 31, 32, 40, 64, 67])
 
 
@@ -17,6 +15,7 @@ def with_opset(g, opset):
     return g.model().replace(opset_imports={"": opset})
 
 
+@pytest.mark.slow
 @SEEDED
 @given(
     st.lists(st.integers(0, 4), max_size=4),
@@ -47,10 +46,10 @@ def test_random_chains_of_products(leading, widths, layers, opset, declared):
         x = g.Add(g.parameter(f"b{place}", random(width)), x) if has_bias else x
         x = getattr(g, activation)(g.Mul(x, 0.1)) if activation else x
     g.output(x, "y")
-    names = [f"w{place}" for place in range(len(widths) - 1)]
-    check(with_opset(g, opset), {"x": random(*leading, widths[0])}, blocked=names)
+    check(with_opset(g, opset), {"x": random(*leading, widths[0])}, linear=len(widths) - 1)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(
     st.integers(0, 5), SIZES, SIZES, st.booleans(), st.booleans(), st.sampled_from([1.0, -0.5]),
@@ -67,62 +66,40 @@ def test_random_gemms(rows, depth, width, flip_a, flip_b, alpha, beta, term):
             g.parameter("c", np.asarray(random(*({"m": rows, "n": width, "1": 1}[axis] for axis in term))))
         )
     g.output(g.Gemm(*inputs, transA=int(flip_a), transB=int(flip_b), alpha=alpha, beta=beta), "y")
-    check(g.model(), {"x": random(*(rows, depth)[:: -1 if flip_a else 1])}, blocked=["w"])
+    check(g.model(), {"x": random(*(rows, depth)[:: -1 if flip_a else 1])}, linear=1)
 
 
-@settings(SEEDED, max_examples=40)
-@given(
-    st.sampled_from([3, 16, 20, 32]),
-    st.sampled_from([16, 40, 64]),
-    st.sampled_from([1, 3]),
-    st.booleans(),
-    st.integers(0, 2),
-)
-def test_random_convolutions(channels, filters, side, has_norm, batch):
-    g = fbmodel.GraphBuilder()
-    x = g.Conv(
-        g.input("x", "float32", ["n", channels, "h", "w"]),
-        g.parameter("first", random(filters, channels, 3, 3)),
-    )
-    if has_norm:
-        x = g.BatchNormalization(x, *(g.parameter(name, np.abs(random(filters)) + 1) for name in "sbmv"))
-    x = g.Conv(g.Relu(x), g.parameter("each", random(filters, 1, 5, 5)), group=filters)
-    g.output(
-        g.Conv(x, g.parameter("last", random(32, filters, side, side)), g.parameter("bias", random(32))), "y"
-    )
-    check(g.model(), {"x": random(batch, channels, 11, 10)}, blocked=["first", "each", "last"])
-
-
-def test_an_activation_between_products_stays_in_blocks():
+def test_the_engine_still_fuses_what_lies_between_products():
     g = fbmodel.GraphBuilder()
     x = g.input("x", "float32", ["a", "b", 32])
     gate, up = (g.MatMul(x, g.parameter(name, random(32, 64) + len(name))) for name in ("gate", "up"))
     g.output(g.MatMul(g.Mul(g.Mul(gate, g.Sigmoid(gate)), up), g.parameter("down", random(64, 32))), "y")
-    found = operators(plan_of(check(g.model(), {"x": random(2, 3, 32)}, {"x": random(0, 0, 32)})))
-    assert (found["Conv"], found["ReorderInput"], found["ReorderOutput"]) == (3, 1, 1)
+    found = operators(plan_of(check(g.model(), {"x": random(2, 3, 32)}, {"x": random(0, 0, 32)}, linear=3)))
+    assert found == {"Linear": 3, "QuickGelu": 1, "Mul": 1}
 
 
-def test_products_of_other_rows_are_not_mixed_in_blocks():
+def test_products_that_are_broadcast_against_each_other():
     g = fbmodel.GraphBuilder()
     weight = g.parameter("w", random(32, 32))
     first, second = (g.MatMul(g.input(name, "float32"), weight) for name in "ab")
     g.output(g.MatMul(g.Add(first, second), weight), "y")
     g.output(first, "first")
-    check(g.model(), {"a": random(3, 1, 32), "b": random(1, 3, 32)}, blocked=["w"])
+    check(g.model(), {"a": random(3, 1, 32), "b": random(1, 3, 32)}, linear=3)
 
 
-def test_infinities_do_not_spread_through_the_padding():
+def test_infinities_do_not_spread_past_the_end_of_a_row():
     g = fbmodel.GraphBuilder()
     hidden = g.MatMul(g.input("x", "float32", [2, 18]), g.parameter("w", np.abs(random(18, 20))))
     g.output(g.MatMul(g.Div(1.0, hidden), g.parameter("v", random(20, 20))), "y")
-    check(g.model(), {"x": np.array([[np.inf] * 18, [1] * 18], "f4")}, blocked="wv")
+    check(g.model(), {"x": np.array([[np.inf] * 18, [1] * 18], "f4")}, linear=2)
 
 
 def test_an_input_of_the_wrong_width_is_an_error():
     g = fbmodel.GraphBuilder()
     g.output(g.MatMul(g.input("x", "float32"), g.parameter("w", random(32, 32))), "y")
+    run = check(g.model(), linear=1).graph_compile().run
     with pytest.raises(fbmodel.ExecutionError):
-        check(g.model()).graph_compile().run({"x": random(2, 64)})
+        run({"x": random(2, 64)})
 
 
 @pytest.mark.parametrize("stored", ["rows", "columns"])
@@ -133,13 +110,13 @@ def test_an_embedding_that_is_tied_to_the_head(stored):
     table, head = (table, g.Transpose(head)) if stored == "rows" else (g.Transpose(table), head)
     g.output(g.MatMul(g.Gather(table, g.input("ids", "int64")), head), "y")
     feeds = [{"ids": np.array(ids, np.int64)} for ids in ([[0, 300], [-1, 17]], 5, [])]
-    loaded = check(g.model(), *feeds, blocked=["table", "head"])
+    loaded = check(g.model(), *feeds, linear=1, lookup=1)
     assert loaded.tensors["table"] is loaded.tensors["head"]
     with pytest.raises(fbmodel.ExecutionError, match="bounds"):
         loaded.graph_compile().run({"ids": np.array([301])})
 
 
-def test_methods_share_one_blocked_weight():
+def test_methods_share_one_weight():
     root, weight = fbmodel.Module(), random(300, 32)
     root.add_parameter("w", weight)
     for name in ("forward", "embed"):
@@ -148,8 +125,8 @@ def test_methods_share_one_blocked_weight():
         g.output(g.Gemm(x, w, transB=1) if name == "forward" else g.Gather(w, x), "y")
         root.add_method(name, g.graph())
     model = fbmodel.Model(module=root)
-    check(model, {"x": random(2, 32)}, blocked="w")
-    loaded = check(model, {"x": np.array([4, 299])}, blocked="w", method="embed")
+    check(model, {"x": random(2, 32)}, linear=1)
+    loaded = check(model, {"x": np.array([4, 299])}, lookup=1, method="embed")
     assert loaded._state()[1].source.size < 1.3 * weight.nbytes
 
 
@@ -160,11 +137,11 @@ def test_products_inside_branches_and_loops():
     for branch, right in zip(branches.values(), (weight, None), strict=True):
         branch.output(branch.MatMul(x, right or branch.constant(random(32, 32) + 1)), dtype="float32")
     g.output(g.If(g.input("flag", "bool", []), **branches), "y")
-    check(g.model(), *({"x": random(3, 32), "flag": np.array(flag)} for flag in (True, False)), blocked="w")
+    check(g.model(), *({"x": random(3, 32), "flag": np.array(flag)} for flag in (True, False)), linear=2)
 
 
 @pytest.mark.parametrize("other_use", ["transposed", "summed", "returned", "overridable"])
-def test_a_matrix_that_is_also_needed_plain_is_stored_once_and_packed(other_use):
+def test_a_matrix_that_is_also_read_in_another_way_is_stored_once(other_use):
     g = fbmodel.GraphBuilder()
     weight = g.parameter("w", random(400, 400))
     y = g.MatMul(g.input("x", "float32", [2, 400]), weight)
@@ -177,7 +154,7 @@ def test_a_matrix_that_is_also_needed_plain_is_stored_once_and_packed(other_use)
             inputs=[*model.graph.inputs, fbmodel.Value("w", fbmodel.TensorType("float32", (400, 400)))]
         )
         feeds.append(feeds[0] | {"w": random(400, 400) + 1})
-    loaded = check(model, *feeds, blocked=[], in_place=other_use == "overridable")
+    loaded = check(model, *feeds, linear={"transposed": 2, "overridable": 0}.get(other_use, 1))
     assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
 
 
@@ -187,23 +164,27 @@ def test_a_weight_that_the_engine_would_fold_is_not_stored_twice():
     g.output(
         g.MatMul(g.MatMul(g.input("x", "float32", [2, 400]), scaled), g.parameter("v", random(400, 32))), "y"
     )
-    loaded = check(g.model(), {"x": random(2, 400)}, blocked=[], in_place=False)
+    loaded = check(g.model(), {"x": random(2, 400)}, linear=1, in_place=False)
     assert (plan_of(loaded).finished, loaded._state()[1].source.size < 1.05 * 4 * 400 * 433) == (False, True)
 
 
-def test_a_kernel_that_is_also_needed_plain():
+@pytest.mark.parametrize("transposed", [False, True])
+def test_without_the_kernel_the_engine_packs_the_matrix(monkeypatch, transposed):
+    monkeypatch.setenv("FBMODEL_KERNELS", "none")
     g = fbmodel.GraphBuilder()
-    kernel = g.parameter("k", random(32, 32, 3, 3))
-    g.output(g.Conv(g.input("x", "float32", [1, 32, 5, 5]), kernel), "y")
-    g.output(g.Mul(kernel, g.input("s", "float32", [])), "z")
-    check(g.model(), {"x": random(1, 32, 5, 5), "s": np.float32(2)}, blocked=[])
+    weight = g.parameter("w", random(32, 32))
+    g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.Transpose(weight) if transposed else weight), "y")
+    assert not plan_of(check(g.model(), {"x": random(2, 32)}, in_place=False)).platform.kernel
 
 
-def test_other_machines_keep_the_packed_route(monkeypatch):
-    monkeypatch.setattr("fbmodel.runtime.planning.planner._BLOCKING_MACHINES", ())
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_matrix_is_never_widened_whole(dtype):
     g = fbmodel.GraphBuilder()
-    g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.parameter("w", random(32, 32))), "y")
-    check(g.model(), {"x": random(2, 32)}, blocked=[], in_place=False)
+    table = g.parameter("table", random(301, 20))
+    g.output(g.MatMul(g.Gather(table, g.input("ids", "int64")), g.Transpose(table)), "y")
+    narrow = fbmodel.passes.cast(g.model(), dtype)
+    plan = plan_of(check(narrow, {"ids": np.array([[0, 300]])}, linear=1, lookup=1))
+    assert [str(weight.tensor.dtype) for weight in plan.weights] == [dtype]
 
 
 def test_only_the_module_that_is_not_to_be_optimized_is_exempt():
@@ -219,10 +200,10 @@ def test_only_the_module_that_is_not_to_be_optimized_is_exempt():
     root.add_module("free", layer(48))
     g = fbmodel.GraphBuilder(root)
     g.output(g.call("free", g.call("kept", g.Neg(g.input("x", "float32", [2, 32])))), "y")
-    plan = plan_of(check(g.model(), {"x": random(2, 32)}, blocked=["free.w"]))
+    plan = plan_of(check(g.model(), {"x": random(2, 32)}, linear=1))
     found = operators(plan)
     assert [found[name] for name in ("Transpose", "Add", "Sigmoid", "Mul", "Identity")] == [1] * 5
-    assert (found["Conv"], found["QuickGelu"], found["If"]) == (1, 1, 0)
+    assert (found["MatMul"], found["QuickGelu"], found["If"]) == (1, 1, 0)
 
 
 @pytest.mark.parametrize("opset", [11, 17])
@@ -239,7 +220,7 @@ def test_a_shape_hint_left_over_from_a_fixed_batch_is_not_believed(opset, width,
     model = with_opset(g, opset)
     hint = fbmodel.Value(hidden.name, fbmodel.TensorType("float32", (1, 8, 64)[-len(leading) - 1 :]))
     model.module["forward"] = model.graph.replace(value_info=[hint])
-    check(model, *({"x": random(*sizes[: len(leading)], 64)} for sizes in ((2, 4), (3, 5))), blocked="w")
+    check(model, *({"x": random(*sizes[: len(leading)], 64)} for sizes in ((2, 4), (3, 5))), linear=1)
 
 
 def test_a_shape_that_the_engine_infers_wrongly_is_not_believed():
@@ -247,7 +228,16 @@ def test_a_shape_that_the_engine_infers_wrongly_is_not_believed():
     options = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}
     pooled = g.Transpose(g.MaxPool(g.input("x", "float32", [1, 64, 5, 5]), **options), perm=[0, 2, 3, 1])
     g.output(g.MatMul(pooled, g.parameter("w", random(64, 64))), "y")
-    check(with_opset(g, 17), {"x": random(1, 64, 5, 5)}, blocked="w")
+    check(with_opset(g, 17), {"x": random(1, 64, 5, 5)}, linear=1)
+
+
+def test_an_unknown_size_is_not_taken_for_minus_one():
+    g = fbmodel.GraphBuilder()
+    rows = g.Gather(table := g.parameter("w", random(32, 32)), g.input("ids", "int64", [None, "n"]))
+    g.output(g.Shape(rows), "of rows")
+    g.output(g.Shape(g.MatMul(g.input("x", "float32", [None, None, 32]), table)), "of product")
+    g.output(g.MatMul(rows, table), "y")
+    check(g.model(), {"ids": np.zeros((2, 3), np.int64), "x": random(4, 5, 32)}, linear=2, lookup=1)
 
 
 def test_a_pinned_module_does_not_get_a_folded_weight_stored_twice():
@@ -258,7 +248,7 @@ def test_a_pinned_module_does_not_get_a_folded_weight_stored_twice():
     g = fbmodel.GraphBuilder(root)
     scaled = g.Mul(g.parameter("w", random(400, 400)), g.parameter("s", random(400)))
     g.output(g.call("kept", g.MatMul(g.input("x", "float32", [2, 400]), scaled)), "y")
-    loaded = check(g.model(), {"x": random(2, 400)}, in_place=False)
+    loaded = check(g.model(), {"x": random(2, 400)})
     assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
 
 
