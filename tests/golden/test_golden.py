@@ -1,6 +1,7 @@
 """Files that version 1 wrote, and what each held. Never regenerate them: add new ones for new features."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +59,8 @@ def test_a_released_model_gives_the_same_answer(name):
 def test_a_released_plan_means_the_same(block):
     loaded = fbmodel.load(FOLDER / f"v1-prepared-{block}.fbm")
     [plan] = loaded._state()[1].contents.plans(None)
-    assert (plan.method, plan.platform, plan.runs_in_place) == ("forward", ("1.32.0", "x86_64", block), True)
+    assert (plan.method, plan.runs_in_place) == ("forward", True)
+    assert plan.platform == ("1.32.0", "x86_64", block, 0, False)
     assert [value.name for value in (*plan.inputs, *plan.outputs)] == ["ids", "image", "logits", "features"]
     blockings = {id(weight.tensor): weight.blocking for weight in plan.weights}
     assert {name: blockings[id(tensor)] for name, tensor in loaded.tensors.entries()} == {
@@ -97,3 +99,55 @@ def test_a_released_overlay_runs_under_its_released_signature():
         loaded = fbmodel.load(FOLDER / "v1-overlay.fbm", key=key)
         expected = x @ loaded.tensors["first"] @ loaded.tensors["second"]
         np.testing.assert_array_equal(loaded.graph_compile().run({"x": x})["y"], expected)
+
+
+def whole_numbers(seed, *shape):
+    """The weights of the v1-blocked files."""
+    return ((np.arange(np.prod(shape)) + seed) ** 2 % 101 % 7 - 3).astype("f4").reshape(shape)
+
+
+def blocked(path):
+    entries = fbmodel.load(path, verify=True).tensors.entries()
+    return {name for name, tensor in entries if tensor.extent.layout.blocking}
+
+
+def assert_answers_of_blocked(path, seed):
+    embedding, kernel = whole_numbers(10, 35, 16), whole_numbers(12, 16, 16, 2, 2)
+    ids, image = np.array([3, 0, 34]), whole_numbers(0, 2, 16, 3, 4)
+    logits = embedding[ids] @ whole_numbers(11, 16, 20) @ whole_numbers(seed, 20, 16) @ embedding.T
+    windows = np.lib.stride_tricks.sliding_window_view(image, (2, 2), (2, 3))
+    fbmodel.verify(path)
+    for runnable in (fbmodel.compile(path), fbmodel.serving.ModelStore(path).get(path.stem)):
+        answer = runnable.run({"ids": ids, "image": image})
+        np.testing.assert_array_equal(answer["logits"], logits)
+        np.testing.assert_array_equal(answer["features"], np.einsum("nchwyx,mcyx->nmhw", windows, kernel))
+
+
+@pytest.fixture
+def blocked_pair(tmp_path):
+    """A base and an overlay that differs in `tuned`, from when matrices were prepared in blocks too."""
+    optional("onnxruntime")
+    return [Path(shutil.copy(FOLDER / f"v1-blocked-{name}.fbm", tmp_path)) for name in ("base", "overlay")]
+
+
+@pytest.mark.parametrize("prepare", [None, False, True], ids=["as released", "converted", "prepared"])
+def test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base(blocked_pair, prepare):
+    base, overlay = blocked_pair
+    assert blocked(base) == blocked(overlay) == {"embedding", "matrix", "tuned", "kernel"}
+    if prepare is not None:
+        fbmodel.convert(base, base, prepare=prepare)
+        assert blocked(base) <= ({"kernel"} if prepare else set())
+    assert fbmodel.load(overlay)._state()[1].contents.base.names("names") == ["embedding", "matrix", "kernel"]
+    assert_answers_of_blocked(base, 0)
+    assert_answers_of_blocked(overlay, 1)
+    assert fbmodel.load(overlay).graph_compile_ahead()
+    assert_answers_of_blocked(overlay, 1)
+
+
+@pytest.mark.parametrize("prepare", [False, True])
+def test_a_new_overlay_on_blocked_matrices_writes_none_itself(blocked_pair, prepare):
+    base, overlay = blocked_pair
+    fbmodel.convert(overlay, new := base.with_name("new.fbm"), base=base, prepare=prepare)
+    borrowed = fbmodel.load(new)._state()[1].contents.base
+    assert blocked(new) <= {"kernel", *(borrowed.names("names") if borrowed else ())}
+    assert_answers_of_blocked(new, 1)

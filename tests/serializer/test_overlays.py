@@ -191,14 +191,44 @@ def test_a_missing_or_changed_base_is_named_with_the_tensor(tmp_path):
         fbmodel.load(overlay, base=tmp_path / "typo")
 
 
-def test_the_error_says_how_to_get_a_converted_base_back(tmp_path, prepare):
+def save_convolved_pair(folder, **options):
+    """As `save_pair`, with a kernel that has padding in blocks, and which both files have twice."""
+    for seed, name in enumerate(("base", "tuned")):
+        g = fbmodel.GraphBuilder()
+        x = g.Conv(g.input("x", "float32", [1, 20, 3, 3]), g.parameter("first", random(9, 20, 20, 1, 1)))
+        x = g.Conv(x, g.parameter("second", random(9, 20, 20, 1, 1)))
+        g.output(g.Conv(x, g.parameter("head", random(seed, 20, 20, 1, 1))), "y")
+        fbmodel.save(g.model(), folder / f"{name}.fbm", base=folder / "base.fbm" if seed else None, **options)
+    return folder / "base.fbm", folder / "tuned.fbm"
+
+
+@pytest.mark.parametrize("make", [save_pair, save_convolved_pair])
+def test_an_overlay_outlives_the_preparing_and_unpreparing_of_its_base(tmp_path, prepare, make):
     optional("onnxruntime")
-    base, overlay = save_pair(tmp_path, prepare=prepare)
-    fbmodel.convert(base, base, prepare=not prepare)
-    with pytest.raises(ChecksumError, match=f"convert it again {'with' if prepare else 'without'} `prepare`"):
+    base, overlay = make(tmp_path, prepare=prepare)
+    feed, shared = (X, SHARED) if make is save_pair else ({"x": random(3, 1, 20, 3, 3)}, ["first", "second"])
+    model, answer = plain(fbmodel.load(overlay).model), fbmodel.compile(overlay).run(feed)["y"]
+    for base_is_prepared in (not prepare, prepare):
+        fbmodel.convert(base, base, prepare=base_is_prepared)
+        fbmodel.verify(overlay)
+        assert (borrowed(overlay), plain(fbmodel.load(overlay).model)) == (shared, model)
+        np.testing.assert_array_equal(fbmodel.compile(overlay).run(feed)["y"], answer)
+        served = fbmodel.serving.ModelStore(tmp_path).get("tuned")
+        np.testing.assert_allclose(served.run(feed)["y"], answer, atol=1e-3)
+
+
+def test_other_values_in_another_order_are_not_taken_for_what_was_borrowed(tmp_path, prepare):
+    optional("onnxruntime")
+    base, overlay = save_convolved_pair(tmp_path, prepare=prepare)
+    model = fbmodel.load(base, mode="read").model
+    model.module["second"] = random(8, 20, 20, 1, 1)
+    fbmodel.save(model, base, prepare=not prepare)
+    with pytest.raises(ChecksumError, match=r"borrows tensor 'second' from .*put the original back"):
         fbmodel.load(overlay)
-    fbmodel.convert(base, base, prepare=prepare)
-    fbmodel.verify(overlay)
+
+
+def test_a_truncated_base_is_named(tmp_path, prepare):
+    base, overlay = save_pair(tmp_path, prepare=prepare)
     replace(base, base.read_bytes()[:-1])
     with pytest.raises(
         fbmodel.TruncatedFileError, match=r"tuned\.fbm: borrows tensor 'table' from .*base\.fbm"
@@ -302,7 +332,10 @@ def test_a_base_that_helps_little_is_reported(tmp_path, caplog):
     assert overlay.read_bytes() == saved({"w": np.ones(3)})
     optional("onnxruntime")
     fbmodel.save(tuned(1), overlay, base=base, prepare=True)
-    assert ("prepare the base first" in caplog.text) == ("body" not in borrowed(overlay))
+    assert (borrowed(overlay), "prepare the base" in caplog.text) == (SHARED, False)
+    save_convolved_pair(tmp_path)
+    fbmodel.convert(overlay, overlay, base=base, prepare=True)
+    assert ("prepare the base here first" in caplog.text) == ("first" not in borrowed(overlay))
 
 
 def test_a_cache_entry_follows_a_replaced_base(tmp_path):
