@@ -34,6 +34,8 @@ def test_a_prepared_file_differs_from_the_unprepared_one_only_in_its_plans(cli):
     [
         ({"platform": ELSEWHERE._replace(block=8)}, "platform"),
         ({"platform": ELSEWHERE._replace(engine_version="0.2")}, "platform"),
+        ({"platform": ELSEWHERE._replace(lowering=4)}, "platform"),
+        ({"platform": ELSEWHERE._replace(kernel=False)}, "platform"),
         ({"graph": np.frombuffer(b"Forward", np.uint8)}, "graph"),
         ({"finished": False}, "optimized"),
         ({"inputs": (Value("x"),)}, "input 0"),

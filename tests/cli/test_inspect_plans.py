@@ -26,6 +26,25 @@ def test_a_file_without_plans_is_inspected_without_the_engine(cli, network, pyth
     assert python(INSPECT + "    inspect(); print('onnxruntime' in sys.modules)") == "False"
 
 
+def test_it_says_which_kernel_would_run_a_graph(cli, network, monkeypatch, tmp_path):
+    def facts(file):
+        lines = [line for line in cli.lines("inspect", file) if line.startswith("kernel ")]
+        return cli.json("inspect", file)["kernel"], lines
+
+    fbmodel.save({"w": np.ones(2)}, "weights.fbm")
+    assert facts("weights.fbm") == (None, [])
+    monkeypatch.setenv("FBMODEL_KERNELS", "portable")
+    assert facts(network) == ({"path": "portable", "reason": None}, ["kernel portable"])
+    monkeypatch.setenv("FBMODEL_KERNELS", "none")
+    assert facts(network) == (
+        {"path": None, "reason": "FBMODEL_KERNELS is none"},
+        ["kernel none, so each process copies the matrices: FBMODEL_KERNELS is none"],
+    )
+    monkeypatch.delenv("FBMODEL_KERNELS")
+    monkeypatch.setattr("fbmodel.runtime.kernels.library.LIBRARY", str(tmp_path / "absent"))
+    assert facts(network)[0]["reason"].startswith("it was not built; install fbmodel again")
+
+
 def test_a_file_that_was_prepared_here_fits(cli):
     engine = optional("onnxruntime")
     fbmodel.save(linear(np.ones((32, 32), "f4")), "plain.fbm")
@@ -45,6 +64,8 @@ def test_plans_for_another_machine_and_the_weights_that_are_packed(cli):
     forward, other = cli.json("inspect", "m.fbm")["plans"]
     assert forward.pop("reason").startswith("it is for ONNX Runtime 0.1 on vax")
     assert forward == {"method": "forward", "engine_version": "0.1", "machine": "vax", "block": 4} | {
+        "lowering": 3,
+        "kernel": True,
         "fits": False,
         "finished": True,
         "runs_in_place": True,
@@ -54,9 +75,9 @@ def test_plans_for_another_machine_and_the_weights_that_are_packed(cli):
         {"name": "plain", "dtype": "float32", "shape": [3, 5], "bytes": 60},
         {"name": None, "dtype": "float32", "shape": [2], "bytes": 8},
     ]
-    lines, platform = cli.lines("inspect", "m.fbm"), "ONNX Runtime 0.1 on vax with blocks of 4"
+    lines, platform = cli.lines("inspect", "m.fbm"), "ONNX Runtime 0.1 on vax with blocks of 4, lowering 3"
     assert [line.partition(": this is ONNX")[0] for line in lines[lines.index("Plans") + 1 :][:6]] == [
-        f"forward {platform} runs in place does not fit",
+        f"forward {platform} does not fit",
         f"other {platform} optimized at each start; 2 weights packed, 68 B does not fit",
         "",
         "Weights that do not run in place",

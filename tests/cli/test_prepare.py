@@ -6,19 +6,18 @@ from pathlib import Path
 import pytest
 
 import fbmodel
+from tests.runtime.plans import needs_blocks
 from tests.serving.models import X, cache_files, cache_folder, cache_is_mapped, factor_of, save_scaling
-from tests.support import optional
-
-optional("onnxruntime")
 
 
 @pytest.fixture
 def models(cli):
     os.mkdir("models")
     for factor, name in enumerate("ab", start=1):
-        save_scaling(f"models/{name}.fbm", factor)
+        save_scaling(f"models/{name}.fbm", factor, convolved=True)
 
 
+@needs_blocks
 def test_prepare_fills_the_cache_once(cli, models):
     assert cli.lines("prepare", "models/b.fbm")[0].startswith("models/b.fbm: prepared in ")
     reports = cli.json("prepare", "models")
@@ -31,12 +30,24 @@ def test_prepare_fills_the_cache_once(cli, models):
     assert (factor_of(run.run(X)), cache_is_mapped()) == (2, True)
 
 
+def test_prepare_saves_no_matrix_and_no_plan_that_the_file_has(cli):
+    save_scaling("plain.fbm", 2)
+    save_scaling("ready.fbm", 2, prepare=True)
+    assert cli.lines("prepare", "ready.fbm") == ["ready.fbm: has a plan that fits, and needs no cache"]
+    [report] = cli.json("prepare", "plain.fbm")
+    assert (cache_files(), report["bytes"] < os.path.getsize("plain.fbm") / 10) == (
+        [Path(report["entry"])],
+        True,
+    )
+
+
 def test_prepare_goes_on_past_a_failure(cli, models, damaged):
     reports = cli.json("prepare", damaged, "missing.fbm", "models/a.fbm", status=4)
     assert [report["status"] for report in reports] == ["failed", "failed", "prepared"]
     assert "checksum" in reports[0]["error"]
 
 
+@needs_blocks
 def test_prepare_fails_if_the_cache_cannot_hold_the_models(cli, models, monkeypatch):
     monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "1kB")
     assert "models/a.fbm: it needs" in cli.error("prepare", "models/a.fbm", status=5)

@@ -70,6 +70,7 @@ def test_convert_casts_and_quantizes_and_says_what_it_changed(cli):
     )
     [change] = cli.json("convert", "m.fbm", "small.fbm", "--quantize", "int4", "--prepare")["changes"]
     assert change == fbmodel.load("small.fbm").metadata["quantization"]
-    assert "are bfloat16" in cli.error("convert", "half.fbm", "x.fbm", "--quantize", "int8", status=5)
-    cli("convert", "half.fbm", "x.fbm", "--quantize", "int8", "--dtype", "float32")
+    cli("convert", "half.fbm", "x.fbm", "--quantize", "int8")
+    cli("convert", "half.fbm", "widened.fbm", "--quantize", "int8", "--dtype", "float32")
+    cli("diff", "x.fbm", "widened.fbm", "--tensors-only")
     cli("run", "x.fbm")

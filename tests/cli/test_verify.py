@@ -14,7 +14,8 @@ def test_each_model_is_reported(cli, network, damaged):
     assert "'w'" in result.stderr
     bad, good = cli.json("verify", damaged, network, status=4)
     assert (bad["ok"], "'w'" in bad["error"]) == (False, True)
-    assert good == {"path": "m.fbm", "ok": True, "checksums": True, "error": None}
+    assert bad.keys() == good.keys()
+    assert good == {"path": "m.fbm", "ok": True, "checksums": True, "unchecked_plans": {}, "error": None}
 
 
 def test_it_does_not_claim_checksums_that_a_format_lacks(cli):

@@ -132,14 +132,22 @@ def test_a_cast_model_is_half_the_size_and_still_runs_in_float32(dtype, toleranc
         passes.cast(small.model, dtype)
 
 
-def test_a_model_that_computes_in_bfloat16_runs_once_it_is_cast():
-    model = network(dtype=ml_dtypes.bfloat16)
-    with pytest.raises(fbmodel.ExecutionError):
-        answer(model)
+def test_a_model_that_computes_in_bfloat16_runs_as_it_is_and_once_it_is_cast():
+    model, expected = network(dtype=ml_dtypes.bfloat16), answer(network())
+    assert answer(model).dtype == ml_dtypes.bfloat16
+    np.testing.assert_allclose(answer(model).astype("f4"), expected, atol=0.02)
     for dtype in ("float32", "float16"):
-        np.testing.assert_allclose(
-            answer(passes.cast(model, dtype)), answer(network()), atol=0.02, strict=True
-        )
+        np.testing.assert_allclose(answer(passes.cast(model, dtype)), expected, atol=0.02, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_16_bit_weights_are_quantized_as_their_float32_values_are(dtype):
+    narrow = passes.cast(network(), dtype)
+    direct, widened = (passes.quantize(model, "int4") for model in (narrow, passes.cast(narrow, "float32")))
+    assert not fbmodel.diff(direct, widened, tensors_only=True)
+    np.testing.assert_array_equal(answer(direct), answer(widened), strict=True)
+    with pytest.raises(ValidationError, match=f"are read as {dtype}, and need a cast to float32 first"):
+        passes.quantize(network(dtype=DType.of(dtype).numpy), "int4")
 
 
 def test_the_elements_of_a_sequence_are_widened_too():

@@ -69,7 +69,7 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     if subprocess.run([*isolated, "true"]).returncode:
         unavailable("network namespaces are not allowed here")
     for factor, name in enumerate("abcd", start=1):
-        save_scaling(tmp_path / f"{name}.fbm", factor)
+        save_scaling(tmp_path / f"{name}.fbm", factor, convolved=name in "bc")
     save_looping(tmp_path / "loop.fbm")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment |= {
@@ -88,4 +88,4 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     assert "no model named 'missing'" in report["missing"]
     assert "multiplexed_model_id" in report[""]
     assert (report["beside"], sorted(report["stuck"]), report["after"]) == (2, [False, True, True, True], [7])
-    assert len(cache_files()) == 5
+    assert len(cache_files()) == 2  # Only convolutions need an entry.

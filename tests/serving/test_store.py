@@ -18,7 +18,6 @@ from tests.serving.models import (
     replace,
     save_scaling,
     save_two_methods,
-    scaling,
 )
 from tests.support import optional
 
@@ -47,9 +46,9 @@ def compiles(monkeypatch):
         assert seen.proceed.wait(60)
         return real(model, origin, *args, **options)
 
-    seen, real = Compiles(), store_module.compile_for_serving
+    seen, real = Compiles(), store_module.compile_model
     seen.proceed.set()
-    monkeypatch.setattr(store_module, "compile_for_serving", counting)
+    monkeypatch.setattr(store_module, "compile_model", counting)
     return seen
 
 
@@ -63,7 +62,7 @@ def test_the_public_names_load_no_optional_package(python):
 
 
 def test_a_model_is_opened_and_prepared_on_first_use(folder):
-    version = fbmodel.save(scaling(5), folder / "b.fbm", metadata={"rev": 3}).content_hash
+    version = save_scaling(folder / "b.fbm", 5, convolved=True, metadata={"rev": 3})
     (folder / "notes.txt").write_text("not a model")
     store = ModelStore(folder)
     assert (store.names(), store.resident(), cache_files()) == (["a", "b", "c"], {}, [])
@@ -77,9 +76,11 @@ def test_a_model_is_opened_and_prepared_on_first_use(folder):
 
 
 def test_without_prepare_it_reads_the_cache_and_never_fills_it(folder):
+    for name in "ab":
+        save_scaling(folder / f"{name}.fbm", 2, convolved=True)
     fbmodel.load(folder / "a.fbm").graph_compile_ahead()
     store = ModelStore(folder, prepare=False)
-    assert [store.get(name).prepared for name in "ab"] == [True, False]
+    assert [store.get(name).prepared for name in "abc"] == [True, False, True]
     assert factor_of(store.get("b").run(X)) == 2
     assert len(cache_files()) == 1
 
@@ -174,7 +175,7 @@ def test_a_passing_failure_of_the_engine_is_tried_again(folder, monkeypatch):
     store = ModelStore(folder)
     with monkeypatch.context() as patch:
         patch.setattr(store_module, "_RETRY_SECONDS", 0)
-        patch.setattr(store_module, "compile_for_serving", out_of_memory)
+        patch.setattr(store_module, "compile_model", out_of_memory)
         with pytest.raises(fbmodel.ExecutionError):
             store.get("a")
     assert factor_of(store.get("a").run(X)) == 1
@@ -270,7 +271,7 @@ def test_replacing_under_load_fails_no_request_and_mixes_no_versions(folder):
         clients = [pool.submit(client) for _ in range(3)]
         try:
             for factor in range(2, 22):
-                factors[save_scaling(folder / "a.fbm", factor)] = factor
+                factors[save_scaling(folder / "a.fbm", factor, convolved=True)] = factor
                 store.get("a")
         finally:
             done.set()

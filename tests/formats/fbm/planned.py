@@ -14,8 +14,8 @@ from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.extents import Blocking
 from tests.models import saved
 
-ELSEWHERE = Platform("0.1", "vax", 4)
-PLAN_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states")
+ELSEWHERE = Platform("0.1", "vax", 4, 3, True)
+PLAN_FIELDS = ("blockings", "plans", "plan_weights", "bases", "borrowed", "plan_states", "plan_lowerings")
 
 
 def counting(*shape):

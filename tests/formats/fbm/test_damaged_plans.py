@@ -14,6 +14,7 @@ from fbmodel.formats.fbm.header import BASE, BLOCKED
 from fbmodel.inspection import plan_comparison
 from fbmodel.ir.plan import PlanWeight, Use
 from tests.formats.fbm.planned import (
+    ELSEWHERE,
     PLAN_FIELDS,
     opened_with,
     prepared,
@@ -107,6 +108,19 @@ def test_verify_finds_a_number_in_the_padding_of_blocks(position):
         fbmodel.verify(crafted.sealed())
 
 
+def drop_a_lowering(crafted):
+    crafted.data[crafted.index.span("plan_lowerings")[0] - 4] -= 1  # A vector's length lies before it.
+
+
+def test_a_plan_without_a_lowering_is_of_the_first():
+    crafted = Crafted(PREPARED)
+    crafted.hide("plan_lowerings")
+    for data, expected in ((PREPARED, ELSEWHERE), (crafted.sealed(), (*ELSEWHERE[:3], 0, False))):
+        assert [plan.platform for plan in fbmodel.load(data)._state()[1].contents.plans(None)] == [
+            expected
+        ] * 2
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -123,6 +137,7 @@ def test_verify_finds_a_number_in_the_padding_of_blocks(position):
         (assign("plan_weights", "tensor", 0, 2**32 - 1), "does not exist"),
         (assign("plan_weights", "use", 0, 3), "unknown way"),
         (assign("tensors", "offset", -2, lambda offsets: offsets[-2] + 1), "not aligned"),
+        (drop_a_lowering, "plans and their lowerings differ in number"),
         (assign("values", "type", -1, 9999), "does not exist"),
     ],
 )

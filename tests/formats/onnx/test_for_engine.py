@@ -170,11 +170,9 @@ def test_a_direct_compile_and_folding_need_no_onnx(python):
         import sys
         sys.modules["onnx"] = sys.modules["google.protobuf"] = None
         import numpy as np, fbmodel, tests.models
-        from fbmodel.runtime.direct import compile_direct
-        from fbmodel.runtime.request import CompileRequest
 
         x = np.ones((1, 2), "f4")
-        print(compile_direct(tests.models.blocks_model(), CompileRequest.of()).run({"x": x})["y"])
+        print(fbmodel.compile(tests.models.blocks_model()).run({"x": x})["y"])
         g = fbmodel.GraphBuilder()
         g.output(g.Add(g.input("x", "float32", [1, 2]), g.Neg(x)))
         folded = fbmodel.passes.optimize_for_inference(g.model())

@@ -34,14 +34,27 @@ def test_compiling_downloads_once_and_maps_the_copy(site):
     assert (entry.suffix, describe(str(entry))) == (".download", {"source": f"{site.url}/m.fbm"})
 
 
-def test_a_prepared_model_on_s3_needs_no_download(bucket):
+def test_an_entry_borrows_from_the_download_of_a_model_on_s3(bucket, monkeypatch, caplog):
     save_large(bucket.folder / "m.fbm", 2)
     assert fbmodel.load(f"{bucket.url}/m.fbm").graph_compile_ahead()
-    [download] = (file for file in cache_files() if file.suffix == ".download")
-    download.unlink()
-    loaded = fbmodel.load(f"{bucket.url}/m.fbm")
-    bucket.calls.clear()
-    assert (factor_of(loaded.graph_compile().run(X)), bucket.calls) == (2, [])
+    download, entry = sorted(cache_files(), key=lambda file: file.suffix)
+    assert (download.suffix, entry.stat().st_size < 4000) == (".download", True)
+    monkeypatch.setattr("fbmodel.runtime.compiling.compile_in_memory", None)  # Only the entry may answer.
+    for downloads in (0, 1):
+        loaded = fbmodel.load(f"{bucket.url}/m.fbm")
+        bucket.calls.clear()
+        assert (factor_of(loaded.graph_compile().run(X)), len(bucket.calls), caplog.text) == (
+            2,
+            downloads,
+            "",
+        )
+        download.unlink()
+
+
+def test_an_entry_keeps_no_credentials(site):
+    save_large(site.folder / "m.fbm", 2)
+    assert fbmodel.load(f"{site.url}/m.fbm?signature=secret").graph_compile_ahead()
+    assert [b"secret" in file.read_bytes() for file in cache_files()] == [False, False]
 
 
 @pytest.mark.parametrize("server", [{}, {"tag": None}, {"ranges": "ignored"}], ids=str)
