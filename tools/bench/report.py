@@ -56,12 +56,13 @@ HEADLINES = {
     },
     server.SENTENCE: "Time for each sentence that MiniLM embeds for 32 clients over HTTP",
 }
-# These rows are held against a target of their own rather than against a peer.
+# These rows have no peer, or are held against a target of their own.
 UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
+    *(text_models.TOKEN.format("int8", context) for context in text_models.CONTEXTS),
     *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),
     *(row.format("") for row in (view.WRITE, view.SIZE, view.OPEN, view.USE)),
 )
