@@ -51,7 +51,8 @@ def test_minilm_converts_runs_as_on_the_plain_engine_and_comes_back_equal(name, 
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     (expected,) = ort.InferenceSession(source).run(None, feed)
     actual = fbmodel.load(tmp_path / "m.fbm").graph_compile().run(feed)["last_hidden_state"]
-    assert np.array_equal(actual, expected)
+    # Our kernel adds in another order. The quantized file has no product for it.
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * (name == "model.onnx"), strict=True)
     fbmodel.convert(tmp_path / "m.fbm", tmp_path / "back.onnx")
     assert fields(onnx.load(tmp_path / "back.onnx")) == fields(onnx.load(source))
 

@@ -3,7 +3,6 @@
 import copy
 import io
 import warnings
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ onnx = optional("onnx")
 ort = optional("onnxruntime")
 
 from tests.formats.onnx.compare import fields  # noqa: E402
-from tests.runtime.plans import blocked_names, needs_blocks, plan_of, prepared  # noqa: E402
+from tests.runtime.plans import blocked_names, needs_blocks, our_operators, plan_of, prepared, started_graphs  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +75,12 @@ def through_fbm(case):
     return fbmodel.load(file.getvalue())
 
 
-def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cases):
+def runs(loaded, case):
+    run = loaded.graph_compile(threads=1).run
+    return passes(lambda feed: list(run(feed).values()), case)
+
+
+def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cases, monkeypatch):
     changed, failed, passed = [], [], 0
     for case in cases:
         loaded = through_fbm(case)
@@ -85,11 +89,11 @@ def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cas
         if fields(onnx.load_from_string(exported.getvalue())) != fields(case.model):
             changed.append(case.name)
         if plain_engine_passes(case):
-            executable = loaded.graph_compile(threads=1)
-            if passes(lambda feed, run=executable.run: list(run(feed).values()), case):
-                passed += 1
-            else:
-                failed.append(case.name)
+            passed += 1
+            for kernels in ("", "none"):
+                monkeypatch.setenv("FBMODEL_KERNELS", kernels)
+                if not runs(loaded, case):
+                    failed.append((case.name, kernels))
     assert (changed, failed) == ([], [])
     assert len(cases) >= 2228
     assert passed >= 1578
@@ -99,40 +103,79 @@ def test_every_case_that_runs_passes_when_prepared(cases, caplog):
     failed, passed = [], 0
     for case in filter(plain_engine_passes, cases):
         caplog.clear()
-        executable = prepared(through_fbm(case)).graph_compile(threads=1)
         passed += 1
-        if not passes(lambda feed, run=executable.run: list(run(feed).values()), case) or caplog.text:
+        if not runs(prepared(through_fbm(case)), case) or caplog.text:
             failed.append(case.name)
     assert (failed, passed >= 1578) == ([], True)
 
 
-@needs_blocks
-def test_products_and_convolutions_pass_with_their_weights_in_blocks(cases, monkeypatch):
+@pytest.fixture
+def with_weights(cases, monkeypatch):
+    """Gives the cases of one operator, with each input but the one at `kept` made a constant."""
     # These weights are so small that they would be left inside the graph.
     monkeypatch.setattr("fbmodel.interop.external._SMALL_BYTES", 1)
-    blocked = Counter()
-    for case in cases:
-        operator, *others = (node.op_type for node in case.model.graph.node)
-        if others or operator not in ("MatMul", "Gemm", "Conv"):
-            continue
-        case = copy.deepcopy(case)
-        # The engine lacks the newest versions of these, whose cases mostly hold for the older ones too.
-        case.model.opset_import[0].version, case.model.ir_version = 22, 10
-        if not plain_engine_passes(case):
-            continue
-        [((x, *weights), outputs)] = case.data_sets
-        model = case.model
-        names = [value.name for value in model.graph.input]
-        model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, names[1:]))
-        del model.graph.input[1:]
-        loaded = prepared(fbmodel.load(model.SerializeToString()))
-        assert matches(list(loaded.graph_compile().run({names[0]: x}).values()), list(outputs), case), (
-            case.name
-        )
-        # The engine packs no vector and no stack of matrices, and has blocks only for images.
-        has_blocks = weights[0].dtype == np.float32 and weights[0].ndim == (4 if operator == "Conv" else 2)
-        assert (names[1] in blocked_names(loaded), plan_of(loaded).runs_in_place) == (has_blocks, True), (
-            case.name
-        )
-        blocked[operator] += has_blocks
-    assert blocked >= Counter(MatMul=1, Gemm=11, Conv=6)
+
+    def changed(operator, kept=0):
+        for case in cases:
+            if [node.op_type for node in case.model.graph.node] != [operator]:
+                continue
+            case = copy.deepcopy(case)
+            # The engine lacks the newest versions of these, whose cases mostly hold for the older ones too.
+            case.model.opset_import[0].version, case.model.ir_version = 22, 10
+            if plain_engine_passes(case):
+                [(inputs, outputs)], graph = case.data_sets, case.model.graph
+                weights = {value.name: data for value, data in zip(graph.input, inputs, strict=True)}
+                case.data_sets = [([weights.pop(graph.input[kept].name)], outputs)]
+                graph.initializer.extend(map(onnx.numpy_helper.from_array, weights.values(), weights))
+                del graph.input[kept + 1 :], graph.input[:kept]
+                yield case, *next(iter(weights.items()))
+
+    return changed
+
+
+@pytest.mark.parametrize("kernels", ["", "none"], ids=["ours", "the engine's"])
+@pytest.mark.parametrize(("operator", "least"), [("MatMul", 1), ("Gemm", 11)])
+def test_products_pass_with_constant_matrices(with_weights, monkeypatch, kernels, operator, least):
+    monkeypatch.setenv("FBMODEL_KERNELS", kernels)
+    graphs, matrices = started_graphs(monkeypatch), 0
+    for case, _, weight in with_weights(operator):
+        # A vector and a stack of matrices stay the engine's.
+        is_matrix = weight.ndim == 2 and weight.dtype.name in ("float32", "float16", "bfloat16")
+        expected = ["Linear"] if is_matrix and not kernels else []
+        for loaded in (plain := through_fbm(case), prepared(plain)):
+            assert (runs(loaded, case), our_operators(graphs[-1])) == (True, expected), case.name
+        assert (blocked_names(loaded), bool(kernels) or plan_of(loaded).runs_in_place) == (set(), True)
+        matrices += is_matrix
+    assert matrices >= least
+
+
+@pytest.mark.parametrize("kernels", ["", "none"], ids=["ours", "the engine's"])
+def test_gather_cases_pass_as_lookups(with_weights, monkeypatch, kernels):
+    """ONNX has no case that takes rows of a matrix, so each table is flattened to one about its axis."""
+    monkeypatch.setenv("FBMODEL_KERNELS", kernels)
+    graphs, count = started_graphs(monkeypatch), 0
+    for case, _, table in with_weights("Gather", kept=1):
+        assert runs(through_fbm(case), case), case.name
+        [([ids], [expected])], [axis] = case.data_sets, case.model.graph.node[0].attribute
+        rows = np.moveaxis(table, axis.i, 0).reshape(table.shape[axis.i], -1)
+        expected = np.moveaxis(expected, range(axis.i, axis.i + ids.ndim), range(ids.ndim))
+        g = fbmodel.GraphBuilder()
+        g.output(g.Gather(g.parameter("table", np.ascontiguousarray(rows)), g.input("ids", ids.dtype)), "y")
+        answer = fbmodel.compile(g.model()).run({"ids": ids})["y"]
+        np.testing.assert_array_equal(answer, expected.reshape(*ids.shape, -1), strict=True)
+        assert our_operators(graphs[-1]) == ([] if kernels else ["Lookup"])
+        count += 1
+    assert count >= 4
+
+
+@needs_blocks
+def test_convolutions_pass_with_their_weights_in_blocks(with_weights):
+    blocked = 0
+    for case, name, weight in with_weights("Conv"):
+        loaded = prepared(through_fbm(case))
+        # The engine has blocks only for images.
+        has_blocks = weight.dtype == np.float32 and weight.ndim == 4
+        found = runs(loaded, case), name in blocked_names(loaded), plan_of(loaded).runs_in_place
+        assert found == (True, has_blocks, True), case.name
+        blocked += has_blocks
+    assert blocked >= 6
