@@ -55,9 +55,62 @@ def test_the_file_holds_the_tree_the_names_and_the_papers(llama):
     assert loaded.assets["LICENSE"] == b"Terms."
     assert str(folder.parent).encode() not in llama[1].read_bytes()
     # The last layer was never traced.
-    x, mlp = torch.randn(1, 2, 32), from_pretrained(loaded).model.layers[2].mlp
+    x, mlp = torch.randn(1, 2, 32), from_pretrained(loaded, dtype=torch.float32).model.layers[2].mlp
     [answer] = loaded.graph_compile(method="model.layers.2.mlp.forward").run({"x": x.numpy()}).values()
     np.testing.assert_allclose(answer, mlp(x).detach(), atol=1e-4)
+
+
+def matrix_dtypes(model):
+    infos = map(model.tensors.info, model.tensors)
+    return {str(info.dtype) for info in infos if len(info.shape) == 2}
+
+
+def assert_float32_answers(model, folder):
+    network = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = np.array([[5, 6, 7, 200]])
+    answer = fbmodel.compile(model).start().run({"input_ids": ids, "attention_mask": np.ones_like(ids)})
+    expected = network(torch.from_numpy(ids)).logits[:, -1].detach().numpy()
+    np.testing.assert_allclose(answer["logits"], expected, atol=1e-4, strict=True)
+
+
+def test_a_bfloat16_checkpoint_keeps_its_dtype_and_runs_in_place_in_float32(llama):
+    folder, file = llama
+    assert matrix_dtypes(fbmodel.load(file)) == {"bfloat16"}
+    assert_float32_answers(file, folder)
+    assert fbmodel.serving.ModelStore(file).get("llama").prepared
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "claimed"), [("float16", "float32"), ("float32", "bfloat16")])
+def test_the_weights_decide_the_dtype_and_not_the_config(tmp_path, stored, claimed):
+    folder = save_checkpoint(
+        tmp_path, "llama", "ForCausalLM", dtype=getattr(torch, stored), num_hidden_layers=1
+    )
+    edit_json(folder / "config.json", dtype=claimed)
+    model = build(folder)
+    assert matrix_dtypes(model) == {stored}
+    for name, weight in fbmodel.load(folder).tensors.items():
+        np.testing.assert_array_equal(model.tensors[name], weight)
+    assert_float32_answers(model, folder)
+
+
+@pytest.mark.slow
+def test_a_build_that_is_widened_answers_and_quantizes_alike(llama, tmp_path):
+    fbmodel.save(model := build(llama[0], dtype="float32"), wide := tmp_path / "wide.fbm")
+    assert matrix_dtypes(model) == {"float32"}
+    assert_float32_answers(model, llama[0])
+    loaded = fbmodel.load(wide, mode="cow")
+    for name, parameter in from_pretrained(loaded).named_parameters():
+        assert parameter.data_ptr() == loaded.tensors[name].ctypes.data
+    small = [tmp_path / "of narrow.fbm", tmp_path / "of wide.fbm"]
+    for source, target in zip((llama[1], wide), small, strict=True):
+        result = CliRunner().invoke(main, ["convert", str(source), str(target), "--quantize", "int4"])
+        assert result.exit_code == 0, result.output
+    first, second = (fbmodel.load(file).tensors for file in small)
+    assert (list(first), "lm_head.weight_scales" in first) == (list(second), True)
+    for name in first:
+        np.testing.assert_array_equal(first[name].astype("f4"), second[name].astype("f4"), err_msg=name)
+    assert generated_ids(TextModel(small[0]), "Hi", 20) == generated_ids(TextModel(small[1]), "Hi", 20)
 
 
 def test_every_paper_is_fetched_from_the_hub(tmp_path, monkeypatch):
@@ -100,10 +153,11 @@ def test_from_pretrained_gives_views_of_the_file_with_ties_and_buffers_right(lla
     folder, file = llama
     original = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     loaded, ids = fbmodel.load(file, mode="cow"), torch.tensor([[5, 6, 7]])
-    network = from_pretrained(loaded)
+    network = from_pretrained(loaded, dtype=torch.bfloat16)
     assert (type(network), network.lm_head.weight) == (type(original), network.model.embed_tokens.weight)
     for name, parameter in network.named_parameters():
-        assert parameter.data_ptr() == loaded.tensors[name].ctypes.data
+        # A build leaves its small vectors in float32.
+        assert parameter.ndim == 1 or parameter.data_ptr() == loaded.tensors[name].ctypes.data
     fbmodel.convert(file, tmp_path / "prepared.fbm", prepare=True)
     fbmodel.convert(folder, tmp_path / "converted.fbm")
     for source in (file, tmp_path / "prepared.fbm", tmp_path / "converted.fbm"):
@@ -111,7 +165,7 @@ def test_from_pretrained_gives_views_of_the_file_with_ties_and_buffers_right(lla
             from_pretrained(source, dtype=torch.float32)(ids).logits, original(ids).logits
         )
     assert from_pretrained(tmp_path / "converted.fbm").dtype is torch.bfloat16
-    base = from_pretrained(file, transformers.AutoModel, output_hidden_states=True)
+    base = from_pretrained(file, transformers.AutoModel, dtype=torch.float32, output_hidden_states=True)
     torch.testing.assert_close(base(ids).hidden_states[-1], original.model(ids)[0])
     for source, message in (
         (fbmodel.passes.quantize(fbmodel.load(file).model, "int8"), "is quantized"),
