@@ -274,7 +274,7 @@ def test_the_memory_of_a_large_run_and_of_a_removed_model_is_returned(folder):
     nodes = "a = ConstantOfShape <value = float[1] {1}> (n) y = ReduceMax(a)"
     text = f"large (int64[1] n) => (float[1] y) {{ {nodes} }}"
     save_onnx_text(folder / "large.fbm", text)
-    save_scaling(folder / "heavy.fbm", 1, width=2900)
+    save_scaling(folder / "heavy.fbm", 1, width=2912, convolved=True)  # Matrices would take no memory.
     with running(folder, "--no-prepare") as server:
         assert server.infer("http", "large", turns(1)).as_numpy("y") == 1
         before = server.memory()
@@ -297,5 +297,5 @@ def test_loads_in_flight_count_against_the_budget(folder):
         before = server.memory("VmHWM")
         results = pool.map(lambda number: server.infer("http", f"m{number}", x), range(8))
         assert {result.as_numpy("y")[0, 0] for result in results} == {1}
-        # A model is its mapped file and a packed copy, and the one before may still be answering.
+        # A model is its mapped file, and those before it may still be answering.
         assert server.memory("VmHWM") - before < 5 * (folder / "heavy.fbm").stat().st_size
