@@ -10,7 +10,6 @@ enum { GROUP_VECTORS = GROUP / LANES, CACHE_LINE = 64 };
 
 typedef uint8_t GroupBytes __attribute__((vector_size(GROUP)));
 typedef uint16_t GroupPairs __attribute__((vector_size(GROUP)));
-typedef uint8_t HalfGroupBytes __attribute__((vector_size(GROUP / 2)));
 
 // Calls `function` with the encoding as a constant, so that the compiler makes a copy of it for each.
 #define CASE(constant, function, ...) \
@@ -52,11 +51,10 @@ INLINE Floats repeated_half(const uint8_t *at) {
 INLINE void widen_integers(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
     GroupBytes codes;
     if (encoding == INT4) {
-        GroupPairs pairs = __builtin_convertvector(LOAD(HalfGroupBytes, place.data), GroupPairs);
+        GroupPairs pairs = __builtin_convertvector(LOAD(Sixteen, place.data), GroupPairs);
         codes = (GroupBytes)((pairs | pairs << 4) & 0x0f0f) - 8;
     } else if (encoding == Q4_0) {
-        HalfGroupBytes both = LOAD(HalfGroupBytes, place.data + 2),
-                       halves[] = {(both & 15) - 8, (both >> 4) - 8};
+        Sixteen both = LOAD(Sixteen, place.data + 2), halves[] = {(both & 15) - 8, (both >> 4) - 8};
         codes = LOAD(GroupBytes, halves);
     } else {
         codes = LOAD(GroupBytes, codes_at(encoding, place)) ^ (uint8_t)(encoding == INT8 ? 128 : 0);

@@ -19,6 +19,7 @@ typedef struct Status Status;
     F(27, CustomOpDomain_Add, Status *, void *, const void *)                                             \
     F(28, AddCustomOpDomain, Status *, void *, void *)                                                    \
     F(51, GetTensorMutableData, Status *, void *, void **)                                                \
+    F(55, CastTypeInfoToTensorInfo, Status *, void *, void **)                                            \
     F(57, CreateTensorTypeAndShapeInfo, Status *, void **)                                                \
     F(58, SetTensorElementType, Status *, void *, int)                                                    \
     F(59, SetDimensions, Status *, void *, const int64_t *, size_t)                                       \
@@ -29,7 +30,9 @@ typedef struct Status Status;
     F(90, KernelContext_GetInput, Status *, void *, size_t, void **)                                      \
     F(91, KernelContext_GetOutput, Status *, void *, size_t, const int64_t *, size_t, void **)            \
     F(93, ReleaseStatus, void, Status *)                                                                  \
+    F(98, ReleaseTypeInfo, void, void *)                                                                  \
     F(99, ReleaseTensorTypeAndShapeInfo, void, void *)                                                    \
+    F(234, KernelInfo_GetInputTypeInfo, Status *, void *, size_t, void **)                                \
     F(268, ShapeInferContext_GetInputTypeShape, Status *, void *, size_t, void **)                        \
     F(269, ShapeInferContext_GetAttribute, Status *, void *, const char *, void **)                       \
     F(270, ShapeInferContext_SetOutputTypeShape, Status *, void *, size_t, void *)                        \

@@ -4,10 +4,6 @@
 
 #include "tiles.h"
 
-#ifndef T
-#define T(name, value) value
-#endif
-
 enum {
     // So many rows of x are multiplied at a time, or fewer if they would take more than this once packed.
     SLAB_ROWS = 512,
@@ -16,6 +12,13 @@ enum {
     BRIEF_ROWS = 48,
     // Waking another thread takes about as long as this many multiplications.
     LEAST_SHARED_WORK = 1 << 16,
+    // A large product has several tasks for each thread, so that one that is held up delays it less.
+    LEAST_TASK_WEIGHTS = 1 << 20,
+    MOST_TASKS_EACH = 4,
+    // The second cache has room for so many bytes that are fetched ahead.
+    FETCHED_BYTES = 300 << 10,
+    // The first cache has room for the sums of so many groups.
+    SUMMED_GROUPS = 192,
 };
 
 typedef struct Job Job;
@@ -52,10 +55,9 @@ static Job new_job(const Product *p, Threads threads) {
     return (Job){*p, .threads = threads};
 }
 
-// A large product has several tasks for each thread, so that one that is held up delays it less.
 static int64_t wanted_tasks(const Job *job) {
     int64_t each = job->product.width * job->product.depth / job->threads.count;
-    return job->threads.count * most(1, least(each >> T(TASK, 20), T(MAXT, 4)));
+    return job->threads.count * most(1, least(each / LEAST_TASK_WEIGHTS, MOST_TASKS_EACH));
 }
 
 // The result is for `free`.
@@ -111,9 +113,8 @@ static bool stream_straight(Job job) {
     int64_t groups = parts_of(p->width, GROUP), parts = depth_parts(p), vectors = p->rows * row_vectors(p);
     void *memory = allocate(&job, parts * vectors, 0);
     if (!memory) return false;
-    // A task's sums should fit the first cache.
     job.column_parts =
-        least(most(parts_of(job.threads.count, parts), parts_of(groups * p->rows, 192)), groups);
+        least(most(parts_of(job.threads.count, parts), parts_of(groups * p->rows, SUMMED_GROUPS)), groups);
     run_tasks(&job, parts * job.column_parts, stream_part_of_depth);
     for (int64_t part = 1; part < parts; part++)
         for (int64_t v = 0; v < vectors; v++) job.scratch[v] += job.scratch[part * vectors + v];
@@ -147,7 +148,7 @@ static Span rows_of_part(const Tiling *tiling, Span rows, int64_t parts, int64_t
     return (Span){rows.start + units.start * unit, least(rows.start + units.end * unit, rows.end)};
 }
 
-static void multiply_panel(const Tiling *tiling, Tile *tile, Span all, Span groups, const Floats *panel,
+static void multiply_panel(const Tiling *tiling, Tile *tile, Span all, Span groups, const uint8_t *panel,
                            Floats *sums) {
     const Product *p = tile->product;
     int64_t vectors = tile->sums_stride = (groups.end - groups.start) * GROUP_VECTORS;
@@ -157,16 +158,28 @@ static void multiply_panel(const Tiling *tiling, Tile *tile, Span all, Span grou
     for (int64_t part = 1; part <= tiles; part++) {
         Span rows = next;
         next = rows_of_part(tiling, all, tiles, part);
-        if (tiling->expect_x && part < tiles && p->rows > BRIEF_ROWS && T(XP, 1))
-            tiling->expect_x(tile, next);
+        if (tiling->expect_x && part < tiles && p->rows > BRIEF_ROWS) tiling->expect_x(tile, next);
         tile->row = rows.start;
         for (int64_t v = 0; v < needed; v += tiling->vectors) {
-            tile->strips = panel + v * STRIP, tile->sums = sums + v;
+            tile->strips = panel + v * tile->strip_bytes, tile->sums = sums + v;
             tiling->compute(rows.end - rows.start, least(vectors - v, tiling->vectors), tile);
         }
         for (int64_t row = rows.start; row < rows.end; row++, sums += vectors)
             if (tile->depth.end == p->depth) put_row(p, row, groups, sums);
     }
+}
+
+// Float32 that is not transposed is a panel as it lies, and for few rows a tidier copy does not pay.
+static const uint8_t *panel_for(const Tiling *tiling, Tile *tile, Span groups, Floats *panel) {
+    const Product *p = tile->product;
+    if (p->weight.encoding == FLOAT32 && !p->transposed && p->rows <= BRIEF_ROWS &&
+        groups.end * GROUP <= p->width) {
+        tile->strip_bytes = sizeof *panel, tile->step_bytes = row_bytes(FLOAT32, p->width);
+        return place_of(FLOAT32, &p->weight, tile->depth.start, groups.start).data;
+    }
+    tile->strip_bytes = STRIP * sizeof *panel, tile->step_bytes = sizeof *panel;
+    tiling->fill(p, groups, tile->depth, panel);
+    return (const uint8_t *)panel;
 }
 
 static void multiply_part(Job *job, int64_t task, Floats *panel) {
@@ -177,14 +190,13 @@ static void multiply_part(Job *job, int64_t task, Floats *panel) {
     Span all = part_of(parts_of(p->width, GROUP), job->column_parts, task % job->column_parts);
     int64_t wide = job->panel_groups, deep = job->panel_depth;
     // Whole rows of a transposed weight lie together, and so come quickest, if the cache can hold them.
-    bool by_rows = p->transposed && wide * GROUP * row_bytes(p->weight.encoding, p->depth) <= T(LINEAR, 300)
-                                                                                                  << 10;
+    bool by_rows = p->transposed && wide * GROUP * row_bytes(p->weight.encoding, p->depth) <= FETCHED_BYTES;
     Tile tile = {.product = p, .packed = job->packed};
     _Alignas(CACHE_LINE) char saved[CACHE_LINE];
     if (tiling->begin) tiling->begin(p, saved);
     for (int64_t start = all.start; start < all.end; start += wide) {
-        Span groups = {start, least(start + wide, all.end)},
-             following = {groups.end, least(groups.end + wide, all.end)};
+        Span groups = {start, least(start + wide, all.end)};
+        Span following = {groups.end, least(groups.end + wide, all.end)};
         // The last group may have strips without columns, which are not filled.
         for (int64_t v = parts_of(p->width, LANES); v < groups.end * GROUP_VECTORS; v++)
             memset(panel + (v - start * GROUP_VECTORS) * STRIP, 0, STRIP * sizeof *panel);
@@ -194,8 +206,8 @@ static void multiply_part(Job *job, int64_t task, Floats *panel) {
             int64_t next = tile.depth.end % p->depth;
             if (!by_rows)
                 expect_weights(&tile, next ? groups : following, (Span){next, least(next + deep, p->depth)});
-            tiling->fill(p, groups, tile.depth, panel);
-            multiply_panel(tiling, &tile, rows, groups, panel, panel + wide * GROUP_VECTORS * STRIP);
+            const uint8_t *strips = panel_for(tiling, &tile, groups, panel);
+            multiply_panel(tiling, &tile, rows, groups, strips, panel + wide * GROUP_VECTORS * STRIP);
         }
     }
     if (tiling->end) tiling->end(saved);
@@ -216,8 +228,8 @@ static bool multiply_tiled(Job job, const Tiling *tiling) {
     int64_t slab_units = parts_of(units, slabs), tasks = wanted_tasks(&job);
     bool is_brief = whole.rows <= BRIEF_ROWS;
     job.tiling = tiling, job.column_parts = least(tasks, groups);
-    job.panel_groups = T(W, 0) ? T(W, 0) : is_brief ? tiling->brief.groups : tiling->lasting.groups;
-    job.panel_depth = T(D, 0) ? T(D, 0) : is_brief ? tiling->brief.depth : tiling->lasting.depth;
+    job.panel_groups = is_brief ? tiling->brief.groups : tiling->lasting.groups;
+    job.panel_depth = is_brief ? tiling->brief.depth : tiling->lasting.depth;
     job.worker_vectors = job.panel_groups * GROUP_VECTORS * (STRIP + slab_units * tiling->unit_rows);
     void *memory = allocate(&job, job.threads.count * job.worker_vectors, slab_units * unit_bytes);
     if (!memory) return false;
@@ -237,10 +249,11 @@ static bool multiply_tiled(Job job, const Tiling *tiling) {
 
 static bool multiply(const Product *p, Threads threads) {
     Job job = new_job(p, threads);
-    bool is_few = p->rows <= (T(FEW, 0)    ? T(FEW, 0)
-                              : p->rounded ? PASS_ROWS
-                                           : FEW_ROWS) &&
-                  !(p->rounded && p->depth <= (QUADS - 1) * GROUP);
-    if (!is_few) return multiply_tiled(job, p->rounded ? &integer_tiling : &float_tiling);
-    return p->transposed ? stream_transposed(job) : stream_straight(job);
+    int64_t few = p->transposed && !p->rounded ? FEW_ROWS : PASS_ROWS;
+    // A pass over integers needs a whole vector's worth of groups.
+    if (p->rows <= few && !(p->rounded && p->depth <= (QUADS - 1) * GROUP))
+        return p->transposed ? stream_transposed(job) : stream_straight(job);
+    return multiply_tiled(job, p->rounded      ? &integers
+                               : p->transposed ? &transposed_floats
+                                               : &straight_floats);
 }

@@ -12,6 +12,7 @@
 #include "product.h"
 
 #define DOMAIN "ai.fbmodel.kernels"
+#define MISMATCH "MatMul dimension mismatch: the input's last axis is not as long as the weight's first"
 #define TRY(call) \
     for (Status *failure = (call); failure;) return failure
 #define REQUIRE(fact, message) TRY((fact) ? NULL : engine.CreateStatus(STATUS_FAIL, message))
@@ -54,6 +55,20 @@ static Status *read_session(void *info, Node *node) {
 static bool is_side(int64_t size) { return 1 <= size && size <= MAX_SIDE; }
 static bool is_flag(int64_t value) { return value == 0 || value == 1; }
 
+// Where the graph tells how long a row of x is, a wrong length is refused before any run.
+static Status *check_depth(void *type, int64_t depth) {
+    void *tensor;
+    size_t rank;
+    int64_t shape[MAX_RANK];
+    TRY(engine.CastTypeInfoToTensorInfo(type, &tensor));
+    REQUIRE(tensor, "an input is of the wrong type");
+    TRY(engine.GetDimensionsCount(tensor, &rank));
+    if (!rank || rank >= MAX_RANK) return NULL;
+    TRY(engine.GetDimensions(tensor, shape, rank));
+    REQUIRE(shape[rank - 1] < 0 || shape[rank - 1] == depth, MISMATCH);
+    return NULL;
+}
+
 static Status *create(const Operator *op, const void *api, void *info, void **kernel) {
     (void)api;
     Node node = {0};
@@ -68,6 +83,13 @@ static Status *create(const Operator *op, const void *api, void *info, void **ke
     REQUIRE(is_flag(node.transposed) && is_flag(node.rounded), "transposed and rounded must be 0 or 1");
     REQUIRE(!node.rounded || (node.transposed && is_integer(node.encoding)),
             "only a transposed weight of integers takes a rounded input");
+    if (op == &linear) {
+        void *type;
+        TRY(engine.KernelInfo_GetInputTypeInfo(info, 0, &type));
+        Status *status = check_depth(type, node.transposed ? node.columns : node.rows);
+        engine.ReleaseTypeInfo(type);
+        TRY(status);
+    }
     REQUIRE(*kernel = malloc(sizeof node), "out of memory");
     *(Node *)*kernel = node;
     return NULL;
@@ -129,8 +151,7 @@ static Status *compute_linear(void *kernel, void *context) {
     TRY(read_input(context, 0, TYPE_FLOAT32, &x));
     TRY(read_weight(node, context, &product.weight));
     TRY(read_input(context, 3, TYPE_FLOAT32, &bias));
-    REQUIRE(x.rank && x.shape[x.rank - 1] == product.depth,
-            "MatMul dimension mismatch: the input's last axis is not as long as the weight's first");
+    REQUIRE(x.rank && x.shape[x.rank - 1] == product.depth, MISMATCH);
     REQUIRE(!bias.size || bias.size == product.width, "the bias is not as long as a row of the result");
     TRY(make_output(context, &x, x.rank - 1, product.width, &product.y));
     product.rows = x.size / product.depth;
@@ -190,8 +211,7 @@ static Status *infer_into(const Operator *op, void *context, void *output) {
     TRY(engine.ShapeInferContext_GetInputTypeShape(context, 0, &input));
     TRY(engine.GetDimensionsCount(input, &rank));
     if (!rank || rank >= MAX_RANK) return NULL;
-    Status *unnumbered = inferred_attribute(context, "number", &number);
-    if (unnumbered) return engine.ReleaseStatus(unnumbered), NULL;
+    TRY(inferred_attribute(context, "number", &number));
     TRY(inferred_attribute(context, "transposed", &transposed));
     TRY(inferred_attribute(context, transposed ? "rows" : "columns", &width));
     REQUIRE(is_side(width), "the weight's rows or columns are out of range");
@@ -211,12 +231,13 @@ static Status *infer_into(const Operator *op, void *context, void *output) {
     return engine.ShapeInferContext_SetOutputTypeShape(context, 0, output);
 }
 
+// The engine ignores a failure here, and never frees it. `create` refuses what is wrong.
 static Status *infer(const Operator *op, void *context) {
     void *output;
     TRY(engine.CreateTensorTypeAndShapeInfo(&output));
-    Status *status = infer_into(op, context, output);
+    engine.ReleaseStatus(infer_into(op, context, output));
     engine.ReleaseTensorTypeAndShapeInfo(output);
-    return status;
+    return NULL;
 }
 
 static const char *name_of(const Operator *op) { return op == &linear ? "Linear" : "Lookup"; }

@@ -11,11 +11,9 @@ typedef struct {
     float scales[QUADS];
 } Rounded;
 
-typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
-
 // One group of x. Its codes are in the order in which they meet those of the weight.
 typedef struct {
-    HalfGroupBytes halves[2];
+    Sixteen low, high;
     int32_t sum;
     float scale;
 } RoundedGroup;
@@ -39,18 +37,19 @@ INLINE RoundedGroup round_group(const Product *p, int64_t row, int64_t group) {
     bool is_finite = bits < 0x7f800000;
     // Adding this rounds to a whole number, and leaves that in the low bits.
     const float shift = 0x1.8p23f;
-    GroupPairs codes;
+    Ints codes[GROUP_VECTORS];
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
         Floats shifted =
             is_finite ? multiply_add(numbers[v], repeated(factor), repeated(shift)) : repeated(shift);
-        LaneBytes bytes = __builtin_convertvector((Ints)shifted, LaneBytes);
-        memcpy((char *)&codes + v * LANES, &bytes, LANES);
+        codes[v] = (Ints)shifted - (Ints)repeated(shift);
         sum += shifted - shift;
     }
-    RoundedGroup rounded = {.sum = (int32_t)sum_of(sum), .scale = largest / 127};
-    rounded.halves[0] = __builtin_convertvector(codes, HalfGroupBytes);
-    rounded.halves[1] = __builtin_convertvector(codes >> 8, HalfGroupBytes);
-    if (p->weight.encoding != INT4) memcpy(rounded.halves, &codes, GROUP);
+    Sixteen first = narrowed(codes), second = narrowed(codes + GROUP_VECTORS / 2);
+    RoundedGroup rounded = {first, second, (int32_t)sum_of(sum), largest / 127};
+    if (p->weight.encoding == INT4) {
+        rounded.low = SHUFFLED(first, second, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+        rounded.high = SHUFFLED(first, second, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31);
+    }
     return rounded;
 }
 
@@ -65,8 +64,8 @@ static void round_rows(const Product *p, Span rows, bool flush, Rounded *all) {
             RoundedGroup rounded = round_group(p, row, group);
             Rounded *into = all + group / QUADS * p->rows + row;
             int64_t quad = group % QUADS + (group < whole ? 0 : shift);
-            memcpy(into->low[quad], rounded.halves, GROUP / 2);
-            memcpy(into->high[quad], rounded.halves + 1, GROUP / 2);
+            memcpy(into->low[quad], &rounded.low, GROUP / 2);
+            memcpy(into->high[quad], &rounded.high, GROUP / 2);
             into->offsets[quad] = -zero * rounded.sum;
             into->scales[quad] = rounded.scale;
         }

@@ -132,7 +132,7 @@ INLINE void add_weight_rows(int streams, Encoding encoding, const Product *p, in
                             Span groups, Floats *sums) {
     const int64_t rows = p->rows, width = p->width, row_vectors = parts_of(width, GROUP) * GROUP_VECTORS;
     Place starts[STREAMS];
-    Floats x[FEW_ROWS][STREAMS];
+    Floats x[PASS_ROWS][STREAMS];
     UNROLLED for (int s = 0; s < streams; s++) {
         starts[s] = place_of(encoding, &p->weight, first + s * gap, 0);
         for (int64_t row = 0; row < rows; row++) x[row][s] = repeated(p->x[row * p->depth + first + s * gap]);

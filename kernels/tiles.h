@@ -30,9 +30,11 @@ typedef struct {
     const void *packed;
     int64_t row, sums_stride;
     Span depth;
-    const Floats *strips;
+    const void *strips;
+    // For floats: the bytes from one strip to the next, and from one step of the depth to the next.
+    int64_t strip_bytes, step_bytes;
     Floats *sums;
-    Upcoming data, scales, x;
+    Upcoming data, scales, x[2];
 } Tile;
 
 // A way to multiply many rows.
@@ -56,26 +58,23 @@ typedef struct {
 #define EACH_SUM UNROLLED for (int row = 0; row < rows; row++) UNROLLED for (int v = 0; v < vectors; v++)
 
 INLINE void float_tile(int rows, int vectors, Tile *tile) {
-    const int64_t stride = tile->product->depth, count = tile->depth.end - tile->depth.start;
-    const float *x = tile->product->x + tile->row * stride + tile->depth.start;
-    const Floats *strips = tile->strips;
-    Upcoming next = tile->data;
+    const float *x[FLOAT_ROWS];
+    EACH_ROW x[row] = tile->product->x + (tile->row + row) * tile->product->depth + tile->depth.start;
+    const int64_t count = tile->depth.end - tile->depth.start, strip_bytes = tile->strip_bytes,
+                  step_bytes = tile->step_bytes;
+    const uint8_t *strips = tile->strips;
     Floats sums[FLOAT_ROWS][TILE_VECTORS];
     EACH_SUM sums[row][v] = tile->depth.start ? tile->sums[row * tile->sums_stride + v] : (Floats){0};
-#define STEP(k) \
-    EACH_SUM sums[row][v] = multiply_add(strips[v * STRIP + k], repeated(x[row * stride + k]), sums[row][v])
-    for (const float *end = x + count / 4 * 4; x < end; x += 4, strips += 4) {
-        fetch_lines(&next);
-        fetch_lines(&tile->x);
-        UNROLLED for (int k = 0; k < 4; k++) STEP(k);
+    for (int64_t k = 0; k < count; k++) {
+        if (k % (64 / LANES) == 0) fetch_lines(tile->x->at < tile->x->end ? tile->x : &tile->data);
+        EACH_SUM sums[row][v] = multiply_add(LOAD(Floats, strips + k * step_bytes + v * strip_bytes),
+                                             repeated(x[row][k]), sums[row][v]);
     }
-    for (int k = 0; k < count % 4; k++) STEP(k);
     EACH_SUM tile->sums[row * tile->sums_stride + v] = sums[row][v];
-    tile->data = next;
 }
 
 INLINE void integer_tile(int rows, int vectors, bool nibbles, Tile *tile) {
-    const Words *strips = (const Words *)tile->strips;
+    const Words *strips = tile->strips;
     const uint64_t end = parts_of(tile->depth.end, GROUP), all_rows = tile->product->rows;
     const Rounded *rounded = (const Rounded *)tile->packed + tile->row;
     Upcoming next = tile->data;
@@ -118,8 +117,8 @@ INLINE void integer_tile(int rows, int vectors, bool nibbles, Tile *tile) {
     switch (rows) {                                                                   \
         SIZE_CASE(1, __VA_ARGS__)                                                     \
         SIZE_CASE(2, __VA_ARGS__)                                                     \
-        SIZE_CASE(3, __VA_ARGS__) SIZE_CASE(4, __VA_ARGS__) SIZE_CASE(5, __VA_ARGS__) \
-            SIZE_CASE(6, __VA_ARGS__)                                                 \
+        SIZE_CASE(3, __VA_ARGS__)                                                     \
+        SIZE_CASE(4, __VA_ARGS__) SIZE_CASE(5, __VA_ARGS__) SIZE_CASE(6, __VA_ARGS__) \
     }
 
 static void compute_floats(int64_t rows, int64_t vectors, Tile *tile) {
@@ -136,26 +135,27 @@ static void compute_integers(int64_t rows, int64_t vectors, Tile *tile) {
 static void expect_floats(Tile *tile, Span rows) {
     const Product *p = tile->product;
     int64_t length = 4 * (tile->depth.end - tile->depth.start);
-    tile->x = runs_at(p->x + rows.start * p->depth + tile->depth.start, length, 4 * p->depth,
-                      rows.end - rows.start);
+    tile->x[0] = runs_at(p->x + rows.start * p->depth + tile->depth.start, length, 4 * p->depth,
+                         rows.end - rows.start);
 }
 
 static void pack_integers(const Product *p, Span rows, void *packed) { round_rows(p, rows, false, packed); }
 
-static const Tiling float_tiling = {1,
-                                    FLOAT_ROWS,
-                                    TILE_VECTORS,
-                                    {2, 128},
-                                    {4, 256},
-                                    .fill = fill_floats,
-                                    .expect_x = expect_floats,
-                                    .compute = compute_floats};
-static const Tiling integer_tiling = {1,
-                                      INTEGER_ROWS,
-                                      TILE_VECTORS,
-                                      {2, 512},
-                                      {2, 512},
-                                      sizeof(Rounded) / QUADS,
-                                      pack_integers,
-                                      fill_integers,
-                                      .compute = compute_integers};
+#define FLOAT_TILING                                                                   \
+    .unit_rows = 1, .units = FLOAT_ROWS, .vectors = TILE_VECTORS, .fill = fill_floats, \
+    .expect_x = expect_floats, .compute = compute_floats
+
+static const Tiling transposed_floats = {FLOAT_TILING, .brief = {2, 128}, .lasting = {4, 256}};
+// Long runs of such a weight's rows come from memory sooner than short ones.
+static const Tiling straight_floats = {FLOAT_TILING, .brief = {32, 32}, .lasting = {4, 256}};
+static const Tiling integers = {
+    .unit_rows = 1,
+    .units = INTEGER_ROWS,
+    .vectors = TILE_VECTORS,
+    .brief = {2, 512},
+    .lasting = {2, 512},
+    .packed_bytes = sizeof(Rounded) / QUADS,
+    .pack = pack_integers,
+    .fill = fill_integers,
+    .compute = compute_integers,
+};

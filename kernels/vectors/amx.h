@@ -86,9 +86,9 @@ static void expect_pieces(Tile *tile, Span rows) {
             count = parts_of(tile->depth.end - tile->depth.start, GROUP);
     const Pieces *first =
         (const Pieces *)tile->packed + rows.start / UNIT * groups + tile->depth.start / GROUP;
-    tile->x = runs_at(first, count * sizeof *first, count * sizeof *first, 1);
-    tile->scales = runs_at(first + (rows.end - rows.start > UNIT) * groups, count * sizeof *first,
-                           count * sizeof *first, 1);
+    tile->x[0] = runs_at(first, count * sizeof *first, count * sizeof *first, 1);
+    tile->x[1] = runs_at(first + (rows.end - rows.start > UNIT) * groups, count * sizeof *first,
+                         count * sizeof *first, 1);
 }
 
 static void compute_pieces(int64_t rows, int64_t vectors, Tile *tile) {
@@ -112,7 +112,7 @@ static void compute_pieces(int64_t rows, int64_t vectors, Tile *tile) {
     }
     Upcoming next = tile->data;
     // Few rows leave little time for the next weights to come.
-    int fetches = tile->product->rows <= BRIEF_ROWS ? T(PF, 3) : 1;
+    int fetches = tile->product->rows <= BRIEF_ROWS ? 3 : 1;
     for (int64_t k = tile->depth.start; k < tile->depth.end; k += GROUP, x++, strips += LANES) {
         TILE_LOAD(6, strips, 64);
         TILE_LOAD(7, strips + STRIP, 64);
@@ -125,7 +125,7 @@ static void compute_pieces(int64_t rows, int64_t vectors, Tile *tile) {
             TILE_LOAD(5, x[groups].pieces[piece], 64);
             TILE_PRODUCT(tdpbf16ps, 2, 5, 6);
             TILE_PRODUCT(tdpbf16ps, 3, 5, 7);
-            if (piece) fetch_lines(&tile->x), fetch_lines(&tile->scales);
+            if (piece) fetch_lines(tile->x), fetch_lines(tile->x + 1);
         }
     }
     tile->data = next;
@@ -139,7 +139,7 @@ static void compute_pieces(int64_t rows, int64_t vectors, Tile *tile) {
 
 // One group of a unit of x.
 typedef struct {
-    int8_t codes[UNIT][GROUP];
+    Sixteen codes[UNIT][2];
     float scales[UNIT];
 } RoundedUnit;
 
@@ -147,7 +147,7 @@ static void pack_units(const Product *p, Span rows, void *packed) {
     EACH_PACKED_ROW {
         RoundedUnit *into = (RoundedUnit *)packed + first / UNIT * groups + group;
         RoundedGroup rounded = row < rows.end ? round_group(p, row, group) : (RoundedGroup){0};
-        memcpy(into->codes[row - first], rounded.halves, GROUP);
+        into->codes[row - first][0] = rounded.low, into->codes[row - first][1] = rounded.high;
         into->scales[row - first] = rounded.scale;
     }
 }
@@ -163,8 +163,8 @@ static void fill_signed(const Product *p, Span groups, Span depth, Floats *panel
     }
 }
 
-// Each group has scales of its own, so its products leave the tile registers. They are scaled two groups
-// later, while the next ones are made.
+// Each group has scales of its own, so its products leave the tile registers. They are stored two
+// groups later and scaled four groups later, so that nothing waits for them.
 static void compute_units(int64_t rows, int64_t vectors, Tile *tile) {
     (void)rows, (void)vectors;
     const int64_t count = parts_of(tile->depth.end - tile->depth.start, GROUP), stride = tile->sums_stride;
@@ -210,14 +210,35 @@ static void compute_units(int64_t rows, int64_t vectors, Tile *tile) {
 }
 
 static const Tiling bfloat16_on_amx = {
-    UNIT,          2,           2,         {1, 256},      {8, 512}, sizeof(Pieces), pack_pieces, fill_pairs,
-    expect_pieces, begin_tiles, end_tiles, compute_pieces};
+    .unit_rows = UNIT,
+    .units = 2,
+    .vectors = 2,
+    .brief = {1, 256},
+    .lasting = {8, 512},
+    .packed_bytes = sizeof(Pieces),
+    .pack = pack_pieces,
+    .fill = fill_pairs,
+    .expect_x = expect_pieces,
+    .begin = begin_tiles,
+    .end = end_tiles,
+    .compute = compute_pieces,
+};
 static const Tiling integers_on_amx = {
-    UNIT,       1,           1,    {2, 512},    {4, 896},  sizeof(RoundedUnit),
-    pack_units, fill_signed, NULL, begin_tiles, end_tiles, compute_units};
+    .unit_rows = UNIT,
+    .units = 1,
+    .vectors = 1,
+    .brief = {2, 512},
+    .lasting = {4, 896},
+    .packed_bytes = sizeof(RoundedUnit),
+    .pack = pack_units,
+    .fill = fill_signed,
+    .begin = begin_tiles,
+    .end = end_tiles,
+    .compute = compute_units,
+};
 
 static bool multiply_with_amx(const Product *p, Threads threads) {
     bool has_tiling = p->rounded || (p->transposed && p->weight.encoding == BFLOAT16);
-    if (!has_tiling || p->rows <= T(AFEW, PASS_ROWS)) return multiply(p, threads);
+    if (!has_tiling || p->rows <= PASS_ROWS) return multiply(p, threads);
     return multiply_tiled(new_job(p, threads), p->rounded ? &integers_on_amx : &bfloat16_on_amx);
 }

@@ -38,6 +38,11 @@ INLINE Ints load_bytes(const uint8_t *at) {
 INLINE Words load_shorts(const uint8_t *at) { return (Words)_mm256_cvtepu16_epi32(LOAD(__m128i, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return _mm256_cvtph_ps(LOAD(__m128i, at)); }
 
+INLINE Sixteen narrowed(const Ints *v) {
+    __m256i shorts = _mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]), 0xd8);
+    return (Sixteen)_mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
+}
+
 INLINE Words load_quads(const uint8_t *at, int64_t stride) {
     return (Words)_mm256_set_m128i(LOAD(__m128i, at + stride), LOAD(__m128i, at));
 }

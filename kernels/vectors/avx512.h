@@ -24,6 +24,7 @@ INLINE uint32_t largest_of(Words v) { return _mm512_reduce_max_epu32((__m512i)v)
 INLINE Ints load_bytes(const uint8_t *at) { return (Ints)_mm512_cvtepi8_epi32(LOAD(__m128i, at)); }
 INLINE Words load_shorts(const uint8_t *at) { return (Words)_mm512_cvtepu16_epi32(LOAD(__m256i, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return _mm512_cvtph_ps(LOAD(__m256i, at)); }
+INLINE Sixteen narrowed(const Ints *v) { return (Sixteen)_mm512_cvtepi32_epi8((__m512i)*v); }
 
 INLINE Words load_quads(const uint8_t *at, int64_t stride) {
     __m512i v = _mm512_castsi128_si512(LOAD(__m128i, at));

@@ -22,6 +22,11 @@ INLINE Ints load_bytes(const uint8_t *at) {
 INLINE Words load_shorts(const uint8_t *at) { return vmovl_u16(LOAD(uint16x4_t, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return vcvt_f32_f16(LOAD(float16x4_t, at)); }
 
+INLINE Sixteen narrowed(const Ints *v) {
+    int16x8_t first = vmovn_high_s32(vmovn_s32(v[0]), v[1]), second = vmovn_high_s32(vmovn_s32(v[2]), v[3]);
+    return (Sixteen)vmovn_high_s16(vmovn_s16(first), second);
+}
+
 INLINE Words load_quads(const uint8_t *at, int64_t stride) { return (void)stride, LOAD(Words, at); }
 INLINE Words spread_words(const void *at) { return vdupq_n_u32(LOAD(uint32_t, at)); }
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {

@@ -30,6 +30,12 @@ INLINE Ints load_bytes(const uint8_t *at) { return __builtin_convertvector(LOAD(
 INLINE Words load_shorts(const uint8_t *at) { return __builtin_convertvector(LOAD(FourShorts, at), Words); }
 INLINE Floats load_halves(const uint8_t *at) { return from_halves(load_shorts(at)); }
 
+INLINE Sixteen narrowed(const Ints *v) {
+    uint8_t bytes[16];
+    for (int i = 0; i < 16; i++) bytes[i] = (uint8_t)v[i / 4][i % 4];
+    return LOAD(Sixteen, bytes);
+}
+
 INLINE Words load_quads(const uint8_t *at, int64_t stride) { return (void)stride, LOAD(Words, at); }
 INLINE Words spread_words(const void *at) { return (Words){0} + LOAD(uint32_t, at); }
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {

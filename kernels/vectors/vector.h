@@ -10,13 +10,16 @@
 #define INLINE static inline __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
+#define SHUFFLED __builtin_shufflevector
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
+#define SHUFFLED(a, b, ...) __builtin_shuffle(a, b, (Sixteen){__VA_ARGS__})
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint8_t Sixteen __attribute__((vector_size(16)));
 
 // A quad is four lanes, or 16 bytes.
 enum { QUADS = LANES / 4 };
@@ -39,6 +42,8 @@ INLINE uint32_t largest_of(Words);
 INLINE Ints load_bytes(const uint8_t *);
 INLINE Words load_shorts(const uint8_t *);
 INLINE Floats load_halves(const uint8_t *);
+// Sixteen numbers that each fit an int8.
+INLINE Sixteen narrowed(const Ints *);
 
 // A quad from each of QUADS places, `stride` bytes apart.
 INLINE Words load_quads(const uint8_t *, int64_t stride);

@@ -43,14 +43,20 @@ def test_a_side_that_is_wrong(node, side):
     for size in 0, -1, -true, MAX_SIDE + 1, 2**32 + true, 2**58 + true, 2**62 + true, 2**63 - 1, -(2**63):
         refuses(node, "rows or columns are out of range", **{side: size})
     for size in 1, true + 1, 2 * true, MAX_SIDE:
-        refuses(node, "weight's size is not", **{side: size})
+        refuses(node, "weight's size is not|dimension mismatch", **{side: size})
 
 
 @both_operators
 def test_the_largest_sides_overflow_nothing(node):
     for encoding in Encoding:
         lie = {"rows": MAX_SIDE, "columns": MAX_SIDE, "encoding": int(encoding)}
-        refuses(node, "weight's size is not", weight=np.empty(0, "u1"), scales=np.empty(0, "u1"), **lie)
+        refuses(
+            node,
+            "weight's size is not|dimension mismatch",
+            weight=np.empty(0, "u1"),
+            scales=np.empty(0, "u1"),
+            **lie,
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

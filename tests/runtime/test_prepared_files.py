@@ -243,8 +243,7 @@ def test_what_cannot_be_prepared_is_refused(tmp_path, model, target, message):
 
 def test_a_fault_of_the_model_is_raised_in_its_own_words():
     g = fbmodel.GraphBuilder()
-    x = g.MatMul(g.input("x", "float32", [2, 32]), g.parameter("w", random(32, 64)))
-    g.output(g.MatMul(x, g.input("other", "float32", [32, 2])), "y")
+    g.output(g.MatMul(g.input("x", "float32", [2, 64]), g.parameter("w", random(32, 32))), "y")
     with pytest.raises(fbmodel.ExecutionError, match=r"cannot compile forward.*MatMul"):
         prepared(g.model())
 
