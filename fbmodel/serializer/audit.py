@@ -47,4 +47,4 @@ def audited(file: Source, limits: Limits, key: Location | None = None) -> Audit:
         return Audit(origin, checked, {})
     from fbmodel.serializer.plan_check import check_plans  # Only a prepared file needs the runtime.
 
-    return Audit(origin, checked, check_plans(model, origin, plans))
+    return Audit(origin, checked, check_plans(origin, plans))

@@ -1,54 +1,80 @@
-"""Derive a file's plans again, so that none can compute something other than its graph."""
+"""Have a file's plans derived again, so that none can compute something other than its graph.
 
+The engine computes a graph's constant parts as it optimizes, and a stranger's graph could make it crash, hang
+or take all memory. So that happens in a child process, which runs `plan_deriving.py`.
+"""
+
+import importlib.util
+import json
+import os
+import pickle
+import subprocess
+import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Sequence
 
-from fbmodel.errors import CorruptFileError, ExecutionError, MissingDependencyError, ValidationError, require
+from fbmodel import errors
+from fbmodel.errors import CorruptFileError, ExecutionError, LimitError
 from fbmodel.formats.origin import Origin
-from fbmodel.ir.model import Model
-from fbmodel.ir.plan import Plan, Platform
+from fbmodel.ir.plan import Plan
+from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
-from fbmodel.runtime.request import CompileRequest
-from fbmodel.wording import inert
+from fbmodel.storage import InputFile
+from fbmodel.storage.urls import without_credentials
 
-REMEDY = "`fbmodel convert --prepare` makes new plans from the graphs, and without --prepare it drops them"
+# What the child may take, and how much more for each byte of the model.
+_SECONDS, _SECONDS_PER_BYTE = 120, 1e-6
+_MEMORY, _MEMORY_PER_BYTE = 4 << 30, 16
 
 
-def check_plans(model: Model, origin: Origin, plans: Sequence[Plan]) -> dict[str, str]:
+def check_plans(origin: Origin, plans: Sequence[Plan]) -> dict[str, str]:
     """Raises if one differs. Returns, by method, why a plan could not be derived here."""
-    unchecked, by_platform = {}, defaultdict[Platform, list[Plan]](list)
-    try:
-        for plan in plans:
-            if reason := misfit(plan):
-                unchecked[plan.method] = reason
-            else:
-                by_platform[plan.platform].append(plan)
-        if by_platform:
-            require("onnx", "onnx")
-    except MissingDependencyError:
+    if not all(map(_is_installed, ("onnxruntime", "onnx"))):
         return dict.fromkeys((plan.method for plan in plans), "the extra [onnx] is not installed")
-    for platform, group in by_platform.items():
-        _compare(model, origin, platform, group)
+    unchecked = {plan.method: reason for plan in plans if (reason := misfit(plan))}
+    if methods := [plan.method for plan in plans if plan.method not in unchecked]:
+        with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
+            _compare_in_child(origin, methods, scratch)
     return unchecked
 
 
-def _compare(model: Model, origin: Origin, platform: Platform, plans: list[Plan]) -> None:
-    from fbmodel.runtime.planning.comparing import difference
-    from fbmodel.runtime.planning.planner import PlanningError, plan_methods, with_model_tensors
+def _is_installed(package: str) -> bool:
+    return bool(sys.modules[package] if package in sys.modules else importlib.util.find_spec(package))
 
-    name, requests = origin.source.name, [CompileRequest.of(method=plan.method) for plan in plans]
-    with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
-        try:
-            derived = plan_methods(model, requests, origin.config.limits, scratch, platform)
-        except PlanningError as error:
-            # This process would run them, so they cannot pass as merely unchecked.
-            raise ExecutionError(f"{name}: its plans cannot be checked, because {error}") from error
-        except (ExecutionError, ValidationError) as error:
-            raise CorruptFileError(f"{name}: has a plan for a graph that gives none: {error}") from error
-        for stored, own in zip(plans, map(with_model_tensors, derived), strict=True):
-            if part := difference(stored, own):
-                raise CorruptFileError(
-                    f"{name}: the plan of {inert(stored.method, 200)} is not that of its graph, as their "
-                    f"{part} differ; {REMEDY}"
-                )
+
+def _compare_in_child(origin: Origin, methods: list[str], scratch: str) -> None:
+    name, nbytes = without_credentials(origin.source.name), sum(file.size for file in origin.files)
+    base = origin.contents.base
+    config = GraphLoadConfig(
+        limits=origin.config.limits, base=base and _path_of(base.source, scratch, "base")
+    )
+    job = _path_of(origin.source, scratch, "model"), config, origin.content_hash(), methods, scratch
+    seconds, memory = _SECONDS + _SECONDS_PER_BYTE * nbytes, _MEMORY + _MEMORY_PER_BYTE * nbytes
+    # It has to find the very packages that this process has. numpy's threads would count as its memory.
+    variables = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    try:
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", "fbmodel.serializer.plan_deriving", str(memory)],
+            input=pickle.dumps(job),
+            capture_output=True,
+            timeout=seconds,
+            env=os.environ | variables,
+        )
+    except subprocess.TimeoutExpired:
+        raise LimitError(f"{name}: its plans could not be derived within {seconds:.0f} s") from None
+    if child.returncode:
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        raise ExecutionError(
+            f"{name}: its plans cannot be checked, because the process that derives them ended with "
+            f"{child.returncode}" + (last_words and f" ({last_words})")
+        )
+    if fault := json.loads(child.stdout.splitlines()[-1]):
+        raise getattr(errors, fault["kind"], CorruptFileError)(f"{name}: {fault['message']}")
+
+
+def _path_of(file: InputFile, scratch: str, name: str) -> str:
+    if file.path is not None:
+        return file.path
+    with open(path := os.path.join(scratch, name), "wb") as copy:
+        copy.writelines(chunk.data for chunk in file.chunks(0, file.size))
+    return path

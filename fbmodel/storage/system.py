@@ -275,6 +275,15 @@ def descriptor_limit(raise_to: int = 0) -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def limit_memory(nbytes: int) -> None:
+    """Bound this process's private memory for good. Only Linux leaves mapped files out of that count."""
+    if sys.platform == "linux":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (nbytes if soft < 0 else min(soft, nbytes), hard))
+
+
 def caches_folder() -> str:
     usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
     return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)

@@ -1,5 +1,6 @@
 """Helpers for the tests of prepared files."""
 
+import contextlib
 import io
 from collections import Counter
 
@@ -17,6 +18,7 @@ from tests.support import optional
 
 onnx = optional("onnx")
 onnxruntime = optional("onnxruntime")
+compare_plans = optional("fbmodel.serializer.plan_deriving").compare_plans
 
 SEEDED = settings(max_examples=120, deadline=None, derandomize=True, database=None)
 needs_blocks = pytest.mark.skipif(not this_platform().block, reason="no convolution is in blocks here")
@@ -26,10 +28,23 @@ def random(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+@contextlib.contextmanager
+def deriving_here():
+    """`verify` then starts no process, which would outlast most tests and miss their patches."""
+
+    def compare(origin, methods, scratch):
+        compare_plans(origin.contents.model, origin, methods, scratch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fbmodel.serializer.plan_check._compare_in_child", compare)
+        yield
+
+
 def prepared(model, **options):
     file = io.BytesIO()
     fbmodel.save(model, file, prepare=True, **options)
-    fbmodel.verify(file.getvalue())
+    with deriving_here():
+        fbmodel.verify(file.getvalue())
     return fbmodel.load(file.getvalue())
 
 

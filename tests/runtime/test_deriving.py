@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from click.testing import CliRunner
 
 import fbmodel
 from fbmodel.cli import main
+from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import copy_stored_bytes, stored_bytes
 from fbmodel.runtime.kernels.library import usable_paths
@@ -19,7 +22,7 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.audit import audited
 from tests.formats.fbm.planned import counting
 from tests.models import full_model, saved
-from tests.runtime.plans import elsewhere, onnx, plan_of, prepared, rewrite
+from tests.runtime.plans import deriving_here, elsewhere, onnx, plan_of, prepared, rewrite
 from tests.serving.models import BUILT, scaling
 from tests.support import ROOT, hub_folder
 from tests.tuning import key_pair, tuned
@@ -49,7 +52,8 @@ def command(*arguments):
 
 
 def assert_derived_again(path):
-    audit = audited(path, fbmodel.Limits())
+    with deriving_here():
+        audit = audited(path, fbmodel.Limits())
     assert (bool(audit.origin.contents.plans(None)), audit.unchecked_plans) == (True, {})
 
 
@@ -89,6 +93,7 @@ FORGERIES = {
 
 
 @pytest.mark.parametrize("forgery", FORGERIES)
+@deriving_here()
 def test_a_plan_that_its_graph_does_not_give_is_refused(path, forgery):
     (change, part), (key, _) = FORGERIES[forgery], key_pair(path.parent)
     rewrite(path, change)
@@ -101,6 +106,46 @@ def test_a_plan_that_its_graph_does_not_give_is_refused(path, forgery):
     assert not list(path.parent.glob("*.sig"))
     fbmodel.convert(path, path.with_name("mended.fbm"), prepare=True)
     assert_derived_again(path.with_name("mended.fbm"))
+
+
+@pytest.mark.parametrize("source", ["path", "buffer", "overlay"])
+def test_the_process_that_derives_gets_any_source(path, source):
+    overlay = path.with_name("overlay.fbm")
+    rewrite(path, FORGERIES["swapped weights"][0])
+    fbmodel.edit(path, metadata={"note": "new"}, output=overlay, base=path)
+    with pytest.raises(fbmodel.CorruptFileError, match="not that of its graph, as their weights differ"):
+        fbmodel.verify({"path": path, "buffer": path.read_bytes(), "overlay": overlay}[source])
+
+
+def with_a_plan_for(g, value, path):
+    """Such a graph cannot be prepared, so it gets another's plan."""
+    g.output(g.Add(g.input("x", "int64", [1]), value), "y")
+    plan = plan_of(prepared(counter()))
+    Draft(g.model(), fbmodel.GraphDumpConfig(), [plan]).write(fbmodel.OutputFile(path))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is this division a fault")
+def test_a_graph_that_ends_the_engines_process_is_an_error(path):
+    g = fbmodel.GraphBuilder()
+    with_a_plan_for(g, g.Div(np.array([-(2**63)]), np.array([-1])), path)
+    with pytest.raises(fbmodel.ExecutionError, match="the process that derives them ended with -8"):
+        fbmodel.verify(path)
+
+
+def test_deriving_is_bounded_in_time(path, monkeypatch):
+    monkeypatch.setattr("fbmodel.serializer.plan_check._SECONDS", 0)
+    with pytest.raises(fbmodel.LimitError, match="could not be derived within 0 s"):
+        fbmodel.verify(path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is its memory bounded")
+def test_deriving_is_bounded_in_memory(path, monkeypatch):
+    monkeypatch.setattr("fbmodel.serializer.plan_check._MEMORY", 500 << 20)
+    fbmodel.verify(path)
+    g = fbmodel.GraphBuilder()
+    with_a_plan_for(g, g.ArgMax(g.ConstantOfShape(np.array([200 << 20]))), path)
+    with pytest.raises(fbmodel.ExecutionError, match="cannot be checked"):
+        fbmodel.verify(path)
 
 
 def test_a_constant_may_differ_by_another_processors_rounding(path):

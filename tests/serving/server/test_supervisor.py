@@ -68,13 +68,13 @@ def test_no_worker_outlives_a_killed_supervisor(server):
 
 
 def test_a_slow_load_blocks_nothing_else_and_is_finished_before_stopping(tmp_path):
-    save_scaling(tmp_path / "slow.fbm", 2)
+    save_scaling(tmp_path / "slow.fbm", 2, convolved=True)
     with running(tmp_path) as server, ThreadPoolExecutor(40) as pool:
         server.infer("http", "slow", X)
         [entry] = (tmp_path / ".cache").iterdir()
         (tmp_path / "slow.fbm").unlink()
         assert server.request("/v2/models/slow/ready")[0] == 404
-        save_scaling(tmp_path / "slow.fbm", 3)
+        save_scaling(tmp_path / "slow.fbm", 3, convolved=True)
         save_scaling(tmp_path / "quick.fbm", 4)
         # As if another worker were preparing it.
         with open(f"{entry}.lock", "w") as lock:
