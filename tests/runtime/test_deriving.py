@@ -138,14 +138,19 @@ def test_deriving_is_bounded_in_time(path, monkeypatch):
         fbmodel.verify(path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only there is its memory bounded")
-def test_deriving_is_bounded_in_memory(path, monkeypatch):
-    monkeypatch.setattr("fbmodel.serializer.plan_check._MEMORY", 500 << 20)
-    fbmodel.verify(path)
+def test_deriving_is_bounded_in_memory(path, python):
     g = fbmodel.GraphBuilder()
     with_a_plan_for(g, g.ArgMax(g.ConstantOfShape(np.array([200 << 20]))), path)
-    with pytest.raises(fbmodel.ExecutionError, match="cannot be checked"):
-        fbmodel.verify(path)
+    script = """
+        import resource, sys, fbmodel, pytest
+        from fbmodel.serializer import plan_check
+        plan_check._MEMORY = int(sys.argv[1])
+        pytest.raises(fbmodel.FbmodelError, fbmodel.verify, "m.fbm")
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
+    """
+    assert int(python(script, 500 << 20)) < 500 << 20 < int(python(script, 4 << 30))
 
 
 def test_a_constant_may_differ_by_another_processors_rounding(path):
