@@ -48,6 +48,10 @@ def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     reasons = {
         identity_of(tensor): left.get(name, f"are {info_of(tensor).dtype}") for name, tensor in before.items()
     }
+    if not changed and target in _NARROW and any(info_of(t).dtype is target for t in before.values()):
+        # As a build of a 16-bit checkpoint is.
+        result.metadata["cast"] = f"cast to {target}: the weights were {target} already"
+        return result
     result.metadata["cast"] = report(model, changed, reasons, f"cast to {target}")
     return result
 

@@ -1,6 +1,6 @@
 """Replace nodes whose inputs are all constants with their results, as ONNX Runtime computes them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from fbmodel.interop.engine import CPU, confined_options, open_session
 from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
@@ -37,6 +37,21 @@ def constant_value(node: Node) -> AnyTensor | None:
     return value.value if value and value.kind == AttributeKind.TENSOR and not value.reference else None
 
 
+def nodes_over(graph: Graph, known: Iterable[str] = ()) -> Iterator[Node]:
+    """The nodes that need nothing but constants, `known` names and earlier such nodes."""
+    names = {None, *known}
+    for nested in graph.walk():
+        names.update(constants_of(nested))
+        for node in nested.nodes:
+            if names.issuperset(node.inputs) and _can_be_folded(node):
+                names.update(node.outputs)
+                yield node
+
+
+def _can_be_folded(node: Node) -> bool:
+    return node.op_type not in _NEVER_FOLDED and not node.pinned and not node.subgraphs()
+
+
 def fold_constants(
     graph: Graph, opsets: Mapping[str, int], outer: Mapping[str, AnyTensor] | None = None
 ) -> Graph:
@@ -59,13 +74,8 @@ def fold_constants(
 
 
 def _is_foldable(node: Node, constants: Mapping[str, AnyTensor]) -> bool:
-    return (
-        node.domain in ONNX_DOMAINS
-        and node.op_type not in _NEVER_FOLDED
-        and not node.pinned
-        and all(name is None or name in constants for name in node.inputs)
-        and not node.subgraphs()
-    )
+    are_constant = all(name is None or name in constants for name in node.inputs)
+    return node.domain in ONNX_DOMAINS and are_constant and _can_be_folded(node)
 
 
 def _evaluate(

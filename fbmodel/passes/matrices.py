@@ -100,8 +100,9 @@ def is_plain(node: Node, *op_types: str) -> bool:
 
 
 def is_alias(node: Node) -> bool:
-    is_copy = is_plain(node, "Identity", "Transpose") and len(node.inputs) == len(node.outputs) == 1
-    return is_copy or is_widening(node)
+    if is_plain(node, "Identity", "Transpose") and len(node.inputs) == len(node.outputs) == 1:
+        return attribute(node, "perm", (1, 0)) in ((0, 1), (1, 0))
+    return is_widening(node)
 
 
 def is_widening(node: Node) -> bool:

@@ -107,12 +107,11 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
     graph, opsets = without_shadowing(graph), flat.opsets
-    if request.provider_names == [CPU] and onnx_opset(opsets) >= _OLDEST_OPSET:
-        rewrite, domain = (
-            (with_our_operators, DOMAIN) if chosen_path() else (with_engine_products, ENGINE_DOMAIN)
-        )
-        if (rewritten := rewrite(graph)) is not graph:
-            graph, opsets = rewritten, {domain: 1} | opsets
+    if request.provider_names == [CPU] and (opset := onnx_opset(opsets)) >= _OLDEST_OPSET:
+        has_kernel = chosen_path() is not None
+        rewritten = with_our_operators(graph, opset) if has_kernel else with_engine_products(graph)
+        if rewritten is not graph:
+            graph, opsets = rewritten, {DOMAIN if has_kernel else ENGINE_DOMAIN: 1} | opsets
     return Lowered(without_gguf_types(graph), opsets, info, flat.functions, signature)
 
 

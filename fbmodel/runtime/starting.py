@@ -1,8 +1,8 @@
 """Start the engine on a plan, and lend it the weights where they lie. Never imports onnx."""
 
 from fbmodel.interop.engine import lend
-from fbmodel.ir.plan import Plan, Use
-from fbmodel.ir.stored import aligned_bytes
+from fbmodel.ir.plan import Plan, PlanWeight, Use
+from fbmodel.ir.stored import BlockedTensor, RawBytes, aligned_bytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
@@ -22,4 +22,11 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
     ignored = frozenset(value.name for value in plan.ignored)
     signature = Signature(plan.inputs, plan.outputs, plan.optional, ignored, plan.state)
     session = create_session(copy_stored_bytes(plan.graph), options, request)
-    return Executable(session, signature, buffers, runs_in_place=plan.runs_in_place)
+    in_place = plan.runs_in_place and not any(map(_is_rearranged, plan.weights))
+    return Executable(session, signature, buffers, runs_in_place=in_place)
+
+
+def _is_rearranged(weight: PlanWeight) -> bool:
+    """Whether it is stored in other blocks than those that the plan reads, and so was copied."""
+    tensor = weight.tensor.tensor if isinstance(weight.tensor, RawBytes) else weight.tensor
+    return isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking != weight.blocking

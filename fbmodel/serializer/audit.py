@@ -14,7 +14,7 @@ from fbmodel.wording import inert
 
 
 class Audit(NamedTuple):
-    """`unchecked_plans` says, by method, why this process could not derive a plan. It would not use it."""
+    """`unchecked_plans` says, by method, why this process could not derive a plan."""
 
     origin: Origin
     checked: Checked

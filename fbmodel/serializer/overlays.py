@@ -63,7 +63,7 @@ def dump_overlay(
     if lender.in_other_layout:
         _log.warning(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; "
-            "prepare the base here first",
+            "prepare the base here first, and then this file again",
             name,
             f"{lender.in_other_layout:,}",
             base_name,

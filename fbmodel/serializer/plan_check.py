@@ -4,6 +4,7 @@ The engine computes a graph's constant parts as it optimizes, and a stranger's g
 or take all memory. So that happens in a child process, which runs `plan_deriving.py`.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -20,6 +21,7 @@ from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
 from fbmodel.storage import InputFile
+from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.urls import without_credentials
 
 # What the child may take, and how much more for each byte of the model.
@@ -33,8 +35,12 @@ def check_plans(origin: Origin, plans: Sequence[Plan]) -> dict[str, str]:
         return dict.fromkeys((plan.method for plan in plans), "the extra [onnx] is not installed")
     unchecked = {plan.method: reason for plan in plans if (reason := misfit(plan))}
     if methods := [plan.method for plan in plans if plan.method not in unchecked]:
-        with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
-            _compare_in_child(origin, methods, scratch)
+        try:
+            with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
+                _compare_in_child(origin, methods, scratch)
+        except OSError as error:
+            reason = f"deriving it needs a temporary folder and a Python process ({error})"
+            unchecked |= dict.fromkeys(methods, reason)
     return unchecked
 
 
@@ -73,8 +79,10 @@ def _compare_in_child(origin: Origin, methods: list[str], scratch: str) -> None:
 
 
 def _path_of(file: InputFile, scratch: str, name: str) -> str:
-    if file.path is not None:
-        return file.path
+    """A name such as /dev/stdin would be another file in the child."""
+    with contextlib.suppress(OSError):
+        if file.path and FileIdentity.of(os.stat(real := os.path.realpath(file.path))) == file.identity:
+            return real
     with open(path := os.path.join(scratch, name), "wb") as copy:
         copy.writelines(chunk.data for chunk in file.chunks(0, file.size))
     return path

@@ -151,3 +151,21 @@ def test_a_new_overlay_on_blocked_matrices_writes_none_itself(blocked_pair, prep
     borrowed = fbmodel.load(new)._state()[1].contents.base
     assert blocked(new) <= {"kernel", *(borrowed.names("names") if borrowed else ())}
     assert_answers_of_blocked(new, 1)
+
+
+def test_a_store_says_that_blocked_matrices_are_copied():
+    optional("onnxruntime")
+    assert not fbmodel.serving.ModelStore(FOLDER / "v1-blocked-base.fbm").get("v1-blocked-base").prepared
+
+
+@pytest.mark.parametrize("name", ["products", "convolution"])
+def test_a_released_plan_with_our_operators_is_still_derived_or_passed_over(name):
+    """`verify` refuses it if the planner has changed and `LOWERING` has not."""
+    fbmodel.verify(path := FOLDER / f"v1-lowered-{name}.fbm")
+    optional("onnxruntime")
+    loaded = fbmodel.load(path)
+    table, ids = loaded.tensors["table"].astype("f4"), np.array([3, 0, 34])
+    expected = table[ids] @ table.T
+    if name == "convolution":
+        expected = expected @ loaded.tensors["kernel"][:, :, 0, 0].T
+    np.testing.assert_array_equal(loaded.graph_compile().run({"ids": ids})["y"], expected)

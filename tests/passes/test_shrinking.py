@@ -128,8 +128,11 @@ def test_a_cast_model_is_half_the_size_and_still_runs_in_float32(dtype, toleranc
     assert "dense.bias" in small.metadata["cast"]
     np.testing.assert_allclose(answer(small, prepare=prepare), answer(model), atol=tolerance, strict=True)
     np.testing.assert_allclose(answer(passes.cast(small.model, "float32")), answer(small), atol=1e-5)
-    with pytest.raises(ValidationError, match=f"found no weight to cast to {dtype}"):
-        passes.cast(small.model, dtype)
+    again = passes.cast(small.model, dtype)
+    assert {name: str(again.tensors.info(name).dtype) for name in again.tensors} == dtypes
+    assert f"were {dtype} already" in again.metadata["cast"]
+    with pytest.raises(ValidationError, match="found no weight to cast to float32"):
+        passes.cast(model, "float32")
 
 
 def test_a_model_that_computes_in_bfloat16_runs_as_it_is_and_once_it_is_cast():

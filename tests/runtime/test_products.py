@@ -154,7 +154,9 @@ def test_a_matrix_that_is_also_read_in_another_way_is_stored_once(other_use):
             inputs=[*model.graph.inputs, fbmodel.Value("w", fbmodel.TensorType("float32", (400, 400)))]
         )
         feeds.append(feeds[0] | {"w": random(400, 400) + 1})
-    loaded = check(model, *feeds, linear={"transposed": 2, "overridable": 0}.get(other_use, 1))
+    linear = {"transposed": 2, "overridable": 0}.get(other_use, 1)
+    # A sum may round otherwise elsewhere, so the engine takes it at each start.
+    loaded = check(model, *feeds, linear=linear, in_place=other_use != "summed")
     assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
 
 
@@ -257,3 +259,33 @@ def test_a_pinned_sequence_at_an_old_opset():
     x = g.input("x", "float32", [2, 4])
     g.output(g.ConcatFromSequence(g.SequenceConstruct(x, x), axis=0), "y")
     check(with_opset(g, 11), {"x": random(2, 4)})
+
+
+def test_what_follows_from_constants_is_left_for_the_engine_to_compute_once():
+    g = fbmodel.GraphBuilder()
+    update = g.MatMul(g.Neg(g.parameter("a", random(32, 16))), g.parameter("b", random(16, 32)))
+    rows = g.Gather(g.parameter("table", random(40, 32)), np.arange(32))
+    g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.Add(update, rows)), "y")
+    check(g.model(), {"x": random(2, 32)}, in_place=False)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+def test_one_id_gives_a_row_of_known_shape(opset):
+    g = fbmodel.GraphBuilder()
+    g.output(g.Gather(g.parameter("w", random(40, 32)), g.input("id", "int64", [])), "y")
+    loaded = check(with_opset(g, opset), {"id": np.array(3)}, lookup=1)
+    assert loaded.graph_compile().outputs[0].type.shape == (32,)
+
+
+def test_float16_products_in_a_row_do_not_overflow_between_them():
+    g = fbmodel.GraphBuilder()
+    large = g.MatMul(g.input("x", "float16", [2, 64]), np.full((64, 64), 40, "f2"))
+    g.output(g.MatMul(large, np.full((64, 64), 2**-14, "f2")), "y")
+    assert fbmodel.compile(g.model()).run({"x": np.full((2, 64), 40, "f2")})["y"][0, 0] == 400
+
+
+def test_a_transpose_that_is_no_permutation_is_refused():
+    g = fbmodel.GraphBuilder()
+    g.output(g.MatMul(g.input("x", "float32", [2, 32]), g.Transpose(random(32, 32), perm=[1, 1])), "y")
+    with pytest.raises(fbmodel.ExecutionError):
+        fbmodel.compile(g.model()).run({"x": random(2, 32)})

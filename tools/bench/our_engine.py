@@ -1,7 +1,6 @@
 """fbmodel as a contender of generation. Importing this loads its libraries, as llama.cpp's are loaded."""
 
 import ml_dtypes  # noqa: F401
-import ml_dtypes  # noqa: F401
 import onnxruntime  # noqa: F401
 import tokenizers.decoders  # noqa: F401
 

@@ -61,9 +61,6 @@ class Draft:
         sizes = self._records["size"][self._is_own]
         self._records["offset"][self._is_own], self.size = _place(sizes, len(self._index), alignment)
 
-    def offset_of(self, tensor: AnyTensor) -> int:
-        return int(self._records["offset"][self._tensors.add(tensor)])
-
     def write(self, target: OutputFile) -> Written:
         index, records, config, own = self._index, self._records, self._config, self._is_own
         data_bytes = int(records["size"][own].sum())

@@ -13,8 +13,9 @@ from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.ir.stored import RawBytes
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
-from fbmodel.passes.folding import constants_of
+from fbmodel.passes.folding import constants_of, nodes_over
 from fbmodel.passes.matrices import (
+    FLOATS,
     INT8_ARITHMETIC,
     Matrix,
     attribute,
@@ -36,12 +37,13 @@ from fbmodel.runtime.kernels.operators import (
     attributes_of,
 )
 
+_AXES_AS_INPUT_SINCE = 13
 _BY_BITS = {8: Encoding.INT8, 4: Encoding.INT4}
 
 
-def with_our_operators(graph: Graph) -> Graph:
+def with_our_operators(graph: Graph, opset: int) -> Graph:
     """The same object if there is nothing for them to do. No name may be shadowed."""
-    rewriter = _Rewriter(graph)
+    rewriter = _Rewriter(graph, opset)
     rewritten = rewriter.rewritten(graph)
     if not rewriter.added:
         return graph
@@ -49,7 +51,8 @@ def with_our_operators(graph: Graph) -> Graph:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, opset: int) -> None:
+        self._opset = opset
         self.added: dict[object, Initializer] = {}
         self._constants, self._names = constants_of(graph), NameSource(all_defined_names(graph))
         self._matrices = {
@@ -67,6 +70,10 @@ class _Rewriter:
         for node in nodes:
             if node.op_type == "Cast" and is_widening(node) and node.inputs[0] in self._lengths:
                 self._lengths[node.outputs[0]] = self._lengths[node.inputs[0]]
+        # The engine computes once what follows from constants alone, but only with its own operators.
+        self._fixed = {*self._constants, *(name for node in nodes_over(graph) for name in node.outputs)}
+        # The float32 from which each 16-bit result was narrowed. The engine goes on from that, too.
+        self._wide: dict[str | None, str] = {}
         self._nodes: list[Node] = []
         self._numbers = itertools.count()
         # By its result, each product in `_nodes` that could still take a bias.
@@ -88,11 +95,16 @@ class _Rewriter:
         x, weight, term = (*node.inputs, None)[:3]
         if x is None or (matrix := self._matrices.get(weight or "")) is None:
             return False
+        if x in self._fixed and matrix.dtype is DType.FLOAT32 and info_of(matrix.tensor).dtype in FLOATS:
+            return False
         form = _form(matrix, flipped=bool(attribute(node, "transB", 0)))
         form = form._replace(rounded=form.transposed and form.encoding >= Encoding.INT8)
         alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
         if matrix.dtype is not DType.FLOAT32:
-            x, term = self._cast(x, DType.FLOAT32), term and self._cast(term, DType.FLOAT32)
+            x, term = (
+                self._wide.get(x) or self._cast(x, DType.FLOAT32),
+                term and self._cast(term, DType.FLOAT32),
+            )
         if attribute(node, "transA", 0):
             x = self._add("Transpose", x, perm=[1, 0])
         bias = term if term and alpha == beta == 1 and self._lengths.get(term) == form.width else None
@@ -134,8 +146,14 @@ class _Rewriter:
         table, ids = node.inputs
         if ids is None or (matrix := self._matrices.get(table or "")) is None:
             return False
-        inputs = self._cast(ids, DType.INT64), self._bytes(matrix.tensor), self._nothing(np.uint8)
-        self._finish(node, self._ours(node, LOOKUP, inputs, _form(matrix)), matrix.dtype)
+        if ids in self._fixed and info_of(matrix.tensor).dtype in FLOATS:
+            return False
+        # With a further axis, the operator can tell one id from ids of an unknown rank.
+        ids = self._on_first_axis("Unsqueeze", self._cast(ids, DType.INT64))
+        rows = self._ours(
+            node, LOOKUP, (ids, self._bytes(matrix.tensor), self._nothing(np.uint8)), _form(matrix)
+        )
+        self._finish(node, self._on_first_axis("Squeeze", rows), matrix.dtype)
         return True
 
     def added_bias(self, node: Node) -> bool:
@@ -168,12 +186,18 @@ class _Rewriter:
         """The newest node, which made `result`, gives what `origin` gave."""
         if dtype is not DType.FLOAT32:
             self._cast(result, dtype)
+            self._wide[origin.outputs[0]] = result
         last = self._nodes[-1] = self._nodes[-1]._replace(outputs=origin.outputs)
         if last.op_type == LINEAR and last.inputs[3] == self._nothing(np.float32):
             self._unbiased[last.outputs[0]] = last
 
     def _cast(self, name: str, dtype: DType) -> str:
         return self._add("Cast", name, to=dtype.value)
+
+    def _on_first_axis(self, op_type: str, name: str) -> str:
+        if self._opset < _AXES_AS_INPUT_SINCE:
+            return self._add(op_type, name, axes=[0])
+        return self._add(op_type, name, self._constant("axes", np.zeros(1, np.int64)))
 
     def _scaled(self, name: str, factor: float) -> str:
         if factor == 1:

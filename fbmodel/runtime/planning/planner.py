@@ -15,6 +15,7 @@ from fbmodel.options import Limits
 from fbmodel.passes.flatten import hoist
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.lowering import Lowered, blaming_old_opset, is_lent, is_mapped, lower
+from fbmodel.runtime.planning.exactness import has_inexact_folds
 from fbmodel.runtime.planning.ordering import in_fixed_order
 from fbmodel.runtime.planning.pinned import HiddenNodes
 from fbmodel.runtime.planning.recognizing import Originals
@@ -63,7 +64,8 @@ def _planned(method: Lowered, request: CompileRequest, platform: Platform, scrat
         for tensor in _lent_tensors(finished.graph).values()
         if not isinstance(tensor, Blocks) and identity_of(tensor) not in own
     )
-    if _nbytes(derived) <= _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(own.values()):
+    is_small = _nbytes(derived) <= _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(own.values())
+    if is_small and not has_inexact_folds(method.graph, finished.graph):
         plan = finished.as_plan(request.method, platform, finished=True)
         try:
             start(plan, request._replace(threads=1))
