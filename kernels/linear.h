@@ -8,8 +8,6 @@ enum {
     // So many rows of x are multiplied at a time, or fewer if they would take more than this once packed.
     SLAB_ROWS = 512,
     SLAB_BYTES = 16 << 20,
-    // Up to so many rows, a panel is used so briefly that it has to fit the first cache.
-    BRIEF_ROWS = 48,
     // Waking another thread takes about as long as this many multiplications.
     LEAST_SHARED_WORK = 1 << 16,
     // A large product has several tasks for each thread, so that one that is held up delays it less.
@@ -154,11 +152,14 @@ static void multiply_panel(const Tiling *tiling, Tile *tile, Span all, Span grou
     int64_t vectors = tile->sums_stride = (groups.end - groups.start) * GROUP_VECTORS;
     int64_t needed = least(vectors, parts_of(p->width - groups.start * GROUP, LANES));
     int64_t tiles = parts_of(all.end - all.start, tiling->unit_rows * tiling->units);
+    // The fewer tiles share a panel, the sooner the next is needed.
+    int64_t period = p->rows > tiling->brief_rows ? 16 : !p->transposed && tiles < 4 ? 2 : 4;
+    tile->fetch_period = period * 16 / LANES;
     Span next = rows_of_part(tiling, all, tiles, 0);
     for (int64_t part = 1; part <= tiles; part++) {
         Span rows = next;
         next = rows_of_part(tiling, all, tiles, part);
-        if (tiling->expect_x && part < tiles && p->rows > BRIEF_ROWS) tiling->expect_x(tile, next);
+        if (tiling->expect_x && part < tiles && p->rows > tiling->brief_rows) tiling->expect_x(tile, next);
         tile->row = rows.start;
         for (int64_t v = 0; v < needed; v += tiling->vectors) {
             tile->strips = panel + v * tile->strip_bytes, tile->sums = sums + v;
@@ -172,7 +173,7 @@ static void multiply_panel(const Tiling *tiling, Tile *tile, Span all, Span grou
 // Float32 that is not transposed is a panel as it lies, and for few rows a tidier copy does not pay.
 static const uint8_t *panel_for(const Tiling *tiling, Tile *tile, Span groups, Floats *panel) {
     const Product *p = tile->product;
-    if (p->weight.encoding == FLOAT32 && !p->transposed && p->rows <= BRIEF_ROWS &&
+    if (p->weight.encoding == FLOAT32 && !p->transposed && p->rows <= tiling->brief_rows &&
         groups.end * GROUP <= p->width) {
         tile->strip_bytes = sizeof *panel, tile->step_bytes = row_bytes(FLOAT32, p->width);
         return place_of(FLOAT32, &p->weight, tile->depth.start, groups.start).data;
@@ -226,7 +227,7 @@ static bool multiply_tiled(Job job, const Tiling *tiling) {
     int64_t slabs =
         least(most(parts_of(whole.rows, SLAB_ROWS), parts_of(units * unit_bytes, SLAB_BYTES)), units);
     int64_t slab_units = parts_of(units, slabs), tasks = wanted_tasks(&job);
-    bool is_brief = whole.rows <= BRIEF_ROWS;
+    bool is_brief = whole.rows <= tiling->brief_rows;
     job.tiling = tiling, job.column_parts = least(tasks, groups);
     job.panel_groups = is_brief ? tiling->brief.groups : tiling->lasting.groups;
     job.panel_depth = is_brief ? tiling->brief.depth : tiling->lasting.depth;

@@ -6,7 +6,7 @@
 
 // A strip of floats has a vector for each step of the depth. One of integers has nine for each group: eight
 // with four codes in each lane, and the scales. The odd length keeps strips apart in the cache.
-enum { STRIP = 257, CODE_VECTORS = GROUP / 4 };
+enum { STRIP = 513, CODE_VECTORS = GROUP / 4 };
 
 // `quads` x 4 words from each of LANES rows, with a row in each lane. A row's loads stay together, since rows
 // that are 4 KiB apart push each other out of the cache.

@@ -33,15 +33,21 @@ typedef struct {
     const void *strips;
     // For floats: the bytes from one strip to the next, and from one step of the depth to the next.
     int64_t strip_bytes, step_bytes;
+    // And the steps from one fetch to the next, a power of two.
+    int64_t fetch_period;
     Floats *sums;
     Upcoming data, scales, x[2];
 } Tile;
+
+// Up to so many rows, a panel is used so briefly that it has to fit the first cache.
+enum { BRIEF_ROWS = 48 };
 
 // A way to multiply many rows.
 typedef struct {
     // A tile has up to `units` times `unit_rows` rows of x, and up to `vectors` strips.
     int64_t unit_rows, units, vectors;
-    // A panel's groups of columns and its depth, for up to BRIEF_ROWS rows of x and for more.
+    // A panel's groups of columns and its depth, for up to `brief_rows` rows of x and for more.
+    int64_t brief_rows;
     struct {
         int64_t groups, depth;
     } brief, lasting;
@@ -65,8 +71,8 @@ INLINE void float_tile(int rows, int vectors, Tile *tile) {
     const uint8_t *strips = tile->strips;
     Floats sums[FLOAT_ROWS][TILE_VECTORS];
     EACH_SUM sums[row][v] = tile->depth.start ? tile->sums[row * tile->sums_stride + v] : (Floats){0};
-    for (int64_t k = 0; k < count; k++) {
-        if (k % (64 / LANES) == 0) fetch_lines(tile->x->at < tile->x->end ? tile->x : &tile->data);
+    for (int64_t k = 0, mask = tile->fetch_period - 1; k < count; k++) {
+        if (!(k & mask)) fetch_lines(tile->x->at < tile->x->end ? tile->x : &tile->data);
         EACH_SUM sums[row][v] = multiply_add(LOAD(Floats, strips + k * step_bytes + v * strip_bytes),
                                              repeated(x[row][k]), sums[row][v]);
     }
@@ -145,13 +151,16 @@ static void pack_integers(const Product *p, Span rows, void *packed) { round_row
     .unit_rows = 1, .units = FLOAT_ROWS, .vectors = TILE_VECTORS, .fill = fill_floats, \
     .expect_x = expect_floats, .compute = compute_floats
 
-static const Tiling transposed_floats = {FLOAT_TILING, .brief = {2, 128}, .lasting = {4, 256}};
+static const Tiling transposed_floats = {FLOAT_TILING, .brief_rows = BRIEF_ROWS, .brief = {2, 128},
+                                         .lasting = {2, 512}};
 // Long runs of such a weight's rows come from memory sooner than short ones.
-static const Tiling straight_floats = {FLOAT_TILING, .brief = {32, 32}, .lasting = {4, 256}};
+static const Tiling straight_floats = {FLOAT_TILING, .brief_rows = 128, .brief = {32, 32},
+                                       .lasting = {4, 512}};
 static const Tiling integers = {
     .unit_rows = 1,
     .units = INTEGER_ROWS,
     .vectors = TILE_VECTORS,
+    .brief_rows = BRIEF_ROWS,
     .brief = {2, 512},
     .lasting = {2, 512},
     .packed_bytes = sizeof(Rounded) / QUADS,
