@@ -36,11 +36,15 @@ def program(name):
     return shutil.which(name, path=search) or unavailable(f"{name} is not installed")
 
 
+# A mirror of the hub may name an older commit as this one's main branch, and then fail to list its files.
+REVISIONS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
+
+
 def hub_folder(repo, *patterns):
     """The local folder of a hub model's files that match `patterns`."""
     hub = optional("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(repo, allow_patterns=list(patterns)))
+        return Path(hub.snapshot_download(repo, revision=REVISIONS.get(repo), allow_patterns=list(patterns)))
     except Exception as error:
         return unavailable(f"cannot download {repo}: {error}")
 

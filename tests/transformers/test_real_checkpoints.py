@@ -5,7 +5,7 @@ import pytest
 
 import fbmodel
 from fbmodel.text import TextModel
-from tests.support import hub_folder, optional
+from tests.support import REVISIONS, hub_folder, optional
 from tests.transformers.checkpoints import TEXTS, generated_ids, greedy, torch, transformers
 
 pytestmark = pytest.mark.heavy
@@ -17,7 +17,8 @@ SENTENCES = [*TEXTS, "Paris is the capital and largest city of France.", "An ove
 def built(tmp_path):
     def build(name):
         revision = hub_folder(name, "config.json").name
-        fbmodel.save(fbmodel.transformers.build(name), tmp_path / "m.fbm", prepare=True)
+        model = fbmodel.transformers.build(name, revision=REVISIONS.get(name))
+        fbmodel.save(model, tmp_path / "m.fbm", prepare=True)
         loaded = fbmodel.load(tmp_path / "m.fbm")
         assert [loaded.metadata[key] for key in ("source", "revision", "license")] == [
             name,
