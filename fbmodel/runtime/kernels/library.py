@@ -47,7 +47,7 @@ def chosen_path() -> str | None:
     wanted = os.environ.get(VARIABLE, "").strip().lower()
     if wanted == "none":
         return None
-    paths, fault = usable_paths(), _loaded(LIBRARY).fault
+    paths, fault = _loaded(LIBRARY)
     if not wanted:
         return next(iter(paths), None)
     for name in (wanted, "avx512bw") if wanted == "avx512" else (wanted,):

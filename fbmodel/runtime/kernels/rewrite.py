@@ -81,7 +81,8 @@ class _Rewriter:
 
     def rewritten(self, graph: Graph) -> Graph:
         outer = self._nodes, self._unbiased
-        self._nodes, self._unbiased = nodes, _ = [], {}
+        nodes: list[Node] = []
+        self._nodes, self._unbiased = nodes, {}
         for node in graph.nodes:
             replace = _REPLACERS.get(node.op_type)
             if node.pinned or not (replace and len(node.outputs) == 1 and replace(self, node)):
