@@ -86,6 +86,12 @@ def _private_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def writes_unnoticed(monkeypatch):
+    """For a test that shows which pages are read by writing to them."""
+    monkeypatch.setattr("fbmodel.storage.watch.Watch.confirm", lambda watch: None)
+
+
+@pytest.fixture
 def python(tmp_path):
     """Run a script in a fresh interpreter, in `tmp_path`, and return what it printed."""
 

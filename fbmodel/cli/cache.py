@@ -7,7 +7,8 @@ import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
 from fbmodel.runtime.entry_reader import describe
-from fbmodel.storage import cache, download_entry
+from fbmodel.storage import cache, download_entry, passed_checks
+from fbmodel.storage.cache_folder import folder
 from fbmodel.wording import counted, size
 
 
@@ -21,20 +22,19 @@ def command(clear: bool, as_json: bool) -> None:
     """
     if clear:
         removed = cache.trim(None)
+        passed_checks.forget_all()
         freed = sum(entry.nbytes for entry in removed)
         if as_json:
-            print_json({"folder": cache.folder(), "removed": len(removed), "bytes": freed})
+            print_json({"folder": folder(), "removed": len(removed), "bytes": freed})
         else:
-            print_line(f"{cache.folder()}: removed {counted(len(removed), 'file')}, {size(freed)}")
+            print_line(f"{folder()}: removed {counted(len(removed), 'file')}, {size(freed)}")
         return
     entries = [_report(entry) for entry in cache.entries()]
     total, limit = sum(entry["bytes"] for entry in entries), cache.limit()
     if as_json:
-        print_json({"folder": cache.folder(), "bytes": total, "limit": limit, "entries": entries})
+        print_json({"folder": folder(), "bytes": total, "limit": limit, "entries": entries})
         return
-    print_line(
-        Styled(cache.folder(), "bold"), f": {counted(len(entries), 'file')}, {size(total)} of {size(limit)}"
-    )
+    print_line(Styled(folder(), "bold"), f": {counted(len(entries), 'file')}, {size(total)} of {size(limit)}")
     print_table(map(_row, entries), "<><<<", "  ")
 
 

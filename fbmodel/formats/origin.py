@@ -7,7 +7,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from fbmodel.errors import SerializationError
+from fbmodel.errors import ChecksumError, SerializationError
 from fbmodel.formats.codec import Checked, Contents, Finding
 from fbmodel.formats.registry import codec_for
 from fbmodel.ir.stored import StoredTensor
@@ -15,8 +15,10 @@ from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.places import is_same_place, signature_place
+from fbmodel.storage.using import FilesInUse
 
 if TYPE_CHECKING:
+    from fbmodel.storage.ledger import Ledger
     from fbmodel.storage.remote import RemoteInputFile
 
 
@@ -46,7 +48,24 @@ class Origin(NamedTuple):
 
     def verify(self) -> Checked:
         """Check every checksum, if the format has them."""
-        return self.contents.verify()
+        # Of a base, only what is borrowed is read.
+        base = self.contents.base and self.contents.base.source
+        whole = [file.watch for file in self.files if file is not base and file.watch.ledger]
+        with self.in_use():
+            try:
+                checked = self.contents.verify()
+            except ChecksumError:
+                for file in self.files:
+                    file.watch.forget_check()
+                raise
+        for watch in whole:
+            cast("Ledger", watch.ledger).is_complete = True
+            watch.remember_check()
+        return checked
+
+    def in_use(self, *, trusting: bool = False) -> FilesInUse:
+        """For a block that reads the model's files."""
+        return FilesInUse([file.watch for file in self.files], trusting=trusting)
 
     def is_made_of(self, location: str) -> bool:
         """Whether writing to a path or URL would replace one of the model's files."""

@@ -26,13 +26,20 @@ class StoredTensors(TensorMap):
 
     def entry(self, name: str) -> AnyTensor:
         record = self.records[name]
+        if isinstance(record, tuple):
+            record[1].source.watch.glance()
+        return self._tensor(record)
+
+    def entries(self) -> Iterable[tuple[str, AnyTensor]]:
+        for source in {record[1].source for record in self.records.values() if type(record) is tuple}:
+            source.watch.glance()
+        return zip(self.records, map(self._tensor, self.records.values()), strict=True)
+
+    def _tensor(self, record: Record) -> AnyTensor:
         if not isinstance(record, tuple):
             return record
         tensor = tensor_at(*record)
         return self._lazy.setdefault(record, tensor) if isinstance(tensor, StoredTensor) else tensor
-
-    def entries(self) -> Iterable[tuple[str, AnyTensor]]:
-        return zip(self.records, map(self.entry, self.records), strict=True)
 
     def info(self, name: str) -> TensorInfo:
         record = self.records[name]

@@ -9,9 +9,11 @@ from fbmodel.errors import CorruptFileError, UnsupportedFormatError
 from fbmodel.formats import zip_directory
 from fbmodel.formats.stored import check_disjoint
 from fbmodel.formats.zip_directory import DEFLATED, STORED, Entry
-from fbmodel.options import Limits
+from fbmodel.options import NO_LIMITS, Limits
 from fbmodel.storage import Bytes, InputFile
 from fbmodel.storage.extents import Checksum, Extent
+from fbmodel.storage.input import named_buffer
+from fbmodel.storage.ledger import ChecksumTable
 
 _ENCRYPTED = 0x1
 _MAX_DEFLATE_RATIO = 1032
@@ -37,7 +39,25 @@ def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
             raise CorruptFileError(f"{archive.name}: {member.name!r} is in the archive twice")
         names.add(member.name)
     check_disjoint(archive, [(m.header_offset, m.stored_size, m.name) for m in members])
+    archive.watch.checksums = _list_checksums, b""
     return members
+
+
+def _list_checksums(name: str, data: Bytes) -> ChecksumTable:
+    """Of the members that can be viewed. torch.save can be told to leave its checksums zero."""
+    archive = named_buffer(name, data)
+    members = sorted(
+        (zip_directory.data_start(archive, member), member.size, member.crc)
+        for member in list_members(archive, NO_LIMITS)
+        if member.method == STORED and member.size and member.crc
+    )
+    starts, ends = [start for start, _, _ in members], [start + size for start, size, _ in members]
+    return ChecksumTable(starts, ends, [crc for _, _, crc in members], zlib.crc32, _label_at)
+
+
+def _label_at(name: str, data: Bytes, start: int) -> str:
+    before = (m for m in list_members(named_buffer(name, data), NO_LIMITS) if m.header_offset < start)
+    return repr(max(before, key=lambda member: member.header_offset).name)
 
 
 class _Crc32:
@@ -59,6 +79,7 @@ class Member(InputFile):
         self.size, self.mode = entry.size, archive.mode
         start = zip_directory.data_start(archive, entry) if start is None else start
         archive.check_range(start, entry.stored_size)
+        self.watch = archive.watch
         self.is_compressed = entry.method == DEFLATED
         if self.is_compressed:
             archive, start = _Inflated(name, Extent(archive, start, entry.stored_size), entry.size), 0
@@ -107,6 +128,7 @@ class _Inflated(InputFile):
 
     def _inflate(self, left: int) -> Iterator[Bytes]:
         packed = self._packed
+        packed.source.watch.glance()
         if left < self.size:
             # No deflate stream needs this much input for so many bytes, short of padding.
             packed = packed._replace(size=min(packed.size, 2 * left + 1024))

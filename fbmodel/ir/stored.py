@@ -15,12 +15,16 @@ from fbmodel.ir.tensors import (
     PackedTensor,
     Tensor,
     TensorInfo,
+    dtype_of,
     info_of,
+    resolve,
     stored_bytes,
     to_array,
 )
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.checking import Check
 from fbmodel.storage.extents import Blocking, Extent
+from fbmodel.storage.using import checked
 
 
 class StoredTensor(LazyTensor):
@@ -48,7 +52,7 @@ class StoredTensor(LazyTensor):
             return None if self._verify and extent.checksum else extent
         if source.mode == "cow" or not (extent.layout.blocking or extent.layout.big_endian):
             return None
-        self.stored_data()
+        checked(self.stored_data())
         return extent
 
     def read(self) -> Tensor:
@@ -57,7 +61,7 @@ class StoredTensor(LazyTensor):
         extent, data = self.extent, self.stored_data()
         tensor = tensor_at(self.info, extent)
         if isinstance(tensor, LazyTensor):
-            tensor = _decoded(self.info, extent, data)
+            tensor = _decoded(self.info, extent, checked(data))
             # Keeping every copy would end with the whole model in memory. A writable one has to be kept,
             # or what the caller wrote to it would be gone at the next access.
             if extent.source.mode != "cow":
@@ -77,7 +81,7 @@ class BlockedTensor(StoredTensor):
         array: NDArray[Any] | None = last and last()
         if array is None:
             assert self.extent.layout.blocking is not None
-            array = from_blocks(self.stored_data(), self.shape, self.extent.layout.blocking)
+            array = from_blocks(checked(self.stored_data()), self.shape, self.extent.layout.blocking)
             array.flags.writeable = self.extent.source.mode == "cow"
             self._last = weakref.ref(array)
             if array.flags.writeable:
@@ -114,15 +118,44 @@ def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
     """A tensor's bytes in those blocks, or else in C order: a view if they are stored that way."""
     if blocking is None:
         return stored_bytes(tensor)
-    if isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking == blocking and not tensor._kept:
-        return tensor.stored_data()
+    if (blocks := _stored_blocks(tensor, blocking)) is not None:
+        return checked(blocks)
     return to_blocks(to_array(tensor), blocking)
 
 
+def _stored_blocks(tensor: AnyTensor, blocking: Blocking) -> Bytes | None:
+    if isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking == blocking and not tensor._kept:
+        return tensor.stored_data()
+    return None
+
+
 def aligned_bytes(tensor: AnyTensor, blocking: Blocking | None = None) -> Bytes:
-    """For the engine. Weights mapped from a format that does not align them have to be copied."""
-    data = bytes_in_layout(tensor, blocking)
-    return data.copy() if data.ctypes.data % info_of(tensor).dtype._word_bytes else data
+    """For the engine. Weights mapped from a format that does not align them have to be copied.
+
+    A copy has been checked. A view has not, so that the caller can check it while the engine starts.
+    """
+    word_bytes = info_of(tensor).dtype._word_bytes
+    if blocking is not None:
+        view = _stored_blocks(tensor, blocking)
+    else:
+        tensor = resolve(tensor.tensor if isinstance(tensor, RawBytes) else tensor)
+        view = _stored_view(tensor)
+    data = bytes_in_layout(tensor, blocking) if view is None else view
+    return checked(data).copy() if data.ctypes.data % word_bytes else data
+
+
+def _stored_view(tensor: Tensor) -> Bytes | None:
+    if isinstance(tensor, PackedTensor):
+        return tensor.data
+    is_as_stored = tensor.flags.c_contiguous and tensor.dtype.isnative and not dtype_of(tensor).is_packed
+    return tensor.reshape(-1).view(np.uint8) if is_as_stored else None
+
+
+def check_views(tensors: Iterable[AnyTensor]) -> None:
+    """Before they go to another library."""
+    # A lazy tensor is checked when it is read.
+    views = (t.data if isinstance(t, PackedTensor) else t for t in tensors if not isinstance(t, LazyTensor))
+    Check(views).finish()
 
 
 def extent_among(files: Sequence[InputFile], tensor: AnyTensor) -> Extent | None:

@@ -1,4 +1,8 @@
-"""The three forms of a tensor: an ndarray, packed bytes, or a promise of either."""
+"""The three forms of a tensor: an ndarray, packed bytes, or a promise of either.
+
+Whatever reads values does so through `to_array` or the functions for stored bytes. They check a view
+of a loaded file against its checksum.
+"""
 
 import functools
 import math
@@ -14,6 +18,7 @@ from fbmodel.errors import UnsupportedFormatError, ValidationError, require
 from fbmodel.ir import packing
 from fbmodel.ir.dtypes import DType
 from fbmodel.storage import Bytes
+from fbmodel.storage.using import checked
 
 # The most that is converted at a time, which bounds the memory that a save takes.
 CHUNK_BYTES = 8 << 20
@@ -66,6 +71,7 @@ class PackedTensor(_DescribedTensor):
 
     def unpack(self) -> NDArray[Any]:
         """A new array with one element per value. Quantized blocks become float32."""
+        checked(self.data)
         count = math.prod(self.shape)
         if self.dtype is DType.STRING:
             strings = packing.unpack_strings(self.data, count)
@@ -214,7 +220,7 @@ def resolve(tensor: AnyTensor) -> Tensor:
 def to_array(tensor: AnyTensor) -> NDArray[Any]:
     """The values as an ndarray, unpacked if they have to be."""
     resolved = resolve(tensor)
-    return resolved.unpack() if isinstance(resolved, PackedTensor) else resolved
+    return resolved.unpack() if isinstance(resolved, PackedTensor) else checked(resolved)
 
 
 def from_bytes(dtype: DType, shape: Sequence[int], data: Bytes) -> Tensor:
@@ -244,23 +250,23 @@ def stored_bytes(tensor: AnyTensor) -> Bytes:
     """All of a tensor's stored bytes at once: a view where possible."""
     resolved = resolve(tensor)
     if isinstance(resolved, PackedTensor):
-        return resolved.data
+        return checked(resolved.data)
     if dtype_of(resolved).is_packed:
         return np.concatenate([np.empty(0, np.uint8), *stored_chunks(resolved)])
-    return as_bytes(resolved)
+    return as_bytes(checked(resolved))
 
 
 def copy_stored_bytes(tensor: AnyTensor) -> bytes:
     """For a small tensor this is quicker than a view."""
     if type(tensor) is np.ndarray and tensor.dtype in _PLAIN_DTYPES and tensor.dtype.isnative:
-        return tensor.tobytes()
+        return (tensor if tensor.base is None else checked(tensor)).tobytes()
     return stored_bytes(tensor).tobytes()
 
 
 def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:
     """A tensor's stored bytes, never converting more than a chunk at a time."""
     resolved = resolve(tensor)
-    array = resolved.data if isinstance(resolved, PackedTensor) else resolved
+    array = checked(resolved.data if isinstance(resolved, PackedTensor) else resolved)
     dtype = dtype_of(array)
     if not dtype.is_packed:
         yield from map(as_bytes, _slabs(array))

@@ -21,6 +21,7 @@ from fbmodel.passes.bypass import bypass
 from fbmodel.passes.matrices import is_widening
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
+from fbmodel.storage.using import using_files
 
 _NARROW = DType.FLOAT16, DType.BFLOAT16
 _TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))
@@ -28,6 +29,7 @@ _TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 
+@using_files
 def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store the weights as "float16", "bfloat16" or "float32", under their names. Graphs compute in float32.
 

@@ -12,8 +12,10 @@ from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.folding import constants_of, fold_constants
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.passes.validation import validate
+from fbmodel.storage.using import using_files
 
 
+@using_files
 def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Drop dead nodes, Identity and inference-mode Dropout, and fold constants, in every method.
 

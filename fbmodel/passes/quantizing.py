@@ -29,6 +29,7 @@ from fbmodel.passes.matrices import (
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
+from fbmodel.storage.using import using_files
 
 # This many numbers of a row share a scale.
 _BLOCK = 32
@@ -42,6 +43,7 @@ class _Quantized(NamedTuple):
     columns: int
 
 
+@using_files
 def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store as "int8" or "int4" each matrix that graphs only multiply by or look rows up in, in float32.
 

@@ -10,6 +10,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.platform import misfit
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.starting import start
+from fbmodel.storage.using import FilesInUse, using_files
 
 # The cache and the lowering are imported on need: a worker that runs a prepared file should start quickly.
 
@@ -17,15 +18,20 @@ from fbmodel.runtime.starting import start
 def compile_model(
     model: Model, origin: Origin, request: CompileRequest, *, verify: bool = False, share: bool = False
 ) -> Executable:
-    """With `verify`, all weights match their checksums.
+    """With `verify`, all of the file is checked first, even if this machine has checked it before.
 
     With `share`, an unprepared file's convolutions are planned in the cache, so that no process copies them.
     """
     engine()  # Before a download, which may be long.
     origin.download()
-    # A model that was loaded with `verify` checks each tensor as it is read.
-    if verify and not origin.config.verify:
-        origin.verify()
+    with origin.in_use(trusting=not origin.config.verify):
+        # A model that was loaded with `verify` checks each tensor as it is read.
+        if verify and not origin.config.verify:
+            origin.verify()
+        return _compiled(model, origin, request, verify, share)
+
+
+def _compiled(model: Model, origin: Origin, request: CompileRequest, verify: bool, share: bool) -> Executable:
     own = own_plan(model, origin, request)
     reason = own and misfit(own)
     if own and not reason:
@@ -46,11 +52,13 @@ def compile_model(
 def compile_in_memory(model: Model, request: CompileRequest, limits: Limits) -> Executable:
     from fbmodel.runtime.lowering import blaming_old_opset, lowered_plan
 
-    plan = lowered_plan(model, request, limits)
-    with blaming_old_opset(model):
-        return start(plan, request)
+    with FilesInUse():
+        plan = lowered_plan(model, request, limits)
+        with blaming_old_opset(model):
+            return start(plan, request)
 
 
+@using_files
 def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tuple[str | None, bool]:
     """The path of its plan in the cache, or None if the file has one that fits, and whether that is new.
 

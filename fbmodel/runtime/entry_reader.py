@@ -64,6 +64,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
         if reason := platform_misfit(plan.platform):
             raise CacheError(f"the cache entry does not fit: {reason}")
         cache.mark_used(key.path, stream.fileno())
+        source.watch.trust()
     return Entry(key, identity[:2], plan._replace(graph=graph, weights=weights))
 
 

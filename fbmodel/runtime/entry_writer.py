@@ -14,8 +14,10 @@ from fbmodel.runtime.planning.planner import PlanningError, plan_methods
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.cache import CacheError, Key, check_room
+from fbmodel.storage.using import using_files
 
 
+@using_files
 def build_entry(
     model: Model, request: CompileRequest, limits: Limits, key: Key, scratch: str, bases: Sequence[InputFile]
 ) -> None:

@@ -16,6 +16,8 @@ from fbmodel.ir.tensors import from_bytes, info_of, stored_bytes, to_array
 from fbmodel.runtime.sequence import Sequence
 from fbmodel.runtime.signature import Signature
 from fbmodel.runtime.stopping import run_options
+from fbmodel.storage.checking import Check
+from fbmodel.storage.using import FilesInUse
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -25,8 +27,15 @@ class Executable:
     """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`."""
 
     def __init__(
-        self, session: "InferenceSession", signature: Signature, keep_alive: object, *, runs_in_place: bool
+        self,
+        session: "InferenceSession",
+        signature: Signature,
+        keep_alive: object,
+        check: Check,
+        *,
+        runs_in_place: bool,
     ) -> None:
+        self._check = check
         self._session, self._runs_in_place = session, runs_in_place
         self._signature = with_inferred_types(signature, session)
         outputs = self._signature.outputs
@@ -52,6 +61,15 @@ class Executable:
         feed = self._signature.checked_inputs(inputs)
         if out:
             self._signature.check_buffers(out)
+            self._check.finish()
+        # The first run goes on beside the check of the weights. Only its answer waits.
+        with FilesInUse(self._check.watches):
+            try:
+                return self._run(feed, out)
+            finally:
+                self._check.finish()
+
+    def _run(self, feed: dict[str, Any], out: Mapping[str, NDArray[Any]] | None) -> dict[str, Any]:
         try:
             for name in self._unusual_inputs:
                 if name in feed:

@@ -1,5 +1,6 @@
 """Start the engine on a plan, and lend it the weights where they lie. Never imports onnx."""
 
+from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import lend
 from fbmodel.ir.plan import Plan, PlanWeight, Use
 from fbmodel.ir.stored import BlockedTensor, RawBytes, aligned_bytes
@@ -8,6 +9,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature import Signature
+from fbmodel.storage.checking import Check
 from fbmodel.storage.mapping import populate_in_background
 
 
@@ -17,13 +19,18 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
     populate_in_background(
         [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.STREAMED]
     )
+    check = Check(buffers)
     options = session_options(request, rewrite=not plan.finished)
     lend(options, buffers)
     ignored = frozenset(value.name for value in plan.ignored)
     signature = Signature(plan.inputs, plan.outputs, plan.optional, ignored, plan.state)
-    session = create_session(copy_stored_bytes(plan.graph), options, request)
+    try:
+        session = create_session(copy_stored_bytes(plan.graph), options, request)
+    except ExecutionError:
+        check.finish()  # Damage may be the cause.
+        raise
     in_place = plan.runs_in_place and not any(map(_is_rearranged, plan.weights))
-    return Executable(session, signature, buffers, runs_in_place=in_place)
+    return Executable(session, signature, buffers, check, runs_in_place=in_place)
 
 
 def _is_rearranged(weight: PlanWeight) -> bool:

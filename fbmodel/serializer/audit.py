@@ -10,6 +10,7 @@ from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
 from fbmodel.storage.urls import without_credentials
+from fbmodel.storage.using import using_files
 from fbmodel.wording import inert
 
 
@@ -28,6 +29,7 @@ class Audit(NamedTuple):
         ]
 
 
+@using_files
 def audited(file: Source, limits: Limits, key: Location | None = None) -> Audit:
     """Check every checksum, decode what loading left for later, validate the model, and derive its plans."""
     model, origin = open_model(file, None, GraphLoadConfig(limits=limits, key=key), to_use=False)

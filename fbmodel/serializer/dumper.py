@@ -28,6 +28,7 @@ from fbmodel.serializer.overlays import base_for, dump_overlay
 from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
+from fbmodel.storage.using import using_files
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -103,6 +104,7 @@ class GraphDumper:
     def dump(self, model: Dumpable, config: GraphDumpConfig | None = None) -> DumpResult:
         return self._dump(model, config or GraphDumpConfig())
 
+    @using_files
     def _dump(
         self,
         model: Dumpable,

@@ -46,7 +46,9 @@ class LoadResult:
 
     @property
     def tensors(self) -> TensorMap:
-        return self._state()[0].tensors
+        model, origin = self._state()
+        origin.source.watch.glance()
+        return model.tensors
 
     @property
     def metadata(self) -> LazyDict[Any]:

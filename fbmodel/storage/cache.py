@@ -1,4 +1,4 @@
-"""The cache folder: where it is, who may write to it, and how large it may grow.
+"""The cache folder: who may write to it, and how large it may grow.
 
 Everything in it is disposable. A file that is removed stays readable to the processes that mapped it.
 """
@@ -14,6 +14,7 @@ import xxhash
 
 from fbmodel.errors import FbmodelError
 from fbmodel.storage import system
+from fbmodel.storage.cache_folder import folder
 
 if TYPE_CHECKING:
     import logging
@@ -53,13 +54,6 @@ def logger() -> "logging.Logger":
     import logging  # On need, like shutil below: a worker that finds its entry should start quickly.
 
     return logging.getLogger("fbmodel.cache")
-
-
-def folder() -> str:
-    if chosen := os.environ.get("FBMODEL_CACHE_DIR"):
-        return os.path.realpath(os.path.expanduser(chosen))
-    # Real, because the engine refuses data files that it reaches through a symlink.
-    return os.path.realpath(os.path.join(system.caches_folder(), "fbmodel"))
 
 
 def limit() -> int:

@@ -7,6 +7,7 @@ import xxhash
 
 from fbmodel.errors import ChecksumError
 from fbmodel.storage.input import InputFile
+from fbmodel.storage.ledger import mismatch
 from fbmodel.storage.mapping import Bytes
 
 _FETCH_BYTES = 64 << 20
@@ -26,7 +27,7 @@ class Checksum(NamedTuple):
     subject: Callable[[], str]
 
     def mismatch(self) -> ChecksumError:
-        return ChecksumError(f"{self.subject()} does not match its checksum; fetch or copy the file again")
+        return mismatch(self.subject())
 
 
 class Blocking(NamedTuple):
@@ -61,11 +62,18 @@ class Extent(NamedTuple):
         """A view where the source has a buffer, and otherwise one ranged read."""
         data = self.source.read(self.offset, self.size)
         if verify and self.checksum is not None:
+            self.source.watch.glance()
             hasher = self.checksum.hasher()
             hasher.update(data.data)
             if hasher.intdigest() != self.checksum.value:
                 raise self.checksum.mismatch()
+            self.note_match()
         return data
+
+    def note_match(self) -> None:
+        """So that using a view of it does not hash it again."""
+        if self.checksum and (ledger := self.source.watch.ledger):
+            ledger.noted.add((self.offset, self.offset + self.size, self.checksum.value))
 
     def checked_chunks(self) -> Iterator[Bytes]:
         """The bytes in pieces of a bounded size. Damage is raised after the last."""

@@ -18,6 +18,8 @@ from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.places import is_inside_folder, paths_beside
 from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path
+from fbmodel.storage.using import current_use
+from fbmodel.storage.watch import UNWATCHED, Watch, watched
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
 
@@ -59,7 +61,7 @@ class InputFile:
     """The bytes of a path, a buffer, or a binary file object from its current position.
 
     `name` is for messages. `path` and `identity` are set for a local file. `buffer` is all the bytes,
-    or None in a subclass that fetches each range on demand.
+    or None in a subclass that fetches each range on demand. `watch` is that of the buffer.
     """
 
     name: str
@@ -68,6 +70,7 @@ class InputFile:
     buffer: Bytes | None = None
     path: str | None = None
     identity: FileIdentity | None = None
+    watch: Watch = UNWATCHED
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
     _blocks: BlockCache | None = None
@@ -179,7 +182,7 @@ class InputFile:
             if stat.S_ISREG(status.st_mode):
                 self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
                 self.identity = FileIdentity.of(status)
-                self._load(descriptor, status.st_size)
+                self._load(descriptor, status)
             elif stat.S_ISFIFO(status.st_mode):
                 self._adopt(io.FileIO(descriptor, closefd=False).readall())
             elif stat.S_ISDIR(status.st_mode):
@@ -193,9 +196,10 @@ class InputFile:
         self.name = str(getattr(stream, "name", "<stream>"))
         if is_plain_file(stream):
             stream.flush()
-            self._load(stream.fileno(), os.fstat(stream.fileno()).st_size)
+            self._load(stream.fileno(), os.fstat(stream.fileno()))
             if start := min(stream.tell(), self.size):
-                self.buffer, self.size = self.read(start, self.size - start), self.size - start
+                self.watch.start = start
+                self.own(self.read(start, self.size - start), self.watch)
         elif isinstance(stream, io.BytesIO):
             self._adopt(memoryview(stream.getvalue())[stream.tell() :])
         else:
@@ -204,24 +208,41 @@ class InputFile:
             if start >= 0:
                 stream.seek(start)
 
-    def _load(self, descriptor: int, size: int) -> None:
-        self.size = size
+    def own(self, buffer: Bytes, watch: Watch) -> None:
+        self.buffer, self.watch, self.size = watched(buffer, watch), watch, buffer.size
+
+    def _load(self, descriptor: int, status: os.stat_result) -> None:
+        size = self.size = status.st_size
         if not size:
             self._adopt(b"")
         elif self.mode == "read":
-            self.buffer = read_file(descriptor, size, self.name)
+            self.own(read_file(descriptor, size, self.name), Watch(self.name))
+            Watch(self.name, status, self.path, descriptor).confirm()
         else:
-            self.buffer = map_file(descriptor, size, self.path, writable=self.mode == "cow")
+            buffer: Any = map_file(descriptor, size, self.path, writable=self.mode == "cow")
+            # The mapping has taken the lowest free descriptor, which is usually the next.
+            watch = self.watch = buffer._watch = Watch(self.name, status, self.path, descriptor + 1)
+            self.buffer, watch.is_writable = buffer, self.mode == "cow"
+            if use := current_use.get():
+                use.hold(watch)
 
     def _adopt(self, memory: Any) -> None:
-        self.buffer = np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+        buffer, watch = np.frombuffer(memoryview(memory).toreadonly(), np.uint8), Watch(self.name)
+        if self.mode == "cow":
+            watch.original, watch.is_writable = buffer, True
         if self.mode != "mmap":
-            self.buffer = self.buffer.copy()
-            self.buffer.flags.writeable = self.mode == "cow"
-        self.size = self.buffer.size
+            buffer = buffer.copy()
+            buffer.flags.writeable = self.mode == "cow"
+        self.own(buffer, watch)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self.size:,} bytes>"
+
+
+def named_buffer(name: str, data: Bytes) -> InputFile:
+    file = InputFile(data)
+    file.name = name
+    return file
 
 
 def truncation(size: int, needed: int, *, exact: bool = True) -> str:

@@ -15,6 +15,7 @@ from fbmodel.storage.atomic import replacing
 from fbmodel.storage.input import is_plain_file
 from fbmodel.storage.places import named_descriptor
 from fbmodel.storage.urls import is_url, local_path
+from fbmodel.storage.using import confirm_files_in_use
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
 
@@ -89,6 +90,7 @@ class OutputFile:
             writing = _writing_stream(self._stream, durable)
         with writing as stream:
             yield stream
+            confirm_files_in_use()
 
     @contextlib.contextmanager
     def sequential(self, *, durable: bool = False) -> Iterator[HashingWriter]:

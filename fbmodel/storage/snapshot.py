@@ -17,16 +17,16 @@ class Snapshot(InputFile):
         self._original = original
         self.name, self.mode, self.path = original.name, mode, original.path
         if original.path is None:
-            self.size, buffer, filled = original.size, np.empty(original.size, np.uint8), 0
+            buffer, filled = np.empty(original.size, np.uint8), 0
             for chunk in original.chunks(0, original.size):
                 buffer[filled : (filled := filled + chunk.size)] = chunk
-            buffer.flags.writeable = mode == "cow"
+            copy = InputFile(buffer)
         else:
             copy = share_memory(InputFile(original.path, "read"))
-            assert copy.buffer is not None
-            self.size, self.identity = copy.size, copy.identity
-            buffer = copy.buffer.copy() if mode == "cow" else copy.buffer
-        self.buffer = buffer
+        self.size, self.identity, self.buffer, self.watch = copy.size, copy.identity, copy.buffer, copy.watch
+        self.watch.name = self.name
+        if mode == "cow":
+            self._adopt(copy.buffer)
 
     def _open_sibling(self, location: str) -> InputFile:
         return self._original._open_sibling(location)

@@ -16,6 +16,7 @@ from fbmodel.serializer.dumper import as_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.torch.extra_state import is_guess, is_part_of, keepers, rebuilt
+from fbmodel.torch.file_hook import watch_files
 from fbmodel.torch.naming import module_names
 from fbmodel.torch.weights import Device, Weights
 
@@ -47,8 +48,10 @@ def load_into(
     wanted = [[place.path for place in tied] for tied in ties if any(place.persistent for place in tied)]
     if (names := module_names(weights.name, {*weights.entries, *weights.metadata}, wanted)) is not None:
         weights.rename(names)
-    with weights.reading_ahead():
-        return _load(module, ties, weights, device, strict)
+    with weights.reading():
+        keys = _load(module, ties, weights, device, strict)
+    watch_files(module, weights.viewed_files())
+    return keys
 
 
 def _load(

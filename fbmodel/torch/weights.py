@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,13 @@ from fbmodel.api import load
 from fbmodel.errors import SerializationError, ValidationError
 from fbmodel.interop.torch_tensors import to_torch
 from fbmodel.ir.model import Model, was_modified
+from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
+from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage import Source
+from fbmodel.storage import Bytes, Source
+from fbmodel.storage.using import FilesInUse
+from fbmodel.storage.watch import Watch
 
 Device = torch.device | str | int | None
 
@@ -23,9 +27,7 @@ def state_dict(file: Source | LoadResult | Model, *, device: Device = None) -> d
 
     On the CPU they are copy-on-write views: writing to one works, and never changes the file.
     """
-    weights = Weights(file)
-    with weights.reading_ahead():
-        return {name: weights.tensor(name, device=device) for name in weights.persistent}
+    return Weights(file).state_dict(device)
 
 
 class Weights:
@@ -37,6 +39,8 @@ class Weights:
         self._origin = loaded._state()[1] if isinstance(loaded, LoadResult) else None
         self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "the model"
         self.entries: dict[str, AnyTensor] = dict(model.tensors.entries())
+        # torch.save truncates its target, so saving over a checkpoint would destroy the views being saved.
+        self._may_share &= not (self._origin and self._origin.format is GraphDumpFormat.PYTORCH)
         slots = model.module.named_slots() if model.module else ()
         transient = {path for path, slot in slots if not slot.persistent}
         self.persistent = [name for name in self.entries if name not in transient]
@@ -44,8 +48,25 @@ class Weights:
         self._read: dict[object, torch.Tensor] = {}
         self._converted: dict[object, torch.Tensor] = {}
 
-    def reading_ahead(self) -> contextlib.AbstractContextManager[None]:
-        return self._origin.reading_ahead(self.entries.values) if self._origin else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Checks all of the entries first."""
+        origin = self._origin
+        with (
+            FilesInUse(trusting=not (origin and origin.config.verify)),
+            origin.reading_ahead(self.entries.values) if origin else contextlib.nullcontext(),
+        ):
+            check_views(self.entries.values())
+            yield
+
+    def state_dict(self, device: Device = None) -> dict[str, torch.Tensor]:
+        with self.reading():
+            return {name: self.tensor(name, device=device) for name in self.persistent}
+
+    def viewed_files(self) -> list[tuple[Bytes, Watch]]:
+        """The mapped files that the torch tensors may be views of."""
+        files = self._origin.files if self._origin and self._may_share else ()
+        return [(file.buffer, file.watch) for file in files if file.buffer is not None and file.watch.status]
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Whatever has no new name is left out."""

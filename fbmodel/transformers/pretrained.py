@@ -11,7 +11,8 @@ from fbmodel.ir.model import Model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.settings import GENERATION
-from fbmodel.torch.weights import state_dict
+from fbmodel.torch.file_hook import watch_files
+from fbmodel.torch.weights import Weights
 from fbmodel.transformers.loading import KERNEL_CHOICES
 
 
@@ -26,7 +27,7 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     if "quantization" in model.metadata:
         raise ValidationError(f"{name}: is quantized for ONNX Runtime, and PyTorch cannot use those weights")
     config = options.pop("config", None) or _config(model, name)
-    weights = state_dict(source)
+    weights = (stored := Weights(source)).state_dict()
     if model.module is not None:
         # A build's other names are second ones, and its stages, such as 2_Dense, are no part of the network.
         weights = {
@@ -37,9 +38,11 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     network = _model_class(model, name, config, cls).from_pretrained(
         None, config=config, state_dict=weights, **options
     )
+    module = network[0] if isinstance(network, tuple) else network
+    watch_files(module, stored.viewed_files())
     if GENERATION in model.assets and "generation_config" not in options:
         settings = transformers.GenerationConfig.from_dict(_json(model, name, GENERATION))
-        (network[0] if isinstance(network, tuple) else network).generation_config = settings
+        module.generation_config = settings
     return network
 
 

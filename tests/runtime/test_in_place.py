@@ -10,6 +10,7 @@ from tests.serving.models import X, cache_files, factor_of, overwrite, save_scal
 from tests.tuning import X as IDS
 from tests.tuning import assert_answers, save_pair, tuned
 
+pytestmark = pytest.mark.usefixtures("writes_unnoticed")
 ROUTES = {
     "compiled": lambda path: fbmodel.load(path).graph_compile(),
     "served": lambda path: ModelStore(path).get(path.stem),

@@ -270,6 +270,7 @@ def mixed(rows):
     ("file", "options"),
     [("m.fbm", {}), ("m.fbm", {"prepare": True}), ("m.onnx", {"external_data": True}), ("m.onnx", {})],
 )
+@pytest.mark.usefixtures("writes_unnoticed")
 def test_an_entry_borrows_every_matrix(tmp_path, caplog, file, options, outputs):
     fbmodel.save(mixed(4000), tmp_path / file, **options)
     routes, feed = both_routes(tmp_path / file, caplog, outputs=outputs), {"ids": np.array([0, 3999])}
@@ -281,6 +282,7 @@ def test_an_entry_borrows_every_matrix(tmp_path, caplog, file, options, outputs)
 
 
 @pytest.mark.parametrize("shift", range(4))
+@pytest.mark.usefixtures("writes_unnoticed")
 def test_an_entry_borrows_from_any_offset(tmp_path, caplog, shift):
     proto, weight = fbmodel.export_onnx(scaling(2)), 2 * np.eye(WIDTH, dtype="f4")
     proto.doc_string = "-" * (1 + shift)  # It comes before the weights.
@@ -292,6 +294,7 @@ def test_an_entry_borrows_from_any_offset(tmp_path, caplog, shift):
 
 
 @needs_blocks
+@pytest.mark.usefixtures("writes_unnoticed")
 def test_an_entry_holds_the_kernels_of_convolutions_and_no_matrix(tmp_path, caplog):
     g, kernel, weight = fbmodel.GraphBuilder(), random(32, 32, 3, 3), random(32, 1000)
     x = g.Conv(g.input("x", "float32", [1, 32, 3, 3]), g.parameter("k", kernel))
@@ -348,14 +351,15 @@ def test_a_stale_entry_is_passed_over_and_then_replaced(path, caplog):
     assert [factor_of(run.run(X)) for run in runs] == [2, 2, 3]
 
 
-def test_a_file_that_claims_the_same_hash_does_not_get_the_entry(path):
+def test_a_file_that_claims_the_same_hash_gets_no_answer_from_the_entry(path):
     fbmodel.load(path).graph_compile_ahead()
     content_hash, content = fbmodel.load(path).content_hash, path.read_bytes()
     for weight in fbmodel.load(path).tensors.values():
         content = content.replace(weight.tobytes(), (1.5 * weight).tobytes())
     replace(path, content)
     assert fbmodel.load(path).content_hash == content_hash
-    assert factor_of(fbmodel.load(path).graph_compile().run(X)) == 3
+    with pytest.raises(fbmodel.ChecksumError):
+        fbmodel.load(path).graph_compile().run(X)
 
 
 DAMAGE = {

@@ -55,6 +55,7 @@ def test_a_copy_runs_with_no_cache_and_no_writable_folder(path, tmp_path, monkey
     assert caplog.text == ""
 
 
+@pytest.mark.usefixtures("writes_unnoticed")
 def test_the_engine_reads_the_files_own_pages(path):
     run = fbmodel.load(path).graph_compile()
     extent = extent_of(fbmodel.load(path), "first")
@@ -201,15 +202,15 @@ def test_weights_that_the_engine_packs_are_stored_once_and_never_cached(tmp_path
     )
 
 
-def test_a_compile_checks_the_plan_and_a_store_the_weights(path):
+def test_a_compile_checks_the_plan_and_the_weights(path):
     content, loaded = path.read_bytes(), fbmodel.load(path)
     plan, weight = plan_of(loaded).graph.extent, extent_of(loaded, "second")
     replace(path, flipped(content, plan.offset + 20))
     with pytest.raises(fbmodel.ChecksumError):
         fbmodel.load(path).graph_compile()
     replace(path, flipped(content, weight.offset + 3))
-    assert fbmodel.load(path).graph_compile().run(X)["y"][0, 0] == 2
     for answer in (
+        fbmodel.load(path).graph_compile,
         fbmodel.load(path, verify=True).graph_compile,
         fbmodel.load(path).graph_compile_ahead,
         lambda: ModelStore(path.parent).get("m"),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fbmodel.formats.codec import Checked, Codec, Contents, Evidence, Writer
+from fbmodel.formats.fbm.checksums import watch_checksums
 from fbmodel.formats.fbm.header import BASE
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.name_table import NameTable
@@ -36,6 +37,7 @@ class _Fbm(Codec):
 def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] | None = None) -> Contents:
     """`bases` are the files that a cache entry borrows from, in the order of its own list."""
     index = Index(source, config.limits)
+    watch_checksums(source)
     tensors, borrowing = NameTable(index, config.verify), None
     if index.header.required_features & BASE:
         from fbmodel.formats.fbm.bases import attach_base, attach_files
@@ -49,6 +51,7 @@ def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] 
 
 
 def _plans(tensors: NameTable, method: str | None) -> list["Plan"]:
+    tensors.store.index.source.watch.glance()
     if not tensors.store.index.span("plans")[1]:
         return []
     from fbmodel.formats.fbm.plan_reader import read_plans

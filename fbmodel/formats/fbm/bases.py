@@ -7,6 +7,7 @@ import numpy as np
 
 from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Borrowing
+from fbmodel.formats.fbm.checksums import watch_checksums
 from fbmodel.formats.fbm.header import BASE, has_magic
 from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
@@ -80,6 +81,7 @@ def open_base(source: InputFile, limits: Limits, overlay: str) -> TensorStore:
         raise SerializationError(
             f"{overlay}: its base {source.name} is an overlay itself, and a base must be a whole file"
         )
+    watch_checksums(source)
     return TensorStore(index, verify=False)
 
 

@@ -59,6 +59,7 @@ class GraphReader:
         return self._body_reader().body(self, ranges, depth)
 
     def _body_reader(self) -> "BodyReader":
+        self.index.source.watch.glance()
         if self._bodies is None:
             from fbmodel.formats.fbm.body_reader import BodyReader
 

@@ -34,6 +34,7 @@ class Index(Table):
         self.strings = StringReader(self.detached())
 
     def content_hash(self) -> str:
+        self.source.watch.glance()
         return xxhash.xxh3_128_hexdigest(self._whole)
 
     def alignment(self) -> int:
@@ -51,6 +52,7 @@ class Index(Table):
 
     def bodies(self) -> Table:
         """Check the rest of the index, and give the table that lies there."""
+        self.source.watch.glance()
         self.check_bodies()
         pointer = self.field_position("bodies")
         if not pointer:

@@ -19,6 +19,7 @@ from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Blocking, Extent, Layout
 from fbmodel.storage.mapping import are_equal
 from fbmodel.storage.urls import without_credentials
+from fbmodel.storage.using import checked
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
 _LEAST_LENT_BLOB_BYTES = 64 << 10
@@ -50,7 +51,7 @@ class FileLender:
                 and extent.layout == Layout(blocking=blocking)
                 and not extent.offset % info_of(tensor).dtype._word_bytes
             ):
-                checksum = xxhash.xxh3_64_intdigest(extent.read(verify=False).data)
+                checksum = xxhash.xxh3_64_intdigest(checked(extent.read(verify=False)).data)
                 table.loans[position] = Loan(self._files.index(extent.source), extent.offset, checksum)
 
 

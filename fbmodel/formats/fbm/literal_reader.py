@@ -33,6 +33,7 @@ def _check_used_once(store: TensorStore, tensors: list[int]) -> None:
 
 def _literal(store: TensorStore, text: int, tensor: int) -> Any:
     index = store.index
+    index.source.watch.glance()
     try:
         return decode_literal(index.strings.raw(text) if tensor == NONE else store.blob(tensor), index.limits)
     except ValidationError as error:

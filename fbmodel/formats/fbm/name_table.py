@@ -37,13 +37,16 @@ class NameTable(TensorMap):
         self._ids: dict[str, int] | None = None
 
     def entry(self, name: str) -> AnyTensor:
+        self.store.glance()
         return self.store.entry(self._find(name) if self._ids is None else self._ids[name])
 
     def __getitem__(self, name: str) -> Tensor:
+        self.store.glance()
         entry = self.store.entry(self._find(name) if self._ids is None else self._ids[name])
         return entry.read() if isinstance(entry, LazyTensor) else entry
 
     def info(self, name: str) -> TensorInfo:
+        self.store.glance()
         return self.store.info(self._find(name) if self._ids is None else self._ids[name])
 
     def entries(self) -> Iterable[tuple[str, AnyTensor]]:
@@ -51,6 +54,7 @@ class NameTable(TensorMap):
         return zip(ids, map(self.store.all_entries().__getitem__, ids.values()), strict=True)
 
     def ids(self) -> dict[str, int]:
+        self.store.glance()
         if self._ids is None:
             index, names = self._index, self._index.vector("names")
             self.store.check_placement()

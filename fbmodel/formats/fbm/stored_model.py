@@ -17,6 +17,7 @@ class StoredModel(Model):
     def __getattr__(self, name: str) -> Any:
         if name not in _DECODERS:
             raise AttributeError(f"'Model' object has no attribute {name!r}")
+        self._stored.store.glance()
         # If threads race, all end with the first one's result. A lock could be left held by a fork.
         return vars(self).setdefault(name, _DECODERS[name](self._stored))
 

@@ -19,6 +19,7 @@ from fbmodel.ir.stored import tensor_at, views_at
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import PLAIN, Blocking, Checksum, Extent, Layout
+from fbmodel.storage.using import FilesInUse
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
 _RECORD = struct.Struct("<QQQQ")
@@ -50,6 +51,12 @@ class TensorStore:
         self._forms: dict[int, TensorInfo] = {}
         self.bases: Sequence[InputFile] = ()
         self.borrowed: dict[int, tuple[int, int]] = {}
+
+    def glance(self) -> None:
+        """Before the index or a view is used. Raises if the file or a base was written to."""
+        self.index.source.watch.glance()
+        for base in self.bases[:1]:  # The rest of an overlay's are copies.
+            base.watch.glance()
 
     def entry(self, tensor: int) -> AnyTensor:
         entry = self._entries.get(tensor)
@@ -98,7 +105,9 @@ class TensorStore:
 
     def blob(self, tensor: int) -> bytes:
         """An asset or a long literal. These are always checked, since they are copied anyway."""
-        return self.extent(tensor).read(verify=True).tobytes()
+        with FilesInUse([self.index.source.watch]) as use:
+            use.hold((extent := self.extent(tensor)).source.watch)
+            return extent.read(verify=True).tobytes()
 
     def shape(self, start: int, rank: int) -> tuple[int, ...]:
         self.index.check_limit("max_rank", rank, "the rank of a tensor")

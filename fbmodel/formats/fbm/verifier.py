@@ -89,9 +89,11 @@ def _check_borrowed(store: TensorStore) -> None:
     extents = [store.extent(tensor) for tensor in sorted(store.borrowed, key=store.borrowed.__getitem__)]
     for base, group in itertools.groupby(extents, lambda extent: extent.source):
         data = Sweep(base)
-        for _, offset, size, checksum, _ in group:
+        for extent in group:
+            _, offset, size, checksum, _ = extent
             if checksum and data.xxh3(offset, offset + size) != checksum.value:
                 raise checksum.mismatch()
+            extent.note_match()
 
 
 def _check_data(store: TensorStore) -> None:

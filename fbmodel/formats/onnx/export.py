@@ -12,6 +12,7 @@ from fbmodel.interop.to_onnx import Placer, ProtoWriter
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.model import Model, find_method
 from fbmodel.ir.names import NameSource, all_defined_names
+from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensor_map import TensorDict
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, Tensor, identity_of, info_of
 from fbmodel.options import Limits
@@ -19,8 +20,10 @@ from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
+from fbmodel.storage.using import using_files
 
 
+@using_files
 def export(
     model: Model, method: str, defer_weights: bool, limits: Limits
 ) -> onnx.ModelProto | tuple[onnx.ModelProto, Mapping[str, Tensor]]:
@@ -37,7 +40,9 @@ def export(
         mark_external(proto, bound.name, 0, info_of(tensor).nbytes)
         return True
 
-    return to_proto(model, flat, defer), TensorDict(weights)
+    proto = to_proto(model, flat, defer)
+    check_views(weights.values())
+    return proto, TensorDict(weights)
 
 
 def exportable(model: Model, method: str, limits: Limits) -> FlatModel:

@@ -1,0 +1,102 @@
+"""A loaded file's checksums, and which of them its bytes have passed."""
+
+import os
+import time
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fbmodel.errors import ChecksumError, SerializationError
+from fbmodel.storage import passed_checks
+from fbmodel.storage.mapping import Bytes
+
+
+class ChecksumTable(NamedTuple):
+    """Ranges that ascend, and neither overlap nor are empty. `label(name, data, start)` names one."""
+
+    starts: list[int]
+    ends: list[int]
+    values: list[int]
+    digest: Callable[[memoryview], int]
+    label: Callable[[str, Bytes, int], str]
+
+    def covering(self, start: int, end: int) -> range:
+        return range(bisect_right(self.ends, start), bisect_left(self.starts, end))
+
+    def size(self, position: int) -> int:
+        return self.ends[position] - self.starts[position]
+
+    def matches(self, data: Bytes, position: int) -> bool:
+        return self.digest(data.data[self.starts[position] : self.ends[position]]) == self.values[position]
+
+
+ChecksumLister = Callable[[str, Bytes], ChecksumTable]
+
+
+class Ledger:
+    """`data` is always the file's bytes. Threads may race, and then only hash a range twice.
+
+    `header` is first bytes that vouch for all the checksums, if the format has such.
+    """
+
+    def __init__(self, name: str, list_checksums: ChecksumLister, header: bytes) -> None:
+        self._name, self._list_checksums, self._header = name, list_checksums, header
+        self._table: ChecksumTable | None = None
+        self._began_ns = time.time_ns()
+        # By position in the table, and what was hashed elsewhere by its start, end and digest.
+        self.passed: set[int] = set()
+        self.noted: set[tuple[int, int, int]] = set()
+        self.is_complete = False
+        # Whether another process has checked it. None until that is looked up.
+        self.is_trusted: bool | None = None
+
+    def table(self, data: Bytes) -> ChecksumTable:
+        if self._table is None:
+            self._table = self._list_checksums(self._name, data)
+        return self._table
+
+    def passes(self, data: Bytes, position: int) -> bool:
+        if position not in self.passed:
+            starts, ends, values, _, _ = table = self.table(data)
+            is_noted = (starts[position], ends[position], values[position]) in self.noted
+            if not is_noted and not table.matches(data, position):
+                return False
+            self.passed.add(position)
+            if len(self.passed) == len(starts):
+                self.is_complete = True
+        return True
+
+    def mismatch(self, data: Bytes, position: int) -> ChecksumError:
+        table = self.table(data)
+        return mismatch(f"{self._name}: {table.label(self._name, data, table.starts[position])}")
+
+    def still_holds(self, data: Bytes) -> bool:
+        """Whether a file that may have changed is the same model, and sound wherever it was taken to be."""
+        if not self._header or data[: len(self._header)].tobytes() != self._header:
+            return False
+        try:
+            table = self._list_checksums(self._name, data)
+        except SerializationError:
+            return False
+        self.noted.clear()
+        relied_on = range(len(table.starts)) if self.is_complete or self.is_trusted else list(self.passed)
+        if not all(table.matches(data, position) for position in relied_on):
+            return False
+        self.passed = set(relied_on)
+        return True
+
+    def was_checked_before(self, status: os.stat_result) -> bool:
+        if self.is_trusted is None:
+            self.is_trusted = passed_checks.has_passed(status, self._header)
+        return self.is_trusted
+
+    def remember(self, status: os.stat_result) -> None:
+        passed_checks.remember(status, self._header, self._began_ns)
+
+    def forget(self, status: os.stat_result) -> None:
+        self.is_trusted = False
+        passed_checks.forget(status, self._header)
+
+
+def mismatch(subject: str) -> ChecksumError:
+    return ChecksumError(f"{subject} does not match its checksum; fetch or copy the file again")

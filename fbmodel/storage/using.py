@@ -1,0 +1,133 @@
+"""Whatever computes from a loaded file's bytes checks them first, and sees that they stay as they are.
+
+A view says nothing of where it came from, and may have been through the user's hands. So the few functions
+that read a tensor's values call `checked`, which finds the file by the view's memory.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from fbmodel.storage import leases
+from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.watch import FileChangedError, Watch, buffer_behind
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+# Hashing so much takes about as long as finding out which of it is needed.
+_CHECKED_AT_ONCE_BYTES = 4 << 20
+
+current_use: ContextVar["FilesInUse | None"] = ContextVar("current_use", default=None)
+
+
+class FilesInUse:
+    """A block of work, which holds the files of `watches` and each that it opens or reads.
+
+    A block inside another shares its files and options. `strictly` is as for `Watch.hold`. With `trusting`, a
+    file that an earlier process checked is not hashed again. Work that gives new checksums never trusts.
+    """
+
+    __slots__ = ("_held", "_outer", "_strictly", "_token", "_watches", "trusting")
+
+    def __init__(
+        self, watches: Iterable[Watch] = (), *, strictly: bool = False, trusting: bool | None = None
+    ) -> None:
+        self._watches = watches
+        outer = self._outer = current_use.get()
+        self._held: dict[Watch, int | None] = outer._held if outer else {}
+        self._strictly: bool = strictly or bool(outer and outer._strictly)
+        self.trusting: bool = bool(outer and outer.trusting) if trusting is None else trusting
+
+    def hold(self, watch: Watch) -> None:
+        if watch not in self._held:
+            self._held[watch] = watch.hold(strictly=self._strictly)
+
+    def confirm(self) -> None:
+        """Not every file can be leased, and a lease holds a writer back only for so long."""
+        for watch in self._held:
+            watch.confirm()
+
+    def __enter__(self) -> "FilesInUse":
+        self._token = current_use.set(self)
+        try:
+            for watch in self._watches:
+                self.hold(watch)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        current_use.reset(self._token)
+        if self._outer:
+            return
+        try:
+            # A write may well be the cause of an error.
+            if isinstance(error, Exception | None) and not isinstance(error, FileChangedError):
+                self.confirm()
+        finally:
+            for lease in self._held.values():
+                if lease is not None:
+                    leases.release(lease)
+            self._held.clear()
+
+
+def using_files(work: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For a function that is one `FilesInUse`, and takes no earlier process's check on trust."""
+
+    @functools.wraps(work)
+    def call(*args: _P.args, **options: _P.kwargs) -> _T:
+        with FilesInUse(trusting=False):
+            return work(*args, **options)
+
+    return call
+
+
+def confirm_files_in_use() -> None:
+    """Before a step that cannot be taken back."""
+    if use := current_use.get():
+        use.confirm()
+
+
+def checked(array: NDArray[Any]) -> NDArray[Any]:
+    """The same array. If it is a view of a loaded file, the tensors that it touches match their checksums."""
+    if array.base is not None and (found := buffer_behind(array.base)):
+        if use := current_use.get():
+            _check(array, *found, use)
+        else:
+            with FilesInUse() as use:
+                _check(array, *found, use)
+    return array
+
+
+def _check(array: NDArray[Any], buffer: Bytes, watch: Watch, use: FilesInUse) -> None:
+    use.hold(watch)
+    if (ledger := watch.unchecked(trusting=use.trusting)) is None:
+        return
+    table = ledger.table(data := watch.as_loaded(buffer))
+    if not ledger.passed and data.size <= _CHECKED_AT_ONCE_BYTES:
+        all(ledger.passes(data, position) for position in range(len(table.starts)))
+    require_passing(watch, data, table.covering(*span_in(buffer, array)))
+
+
+def span_in(buffer: Bytes, array: NDArray[Any]) -> tuple[int, int]:
+    """Where a view starts and ends."""
+    if not array.size:
+        return 0, 0
+    (start, end), address = byte_bounds(array), buffer.ctypes.data
+    return start - address, end - address
+
+
+def require_passing(watch: Watch, data: Bytes, positions: Iterable[int]) -> None:
+    ledger = watch.ledger
+    assert ledger is not None
+    for position in positions:
+        if not ledger.passes(data, position):
+            watch.confirm()
+            watch.forget_check()
+            raise ledger.mismatch(data, position)

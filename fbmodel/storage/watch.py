@@ -1,0 +1,228 @@
+"""Notice that a mapped file was written to, and keep writers away while its bytes are in use."""
+
+import contextlib
+import math
+import os
+from time import monotonic, sleep
+from typing import Any
+
+import numpy as np
+
+from fbmodel.errors import SerializationError
+from fbmodel.storage import leases
+from fbmodel.storage.ledger import ChecksumLister, Ledger
+from fbmodel.storage.mapping import Bytes, map_file
+from fbmodel.storage.system import changed_ns, open_to_read
+
+# Less than a write takes, and yet enough that a loop over tensors does not ask the system for each.
+_GLANCE_SECONDS = 100e-6
+_WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 1.0, 0.001
+
+
+class FileChangedError(SerializationError):
+    """A file was written to while it was mapped, or is being written to."""
+
+
+class Watch:
+    """What is known of the file behind a buffer. It never refers to that buffer, which would form a cycle.
+
+    `status` is that of a mapped file, and None for bytes in private memory.
+    """
+
+    # Set by the reader of a format that has checksums: the arguments of its `Ledger`.
+    checksums: tuple[ChecksumLister, bytes] | None = None
+    # Where the buffer starts in the file.
+    start = 0
+    # A writable buffer is checked by the bytes that it began with: those of the file, or `original`.
+    is_writable = False
+    original: Bytes | None = None
+    _has_had_writer = False
+    _ledger: Ledger | None = None
+    _refused: object = None
+    _can_lease, _was_leased = True, False
+
+    def __init__(
+        self, name: str, status: os.stat_result | None = None, path: str | None = None, descriptor: int = -1
+    ) -> None:
+        """`descriptor` is a guess at the one that the mapping keeps."""
+        self.name, self.status, self._path, self._descriptor = name, status, path, descriptor
+        self._quiet_until = monotonic() + _GLANCE_SECONDS if status else math.inf
+
+    def glance(self) -> None:
+        """`confirm`, unless that was done a moment ago."""
+        if monotonic() > self._quiet_until:
+            self.confirm()
+
+    def confirm(self) -> None:
+        """Raises `FileChangedError` unless the file still has the bytes that it was loaded with."""
+        if (known := self.status) is None:
+            return
+        now = self._status_now(known)
+        if (state := _state(now)) != _state(known):
+            if state == self._refused or not self._has_same_bytes(known, now):
+                self._refused, self._quiet_until = state, 0
+                raise FileChangedError(
+                    f"{self.name}: was written to while it was open, so it no longer holds the model that "
+                    "was loaded; load it again. To replace a model in use, copy to another name and rename"
+                )
+            self.status = now
+        self._quiet_until = monotonic() + _GLANCE_SECONDS
+
+    def hold(self, *, strictly: bool = False) -> int | None:
+        """`confirm`, and a lease for `leases.release` if one can be had.
+
+        A writer that was there from the start may be the caller's own, so it counts only `strictly`.
+        """
+        lease = self._lease(strictly) if self.status and self._can_lease else None
+        try:
+            self.confirm()
+        except BaseException:
+            if lease is not None:
+                leases.release(lease)
+            raise
+        return lease
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """None if the format has no checksums."""
+        if self._ledger is None and self.checksums is not None and self is not UNWATCHED:
+            self._ledger = Ledger(self.name, *self.checksums)
+        return self._ledger
+
+    def unchecked(self, *, trusting: bool) -> Ledger | None:
+        """The ledger, if anything is left to check. With `trusting`, an earlier process's check counts."""
+        if (ledger := self.ledger) is None or ledger.is_complete:
+            return None
+        is_trusted = trusting and self.status and not self.start and ledger.was_checked_before(self.status)
+        return None if is_trusted else ledger
+
+    def as_loaded(self, buffer: Bytes) -> Bytes:
+        if not self.is_writable:
+            return buffer
+        return self._mapped_anew() if self.original is None else self.original
+
+    def trust(self) -> None:
+        """For a file that the caller knows to be sound as it is now."""
+        self.status = self.status and self._status_now(self.status)
+        if self.ledger:
+            self.ledger.is_trusted = True
+
+    def remember_check(self) -> None:
+        """Spare later processes the check, if all of the file has passed it."""
+        # One that writes through a mapping of its own does not change the file's times at each write.
+        if (
+            self.status
+            and self.ledger
+            and self.ledger.is_complete
+            and not (self._has_had_writer or self.start)
+        ):
+            self.ledger.remember(self.status)
+
+    def forget_check(self) -> None:
+        """For a file that was found to be damaged."""
+        if self.status and self.ledger:
+            self.ledger.forget(self.status)
+
+    def _lease(self, strictly: bool) -> int | None:
+        assert self.status is not None
+        deadline = monotonic() + _WAIT_FOR_WRITER_SECONDS
+        while True:
+            self._status_now(self.status)
+            try:
+                lease = leases.take(self._descriptor) if self._descriptor >= 0 else None
+            except BlockingIOError:
+                if not (strictly or self._was_leased):
+                    self._has_had_writer = True
+                    return None
+            except OSError:  # For want of descriptors, perhaps, which passes.
+                return None
+            else:
+                self._can_lease = self._was_leased = lease is not None
+                return lease
+            # It may be about to truncate the file, or only to touch it.
+            if self._status_now(self.status).st_size < self.status.st_size:
+                self.confirm()
+            if monotonic() > deadline:
+                raise FileChangedError(
+                    f"{self.name}: a program has it open for writing; try again afterwards"
+                )
+            sleep(_POLL_SECONDS)
+
+    def _status_now(self, known: os.stat_result) -> os.stat_result:
+        """By descriptor where that can be done, since the file may have been moved or replaced."""
+        try:
+            now = os.fstat(self._descriptor)
+            if now.st_ino == known.st_ino and now.st_dev == known.st_dev:
+                return now
+        except OSError:
+            pass
+        if (found := leases.find_descriptor(known)) is not None:
+            self._descriptor = found
+            return self._status_now(known)
+        self._descriptor = -1
+        with contextlib.suppress(OSError):
+            if self._path and os.path.samestat(now := os.stat(self._path), known):
+                return now
+        return known
+
+    def _has_same_bytes(self, known: os.stat_result, now: os.stat_result) -> bool:
+        """Moving, linking and touching a file change its times too, and `cp -p` restores one of them."""
+        is_unmodified = (now.st_size, now.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
+        if is_unmodified and (_attributes(now) != _attributes(known) or self._has_moved(now)):
+            return True
+        # Truncating a file discards what was written to a private mapping of it, which no checksum shows.
+        if self.ledger is None or now.st_size < known.st_size or (self.is_writable and not is_unmodified):
+            return False
+        return self.ledger.still_holds(self._mapped_anew())
+
+    def _has_moved(self, now: os.stat_result) -> bool:
+        """Only once, since a later change of time needs a reason of its own."""
+        with contextlib.suppress(OSError):
+            if self._path is None or os.path.samestat(os.stat(self._path), now):
+                return False
+        self._path = None
+        return True
+
+    def _mapped_anew(self) -> Bytes:
+        assert self.status is not None
+        self._status_now(self.status)
+        descriptor = (
+            os.dup(self._descriptor) if self._descriptor >= 0 else open_to_read(self._path or self.name)
+        )
+        try:
+            return np.asarray(map_file(descriptor, self.status.st_size, None, writable=False))[self.start :]
+        finally:
+            os.close(descriptor)
+
+
+# For what has no buffer of its own.
+UNWATCHED = Watch("")
+
+
+def _state(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, changed_ns(status)
+
+
+def _attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
+
+
+class _Watched(np.ndarray[Any, Any]):
+    _watch: Watch | None = None
+
+
+def watched(buffer: Bytes, watch: Watch) -> Bytes:
+    """The same memory, from whose views `buffer_behind` leads to `watch`."""
+    inner = buffer.view(_Watched)
+    inner._watch = watch
+    # numpy shortens a view's chain of bases until the next one is of another class.
+    return inner.view()
+
+
+def buffer_behind(array: Any) -> tuple[Bytes, Watch] | None:
+    """The whole buffer of the loaded file of which `array` is a view, if it is one."""
+    while array is not None:
+        if type(array) is not np.ndarray and (watch := getattr(array, "_watch", None)):
+            return array, watch
+        array = array.obj if type(array) is memoryview else getattr(array, "base", None)
+    return None
