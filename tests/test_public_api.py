@@ -19,7 +19,7 @@ INTERNAL = {
     "DType": {"block_bits", "gguf", "is_native", "safetensors"},
     "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
     | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"}
-    | {"expecting", "serves_parts", "with_sibling"},
+    | {"expecting", "own", "serves_parts", "watch", "with_sibling"},
     "LazyDict": {"modified"},
     "Limits": {"check"},
     "Module": {"contents"},

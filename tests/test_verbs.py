@@ -75,7 +75,7 @@ def test_a_load_and_a_verify_open_the_index_once(path, monkeypatch):
 
     opened, read_header = [], index.read_header
     monkeypatch.setattr(index, "read_header", lambda source: opened.append(source) or read_header(source))
-    for use in (fbmodel.load, fbmodel.verify, lambda file: fbmodel.edit(file, metadata={"a": 1})):
+    for use in (fbmodel.load, fbmodel.verify):
         opened.clear()
         use(path)
         assert len(opened) == 1

@@ -60,6 +60,7 @@ def test_outputs_equal_those_of_the_whole_model(tmp_path, prepare, base_is_prepa
     np.testing.assert_allclose(exported.run(None, X)[0], whole, atol=1e-3)
 
 
+@pytest.mark.usefixtures("writes_unnoticed")
 def test_the_engine_gets_the_one_mapping_of_the_base(tmp_path):
     optional("onnxruntime")
     base, first = save_pair(tmp_path, prepare=True)

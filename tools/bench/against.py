@@ -113,9 +113,9 @@ def one_round(trees: list[Path], folder: str, results: dict) -> None:
         keep_best(results, "import", tree, float(python_in(tree, importing).communicate()[0]))
 
 
-def extract(commit: str, tree: Path) -> None:
-    """The package as it was then, with its bytecode."""
-    archive = subprocess.check_output(["git", "archive", commit, "fbmodel"], cwd=ROOT)
+def extract(commit: str, tree: Path, *more: str) -> None:
+    """The package as it was then, with its bytecode, and any `more` folders."""
+    archive = subprocess.check_output(["git", "archive", commit, "fbmodel", *more], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as tree_files:
         tree_files.extractall(tree, filter="data")
     compileall.compile_dir(tree / "fbmodel", quiet=1)

@@ -1,6 +1,7 @@
 """From a model's path to its first answer beside ONNX Runtime and OpenVINO, and the memory and disk used."""
 
 import contextlib
+import os
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
             results |= {f"{task}: {name}": row for task, row in _served(place, contenders, rounds).items()}
     for name, place in models.captured(folder, only).items():
         with routes.made(place, (PREPARED, UNPREPARED, EXTERNAL), {}) as contenders:
-            for contender, route in _turns({n: contenders[n] for n in (UNPREPARED, EXTERNAL)}, 4 * rounds):
+            for contender, route in turns({n: contenders[n] for n in (UNPREPARED, EXTERNAL)}, 4 * rounds):
                 with started(route, place) as worker:
                     keep_best(results, f"unprepared compile: captured {name}", contender, worker.compile)
             results[f"file size: captured {name}"] = _file_sizes(contenders)
@@ -33,31 +34,31 @@ def _served(place: Path, contenders: dict[str, Route], rounds: int) -> dict:
     with started(contenders[OPENVINO], place):
         pass  # Fills its cache.
     rows: dict = {"first answer, warm": {}, "first answer, cold": {}}  # These lead the table.
-    _fill_page_cache(contenders)
+    fill_page_cache(contenders)
     _warm_starts(rows, place, contenders, expected, 4 * rounds)
     _cold_starts(rows, place, contenders, expected, rounds + 1)
-    _fill_page_cache(contenders)
+    fill_page_cache(contenders)
     _shared_memory(rows, place, contenders)
     rows["file size"] = _file_sizes(contenders)
-    assert contenders[PREPARED].files() == [contenders[PREPARED].model], "the prepared file used the cache"
+    assert os.listdir(contenders[PREPARED].cache) == ["checked"], "the prepared file used a cache entry"
     return rows
 
 
-def _fill_page_cache(contenders: dict[str, Route]) -> None:
+def fill_page_cache(contenders: dict[str, Route]) -> None:
     """By a plain read for all, as what a writer or a mapping left there is quicker or slower to map."""
     for path in {path for route in contenders.values() for path in route.files()}:
         evict(path)
         read_plainly(path)
 
 
-def _turns(contenders: dict[str, Route], rounds: int) -> Iterator[tuple[str, Route]]:
+def turns(contenders: dict[str, Route], rounds: int) -> Iterator[tuple[str, Route]]:
     """In another order each round, as the system tidies up after one worker while the next starts."""
     for seed in range(rounds):
         yield from random.Random(seed).sample(list(contenders.items()), len(contenders))
 
 
 def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
-    for name, route in _turns(contenders, rounds):
+    for name, route in turns(contenders, rounds):
         with started(route, place) as worker:
             worker.check(expected)
             keep_best(rows, "first answer, warm", name, worker.first_answer)
@@ -71,7 +72,7 @@ def _warm_starts(rows: dict, place: Path, contenders: dict[str, Route], expected
 
 def _cold_starts(rows: dict, place: Path, contenders: dict[str, Route], expected: list, rounds: int) -> None:
     prepared, warm_run = contenders[PREPARED].model, rows["first answer, warm"]["limit"]
-    for name, route in _turns(contenders, rounds):
+    for name, route in turns(contenders, rounds):
         for path in route.files():
             evict(path)
         with started(route, place) as worker:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tools.bench import (
     budgets,
     checkpoints,
+    checks,
     generation,
     graphs,
     inference,
@@ -30,6 +31,7 @@ SECTIONS = {
     "remote": remote,
     "graphs": graphs,
     "inference": inference,
+    "checks": checks,
     "latency": latency,
     "store": store,
     "overlays": overlays,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import generation, llama_build, overlays, processors, remote, server, view
+from tools.bench import checks, generation, llama_build, overlays, processors, remote, server, view
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_peer, is_won, outcomes
@@ -20,6 +20,7 @@ PACKAGES = {
     "remote": ("aiohttp",),
     "graphs": ("onnx",),
     "inference": ("onnxruntime", "openvino"),
+    "checks": ("onnxruntime", "xxhash"),
     "latency": ("onnxruntime",),
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
@@ -60,6 +61,7 @@ HEADLINES = {
 UNRANKED = (
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
+    *(f"first answer, {state}" for state in (checks.CHECKED, checks.UNCHECKED)),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
     *(text_models.TOKEN.format("int8", context) for context in text_models.CONTEXTS),

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -81,6 +82,8 @@ def write_prepared(place: str, model: str) -> None:
     import fbmodel
 
     fbmodel.convert(f"{place}/model.fbm", model, prepare=True)
+    time.sleep(0.2)  # A check of a file that has only just changed is not remembered.
+    fbmodel.verify(model)
 
 
 def write_blocked(place: str, model: str) -> None:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import checkpoints, generation, overlays, remote, server, text, view
+from tools.bench import checkpoints, checks, generation, overlays, remote, server, text, view
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.processors import AVX2, AVX512, CLASSES
 from tools.bench.routes import BLOCKED, EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -75,6 +75,16 @@ AT_MOST = [
     ("import: package", LIMIT, "numpy", 1.3),
     *((f"process start to first answer: {name}", PEERS, FASTEST, 1.05) for name in (MINILM, RESNET)),
     *((f"first answer, warm: {name}", (BLOCKED,), "the blocked release", 1) for name in SERVED),
+    *(
+        (checks.ROW.format(state, cache, name), *bound)
+        for state, cache, bound in (
+            (checks.CHECKED, "warm", ((checks.BEFORE,), "that without checks", 1.03)),
+            (checks.CHECKED, "cold", ((checks.BEFORE,), "that without checks", 1.03)),
+            (checks.UNCHECKED, "warm", (LIMIT, "that without checks and a pass of hashing", 1)),
+            (checks.UNCHECKED, "cold", ((checks.BEFORE,), "that without checks", 1.1)),
+        )
+        for name in SERVED
+    ),
     *((f"file size: {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in SERVED),
     *((f"file size: captured {name}", (UNPREPARED,), "the unprepared file", 1.05) for name in CAPTURED),
     *((f"captured latency: {name}", (EXTERNAL,), "the stock export", 1.1) for name in CAPTURED),
