@@ -11,6 +11,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.attributes import LIST_KINDS, Attribute, AttributeKind, Attributes
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import (
     CALL_FUNCTION,
     CALL_METHOD,
@@ -24,6 +25,7 @@ from fbmodel.ir.graph import (
 from fbmodel.ir.model import DEFAULT_OPSET, Model
 from fbmodel.ir.module import Module, copy_tree
 from fbmodel.ir.names import NameSource, rename
+from fbmodel.ir.narrowing import narrowed
 from fbmodel.ir.tensors import SparseTensor, as_tensor, constant_tensor, info_of, is_tensor
 from fbmodel.ir.types import Dim, TensorType, ValueType
 
@@ -177,14 +179,14 @@ def as_attribute(value: Any) -> Attribute:
         elements = [as_attribute(element) for element in value]
         kinds = {element.kind for element in elements} or {AttributeKind.INT}
         if kinds == {AttributeKind.INT, AttributeKind.FLOAT}:
-            return as_attribute([float(element) for element in value])
+            return as_attribute(narrowed(value, DType.FLOAT32).tolist())
         if len(kinds) > 1 or not kinds <= LIST_KINDS.keys():
             raise ValidationError(f"an attribute's list must be flat and of one kind, and {value!r} is not")
         return Attribute(LIST_KINDS[kinds.pop()], tuple(element.value for element in elements))
     if isinstance(value, int | np.integer | np.bool_):
         return Attribute(AttributeKind.INT, int(value))
     if isinstance(value, float | np.floating):
-        return Attribute(AttributeKind.FLOAT, float(np.float32(value)))
+        return Attribute(AttributeKind.FLOAT, float(narrowed(value, DType.FLOAT32)))
     if isinstance(value, str | bytes):
         return Attribute(AttributeKind.STRING, value)
     if isinstance(value, Graph | GraphBuilder):

@@ -1,5 +1,6 @@
 """What a compiled method takes and gives, and the check of a call against it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,8 +9,27 @@ import numpy as np
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
-from fbmodel.ir.tensor_type import TensorType
+from fbmodel.ir.narrowing import narrowed
 from fbmodel.ir.tensors import PackedTensor, constant_tensor, dtype_of
+from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
+
+_GUARD = "the graph was traced for sizes where "
+
+
+def guard_name(rule: str) -> str:
+    """For a node that fails when the rule is broken. Any engine's error quotes it."""
+    return f"{_GUARD}({rule})"
+
+
+def failure(error: Exception, inputs: Mapping[str, Any]) -> ExecutionError:
+    """What to raise for the engine's error in a run."""
+    if not (guard := re.search(rf"Name:'{_GUARD}\((.*)\)[^']*' Status", str(error))):
+        return ExecutionError(f"the model failed on these inputs: {error}")
+    shapes = [f"{name} {list(x.shape)}" for name, x in inputs.items() if hasattr(x, "shape")]
+    return ExecutionError(
+        f"the graph was traced for sizes where {guard[1]}, which does not hold for these inputs "
+        f"({', '.join(shapes[:8])}); give sizes that fit, or capture it again for these"
+    )
 
 
 class Signature(NamedTuple):
@@ -27,7 +47,11 @@ class Signature(NamedTuple):
     def checked_inputs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(given, Mapping):
             raise ExecutionError(f"inputs must be a dict by name; expected {self._expected()}")
-        checked = {v.name: _checked(v, given[v.name]) for v in self.inputs + self.optional if v.name in given}
+        checked = {
+            v.name: _checked(v.name, v.type, given[v.name])
+            for v in self.inputs + self.optional
+            if v.name in given
+        }
         unknown = [name for name in given if name not in checked and name not in self.ignored]
         missing = [value.name for value in self.inputs if value.name not in checked]
         if unknown or missing:
@@ -48,6 +72,8 @@ class Signature(NamedTuple):
                 raise ExecutionError(f"out[{name!r}] must be a writable, C-contiguous numpy array")
             if not isinstance(expected := outputs[name].type, TensorType):
                 raise ExecutionError(f"output {name!r} is no tensor, so it cannot go to a buffer")
+            if buffer.dtype.kind in "SU":
+                raise ExecutionError(f"out[{name!r}] would cut text short; give it the dtype object or 'T'")
             _check_tensor(f"out[{name!r}]", expected, buffer)
 
     def _expected(self) -> str:
@@ -56,17 +82,37 @@ class Signature(NamedTuple):
         return ", ".join(required + optional) or "none"
 
 
-def _checked(value: Value, given: Any) -> Any:
-    expected = value.type
-    if not isinstance(expected, TensorType) or expected.sparse:
+def _checked(name: str, expected: ValueType | None, given: Any) -> Any:
+    if not isinstance(expected, TensorType):
+        return _checked_container(name, expected, given)
+    if expected.sparse:
         return given
     if not isinstance(given, np.ndarray | PackedTensor):
-        given = _as_array(value.name, expected, given)
-    _check_tensor(f"input {value.name!r}", expected, given)
+        given = _as_array(name, expected, given)
+    _check_tensor(f"input {name!r}", expected, given)
     if expected.dtype is DType.STRING:
         return (given.unpack() if isinstance(given, PackedTensor) else given).astype(object)
     if isinstance(given, np.ndarray) and not given.dtype.isnative:
         return given.astype(given.dtype.newbyteorder("="))
+    return given
+
+
+def _checked_container(name: str, expected: ValueType | None, given: Any) -> Any:
+    """The engine would convert what is in one by itself, whether or not it fits."""
+    if isinstance(expected, OptionalType) and given is not None:
+        return _checked(name, expected.element, given)
+    if isinstance(expected, SequenceType) and isinstance(given, list | tuple):
+        return [_checked(f"{name}[{n}]", expected.element, item) for n, item in enumerate(given)]
+    if isinstance(expected, MapType) and isinstance(given, Mapping):
+        for dtype, part in (
+            (expected.key, given),
+            (getattr(expected.element, "dtype", None), given.values()),
+        ):
+            try:
+                if dtype not in (None, DType.STRING):
+                    narrowed(list(part), dtype)
+            except (TypeError, ValueError, OverflowError, ValidationError) as error:
+                raise ExecutionError(f"input {name!r} must be {expected}: {error}") from error
     return given
 
 

@@ -211,3 +211,105 @@ def test_an_opset_that_is_too_old_for_the_engine_is_named(tmp_path, prepare):
     model = g.model(opset_imports={"": 6})
     with pytest.raises(fbmodel.ExecutionError, match="of ONNX opset 6, and ONNX Runtime supports 7"):
         fbmodel.save(model, tmp_path / "m.fbm", prepare=True) if prepare else fbmodel.compile(model)
+
+
+def widened(dtype):
+    """Gives its input back, in a type that the engine has a Cast to."""
+    g = GraphBuilder()
+    x = g.input("x", dtype)
+    g.output(x if fbmodel.DType.of(dtype).is_native else g.Cast(x, to=1), "y")
+    return fbmodel.compile(g.model())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given"),
+    [
+        ("uint8", [300]),
+        ("uint8", [np.int64(300)]),
+        ("uint8", [1, np.int8(-1)]),
+        ("uint8", [np.array([1, 300])]),
+        ("uint8", range(255, 257)),
+        ("uint8", np.int64(300)),
+        ("int32", ([np.int64(2**31)],)),
+        ("int64", [np.uint64(2**63)]),
+        ("uint64", [np.int64(-1)]),
+        ("int64", [1.5]),
+        ("bool", [2]),
+        ("int4", [8]),
+        ("int4", [1.5]),
+        ("uint4", [np.int8(-1)]),
+        ("float16", [2049]),
+        ("float16", [1e5]),
+        ("float32", [2**24 + 1]),
+        ("float32", [0.5, 2**24 + 1]),
+        ("float32", [np.array([1e39])]),
+        ("float32", -1e39),
+        ("float64", [2**53 + 1]),
+        ("float64", [0.5, np.int64(2**53 + 1)]),
+        ("bfloat16", [257]),
+        ("bfloat16", [1e39]),
+        ("float8_e4m3fn", [1000.0]),
+        ("float8_e4m3fn", [np.inf]),
+    ],
+)
+def test_a_number_that_the_dtype_lacks_is_refused(dtype, given):
+    with pytest.raises(ExecutionError, match=f"input 'x' must be {dtype}"):
+        widened(dtype).run({"x": given})
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given"),
+    [
+        ("uint8", [np.int64(255), 0, True]),
+        ("uint64", [2**64 - 1]),
+        ("int64", [2**63 - 1, -(2**63)]),
+        ("int4", [-8, 7]),
+        ("float16", [0.1, 65504, np.inf, np.nan]),
+        ("float32", [2**24, 2**40, 0.1, 1e30, -np.inf]),
+        ("float32", 0.1),
+        ("float32", 2**30),
+        ("bfloat16", [256, 0.1]),
+        ("float32", []),
+    ],
+)
+def test_numbers_that_fit_are_taken_and_floats_are_rounded(dtype, given):
+    expected = np.array(given, fbmodel.DType.of(dtype).numpy)
+    found = widened(dtype).run({"x": given})["y"]
+    np.testing.assert_array_equal(found, expected.astype(found.dtype), strict=True)
+
+
+def test_nothing_is_narrowed_inside_an_optional_a_sequence_or_a_map():
+    g, vector = GraphBuilder(), fbmodel.TensorType("uint8", ("n",))
+    g.output(g.OptionalGetElement(g.input("maybe", fbmodel.OptionalType(vector))), "first")
+    g.output(g.ConcatFromSequence(g.input("many", fbmodel.SequenceType(vector)), axis=0), "second")
+    table = g.input("table", fbmodel.MapType(fbmodel.DType.INT64, fbmodel.TensorType("float32", ())))
+    g.output(g.DictVectorizer(table, int64_vocabulary=[1], domain="ai.onnx.ml"), "third")
+    run = fbmodel.compile(g.model(opset_imports={"ai.onnx.ml": 1})).run
+    fitting = {"maybe": [3], "many": [[1], np.array([2], "u1")], "table": {1: 0.5}}
+    assert [result.tolist() for result in run(fitting).values()] == [[3], [1, 2], [[0.5]]]
+    for name, given in [("maybe", [np.int64(300)]), ("many", [[np.int64(300)]]), ("table", {1: 1e39})]:
+        with pytest.raises(ExecutionError, match=f"input '{name}.*out of range"):
+            run(fitting | {name: given})
+
+
+def test_a_buffer_that_would_cut_text_short_is_refused():
+    g = GraphBuilder()
+    g.output(g.input("x", "string", [1]), "y")
+    with pytest.raises(ExecutionError, match="would cut text short"):
+        fbmodel.compile(g.model()).run({"x": ["long"]}, out={"y": np.zeros(1, "U2")})
+
+
+def test_constants_attributes_defaults_and_slots_are_not_narrowed():
+    g = GraphBuilder()
+    x = g.input("x", "uint8", [])
+    for make in (g.constant, lambda value: g.Constant(value_floats=value)):
+        for value in ([1e39], [0.5, 2**24 + 1]):
+            with pytest.raises(fbmodel.ValidationError, match="out of range for float32"):
+                make(value)
+    g.output(x, "y")
+    g.module.add_method("forward", fbmodel.Method(g.graph(), defaults={"x": 1.5}))
+    with pytest.raises(fbmodel.ValidationError, match=r"1\.5 is out of range for uint8"):
+        fbmodel.compile(g.module)
+    g.module.add_attribute("scale", 1.0)
+    with pytest.raises(fbmodel.ValidationError, match="holds float, not int"):
+        g.module["scale"] = 2**53 + 1
