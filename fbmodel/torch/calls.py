@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from fbmodel.ir.module import Module
 from fbmodel.torch.exporting import FlatExport, probed_values
+from fbmodel.torch.guards import Rule
 from fbmodel.torch.signatures import preserved_signatures
 from fbmodel.torch.structure import argument_name, leaves
 from fbmodel.torch.tree import ModuleTree
@@ -17,13 +18,16 @@ from fbmodel.torch.tree import ModuleTree
 class Call:
     """One call of a module. `arguments` names what it was given, and `results` nests what it returned.
 
-    Both are empty where a program did not record them. `settle_interfaces` fills the later fields.
+    Both are empty where a program did not record them. `moments` are those of the decisions that its own code
+    took, and `rules` what its method checks. `settle_interfaces` fills the later fields.
     """
 
     module: Module
     arguments: dict[ir.Value, str] = field(default_factory=dict)
     results: Any = None
     body: list["ir.Node | Call"] = field(default_factory=list)
+    moments: set[int] = field(default_factory=set)
+    rules: list[Rule] = field(default_factory=list)
     inputs: list[ir.Value] = field(default_factory=list)
     extra_outputs: list[ir.Value] = field(default_factory=list)
     is_needed: bool = True
@@ -31,6 +35,11 @@ class Call:
     @property
     def returned(self) -> list[ir.Value]:
         return [value for _, value in leaves(self.results) if value is not None]
+
+    @property
+    def checked(self) -> list[ir.Value]:
+        """The values that the rules read."""
+        return list(dict.fromkeys(source.value for rule in self.rules for source in rule.sources.values()))
 
     def nodes(self) -> Iterator[ir.Node]:
         for item in self.body:
@@ -55,7 +64,13 @@ def call_tree(flat: FlatExport, modules: ModuleTree) -> Call:
         calls = _group_by_module_stack(root, flat)
         _adopt_signatures(calls, flat)
     _dissolve_foreign_calls(root, modules)
+    root.moments = {decision.moment for decision in flat.decisions} - _moments_below(root)
     return root
+
+
+def _moments_below(call: Call) -> set[int]:
+    callees = [item for item in call.body if isinstance(item, Call)]
+    return set().union(*(callee.moments | _moments_below(callee) for callee in callees))
 
 
 def _names_of(arguments: dict[str, Any]) -> dict[ir.Value, str]:
@@ -68,18 +83,19 @@ def _names_of(arguments: dict[str, Any]) -> dict[ir.Value, str]:
 
 def _group_by_events(root: Call, flat: FlatExport, modules: ModuleTree) -> None:
     graph = flat.model.graph
-    events = {graph.outputs[event.marker].producer(): event for event in flat.events[1:-1]}
+    moments = {graph.outputs[event.marker].producer(): n for n, event in enumerate(flat.events[1:-1], 2)}
     stack = [root]
     for node in graph:
         stack[-1].body.append(node)
-        if (event := events.get(node)) is None:
+        if (moment := moments.get(node)) is None:
             continue
-        if event.is_start:
+        if (event := flat.events[moment - 1]).is_start:
             call = Call(modules.module_for(event.module), _names_of(probed_values(event, graph)))
             stack[-1].body.append(call)
             stack.append(call)
         else:
             stack.pop().results = probed_values(event, graph)
+        stack[-1].moments.add(moment)
 
 
 def _group_by_module_stack(root: Call, flat: FlatExport) -> dict[str, list[Call]]:
@@ -125,6 +141,7 @@ def _dissolve_foreign_calls(call: Call, modules: ModuleTree) -> None:
             call.body.append(item)
         else:
             pending += item.body[::-1]
+            call.moments |= item.moments
 
 
 def settle_interfaces(root: Call, modules: ModuleTree) -> None:
@@ -141,7 +158,7 @@ def _settle(call: Call, wanted: dict[ir.Value, None], modules: ModuleTree) -> No
     call.extra_outputs = [value for value in needed_outside if value not in returned]
 
     # Dicts, as ordered sets, so that the same module always gives the same graphs.
-    live = dict.fromkeys(returned + call.extra_outputs)
+    live = dict.fromkeys(returned + call.extra_outputs + call.checked)
     kept = []
     for item in reversed(call.body):
         if isinstance(item, Call):

@@ -58,7 +58,7 @@ def capture(
     """
     keep_telemetry_off()  # The exporter may load the engine.
     require("onnxscript", "torch")
-    from fbmodel.torch import calls, exporting, interpolate_body, sizes, tree
+    from fbmodel.torch import calls, conditions, exporting, interpolate_body, sizes, tree
     from fbmodel.torch.methods import MethodWriter
 
     newest = require("onnx", "torch").defs.onnx_opset_version()
@@ -83,6 +83,7 @@ def capture(
             flat = exporting.export(module, example.args, example.kwargs, example.dynamic_shapes, opset)
         modules.bind(flat)
         root = calls.call_tree(flat, modules)
+        conditions.add_rules(root, flat)
         sizes.recompute_sizes(root, flat)
         calls.settle_interfaces(root, modules)
         writer.add_methods(root, flat, name, example.state)

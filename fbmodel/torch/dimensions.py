@@ -1,6 +1,7 @@
 """Dynamic dimensions: what the caller asks for, and what they are called in the graph."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -12,6 +13,21 @@ from fbmodel.errors import ValidationError
 from fbmodel.torch.structure import leaves
 
 _SYMBOL = re.compile(r"\b[su]\d+\b")
+
+
+class Tried(str):
+    """The name of a size at whose `sizes` the caller holds the graph against PyTorch, as a build does.
+
+    The graph then checks only what the model's own code relies on and no trial breaks.
+    """
+
+    sizes: frozenset[int]
+
+    @classmethod
+    def at(cls, name: str, sizes: Iterable[int]) -> "Tried":
+        tried = cls(name)
+        tried.sizes = frozenset(sizes)
+        return tried
 
 
 def completed(dynamic_shapes: Any, arguments: dict[str, Any]) -> Any:
@@ -30,7 +46,7 @@ def completed(dynamic_shapes: Any, arguments: dict[str, Any]) -> Any:
     }
 
 
-def _size_names(arguments: dict[str, Any], dynamic_shapes: Any) -> dict[str, str]:
+def size_names(arguments: dict[str, Any], dynamic_shapes: Any) -> dict[str, str]:
     """The caller's name for each of PyTorch's symbols. The exporter gives up on these too easily."""
     wanted = dict(leaves(completed(dynamic_shapes, arguments)))
     names: dict[str, str] = {}
@@ -44,14 +60,11 @@ def _size_names(arguments: dict[str, Any], dynamic_shapes: Any) -> dict[str, str
     return names
 
 
-def name_sizes(
-    graph: ir.Graph, program: ExportedProgram, arguments: dict[str, Any], dynamic_shapes: Any
-) -> dict[ir.Value, str]:
+def name_sizes(graph: ir.Graph, program: ExportedProgram, names: dict[str, str]) -> dict[ir.Value, str]:
     """Give symbolic dimensions the caller's names. Returns the formula of each value that is a size."""
-    names = _size_names(arguments, dynamic_shapes)
 
     def formula(size: Any) -> str:
-        return _SYMBOL.sub(lambda symbol: names.get(symbol[0], symbol[0]), str(size))
+        return _SYMBOL.sub(lambda symbol: str(names.get(symbol[0], symbol[0])), str(size))
 
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     sizes = {}

@@ -4,20 +4,29 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
+from unittest import mock
 
 import onnx_ir as ir
+import sympy
 import torch
-from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass
+from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass, RemoveUnusedNodesPass
 from torch.export import ExportedProgram
+from torch.export._patches import (
+    register_gru_while_loop_decomposition,
+    register_lstm_while_loop_decomposition,
+)
 from torch.export.graph_signature import OutputKind
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import relative_location
 from fbmodel.torch import dimensions, interpolation
+from fbmodel.torch.decisions import Decision, given_facts, watching_decisions
 from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
 from fbmodel.torch.probes import PROBED, Event, Recorder
+from fbmodel.torch.retracing import retracing
 from fbmodel.torch.signatures import root_signature
 from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments, result_name
 
@@ -28,7 +37,8 @@ class FlatExport(NamedTuple):
     """One graph for the whole module. A node's `doc_string` is its source location.
 
     `arguments` and `results` nest as the root's do, with values as leaves. `events` is empty where the trace
-    could not be watched. `sizes` has the formula of each value that is a symbolic size.
+    could not be watched. `sizes` has the formula of each value that is a symbolic size, and `size_names` the
+    caller's name for each symbol. `given_facts` are what an `ExportedProgram` came with, in place of `decisions`.
     """
 
     model: ir.Model
@@ -37,6 +47,9 @@ class FlatExport(NamedTuple):
     results: Any
     events: list[Event]
     sizes: dict[ir.Value, str]
+    size_names: dict[str, str]
+    decisions: list[Decision]
+    given_facts: list[sympy.Basic]
 
 
 def export(
@@ -46,21 +59,28 @@ def export(
     dynamic_shapes: Any,
     opset: int | None,
 ) -> FlatExport:
-    recorder = None
-    with _quiet_exporter():
+    recorder = None if isinstance(module, ExportedProgram) else Recorder(module)
+    facts = given_facts(module) if isinstance(module, ExportedProgram) else []
+    with (
+        _quiet_exporter(),
+        watching_decisions(recorder) as decisions,
+        _keeping_checked(facts, decisions.taken),
+    ):
         if isinstance(module, ExportedProgram):
             if args or kwargs:
                 raise ValidationError("an ExportedProgram has its example arguments already; leave them out")
             model, program = _run_exporter(module, (), {}, None, opset)
         else:
-            recorder = Recorder(module)
+            assert recorder is not None
             args, kwargs = distinct_tensors((args, kwargs))
             with ready_for_tracing(module, args, kwargs), recorder.watching():
                 named = named_arguments(module, args, kwargs)
                 # The graph's inputs follow the order of the keywords.
                 kwargs = {name: kwargs[name] for name in named if name in kwargs}
                 shapes = dimensions.completed(dynamic_shapes, named)
-                model, program = _run_exporter(module, args, kwargs, shapes, opset)
+                is_tried = any(isinstance(name, dimensions.Tried) for _, name in leaves(shapes))
+                with nullcontext() if is_tried else retracing(decisions, recorder):
+                    model, program = _run_exporter(module, args, kwargs, shapes, opset)
     if changed := sorted(_changed_state(program)):
         raise ValidationError(
             f"forward changes {', '.join(changed)}, and a saved model keeps no state between runs; "
@@ -79,11 +99,12 @@ def export(
     if not any(value is not None for _, value in leaves(results)):
         raise ValidationError("forward returns no tensor, so there is nothing to capture")
 
-    sizes = dimensions.name_sizes(graph, program, arguments, dynamic_shapes)
+    names = dimensions.size_names(arguments, dynamic_shapes)
+    sizes = dimensions.name_sizes(graph, program, names)
     for node in graph.all_nodes():
         frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace") or "")
         node.doc_string = relative_location(*frames[-1]) if frames else None
-    return FlatExport(model, program, arguments, results, events, sizes)
+    return FlatExport(model, program, arguments, results, events, sizes, names, decisions.taken, facts)
 
 
 def probed_values(event: Event, graph: ir.Graph) -> Any:
@@ -98,6 +119,19 @@ def probed_values(event: Event, graph: ir.Graph) -> Any:
         return source if source is not None and source.dtype == copy.dtype else copy
 
     return map_leaves(event.seen, value_behind)
+
+
+@contextmanager
+def _keeping_checked(facts: list[sympy.Basic], decisions: list[Decision]) -> Iterator[None]:
+    """The exporter drops assertions, and then a number from the data that nothing else reads."""
+    remove = RemoveUnusedNodesPass.call
+
+    def call(self: RemoveUnusedNodesPass, model: ir.Model) -> ir.passes.PassResult:
+        is_checked = any(map(free_unbacked_symbols, (*facts, *(decision.fact for decision in decisions))))
+        return ir.passes.PassResult(model, modified=False) if is_checked else remove(self, model)
+
+    with mock.patch.object(RemoveUnusedNodesPass, "call", call):
+        yield
 
 
 @contextmanager
@@ -116,25 +150,33 @@ def _quiet_exporter() -> Iterator[None]:
         logger.setLevel(level)
 
 
+@contextmanager
+def _open_recurrence() -> Iterator[None]:
+    """Give LSTM and GRU an open length. The exporter does for its first trace, and fixes it in the second."""
+    with register_lstm_while_loop_decomposition(), register_gru_while_loop_decomposition():
+        for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            recurrent._dispatch_cache.clear()
+        yield
+
+
 def _run_exporter(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, opset: int | None
 ) -> tuple[ir.Model, ExportedProgram]:
-    # The exporter swaps these operators' kernels for ones with an open length, but leaves the cached ones.
-    for recurrent in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
-        recurrent._dispatch_cache.clear()
+    is_open = module.range_constraints if isinstance(module, ExportedProgram) else dynamic_shapes
     try:
-        exported: Any = torch.onnx.export(
-            module,
-            # Without keywords, the exporter takes a last argument that is a dict to be them.
-            args if kwargs else (*args, {}),
-            kwargs=kwargs,
-            dynamic_shapes=dynamic_shapes,
-            opset_version=opset,
-            custom_translation_table=interpolation.translations(),
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
+        with _open_recurrence() if is_open else nullcontext():
+            exported: Any = torch.onnx.export(
+                module,
+                # Without keywords, the exporter takes a last argument that is a dict to be them.
+                args if kwargs else (*args, {}),
+                kwargs=kwargs,
+                dynamic_shapes=dynamic_shapes,
+                opset_version=opset,
+                custom_translation_table=interpolation.translations(),
+                dynamo=True,
+                optimize=False,
+                verbose=False,
+            )
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

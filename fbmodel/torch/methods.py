@@ -11,6 +11,7 @@ from fbmodel.ir.module import Method, Module
 from fbmodel.ir.names import NameSource
 from fbmodel.torch.calls import Call, reads
 from fbmodel.torch.exporting import FlatExport
+from fbmodel.torch.guards import with_guards
 from fbmodel.torch.interpolate_body import INTERPOLATE_INPUTS
 from fbmodel.torch.layout_barrier import needs_barriers, with_barriers
 from fbmodel.torch.simplify import simplify
@@ -42,16 +43,23 @@ class MethodWriter:
                 if item.is_needed:
                     draft.add_call(item, method)
         graph, structure = draft.finish()
+        results = len(graph.outputs)
+        checked = {value: draft.exposed(value) for value in call.checked}
         graph.opset_imports.update(self._flat.model.opset_imports | {OWN_DOMAIN: 1})
         proto = simplify(ir.Model(graph, ir_version=self._flat.model.ir_version))
 
         written = self._written.setdefault(call.module, {})
-        key = proto.SerializeToString(deterministic=True), repr((draft.slots, structure))
+        key = (
+            proto.SerializeToString(deterministic=True),
+            repr((draft.slots, structure, [rule.text for rule in call.rules])),
+        )
         if name or key not in written:
             written[key] = name or (f"forward@{len(written)}" if written else "forward")
             method_graph = _imported(proto, draft.slots).replace(name=written[key])
+            # Only now, as simplifying would remove these.
+            if call.rules:
+                method_graph = with_guards(method_graph, call.rules, checked, results)
             if self._needs_barriers:
-                # Only now, as simplifying would remove them.
                 method_graph = with_barriers(method_graph)
             call.module.add_method(written[key], Method(method_graph, output_structure=structure))
         return written[key]
@@ -110,6 +118,10 @@ class _Draft:
             self.slots[weight.name] = path
         self._graph.inputs.extend(self._weights)
         return self._graph, structure
+
+    def exposed(self, value: ir.Value) -> str:
+        """A name for the value that simplifying keeps: that of an input, or of a new output."""
+        return str(self._local[value].name) if value in self._call.inputs else self._add_output(value, "size")
 
     def _add_output(self, value: ir.Value, name: str) -> str:
         output = _like(value, self._names.fresh(name))

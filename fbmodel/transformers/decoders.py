@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from fbmodel.api import compile
 from fbmodel.ir.model import Model
 from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.attention import TracedCache
 from fbmodel.transformers.recipes import Traced
 from fbmodel.transformers.trials import Tokens
@@ -92,18 +93,21 @@ class Generation:
         room = _ROOM if fused else _PAST
         past = [tuple(t.new_zeros(_BATCH, t.shape[1], room, t.shape[3]) for t in pair) for pair in own]
         kwargs: dict[str, Any] = {"input_ids": ids[0], "attention_mask": mask[1], "past": past}
+        steps = [step for trial in self.trials for step in itertools.pairwise([0, *trial.cuts])]
+        batch = Tried.at("batch", (len(trial.ids) for trial in self.trials))
         shapes: dict[str, Any] = {
-            "input_ids": {0: "batch", 1: "new"},
-            "attention_mask": {0: "batch", 1: "total"},
+            "input_ids": {0: batch, 1: Tried.at("new", (end - start for start, end in steps))},
+            "attention_mask": {0: batch, 1: Tried.at("total", (end for _, end in steps))},
+            "past": [({0: batch, 2: Tried.at("past", (start for start, _ in steps))},) * 2] * len(past),
         }
-        shapes["past"] = [({0: "batch", 2: "past"},) * 2] * len(past)
         state = {f"past_{layer}_{n}": f"present_{layer}_{n}" for layer in range(len(past)) for n in (0, 1)}
         example = {"kwargs": kwargs, "dynamic_shapes": shapes, "state": state}
         if not self._has_encoder:
             return {"forward": Traced(lambda **inputs: self._step(fused, **inputs), example)}
         kwargs |= {"encoder_attention_mask": source_mask, "cross": cross}
-        shapes["encoder_attention_mask"] = axes = {0: "batch", 1: "source"}
-        shapes["cross"] = [({0: "batch", 2: "source"},) * 2] * len(cross)
+        length = Tried.at("source", (trial.source[0].shape[1] for trial in self.trials))
+        shapes["encoder_attention_mask"] = axes = {0: batch, 1: length}
+        shapes["cross"] = [({0: batch, 2: length},) * 2] * len(cross)
         source = {"input_ids": source_ids, "attention_mask": source_mask}
         return {
             "encode": Traced(self._encode, {"kwargs": source, "dynamic_shapes": dict.fromkeys(source, axes)}),

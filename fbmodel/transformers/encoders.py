@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fbmodel.api import compile
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.ir.model import Model
+from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.recipes import Traced
 from fbmodel.transformers.trials import Tokens
@@ -28,7 +29,9 @@ class OneRun(NamedTuple):
     trials: Sequence[Inputs]
 
     def methods(self, fused: bool) -> dict[str, Traced]:
-        example = {"kwargs": self.example, "dynamic_shapes": dict.fromkeys(self.example, self.open_axes)}
+        shapes = [tensor.shape for trial in self.trials for tensor in trial.values()]
+        axes = {axis: Tried.at(name, (s[axis] for s in shapes)) for axis, name in self.open_axes.items()}
+        example = {"kwargs": self.example, "dynamic_shapes": dict.fromkeys(self.example, axes)}
         return {"forward": Traced(self.function, example)}
 
     def expected(self, trial: Inputs) -> Tensor:

@@ -68,7 +68,11 @@ class _Tidier:
     def _reshape(self, node: Node) -> Node:
         """Where the open sizes keep their places, a 0 stands for each, and no shape has to be computed."""
         source, wanted = node.inputs[0], self._shapes.get(node.outputs[0])
+        if self._is_guard(node):
+            return node
         while earlier := self._made_by(source, "Reshape") or self._made_by(source, "Identity"):
+            if self._is_guard(earlier):
+                break
             source = earlier.inputs[0]
         if (known := self._shapes.get(source)) is None or wanted is None or None in wanted or 0 in wanted:
             return node
@@ -78,6 +82,11 @@ class _Tidier:
             return node
         shape = tuple(0 if isinstance(dim, str) else dim for dim in wanted)
         return node._replace(inputs=(source, self._constant(shape)), attributes=NO_ATTRIBUTES)
+
+    def _is_guard(self, node: Node) -> bool:
+        """Whether the node's shape waits for a check of sizes, which is the only node that has a name."""
+        check = self._made_by(self._inputs_of(node.inputs[-1], "Tile")[0], "Reshape")
+        return bool(node.name or (check and check.name))
 
     def _inputs_of(self, name: str | None, op_type: str) -> tuple[Any, ...]:
         """Two Nones unless such a node makes it."""

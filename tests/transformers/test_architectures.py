@@ -85,3 +85,18 @@ def test_images(tmp_path, kind, auto):
     assert loaded.metadata["task"] == ("image-classification" if auto else "image-feature-extraction")
     for name, output in outputs.items():
         np.testing.assert_allclose(output, expected[name].detach(), atol=1e-3)
+
+
+def test_a_build_refuses_a_branch_beyond_its_trials_and_has_no_other_guard(tmp_path, monkeypatch):
+    folder, layer = save_checkpoint(tmp_path, "bert", ""), transformers.models.bert.modeling_bert.BertOutput
+    assert "LessOrEqual" not in operators(built(folder))
+    forward = layer.forward
+
+    def sharper_when_large(self, hidden, residual):
+        return forward(self, hidden * 2 if hidden.shape[0] > 8 else hidden, residual)
+
+    monkeypatch.setattr(layer, "forward", sharper_when_large)
+    run, ones = built(folder).graph_compile().run, np.ones((9, 4), np.int64)
+    assert len(run({"input_ids": ones[:8], "attention_mask": ones[:8]})["embeddings"]) == 8
+    with pytest.raises(fbmodel.ExecutionError, match=r"input_ids\.shape\[0\] <= 8"):
+        run({"input_ids": ones, "attention_mask": ones})

@@ -1,0 +1,86 @@
+"""Trace a second time where that may spare a graph a needless condition on the size 1."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from fbmodel.torch.decisions import Decisions, example_inputs, recorded_facts, shape_env, with_zero
+from fbmodel.torch.probes import Recorder
+from fbmodel.torch.reasoning import ORDINARY, follows
+
+
+@contextlib.contextmanager
+def retracing(decisions: Decisions, recorder: Recorder) -> Iterator[None]:
+    """Inside the exporter, so that each trace has its settings and none is translated in vain."""
+    export = torch.export.export
+
+    def traced(module: Any, args: Any, kwargs: Any = None, **options: Any) -> ExportedProgram:
+        def attempt(example: Any) -> ExportedProgram | None:
+            with contextlib.suppress(Exception):  # The first trace then stands, with its conditions.
+                return export(module, *example, **options)
+            return None
+
+        example = args, kwargs
+        program, seen = export(module, *example, **options), (recorder.events, recorder.dropped)
+        if (larger := _enlarged(example, program, decisions)) and (again := attempt(larger)):
+            example, program, seen = larger, again, (recorder.events, recorder.dropped)
+        _forget_idle_decisions(program, decisions, lambda: attempt(example))
+        recorder.events, recorder.dropped = seen
+        return program
+
+    with mock.patch.object(torch.export, "export", traced):
+        yield
+
+
+def _enlarged(example: Any, program: ExportedProgram, decisions: Decisions) -> Any:
+    """The example with 2 for each open size that only an operator has tied to 1. None if there is none."""
+    if (env := shape_env(program)) is None:
+        return None
+    facts = (fact.canonical for fact in recorded_facts(env) if isinstance(fact, sympy.Eq))
+    tied = {fact.lhs: sympy.Integer(2) for fact in facts if fact.lhs.is_Symbol and fact.rhs == 1}
+    if not tied or any(d.fact.xreplace(tied) == sympy.false for d in decisions.taken if d.env is env):
+        return None
+    tied_sizes = {with_zero(env.replace(s)) for s in env.var_to_range if with_zero(s) in tied}
+    given, nesting = pytree.tree_flatten(example)
+    for index, traced in enumerate(example_inputs(program)):
+        for axis, size in enumerate(getattr(traced, "shape", ())):
+            if isinstance(size, torch.SymInt) and with_zero(size.node.expr) in tied_sizes:
+                given[index] = torch.cat([given[index]] * 2, axis)
+    return pytree.tree_unflatten(given, nesting)
+
+
+def _forget_idle_decisions(
+    program: ExportedProgram, decisions: Decisions, attempt: Callable[[], ExportedProgram | None]
+) -> None:
+    """Code such as `length > 1 and mask is None` asks about 1, and may do the same whatever the answer."""
+    env, by_size = shape_env(program), dict[object, set[tuple[sympy.Basic, str]]]()
+    sizes = {with_zero(symbol): env.replace(symbol) for symbol in env.var_to_range} if env else {}
+    for fact, _, _, location in (decision for decision in decisions.taken if decision.env is env):
+        symbol, *others = fact.free_symbols
+        if location and not others and fact.subs(symbol, 1) == sympy.false and follows(fact, {}, ORDINARY):
+            by_size.setdefault(sizes[symbol], set()).add((fact, location))
+    for questions in by_size.values():
+        decisions.denied = questions
+        other, decisions.denied = attempt(), set()
+        if other is not None and _are_alike(program, other):
+            decisions.taken[:] = (d for d in decisions.taken if (d.fact, d.location) not in questions)
+
+
+def _are_alike(one: ExportedProgram, other: ExportedProgram) -> bool:
+    def code(program: ExportedProgram) -> list[str]:
+        return [
+            part.code for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)
+        ]
+
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) is torch.Tensor and a.dtype == b.dtype and torch.equal(a, b))
+
+    return code(one) == code(other) and all(
+        is_same(constant, other.constants.get(name)) for name, constant in one.constants.items()
+    )
