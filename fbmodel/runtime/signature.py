@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,11 @@ from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.narrowing import narrowed
+from fbmodel.ir.tensor_type import TensorType
 from fbmodel.ir.tensors import PackedTensor, constant_tensor, dtype_of
-from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
+
+if TYPE_CHECKING:
+    from fbmodel.ir.types import ValueType
 
 _GUARD = "the graph was traced for sizes where "
 
@@ -82,7 +85,7 @@ class Signature(NamedTuple):
         return ", ".join(required + optional) or "none"
 
 
-def _checked(name: str, expected: ValueType | None, given: Any) -> Any:
+def _checked(name: str, expected: "ValueType | None", given: Any) -> Any:
     if not isinstance(expected, TensorType):
         return _checked_container(name, expected, given)
     if expected.sparse:
@@ -97,8 +100,10 @@ def _checked(name: str, expected: ValueType | None, given: Any) -> Any:
     return given
 
 
-def _checked_container(name: str, expected: ValueType | None, given: Any) -> Any:
+def _checked_container(name: str, expected: "ValueType | None", given: Any) -> Any:
     """The engine would convert what is in one by itself, whether or not it fits."""
+    from fbmodel.ir.types import MapType, OptionalType, SequenceType  # Slow to import, so only on need.
+
     if isinstance(expected, OptionalType) and given is not None:
         return _checked(name, expected.element, given)
     if isinstance(expected, SequenceType) and isinstance(given, list | tuple):
@@ -109,7 +114,7 @@ def _checked_container(name: str, expected: ValueType | None, given: Any) -> Any
             (getattr(expected.element, "dtype", None), given.values()),
         ):
             try:
-                if dtype not in (None, DType.STRING):
+                if dtype is not None and dtype is not DType.STRING:
                     narrowed(list(part), dtype)
             except (TypeError, ValueError, OverflowError, ValidationError) as error:
                 raise ExecutionError(f"input {name!r} must be {expected}: {error}") from error

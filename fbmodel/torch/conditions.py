@@ -8,8 +8,8 @@ import onnx_ir as ir
 import sympy
 import torch
 from sympy.logic.boolalg import Boolean
-from torch.fx.experimental.symbolic_shapes import IsNonOverlappingAndDenseIndicator, free_unbacked_symbols
-from torch.utils._sympy.functions import FloorDiv, Mod
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import FloorDiv, IsNonOverlappingAndDenseIndicator, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from fbmodel.torch.calls import Call
@@ -30,7 +30,9 @@ class _Conditions:
     def __init__(self, flat: FlatExport, env: Any) -> None:
         self._flat, self._env = flat, env
         self._placed: dict[sympy.Basic, str] = {}
-        self._examples = {node.name: node.meta.get("val") for node in flat.program.graph.nodes}
+        self._examples: dict[Any, Any] = {
+            node.name: node.meta.get("val") for node in flat.program.graph.nodes
+        }
         # Sizes with one name become one symbol, as they do in the graph's types.
         named = {size_symbol(symbol): size_symbol(str(name)) for symbol, name in flat.size_names.items()}
         self._symbols = {with_zero(s): with_zero(env.replace(s)).xreplace(named) for s in env.var_to_range}
@@ -110,7 +112,7 @@ class _Conditions:
     def _sizes(self, values: Iterable[ir.Value], call: Call) -> Iterator[tuple[sympy.Expr, Any, Source]]:
         """Each open size of the values: its formula, a symbol named for the user, and where it is found."""
         for value in values:
-            example, name = self._examples.get(value.name), call.arguments.get(value)
+            example, name = self._examples.get(value.name, ()), call.arguments.get(value)
             is_tensor = isinstance(example, torch.Tensor)
             for axis, size in enumerate(example.shape) if is_tensor else [(None, example)]:
                 if isinstance(size, torch.SymInt | torch.SymFloat) and size.node.expr.free_symbols:
@@ -198,7 +200,7 @@ def _sizes_not_squeezed(node: ir.Node) -> list[sympy.Expr]:
     operator = getattr(getattr(origin, "target", None), "overloadpacket", None)
     if operator is not torch.ops.aten.squeeze or _is_only_returned(origin):
         return []
-    tensor, *chosen = (*origin.args, *origin.kwargs.values())
+    tensor, chosen = origin.args[0], [*origin.args[1:], *origin.kwargs.values()]
     shape = tensor.meta["val"].shape
     axes = range(len(shape)) if not chosen else [chosen[0]] if isinstance(chosen[0], int) else chosen[0]
     return [with_zero(shape[a].node.expr) for a in axes if shape and isinstance(shape[a], torch.SymInt)]

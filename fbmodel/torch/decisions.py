@@ -70,7 +70,7 @@ def shape_env(program: ExportedProgram) -> ShapeEnv | None:
 def recorded_facts(env: ShapeEnv) -> list[sympy.Basic]:
     """What PyTorch has noted, other than each size's range."""
     deferred = (entry for entries in env.deferred_runtime_asserts.values() for entry in entries)
-    return [with_zero(entry.expr) for entry in (*env.guards, *deferred)]
+    return [with_zero(guard.expr) for guard in env.guards] + [with_zero(entry.expr) for entry in deferred]
 
 
 def example_inputs(program: ExportedProgram) -> list[Any]:

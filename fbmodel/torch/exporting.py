@@ -38,7 +38,7 @@ class FlatExport(NamedTuple):
 
     `arguments` and `results` nest as the root's do, with values as leaves. `events` is empty where the trace
     could not be watched. `sizes` has the formula of each value that is a symbolic size, and `size_names` the
-    caller's name for each symbol. `given_facts` are what an `ExportedProgram` came with, in place of `decisions`.
+    caller's name for each symbol. `given_facts` are the conditions that an `ExportedProgram` came with.
     """
 
     model: ir.Model

@@ -7,7 +7,7 @@ which keeps the rules in any part of the graph that is cut out.
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,7 +181,7 @@ class _Writer:
             return self._add(op_type, *map(self._float, number.args))
         return self._folded(_ARITHMETIC, number, self._float)
 
-    def _folded(self, operators: Mapping[str, str], expression: Any, write: Any) -> str:
+    def _folded(self, operators: Mapping[str, str], expression: Any, write: Callable[[Any], str]) -> str:
         if (op_type := operators.get(type(expression).__name__)) is None:
             raise ValidationError(
                 f"the trace holds only if {self._rule.text}, and a graph cannot check that; "

@@ -8,11 +8,14 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
 from fbmodel.torch.decisions import Decisions, example_inputs, recorded_facts, shape_env, with_zero
 from fbmodel.torch.probes import Recorder
 from fbmodel.torch.reasoning import ORDINARY, follows
+
+_VIEWS = {getattr(torch.ops.aten, name) for name in ("alias", "expand", "slice", "view")}
 
 
 @contextlib.contextmanager
@@ -59,28 +62,52 @@ def _forget_idle_decisions(
     program: ExportedProgram, decisions: Decisions, attempt: Callable[[], ExportedProgram | None]
 ) -> None:
     """Code such as `length > 1 and mask is None` asks about 1, and may do the same whatever the answer."""
-    env, by_size = shape_env(program), dict[object, set[tuple[sympy.Basic, str]]]()
+    env, by_size = shape_env(program), dict[sympy.Expr, set[tuple[sympy.Basic, str]]]()
     sizes = {with_zero(symbol): env.replace(symbol) for symbol in env.var_to_range} if env else {}
     for fact, _, _, location in (decision for decision in decisions.taken if decision.env is env):
         symbol, *others = fact.free_symbols
         if location and not others and fact.subs(symbol, 1) == sympy.false and follows(fact, {}, ORDINARY):
-            by_size.setdefault(sizes[symbol], set()).add((fact, location))
-    for questions in by_size.values():
+            by_size.setdefault(sizes.get(symbol, symbol), set()).add((fact, location))
+    for size, questions in by_size.items():
         decisions.denied = questions
         other, decisions.denied = attempt(), set()
-        if other is not None and _are_alike(program, other):
+        if other is not None and _are_alike(program, other, size):
             decisions.taken[:] = (d for d in decisions.taken if (d.fact, d.location) not in questions)
 
 
-def _are_alike(one: ExportedProgram, other: ExportedProgram) -> bool:
-    def code(program: ExportedProgram) -> list[str]:
-        return [
-            part.code for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)
-        ]
+def _are_alike(one: ExportedProgram, other: ExportedProgram, size: sympy.Expr) -> bool:
+    """Whether the two do the same where `size` is 1."""
 
     def is_same(a: Any, b: Any) -> bool:
         return a is b or (type(a) is type(b) is torch.Tensor and a.dtype == b.dtype and torch.equal(a, b))
 
-    return code(one) == code(other) and all(
+    return _steps(one.graph_module, size) == _steps(other.graph_module, size) and all(
         is_same(constant, other.constants.get(name)) for name, constant in one.constants.items()
     )
+
+
+def _steps(module: torch.fx.GraphModule, size: sympy.Expr) -> list[object]:
+    """The operations on tensors where `size` is 1, less the views that then change nothing."""
+
+    def at_one(number: Any) -> Any:
+        is_symbolic = isinstance(number, torch.types.py_sym_types)
+        return number.node.expr.xreplace({size: sympy.Integer(1)}) if is_symbolic else number
+
+    def shape(node: Any) -> list[Any]:
+        return list(map(at_one, node.meta["val"].shape))
+
+    steps: list[object] = []
+    known: dict[torch.fx.Node, Any] = {}
+    for node in module.graph.nodes:
+        example, operator = node.meta.get("val"), getattr(node.target, "overloadpacket", None)
+        if isinstance(example, torch.types.py_sym_types) and not free_unbacked_symbols(example):
+            known[node] = at_one(example)
+        elif operator in _VIEWS and shape(node) == shape(node.args[0]):
+            known[node] = known[node.args[0]]
+        elif operator is not torch.ops.aten._assert_scalar:
+            known[node] = f"%{len(steps)}"
+            nested = getattr(module, node.target, None) if node.op == "get_attr" else None
+            arguments = torch.fx.node.map_arg((node.args, node.kwargs), known.__getitem__)
+            parts = nested.modules() if isinstance(nested, torch.nn.Module) else ()
+            steps.append((str(node.target), repr(arguments), [getattr(p, "code", None) for p in parts]))
+    return steps

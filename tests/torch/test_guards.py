@@ -10,6 +10,7 @@ torch = optional("torch")
 onnx = optional("onnx")
 optional("onnxscript")
 nn, Dim = torch.nn, torch.export.Dim
+pytestmark = pytest.mark.slow
 ROWS = {0: "rows"}
 
 
