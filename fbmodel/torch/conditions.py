@@ -180,7 +180,7 @@ def _rule(condition: sympy.Basic, sources: Mapping[sympy.Symbol, Source], locati
 def _in_terms_of(fact: sympy.Basic, sizes: list[tuple[sympy.Expr, Any, Source]]) -> sympy.Basic | None:
     """None if these sizes do not tell. One such as `2 * n + 1` tells `n`."""
     unknown = fact.free_symbols
-    for formula, symbol, _ in sorted(sizes, key=lambda size: not size[0].is_Symbol):
+    for formula, symbol, _ in sorted(sizes, key=lambda size: (not size[0].is_Symbol, size[2].axis is None)):
         if not formula.free_symbols & fact.free_symbols:
             continue
         offset, scaled = formula.as_coeff_Add()

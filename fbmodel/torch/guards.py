@@ -54,6 +54,10 @@ class Rule(NamedTuple):
     sources: Mapping[sympy.Symbol, Source]
     location: str = ""
 
+    def reading(self, copies: Mapping[ir.Value, ir.Value]) -> "Rule":
+        moved = {key: Source(copies.get(value, value), axis) for key, (value, axis) in self.sources.items()}
+        return self._replace(sources=moved)
+
 
 def with_guards(graph: Graph, rules: Sequence[Rule], names: Mapping[ir.Value, str], results: int) -> Graph:
     """`names` has the graph's name for each source. Outputs after the first `results` are only sources."""

@@ -38,7 +38,9 @@ class _Scope:
             if isinstance(item, Call):
                 _Scope(item, self, self._sizes).rewrite()
                 # A size that the callee still takes is this scope's copy, under the argument's name.
-                item.arguments = {self._nearest(value): name for value, name in item.arguments.items()}
+                copies = {value: self._nearest(value) for value in item.arguments}
+                item.arguments = {copies[value]: name for value, name in item.arguments.items()}
+                item.rules = [rule.reading(copies) for rule in item.rules]
                 made = item.returned
             else:
                 made = self._rewrite_node(item)

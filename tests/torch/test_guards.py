@@ -262,3 +262,23 @@ def test_an_onnx_export_refuses_too(bounded):
     assert session.run(None, {"input": rows(8).numpy()})[0].shape == (8, 64)
     with pytest.raises(Exception, match=r"shape\[0\] <= 8"):
         session.run(None, {"input": rows(20).numpy()})
+
+
+def test_a_submodule_checks_a_size_that_it_is_passed():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.act, self.count = nn.ReLU(), One(lambda n: torch.arange(n) * (2 if n > 8 else 1))
+            self.both = One(lambda x: self.count(x.shape[0]) + 1)
+            self.both.count = self.count
+
+        def forward(self, x):
+            return self.both(self.act(x))
+
+    model = captured(module := Outer())
+    assert_holds_only(model, module, [1, 8], [9], "<= 8")
+    assert_holds_only(model, module.both, [8], [9], "<= 8", method="both.forward")
+    count = fbmodel.compile(model, method="count.forward").run
+    assert count({"x": 2})["output"].tolist() == [0, 1]
+    with pytest.raises(ExecutionError, match="x <= 8"):
+        count({"x": 9})
