@@ -76,7 +76,7 @@ class Slot:
     def value(self, value: Any) -> None:
         content, expected = self._module.contents[self.name], self.type
         value = _checked(self.name, content.entity_type, value)
-        if expected is float and type(value) is int:
+        if expected is float and type(value) is int and float(value) == value:
             value = float(value)
         if expected is not object and (found := _type_of(value)) != expected:
             raise ValidationError(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import UnsupportedFormatError, ValidationError, require
 from fbmodel.ir import packing
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.narrowing import narrowed
 from fbmodel.storage import Bytes
 
 # The most that is converted at a time, which bounds the memory that a save takes.
@@ -192,11 +193,11 @@ def constant_tensor(value: Any, dtype: DType | None = None) -> AnyTensor:
     """A tensor from a tensor, or from Python numbers and lists. Floats are float32 unless told otherwise."""
     if not is_tensor(value) and not isinstance(value, np.generic):
         try:
-            value = np.asarray(value, dtype and dtype.numpy)
+            if dtype is None and np.asarray(value).dtype == np.float64:
+                dtype = DType.FLOAT32
+            value = narrowed(value, dtype) if dtype else np.asarray(value)
         except (TypeError, ValueError, OverflowError) as error:
             raise ValidationError(f"cannot make a {dtype or 'constant'} tensor: {error}") from error
-        if dtype is None and value.dtype == np.float64:
-            value = value.astype(np.float32)
     return as_tensor(value)
 
 

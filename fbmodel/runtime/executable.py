@@ -14,7 +14,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import from_bytes, info_of, stored_bytes, to_array
 from fbmodel.runtime.sequence import Sequence
-from fbmodel.runtime.signature import Signature
+from fbmodel.runtime.signature import Signature, failure
 from fbmodel.runtime.stopping import run_options
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ class Executable:
         except FbmodelError:
             raise
         except Exception as error:  # The engine's errors share no base class.
-            raise ExecutionError(f"the model failed on these inputs: {error}") from error
+            raise failure(error, inputs) from error
         for name, buffer in (out or {}).items():
             if results[name] is not buffer:
                 if results[name].shape != buffer.shape:
