@@ -96,11 +96,15 @@ def _check_nesting(lengths: list[int], shape: Sequence[int]) -> None:
 def _numbers(part: bytes) -> list[Any]:
     text = b"[%b]" % part.replace(b"[", b"").replace(b"]", b"").removesuffix(b",")
     try:
-        values: list[Any] = json.loads(text) if b"N" in text or b"I" in text else msgspec.json.decode(text)
+        is_plain = b"N" not in text and b"I" not in text
+        values: list[Any] = msgspec.json.decode(text) if is_plain else json.loads(text)
     except msgspec.ValidationError:
         raise ValueError("a number in its data is out of bounds") from None
     except (msgspec.DecodeError, json.JSONDecodeError):
         raise ValueError(f"{_RAGGED}, or hold what is no number") from None
+    # Python's own parser reads 1e999 as an infinity.
+    if not is_plain and values.count(math.inf) + values.count(-math.inf) > text.count(b"I"):
+        raise ValueError("a number in its data is out of bounds")
     return values
 
 

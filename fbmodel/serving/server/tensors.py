@@ -108,7 +108,8 @@ def from_raw(raw: bytes | memoryview, dtype: DType, shape: Sequence[int]) -> NDA
         raise ValueError(f"{len(raw):,} bytes are not a whole number of {_DATATYPES[dtype]} values")
     check_count(shape, len(raw) // dtype.numpy.itemsize)
     if dtype is DType.BOOL:
-        return np.frombuffer(raw, np.uint8).astype(bool)
+        if (largest := np.frombuffer(raw, np.uint8).max(initial=0)) > 1:
+            raise ValueError(f"{largest} is out of bounds for BOOL, whose bytes are 0 or 1")
     # The data follows a header of any length, and the engine's kernels need it aligned.
     return np.require(np.frombuffer(raw, dtype.numpy), requirements="A")
 

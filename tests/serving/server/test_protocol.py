@@ -226,6 +226,57 @@ def test_an_unknown_route_or_verb_gets_an_error_body(server):
     assert server.request(INFER) == (405, {"error": "Method Not Allowed"})
 
 
+@pytest.mark.parametrize(
+    ("datatype", "field", "value"),
+    [
+        ("INT8", "int_contents", 300),
+        ("INT16", "int_contents", -40000),
+        ("UINT8", "uint_contents", 300),
+        ("UINT16", "uint_contents", 70000),
+        ("UINT8", "int_contents", 300),
+        ("FP32", "fp64_contents", 1e39),
+        ("FP16", "fp32_contents", 70000),
+        ("INT32", "fp32_contents", 1.5),
+        ("BOOL", "int_contents", 2),
+        ("BOOL", None, b"\2"),
+    ],
+)
+def test_grpc_narrows_no_value(server, datatype, field, value):
+    request = triton["grpc"].service_pb2.ModelInferRequest(model_name="bool")
+    tensor = request.inputs.add(name="x", datatype=datatype, shape=[1])
+    (getattr(tensor.contents, field) if field else request.raw_input_contents).append(value)
+    refusal = pytest.raises(optional("grpc").RpcError, match=r"out of bounds|0 were sent|raw_input_contents")
+    with server.client("grpc") as client, refusal:
+        client._client_stub.ModelInfer(request)
+
+
+@pytest.mark.parametrize(
+    ("datatype", "data"),
+    [
+        ("UINT8", "1, 300"),
+        ("UINT64", "1, -1"),
+        ("UINT64", f"1, {2**64}"),
+        ("INT64", f"1, {2**63}"),
+        ("INT32", "1, 1.5"),
+        ("INT32", "1, NaN"),
+        ("INT32", "1, true"),
+        ("BOOL", "true, 2"),
+        ("FP16", "NaN, 70000"),
+        ("BF16", "1, 1e39"),
+        ("FP32", f"1, {10**39}"),
+        ("FP32", "NaN, 1e999"),
+        ("FP64", "Infinity, -1e999"),
+        ("FP64", "1, 1e999"),
+    ],
+)
+@pytest.mark.parametrize("nesting", ["[%s]", "[[%s]]"])
+def test_json_narrows_no_value(server, datatype, data, nesting):
+    text = json.dumps(body(datatype=datatype, shape=[1, 2], data="?")).replace('"?"', nesting % data)
+    status, response = server.request(INFER, text)
+    assert status == 400
+    assert re.search("out of bounds|cannot hold|too large", response["error"])
+
+
 def test_grpc_takes_typed_contents(server):
     request = triton["grpc"].service_pb2.ModelInferRequest(model_name="int8")
     request.inputs.add(name="x", datatype="INT8", shape=[2]).contents.int_contents.extend([-1, 5])
@@ -283,6 +334,7 @@ def test_a_bad_request_gets_400_with_the_cause(server, request_body, cause):
         ("FP32", -4, bytes(256), None, "binary_data_size is -4"),
         ("FP32", 256, bytes(260), None, "4 bytes of binary data belong to no input"),
         ("FP32", 255, bytes(255), None, "not a whole number of FP32"),
+        ("BOOL", WIDTH, b"\2" * WIDTH, None, "2 is out of bounds for BOOL"),
         ("BYTES", 5, b"\xff\xff\xff\xffa", None, "runs past the end"),
         ("BYTES", 5 * WIDTH, b"\x01\0\0\0\xff" * WIDTH, None, "utf-8"),
     ],
