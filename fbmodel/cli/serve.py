@@ -11,6 +11,7 @@ from fbmodel.cli.output import LOCATION, json_option, print_json, print_line
 from fbmodel.runtime.cores import usable_cores
 from fbmodel.serving.scheduling import LEAST_RUNS, Scheduling
 from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
+from fbmodel.serving.server.origins import Origins
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
@@ -44,6 +45,12 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 @click.command("serve", context_settings={"show_default": True})
 @click.argument("directory", metavar="PATH", type=click.Path(readable=False))
 @click.option("--host", default="127.0.0.1", help="The address to listen on, for REST and gRPC.")
+@click.option(
+    "--allow-host",
+    multiple=True,
+    metavar="NAME",
+    help="Accept this name, or pattern, in Host and Origin. Repeatable.",
+)
 @click.option("--http-port", type=_PORT, default=8000, help="0 takes any free port.")
 @click.option("--grpc-port", type=_PORT, default=8001, help="0 takes any free port.")
 @click.option("--grpc/--no-grpc", default=True, help="Serve gRPC as well as REST.")
@@ -78,6 +85,7 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 def command(
     directory: str,
     host: str,
+    allow_host: tuple[str, ...],
     http_port: int,
     grpc_port: int,
     grpc: bool,
@@ -107,11 +115,13 @@ def command(
     workers, descriptors = options["workers"], allow_more_descriptors()
     cores = max(usable_cores() // workers, 1)
     options["max_connections"] = options["max_connections"] or descriptors // 3
+    keys = ApiKeys(api_key_file)
     settings = Settings(
         http=Address(host, http_port),
         grpc=Address(host, grpc_port) if grpc else None,
         scheduling=Scheduling(cores=max(cores // (threads or cores), 1), **taken(Scheduling._fields)),
-        keys=ApiKeys(api_key_file),
+        keys=keys,
+        origins=Origins(host, allow_host, is_guarded=bool(keys or tls_cert)),
         certificate=None if tls_cert is None or tls_key is None else Certificate(tls_cert, tls_key),
         **taken(Settings._fields),
     )

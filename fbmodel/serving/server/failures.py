@@ -29,6 +29,10 @@ class Unauthorized(Failure):
     status, code = 401, "UNAUTHENTICATED"
 
 
+class Forbidden(Failure):
+    status, code = 403, "PERMISSION_DENIED"
+
+
 class NotFound(Failure):
     status, code, outcome = 404, "NOT_FOUND", "not_found"
 

@@ -66,8 +66,12 @@ class _Calls:
     def handler(self, method: str) -> Callable[[Any, Any], Awaitable[bytes | None]]:
         async def handle(_: Any, context: Any) -> bytes | None:
             try:
+                metadata = dict(context.invocation_metadata())
+                # With TLS a browser speaks HTTP/2. A call is a POST, so it names the page.
+                if "origin" in metadata:
+                    self._gateway.settings.origins.check_origin(metadata["origin"])
                 if (keys := self._gateway.settings.keys) and method not in _OPEN_METHODS:
-                    keys.check(dict(context.invocation_metadata()).get("authorization", ""))
+                    keys.check(metadata.get("authorization", ""))
                 message = await self._received(context)
                 return await self._service.answer(method, message, context.time_remaining())
             except Exception as error:

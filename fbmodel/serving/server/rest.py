@@ -1,4 +1,4 @@
-"""The HTTP application: its routes, its API key, and its errors."""
+"""The HTTP application: its routes, whom it lets in, and its errors."""
 
 import asyncio
 
@@ -30,6 +30,7 @@ class RestApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # The router then raises its errors, and does not answer them in plain text.
         try:
+            self._gateway.settings.origins.check(scope["headers"])
             if (keys := self._gateway.settings.keys) and scope["path"] not in _OPEN_PATHS:
                 keys.check(header(Request(scope), b"authorization") or "")
             await (self._openai if scope["path"].startswith(_OPENAI) else self._others)(scope, receive, send)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.server.access import ApiKeys, Certificate
+from fbmodel.serving.server.origins import Origins
 
 
 class Address(NamedTuple):
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     scheduling: Scheduling
     keys: ApiKeys
     certificate: Certificate | None
+    origins: Origins
     max_request_size: int
     max_transfer_size: int
     max_connections: int

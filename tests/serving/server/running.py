@@ -55,7 +55,7 @@ class Server:
     def begin(self, path, body, length=None):
         """A socket on which a request has been sent, or as much of one as `body` is."""
         content = json.dumps(body).encode() if isinstance(body, dict) else body
-        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(content)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(content)}\r\n\r\n"
         (connection := self.connect()).sendall(head.encode() + content)
         return connection
 
