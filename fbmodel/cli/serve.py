@@ -70,6 +70,11 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 )
 @_seconds_option("--timeout", None, "The deadline of every request.")
 @_size_option("--max-request-size", "64MiB", "Refuse larger ones.")
+@_size_option(
+    "--max-response-size", None, "Refuse to give larger answers.  [default: 256MiB, or less in little memory]"
+)
+@_size_option("--working-memory", None, "For the runs of all models.  [default: half the memory / workers]")
+@_count_option("--max-run-tokens", _DEFAULT.max_run_tokens, "Most input_ids that must run together.")
 @_count_option("--max-texts", 16384, "Most texts in one request.")
 @_size_option("--max-transfer-size", "256MiB", "Room for bodies that are arriving, and as much for leaving.")
 @_count_option("--max-connections", None, "For each port.  [default: a third of the descriptors]")
@@ -119,7 +124,9 @@ def command(
     settings = Settings(
         http=Address(host, http_port),
         grpc=Address(host, grpc_port) if grpc else None,
-        scheduling=Scheduling(cores=max(cores // (threads or cores), 1), **taken(Scheduling._fields)),
+        scheduling=Scheduling(
+            cores=max(cores // (threads or cores), 1), **taken(Scheduling._fields)
+        ).sized_for(workers),
         keys=keys,
         origins=Origins(host, allow_host, is_guarded=bool(keys or tls_cert)),
         certificate=None if tls_cert is None or tls_key is None else Certificate(tls_cert, tls_key),

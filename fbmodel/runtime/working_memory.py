@@ -1,10 +1,10 @@
 """The memory that runs work in, and giving it back.
 
 A session's own arena keeps the most that it ever needed, and without an arena a large run takes 1.4x as long.
-So a server's sessions share one arena, which can be shrunk while they are idle.
+So a server's sessions share one arena, which has a limit and can be shrunk while they are idle.
 """
 
-import functools
+import re
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,14 +16,19 @@ from fbmodel.storage.system import c_function
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
 
+# The arena's limit, the system's refusal of the arena, C++'s own, and that of our kernel.
+_LACK = re.compile("smaller than requested bytes|Failed to allocate memory|bad.alloc|out of memory")
+
+_arena: "SharedArena | None" = None
+
 
 class SharedArena:
     """Sessions that are made later with `use_shared_arena` work in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
         ort = engine()
         place = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-        ort.create_and_register_allocator(place, ort.OrtArenaCfg({}))
+        ort.create_and_register_allocator(place, ort.OrtArenaCfg({"max_mem": limit}))
         use_shared_arena(options := confined_options(rewrite=False, threads=1))
         self._session = open_session(
             tiny_model([tiny_node("Neg", "x", "y")], "x", "y", {"": 13}), options, [CPU]
@@ -35,14 +40,26 @@ class SharedArena:
 
     def shrink(self) -> None:
         """The engine does that only at the end of a run."""
-        self._session.run(None, {"x": np.zeros(1, np.float32)}, self._shrinking)
+        try:
+            self._session.run(None, {"x": np.zeros(1, np.float32)}, self._shrinking)
+        except Exception as error:  # Other runs may have left no room even for this one.
+            if not is_lack_of_memory(error):
+                raise
         return_freed_memory()
 
 
-@functools.cache
-def shared_arena() -> SharedArena:
-    """A process can have only one."""
-    return SharedArena()
+def shared_arena(limit: int) -> SharedArena:
+    """A process can have only one, so the first `limit` holds."""
+    global _arena
+    _arena = _arena or SharedArena(limit)
+    return _arena
+
+
+def is_lack_of_memory(error: BaseException) -> bool:
+    """The engine tells it from a fault of the inputs only in words."""
+    cause = error.__cause__ or error
+    is_engines = type(cause).__module__.startswith("onnxruntime") or type(cause) is RuntimeError
+    return isinstance(cause, MemoryError) or (is_engines and bool(_LACK.search(str(cause))))
 
 
 def use_shared_arena(options: "SessionOptions") -> None:

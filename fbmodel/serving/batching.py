@@ -28,6 +28,8 @@ Outputs = dict[str, Any]
 _SHARING_A_SCALE = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 # Texts are tokenized only when they run, so that one which is refused costs nothing.
 _CHARACTERS_PER_TOKEN = 4
+# So a batch has 16 MiB of pixels or features.
+_BYTES_PER_TOKEN = 4096
 
 
 class _Tokens(NamedTuple):
@@ -44,15 +46,35 @@ class _Joining:
         is_named = any(address == pattern or fnmatch.fnmatchcase(address, pattern) for pattern in patterns)
         self.address, self.encoder = address, None
         self.stacks = is_named or (task is not None and not task.is_of_text)
-        self.was_searched = False
+        self.was_searched, self.longest_text = False, 0
         if task and task.is_of_text and task is not Task.GENERATION and len(model.outputs) == 1:
             try:
-                self.encoder = Encoder(model._executable, Settings(model.loaded.model, address))
+                settings = Settings(model.loaded.model, address)
+                self.encoder, self.longest_text = Encoder(model._executable, settings), settings.max_length
             except FbmodelError as error:
                 self.give_up(str(error))
         shapes = [getattr(value.type, "shape", None) for value in model.inputs + model.outputs]
         if self.stacks and any(shape is not None and not (shape and _is_open(shape[0])) for shape in shapes):
             self.give_up("the first axis of an input or output is not open")
+
+    def rows_and_tokens(self, inputs: Inputs) -> tuple[int, int]:
+        """No rows unless all inputs have as many, and no tokens unless this model's may be batched."""
+        counts = {
+            len(value) if isinstance(value, np.ndarray) and value.ndim else 0 for value in inputs.values()
+        }
+        rows = counts.pop() if len(counts) == 1 else 0
+        return rows, max(map(_tokens_in, inputs.values())) if rows and (self.stacks or self.encoder) else 0
+
+    def has_independent_rows(self, model: ServedModel) -> bool:
+        """The first call reads every node, which takes a while, so it is not for the event loop."""
+        if not self.was_searched:
+            graphs = (graph for top in top_graphs(model.loaded.model) for graph in top.walk())
+            if found := _SHARING_A_SCALE.intersection(
+                node.op_type for graph in graphs for node in graph.nodes
+            ):
+                self.give_up(f"its {min(found)} would give all the requests of a batch one scale")
+            self.was_searched = True
+        return bool(self.stacks or self.encoder)
 
     def give_up(self, reason: str) -> None:
         self.stacks, self.encoder = False, None
@@ -62,29 +84,35 @@ class _Joining:
 _joinings: weakref.WeakKeyDictionary[ServedModel, _Joining] = weakref.WeakKeyDictionary()
 
 
-def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
+def joining_of(model: ServedModel, limits: Scheduling) -> _Joining:
     if (joining := _joinings.get(model)) is None:
         joining = _joinings[model] = _Joining(model, limits.batch)
-    arrays = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray) and value.ndim}
-    size, counts = sum(array.size for array in arrays.values()), set(map(len, arrays.values()))
+    return joining
+
+
+def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
+    joining = joining_of(model, limits)
+    rows, tokens = joining.rows_and_tokens(inputs)
+    size = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim)
     alone = Work(functools.partial(_one_by_one, model), inputs, model.method, size)
-    if len(arrays) != len(inputs) or len(counts) != 1 or not (rows := counts.pop()):
+    if not rows:
         return alone
-    if joining.encoder and _is_padded_text(model, arrays, joining.encoder.pad_id):
-        tokens = int(arrays["attention_mask"].sum())
+    if joining.encoder and _is_padded_text(model, inputs, joining.encoder.pad_id):
+        tokens = int(inputs["attention_mask"].sum())
         run = functools.partial(_together, model, joining, functools.partial(_padded, joining.encoder))
         return Work(
             run, inputs, model.method, tokens, model if tokens <= BATCH_TOKENS else None, rows, tokens
         )
     if joining.stacks:
-        kind = model, {name: (array.dtype, array.shape[1:]) for name, array in arrays.items()}
+        kind = model, {name: (array.dtype, array.shape[1:]) for name, array in inputs.items()}
         run = functools.partial(_together, model, joining, functools.partial(_stacked, joining))
-        return alone._replace(run=run, kind=kind, rows=rows)
+        return alone._replace(run=run, kind=kind, rows=rows, tokens=tokens)
     return alone._replace(rows=rows)
 
 
 async def embedded(ticket: Ticket, texts: Sequence[str], prompt: str, limits: Scheduling) -> Rows:
     model: TextModel = ticket.model
+    limits.check_response(len(texts) * model._encoder.width * 4)
     return await _in_slices(
         ticket, texts, len, functools.partial(model._embedded, prompt=prompt), (model, prompt), limits
     )
@@ -138,13 +166,7 @@ def _together(
     run: Callable[[ServedModel, list[Inputs]], list[Outputs]],
     requests: list[Inputs],
 ) -> list[Outputs]:
-    # Reading every node takes a while, so it waits until there is a batch, and is off the event loop.
-    if len(requests) > 1 and not joining.was_searched:
-        graphs = (graph for top in top_graphs(model.loaded.model) for graph in top.walk())
-        if found := _SHARING_A_SCALE.intersection(node.op_type for graph in graphs for node in graph.nodes):
-            joining.give_up(f"its {min(found)} would give all the requests of a batch one scale")
-        joining.was_searched = True
-    may_join = len(requests) > 1 and (joining.stacks or joining.encoder)
+    may_join = len(requests) > 1 and joining.has_independent_rows(model)
     return run(model, requests) if may_join else _one_by_one(model, requests)
 
 
@@ -152,8 +174,7 @@ def _stacked(joining: _Joining, model: ServedModel, requests: list[Inputs]) -> l
     rows = [len(next(iter(inputs.values()))) for inputs in requests]
     outputs = model.run({name: np.concatenate([inputs[name] for inputs in requests]) for name in requests[0]})
     for name, value in outputs.items():
-        has_rows = value.ndim if isinstance(value, np.ndarray) else is_list_of_maps(value)
-        if not has_rows or len(value) != sum(rows):
+        if not has_rows(value, sum(rows)):
             joining.give_up(f"its output {name!r} does not have a row for each row of its inputs")
             return _one_by_one(model, requests)
     return [{name: value[span] for name, value in outputs.items()} for span in _spans(rows)]
@@ -190,6 +211,17 @@ def _is_padded_text(model: ServedModel, arrays: Mapping[str, NDArray[Any]], pad_
         and np.array_equal(mask, np.arange(mask.shape[1]) < lengths)
         and (ids[mask == 0] == pad_id).all()
         and np.array_equal(arrays.get("pooling_mask", mask), mask)
+    )
+
+
+def _tokens_in(array: NDArray[Any]) -> int:
+    """A wide integer is most likely an id, which becomes a whole vector."""
+    return array.size if array.dtype in (np.int32, np.int64) else array.nbytes // _BYTES_PER_TOKEN
+
+
+def has_rows(value: Any, rows: int) -> bool:
+    return (
+        bool(value.ndim if isinstance(value, np.ndarray) else is_list_of_maps(value)) and len(value) == rows
     )
 
 

@@ -10,6 +10,7 @@ from concurrent.futures import Executor
 from typing import Any, NamedTuple, cast
 
 from fbmodel.runtime.stopping import Stopper
+from fbmodel.runtime.working_memory import SharedArena, is_lack_of_memory
 from fbmodel.serving import meters
 from fbmodel.serving.pace import Pace
 from fbmodel.serving.scheduling import Scheduling
@@ -109,8 +110,10 @@ class _Run:
 class Lane:
     """Nothing waits for company: a batch is whatever came while the cores were busy with the one before."""
 
-    def __init__(self, limits: Scheduling, threads: Executor, meter: meters.Meter) -> None:
-        self._limits, self._threads, self._meter = limits, threads, meter
+    def __init__(
+        self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena
+    ) -> None:
+        self._limits, self._threads, self._meter, self._arena = limits, threads, meter, arena
         self._requests = self._bytes = self._running_jobs = 0
         self._alone = _Queue(limits.runs_at_once)
         self._together = _Queue(min(limits.cores, limits.runs_at_once))
@@ -226,9 +229,19 @@ class Lane:
             try:
                 finish(run.stopper.call(lambda: run.work.run([job.work.item for job in jobs])))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
-                finish(error if isinstance(error, Exception) else RuntimeError(error))
+                finish(self._explained(error))
 
         self._threads.submit(execute)
+
+    def _explained(self, error: BaseException) -> Exception:
+        """On the run's thread. One that lacked memory gives back what it took, since others lack it too."""
+        if not is_lack_of_memory(error):
+            return error if isinstance(error, Exception) else RuntimeError(error)
+        self._arena.shrink()
+        return MemoryError(
+            f"the run found too little memory, of the {self._limits.working_memory:,} bytes that all runs "
+            "share; send less at a time, try again later, or raise the server's --working-memory"
+        )
 
     def _finish(self, run: _Run, outcome: Sequence[Any] | Exception) -> None:
         run.leave()

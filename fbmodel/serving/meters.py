@@ -9,8 +9,23 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from fbmodel import errors
+
 _PROTOCOLS = ("rest", "grpc")
 _OUTCOMES = ("ok", "invalid", "not_found", "failed", "refused", "timed_out", "cancelled")
+_STATES = ("stale", "partial", "unavailable")
+# The first that fits counts.
+CAUSES = {
+    errors.ChecksumError: "checksum",
+    errors.TruncatedFileError: "truncated",
+    errors.CorruptFileError: "corrupt",
+    errors.SignatureError: "signature",
+    errors.LimitError: "limit",
+    errors.UnsupportedFormatError: "unsupported",
+    errors.ExecutionError: "engine",
+    OSError: "unreadable",
+    Exception: "other",
+}
 
 # One model's figures, which the constants below index.
 Meter: TypeAlias = "memoryview[float]"
@@ -32,6 +47,7 @@ class Histogram:
 
 
 REQUESTS = {key: next(_columns) for key in itertools.product(_PROTOCOLS, _OUTCOMES)}
+FAULTS = {key: next(_columns) for key in itertools.product(_STATES, CAUSES.values())}
 SECONDS, WAIT, BATCH = Histogram(_TIMES), Histogram(_TIMES), Histogram((1, 2, 4, 8, 16, 32, 64, 128))
 FAILED_SECONDS, RUN_SECONDS, ROWS, DEPTH, LAST_ANSWER = itertools.islice(_columns, 5)
 # These are of the whole worker, and kept in the meter without a name.
@@ -51,7 +67,7 @@ class Meters:
     def take_over(self) -> None:
         """A worker counts on from where the one before it ended, and holds nothing of what that held."""
         self._known: dict[str, Meter] = {name: values.data for name, values in self.read().items()}  # type: ignore[misc]
-        self._values[: len(self._known), [DEPTH, RESIDENT_MODELS, RESIDENT_BYTES]] = 0
+        self._values[: len(self._known), [DEPTH, RESIDENT_MODELS, RESIDENT_BYTES, *FAULTS.values()]] = 0
 
     def of(self, name: str) -> Meter:
         """Only for a model that exists, since the names that clients make up have no end."""

@@ -21,6 +21,9 @@ def ray_deployment(
     max_batch: int = _DEFAULT.max_batch,
     batch: Iterable[str] = (),
     timeout: float | None = None,
+    max_run_tokens: int = _DEFAULT.max_run_tokens,
+    max_response_size: int | None = None,
+    working_memory: int | None = None,
     **store_options: Any,
 ) -> Any:
     """A deployment to `.bind(directory)`, whose replicas each keep a `ModelStore` with these options.
@@ -29,16 +32,26 @@ def ray_deployment(
     Requests are queued and batched as by `fbmodel serve`, whose flags the other options are.
     """
     patterns = (batch,) if isinstance(batch, str) else tuple(batch)
-    limits = Scheduling(max_queue, max_queue_bytes, max_runs, max_batch, patterns, timeout)
-    for option in ("max_queue", "max_queue_bytes", "max_runs", "max_batch", "timeout"):
-        if (value := getattr(limits, option)) is not None and not value > 0:
+    limits = Scheduling(
+        max_queue,
+        max_queue_bytes,
+        max_runs,
+        max_batch,
+        patterns,
+        timeout,
+        max_run_tokens,
+        max_response_size,
+        working_memory,
+    )
+    for option, value in limits._asdict().items():
+        if option != "batch" and value is not None and not value > 0:
             raise ValueError(f"{option} must be more than 0, not {value}")
     serve = require("ray.serve", "ray")
     from ray.serve.exceptions import BackPressureError
 
-    from fbmodel.serving.batching import tensor_work
     from fbmodel.serving.lane import QueueFull
     from fbmodel.serving.meters import Meters
+    from fbmodel.serving.parts import answered, size_of
     from fbmodel.serving.scheduler import Scheduler
 
     class FbmodelStore:
@@ -59,12 +72,13 @@ def ray_deployment(
                 raise ValueError(
                     "call this deployment as handle.options(multiplexed_model_id=name).remote(inputs)"
                 )
-            nbytes = sum(getattr(value, "nbytes", 0) for value in inputs.values())
             name, method = scheduler.store._split(address)
             try:
-                async with scheduler.admit(name, method, nbytes, None) as ticket:
+                async with scheduler.admit(name, method, size_of(inputs), None) as ticket:
                     await self._announce(address)
-                    return dict(await ticket.run(tensor_work(ticket.model, inputs, limits)))
+                    outputs = await answered(ticket, inputs, scheduler.limits)
+                    scheduler.limits.check_response(size_of(outputs))
+                    return dict(outputs)
             except QueueFull as error:
                 raise BackPressureError(max_queue, max_queue, retry_after_s=1) from error
 

@@ -34,6 +34,11 @@ class Residents:
                 self._resident.move_to_end(name)
             return self._resident.get(name)
 
+    def peek(self, name: str) -> Resident | None:
+        """Without counting as a use."""
+        with self._changed:
+            return self._resident.get(name)
+
     def put(self, name: str, resident: Resident) -> None:
         with self._changed:
             replaced = self._resident.pop(name, None)

@@ -1,7 +1,6 @@
 """What REST, gRPC and Ray have in common: loading, a queue for each model, deadlines and readiness."""
 
 import asyncio
-import contextlib
 import gc
 import math
 import os
@@ -9,15 +8,15 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any, Self, cast
 
-from fbmodel.errors import FbmodelError
 from fbmodel.runtime.working_memory import shared_arena
 from fbmodel.serving import meters
+from fbmodel.serving.faults import Faults
 from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
-from fbmodel.serving.served import Part, main_part
-from fbmodel.serving.store import ModelStore, log
+from fbmodel.serving.served import Part
+from fbmodel.serving.store import ModelStore
 
 # Loading is mostly waiting, for the disk or for the worker that prepares.
 _LOADING_THREADS = 16
@@ -61,8 +60,8 @@ class Scheduler:
     """Use it from one event loop. To cancel a request's task stops its run inside the engine."""
 
     def __init__(self, store: ModelStore, limits: Scheduling, counts: meters.Meters) -> None:
-        self.store, self.limits, self.meters = store, limits, counts
-        self._arena = shared_arena()
+        self.store, self.limits, self.meters = store, limits.sized_for(1), counts
+        self._arena = shared_arena(cast(int, self.limits.working_memory))
         self._loaders = ThreadPoolExecutor(_LOADING_THREADS)
         # Each lane limits its own runs. A limit on all would let one model take every thread.
         self._runners = ThreadPoolExecutor(sys.maxsize)
@@ -71,12 +70,13 @@ class Scheduler:
         self._tidying: asyncio.Task[None] | None = None
         self._warming: asyncio.Task[None] | None = None
         self._was_used = False
+        self.faults = Faults(store, counts, self._loaded)
 
     def admit(self, name: str, part: Part, nbytes: int, timeout: float | None) -> Ticket:
         """Raises `KeyError` or `QueueFull`. The ticket holds its place, and so must be entered at once."""
         model, self._was_used = self.store._at_hand(name, part), True
         if (lane := self._lanes.get(name)) is None:
-            lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name))
+            lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name), self._arena)
         if (longest := self.limits.timeout) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
         return Ticket(model, lambda: self._loaded(name, part), lane, nbytes, timeout)
@@ -89,15 +89,8 @@ class Scheduler:
 
     def warm_up(self) -> None:
         """A file that is served alone is loaded now. In a folder, a model waits for its first request."""
-
-        async def load(name: str) -> None:
-            try:
-                await self.model(name, main_part(self.store._index(name)))
-            except (FbmodelError, OSError, KeyError) as error:
-                log.warning("%s cannot be served, because %s", name, str(error))
-
         for name in self.store.names() if self.store._only else ():
-            self._warming = asyncio.create_task(load(name))
+            self._warming = asyncio.create_task(self.faults.try_out(name))
 
     async def why_not_ready(self) -> str | None:
         """One model in trouble is no reason to turn away the requests for the others."""
@@ -108,12 +101,15 @@ class Scheduler:
         full = {name for name, lane in self._lanes.items() if lane.is_full}
         has_trouble = bool(full or self.store._refused)
         if has_trouble and await asyncio.to_thread(self._has_none_but, full):
+            # A server that is not ready gets no requests, and so no other reason to try.
+            self.faults.review(again=True)
             return "every model has a full queue, or cannot be loaded"
         return None
 
     def _has_none_but(self, full: set[str]) -> bool:
         names = self.store.names()
-        return bool(names) and all(name in full or self.store._fault(name) for name in names)
+        faults = (self.faults.of(name) for name in names if name not in full)
+        return bool(names) and all(fault and not fault.version for fault in faults)
 
     async def _loaded(self, name: str, part: Part) -> Any:
         """All who wait for one model share a thread, and leave the others to other models."""
@@ -130,6 +126,7 @@ class Scheduler:
         load.exception()  # Its clients may all have left, and asyncio would then log it.
         self._was_used = True
         self._count_residents()
+        self.faults.publish(name)
         self._tidying = self._tidying or asyncio.create_task(self._keep_tidy())
 
     def _count_residents(self) -> None:
@@ -141,9 +138,7 @@ class Scheduler:
         while True:
             await asyncio.sleep(_TIDYING_SECONDS)
             was_used, self._was_used = self._was_used, not all(lane.is_idle for lane in self._lanes.values())
-            for name in self.store.resident():
-                with contextlib.suppress(OSError):
-                    await asyncio.to_thread(self.store._has, name)
+            await self.faults.review_briefly()
             now = self.store.resident().keys()
             if before - now or (was_used and not self._was_used):
                 gc.collect()  # In case a failed request's traceback holds its body or its model in a cycle.

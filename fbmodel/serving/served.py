@@ -43,6 +43,10 @@ def main_part(model: Model) -> Part:
     return FORWARD if FORWARD in methods or not methods else methods[0]
 
 
+def has_part(model: Model, part: Part) -> bool:
+    return main_part(model) is part if part is Whole.TEXT else part in methods_of(model)
+
+
 def methods_of(model: Model) -> list[str]:
     return list(model.module.methods) if model.module else []
 

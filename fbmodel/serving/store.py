@@ -23,7 +23,7 @@ from fbmodel.runtime.compiling import compile_model
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving.residents import Resident, Residents
-from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, methods_of
+from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, has_part, main_part, methods_of
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
@@ -40,12 +40,20 @@ log = logging.getLogger("fbmodel.serving")
 
 
 class _Refusal(NamedTuple):
-    error: FbmodelError
+    error: FbmodelError | OSError
     state: FileState
     until: float
 
     def stands(self, file: FileIdentity) -> bool:
         return self.state.is_current(file) and time.monotonic() < self.until
+
+
+class Fault(NamedTuple):
+    """Why a file is not served. `version` is the one that answers, which `is_old` or lacks some method."""
+
+    error: FbmodelError | OSError
+    version: str | None = None
+    is_old: bool = False
 
 
 class ModelStore:
@@ -154,7 +162,9 @@ class ModelStore:
         old = known.file.parts.get(part) if known else None
         if old and is_current:
             return old
-        if refusal := self._refusal(name, part, file):
+        # A replacement has to do all that the old version is used for.
+        in_use = list(known.file.parts) if known and not is_current else []
+        if refusal := self._refusal(name, [part, *in_use], file):
             if old:
                 return old
             raise copy.copy(refusal.error)
@@ -164,7 +174,7 @@ class ModelStore:
                     known.file.check_has(part)
                     return known.file.compiled(part)
             # The state is taken before the load, so that no change during it is missed.
-            return self._load(name, part, FileState.of(self._path(name), file, self._config))
+            return self._load(name, part, in_use, FileState.of(self._path(name), file, self._config))
         except (FbmodelError, OSError) as error:
             if known is None or old is None:
                 self._identify(name)  # Removed a moment ago is the same as never there.
@@ -173,7 +183,7 @@ class ModelStore:
             log.warning("%s: still serving version %s, because %s", name, version, str(error))
             return old
 
-    def _load(self, name: str, part: Part, state: FileState) -> Any:
+    def _load(self, name: str, part: Part, in_use: list[Part], state: FileState) -> Any:
         with contextlib.ExitStack() as reserved:
             with self._remembering_refusal(name, None, state):
                 if self._config.key is not None:  # Opening then takes the memory already.
@@ -185,6 +195,10 @@ class ModelStore:
                     self._reserve(reserved, name, held.values())
             with self._remembering_refusal(name, part, state):
                 compiled = served.compiled(part)
+            for other in filter(functools.partial(has_part, model), in_use):
+                with self._remembering_refusal(name, other, state):
+                    served.compiled(other)
+            self._refused.pop(name, None)
             self._residents.put(name, Resident(served, state, held))
         log.info("%s: serving version %s", name, served.loaded.content_hash)
         return compiled
@@ -201,30 +215,62 @@ class ModelStore:
     def _remembering_refusal(self, name: str, part: Part | None, state: FileState) -> Iterator[None]:
         try:
             yield
-        except FbmodelError as error:
+        except (FbmodelError, OSError) as error:
             # The engine may only have been short of memory or descriptors. Other faults are the file's.
             wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
+            if isinstance(error, OSError):  # Kept only to be reported, since asking again costs little.
+                wait = 0
             # A copy has no traceback, which would keep the file mapped.
             refusal = _Refusal(copy.copy(error), state, time.monotonic() + wait)
             standing = {key: old for key, old in self._refused.get(name, {}).items() if old.state == state}
             self._refused[name] = standing | {part: refusal}
             raise
 
-    def _refusal(self, name: str, part: Part, file: FileIdentity) -> _Refusal | None:
+    def _refusal(self, name: str, parts: list[Part], file: FileIdentity) -> _Refusal | None:
         refusals = self._refused.get(name, {})
-        return next((r for r in map(refusals.get, (None, part)) if r and r.stands(file)), None)
+        return next((r for r in map(refusals.get, (None, *parts)) if r and r.stands(file)), None)
 
-    def _fault(self, name: str) -> FbmodelError | None:
-        """Why nothing of a model can be served, if that is known without loading it."""
-        if not (refusals := self._refused.get(name)) or name in self.resident():
+    def _fault(self, name: str) -> Fault | None:
+        """What was wrong when the file, as it is now, was last tried."""
+        if not (refusals := self._refused.get(name)):
             return None
-        file = self._identify(name)
-        standing = {part: refusal.error for part, refusal in refusals.items() if refusal.stands(file)}
+        file, known = self._identify(name), self._residents.peek(name)
+        is_old = known is not None and not known.state.is_current(file)
+        errors = {part: refusal.error for part, refusal in refusals.items() if refusal.state.is_current(file)}
+        if known and not is_old:
+            errors = {part: error for part, error in errors.items() if part not in known.file.parts}
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
-            if list(standing) == [FORWARD] and FORWARD not in methods_of(model := self._index(name)):
-                return None if methods_of(model) else standing[FORWARD]
-        return next(iter(standing.values()), None)
+            if FORWARD in errors and not (known and FORWARD in known.file.parts):
+                methods = methods_of(self._index(name))
+                if methods and FORWARD not in methods:
+                    del errors[FORWARD]
+        version = known.file.loaded.content_hash if known else None
+        return next((Fault(error, version, is_old) for error in errors.values()), None)
+
+    def _untried(self, name: str, *, again: bool) -> bool:
+        """Whether a model in use has another file now, or a refused one is due to be tried `again`."""
+        file, known = self._identify(name), self._residents.peek(name)
+        if known and known.state.is_current(file):
+            return False
+        tried = [
+            refusal for refusal in self._refused.get(name, {}).values() if refusal.state.is_current(file)
+        ]
+        if tried:
+            return again and not any(refusal.stands(file) for refusal in tried)
+        if not known:
+            self._refused.pop(name, None)
+        return known is not None
+
+    def _likeliest_part(self, name: str) -> Part:
+        """If the file cannot even be opened, any will show why."""
+        known = self._residents.peek(name)
+        in_use = list(known.file.parts) if known else []
+        try:
+            model = self._index(name)
+        except (FbmodelError, OSError):
+            return next(iter(in_use), FORWARD)
+        return next((part for part in in_use if has_part(model, part)), main_part(model))
 
     def _index(self, name: str) -> Model:
         """To see what a file is. Nothing is kept, and neither weights nor signature is checked."""

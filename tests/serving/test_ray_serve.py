@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from tests.serving.models import cache_files, save_looping, save_scaling
+from tests.serving.models import cache_files, save_looping, save_onnx_text, save_scaling
 from tests.support import ROOT, program, unavailable
 
 SCRIPT = """
@@ -14,6 +14,7 @@ assert [name for _, name in socket.if_nameindex()] == ["lo"]
 
 import ray
 from ray import serve
+from fbmodel import LimitError
 from fbmodel.serving import ray_deployment
 from tests.serving.models import ENDLESS, X, factor_of, save_scaling, turns
 
@@ -41,7 +42,8 @@ for name in ("missing", ""):
     except Exception as error:
         report[name] = str(error).splitlines()[-1]
 
-limited = ray_deployment(threads=1, max_runs=1, max_queue=2, timeout=5, batch=["b"])
+limited = ray_deployment(threads=1, max_runs=1, max_queue=2, timeout=5, batch=["b"],
+                         working_memory=64 << 20, max_response_size=1 << 20)
 limited = limited.options(ray_actor_options={"num_cpus": 0})
 handle = serve.run(limited.bind(folder), name="limited", route_prefix=None)
 looping = handle.options(multiplexed_model_id="loop")
@@ -55,6 +57,11 @@ for reply in stuck:
     except (TimeoutError, serve.exceptions.BackPressureError) as error:
         report["stuck"].append(isinstance(error, TimeoutError))
 report["after"] = looping.remote(turns(7)).result()["y"].tolist()
+for count in (1 << 20, 1 << 26):
+    try:
+        handle.options(multiplexed_model_id="wide").remote(turns(count)).result()
+    except (LimitError, MemoryError) as error:
+        report.setdefault("lacked memory", []).append(isinstance(error, MemoryError))
 ray.shutdown()
 print(json.dumps(report))
 """
@@ -71,6 +78,7 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     for factor, name in enumerate("abcd", start=1):
         save_scaling(tmp_path / f"{name}.fbm", factor, convolved=name in "bc")
     save_looping(tmp_path / "loop.fbm")
+    save_onnx_text(tmp_path / "wide.fbm", "wide (int64[1] n) => (float[k] y) { y = ConstantOfShape(n) }")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     environment |= {
         "PYTHONPATH": str(ROOT),
@@ -88,4 +96,5 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     assert "no model named 'missing'" in report["missing"]
     assert "multiplexed_model_id" in report[""]
     assert (report["beside"], sorted(report["stuck"]), report["after"]) == (2, [False, True, True, True], [7])
+    assert report["lacked memory"] == [False, True]
     assert len(cache_files()) == 2  # Only convolutions need an entry.

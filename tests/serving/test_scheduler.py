@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.serving import ModelStore, batching, meters
+from fbmodel.serving import ModelStore, batching, meters, parts
 from fbmodel.serving.lane import QueueFull, Work
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.scheduling import Scheduling
@@ -53,7 +53,7 @@ def gathered(folder, name, calls, part="forward", timeouts=None, **limits):
 
 def ran(folder, name, requests, **options):
     def call(inputs):
-        return lambda ticket, limits: ticket.run(batching.tensor_work(ticket.model, inputs, limits))
+        return lambda ticket, limits: parts.answered(ticket, inputs, limits)
 
     return gathered(folder, name, list(map(call, requests)), **options)
 
@@ -152,6 +152,35 @@ def test_a_named_model_that_would_mix_its_requests_is_not_batched(folder, caplog
     requests = [{"x": np.array([[0.1, 0.37, -0.2, 1]], np.float32) * 10**n} for n in range(4)]
     assert_as_single(folder / "mixing.fbm", requests, ran(folder, "mixing", requests, batch=["*"])[0])
     assert caplog.text.count(reason) == 1
+
+
+@pytest.mark.parametrize(
+    ("output", "nodes", "batch", "runs"),
+    [
+        ("float[n, m] y", "y = Softmax(f)", ["*"], 3),
+        ("float[n, m] y", "y = Softmax <axis = 0> (f)", [], 1),
+        ("float[n, m] y", "q, s, z = DynamicQuantizeLinear(f) y = DequantizeLinear(q, s, z)", ["*"], 1),
+        ("float[k, m] y", "y = Concat <axis = 0> (f, f)", ["*"], 2),
+        ("float[n, k] y", "t = Transpose(f) p = MatMul(f, t) y = Sign(p)", ["*"], 4),
+    ],
+)
+def test_a_large_request_is_parted_only_where_its_rows_are_independent(folder, output, nodes, batch, runs):
+    save_onnx_text(folder / "m.fbm", f"m (int64[n, m] x) => ({output}) {{ f = Cast <to = 1> (x) {nodes} }}")
+    requests = [{"x": np.arange(10_000).reshape(10, 1000)}]
+    results, made = ran(folder, "m", requests, batch=batch)
+    assert_as_single(folder / "m.fbm", requests, results)
+    assert made == runs
+
+
+def test_large_requests_are_not_joined_into_a_larger_one(folder):
+    requests = [{"x": np.ones((2, 1 << 20), np.float32)}] * 7
+    save_onnx_text(folder / "any.fbm", "any (float[n, m] x) => (float[n, m] y) { y = Neg(x) }")
+    assert ran(folder, "any", requests, batch=["any"])[1] == 4
+
+
+def test_an_answer_in_parts_that_will_be_too_large_ends_after_the_first(folder):
+    [error], runs = ran(folder, "embedder", [tokens(*[30] * 3000)], max_response_size=50_000)
+    assert (type(error), runs) == (fbmodel.LimitError, 1)
 
 
 def test_only_requests_of_one_shape_are_stacked(folder):

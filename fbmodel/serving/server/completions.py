@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
+
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.openai_requests import ChatRequest, CompletionRequest
 from fbmodel.text.generating import Generation, Generator
@@ -41,10 +43,11 @@ class Completion:
             self._echoes = bool(asked.echo)
         self.choices = len(self._prompts) * (asked.n or 1)
 
-    def whole(self, generator: Generator) -> Body:
-        choices = []
+    def whole(self, generator: Generator, check_size: Callable[[int], None]) -> Body:
+        choices, nbytes = [], 0
         for index, echo, generation in self._generations(generator):
             text = echo + "".join(generation)
+            check_size(nbytes := nbytes + len(msgspec.json.encode(text)))
             message = {"role": "assistant", "content": text, "refusal": None}
             choices.append(
                 _choice(index, {"message": message} if self._is_chat else {"text": text}, generation)

@@ -2,6 +2,8 @@
 
 import logging
 
+log = logging.getLogger("fbmodel.serving")
+
 
 class Failure(Exception):
     """`status` is HTTP's and `code` is gRPC's. `parameter` names the field at fault, for OpenAI's clients."""
@@ -17,7 +19,10 @@ class Failure(Exception):
     def of(error: Exception) -> "Failure":
         if isinstance(error, Failure):
             return error
-        logging.getLogger("fbmodel.serving").error("a request failed", exc_info=error)
+        if isinstance(error, MemoryError):
+            log.warning("a request lacked memory: %s", str(error))
+            return NotReady(f"out of memory: {error}".removesuffix(": "))
+        log.error("a request failed", exc_info=error)
         return Failure(f"internal error ({type(error).__name__}); see the server's log")
 
 
@@ -38,7 +43,7 @@ class NotFound(Failure):
 
 
 class TooLarge(Failure):
-    status = 413
+    status, code, outcome = 413, "RESOURCE_EXHAUSTED", "invalid"
 
 
 class Compressed(Failure):

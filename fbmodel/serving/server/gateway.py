@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from fbmodel.errors import ExecutionError, FbmodelError, ValidationError
+from fbmodel.errors import ExecutionError, FbmodelError, LimitError, ValidationError
 from fbmodel.serving import meters
 from fbmodel.serving.lane import QueueFull
 from fbmodel.serving.scheduler import Scheduler, Ticket
 from fbmodel.serving.served import NoSuchPart, Part, ServedModel
-from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late, NotFound, NotReady
+from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late, NotFound, NotReady, TooLarge
 from fbmodel.serving.server.settings import Settings
 from fbmodel.serving.server.transfers import SMALL, Transfers
 
@@ -98,6 +98,8 @@ class Gateway:
             return Busy(f"model {name!r} is busy, as {error}; try again shortly")
         if isinstance(error, TimeoutError):
             return Late(f"model {name!r} could not answer before the request's deadline")
+        if is_loaded and isinstance(error, LimitError):
+            return TooLarge(str(error))
         if is_loaded:
             is_of_request = isinstance(error, ExecutionError | ValidationError)
             return Invalid(str(error)) if is_of_request else Failure.of(error)

@@ -8,10 +8,13 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2 as pb
 
+from fbmodel.errors import ValidationError
+from fbmodel.serving.parts import size_of
 from fbmodel.serving.server import reports, tensors
 from fbmodel.serving.server.failures import Invalid, NotFound, NotReady, Unimplemented
 from fbmodel.serving.server.gateway import Gateway, deadline_parameter
-from fbmodel.serving.server.inference import Input, infer, size_of
+from fbmodel.serving.server.grpc_sizes import may_outgrow, outgrows
+from fbmodel.serving.server.inference import Input, infer, too_many_values
 
 _CONTENTS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -28,8 +31,13 @@ class Service:
         if method in ("RepositoryModelLoad", "RepositoryModelUnload"):
             raise Unimplemented("models are loaded on first use, and unloaded when room is needed")
         try:
-            request = getattr(pb, f"{method}Request").FromString(message)
-        except DecodeError:
+            kind, room = getattr(pb, f"{method}Request"), self._gateway.settings.decoding_room
+            if may_outgrow(message, room) and await self._gateway.aside(
+                len(message), outgrows, message, kind.DESCRIPTOR, room
+            ):
+                raise too_many_values(room)
+            request = kind.FromString(message)
+        except (DecodeError, ValidationError):
             raise Invalid(f"the message is no {method}Request") from None
         if method == "ModelInfer":
             return await self._infer(request, len(message), timeout)

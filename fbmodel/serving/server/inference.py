@@ -1,18 +1,21 @@
 """An inference request of the Open Inference Protocol, whichever way it came."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from fbmodel.serving.batching import tensor_work
+from fbmodel.serving.parts import answered, size_of
 from fbmodel.serving.scheduler import Ticket
 from fbmodel.serving.server import tensors
-from fbmodel.serving.server.failures import Invalid
+from fbmodel.serving.server.failures import Invalid, TooLarge
 from fbmodel.serving.server.gateway import Gateway, check_version
 
 # Triton's clients can ask for these, and would misread an answer that ignored them.
 _OTHER_EXTENSIONS = frozenset({"classification", "shared_memory_region"})
+# What the shortest string takes in Python and in the engine together.
+_STRING_BYTES = 128
 
 
 class Input(NamedTuple):
@@ -39,19 +42,29 @@ async def infer(
             raise Invalid(f"model {model.name!r} has no output {name!r}; it has {known}")
         if unsupported := _OTHER_EXTENSIONS.intersection(parameters):
             raise Invalid(f"output {name!r}: the parameter {min(unsupported)!r} is not supported")
-    arrays = await gateway.aside(nbytes, _decoded, inputs)
-    results = await ticket.run(tensor_work(model, arrays, gateway.scheduler.limits))
-    return {name: tensors.as_tensor(name, results[name]) for name in wanted or known}
+    arrays = await gateway.aside(nbytes, _decoded, inputs, nbytes, gateway.settings.decoding_room)
+    outputs = await answered(ticket, arrays, limits := gateway.scheduler.limits)
+    results = {name: tensors.as_tensor(name, outputs[name]) for name in wanted or known}
+    limits.check_response(size_of(results))
+    return results
 
 
-def size_of(results: Mapping[str, NDArray[Any]]) -> int:
-    return sum(array.nbytes for array in results.values())
+def too_many_values(room: int) -> TooLarge:
+    return TooLarge(
+        f"the request has so many values that they would take over {room:,} bytes; "
+        "send fewer at a time, or raise the server's --max-request-size"
+    )
 
 
-def _decoded(inputs: Iterable[Input]) -> dict[str, NDArray[Any]]:
-    arrays = {}
+def _decoded(inputs: Iterable[Input], nbytes: int, room: int) -> dict[str, NDArray[Any]]:
+    arrays, strings = {}, 0
     for tensor in inputs:
         if tensor.name in arrays:
             raise Invalid(f"input {tensor.name!r} is given twice")
+        # A shape that the body cannot fill is rather a malformed one.
+        if tensor.datatype == "BYTES" and 0 < (count := math.prod(tensor.shape[:64])) <= nbytes:
+            strings += count
+            if strings * _STRING_BYTES > room:
+                raise too_many_values(room)
         arrays[tensor.name] = tensors.decode(*tensor)
     return arrays

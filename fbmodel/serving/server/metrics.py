@@ -36,13 +36,21 @@ class _Workers(Collector):
         labels = ["model", "protocol", "outcome"]
         requests = CounterMetricFamily("fbmodel_requests", "Inference requests.", labels=labels)
         depth = GaugeMetricFamily("fbmodel_queue_depth", "Requests that are waiting.", labels=["model"])
+        faults = GaugeMetricFamily(
+            "fbmodel_model_faults",
+            "Workers that cannot serve a model's file.",
+            labels=["model", "state", "cause"],
+        )
         for model, values in self._totals.items():
+            for key, column in meters.FAULTS.items():
+                if values[column]:
+                    faults.add_metric([model, *key], values[column])
             for key, column in meters.REQUESTS.items():
                 if values[column]:
                     requests.add_metric([model, *key], values[column])
             if model:
                 depth.add_metric([model], values[meters.DEPTH])
-        yield from (requests, depth)
+        yield from (requests, depth, faults)
         for name, (histogram, meaning) in _HISTOGRAMS.items():
             yield self._histogram(HistogramMetricFamily(name, meaning, labels=["model"]), histogram)
         for name, (column, meaning) in _OF_WORKERS.items():

@@ -66,19 +66,23 @@ class OpenAiRoutes:
         ]
 
     async def _models(self, request: Request) -> Response:
+        await self._gateway.scheduler.faults.review_briefly()
         cards = await asyncio.to_thread(lambda: list(map(self._card, self._gateway.store.names())))
         return json_response({"object": "list", "data": list(filter(None, cards))})
 
     async def _model(self, request: Request) -> Response:
+        await self._gateway.scheduler.faults.review_briefly()
         if not (card := await asyncio.to_thread(self._card, name := request.path_params["name"])):
             raise no_such_model(name)
         return json_response(card)
 
     def _card(self, name: str) -> Body | None:
-        """From the file's index alone, so that a list of models loads none of them."""
+        """From the file's index, so that a list loads no model, or from the old version that serves."""
         store = self._gateway.store
         with contextlib.suppress(FbmodelError, OSError, KeyError):
-            if (task := built_task(store._index(name))) and task.is_of_text:
+            fault, known = self._gateway.scheduler.faults.of(name), store._residents.peek(name)
+            model = known.file.loaded.model if fault and known else store._index(name)
+            if (task := built_task(model)) and task.is_of_text:
                 created = store._identify(name).changed_ns // 10**9
                 return {
                     "id": name,
@@ -126,6 +130,7 @@ class OpenAiRoutes:
             # msgspec writes bytes as base64.
             values = row.astype("<f4").tobytes() if asked.encoding_format == "base64" else row.tolist()
             if len(chunks[-1]) > 1 << 20:
+                self._limits.check_response(sum(map(len, chunks)))
                 chunks.append(bytearray())
             entry = msgspec.json.encode({"object": "embedding", "index": index, "embedding": values})
             chunks[-1] += b"," * bool(index) + entry
@@ -153,7 +158,8 @@ class OpenAiRoutes:
         if asked.stream:
             return functools.partial(self._stream, completion, admission)
         async with admission as ticket:
-            return json_response(await self._generate(ticket, completion, completion.whole))
+            whole = functools.partial(completion.whole, check_size=self._limits.check_response)
+            return json_response(await self._generate(ticket, completion, whole))
 
     async def _generate(self, ticket: Ticket, completion: Completion, make: Callable[[Any], Any]) -> Any:
         self._check(ticket, Task.GENERATION, completion.choices, "prompt")
@@ -163,10 +169,14 @@ class OpenAiRoutes:
         self, completion: Completion, admission: _Admission, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """The run never waits for the client, so a slow reader holds no place in the queue."""
-        events, loop = asyncio.Queue[Body | None](), asyncio.get_running_loop()
+        events, loop = asyncio.Queue[bytes | None](), asyncio.get_running_loop()
+        made = sent = 0
 
         def emit(event: Body) -> None:
-            loop.call_soon_threadsafe(events.put_nowait, event)
+            nonlocal made
+            made += len(data := msgspec.json.encode(event))
+            self._limits.check_response(made - sent)
+            loop.call_soon_threadsafe(events.put_nowait, data)
 
         async def generate() -> None:
             try:
@@ -184,7 +194,8 @@ class OpenAiRoutes:
                 await generating
             await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
             while event is not None:
-                await write(msgspec.json.encode(event))
+                await write(event)
+                sent += len(event)
                 event = await events.get()
             try:
                 await generating

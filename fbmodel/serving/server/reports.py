@@ -1,13 +1,14 @@
 """What the server says of itself and its models. Each is a REST body, and the fields of a gRPC message."""
 
 import asyncio
-import contextlib
 from typing import Any
 
+from fbmodel.errors import FbmodelError
 from fbmodel.ir.graph import Value
 from fbmodel.serving import meters
 from fbmodel.serving.server import tensors
 from fbmodel.serving.server.gateway import VERSION_ALIAS, Gateway
+from fbmodel.serving.store import Fault
 from fbmodel.version import __version__
 
 Report = dict[str, Any]
@@ -55,20 +56,38 @@ async def statistics(gateway: Gateway, address: str, version: str) -> Report:
 
 
 async def index(gateway: Gateway, *, only_ready: bool) -> list[Report]:
-    """A model that has not been loaded is ready, since its first request loads it."""
+    """A model that no worker has loaded is ready if its file opens, since its first request loads it."""
+    store, faults = gateway.store, gateway.scheduler.faults
+    names = await asyncio.to_thread(store.names)
+    totals, columns = meters.combined(gateway.workers), list(meters.FAULTS.values())
 
-    def listed() -> list[Report]:
-        entries = []
-        for name in gateway.store.names():
-            with contextlib.suppress(KeyError):  # Removed a moment ago.
-                entry = {"name": name, "version": VERSION_ALIAS, "state": "READY"}
-                if not (fault := gateway.store._fault(name)):
-                    entries.append(entry)
-                elif not only_ready:
-                    entries.append(entry | {"state": "UNAVAILABLE", "reason": gateway.without_paths(fault)})
-        return entries
+    def is_in_doubt(name: str) -> bool:
+        try:
+            if store._untried(name, again=True):
+                return True
+            if store._residents.peek(name) or faults.of(name):
+                return False
+            store._index(name)
+        except (FbmodelError, OSError, KeyError):
+            return True
+        return name in totals and bool(totals[name][columns].any())
 
-    return await asyncio.to_thread(listed)
+    # Each worker finds a reason by itself, so that all give the same.
+    for name in await asyncio.to_thread(lambda: list(filter(is_in_doubt, names))):
+        await faults.try_out(name)
+    entries = await asyncio.to_thread(lambda: [_entry(gateway, name, faults.of(name)) for name in names])
+    return [entry for entry in entries if entry["state"] == "READY" or not only_ready]
+
+
+def _entry(gateway: Gateway, name: str, fault: Fault | None) -> Report:
+    entry = {"name": name, "version": VERSION_ALIAS, "state": "READY"}
+    if fault is None:
+        return entry
+    reason = gateway.without_paths(fault.error)
+    if not fault.version:
+        return entry | {"state": "UNAVAILABLE", "reason": reason}
+    served = f"still serving version {fault.version}" if fault.is_old else "served only in part"
+    return entry | {"reason": f"{served}, because {reason}"}
 
 
 def _configured(value: Value) -> Report:

@@ -45,6 +45,7 @@ class RestApp:
 
             return Response(metrics.report(self._gateway.workers), media_type=metrics.MEDIA_TYPE)
 
+        await self._gateway.scheduler.faults.review_briefly()
         return await asyncio.to_thread(response)
 
 

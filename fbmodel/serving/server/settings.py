@@ -31,3 +31,8 @@ class Settings(NamedTuple):
     max_texts: int
     client_timeout: float
     grace: float
+
+    @property
+    def decoding_room(self) -> int:
+        """For the values of one request. JSON needs that much, for an int64 in every two bytes."""
+        return 4 * max(self.max_request_size, 64 << 20)

@@ -13,11 +13,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fbmodel.serving.parts import size_of
 from fbmodel.serving.server import reports, tensors
 from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response, parsed_body
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.gateway import Gateway, deadline_header, deadline_parameter
-from fbmodel.serving.server.inference import infer, size_of
+from fbmodel.serving.server.inference import infer
 from fbmodel.serving.server.json_request import JSON_LENGTH, JsonRequest
 from fbmodel.serving.server.json_tensors import to_json
 
@@ -95,14 +96,18 @@ class TensorRoutes:
         self, asked: JsonRequest, head: dict[str, str], results: dict[str, NDArray[Any]]
     ) -> Response:
         text = [_opened({"id": asked.id or next(self._ids)} | head) + b',"outputs":[']
-        binary = []
+        binary, nbytes = [], 0
         for position, (name, array) in enumerate(results.items()):
             text.append(b"," * bool(position) + _opened(tensors.describe_result(name, array)))
             if asked.wants_binary(name):
                 binary.append(tensors.to_raw(array))
                 text.append(b',"parameters":{"binary_data_size":%d}}' % len(binary[-1]))
             else:
-                text += [b',"data":', *to_json(array), b"}"]
+                text.append(b',"data":')
+                for part in to_json(array):
+                    self._gateway.scheduler.limits.check_response(nbytes := nbytes + len(part))
+                    text.append(part)
+                text.append(b"}")
         text.append(b"]}")
         headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(sum(map(len, text)))}
         return ChunkedResponse(self._gateway, [*text, *binary], headers if binary else {"content-type": JSON})

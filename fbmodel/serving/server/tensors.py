@@ -96,28 +96,34 @@ def as_array(dtype: DType, values: Sequence[Any]) -> NDArray[Any]:
 
 def from_values(values: Sequence[Any], dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
     check_count(shape, len(values))
-    starts = range(0, len(values) or 1, VALUES_AT_ONCE)
-    parts = [as_array(dtype, values[start : start + VALUES_AT_ONCE]) for start in starts]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    if len(values) <= VALUES_AT_ONCE:
+        return as_array(dtype, values[:])
+    flat = np.empty(len(values), object if dtype is DType.STRING else dtype.numpy)
+    for start in range(0, flat.size, VALUES_AT_ONCE):
+        flat[start : start + VALUES_AT_ONCE] = as_array(dtype, values[start : start + VALUES_AT_ONCE])
+    return flat
 
 
 def from_raw(raw: bytes | memoryview, dtype: DType, shape: Sequence[int]) -> NDArray[Any]:
     if dtype is DType.STRING:
-        return from_values(_split_strings(raw), dtype, shape)
+        return from_values(_split_strings(raw, math.prod(shape)), dtype, shape)
     if len(raw) % dtype.numpy.itemsize:
         raise ValueError(f"{len(raw):,} bytes are not a whole number of {_DATATYPES[dtype]} values")
     check_count(shape, len(raw) // dtype.numpy.itemsize)
-    if dtype is DType.BOOL:
-        if (largest := np.frombuffer(raw, np.uint8).max(initial=0)) > 1:
-            raise ValueError(f"{largest} is out of bounds for BOOL, whose bytes are 0 or 1")
+    if dtype is DType.BOOL and (largest := np.frombuffer(raw, np.uint8).max(initial=0)) > 1:
+        raise ValueError(f"{largest} is out of bounds for BOOL, whose bytes are 0 or 1")
     # The data follows a header of any length, and the engine's kernels need it aligned.
     return np.require(np.frombuffer(raw, dtype.numpy), requirements="A")
 
 
-def _split_strings(raw: bytes | memoryview) -> list[bytes]:
+def _split_strings(raw: bytes | memoryview, count: int) -> list[bytes]:
+    if count * _LENGTH.size > len(raw):
+        raise ValueError(f"a list of {count:,} strings runs past the end of the data")
     strings: list[bytes] = []
     end = 0
     while end < len(raw):
+        if len(strings) == count:
+            raise ValueError(f"its shape needs {count:,} values, and more were sent")
         start = end + _LENGTH.size
         end = start + int.from_bytes(raw[end:start], "little")
         if end > len(raw):
