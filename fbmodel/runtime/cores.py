@@ -1,4 +1,4 @@
-"""How many cores this process may use. The engine looks only at how many the machine has."""
+"""The cores and memory that this process may use. The engine looks only at what the machine has."""
 
 import contextlib
 import math
@@ -16,6 +16,12 @@ def usable_cores() -> int:
     return max(min([allowed, *map(math.floor, _quotas())]), 1)
 
 
+def usable_memory() -> int:
+    """In bytes, within its cgroups' limits. Windows does not say, and so has no bound."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 62
+    return min([total, *map(min, _limits("memory", ("memory.limit_in_bytes",), "memory.max"))])
+
+
 def default_threads() -> int | None:
     """None where the engine's own choice is right: one thread pinned to each of the machine's cores."""
     usable = usable_cores()
@@ -31,23 +37,28 @@ def _physical_cores() -> int | None:
 
 
 def _quotas() -> Iterator[float]:
-    """In cores, from this process's cgroup and each above it, in either version of cgroups."""
+    """In cores."""
+    for quota, period in _limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max"):
+        if quota > 0:
+            yield quota / period
+
+
+def _limits(controller: str, old_files: tuple[str, ...], new_file: str) -> Iterator[list[int]]:
+    """What those files hold for this process's cgroup and each above it, in either version of cgroups."""
     try:
         memberships = [line.split(":", 2) for line in _read(_MEMBERSHIP).splitlines()]
     except OSError:
         return
     for _, controllers, path in memberships:
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        files = old_files if controllers else (new_file,)
         # A container may be told its path on the host, and see only its own group, as the root.
         steps = path.strip("/").split("/")
         for depth in range(len(steps) + 1):
             with contextlib.suppress(OSError, ValueError):
                 text = " ".join(_read(_CGROUPS, controllers, *steps[:depth], name) for name in files)
-                quota, period = map(int, text.split())
-                if quota > 0:
-                    yield quota / period
+                yield list(map(int, text.split()))
 
 
 def _read(*path: str) -> str:

@@ -1,6 +1,7 @@
 """Messages to token ids, through the file's own template, which runs in a sandbox."""
 
 import datetime
+import itertools
 import json
 import secrets
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 class Chat:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
-        self._name, self._tokenizer = settings.name, tokenizer
+        self._name, self._tokenizer, self._most_tokens = settings.name, tokenizer, settings.max_length
         if (source := settings.text(CHAT_TEMPLATE)) is None:
             raise ValidationError(f"{self._name}: has no chat template; give the prompt as one string")
         # The options and helpers that checkpoints' templates are written for.
@@ -49,12 +50,17 @@ class Chat:
             raise ValidationError(
                 'messages must be a list of dicts such as {"role": "user", "content": "Hi"}'
             )
-        tokenizer, mark, spelled = self._tokenizer, secrets.token_hex(16), list[str]()
+        tokenizer, mark, spelled = self._tokenizer, secrets.token_hex(16), list[object]()
+        most = self._most_tokens
 
         def disguised(value: Any) -> Any:
             """With `mark` around each special token's first character, only the template's own are found."""
             if isinstance(value, str):
-                spelled.extend(tokens := tokenizer.special.findall(value))
+                spelled.extend(tokens := list(itertools.islice(tokenizer.special.finditer(value), most + 1)))
+                if len(spelled) > most:
+                    raise ValidationError(
+                        f"the prompt has over the {most:,} tokens that this model takes; shorten it"
+                    )
                 return (
                     tokenizer.special.sub(lambda found: found[0].replace("", mark, 2), value)
                     if tokens
@@ -74,6 +80,8 @@ class Chat:
                 if position % 2
                 else tokenizer.literal(part.replace(mark, ""))
             )
+            if len(ids) > most:  # It will be refused, and the rest could be millions.
+                break
         return ids
 
     def _rendered(self, messages: Messages) -> str:

@@ -18,6 +18,8 @@ _CHARACTERS_PER_TOKEN = 32
 # Some tokenizers give one token for a word of any length, and take a second for each megabyte of it.
 _MOST_CHARACTERS_PER_TOKEN, _ALWAYS_READ = 512, 1 << 17
 _SHORT_CHARACTERS = 4096
+# A character can be four tokens, and a token takes hundreds of bytes while it is made.
+_COUNTED_AT_ONCE = 1 << 15
 
 
 class Tokenizer:
@@ -51,17 +53,18 @@ class Tokenizer:
 
     def _shortened(self, text: str) -> str:
         """Enough of a huge text to be well over the limit, so that the rest is never tokenized."""
-        size = _CHARACTERS_PER_TOKEN * self._most
-        while size < len(text):
-            part = _checked_text(text[-size:] if self._side == "left" else text[:size])
-            [encoding] = _encoded(self.backend, [part], False)
-            if len(encoding) + sum(map(len, encoding.overflowing)) > 2 * self._most:
-                return part
+        step, tokens = min(_CHARACTERS_PER_TOKEN * self._most, _COUNTED_AT_ONCE), 0
+        for size in range(step, len(text), step):
+            kept = slice(-size, None) if self._side == "left" else slice(size)
+            new = slice(-size, step - size or None) if self._side == "left" else slice(size - step, size)
+            [encoding] = _encoded(self.backend, [_checked_text(text[new])], False)
+            tokens += len(encoding) + sum(map(len, encoding.overflowing))
+            if tokens > 2 * self._most:
+                return text[kept]
             if size >= max(_MOST_CHARACTERS_PER_TOKEN * self._most, _ALWAYS_READ):
                 if self._truncates:
-                    return part
+                    return text[kept]
                 raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
-            size *= 4
         return _checked_text(text)
 
     @functools.cached_property

@@ -56,6 +56,22 @@ def test_the_default_threads_keep_to_a_quota(tmp_path, monkeypatch, membership, 
     assert fbmodel.compile(scaling(2))._session.get_session_options().intra_op_num_threads == expected
 
 
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "1000000"}),
+        ("5:memory:/a", {"memory/memory.limit_in_bytes": "1000000"}),
+    ],
+)
+def test_the_usable_memory_is_that_of_the_container(tmp_path, monkeypatch, membership, files):
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "cgroup")
+    assert cores.usable_memory() == 1_000_000
+
+
 def test_a_provider_that_does_not_start_is_an_error(monkeypatch):
     """The GPU wheel lists CUDA whether or not its libraries are there, and then runs on the CPU."""
     real = onnxruntime.InferenceSession

@@ -26,7 +26,7 @@ class Reply(NamedTuple):
 
 def posted(path: str, body: dict, *headers: str) -> bytes:
     content = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1", "Host: bench", "Content-Type: application/json", *headers
+    head = f"POST {path} HTTP/1.1", "Host: localhost", "Content-Type: application/json", *headers
     return "\r\n".join([*head, f"Content-Length: {len(content)}", "", ""]).encode() + content
 
 
