@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.server.access import ApiKeys, Certificate
+from fbmodel.serving.server.origins import Origins
 
 
 class Address(NamedTuple):
@@ -23,9 +24,15 @@ class Settings(NamedTuple):
     scheduling: Scheduling
     keys: ApiKeys
     certificate: Certificate | None
+    origins: Origins
     max_request_size: int
     max_transfer_size: int
     max_connections: int
     max_texts: int
     client_timeout: float
     grace: float
+
+    @property
+    def decoding_room(self) -> int:
+        """For the values of one request. JSON needs that much, for an int64 in every two bytes."""
+        return 4 * max(self.max_request_size, 64 << 20)
