@@ -1,5 +1,6 @@
 """Write assets to a folder. Their names come from a file, so none is trusted."""
 
+import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import PurePosixPath
@@ -9,9 +10,10 @@ from fbmodel.editing.names import as_names, require_entry
 from fbmodel.errors import ValidationError
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.serializer.overwriting import check_elsewhere
-from fbmodel.storage import Source
+from fbmodel.storage import Source, system
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
+from fbmodel.storage.filling import filling
 
 
 def extract(
@@ -39,16 +41,24 @@ def extract(
 def extract_assets(
     assets: Mapping[str, bytes], folder: str, names: Iterable[str], *, replace: bool
 ) -> dict[str, str]:
-    """Every name and checksum is checked before the first write."""
+    """Every name and checksum is checked first, and no file appears until all are written."""
     paths = {name: os.path.join(folder, *name.split("/")) for name in names}
     check_file_names(paths)
-    for name in paths:
-        _check_place(folder, name, paths, replace)
     contents = {name: assets[name] for name in paths}
-    for name, path in paths.items():
-        os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
-        with replacing(path) as stream:
-            stream.write(contents[name])
+
+    def check() -> None:
+        for name in paths:
+            _check_place(folder, name, paths, replace)
+
+    if paths:
+        with filling(folder, check) as stage:
+            for name, path in paths.items():
+                os.makedirs(os.path.dirname(staged := os.path.join(stage, name)), exist_ok=True)
+                with replacing(staged, durable=True, access_from=path) as stream:
+                    stream.write(contents[name])
+        for parent in {os.pardir, *(str(step) for name in paths for step in PurePosixPath(name).parents)}:
+            with contextlib.suppress(PermissionError):  # A folder may be closed to reading.
+                system.sync_folder(os.path.join(folder, parent))
     return paths
 
 

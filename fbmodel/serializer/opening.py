@@ -1,8 +1,9 @@
 """A load: from a source to its probe, its codec and its model."""
 
 import dataclasses
+import os
 
-from fbmodel.errors import CorruptFileError, LimitError, UnsupportedFormatError
+from fbmodel.errors import CorruptFileError, LimitError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Part, Split
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import codec_for
@@ -11,6 +12,9 @@ from fbmodel.identification.refusals import readable_format
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Location
 from fbmodel.storage import InputFile, Source, open_input
+from fbmodel.storage.input import FileIdentity
+
+_MOST_TRIES = 20
 
 
 def open_model(
@@ -25,7 +29,7 @@ def open_model(
         location = error.filename
     else:
         try:
-            return _open_file(source, format, config)
+            return _open_whole(source, format, config)
         except (CorruptFileError, UnsupportedFormatError, LimitError):
             from fbmodel.formats.mangling import mangling
 
@@ -35,6 +39,32 @@ def open_model(
     return _open_folder(location, format, config)
 
 
+def _open_whole(
+    source: InputFile, format: GraphDumpFormat | None, config: GraphLoadConfig
+) -> tuple[Model, Origin]:
+    """A save changes no part that the present file names, so the parts fit if that file is still there."""
+    for _ in range(_MOST_TRIES):
+        try:
+            model, origin = _open_file(source, format, config)
+        except (CorruptFileError, FileNotFoundError):
+            if not _was_replaced(source):
+                raise
+        else:
+            if not (source.siblings and origin.is_split and _was_replaced(source)):
+                return model, origin
+        source = open_input(source.place, source.mode)
+    raise SerializationError(f"{source.name}: keeps being replaced while its parts are opened; try again")
+
+
+def _was_replaced(source: InputFile) -> bool:
+    if type(source) is not InputFile or source.path is None:
+        return False
+    try:
+        return FileIdentity.of(os.stat(source.path)) != source.identity
+    except OSError:
+        return False
+
+
 def _open_file(
     source: InputFile, format: GraphDumpFormat | None, config: GraphLoadConfig
 ) -> tuple[Model, Origin]:
@@ -42,7 +72,9 @@ def _open_file(
     format = readable_format(source, found, format)
     contents = codec_for(format).read(source, config)
     if isinstance(contents, Split):
-        parts = [_open_part(source.sibling(name), contents.formats, config) for name in contents.names]
+        from fbmodel.storage.links import open_part
+
+        parts = [_open_part(open_part(source, name), contents.formats, config) for name in contents.names]
         contents = contents.join(parts)
     return contents.model, Origin(source, found, format, config, contents)
 

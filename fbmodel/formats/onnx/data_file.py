@@ -1,84 +1,86 @@
-"""Choose and write the file that holds an ONNX model's external data, so that the two stay a pair."""
+"""Which file holds an ONNX model's external data, and which one a save makes needless."""
 
-import contextlib
 import functools
 import itertools
-import logging
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
 
-from fbmodel.errors import FbmodelError, SerializationError
-from fbmodel.formats.onnx.reader import read
-from fbmodel.options import GraphDumpConfig, GraphLoadConfig, Limits
-from fbmodel.storage import OutputFile, open_input
-from fbmodel.storage.output import HashingWriter
-from fbmodel.storage.places import is_same_place
+import onnx
+from google.protobuf.message import DecodeError
+
+from fbmodel.errors import ValidationError
+from fbmodel.formats.onnx.wire import without_weights
+from fbmodel.interop.onnx_types import text
+from fbmodel.options import Limits
+from fbmodel.storage import InputFile, OutputFile
+from fbmodel.storage.file_set import FileSet, Kind, lock_of
 from fbmodel.storage.urls import is_url
 
-_SUFFIX = ".data"
-_log = logging.getLogger("fbmodel")
+SUFFIX = ".data"
+_LEADS_TO_TENSORS = {
+    f"{name}Proto"
+    for name in ("Graph", "Node", "Attribute", "Function", "TrainingInfo", "SparseTensor", "Tensor")
+}
 
 
-@contextlib.contextmanager
-def data_file(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[str, HashingWriter]]:
-    """Yield the name by which the model refers to its data, and a stream for that data.
+def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
+    def other_models(names: Collection[str]) -> list[str]:
+        """A remote one would have to be fetched whole, and one with data of its own name uses that."""
+        return [] if is_url(place) else [n for n in names if n.endswith(".onnx") and n + SUFFIX not in names]
 
-    It is NAME.data, or NAME.1.data and so on where that file belongs to something else. A save follows a
-    link, so the data lies beside the link's target.
-    """
-    model, link_folder = target.path_in_folder(), None
-    if not is_url(model):
-        model, link_folder = os.path.realpath(model), os.path.realpath(os.path.dirname(model))
-    place = _free_place(model, link_folder, target.spared, config.limits)
-    with target.companion(place).sequential(durable=config.durable) as stream:
-        yield os.path.basename(place), stream
-    if place != model + _SUFFIX:
-        _log.warning(
-            "%s: its data is in %s, as %s may be another model's", target.name, place, model + _SUFFIX
-        )
+    # The onnx package refuses data that has a second hard link.
+    kind = Kind(functools.partial(_locations, limits), other_models, takes_hard_links=False)
+    return FileSet(place, kind, target.spared)
 
 
-def _free_place(model: str, link_folder: str | None, spared: tuple[str, ...], limits: Limits) -> str:
-    own_data = functools.cache(lambda: _data_files(model, limits))
-    for number in itertools.count():
-        place = f"{model}.{number}{_SUFFIX}" if number else model + _SUFFIX
-        if link_folder is None:
-            is_taken = _remote_exists(place)
-            if is_taken is None:
-                return f"{model}.{os.urandom(8).hex()}{_SUFFIX}"
-        else:
-            # Whatever a link leads to may be another model's data too.
-            seen = os.path.join(link_folder, os.path.basename(place))
-            if os.path.islink(place) or (os.path.lexists(seen) and os.path.realpath(seen) != place):
-                continue
-            is_taken = os.path.exists(place)
-        if not is_taken or (_is_among(place, own_data()) and not _is_among(place, spared)):
-            break
-    return place
+def may_have_data(place: str) -> bool:
+    """A quick look, which spares most saves of a single file the reading of the old one."""
+    return any(map(os.path.lexists, (place + SUFFIX, f"{place}.1{SUFFIX}", lock_of(place))))
 
 
-def _is_among(place: str, others: Iterable[str]) -> bool:
-    return any(is_same_place(place, other) for other in others)
+def own_data(files: FileSet) -> list[str]:
+    """What the old model refers to under a name that a save gives. Any other file may be shared."""
+    pattern = re.compile(rf"{re.escape(files.name)}(\.\d+)?\.data")
+    names = (name for name in files.old or () if pattern.fullmatch(files.proper(name)))
+    return [name for name in names if not os.path.islink(files.place(name))]
 
 
-def _data_files(model: str, limits: Limits) -> list[str]:
-    """The files that the model which is about to be replaced refers to."""
+def data_name(files: FileSet, target: OutputFile) -> str:
+    """NAME.data, or NAME.1.data and so on where that file belongs to something else."""
+    if files.listing is None:
+        return f"{files.name}.{os.urandom(8).hex()}{SUFFIX}"
+    own, link_folder = own_data(files), os.path.realpath(os.path.dirname(target.name))
+
+    def is_free(name: str) -> bool:
+        # Through a link to the model, a file beside that link would be found first.
+        seen = os.path.join(link_folder, name)
+        if not is_url(target.name) and os.path.lexists(seen) and os.path.realpath(seen) != files.place(name):
+            return False
+        return not files.has(name) or (name in own and not files.is_shared(name))
+
+    names = (f"{files.name}.{number}{SUFFIX}" for number in itertools.count(1))
+    return next(filter(is_free, itertools.chain([files.name + SUFFIX], names)))
+
+
+def location_entries(message: Any) -> Iterator[onnx.StringStringEntryProto]:
+    """The entries by which the tensors of a message, at any depth, name their files."""
+    if isinstance(message, onnx.TensorProto):
+        yield from (entry for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name in _LEADS_TO_TENSORS:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from location_entries(inner)
+
+
+def _locations(limits: Limits, source: InputFile) -> set[str]:
+    whole = source.whole()
     try:
-        source = open_input(model)
-        read(source, GraphLoadConfig(limits=limits))
-    except (FbmodelError, OSError):
-        return []
-    return [file.place for file in source.siblings]
-
-
-def _remote_exists(url: str) -> bool | None:
-    """None if the store lets us write, but not look."""
-    try:
-        open_input(url)
-    except FileNotFoundError:
-        return False
-    except IsADirectoryError:
-        return True
-    except SerializationError:
-        return None
-    return True
+        serialized = without_weights(whole.read(0, whole.size).data, limits)[0]
+        if b"location" not in serialized:
+            return set()
+        return {text(entry.value) for entry in location_entries(onnx.ModelProto.FromString(serialized))}
+    except (DecodeError, ValidationError):
+        return set()

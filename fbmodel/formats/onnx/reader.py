@@ -17,6 +17,7 @@ from fbmodel.ir.tensors import AnyTensor, checked_info
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent
+from fbmodel.storage.links import open_part
 
 # The location of data that lies in the model's own file. No real location holds a zero byte.
 _OWN_FILE = "\0"
@@ -67,7 +68,7 @@ class _ExternalData:
         info = checked_info(dtype, proto.dims, length)
         location = entries.get("location", "")
         if location not in self._files:
-            self._files[location] = _viewed(self._source.sibling(location))
+            self._files[location] = _viewed(open_part(self._source, location))
         file = self._files[location]
         file.check_range(offset, info.nbytes)
         return tensor_at(info, Extent(file, offset, info.nbytes))

@@ -1,11 +1,20 @@
 """Write an ONNX file, with its weights inline or in a data file beside it."""
 
 import contextlib
+import logging
+from collections.abc import Mapping
 
 import onnx
 
 from fbmodel.errors import SerializationError
-from fbmodel.formats.onnx.data_file import data_file
+from fbmodel.formats.onnx.data_file import (
+    SUFFIX,
+    data_name,
+    location_entries,
+    may_have_data,
+    model_files,
+    own_data,
+)
 from fbmodel.formats.onnx.export import exportable, to_proto
 from fbmodel.formats.progress import Meter
 from fbmodel.interop.external import is_large
@@ -15,6 +24,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, info_of
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
+from fbmodel.storage.file_set import head_place, taking_turns
 from fbmodel.storage.output import HashingWriter
 
 _PROTOBUF_LIMIT = (1 << 31) - 1
@@ -51,16 +61,36 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         raise SerializationError(f"{target.name}: an ONNX file holds under 2 GiB; allow `external_data`")
 
     meter = Meter(config.progress, tensor_bytes)
-    with contextlib.ExitStack() as files:
-        # Files are committed in reverse order, so the data is in place before the model that needs it.
-        main = files.enter_context(target.sequential(durable=config.durable))
-        location, data = files.enter_context(data_file(target, config)) if external else ("", None)
-        placer = _Placer(data, location, meter)
-        main.write(to_proto(model, flat, placer).SerializeToString(deterministic=True))
-        main.flush()
-    written = main.written(tensor_bytes)
+    if not external and not (target.has_folder() and may_have_data(head_place(target.name))):
+        with target.sequential(durable=config.durable) as main:
+            main.write(to_proto(model, flat, _Placer(None, "", meter)).SerializeToString(deterministic=True))
+        return main.written(tensor_bytes)
+
+    def render(homes: Mapping[str, str]) -> bytes:
+        if homes and (homes[name] != name or renamed):
+            renamed[:] = renamed or [entry for entry in location_entries(proto) if entry.value == name]
+            for entry in renamed:
+                entry.value = homes[name]
+        serialized: bytes = proto.SerializeToString(deterministic=True)
+        return serialized
+
+    renamed: list[onnx.StringStringEntryProto] = []
+    # A save follows a link, so the data lies beside the link's target.
+    with taking_turns(place := head_place(target.path_in_folder())):
+        files = model_files(place, target, config.limits)
+        name = data_name(files, target) if external else ""
+        with (
+            files.replacing(target, render, own_data(files), durable=config.durable) as head,
+            files.part(name) if external else contextlib.nullcontext() as data,
+        ):
+            proto = to_proto(model, flat, _Placer(data, name, meter))
+    written = head[0]._replace(tensor_bytes=tensor_bytes)
     if data is None:
         return written
+    if name != files.name + SUFFIX:
+        logging.getLogger("fbmodel").warning(
+            "%s: its data is in %s, as %s may be another model's", target.name, name, files.name + SUFFIX
+        )
     weights = data.written(tensor_bytes)
     combined = int(written.content_hash, 16) ^ int(weights.content_hash, 16)
     return Written(written.total_bytes + weights.total_bytes, tensor_bytes, f"{combined:032x}")

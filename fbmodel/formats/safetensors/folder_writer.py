@@ -12,7 +12,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.asset_names import check_file_names
-from fbmodel.storage.atomic import new_folder
+from fbmodel.storage.filling import check_empty, filling
 
 
 def losses(model: Model) -> list[str]:
@@ -26,7 +26,8 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
             "weights from a folder; convert the file that it was quantized from"
         )
     (entries, meter), written = writer.metered_entries(model, config), []
-    with new_folder(target.name) as folder:
+    check_file_names(model.assets)
+    with filling(target.name, lambda: check_empty(target.name), _turn) as folder:
 
         def file(name: str) -> OutputFile:
             check_file_names([name])
@@ -37,9 +38,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
         for stem, (own, metadata) in _by_file(model, entries).items():
             if len(shards := split(own, config.max_shard_size)) > 1:
-                written.append(
-                    write_shards(shards, metadata, file(stem + SHARD_INDEX_SUFFIX), meter, config.durable)
-                )
+                written.append(write_shards(shards, metadata, file(stem + SHARD_INDEX_SUFFIX), meter, config))
                 continue
             with file(f"{stem}.safetensors").sequential(durable=config.durable) as stream:
                 written.append(writer.write(own, metadata, stream, meter, target.name))
@@ -48,6 +47,15 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
                 stream.write(content)
             written.append(stream.written(0))
     return together(written)
+
+
+def _turn(name: str) -> int:
+    """What makes a folder load comes last, so that it never loads without the rest."""
+    if name == INDEX:
+        return 3
+    return (
+        0 if "/" in name else 2 if name.endswith(SHARD_INDEX_SUFFIX) else int(name.endswith(".safetensors"))
+    )
 
 
 def _by_file(model: Model, entries: list[Entry]) -> dict[str, tuple[list[Entry], dict[str, object]]]:

@@ -1,6 +1,5 @@
 """Write a model as several safetensors files, and the index that lists them."""
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -11,19 +10,21 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
 from fbmodel.formats.progress import Meter
+from fbmodel.formats.safetensors.forms import beside, check_removable, shard_files, single_name, stale_shards
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.file_set import head_place, taking_turns
 
 __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
-    return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config.durable)
+    check_removable(single_name(target.name), model, target, config)
+    return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config)
 
 
 def split(entries: Sequence[Entry], most_bytes: int) -> list[list[Entry]]:
@@ -39,27 +40,54 @@ def split(entries: Sequence[Entry], most_bytes: int) -> list[list[Entry]]:
 
 
 def write_shards(
-    shards: list[list[Entry]], metadata: Mapping[str, Any], index: OutputFile, meter: Meter, durable: bool
+    shards: list[list[Entry]],
+    metadata: Mapping[str, Any],
+    index: OutputFile,
+    meter: Meter,
+    config: GraphDumpConfig,
 ) -> Written:
-    """No file is replaced until all have been written, and the index is the last."""
+    """They replace the model of that name as one, whether it was in shards or in a single file."""
     if not any(shards):
         raise SerializationError(f"{index.name}: a shard index must list a tensor, and this model has none")
     if not index.has_folder():
         raise SerializationError(f"{index.name}: shards need a folder to lie in; give a path")
-    stem, written, homes = index.name[: -len(SHARD_INDEX_SUFFIX)], [], dict[str, str]()
-    with contextlib.ExitStack() as unfinished:
-        listing = unfinished.enter_context(index.sequential(durable=durable))
-        for number, entries in enumerate(shards, start=1):
-            path = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
-            if any(is_same_place(path, spared) for spared in index.spared):
-                raise SerializationError(f"{path}: writing it would destroy the source; name another index")
-            stream = unfinished.enter_context(index.companion(path).sequential(durable=durable))
-            written.append(write(entries, metadata, stream, meter, path))
-            stream.flush()
-            homes |= dict.fromkeys((entry.name for entry in entries), os.path.basename(path))
+    if os.path.dirname(head_place(index.name)) != os.path.dirname(place := beside(index.name)):
+        raise SerializationError(
+            f"{index.name}: is a link into another folder, and shards cannot change in both as one; "
+            "name the file that it leads to, or remove the link"
+        )
+    stem = os.path.basename(place)[: -len(SHARD_INDEX_SUFFIX)]
+    named = {f"{stem}-{n:05}-of-{len(shards):05}.safetensors": own for n, own in enumerate(shards, start=1)}
+    written: list[Written] = []
+
+    def render(homes: Mapping[str, str]) -> bytes:
         total = sum(shard.tensor_bytes for shard in written)
-        listing.write(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2).encode())
-    return together([*written, listing.written(0)])
+        listed = {entry.name: homes[name] for name, entries in named.items() for entry in entries}
+        return json.dumps({"metadata": {"total_size": total}, "weight_map": listed}, indent=2).encode()
+
+    with taking_turns(place):
+        files = shard_files(place, index.spared, config.limits)
+        if shared := next(filter(files.is_shared, named), None):
+            raise SerializationError(
+                f"{files.place(shared)}: writing it would destroy the source or another index's model; "
+                "name another index"
+            )
+        has_single = files.has(single := single_name(files.name))
+        if has_single and files.is_named_elsewhere(single):
+            raise SerializationError(
+                f"{files.place(single)}: would hide the shards, and another index needs it; use another name"
+            )
+        # The new files are as private as the one that they replace.
+        like = OutputFile(files.place(single)) if has_single else None
+        index = like.companion(index.name) if like and not files.has(files.name) else index
+        durable = config.durable or has_single
+        with files.replacing(index, render, stale_shards(files), durable=durable, like=like) as head:
+            for name, entries in named.items():
+                with files.part(name) as stream:
+                    written.append(write(entries, metadata, stream, meter, files.place(name)))
+        if has_single:
+            files.remove(single)
+    return together([*written, *head])
 
 
 def together(files: Sequence[Written]) -> Written:

@@ -8,6 +8,7 @@ from typing import Any
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry, as_text, common_losses, fitted_tensors, loss
 from fbmodel.formats.progress import Meter
+from fbmodel.formats.safetensors.forms import replacing_shards
 from fbmodel.formats.safetensors.probe import LENGTH_BYTES, MAX_HEADER_BYTES
 from fbmodel.formats.safetensors.reader import METADATA_KEY
 from fbmodel.ir.model import Model
@@ -29,7 +30,10 @@ def losses(model: Model) -> list[str]:
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
-    with target.sequential(durable=config.durable) as stream:
+    with (
+        replacing_shards(model, target, config) as (file, durable),
+        file.sequential(durable=durable) as stream,
+    ):
         return write(entries, model.metadata, stream, meter, target.name)
 
 

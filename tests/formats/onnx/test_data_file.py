@@ -43,7 +43,7 @@ def test_saving_through_a_link(beside_link):
         save(new, "live/m.onnx")
         assert factor("v2/m.onnx") == factor("live/m.onnx") == new
     assert os.path.islink("live/m.onnx")
-    assert len(os.listdir("v2")) == (3 if beside_link == "copy" else 2)
+    assert len(os.listdir("v2")) == 2
 
 
 def test_a_link_that_is_pointed_elsewhere_finds_the_data_there():

@@ -1,0 +1,35 @@
+"""Whether a link in a model's folder leads to a file of that model, or to any of the user's."""
+
+import os
+import re
+from pathlib import PurePath
+
+from fbmodel.errors import SerializationError
+from fbmodel.storage.input import InputFile
+
+# The hub's cache and git-annex name a file by its content, so only those who have it can link to it.
+_STORED = re.compile(r".*/(blobs/(\w\w/)?(sha256-)?[0-9a-f]{40,64}|annex/objects/.+--[0-9a-f]{32}[^/]*)")
+
+
+def is_in_store(real_path: str) -> bool:
+    return bool(_STORED.fullmatch(PurePath(real_path).as_posix()))
+
+
+def leads_outside(path: str, *folders: str) -> bool:
+    real = PurePath(os.path.realpath(path))
+    return not (is_in_store(str(real)) or any(real.is_relative_to(os.path.realpath(own)) for own in folders))
+
+
+def open_part(source: InputFile, location: str) -> InputFile:
+    """A shard or external data. If `source` is a link too, its parts may lie where it leads."""
+    part = source.sibling(location)
+    if source.path is None or part.path is None:
+        return part
+    if (os.path.dirname(location) or os.path.islink(part.path)) and leads_outside(
+        part.path, os.path.dirname(source.path), os.path.dirname(os.path.realpath(source.path))
+    ):
+        raise SerializationError(
+            f"{source.name}: refers to {location!r}, which is a link to {os.path.realpath(part.path)!r}, "
+            "outside its folder; if that file is the model's, copy or move it there"
+        )
+    return part
