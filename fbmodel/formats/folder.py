@@ -3,15 +3,17 @@
 import logging
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
+from fbmodel.formats.belonging import is_known, is_stray_link, named_code
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
+from fbmodel.storage.urls import is_url, without_credentials
 
 log = logging.getLogger("fbmodel")
 
@@ -40,8 +42,7 @@ _WEIGHTS = re.compile(
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _FIRST_GGUF_PART = re.compile(r"-00001-of-\d+\.gguf")
 _LITTER = re.compile(r"Thumbs\.db|desktop\.ini|events\.out\.tfevents\..*|.*\.(pyc|incomplete)")
-# A stage of a sentence-transformers pipeline, such as 2_Dense. Its weights are in no other file.
-_PIPELINE_STAGE = re.compile(r"\d+_[A-Za-z]\w*")
+_MOST_NAMED = 20
 
 
 def main_files(folder: Folder) -> dict[str, str]:
@@ -110,25 +111,43 @@ def _best_copy(names: list[str]) -> str | None:
     return min(copies[usual[0]])[2] if "" in variants or len(variants) == 1 else None
 
 
-def asset_files(folder: Folder, weights: Iterable[InputFile], parts: Collection[str]) -> dict[str, int]:
-    """The sizes of the configuration and tokenizer files of the folder and its `parts`, by name."""
-    files = folder.files(recursive=True)
-    loaded = {file.name for file in weights} - {folder.location(INDEX)}
+def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[str]) -> dict[str, int]:
+    """The sizes of the files that belong to the folder's model, by name. A warning names the others."""
+    listed, loaded = folder.files(recursive=True), {file.name for file in weights} - {folder.location(INDEX)}
+    files = {name: size for name, size in listed.items() if folder.location(name) not in loaded}
+    # Some components have no weights. A pipeline's are left out if a model beside it was loaded instead.
+    inside = () if "" in parts else components(folder.open(INDEX, "read"))
+    strays = (
+        set()
+        if is_url(folder.name)
+        else {name for name in files if is_stray_link(folder.location(name), folder.name, weights[0].path)}
+    )
+    kept = {name for name in files.keys() - strays if is_known(name, inside)}
+    kept |= named_code(kept, files.keys() - kept - strays, lambda name: _read(folder, name, files[name]))
+    _report(folder, [name for name in files if name not in kept], kept, strays)
+    return {name: size for name, size in files.items() if name in kept}
+
+
+def _report(folder: Folder, left_out: list[str], kept: Collection[str], strays: Collection[str]) -> None:
+    place, shown = without_credentials(folder.name), dict[str, None]()
     # A subfolder with weights is an export, a checkpoint or another model, and so is its configuration.
-    others = {name.partition("/")[0] for name in files if _holds_weights(name)}
-    assets = {}
-    for name, size in files.items():
-        top = name.partition("/")[0]
-        if folder.location(name) in loaded or _LITTER.fullmatch(posixpath.basename(name)):
-            continue
-        is_kept = (
-            not _holds_weights(name) if top in parts else top not in others or _PIPELINE_STAGE.fullmatch(top)
+    others = {name.partition("/")[0] for name in left_out if _holds_weights(name)}
+    used = {name.partition("/")[0] for name in kept}
+    for name in left_out:
+        top, slash, _ = name.partition("/")
+        if name in strays and is_known(name, used):
+            shown[f"{name!r} (a link that leads elsewhere)"] = None
+        elif _holds_weights(name) or top in others - used:
+            log.info("%s: leaving out %r, which belongs to other weights", place, name)
+        elif not _LITTER.fullmatch(posixpath.basename(name)):
+            shown[repr(name if top in used else top + slash)] = None
+    if shown:
+        more = f" and {len(shown) - _MOST_NAMED:,} more" * (len(shown) > _MOST_NAMED)
+        log.warning(
+            "%s: leaving out what is not known to belong to a model: %s; add a file with `edit --set-asset`",
+            place,
+            ", ".join(list(shown)[:_MOST_NAMED]) + more,
         )
-        if is_kept:
-            assets[name] = size
-        else:
-            log.info("%s: leaving out %r, which belongs to other weights", folder.name, name)
-    return assets
 
 
 def with_assets(model: Model, folder: Folder, files: Mapping[str, int]) -> Model:

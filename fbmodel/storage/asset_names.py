@@ -2,10 +2,14 @@
 
 import ntpath
 import os
+import re
 from collections.abc import Iterable
 
 from fbmodel.errors import ValidationError
 from fbmodel.storage import system
+
+# Controls, line separators, and the marks that reorder text: a listing would act on them, and not show them.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def check_asset_name(name: str) -> None:
@@ -14,10 +18,11 @@ def check_asset_name(name: str) -> None:
         not isinstance(name, str)
         or any(part in ("", os.curdir, os.pardir) for part in name.split("/"))
         or "\\" in name
-        or "\0" in name
         or ntpath.splitdrive(name)[0]
     ):
         raise _refusal(name, "is not a plain path inside a folder")
+    if _CONTROL.search(name):
+        raise _refusal(name, "has a control character")
 
 
 def check_file_names(names: Iterable[str]) -> None:

@@ -2,18 +2,22 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 import traceback
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 import transformers
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
+from fbmodel.formats.belonging import is_known, is_stray_link
+from fbmodel.storage.folders import Folder
 
 _KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 # Everything but weights, which a repository often has in five formats.
@@ -34,7 +38,7 @@ class Checkpoint(NamedTuple):
         if os.path.isdir(source):
             if revision is not None:
                 raise ValidationError(f"{source}: is a folder, and only a name on the hub has revisions")
-            folder = Path(source).resolve()
+            _check_links(folder := Path(source).resolve())
             # A folder in the hub's cache is named after its commit, under one named after its repository.
             if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
                 return cls(
@@ -71,7 +75,8 @@ class Checkpoint(NamedTuple):
         facts = {"source": self.name, "revision": self.revision, "license": None}
         # A card is prose, and one that cannot be parsed is still stored.
         with contextlib.suppress(Exception):
-            text = (self.folder / "README.md").read_text("utf-8-sig")
+            path = self.folder / "README.md"
+            text = "" if _is_stray(path, self.folder) else path.read_text("utf-8-sig")
             card = huggingface_hub.ModelCard(text, ignore_metadata_errors=True).data
             names = card.get("license_name") or card.get("license")
             facts["license"] = ", ".join(names) if isinstance(names, list) else names
@@ -80,7 +85,17 @@ class Checkpoint(NamedTuple):
     def papers(self) -> dict[str, bytes]:
         """The files that go into the model as they are."""
         paths = (path for pattern in _KEPT_FILES for path in sorted(self.folder.glob(pattern)))
-        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+        papers = {}
+        for path in filter(Path.is_file, paths):
+            if is_known(path.name) and not _is_stray(path, self.folder):
+                papers[path.name] = path.read_bytes()
+            else:
+                logging.getLogger("fbmodel").warning(
+                    "%s: leaving out %r, which is no paper of a model, or a link that leads elsewhere",
+                    self.name,
+                    path.name,
+                )
+        return papers
 
     @contextlib.contextmanager
     def failing_to(self, action: str) -> Iterator[None]:
@@ -111,6 +126,26 @@ def _cause(error: Exception) -> str:
     return type(error).__name__ + (text and f": {text}") + place_in_transformers(stack)
 
 
+def _is_stray(path: Path, folder: Path) -> bool:
+    weights = (file for pattern in _WEIGHTS for file in sorted(folder.glob(pattern)))
+    return is_stray_link(str(path), str(folder), str(next(weights, "")))
+
+
+def _check_links(folder: Path) -> None:
+    """What transformers reads goes into the model, and cannot be left out as a paper can."""
+    for name in Folder(str(folder)).files(recursive=True):
+        is_read = is_known(name) and not re.match(r"(?i)readme|licen|notice|.*\.py$", name)
+        is_shard = re.fullmatch(r"[^/]*-\d+-of-\d+\.(safetensors|bin)", name)
+        index = next(folder.glob("*.index.json"), "") if is_shard else None
+        if (is_read and _is_stray(folder / name, folder)) or (
+            is_shard and is_stray_link(str(folder / name), str(folder), str(index))
+        ):
+            raise ValidationError(
+                f"{folder}: {name!r} is a link to {os.path.realpath(folder / name)!r}, which may be private; "
+                "if that file is the model's, copy it into the folder"
+            )
+
+
 def _with_stages(pattern: str) -> list[str]:
     return [pattern, f"[0-9]*_*/{pattern}"]
 
@@ -120,10 +155,37 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns=_EXPORTS
         )
+        _complete(name, Path(folder), patterns)
     except HFValidationError:
         raise FileNotFoundError(f"{name}: is neither a folder nor a name on the hub") from None
+    except FbmodelError:
+        raise
     except Exception as error:  # Its HTTP client's errors come through too.
         raise SerializationError(
             f"{name}: is no folder, and cannot be fetched from the hub: {error}"
         ) from error
     return Path(folder)
+
+
+def _complete(name: str, folder: Path, patterns: list[str]) -> None:
+    """Without a list of the repository's files, the client returns whatever part of them its cache has."""
+    with contextlib.suppress(CachedRepoTreeNotFoundError):
+        huggingface_hub.get_cached_repo_tree(name, revision=folder.name)
+        return
+    try:
+        # Another request than the one that failed.
+        files = [
+            file.rfilename for file in huggingface_hub.model_info(name, revision=folder.name).siblings or ()
+        ]
+        if not files:
+            raise ValueError("it names no files")
+    except Exception as error:
+        raise SerializationError(
+            f"{name}: the hub cannot list its files ({_cause(error)}), and the cached ones may lack "
+            "its licence or settings; try again when the hub answers, or to build from those alone, "
+            f"name the folder {folder}"
+        ) from error
+    for file in files:
+        is_wanted = any(fnmatchcase(file, pattern) for pattern in patterns)
+        if is_wanted and not any(fnmatchcase(file, pattern) for pattern in _EXPORTS):
+            huggingface_hub.hf_hub_download(name, file, revision=folder.name)

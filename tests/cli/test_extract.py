@@ -57,6 +57,14 @@ def test_a_bad_name_stops_everything(tmp_path, name):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.parametrize("name", ["\x1b[2Ja", "a\nb", "sub\r/a", "\x9b2J", "a\x7f", "a\u202etxt.sh"])
+def test_a_name_with_a_control_character_makes_no_file(cli, name):
+    fbmodel.save({}, "m.fbm", assets={"good": b"", name: b""})
+    for command in ("extract", "convert"):
+        assert "control character" in cli.error(command, "m.fbm", "out/", status=5)
+    assert os.listdir() == ["m.fbm"]
+
+
 @pytest.mark.parametrize(
     ("link", "target"), [("out/sub", "../outside"), ("out/config.json", "../outside/new")]
 )

@@ -42,15 +42,15 @@ def test_assets_are_what_is_neither_weights_nor_litter(tmp_path):
 
 
 def test_assets_are_read_late_and_never_from_a_changed_file(tmp_path, monkeypatch):
-    fill(tmp_path, ["a.json", "b.json"])
+    fill(tmp_path, ["config.json", "vocab.json"])
     fbmodel.save(ARRAYS, tmp_path / "model.safetensors")
     monkeypatch.chdir(tmp_path)
     loaded = fbmodel.load(".")
     monkeypatch.chdir("/")
-    (tmp_path / "b.json").write_text("")
-    assert (loaded.assets["a.json"], loaded.assets.nbytes("b.json")) == (b"a.json", 6)
-    with pytest.raises(SerializationError, match=r"b\.json: changed"):
-        loaded.assets["b.json"]
+    (tmp_path / "vocab.json").write_text("")
+    assert (loaded.assets["config.json"], loaded.assets.nbytes("vocab.json")) == (b"config.json", 10)
+    with pytest.raises(SerializationError, match=r"vocab\.json: changed"):
+        loaded.assets["vocab.json"]
 
 
 @pytest.mark.parametrize("name", ["net.fbm", "net.Q8_0.gguf", "adapter_model.safetensors", "a.npz"])
@@ -180,9 +180,9 @@ def test_onnx_external_data_is_no_asset(tmp_path):
 
 
 def test_a_files_own_assets_win(tmp_path):
-    fill(tmp_path, ["a", "b"])
-    fbmodel.save(ARRAYS, tmp_path / "m.fbm", assets={"b": b"own"})
-    assert dict(fbmodel.load(tmp_path).assets) == {"a": b"a", "b": b"own"}
+    fill(tmp_path, ["LICENSE", "NOTICE"])
+    fbmodel.save(ARRAYS, tmp_path / "m.fbm", assets={"NOTICE": b"own"})
+    assert dict(fbmodel.load(tmp_path).assets) == {"LICENSE": b"LICENSE", "NOTICE": b"own"}
 
 
 @pytest.mark.parametrize(
