@@ -122,6 +122,7 @@ def test_every_paper_is_fetched_from_the_hub(tmp_path, monkeypatch):
         return tmp_path
 
     monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "get_cached_repo_tree", lambda name, revision: papers)
     checkpoint = fbmodel.transformers.checkpoint.Checkpoint.fetch("owner/name", None)
     assert checkpoint.papers() == {name: name.encode() for name in papers}
 
