@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from fbmodel.cli.credentials import note_urls
 from fbmodel.cli.failures import reporting_failures
 from fbmodel.version import __version__
 
@@ -52,6 +53,7 @@ class _Commands(click.Group):
             formatter.write_dl(list(_COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        note_urls(ctx, args)
         with reporting_failures():
             return super().parse_args(ctx, args)
 

@@ -8,8 +8,10 @@ from collections.abc import Iterator
 
 import click
 
+from fbmodel.cli.credentials import concealed
 from fbmodel.errors import CorruptFileError, ExecutionError, FbmodelError, MissingDependencyError
 from fbmodel.storage.system import is_broken_pipe
+from fbmodel.storage.urls import redacted
 from fbmodel.wording import inert
 
 _MESSAGE_CHARACTERS = 1000
@@ -53,7 +55,7 @@ def message(error: BaseException) -> str:
 
 def complain(text: str) -> None:
     """One line on stderr."""
-    line = inert(" ".join(text.strip().split("\n")), _MESSAGE_CHARACTERS)
+    line = inert(" ".join(redacted(concealed(text)).strip().split("\n")), _MESSAGE_CHARACTERS)
     label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
     click.echo(f"{label} {line}", err=True)
 

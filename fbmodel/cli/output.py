@@ -1,4 +1,4 @@
-"""How commands print. All text goes through `inert`, and none is read as markup.
+"""How commands print. All text goes through `concealed` and `inert`, and none is read as markup.
 
 rich is imported on need: it would hold up a server's start, and JSON does without it.
 """
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from fbmodel.cli.credentials import concealed
 from fbmodel.inspection.values import finite
 from fbmodel.options import Progress
 from fbmodel.storage.urls import is_url, local_path
@@ -57,7 +58,7 @@ def print_table(rows: Iterable[Sequence[Cell]], align: str, indent: str = "") ->
 
 def print_json(report: Any) -> None:
     """Strict, ASCII JSON. NaN and the infinities become strings."""
-    click.echo(json.dumps(finite(report), indent=2))
+    click.echo(concealed(json.dumps(finite(report), indent=2), lambda url: json.dumps(url)[1:-1]))
 
 
 @contextlib.contextmanager
@@ -81,14 +82,14 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
         transient=True,
         redirect_stdout=False,
     ) as bar:
-        task = bar.add_task(inert(label, 40), total=None)
+        task = bar.add_task(inert(concealed(label), 40), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def step_reporter() -> Callable[[str], None]:
     """A function that says on stderr, a line for each, which step has begun and when."""
     start = time.monotonic()
-    return lambda step: click.echo(f"{time.monotonic() - start:4.0f} s  {inert(step)}", err=True)
+    return lambda step: click.echo(f"{time.monotonic() - start:4.0f} s  {inert(concealed(step))}", err=True)
 
 
 def print_piece(text: str) -> None:
@@ -135,4 +136,5 @@ def _is_descriptor(path: str, descriptor: int) -> bool:
 
 
 def _inert(cell: Cell) -> Styled:
-    return Styled(inert(cell), "") if isinstance(cell, str) else Styled(inert(cell.text), cell.style)
+    text, style = (cell, "") if isinstance(cell, str) else cell
+    return Styled(inert(concealed(text)), style)

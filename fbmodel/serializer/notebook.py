@@ -6,7 +6,6 @@ import math
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import identity_of, info_of
-from fbmodel.storage.urls import without_credentials
 from fbmodel.wording import amount, counted, inert, size
 
 _LISTED = 8
@@ -27,7 +26,7 @@ def summary_html(model: Model, origin: Origin) -> str:
         "metadata": list(model.metadata),
         "assets": list(model.assets),
     }
-    name = _text(without_credentials(origin.folder or origin.source.name))
+    name = _text(origin.folder or origin.source.name)
     cells = "".join(
         f'<tr><th>{label}</th><td style="text-align:left">{_listed(items)}</td></tr>'
         for label, items in rows.items()

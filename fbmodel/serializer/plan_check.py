@@ -22,7 +22,6 @@ from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
 from fbmodel.storage import InputFile
 from fbmodel.storage.input import FileIdentity
-from fbmodel.storage.urls import without_credentials
 
 # What the child may take, and how much more for each byte of the model.
 _SECONDS, _SECONDS_PER_BYTE = 120, 1e-6
@@ -49,7 +48,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _compare_in_child(origin: Origin, methods: list[str], scratch: str) -> None:
-    name, nbytes = without_credentials(origin.source.name), sum(file.size for file in origin.files)
+    name, nbytes = origin.source.name, sum(file.size for file in origin.files)
     base = origin.contents.base
     config = GraphLoadConfig(
         limits=origin.config.limits, base=base and _path_of(base.source, scratch, "base")

@@ -12,7 +12,6 @@ from fbmodel.options import Limits, Location
 from fbmodel.storage import InputFile, open_input
 from fbmodel.storage.extents import Extent
 from fbmodel.storage.places import signature_place
-from fbmodel.storage.urls import is_url, without_credentials
 
 # A bundle without borrowed tensors takes a few kilobytes, and each of those about a hundred bytes.
 _BUNDLE_BYTES, _BORROWED_BYTES = 1 << 20, 128
@@ -24,7 +23,7 @@ class Signature:
     def __init__(self, file: InputFile, key: Location, limits: Limits) -> None:
         public = PublicKey(key)
         bundle = _bundle_of(file)
-        self._name = without_credentials(bundle.name)
+        self._name = bundle.name
         # Each borrowed tensor takes more than 32 bytes of the file.
         if bundle.size > _BUNDLE_BYTES + _BORROWED_BYTES * min(limits.max_tensors, file.size // 32):
             raise SignatureError(f"{self._name}: is too large to be the signature of {file.name}")
@@ -80,9 +79,9 @@ def digest_of(extent: Extent, new_hasher: Callable[[], Any] = hashlib.sha256) ->
 
 
 def bundle_place(file: InputFile) -> str:
-    if file.path is None and not is_url(file.name):
+    if file.path is None and file.url is None:
         raise SignatureError(f"{file.name}: a signature lies beside its file, so give a path or a URL")
-    return signature_place(file.name)
+    return signature_place(file.url or file.name)
 
 
 def _bundle_of(file: InputFile) -> InputFile:
@@ -95,6 +94,4 @@ def _bundle_of(file: InputFile) -> InputFile:
             return open_input(place)
     except FileNotFoundError:
         pass
-    raise SignatureError(
-        f"{file.name}: is not signed, as there is no {signature_place(without_credentials(file.name))}"
-    )
+    raise SignatureError(f"{file.name}: is not signed, as there is no {signature_place(file.name)}")

@@ -7,7 +7,6 @@ from fbmodel.options import DEFAULT_LIMITS, Limits, Location
 from fbmodel.serializer.audit import audited
 from fbmodel.storage import OutputFile
 from fbmodel.storage.extents import Extent
-from fbmodel.storage.urls import without_credentials
 
 
 def sign(
@@ -29,9 +28,9 @@ def sign(
         )
     origin = audit.origin
     source, borrowed = origin.source, borrowed_extents(origin)
-    place, name = bundle_place(source), os.path.basename(without_credentials(source.name))
+    target, name = OutputFile(bundle_place(source)), os.path.basename(source.name)
     digest = digest_of(Extent(source, 0, source.size))
     bundle = private.sign(name.encode(errors="replace").decode(), digest, list(map(digest_of, borrowed)))
-    with OutputFile(place).seekable() as stream:
+    with target.seekable() as stream:
         stream.write(bundle)
-    return place
+    return target.name

@@ -8,7 +8,6 @@ from fbmodel.storage.cache import CacheError, Key, remote_state
 from fbmodel.storage.download_entry import creating, is_sound, reading
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.mapping import map_file
-from fbmodel.storage.urls import without_credentials
 
 if TYPE_CHECKING:
     from fbmodel.storage.remote import RemoteInputFile
@@ -20,16 +19,14 @@ def download(
     """The new local copy, kept only if it passes `check`. Without one, the file is still read by ranges."""
     if file.has_copy or not file.size or not (state := remote_state(file, content_hash)):
         return None
-    key = Key(cache.path_for(cache.DOWNLOAD, file.name), state, {"source": without_credentials(file.name)})
+    key = Key(cache.path_for(cache.DOWNLOAD, file.place), state, {"source": file.name})
     try:
         if not is_sound(key):
             _fetch(file, key, check)
         with reading(key) as entry:
             copy = _mapped(entry.descriptor, file)
     except (CacheError, OSError) as error:
-        cache.logger().warning(
-            "%s: is not kept in the cache, because %s", without_credentials(file.name), str(error)
-        )
+        cache.logger().warning("%s: is not kept in the cache, because %s", file.name, str(error))
         return None
     file.read_from(copy)
     return copy

@@ -8,7 +8,7 @@ from typing import IO, cast
 from fbmodel.options import Mode
 from fbmodel.storage.input import PATH_TYPES, InputFile, Source, is_seekable
 from fbmodel.storage.unmapped import UnmappedFile, UnmappedStream
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 
 def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
@@ -22,7 +22,8 @@ def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
         if (path := offline_path(file)) is None:
             return RemoteInputFile(file, mode)
         cached = InputFile(path, mode)
-        cached.name = file  # So that an edit goes to the hub, and never into its cache.
+        # So that an edit goes to the hub, and never into its cache.
+        cached.name, cached.url = without_credentials(file), file
         return cached
     return InputFile(file, mode)
 
@@ -33,9 +34,10 @@ def open_to_peek(file: Source) -> InputFile:
         try:
             status = os.stat(file)
         except OSError:
-            return open_input(file)  # It may be a URL. If not, this raises the error again.
-        if stat.S_ISREG(status.st_mode):
-            return UnmappedFile(os.fspath(file), status.st_size)
+            pass  # It may be a URL, which this error quotes whole. If not, opening it raises the error again.
+        else:
+            if stat.S_ISREG(status.st_mode):
+                return UnmappedFile(os.fspath(file), status.st_size)
     elif is_seekable(file) and not isinstance(file, io.TextIOBase):
         return UnmappedStream(cast("IO[bytes]", file))
     return open_input(file)

@@ -22,7 +22,6 @@ from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage.urls import without_credentials
 from fbmodel.wording import size
 
 _FETCHED_VALUE_BYTES = 64 << 10
@@ -47,7 +46,7 @@ def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | N
 def _names(models: Sequence[LoadResult]) -> list[str]:
     """As little of their places as tells them apart, since a page gets passed around."""
     origins = [loaded._state()[1] for loaded in models]
-    places = [PurePath(without_credentials(origin.folder or origin.source.place)).parts for origin in origins]
+    places = [PurePath(origin.folder or origin.source.path or origin.source.name).parts for origin in origins]
     lengths = (
         n for n in range(1, max(map(len, places))) if len({parts[-n:] for parts in places}) == len(places)
     )

@@ -1,7 +1,6 @@
 """Reading, listing and writing on fsspec's file systems, S3 among them."""
 
 import contextlib
-import errno
 import os
 import shutil
 import tempfile
@@ -12,8 +11,8 @@ import numpy as np
 
 from fbmodel.errors import MissingDependencyError, SerializationError, require
 from fbmodel.storage.mapping import Bytes
-from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed, translated_errors
-from fbmodel.storage.urls import is_http
+from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, a_folder, changed, translated_errors
+from fbmodel.storage.urls import is_http, without_credentials
 
 S3_SCHEMES = ("s3", "s3a")
 # Where an object appears only once it is whole. Elsewhere an upload goes under another name first.
@@ -27,15 +26,18 @@ def scheme_of(url: str) -> str:
 
 def resolve(url: str) -> tuple[Any, str]:
     """The file system of a URL, and the path on it."""
-    fsspec, scheme = require("fsspec", "hub" if scheme_of(url) == "hf" else "remote"), scheme_of(url)
+    name, scheme = without_credentials(url), scheme_of(url)
+    if "::" in scheme:
+        raise SerializationError(f"{name}: chained URLs are not supported; give the file's own URL")
+    fsspec = require("fsspec", "hub" if scheme == "hf" else "remote")
     options = _s3_options(fsspec.config.conf.get("s3", {})) if scheme in S3_SCHEMES else {}
     try:
         kind = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         remedy = "; install fbmodel with the extra [remote]" * (scheme in S3_SCHEMES)
-        raise MissingDependencyError(f"{url}: {scheme}:// needs another package: {error}{remedy}") from error
+        raise MissingDependencyError(f"{name}: {scheme}:// needs another package: {error}{remedy}") from error
     except ValueError:
-        raise SerializationError(f"{url}: fsspec knows no protocol {scheme!r}") from None
+        raise SerializationError(f"{name}: fsspec knows no protocol {scheme!r}") from None
     # Not url_to_fs, which takes "::" in a name for a chain of URLs, and a model file can supply names.
     return kind(**kind._get_kwargs_from_urls(url) | options), kind._strip_protocol(url)
 
@@ -45,10 +47,6 @@ def _s3_options(configured: dict[str, Any]) -> dict[str, Any]:
     client = {"response_checksum_validation": "when_required"} | configured.get("config_kwargs", {})
     # With this check s3fs compares the ETag of each response, rather than trust the server with If-Match.
     return {"local_expiry_check": True, "config_kwargs": client}
-
-
-def a_folder(url: str) -> IsADirectoryError:
-    return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), url)
 
 
 class FilesystemTransport:
@@ -134,7 +132,9 @@ def list_files(url: str, *, recursive: bool) -> dict[str, int]:
 def uploading(url: str) -> Iterator[IO[bytes]]:
     """Yield a local file that is uploaded if the block ends without an error."""
     if is_http(url):
-        raise SerializationError(f"{url}: HTTP is read-only; save to a path, or to a store such as s3://")
+        raise SerializationError(
+            f"{without_credentials(url)}: HTTP is read-only; save to a path, or to a store such as s3://"
+        )
     if url.endswith("/"):
         raise a_folder(url)
     with translated_errors(url, "write"):

@@ -11,6 +11,7 @@ from fbmodel.errors import SerializationError
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote.http_client import HttpClient
 from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed
+from fbmodel.storage.urls import redacted
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class HttpTransport:
     """Every response must carry the size and validators of the first."""
 
     def __init__(self, name: str, url: str, headers: Mapping[str, str] | None = None) -> None:
-        self._name, self._client = name, HttpClient(name, url, headers or {})
+        self._name, self._url, self._client = name, url, HttpClient(name, url, headers or {})
         self.size: int | None = None
         self.version = ""
         self.head = b""
@@ -84,9 +85,8 @@ class HttpTransport:
         if response.status not in (200, 206, 416):
             # The hub says here what to do, as for a gated repository.
             remedy = response.headers.get("X-Error-Message", "check the address and your credentials")
-            raise SerializationError(
-                f"{self._name}: the server answered {response.status} {response.reason}; {remedy}"
-            )
+            answer = redacted(f"{response.reason}; {remedy}", self._url)
+            raise SerializationError(f"{self._name}: the server answered {response.status} {answer}")
 
 
 def _is_encoded(response: Any) -> bool:

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 from fbmodel.errors import SerializationError, require
-from fbmodel.storage.urls import without_credentials
+from fbmodel.storage.remote.transport import RangesIgnored
+from fbmodel.storage.urls import redacted
 
 T = TypeVar("T")
 
@@ -23,6 +24,9 @@ _LONGEST_WAIT = 330
 # A shortcut would take these along to the other server, while a redirect leaves them behind.
 _PRIVATE_OPTIONS = {"auth", "cookies", "params"}
 _PRIVATE_CLIENT_OPTIONS = {"auth", "cookies", "headers"}
+_SESSION_CREDENTIALS = {"auth": "authorization", "cookies": "cookie"}
+# Of the configured headers, only these go to another origin.
+_PUBLIC_HEADERS = ("user-agent", "accept")
 _NEEDS_ESCAPING = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 
 
@@ -37,7 +41,8 @@ class HttpClient:
 
     def __init__(self, name: str, url: str, headers: Mapping[str, str]) -> None:
         self._name, self._headers = name, dict(headers)
-        self._url = self._shortcut = _as_given(url)
+        self._url = _as_given(url)
+        self._shortcut: Any = None
 
     def get(self, headers: Mapping[str, str], receive: Callable[[Any], Awaitable[T]]) -> T:
         fsspec, aiohttp, tenacity = (
@@ -67,7 +72,8 @@ class HttpClient:
             )
         except _Transient as error:
             when = f"in {error.seconds:,.0f} s" if error.seconds else "later"
-            raise SerializationError(f"{self._name}: {error}; try again {when}") from None
+            answer = redacted(str(error), str(self._url))
+            raise SerializationError(f"{self._name}: {answer}; try again {when}") from None
         except aiohttp.TooManyRedirects:
             raise SerializationError(f"{self._name}: the server redirects without end") from None
         return result
@@ -79,37 +85,66 @@ class HttpClient:
         headers: Mapping[str, str],
         receive: Callable[[Any], Awaitable[T]],
     ) -> T:
-        session, url = await filesystem.set_session(), self._shortcut
+        if (shortcut := self._shortcut) is not None:
+            try:
+                return await self._ask(shortcut, filesystem, options, headers, receive)
+            except RangesIgnored:
+                raise
+            except Exception:
+                # It is down or has expired, which servers say in many ways. The first URL may know another.
+                self._shortcut = None
+        return await self._ask(self._url, filesystem, options, headers, receive)
+
+    async def _ask(
+        self,
+        url: Any,
+        filesystem: Any,
+        options: dict[str, Any],
+        headers: Mapping[str, str],
+        receive: Callable[[Any], Awaitable[T]],
+    ) -> T:
+        session, client = await filesystem.set_session(), filesystem.client_kwargs
         given = {name.lower(): value for name, value in (options.get("headers", {}) | self._headers).items()}
-        secrets = {name: given.pop(name) for name in ("authorization", "cookie") if name in given}
+        public = {name: given.pop(name) for name in _PUBLIC_HEADERS if name in given}
+        # A session adds these to every request, wherever it goes.
+        defaults = {name.lower() for name in session.headers}.difference(_PUBLIC_HEADERS)
+        defaults |= {header for option, header in _SESSION_CREDENTIALS.items() if client.get(option)}
 
         async def authorize(request: Any, send: Callable[[Any], Awaitable[Any]]) -> Any:
-            """As an ordinary header, aiohttp would refuse a token beside an entry in .netrc."""
-            if request.url.origin() == self._url.origin():
-                request.headers.update(secrets)
+            """Any header may be a credential. Set earlier, a token would also clash with one in .netrc."""
+            if _origin(request.url) == _origin(self._url):
+                request.headers.update(given)
+            else:
+                self._refuse_exposure(request.url)
+                for name in defaults:
+                    request.headers.popall(name, None)
+            request.headers.update(headers)
             return await send(request)
 
-        client = filesystem.client_kwargs
-        sent = options | {
-            "headers": given | dict(headers),
-            "middlewares": [*client.get("middlewares", ()), authorize],
-        }
+        sent = options | {"headers": public, "middlewares": [*client.get("middlewares", ()), authorize]}
         has_settings = _PRIVATE_OPTIONS & options.keys() or _PRIVATE_CLIENT_OPTIONS & client.keys()
         async with session.get(url, **sent) as response:
             if response.status in _TRANSIENT_STATUSES:
                 raise _Transient(response)
-            has_expired = url != self._url and 400 <= response.status < 500 and response.status != 416
-            if not has_expired:
-                if response.history and response.ok and not has_settings:
-                    self._shortcut = response.url
-                return await receive(response)
-        self._shortcut = self._url
-        return await self._attempt(filesystem, options, headers, receive)
+            # A shortcut lacks the first URL's password, which its own server would miss.
+            needs_password = self._url.user and _origin(response.url) == _origin(self._url)
+            if response.history and response.ok and not has_settings and not needs_password:
+                self._shortcut = response.url
+            return await receive(response)
+
+    def _refuse_exposure(self, target: Any) -> None:
+        """A proxy that ends TLS often redirects like this by mistake."""
+        is_downgrade = (self._url.scheme, target.scheme) == ("https", "http")
+        if is_downgrade and not set(self._url.query.items()).isdisjoint(target.query.items()):
+            raise SerializationError(
+                f"{self._name}: the server redirects to plain HTTP, which would send the URL's query "
+                "unencrypted; have it redirect to HTTPS"
+            )
 
     def _announce(self, state: Any) -> None:
         if (seconds := _wait_of(state)) > 2:
             logging.getLogger("fbmodel").warning(
-                "%s: waiting %.0f s, as the server asks", without_credentials(self._name), seconds
+                "%s: waiting %.0f s, as the server asks", self._name, seconds
             )
 
 
@@ -119,6 +154,10 @@ def _as_given(url: str) -> Any:
     path, query = (_NEEDS_ESCAPING.sub(lambda found: quote(found[0]), text) for text in parts[2:4])
     origin = yarl.URL(f"{parts.scheme}://{parts.netloc}")
     return yarl.URL(f"{origin}{path}{'?' * bool(query)}{query}", encoded=True)
+
+
+def _origin(url: Any) -> tuple[str, str, int]:
+    return url.scheme, url.host, url.port
 
 
 def _wait_of(state: Any) -> float:

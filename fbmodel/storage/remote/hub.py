@@ -5,9 +5,10 @@ from types import ModuleType
 from typing import Any
 
 from fbmodel.errors import SerializationError, require
-from fbmodel.storage.remote.filesystems import a_folder, resolve, scheme_of
+from fbmodel.storage.remote.filesystems import resolve, scheme_of
 from fbmodel.storage.remote.http import HttpTransport
-from fbmodel.storage.remote.transport import translated_errors
+from fbmodel.storage.remote.transport import a_folder, translated_errors
+from fbmodel.storage.urls import without_credentials
 
 
 def commit_of(url: str) -> str | None:
@@ -19,7 +20,7 @@ def commit_of(url: str) -> str | None:
     try:
         return str(api.repo_info(place.id, repo_type=place.type, revision=place.revision).sha)
     except hub.errors.GatedRepoError as error:
-        raise SerializationError(f"{url}: {error.server_message or error}") from None
+        raise SerializationError(f"{without_credentials(url)}: {error.server_message or error}") from None
     except (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError) as error:
         raise FileNotFoundError(url) from error
 
@@ -43,7 +44,9 @@ def hub_transport(url: str, commit: str | None) -> HttpTransport:
         options = {"repo_type": place.type, "revision": commit, "endpoint": filesystem.endpoint}
         address = hub.hf_hub_url(place.id, place.path_in_repo, **options)
     try:
-        transport = HttpTransport(url, address, hub.utils.build_hf_headers(token=filesystem.token))
+        transport = HttpTransport(
+            without_credentials(url), address, hub.utils.build_hf_headers(token=filesystem.token)
+        )
     except FileNotFoundError:
         if filesystem.isdir(path):
             raise a_folder(url) from None
@@ -70,7 +73,7 @@ def offline_path(url: str) -> str | None:
         except hub.errors.LocalEntryNotFoundError:
             pass
     raise SerializationError(
-        f"{url}: is not in the hub's cache, and HF_HUB_OFFLINE is set; download it first"
+        f"{without_credentials(url)}: is not in the hub's cache, and HF_HUB_OFFLINE is set; download it first"
     )
 
 

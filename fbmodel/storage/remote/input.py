@@ -18,7 +18,7 @@ from fbmodel.storage.remote.http import HttpTransport
 from fbmodel.storage.remote.hub import commit_of, hub_transport
 from fbmodel.storage.remote.read_ahead import ReadAhead
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
-from fbmodel.storage.urls import is_http
+from fbmodel.storage.urls import is_http, without_credentials
 
 
 class RemoteInputFile(InputFile):
@@ -29,7 +29,7 @@ class RemoteInputFile(InputFile):
 
     def __init__(self, url: str, mode: Mode = "mmap", commit: str | None = None) -> None:
         """`commit` holds a file of the hub to the revision of the others of its model."""
-        self.name, self.mode = url, mode
+        self.name, self.url, self.mode = without_credentials(url), url, mode
         self._ahead: ReadAhead | None = None
         self._copy: InputFile | None = None
         self._lock = threading.Lock()
@@ -102,7 +102,7 @@ class RemoteInputFile(InputFile):
         elif (offset, length) in self._kept:
             data = self._kept[offset, length]
         else:
-            with translated_errors(self.name, "read"):
+            with translated_errors(self.place, "read"):
                 ahead = self._ahead
                 data = ahead.read(offset, length) if ahead else self._fetch(offset, length)
             # A part of a merged request is no one reader's to write to.
@@ -138,12 +138,12 @@ class RemoteInputFile(InputFile):
             return self._copy
 
     def _open_sibling(self, location: str) -> InputFile:
-        if is_http(self.name):
-            # The query stays: it may be a signature that covers the whole folder.
-            parts = urlsplit(self.name)
+        if is_http(self.place):
+            # The query stays: it may be a signature that covers the whole folder, and the server is the same.
+            parts = urlsplit(self.place)
             url = parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(location))).geturl()
         else:
-            url = f"{self.name.rpartition('/')[0]}/{posixpath.normpath(location)}"
+            url = f"{self.place.rpartition('/')[0]}/{posixpath.normpath(location)}"
         try:
             return RemoteInputFile(url, self.mode, self._commit)
         except (FileNotFoundError, IsADirectoryError):
@@ -152,7 +152,7 @@ class RemoteInputFile(InputFile):
 
 def _connect(url: str, commit: str | None) -> Transport:
     if is_http(url):
-        return HttpTransport(url, url)
+        return HttpTransport(without_credentials(url), url)
     scheme = filesystems.scheme_of(url)
     if scheme == "hf":
         return hub_transport(url, commit)

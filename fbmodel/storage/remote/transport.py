@@ -8,6 +8,7 @@ from typing import IO, Protocol
 
 from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.urls import redacted, without_credentials
 
 HEAD_BYTES = 64 << 10
 
@@ -30,21 +31,39 @@ class Transport(Protocol):
         """Write the whole file, from one request."""
 
 
-def changed(name: str) -> SerializationError:
-    return SerializationError(f"{name}: changed while it was being read; load it again")
+def changed(url: str) -> SerializationError:
+    return SerializationError(f"{without_credentials(url)}: changed while it was being read; load it again")
+
+
+def a_folder(url: str) -> IsADirectoryError:
+    return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), without_credentials(url))
 
 
 @contextlib.contextmanager
-def translated_errors(name: str, action: str) -> Iterator[None]:
-    """Each protocol's client has exceptions of its own, with no base class in common."""
+def translated_errors(url: str, action: str) -> Iterator[None]:
+    """Each protocol's client has exceptions of its own, with no base class in common.
+
+    None is kept as a cause, since it may quote the URL whole, or a signed one to which that redirects.
+    """
     try:
         yield
-    except (FbmodelError, RangesIgnored, IsADirectoryError):
-        raise
-    except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from error
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SerializationError(
-            f"{name}: cannot {action} it ({reason}); check the address, the network and your credentials"
-        ) from error
+        translated = _translated(error, url, action)
+        try:
+            raise translated from None
+        finally:
+            translated.__context__ = None
+
+
+def _translated(error: Exception, url: str, action: str) -> Exception:
+    name = without_credentials(url)
+    if isinstance(error, FbmodelError | RangesIgnored):
+        return error
+    if isinstance(error, IsADirectoryError):
+        return a_folder(url)
+    if isinstance(error, FileNotFoundError):
+        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    reason = redacted(str(error), url).strip().partition("\n")[0] or type(error).__name__
+    return SerializationError(
+        f"{name}: cannot {action} it ({reason}); check the address, the network and your credentials"
+    )

@@ -83,12 +83,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         path = site.folder / urllib.parse.unquote(urllib.parse.urlsplit(self.path).path[1:])
         path = path / "index" if path.is_dir() else path
         site.seen.append((self.path, self.headers.get("Authorization")))
+        site.headers.append(self.headers)
         fault = site.faults.pop(0) if site.faults else site.route(self.path)
         if isinstance(fault, tuple):
             self.send_response(fault[0])
             for header in (*fault[1].items(), ("Content-Length", "0")):
                 self.send_header(*header)
             self.end_headers()
+            return
+        if isinstance(fault, bytes):
+            self.wfile.write(fault)
             return
         if fault == "silent":
             self.rfile.read(1)
@@ -125,7 +129,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 def site(tmp_path):
     """An HTTP server for `tmp_path` that records its `requests`, and misbehaves as its attributes say.
 
-    `seen` has each request's path and credentials, and `route` may give a status and headers for a path.
+    `seen` has each request's path and credentials, and `headers` all its headers. `route` may give a status
+    and headers for a path.
     """
     with _site(tmp_path) as server:
         yield server
@@ -142,7 +147,7 @@ def _site(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         vars(server).update(folder=tmp_path, url=f"http://127.0.0.1:{server.server_port}", requests=[])
         vars(server).update(faults=[], ranges="honoured", range_step=1, tag='"{}"', dated=False, sized=True)
-        vars(server).update(seen=[], route=lambda path: None)
+        vars(server).update(seen=[], headers=[], route=lambda path: None)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()

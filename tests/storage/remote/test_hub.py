@@ -77,6 +77,16 @@ def test_the_token_wins_over_netrc_and_goes_to_the_hub_alone(hub, other_site, mo
     assert "Bearer secret" not in {sent for _, sent in other_site.seen}
 
 
+def test_no_header_follows_the_hub_to_another_server(hub, other_site, monkeypatch):
+    monkeypatch.setitem(optional("fsspec").config.conf, "https", {"headers": {"X-Api-Key": "secret"}})
+    files, expiry = hub.route, other_site.route
+    hub.route = lambda path: files(path) or (307, {"Location": other_site.url + path})
+    other_site.route = lambda path: None if path.startswith("/api/") else expiry(path)
+    assert values(fbmodel.load("hf://org/net")) == {1}
+    assert {path.split("/")[1] for path, _ in other_site.seen} == {"api", "store"}
+    assert "secret" not in "".join(map(str, other_site.headers))
+
+
 def test_a_gated_repository_gets_the_hubs_own_words(hub):
     refusal = 403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Access is restricted. Ask for it there."}
     for part in ("/resolve/", "/api/"):
