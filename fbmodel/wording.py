@@ -1,5 +1,8 @@
 """Names, sizes and counts as text for people."""
 
+from collections.abc import Iterable
+
+_LISTED, _NAME_CHARACTERS = 8, 80
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
 _COUNT_UNITS = ("", "K", "M", "B", "T")
 
@@ -11,6 +14,13 @@ def inert(text: str, most: int | None = None) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def listed(names: Iterable[str]) -> str:
+    """Such as "a, b and 3 more". Each is given once, and is `inert`."""
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - _LISTED:,} more" if len(distinct) > _LISTED else ""
+    return ", ".join(inert(name, _NAME_CHARACTERS) for name in distinct[:_LISTED]) + more
 
 
 def size(nbytes: int) -> str:

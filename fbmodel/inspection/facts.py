@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fbmodel.ir.plan import Platform
-from fbmodel.wording import amount, counted, size
+from fbmodel.wording import amount, counted, listed, size
 
 Report = Mapping[str, Any]
 
@@ -16,6 +16,8 @@ def facts(report: Report) -> list[tuple[str, str]]:
 def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
     version = f", version {report['version']}" if report["version"] else ""
     yield "format", report["format"] + version
+    if names := report["unsafe_names"]:
+        yield "unsafe", f"could run code in torch.load: {listed(names)}"
     yield "size", size(report["file_bytes"])
     if base := report["base"]:
         share = f"{base['borrowed_tensors']:,} of {counted(report['tensor_count'], 'tensor')}"

@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-from fbmodel.errors import CorruptFileError, ValidationError
+from fbmodel.errors import CorruptFileError, SerializationError, ValidationError
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.origin import Origin
 from fbmodel.options import GraphLoadConfig, Limits, Location
 from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
-from fbmodel.storage.urls import without_credentials
-from fbmodel.wording import inert
+from fbmodel.wording import inert, listed
 
 
 class Audit(NamedTuple):
@@ -21,7 +20,7 @@ class Audit(NamedTuple):
     unchecked_plans: dict[str, str]
 
     def doubts(self) -> list[str]:
-        name = without_credentials(self.origin.source.name)
+        name = self.origin.source.name
         return [
             f"{name}: the plan of {inert(method, 200)} is unchecked, because {inert(reason)}"
             for method, reason in self.unchecked_plans.items()
@@ -32,6 +31,11 @@ def audited(file: Source, limits: Limits, key: Location | None = None) -> Audit:
     """Check every checksum, decode what loading left for later, validate the model, and derive its plans."""
     model, origin = open_model(file, None, GraphLoadConfig(limits=limits, key=key), to_use=False)
     checked = origin.verify()
+    if hazards := origin.contents.hazards():
+        raise SerializationError(
+            f"{origin.folder or origin.source.name}: could run code in torch.load, as its pickle names "
+            f"{listed(hazards)}; fbmodel runs none, so convert it to .fbm or safetensors and use that"
+        )
     try:
         validate(model, limits=limits)
     except ValidationError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import fbmodel
+from tests.formats.pickled import archive, tensor, text
 from tests.support import optional
 
 
@@ -44,3 +45,15 @@ def test_checkpoints_and_shards_have_checksums_or_not(cli):
         "legacy.pt: ok (structure only)",
         "mixed.json: ok (structure, and checksums for some of the tensors)",
     ]
+
+
+def test_a_checkpoint_that_could_run_code_fails_and_inspect_says_why(cli):
+    call = b"cos\nsystem\n" + text("true") + b"\x85R0"
+    Path("m.pt").write_bytes(archive(call + tensor()))
+    assert "names os.system;" in cli.error("verify", "m.pt", status=5)
+    (report,) = cli.json("verify", "m.pt", status=5)
+    assert (report["ok"], "os.system" in report["error"]) == (False, True)
+    assert "unsafe could run code in torch.load: os.system" in cli.lines("inspect", "m.pt")
+    assert cli.json("inspect", "m.pt")["unsafe_names"] == ["os.system"]
+    cli("convert", "m.pt", "m.safetensors")
+    assert cli.json("inspect", "m.safetensors")["unsafe_names"] == []

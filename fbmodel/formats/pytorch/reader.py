@@ -6,9 +6,10 @@ from fbmodel.errors import CorruptFileError, LimitError, TruncatedFileError
 from fbmodel.formats.codec import Contents
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.pytorch.flatten import BYTES_PER_ITEM, flatten
+from fbmodel.formats.pytorch.hazards import hazards
 from fbmodel.formats.pytorch.storages import LegacyStorages, Storages, ZipStorages
 from fbmodel.formats.pytorch.tensors import Tensors
-from fbmodel.formats.pytorch.unpickling import Call, EndsEarly, TooLong, unpickled
+from fbmodel.formats.pytorch.unpickling import Call, EndsEarly, Name, TooLong, unpickled
 from fbmodel.formats.stored import StoredTensors
 from fbmodel.formats.zip_directory import is_zip
 from fbmodel.formats.zip_member import list_members
@@ -23,9 +24,10 @@ _FIRST_READ_BYTES = 256 << 10
 
 
 def read(source: InputFile, config: GraphLoadConfig) -> Contents:
+    names: list[Name] = []
     with collector_paused():
         checkpoint, storages = (
-            _from_zip(source, config) if is_zip(source) else _from_legacy(source, config.limits)
+            _from_zip(source, config, names) if is_zip(source) else _from_legacy(source, config.limits, names)
         )
         try:
             tensors, metadata = flatten(
@@ -33,23 +35,26 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
             )
         except RecursionError:
             raise LimitError(f"{source.name}: is nested more deeply than Python can follow") from None
-    return Contents(Model(StoredTensors(tensors), metadata=metadata), storages.verify)
+    model = Model(StoredTensors(tensors), metadata=metadata)
+    return Contents(model, storages.verify, hazards=lambda: hazards(names))
 
 
-def _from_zip(source: InputFile, config: GraphLoadConfig) -> tuple[Any, Storages]:
+def _from_zip(source: InputFile, config: GraphLoadConfig, names: list[Name]) -> tuple[Any, Storages]:
     storages = ZipStorages(source, list_members(source, config.limits), verify=config.verify)
     if (member := storages.member("data.pkl")) is None:
         raise CorruptFileError(f"{source.name}: a damaged PyTorch checkpoint (it has no data.pkl)")
     config.limits.check("max_index_bytes", member.size, f"{source.name}: the size of its pickle")
     try:
-        return _parsed(source, member.read(0, member.size).tobytes(), 0, config.limits, [])[0], storages
+        return _parsed(source, member.read(0, member.size).tobytes(), 0, config.limits, [], names)[
+            0
+        ], storages
     except EndsEarly:
         raise CorruptFileError(
             f"{source.name}: a damaged PyTorch checkpoint (its pickle has no end)"
         ) from None
 
 
-def _from_legacy(source: InputFile, limits: Limits) -> tuple[Any, Storages]:
+def _from_legacy(source: InputFile, limits: Limits, names: list[Name]) -> tuple[Any, Storages]:
     """Nothing says where the pickles end, so more is read until they do."""
     size = _FIRST_READ_BYTES
     while True:
@@ -57,7 +62,7 @@ def _from_legacy(source: InputFile, limits: Limits) -> tuple[Any, Storages]:
         values, persistent = [], list[Call]()
         try:
             for _ in range(_LEGACY_PICKLES):
-                value, end = _parsed(source, data, end, limits, persistent)
+                value, end = _parsed(source, data, end, limits, persistent, names)
                 values.append(value)
         except EndsEarly:
             if len(data) == source.size:
@@ -71,11 +76,11 @@ def _from_legacy(source: InputFile, limits: Limits) -> tuple[Any, Storages]:
 
 
 def _parsed(
-    source: InputFile, data: bytes, start: int, limits: Limits, persistent: list[Call]
+    source: InputFile, data: bytes, start: int, limits: Limits, persistent: list[Call], names: list[Name]
 ) -> tuple[Any, int]:
     most = limits.max_index_bytes // BYTES_PER_ITEM
     try:
-        return unpickled(data, start, most, persistent)
+        return unpickled(data, start, most, persistent, names)
     except EndsEarly:
         raise
     except TooLong:

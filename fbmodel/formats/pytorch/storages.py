@@ -97,6 +97,10 @@ class ZipStorages:
         return self._extents[key]
 
     def verify(self) -> Checked:
+        # torch finds a member in any case of letters, so it might read another pickle than we have.
+        pickle = f"{self._folder}data.pkl".lower()
+        if sum(entry.name.lower() == pickle for entry in self._members) > 1:
+            raise CorruptFileError(f"{self._archive.name}: has more than one data.pkl")
         # torch.save can be told to leave its checksums zero.
         summed = (entry for entry in self._members if entry.crc)
         check_members(

@@ -50,10 +50,13 @@ class TooLong(ValueError):
     pass
 
 
-def unpickled(data: bytes, start: int, most_opcodes: int, persistent: list[Call]) -> tuple[Any, int]:
+def unpickled(
+    data: bytes, start: int, most_opcodes: int, persistent: list[Call], names: list[Name]
+) -> tuple[Any, int]:
     """The value of the pickle at `start`, and where it ends. `persistent` gains the calls of that kind.
 
-    Raises `ValueError` if it is damaged.
+    `names` gains all that Python would import, also what is no part of the value. Raises `ValueError` if the
+    pickle is damaged.
     """
     stack: list[Any] = []
     marked: list[list[Any]] = []
@@ -138,11 +141,17 @@ def unpickled(data: bytes, start: int, most_opcodes: int, persistent: list[Call]
                 at += 1
             elif code == 0x69:  # INST
                 name, at = _global(data, at + 1)
+                names.append(name)
                 arguments, stack = tuple(stack), marked.pop()
                 stack.append(Call(name, arguments))
             elif code == 0x63:  # GLOBAL
                 name, at = _global(data, at + 1)
+                names.append(name)
                 stack.append(name)
+            elif code == 0x93:  # STACK_GLOBAL
+                names.append(name := _name(*_top(stack, 2)))
+                stack.append(name)
+                at += 1
             elif code in _LINES or code in b"gp":
                 line, at = _line(data, at + 1)
                 if code == 0x70:  # PUT
@@ -179,7 +188,7 @@ def _usual_tensor(found: re.Match[bytes], memo: dict[int, Any], persistent: list
 @functools.lru_cache(maxsize=1024)
 def _plain_value(opcodes: bytes) -> Any:
     """A number or a tuple of them."""
-    return unpickled(opcodes + pickle.STOP, 0, len(opcodes) + 1, [])[0]
+    return unpickled(opcodes + pickle.STOP, 0, len(opcodes) + 1, [], [])[0]
 
 
 def _line(data: bytes, start: int) -> tuple[bytes, int]:
@@ -320,7 +329,6 @@ _ON_TOP: dict[int, Callable[[list[Any]], None]] = {
     ord(pickle.APPEND): lambda stack: _append(stack[-2], [stack.pop()]),
     ord(pickle.SETITEM): lambda stack: _set_items(stack[-3], _top(stack, 2)),
     ord(pickle.BUILD): lambda stack: _build(stack[-2], stack.pop()),
-    ord(pickle.STACK_GLOBAL): lambda stack: stack.append(_name(*_top(stack, 2))),
     ord(pickle.NEWOBJ_EX): lambda stack: stack.append(_with_keywords(*_top(stack, 3))),
 }
 # Each is given the stack below the mark, and what was above it.
