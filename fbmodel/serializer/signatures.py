@@ -79,9 +79,9 @@ def digest_of(extent: Extent, new_hasher: Callable[[], Any] = hashlib.sha256) ->
 
 
 def bundle_place(file: InputFile) -> str:
-    if file.path is None and file.url is None:
+    if file.path is None and file._url is None:
         raise SignatureError(f"{file.name}: a signature lies beside its file, so give a path or a URL")
-    return signature_place(file.url or file.name)
+    return signature_place(file._url or file.name)
 
 
 def _bundle_of(file: InputFile) -> InputFile:

@@ -23,7 +23,7 @@ def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
             return RemoteInputFile(file, mode)
         cached = InputFile(path, mode)
         # So that an edit goes to the hub, and never into its cache.
-        cached.name, cached.url = without_credentials(file), file
+        cached.name, cached._url = without_credentials(file), file
         return cached
     return InputFile(file, mode)
 

@@ -29,7 +29,7 @@ class RemoteInputFile(InputFile):
 
     def __init__(self, url: str, mode: Mode = "mmap", commit: str | None = None) -> None:
         """`commit` holds a file of the hub to the revision of the others of its model."""
-        self.name, self.url, self.mode = without_credentials(url), url, mode
+        self.name, self._url, self.mode = without_credentials(url), url, mode
         self._ahead: ReadAhead | None = None
         self._copy: InputFile | None = None
         self._lock = threading.Lock()
