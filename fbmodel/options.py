@@ -4,7 +4,7 @@ import enum
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from fbmodel.errors import LimitError
@@ -86,7 +86,7 @@ class GraphDumpConfig:
     external_data: bool | None = None
     limits: Limits = DEFAULT_LIMITS
     prepare: bool = False
-    base: Any = None
+    base: Any = field(default=None, repr=False)  # A URL may hold credentials.
     max_shard_size: int = 5_000_000_000
 
     def __post_init__(self) -> None:
@@ -108,7 +108,7 @@ class GraphLoadConfig:
     mode: Mode = "mmap"
     verify: bool = False
     limits: Limits = DEFAULT_LIMITS
-    base: Any = None
+    base: Any = field(default=None, repr=False)  # A URL may hold credentials.
     key: Location | None = None
 
     def __post_init__(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.credentials import concealed
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
@@ -43,7 +44,8 @@ def command(
         except (FbmodelError, OSError) as error:
             failures.append(error)
             report = {"status": "failed", "error": message(error)}
-            complain(message(error) if location in message(error) else f"{location}: {message(error)}")
+            is_named = concealed(location) in message(error)
+            complain(message(error) if is_named else f"{location}: {message(error)}")
         else:
             if not as_json:
                 print_line(Styled(location, "bold"), f": {_outcome(report)}")

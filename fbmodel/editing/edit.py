@@ -24,7 +24,6 @@ from fbmodel.storage import OutputFile, Source, Target
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.atomic import replacing_afterwards
 from fbmodel.storage.places import is_same_place, location_from
-from fbmodel.storage.urls import is_url
 
 
 class Edited(NamedTuple):
@@ -74,7 +73,7 @@ def edit(
                 assigned[key] = in_type_of(loaded.metadata[key], assigned[key], key)
         changes = _apply(loaded.metadata, "metadata", assigned, removed)
         changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
-        is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
+        is_in_place = output is None or is_same_place(OutputFile(output).path or "", origin.source.place)
         target = OutputFile(_own_place(origin) if output is None else output)
         dumper = GraphDumper.make(target, origin.format if is_in_place else None)
         config = GraphDumpConfig(
@@ -98,12 +97,12 @@ def _own_place(origin: Origin) -> str:
     source = origin.source
     # The kind differs from the format for a file that the writer would not give back, such as an .npy.
     is_whole = not origin.folder and not origin.is_split and origin.found.kind == origin.format.value
-    if not is_whole or not (source.path or is_url(source.name)):
+    if not is_whole or not (source.path or source._url):
         raise SerializationError(
             f"{origin.folder or source.name}: this cannot be rewritten in place as it is; "
             "name a new file with output= (-o)"
         )
-    return source.name
+    return source._url or source.name
 
 
 def _apply(

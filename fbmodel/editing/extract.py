@@ -12,6 +12,7 @@ from fbmodel.serializer.overwriting import check_elsewhere
 from fbmodel.storage import Source
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
+from fbmodel.storage.urls import refuse_url
 
 
 def extract(
@@ -26,6 +27,7 @@ def extract(
 
     Nothing is written outside the folder, or at all if one of them fails. `force` replaces existing files.
     """
+    refuse_url(folder)
     with load(file, verify=True, limits=limits) as loaded:
         chosen, origin = as_names(loaded.assets if names is None else names), loaded._state()[1]
         # A folder's own assets may be written over themselves, but never its weights.

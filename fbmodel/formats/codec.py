@@ -77,6 +77,7 @@ class Contents(NamedTuple):
     """A file that has been opened. `verify` checks what loading did not, from the index that it opened.
 
     `plans` gives the plan of one method, if the file has it, or with None all that it has.
+    `hazards` gives the classes and functions that it names, and that could run code in another reader.
     """
 
     model: Model
@@ -85,6 +86,7 @@ class Contents(NamedTuple):
     alignment: Callable[[], int] = lambda: GraphDumpConfig.alignment
     plans: Callable[[str | None], Sequence["Plan"]] = lambda method: ()
     base: Borrowing | None = None
+    hazards: Callable[[], Sequence[str]] = lambda: ()
 
 
 class Part(NamedTuple):

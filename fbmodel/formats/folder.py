@@ -12,6 +12,7 @@ from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
+from fbmodel.storage.urls import without_credentials
 
 log = logging.getLogger("fbmodel")
 
@@ -61,7 +62,11 @@ def main_files(folder: Folder) -> dict[str, str]:
         if part in inside and "/" not in name and (name == "config.json" or _READABLE.fullmatch(name)):
             inside[part].append(name)
     # Only a component with weights has a config.json, so one without them is an unfinished download.
-    found = {part: f"{part}/{_main(folder.location(part), own)}" for part, own in inside.items() if own}
+    found = {
+        part: f"{part}/{_main(without_credentials(folder.location(part)), own)}"
+        for part, own in inside.items()
+        if own
+    }
     return found or {"": _main(folder.name, names)}
 
 
@@ -113,7 +118,7 @@ def _best_copy(names: list[str]) -> str | None:
 def asset_files(folder: Folder, weights: Iterable[InputFile], parts: Collection[str]) -> dict[str, int]:
     """The sizes of the configuration and tokenizer files of the folder and its `parts`, by name."""
     files = folder.files(recursive=True)
-    loaded = {file.name for file in weights} - {folder.location(INDEX)}
+    loaded = {file._url or file.name for file in weights} - {folder.location(INDEX)}
     # A subfolder with weights is an export, a checkpoint or another model, and so is its configuration.
     others = {name.partition("/")[0] for name in files if _holds_weights(name)}
     assets = {}

@@ -15,6 +15,7 @@ from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.places import is_same_place, signature_place
+from fbmodel.storage.urls import without_credentials
 
 if TYPE_CHECKING:
     from fbmodel.storage.remote import RemoteInputFile
@@ -51,9 +52,11 @@ class Origin(NamedTuple):
     def is_made_of(self, location: str) -> bool:
         """Whether writing to a path or URL would replace one of the model's files."""
         places = [file.place for file in self.files]
-        places += [posixpath.join(self.folder or "", name) for name in self.asset_files]
         places += [signature_place(self.source.place)] if self.config.key else []
-        return any(is_same_place(location, place) for place in places)
+        assets = (without_credentials(posixpath.join(self.folder or "", name)) for name in self.asset_files)
+        return any(is_same_place(location, place) for place in places) or any(
+            is_same_place(without_credentials(location), asset) for asset in assets
+        )
 
     def download(self) -> list[InputFile]:
         """Bring the remote files into the cache, and read them from there. Returns the new copies."""

@@ -24,5 +24,9 @@ def joined(
         index.siblings += origin.files
     config.limits.check("max_tensors", len(records), f"{index.name}: the number of tensors")
     model = Model(StoredTensors(records), metadata=metadata)
-    contents = Contents(model, lambda: Checked.of([origin.verify() for origin in origins]))
+    contents = Contents(
+        model,
+        lambda: Checked.of([origin.verify() for origin in origins]),
+        hazards=lambda: [name for origin in origins for name in origin.contents.hazards()],
+    )
     return model, Origin(index, Finding("diffusers", origins[0].format), origins[0].format, config, contents)

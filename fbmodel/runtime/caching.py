@@ -14,7 +14,6 @@ from fbmodel.runtime.working_memory import return_freed_memory
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key, remote_state
 from fbmodel.storage.input import FileIdentity
-from fbmodel.storage.urls import without_credentials
 
 
 def from_cache(
@@ -51,16 +50,12 @@ def make_entry(model: Model, origin: Origin, request: CompileRequest) -> tuple[s
 
 
 def warn_unprepared(origin: Origin, error: Exception) -> None:
-    cache.logger().warning(
-        "%s: is not prepared, because %s", without_credentials(origin.source.name), str(error)
-    )
+    cache.logger().warning("%s: is not prepared, because %s", origin.source.name, str(error))
 
 
 def warn_passed_over(origin: Origin, reason: str) -> None:
     advice = "prepare the file again to replace it"
-    cache.logger().warning(
-        "%s: its plan is not used, because %s; %s", without_credentials(origin.source.name), reason, advice
-    )
+    cache.logger().warning("%s: its plan is not used, because %s; %s", origin.source.name, reason, advice)
 
 
 def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
@@ -79,7 +74,7 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
     if not all(file.buffer is not None or getattr(file, "has_copy", False) for file in origin.files):
         raise CacheError("its download could not be kept")
     if source.path is None:
-        return prepared_key(source.name, without_credentials(source.name), ascii(states), request)
+        return prepared_key(source.place, source.name, ascii(states), request)
     location = os.path.realpath(source.path)
     return prepared_key(location, location, ascii((content_hash, states)), request)
 

@@ -11,6 +11,7 @@ from fbmodel.identification.refusals import readable_format
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Location
 from fbmodel.storage import InputFile, Source, open_input
+from fbmodel.storage.urls import is_url
 
 
 def open_model(
@@ -22,7 +23,8 @@ def open_model(
     try:
         source = open_input(file, config.mode)
     except IsADirectoryError as error:
-        location = error.filename
+        # The error shows a URL without its credentials.
+        location = str(file) if is_url(error.filename) else error.filename
     else:
         try:
             return _open_file(source, format, config)

@@ -17,7 +17,7 @@ from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written, open_input
 from fbmodel.storage.places import is_same_place, location_from
-from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.storage.urls import is_url
 
 _log = logging.getLogger("fbmodel")
 
@@ -43,7 +43,7 @@ def base_for(
         and _file_name(file.place) == _file_name(target.path)
     ):
         raise SerializationError(
-            f"{target.name}: its base {without_credentials(file.name)} is outside its folder, and has the "
+            f"{target.name}: its base {file.name} is outside its folder, and has the "
             "same name, so could never be put beside it; keep the base under another name or in a "
             "subfolder"
         )
@@ -59,7 +59,7 @@ def dump_overlay(
     path = _stored_path(target, file)
     lender = ModelLender(base, path or _file_name(file.place))
     written = Draft(model, config, plans, lender).write(target)
-    name, base_name = target.name, without_credentials(file.name)
+    name, base_name = target.name, file.name
     if lender.in_other_layout:
         _log.warning(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; "

@@ -42,4 +42,6 @@ def check_elsewhere(origin: Origin, location: str) -> None:
     """For writing anything but the model itself."""
     if origin.is_made_of(location):
         model = origin.folder or origin.source.name
-        raise SerializationError(f"{location}: writing it would destroy the model {model}; name another file")
+        raise SerializationError(
+            f"{OutputFile(location).name}: writing it would destroy the model {model}; name another file"
+        )

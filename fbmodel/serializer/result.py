@@ -18,7 +18,7 @@ from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import mapping
 from fbmodel.storage.keys import read_key
-from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.storage.urls import is_url
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -168,11 +168,10 @@ class LoadResult:
         return state
 
     def __repr__(self) -> str:
-        name = without_credentials(self._name)
         if self._open is None:
-            return f"<LoadResult {name!r}, closed>"
+            return f"<LoadResult {self._name!r}, closed>"
         counts = f"{len(self.tensors):,} tensors, {len(self.metadata)} metadata, {len(self.assets)} assets"
-        return f"<LoadResult {name!r}: {self.format.value}, {counts}>"
+        return f"<LoadResult {self._name!r}: {self.format.value}, {counts}>"
 
     def _repr_html_(self) -> str | None:
         from fbmodel.serializer.notebook import summary_html

@@ -31,6 +31,7 @@ from fbmodel.storage.system import after_fork, can_name, descriptor_limit
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
+from fbmodel.storage.urls import refuse_url
 
 SUFFIX = ".fbm"
 DEFAULT_MAX_MODELS = 64
@@ -67,6 +68,7 @@ class ModelStore:
         limits: Limits = DEFAULT_LIMITS,
         key: Location | None = None,
     ) -> None:
+        refuse_url(directory)
         self.directory = os.path.abspath(directory)
         self._only: str | None = None
         if os.path.isfile(self.directory):

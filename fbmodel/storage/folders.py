@@ -7,17 +7,18 @@ from collections.abc import Iterator
 from fbmodel.options import Mode
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.opening import open_input
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 
 class Folder:
-    """`name` is absolute, so that files can still be opened after the working directory has changed.
+    """`name` is for messages. `place` is absolute, since the working folder may change.
 
     A folder of the hub stays at the commit that it had at first.
     """
 
     def __init__(self, location: str) -> None:
-        self.name = location if is_url(location) else os.path.realpath(location)
+        self.place = location if is_url(location) else os.path.realpath(location)
+        self.name = without_credentials(self.place)
         self._commit: str | None = None
         if is_url(location):
             from fbmodel.storage.remote.hub import commit_of
@@ -28,19 +29,19 @@ class Folder:
 
     def files(self, *, recursive: bool) -> dict[str, int]:
         """Sizes by relative name, in order. Hidden files and caches are left out."""
-        if not is_url(self.name):
-            return dict(sorted(_local_files(self.name, "", recursive)))
+        if not is_url(self.place):
+            return dict(sorted(_local_files(self.place, "", recursive)))
         from fbmodel.storage.remote import list_files
         from fbmodel.storage.remote.hub import at_commit
 
-        found = list_files(at_commit(self.name, self._commit), recursive=recursive).items()
+        found = list_files(at_commit(self.place, self._commit), recursive=recursive).items()
         return {name: size for name, size in sorted(found) if not any(map(_is_hidden, name.split("/")))}
 
     def location(self, name: str) -> str:
         return (
-            posixpath.join(self.name, name)
-            if is_url(self.name)
-            else os.path.join(self.name, *name.split("/"))
+            posixpath.join(self.place, name)
+            if is_url(self.place)
+            else os.path.join(self.place, *name.split("/"))
         )
 
     def open(self, name: str, mode: Mode) -> InputFile:

@@ -17,7 +17,7 @@ from fbmodel.storage.blocks import BlockCache
 from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.places import is_inside_folder, paths_beside
 from fbmodel.storage.system import advise, changed_ns, open_to_read
-from fbmodel.storage.urls import local_path
+from fbmodel.storage.urls import local_path, refuse_url, without_credentials
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
 
@@ -58,8 +58,9 @@ class _Head:
 class InputFile:
     """The bytes of a path, a buffer, or a binary file object from its current position.
 
-    `name` is for messages. `path` and `identity` are set for a local file. `buffer` is all the bytes,
-    or None in a subclass that fetches each range on demand.
+    `name` is for messages, and has no credentials. `place` has, so it is never shown or stored. `path` and
+    `identity` are set for a local file. `buffer` is all the bytes, or None in a subclass that fetches each
+    range on demand.
     """
 
     name: str
@@ -67,6 +68,7 @@ class InputFile:
     mode: Mode
     buffer: Bytes | None = None
     path: str | None = None
+    _url: str | None = None
     identity: FileIdentity | None = None
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
@@ -87,8 +89,8 @@ class InputFile:
 
     @property
     def place(self) -> str:
-        """The absolute path, or else the URL."""
-        return self.path or self.name
+        """The absolute path, or else the whole URL. Not for messages."""
+        return self.path or self._url or self.name
 
     def read(self, offset: int, length: int) -> Bytes:
         """`length` bytes at `offset`: a view wherever `buffer` is set."""
@@ -173,6 +175,8 @@ class InputFile:
 
     def _open_path(self, path: str) -> None:
         self.name = path
+        if ":" in path:
+            refuse_url(path)
         descriptor = open_to_read(path)
         try:
             status = os.fstat(descriptor)
@@ -190,7 +194,7 @@ class InputFile:
             os.close(descriptor)
 
     def _open_stream(self, stream: IO[bytes]) -> None:
-        self.name = str(getattr(stream, "name", "<stream>"))
+        self.name = stream_name(stream)
         if is_plain_file(stream):
             stream.flush()
             self._load(stream.fileno(), os.fstat(stream.fileno()).st_size)
@@ -227,6 +231,10 @@ class InputFile:
 def truncation(size: int, needed: int, *, exact: bool = True) -> str:
     """What to say of a file of `size` bytes whose content calls for `needed`."""
     return f"truncated, {size:,} of {'' if exact else 'at least '}{needed:,} bytes; {FETCH_AGAIN}"
+
+
+def stream_name(stream: object) -> str:
+    return without_credentials(str(getattr(stream, "name", "<stream>")))
 
 
 def is_seekable(stream: object) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fbmodel.errors import SignatureError
 from fbmodel.options import Location
+from fbmodel.storage.urls import refuse_url
 
 _MOST_BYTES = 1 << 16
 
@@ -29,5 +30,6 @@ def read_key(key: Location) -> Key:
     # The error of a missing file would put the key in a log.
     if "-----BEGIN" in (path := os.fsdecode(key)):
         raise SignatureError("a key is given by the path of its file, and this is the key's own text")
+    refuse_url(path)
     with open(path, "rb") as file:
         return Key(path, file.read(_MOST_BYTES))

@@ -12,9 +12,9 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.storage import system
 from fbmodel.storage.atomic import replacing
-from fbmodel.storage.input import is_plain_file
+from fbmodel.storage.input import is_plain_file, stream_name
 from fbmodel.storage.places import named_descriptor
-from fbmodel.storage.urls import is_url, local_path
+from fbmodel.storage.urls import is_url, local_path, refuse_url, without_credentials
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
 
@@ -54,7 +54,10 @@ class HashingWriter:
 
 
 class OutputFile:
-    """A path or URL, replaced atomically, or a binary file object, written from its current position."""
+    """A path or URL, replaced atomically, or a binary file object, written from its current position.
+
+    `name` is for messages. `path` has a URL whole, with its credentials.
+    """
 
     def __init__(self, file: Target) -> None:
         self.path: str | None = None
@@ -66,9 +69,12 @@ class OutputFile:
             self.name: str = file.name
             self.path, self._stream = file.path, file._stream
         elif isinstance(file, str | os.PathLike):
-            self.name = self.path = local_path(os.fsdecode(file))
+            self.path = local_path(os.fsdecode(file))
+            if ":" in self.path and not is_url(self.path):
+                refuse_url(self.path)
+            self.name = without_credentials(self.path)
         elif hasattr(file, "write") and not isinstance(file, io.TextIOBase):
-            self.name, self._stream = str(getattr(file, "name", "<stream>")), file
+            self.name, self._stream = stream_name(file), file
         else:
             raise TypeError(f"expected a path or a binary file object, not {type(file).__name__}")
 

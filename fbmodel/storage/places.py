@@ -42,7 +42,7 @@ def paths_beside(path: str, location: str) -> Iterator[str]:
 
 def signature_place(file: str) -> str:
     """FILE.sig, for a path or a URL. A query stays at the end."""
-    path, mark, query = file.partition("?") if is_http(file) else (file, "", "")
+    path, mark, query = file.partition("#")[0].partition("?") if is_http(file) else (file, "", "")
     return f"{path}.sig{mark}{query}"
 
 

@@ -15,7 +15,7 @@ class Snapshot(InputFile):
 
     def __init__(self, original: InputFile, mode: Mode) -> None:
         self._original = original
-        self.name, self.mode, self.path = original.name, mode, original.path
+        self.name, self.mode, self.path, self._url = original.name, mode, original.path, original._url
         if original.path is None:
             self.size, buffer, filled = original.size, np.empty(original.size, np.uint8), 0
             for chunk in original.chunks(0, original.size):

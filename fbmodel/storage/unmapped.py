@@ -5,7 +5,7 @@ from typing import IO
 
 import numpy as np
 
-from fbmodel.storage.input import HEAD_BYTES, InputFile
+from fbmodel.storage.input import HEAD_BYTES, InputFile, stream_name
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.system import open_to_read, read_at
 
@@ -46,7 +46,7 @@ class UnmappedStream(_Unmapped):
     """A seekable stream from its current position, to which every read returns it."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.name = str(getattr(stream, "name", "<stream>"))
+        self.name = stream_name(stream)
         self._stream, self._start = stream, stream.tell()
         try:
             stream.seek(0, os.SEEK_END)

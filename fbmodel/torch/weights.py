@@ -14,6 +14,7 @@ from fbmodel.ir.model import Model, was_modified
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
+from fbmodel.storage.urls import without_credentials
 
 Device = torch.device | str | int | None
 
@@ -35,7 +36,9 @@ class Weights:
         loaded = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
         model, self._may_share = _writable_model(loaded)
         self._origin = loaded._state()[1] if isinstance(loaded, LoadResult) else None
-        self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "the model"
+        self.name = (
+            without_credentials(os.fspath(file)) if isinstance(file, str | os.PathLike) else "the model"
+        )
         self.entries: dict[str, AnyTensor] = dict(model.tensors.entries())
         slots = model.module.named_slots() if model.module else ()
         transient = {path for path, slot in slots if not slot.persistent}

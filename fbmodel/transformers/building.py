@@ -14,6 +14,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
 from fbmodel.passes.casting import narrowed_exactly
 from fbmodel.passes.shrinking import shrunk
+from fbmodel.storage.urls import without_credentials
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
@@ -51,6 +52,8 @@ def build(
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
         raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
+    if (name := without_credentials(os.fspath(source))) != os.fspath(source):
+        raise ValidationError(f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN")
     tell(f"Fetching {source}")
     checkpoint = Checkpoint.fetch(source, revision)
     config = load_config(checkpoint)

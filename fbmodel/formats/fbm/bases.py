@@ -17,7 +17,7 @@ from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, open_input
 from fbmodel.storage.input import MissingSiblingError
 from fbmodel.storage.sharing import share_memory
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 
 def attach_files(store: TensorStore, files: Sequence[InputFile]) -> None:
@@ -96,7 +96,7 @@ def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) ->
             file = source.with_sibling(open_input(config.base, source.mode))
     except (MissingSiblingError, FileNotFoundError) as error:
         if config.base is not None:
-            problem = f"and there is no file {config.base}"
+            problem = f"and there is no file {without_credentials(str(config.base))}"
         else:
             problem = "which is not beside it; put it or a link to it there"
         raise CorruptFileError(

@@ -18,7 +18,6 @@ from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunk
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Blocking, Extent, Layout
 from fbmodel.storage.mapping import are_equal
-from fbmodel.storage.urls import without_credentials
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
 _LEAST_LENT_BLOB_BYTES = 64 << 10
@@ -39,7 +38,7 @@ class FileLender:
 
     def __init__(self, files: Sequence[InputFile]) -> None:
         self._files = files
-        self.paths: Sequence[str] = [without_credentials(file.place) for file in files]
+        self.paths: Sequence[str] = [file.path or file.name for file in files]
 
     def lend(self, table: TensorTable, model_tensors: int) -> None:
         for position, blocking in table.layouts.items():

@@ -30,11 +30,14 @@ def data_file(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[str
     if not is_url(model):
         model, link_folder = os.path.realpath(model), os.path.realpath(os.path.dirname(model))
     place = _free_place(model, link_folder, target.spared, config.limits)
-    with target.companion(place).sequential(durable=config.durable) as stream:
+    with (data := target.companion(place)).sequential(durable=config.durable) as stream:
         yield os.path.basename(place), stream
     if place != model + _SUFFIX:
         _log.warning(
-            "%s: its data is in %s, as %s may be another model's", target.name, place, model + _SUFFIX
+            "%s: its data is in %s, as %s may be another model's",
+            target.name,
+            data.name,
+            OutputFile(model + _SUFFIX).name,
         )
 
 

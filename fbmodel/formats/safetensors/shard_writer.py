@@ -46,15 +46,18 @@ def write_shards(
         raise SerializationError(f"{index.name}: a shard index must list a tensor, and this model has none")
     if not index.has_folder():
         raise SerializationError(f"{index.name}: shards need a folder to lie in; give a path")
-    stem, written, homes = index.name[: -len(SHARD_INDEX_SUFFIX)], [], dict[str, str]()
+    stem, written, homes = index.path_in_folder()[: -len(SHARD_INDEX_SUFFIX)], [], dict[str, str]()
     with contextlib.ExitStack() as unfinished:
         listing = unfinished.enter_context(index.sequential(durable=durable))
         for number, entries in enumerate(shards, start=1):
             path = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
+            shard = index.companion(path)
             if any(is_same_place(path, spared) for spared in index.spared):
-                raise SerializationError(f"{path}: writing it would destroy the source; name another index")
-            stream = unfinished.enter_context(index.companion(path).sequential(durable=durable))
-            written.append(write(entries, metadata, stream, meter, path))
+                raise SerializationError(
+                    f"{shard.name}: writing it would destroy the source; name another index"
+                )
+            stream = unfinished.enter_context(shard.sequential(durable=durable))
+            written.append(write(entries, metadata, stream, meter, shard.name))
             stream.flush()
             homes |= dict.fromkeys((entry.name for entry in entries), os.path.basename(path))
         total = sum(shard.tensor_bytes for shard in written)

@@ -56,7 +56,9 @@ def _join(
                 raise CorruptFileError(f"{source.name}: tensor {name!r} is in {home!r} and in another shard")
     limits.check("max_tensors", len(records), f"{source.name}: the number of tensors")
     verify = functools.partial(_verify, [shard.contents.verify for shard in shards])
-    return Contents(Model(StoredTensors(records), metadata=metadata), verify)
+    hazards = [shard.contents.hazards for shard in shards]
+    model = Model(StoredTensors(records), metadata=metadata)
+    return Contents(model, verify, hazards=lambda: [name for find in hazards for name in find()])
 
 
 def _verify(shards: list[Callable[[], Checked]]) -> Checked:
