@@ -62,7 +62,11 @@ def main_files(folder: Folder) -> dict[str, str]:
         if part in inside and "/" not in name and (name == "config.json" or _READABLE.fullmatch(name)):
             inside[part].append(name)
     # Only a component with weights has a config.json, so one without them is an unfinished download.
-    found = {part: f"{part}/{_main(folder.location(part), own)}" for part, own in inside.items() if own}
+    found = {
+        part: f"{part}/{_main(without_credentials(folder.location(part)), own)}"
+        for part, own in inside.items()
+        if own
+    }
     return found or {"": _main(folder.name, names)}
 
 
@@ -113,7 +117,7 @@ def _best_copy(names: list[str]) -> str | None:
 
 def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[str]) -> dict[str, int]:
     """The sizes of the files that belong to the folder's model, by name. A warning names the others."""
-    listed, loaded = folder.files(recursive=True), {file.name for file in weights} - {folder.location(INDEX)}
+    listed, loaded = folder.files(recursive=True), {file._url or file.name for file in weights} - {folder.location(INDEX)}
     files = {name: size for name, size in listed.items() if folder.location(name) not in loaded}
     # Some components have no weights. A pipeline's are left out if a model beside it was loaded instead.
     inside = () if "" in parts else components(folder.open(INDEX, "read"))
@@ -129,7 +133,7 @@ def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[
 
 
 def _report(folder: Folder, left_out: list[str], kept: Collection[str], strays: Collection[str]) -> None:
-    place, shown = without_credentials(folder.name), dict[str, None]()
+    place, shown = folder.name, dict[str, None]()
     # A subfolder with weights is an export, a checkpoint or another model, and so is its configuration.
     others = {name.partition("/")[0] for name in left_out if _holds_weights(name)}
     used = {name.partition("/")[0] for name in kept}

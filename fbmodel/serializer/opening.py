@@ -13,6 +13,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Location
 from fbmodel.storage import InputFile, Source, open_input
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.urls import is_url
 
 _MOST_TRIES = 20
 
@@ -26,7 +27,8 @@ def open_model(
     try:
         source = open_input(file, config.mode)
     except IsADirectoryError as error:
-        location = error.filename
+        # The error shows a URL without its credentials.
+        location = str(file) if is_url(error.filename) else error.filename
     else:
         try:
             return _open_whole(source, format, config)

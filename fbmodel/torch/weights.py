@@ -16,6 +16,7 @@ from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Bytes, Source
+from fbmodel.storage.urls import without_credentials
 from fbmodel.storage.using import FilesInUse
 from fbmodel.storage.watch import Watch
 
@@ -37,7 +38,9 @@ class Weights:
         loaded = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
         model, self._may_share = _writable_model(loaded)
         self._origin = loaded._state()[1] if isinstance(loaded, LoadResult) else None
-        self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "the model"
+        self.name = (
+            without_credentials(os.fspath(file)) if isinstance(file, str | os.PathLike) else "the model"
+        )
         self.entries: dict[str, AnyTensor] = dict(model.tensors.entries())
         # torch.save truncates its target, so saving over a checkpoint would destroy the views being saved.
         self._may_share &= not (self._origin and self._origin.format is GraphDumpFormat.PYTORCH)
