@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Iterator
 
 from fbmodel.errors import ExecutionError, SerializationError, ValidationError, require
@@ -13,6 +12,7 @@ from fbmodel.runtime.compiling import compile_in_memory
 from fbmodel.runtime.platform import misfit
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import OutputFile
+from fbmodel.storage.scratch import scratch_folder
 
 _log = logging.getLogger("fbmodel")
 
@@ -31,7 +31,7 @@ def new_plans(
             f"{target.name}: the model has no graph to prepare; save it without `prepare`"
         )
     require("onnx", "onnx")
-    with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
+    with scratch_folder() as scratch:
         plans = []
         for plan in _plans(model, list(model.module.methods), limits, scratch):
             if reason := misfit(plan):

@@ -6,64 +6,86 @@ import functools
 import gc
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
-from typing import IO, ParamSpec, TypeVar
+from typing import IO, NamedTuple, ParamSpec, TypeVar
 
-from fbmodel.storage import system
+from fbmodel.storage import provenance, system
+from fbmodel.storage.places import is_blob, written_place
+from fbmodel.storage.scratch import locked_if_possible, remove_abandoned, temporary_name
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+# Gives a block around the renaming, in which no other writer replaces that file. It may refuse by raising.
+Guard = Callable[[], AbstractContextManager[object]]
 
-class _Postponed(list[tuple[str, str]]):
-    """Finished files and their targets. Once one target is held, all wait, as they may belong together."""
+
+class _Finished(NamedTuple):
+    temporary: str
+    target: str
+    guard: Guard
+
+
+class _Postponed(list[_Finished]):
+    """Once one target is held, all wait, as they may belong together. `names` keeps their temporary files."""
 
     has_held = False
+    names: ExitStack
 
 
 _postponed: ContextVar[_Postponed | None] = ContextVar("postponed", default=None)
 
+# Listing a large folder for every file that goes into it would take quadratic time.
+_tidy_once = functools.lru_cache(maxsize=256)(remove_abandoned)
+
 
 @contextlib.contextmanager
-def replacing(path: str, *, durable: bool = False, access_from: str | None = None) -> Iterator[IO[bytes]]:
+def replacing(
+    path: str, *, durable: bool = False, access_from: str | None = None, guard: Guard = nullcontext
+) -> Iterator[IO[bytes]]:
     """Yield a seekable stream that becomes `path` if the block ends without an error.
 
     It keeps the owner and permissions of the file that it replaces, or else takes those of `access_from`.
     """
-    # Follow a symlink, as open() would, rather than replace it.
-    target, postponed = os.path.realpath(path), _postponed.get()
+    target, postponed = written_place(path), _postponed.get()
+    folder, name = os.path.split(target)
+    if is_blob(target) and os.path.exists(target):
+        raise PermissionError(
+            errno.EACCES, "Is a cache's blob, which is named by its content; save under another name", path
+        )
     if postponed is None:
         _check_free(target)
     else:
         postponed.has_held |= system.is_held(target)
-    temporary = _temporary_beside(target)
-    descriptor = system.open_unnamed(os.path.dirname(target))
-    unnamed = descriptor is not None
-    if descriptor is None:
-        try:
-            descriptor = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY, 0o666)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-    try:
+    with ExitStack() as names:
+
+        def new_name() -> str:
+            _tidy_once(folder)
+            return names.enter_context(temporary_name(folder, name))
+
+        temporary = None
+        if (descriptor := system.open_unnamed(folder)) is None:
+            descriptor = _create(temporary := new_name(), path)
         with open(descriptor, "r+b") as stream:
             if not _took_access(target, descriptor) and access_from is not None:
                 _took_access(access_from, descriptor)
+            provenance.restrict(descriptor)
             yield stream
             stream.flush()
             # Unsynced, a power cut could keep the rename and lose both the old and the new data.
-            if durable or os.path.exists(target):
+            if (exists := os.path.exists(target)) or durable:
                 system.sync(descriptor)
-            if unnamed:
-                system.name_file(descriptor, temporary)
-        if postponed is not None and postponed.has_held:
-            postponed.append((temporary, target))
-        else:
-            _replace_all([(temporary, target)])
-    except BaseException:
-        _discard(temporary)
-        raise
+            waits = postponed is not None and postponed.has_held
+            if temporary is None and (exists or waits or not _named_anew(descriptor, target, guard)):
+                system.name_file(descriptor, temporary := new_name())
+        if temporary is not None and postponed is not None and waits:
+            postponed.append(_Finished(temporary, target, guard))
+            postponed.names.push(names.pop_all())
+        elif temporary is not None:
+            _replace_all([_Finished(temporary, target, guard)])
     if durable:
-        system.sync_folder(os.path.dirname(target))
+        system.sync_folder(folder)
 
 
 def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -73,12 +95,9 @@ def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
     def call(*args: _P.args, **options: _P.kwargs) -> _T:
         token = _postponed.set(postponed := _Postponed())
         try:
-            result = rewrite(*args, **options)
-            _replace_all(postponed)
-        except BaseException:
-            for temporary, _ in postponed:
-                _discard(temporary)
-            raise
+            with ExitStack() as postponed.names:
+                result = rewrite(*args, **options)
+                _replace_all(postponed)
         finally:
             _postponed.reset(token)
         return result
@@ -89,32 +108,60 @@ def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
 @contextlib.contextmanager
 def new_folder(path: str) -> Iterator[str]:
     """Yield a folder that becomes `path`, which must be new or empty, if the block ends without an error."""
-    import shutil
-
     target = os.path.realpath(path)
+    # One that exists stays, since it may be a mount point or someone's working folder.
     exists = os.path.exists(target)
+    parent, name = (target, "new") if exists else os.path.split(target)
+    remove_abandoned(parent)
     if exists and os.listdir(target):
         raise IsADirectoryError(
             errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
         )
-    # One that exists stays, since it may be a mount point or someone's working folder.
-    os.makedirs(temporary := _temporary_beside(os.path.join(target, "new") if exists else target))
-    try:
+    os.makedirs(parent, exist_ok=True)
+    with temporary_name(parent, name) as temporary:
+        os.mkdir(temporary)
+        provenance.restrict(temporary)
         yield temporary
         if exists:
             for name in os.listdir(temporary):
                 os.rename(os.path.join(temporary, name), os.path.join(target, name))
-            os.rmdir(temporary)
         else:
             os.rename(temporary, target)
-    except BaseException:
-        shutil.rmtree(temporary, ignore_errors=True)
-        raise
 
 
-def _temporary_beside(target: str) -> str:
-    folder, name = os.path.split(target)
-    return os.path.join(folder, f".{name[:40]}.{os.urandom(8).hex()}.tmp")
+def make_folders(path: str) -> None:
+    """Like `os.makedirs`, and their names outlast a power cut."""
+    if path and not os.path.isdir(path):
+        make_folders(parent := os.path.dirname(path))
+        os.makedirs(path, 0o777 & ~provenance.closed_bits(), exist_ok=True)
+        system.sync_folder(parent or os.curdir)
+
+
+def sync_tree(path: str) -> None:
+    """Make the names in a new folder, and its own name, last. Its files are synced as they are written."""
+    for folder, _, _ in os.walk(path):
+        system.sync_folder(folder)
+    system.sync_folder(os.path.dirname(os.path.realpath(path)))
+
+
+def _create(temporary: str, path: str) -> int:
+    try:
+        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
+        return os.open(temporary, flags, 0o666 & ~provenance.closed_bits())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+
+
+def _named_anew(descriptor: int, target: str, guard: Guard) -> bool:
+    """A new file needs no temporary name. False if another writer has just made one."""
+    try:
+        with guard():
+            system.name_file(descriptor, target)
+    except FileExistsError:
+        return False
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, target) from None
+    return True
 
 
 def _took_access(path: str, descriptor: int) -> bool:
@@ -132,15 +179,17 @@ def _took_access(path: str, descriptor: int) -> bool:
     return True
 
 
-def _replace_all(pairs: list[tuple[str, str]]) -> None:
-    for pair in pairs:
-        for path in pair:
-            _check_free(path)
-    for temporary, target in pairs:
-        try:
-            os.replace(temporary, target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, target) from None
+def _replace_all(files: list[_Finished]) -> None:
+    for file in files:
+        _check_free(file.temporary)
+        _check_free(file.target)
+    for temporary, target, guard in files:
+        folder, name = os.path.split(target)
+        with locked_if_possible(os.path.join(folder, f".{name[:40]}.fbmodel.lock")), guard():
+            try:
+                os.replace(temporary, target)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, target) from None
 
 
 def _check_free(path: str) -> None:
@@ -154,8 +203,3 @@ def _check_free(path: str) -> None:
             "its tensors in every program, load it with mode='read', or save under another name",
             path,
         )
-
-
-def _discard(temporary: str) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(temporary)

@@ -4,14 +4,14 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple, Union
 
 import xxhash
 
 from fbmodel.errors import SerializationError
 from fbmodel.storage import system
-from fbmodel.storage.atomic import replacing
+from fbmodel.storage.atomic import Guard, replacing
 from fbmodel.storage.input import is_plain_file
 from fbmodel.storage.places import named_descriptor
 from fbmodel.storage.urls import is_url, local_path
@@ -62,6 +62,9 @@ class OutputFile:
         self._access_from: str | None = None
         # Files that a second file must not replace.
         self.spared: tuple[str, ...] = ()
+        # For a path. `review` is given the finished file, and either may raise to keep the old one.
+        self.review: Callable[[IO[bytes]], None] | None = None
+        self.guard: Guard = contextlib.nullcontext
         if isinstance(file, OutputFile):
             self.name: str = file.name
             self.path, self._stream = file.path, file._stream
@@ -83,7 +86,7 @@ class OutputFile:
 
             writing = uploading(self.path)
         elif self.path is not None:
-            writing = _writing_path(self.path, durable, size, self._access_from)
+            writing = _writing_path(self, self.path, durable, size)
         else:
             assert self._stream is not None
             writing = _writing_stream(self._stream, durable)
@@ -103,7 +106,7 @@ class OutputFile:
     def companion(self, location: str) -> "OutputFile":
         """A second file, which if it is new is open to the same users as this one."""
         second = OutputFile(location)
-        second._access_from = self.path
+        second._access_from, second.guard = self.path, self.guard
         return second
 
     def has_folder(self) -> bool:
@@ -121,7 +124,7 @@ class OutputFile:
 
 
 @contextlib.contextmanager
-def _writing_path(path: str, durable: bool, size: int, access_from: str | None) -> Iterator[IO[bytes]]:
+def _writing_path(file: OutputFile, path: str, durable: bool, size: int) -> Iterator[IO[bytes]]:
     if os.path.isdir(path) or not os.path.basename(path):
         hint = "; for a hub-style folder, end its name with a slash" if os.path.basename(path) else ""
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR) + hint, path)
@@ -133,10 +136,12 @@ def _writing_path(path: str, durable: bool, size: int, access_from: str | None) 
         with open(path, "wb") as device, _writing_stream(device, durable) as stream:
             yield stream
     else:
-        with replacing(path, durable=durable, access_from=access_from) as stream:
+        with replacing(path, durable=durable, access_from=file._access_from, guard=file.guard) as stream:
             if size >= _RESERVED_FROM_BYTES:
                 system.reserve(stream.fileno(), size)
             yield stream
+            if file.review is not None:
+                file.review(stream)
 
 
 def _is_device(path: str) -> bool:

@@ -2,11 +2,41 @@
 
 import itertools
 import os
+import re
 from collections.abc import Iterator
 
 from fbmodel.storage.urls import is_http, is_url, local_path
 
 _MOST_LINKS = 40
+_HASH = re.compile(r"(sha256-)?([0-9a-f]{40}|[0-9a-f]{64})")
+
+
+def link_chain(path: str) -> list[str]:
+    """`path`, and where each link leads in turn, all with their folders resolved."""
+    chain: list[str] = []
+    while len(chain) < _MOST_LINKS:
+        folder, name = os.path.split(path)
+        chain.append(path := os.path.join(folder := os.path.realpath(folder), name))
+        if not os.path.islink(path):
+            break
+        path = os.path.join(folder, os.readlink(path))
+    return chain
+
+
+def written_place(path: str) -> str:
+    """The file that a save replaces. A link is followed, as open() would, unless it leads to a blob."""
+    chain = link_chain(path)
+    return next((link for link, end in itertools.pairwise(chain) if is_blob(end)), chain[-1])
+
+
+def is_blob(path: str) -> bool:
+    """Whether a cache names this file by its content. In the hub's, all revisions that have it share it."""
+    folder = os.path.dirname(path)
+    is_among_blobs = os.path.basename(folder) == "blobs"
+    return is_among_blobs and (
+        bool(_HASH.fullmatch(os.path.basename(path)))
+        or os.path.isdir(os.path.join(folder, os.pardir, "snapshots"))
+    )
 
 
 def is_same_place(first: str, second: str) -> bool:
@@ -57,15 +87,14 @@ def location_from(file: str, other: str) -> str | None:
         return location if other.startswith(folder) and is_inside_folder(location) else None
     # Writing follows a link, and the file behind it should work by itself.
     resolved = os.path.join(os.path.realpath(os.path.dirname(other)), os.path.basename(other))
-    for own, path in itertools.product(
-        (os.path.realpath(file), file), (other, resolved, os.path.realpath(other))
-    ):
+    written = written_place(file)
+    for own, path in itertools.product((written, file), (other, resolved, os.path.realpath(other))):
         try:
             location = os.path.relpath(path, os.path.dirname(own) or os.curdir)
         except ValueError:  # They are on different drives.
             continue
         if is_inside_folder(location) and any(
-            is_same_place(found, other) for found in paths_beside(file, location)
+            is_same_place(os.path.join(os.path.dirname(place), location), other) for place in (file, written)
         ):
             return location.replace(os.sep, "/")
     return None

@@ -65,6 +65,12 @@ if sys.platform == "win32":
         """A new file takes the permissions of its folder."""
         return []
 
+    def closed_bits(path: str, status: os.stat_result, group: int) -> int:
+        return 0
+
+    def is_own(path: str) -> bool:
+        return True
+
     def is_held(path: str) -> bool:
         """Whether a program has the file open or mapped, so that it cannot be replaced."""
         try:
@@ -119,8 +125,13 @@ else:
         return bool(fcntl.fcntl(stream.fileno(), fcntl.F_GETFL) & os.O_APPEND)
 
     def sync_folder(folder: str) -> None:
-        with _opened_folder(folder) as descriptor:
-            sync(descriptor)
+        try:
+            with _opened_folder(folder) as descriptor:
+                sync(descriptor)
+        except OSError as error:
+            # We may be allowed to write to it but not to open it, and some file systems sync no folder.
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+                raise
 
     def copy_access(path: str, descriptor: int) -> list[str]:
         """Give a new file the owner, group and permissions of `path`. Returns what it cannot keep.
@@ -141,6 +152,23 @@ else:
         os.fchmod(descriptor, mode)
         return ["owner"] * (not keeps_owner) + ["group"] * (not keeps_group)
 
+    def closed_bits(path: str, status: os.stat_result, group: int) -> int:
+        """The permissions that would open a copy in `group` to someone who may not read `path`."""
+        by_group, by_others = status.st_mode & stat.S_IRGRP, status.st_mode & stat.S_IROTH
+        if by_group and by_others:
+            return 0
+        is_same_group = by_group and group == status.st_gid and not _has_list(path)
+        return stat.S_IRWXO if is_same_group else stat.S_IRWXO | stat.S_IRWXG
+
+    def _has_list(path: str) -> bool:
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                return bool(os.getxattr(path, _ACL))
+        return False
+
+    def is_own(path: str) -> bool:
+        return os.lstat(path).st_uid == os.geteuid()
+
     def _is_given(descriptor: int, owner: int, group: int) -> bool:
         try:
             os.fchown(descriptor, owner, group)
@@ -155,18 +183,24 @@ else:
     def locked(path: str, *, wait: bool) -> Iterator[None]:
         """Hold a lock file against other threads and processes. Not to `wait` raises `BlockingIOError`."""
         while True:
-            with open(path, "ab") as lock:
+            with open(_open_lock(path), "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
                 if not _still_names(path, lock.fileno()):
                     continue  # The last holder removed the file while we waited for it.
                 try:
                     yield
                 finally:
-                    with contextlib.suppress(FileNotFoundError):
+                    with contextlib.suppress(OSError):
                         os.unlink(path)
                     # Closing is not enough if a forked child has the descriptor too.
                     fcntl.flock(lock, fcntl.LOCK_UN)
                 return
+
+    def _open_lock(path: str) -> int:
+        try:
+            return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except PermissionError:  # Another user made it. Only NFS needs it open for writing.
+            return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
 
     def _still_names(path: str, descriptor: int) -> bool:
         try:
