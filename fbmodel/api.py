@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fbmodel.errors import require
+from fbmodel.errors import CorruptFileError, UnsupportedFormatError, require
 from fbmodel.options import (
     DEFAULT_LIMITS,
     DEFAULT_LOAD,
@@ -92,10 +92,26 @@ def convert(
     limits: Limits = DEFAULT_LIMITS,
     **options: Any,
 ) -> "DumpResult":
-    """Load `source`, whose content gives its format, and save it. `options` are those of `save`."""
-    # Verified, or a damaged weight would be given a fresh checksum.
-    with load(source, verify=True, limits=limits) as loaded:
+    """Load `source`, whose content gives its format, and save it. `options` are those of `save`.
+
+    With `allow_loss`, an overlay whose base is gone gives what it holds by itself.
+    """
+    with _load_to_convert(source, target, limits, options.get("allow_loss", False)) as loaded:
         return save(loaded, target, format=format, limits=for_rewriting(limits), **options)
+
+
+def _load_to_convert(source: Source, target: Target, limits: Limits, allow_loss: bool) -> LoadResult:
+    try:
+        # Verified, or a damaged weight would be given a fresh checksum.
+        loaded = load(source, verify=True, limits=limits)
+    except (CorruptFileError, UnsupportedFormatError):
+        from fbmodel.serializer.salvaging import salvaged
+
+        if not allow_loss or (own_part := salvaged(source, target, limits)) is None:
+            raise
+        return own_part
+    loaded._provenance().is_rewrite = True
+    return loaded
 
 
 def compile(

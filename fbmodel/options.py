@@ -71,6 +71,7 @@ class GraphDumpConfig:
 
     `base` is the path or URL of an .fbm file. The dump is then an overlay, and holds only what that lacks.
     `max_shard_size` is for a target that is a shard index or a folder.
+    `allow_loss` accepts a format that cannot hold it all, and the loss of what only the replaced file has.
     """
 
     outputs: Sequence[str] | None = None

@@ -58,6 +58,11 @@ key_option = click.option(
 base_option = click.option(
     "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
 )
+allow_loss_option = click.option(
+    "--allow-loss",
+    is_flag=True,
+    help="Go ahead although the format cannot hold it all, or the file that is replaced is still needed.",
+)
 prepare_option = click.option("--prepare", is_flag=True, help="Save plans, so that it starts sooner.")
 dtype_option = click.option("--dtype", type=click.Choice(CAST_DTYPES), help="Store the weights in this type.")
 quantize_option = click.option(

@@ -6,7 +6,13 @@ import os
 import click
 
 from fbmodel.api import save
-from fbmodel.cli.arguments import base_option, dtype_option, prepare_option, quantize_option
+from fbmodel.cli.arguments import (
+    allow_loss_option,
+    base_option,
+    dtype_option,
+    prepare_option,
+    quantize_option,
+)
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
@@ -38,6 +44,7 @@ _REPORTED = ("task", "source", "revision", "license", "quantization", "cast", "d
 @base_option
 @dtype_option
 @quantize_option
+@allow_loss_option
 @json_option
 def command(
     source: str,
@@ -48,6 +55,7 @@ def command(
     base: str | None,
     dtype: str | None,
     quantize: str | None,
+    allow_loss: bool,
     as_json: bool,
 ) -> None:
     """Write the checkpoint SOURCE, a name on the hub or a folder, to TARGET with all that it needs to run.
@@ -61,7 +69,15 @@ def command(
 
         model = build(source, task, revision=revision, dtype=dtype, quantize=quantize, progress=step)
         with progress_bar(f"Writing {target}") as progress:
-            result = save(model, target, prepare=prepare, base=base, progress=progress)
+            result = save(
+                model,
+                target,
+                prepare=prepare,
+                base=base,
+                allow_loss=allow_loss,
+                durable=True,
+                progress=progress,
+            )
         facts = {key: model.metadata[key] for key in _REPORTED if key in model.metadata}
         if as_json:
             print_json({"target": target, **facts, **dataclasses.asdict(result)})

@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from fbmodel.api import convert, load, save
+from fbmodel.api import _load_to_convert, convert, save
 from fbmodel.cli.arguments import (
+    allow_loss_option,
     base_option,
     byte_count,
     dtype_option,
@@ -52,7 +53,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 @click.argument("source", type=LOCATION)
 @click.argument("target", type=LOCATION)
 @click.option("--format", type=click.Choice(_WRITABLE), help="The format to write, whatever the suffix.")
-@click.option("--allow-loss", is_flag=True, help="Drop what the target's format cannot hold.")
+@allow_loss_option
 @click.option(
     "--outputs", multiple=True, metavar="NAME", help="Keep only what this output needs. Repeatable."
 )
@@ -85,7 +86,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     metavar="SIZE",
     help="For a folder or a shard index: the most tensor data in one file.",
 )
-@click.option("--durable", is_flag=True, help="Wait until the file is on disk.")
+@click.option("--durable/--no-durable", default=True, help="Wait until the file is on disk, as by default.")
 @limits_option
 @json_option
 def command(
@@ -138,7 +139,7 @@ def _converted(
         return convert(source, target, limits=limits, **options), []
     from fbmodel.passes.shrinking import shrunk
 
-    with load(source, verify=True, limits=limits) as loaded:
+    with _load_to_convert(source, target, limits, options["allow_loss"]) as loaded:
         model = shrunk(loaded.model, dtype, quantize, limits)
         result = save(LoadResult(model, loaded._state()[1]), target, limits=for_rewriting(limits), **options)
         reports = ((model.metadata.get(key), loaded.metadata.get(key)) for key in ("quantization", "cast"))

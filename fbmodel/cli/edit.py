@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import Assignment, base_option, limits_option
+from fbmodel.cli.arguments import Assignment, allow_loss_option, base_option, limits_option
 from fbmodel.cli.output import (
     LOCATION,
     Styled,
@@ -52,6 +52,7 @@ Pairs = tuple[tuple[str, Any], ...]
 @click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
 @click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
 @base_option
+@allow_loss_option
 @limits_option
 @json_option
 def command(
@@ -63,6 +64,7 @@ def command(
     names: tuple[str, ...],
     output: str | None,
     base: str | None,
+    allow_loss: bool,
     limits: Limits,
     as_json: bool,
 ) -> None:
@@ -85,6 +87,7 @@ def command(
                 remove_assets=names,
                 output=output or None,
                 base=base,
+                allow_loss=allow_loss,
                 progress=progress,
                 limits=limits,
             )

@@ -21,10 +21,12 @@ from fbmodel.cli.output import (
     progress_bar,
     reporting_beside,
 )
+from fbmodel.inspection.output_files import check_replaceable
 from fbmodel.inspection.trial_inputs import generate_inputs, read_inputs
 from fbmodel.inspection.trial_outputs import describe, flattened, save_arrays
 from fbmodel.options import Limits
 from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.storage.provenance import deriving_from
 
 
 @click.command("run")
@@ -129,6 +131,9 @@ def command(
         start = time.perf_counter()
         executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
         compile_seconds = time.perf_counter() - start
+        if target is not None:
+            check_replaceable(target, loaded.model, outputs, files)
+        sources = loaded._provenance().sources()
         given = read_inputs(files, executable.inputs, limits)
         inputs = given | generate_inputs(executable.inputs, given, dict(sizes), seed)
         start = time.perf_counter()
@@ -147,7 +152,8 @@ def command(
     }
     with reporting_beside(target):
         if target is not None:
-            save_arrays(arrays, target)
+            with deriving_from(sources):
+                save_arrays(arrays, target)
         (print_json if as_json else _print_report)(report)
 
 

@@ -13,12 +13,13 @@ from fbmodel.cli.output import LOCATION, Styled, making_folder_of, print_line, p
 from fbmodel.errors import SerializationError
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.registry import format_for_name
-from fbmodel.identification import identify
 from fbmodel.inspection.view.content import content
 from fbmodel.inspection.view.page import layout_script, page
 from fbmodel.options import Limits
-from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.serializer.overwriting import check_elsewhere, check_no_model, has_content
 from fbmodel.storage import OutputFile
+from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.urls import local_path
 from fbmodel.wording import size
 
 
@@ -43,16 +44,25 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
     if output is not None:
         for loaded in models:
             check_elsewhere(loaded._state()[1], output)
-        if os.path.isfile(output) and (found := identify(output)).format:
-            raise SerializationError(
-                f"{output}: is a model ({found.kind}), and the page would replace it; name an .html file"
-            )
+        _check_replaceable(output)
     with progress_bar("Reading", measured=reads_weights) as progress, collector_paused():
         html = page(content(models, stats=stats, progress=progress), layout)
     target = output or os.path.join(tempfile.mkdtemp(prefix="fbmodel-"), "view.html")
+    sources = {path: status for m in models for path, status in m._provenance().sources().items()}
     with reporting_beside(target), making_folder_of(target):
-        with OutputFile(target).seekable() as stream:
+        with deriving_from(sources), OutputFile(target).seekable(durable=True) as stream:
             stream.write(html)
         print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(len(html))})", "dim"))
     if not output and not webbrowser.open(Path(target).as_uri()):
         print_line("No browser was found. Open that file in one.")
+
+
+def _check_replaceable(output: str) -> None:
+    """A model's data or configuration can have any name and content, so only a page is replaced."""
+    check_no_model(output)
+    if has_content(output) and not output.lower().endswith((".html", ".htm")):
+        with open(local_path(output), "rb") as old:
+            if not old.read(64).lower().startswith(b"<!doctype html"):
+                raise SerializationError(
+                    f"{output}: is no page, and the page would replace it; name an .html file, or remove it"
+                )

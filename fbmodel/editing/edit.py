@@ -1,7 +1,9 @@
 """Rewrite a model with other metadata and assets."""
 
+import contextlib
+import functools
 from collections.abc import Iterable, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from fbmodel.api import load
@@ -20,11 +22,15 @@ from fbmodel.options import (
     for_rewriting,
 )
 from fbmodel.serializer.dumper import GraphDumper
+from fbmodel.serializer.protecting import ReplacedError
 from fbmodel.storage import OutputFile, Source, Target
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.atomic import replacing_afterwards
 from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
+
+# Each one that fails does so because another writer's succeeded.
+_ATTEMPTS = 64
 
 
 class Edited(NamedTuple):
@@ -33,6 +39,13 @@ class Edited(NamedTuple):
     action: str
     part: str
     name: str
+
+
+class _Asked(NamedTuple):
+    metadata: Mapping[str, Any]
+    assets: Mapping[str, bytes]
+    remove_metadata: list[str]
+    remove_assets: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,6 @@ class EditResult:
     total_bytes: int
 
 
-@replacing_afterwards
 def edit(
     file: Source,
     *,
@@ -54,6 +66,7 @@ def edit(
     remove_assets: Iterable[str] = (),
     output: Target | None = None,
     base: Location | None = None,
+    allow_loss: bool = False,
     progress: Progress | None = None,
     limits: Limits = DEFAULT_LIMITS,
 ) -> EditResult:
@@ -62,27 +75,40 @@ def edit(
     With `output`, the result goes there instead, in the format of its suffix. Removals come first.
     A key of a model from GGUF keeps its type.
     With `base` it is an overlay on that file. An overlay stays one wherever it can reach its own base.
+    `allow_loss` is as for `save`. If another writer replaces the file meanwhile, the edit is made to theirs.
     """
     for name in assets or ():
         check_asset_name(name)
+    asked = _Asked(metadata or {}, assets or {}, as_names(remove_metadata), as_names(remove_assets))
+    config = GraphDumpConfig(
+        base=base, allow_loss=allow_loss, durable=True, progress=progress, limits=for_rewriting(limits)
+    )
+    attempt = functools.partial(_edited, file, asked, output, config, limits)
+    for _ in range(_ATTEMPTS - 1):
+        with contextlib.suppress(ReplacedError):
+            return attempt()
+    return attempt()
+
+
+@replacing_afterwards
+def _edited(
+    file: Source, asked: _Asked, output: Target | None, config: GraphDumpConfig, limits: Limits
+) -> EditResult:
     # Verified, or a damaged weight would be given a fresh checksum.
     with load(file, verify=True, limits=limits) as loaded:
+        loaded._provenance().is_rewrite = True
         origin = loaded._state()[1]
-        assigned, removed = dict(metadata or {}), as_names(remove_metadata)
+        assigned, removed = dict(asked.metadata), asked.remove_metadata
         if origin.format is GraphDumpFormat.GGUF or ARCHITECTURE_KEY in loaded.metadata:
             for key in assigned.keys() & loaded.metadata.keys() - set(removed):
                 assigned[key] = in_type_of(loaded.metadata[key], assigned[key], key)
         changes = _apply(loaded.metadata, "metadata", assigned, removed)
-        changes += _apply(loaded.assets, "asset", assets or {}, remove_assets)
+        changes += _apply(loaded.assets, "asset", asked.assets, asked.remove_assets)
         is_in_place = output is None or is_same_place(OutputFile(output).name, origin.source.place)
         target = OutputFile(_own_place(origin) if output is None else output)
         dumper = GraphDumper.make(target, origin.format if is_in_place else None)
-        config = GraphDumpConfig(
-            alignment=origin.contents.alignment(),
-            progress=progress,
-            limits=for_rewriting(limits),
-            base=_kept_base(origin, target, dumper._format) if base is None else base,
-        )
+        base = _kept_base(origin, target, dumper._format) if config.base is None else config.base
+        config = replace(config, alignment=origin.contents.alignment(), base=base)
         written = dumper._dump(loaded, config, origin.contents.plans(None))
     return EditResult(tuple(changes), written.content_hash, written.total_bytes)
 

@@ -25,9 +25,12 @@ from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
 from fbmodel.serializer.overlays import base_for, dump_overlay
-from fbmodel.serializer.overwriting import check_target, still_needed
+from fbmodel.serializer.overwriting import check_not_external_data, check_target, still_needed
+from fbmodel.serializer.protecting import protect, sources_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
+from fbmodel.storage.atomic import sync_tree
+from fbmodel.storage.provenance import deriving_from
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -120,6 +123,10 @@ class GraphDumper:
         if origin is not None:
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
+        if self._format_is_guess and target.path is not None and not config.allow_loss:
+            check_not_external_data(target.path)
+        given = as_model(model)
+        protect(target, self._format, given, origin, config)
         if (
             self._format_is_guess
             and (suffix := os.path.splitext(target.name)[1].lower()) in _FOREIGN_SUFFIXES
@@ -131,7 +138,7 @@ class GraphDumper:
                 target.name,
                 suffix,
             )
-        final = self._transformed(_with_entries(as_model(model), metadata, assets), config)
+        final = self._transformed(_with_entries(given, metadata, assets), config)
         if (
             self._format is GraphDumpFormat.SAFETENSORS
             and "format" not in final.metadata
@@ -145,10 +152,16 @@ class GraphDumper:
                 "Save as .fbm, or accept that with allow_loss=True (convert --allow-loss)"
             )
         try:
-            with _reading_ahead(origin, final, config), self._planned(final, target, config, plans) as plans:
+            with (
+                _reading_ahead(origin, final, config),
+                self._planned(final, target, config, plans) as plans,
+                deriving_from(sources_of(given, target, base.index.source if base else None)),
+            ):
                 written = self._write(final, plans, base, target, config)
         except UnicodeEncodeError as error:
             raise ValidationError(f"the name {error.object[:80]!r} is not valid Unicode") from error
+        if config.durable and target.path is not None and os.path.isdir(target.path):
+            sync_tree(target.path)
         graph = final.graph
         return DumpResult(
             content_hash=written.content_hash,

@@ -1,11 +1,16 @@
-"""Refuse a save that would destroy the model that it was loaded from."""
+"""Refuse to replace a model, or a part of one, with something that is not that model."""
 
-from fbmodel.errors import SerializationError
+import contextlib
+import os
+
+from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.formats.origin import Origin
-from fbmodel.identification.probing import probe
-from fbmodel.options import GraphDumpFormat
+from fbmodel.identification.probing import identify, probe
+from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
+from fbmodel.serializer.opening import open_model
 from fbmodel.storage import OutputFile
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.places import is_same_place, named_descriptor
+from fbmodel.storage.urls import local_path
 
 
 def check_target(origin: Origin, target: OutputFile, format: GraphDumpFormat, *, is_guess: bool) -> None:
@@ -43,3 +48,38 @@ def check_elsewhere(origin: Origin, location: str) -> None:
     if origin.is_made_of(location):
         model = origin.folder or origin.source.name
         raise SerializationError(f"{location}: writing it would destroy the model {model}; name another file")
+
+
+def has_content(location: str) -> bool:
+    """Whether writing there would replace a local file that is not empty."""
+    path = local_path(location)
+    return os.path.isfile(path) and os.path.getsize(path) > 0 and named_descriptor(path) is None
+
+
+def check_no_model(location: str) -> None:
+    """For writing what is no model, over a file that may belong to any."""
+    if has_content(location) and (found := identify(local_path(location))).format:
+        raise SerializationError(
+            f"{location}: is a model ({found.kind}), and this would replace it; name another file"
+        )
+    check_not_external_data(location)
+
+
+def check_not_external_data(location: str) -> None:
+    """Only the ONNX file that refers to such a file can tell what it is."""
+    if not has_content(location) or identify(path := local_path(location)).format:
+        return
+    folder = os.path.dirname(path)
+    with contextlib.suppress(PermissionError):
+        for name in os.listdir(folder or os.curdir):
+            if name.lower().endswith(".onnx") and _refers_to(model := os.path.join(folder, name), path):
+                raise SerializationError(
+                    f"{location}: writing it would destroy the model {model}; name another file"
+                )
+
+
+def _refers_to(model: str, path: str) -> bool:
+    try:
+        return os.path.isfile(model) and open_model(model, None, DEFAULT_LOAD)[1].is_made_of(path)
+    except (FbmodelError, OSError):
+        return path.startswith(model)  # It cannot be read here, so its name has to do.

@@ -14,6 +14,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
 from fbmodel.passes.casting import narrowed_exactly
 from fbmodel.passes.shrinking import shrunk
+from fbmodel.storage.provenance import Provenance, statuses_of
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
@@ -76,7 +77,18 @@ def build(
         model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
         model.metadata["drift"] = reference.drift(model, fused)
         _log.info("%s: the drift is %s", checkpoint.name, model.metadata["drift"])
+    model._provenance = _provenance_of(checkpoint)
     return model
+
+
+def _provenance_of(checkpoint: Checkpoint) -> Provenance:
+    """The folder, and those of its files that a build reads."""
+    folder = checkpoint.folder
+    patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
+    files = [path for pattern in patterns for path in folder.glob(pattern)]
+    return Provenance(
+        None, statuses_of(map(str, [folder, *files, *map(checkpoint.path, checkpoint.papers())]))
+    )
 
 
 def _recipe(

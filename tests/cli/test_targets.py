@@ -88,7 +88,7 @@ def test_an_edit_that_names_its_own_file_keeps_the_format(models):
 
 
 def test_a_model_may_replace_itself(cli, models):
-    cli("convert", "m.fbm", "link.fbm", "--outputs", "z")
+    cli("convert", "m.fbm", "link.fbm", "--outputs", "z", "--allow-loss")
     assert fbmodel.load("m.fbm").output_var_list[0].name == "z"
     cli("convert", "blob", "blob", "--format", "fbmodel")
     assert fbmodel.identify("blob").kind == "fbmodel"

@@ -157,7 +157,7 @@ def test_editing_the_base_breaks_nothing_but_a_large_value_that_is_borrowed(tmp_
         fbmodel.convert(base, base, prepare=True, alignment=4096)
     fbmodel.verify(overlay)
     assert fbmodel.load(overlay).metadata["template"] == "x" * 5000
-    fbmodel.edit(base, remove_assets=["vocabulary"])
+    fbmodel.edit(base, remove_assets=["vocabulary"], allow_loss=True)
     with pytest.raises(ChecksumError, match=r"tuned\.fbm: borrows asset 'vocabulary' from .*base\.fbm"):
         fbmodel.load(overlay)
 
@@ -179,7 +179,7 @@ def test_a_missing_or_changed_base_is_named_with_the_tensor(tmp_path):
     for use in (lambda: fbmodel.verify(overlay), lambda: loaded.tensors["body"], lambda: saved(loaded)):
         with pytest.raises(ChecksumError, match=r"base\.fbm: what .*tuned\.fbm borrows as tensor 'body'"):
             use()
-    fbmodel.save(dict(tuned().tensors) | {"body": random(5)}, base)
+    fbmodel.save(dict(tuned().tensors) | {"body": random(5)}, base, allow_loss=True)
     with pytest.raises(ChecksumError, match=r"tuned\.fbm: borrows tensor 'body' from .*base\.fbm.*changed"):
         fbmodel.load(overlay)
     base.unlink()
@@ -222,7 +222,7 @@ def test_other_values_in_another_order_are_not_taken_for_what_was_borrowed(tmp_p
     base, overlay = save_convolved_pair(tmp_path, prepare=prepare)
     model = fbmodel.load(base, mode="read").model
     model.module["second"] = random(8, 20, 20, 1, 1)
-    fbmodel.save(model, base, prepare=not prepare)
+    fbmodel.save(model, base, prepare=not prepare, allow_loss=True)
     with pytest.raises(ChecksumError, match=r"borrows tensor 'second' from .*put the original back"):
         fbmodel.load(overlay)
 
@@ -333,7 +333,7 @@ def test_a_base_that_helps_little_is_reported(tmp_path, caplog):
     optional("onnxruntime")
     fbmodel.save(tuned(1), overlay, base=base, prepare=True)
     assert (borrowed(overlay), "prepare the base" in caplog.text) == (SHARED, False)
-    save_convolved_pair(tmp_path)
+    save_convolved_pair(tmp_path, allow_loss=True)
     fbmodel.convert(overlay, overlay, base=base, prepare=True)
     assert ("prepare the base here first" in caplog.text) == ("first" not in borrowed(overlay))
 

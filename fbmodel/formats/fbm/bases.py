@@ -1,6 +1,7 @@
 """Find a file's borrowed tensors in its bases."""
 
 import functools
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,15 @@ from fbmodel.storage import InputFile, open_input
 from fbmodel.storage.input import MissingSiblingError
 from fbmodel.storage.sharing import share_memory
 from fbmodel.storage.urls import is_url
+
+_SALVAGE = "or save what the overlay holds by itself with `fbmodel convert --allow-loss`"
+
+
+def attach_nothing(store: TensorStore) -> None:
+    """For an overlay whose base is gone. What it borrows can then be described, and must not be read."""
+    gone = InputFile(b"")
+    gone.size = sys.maxsize
+    store.bases, store.borrowed = [gone], {tensor: (0, 0) for tensor, _ in _borrowed(store)}
 
 
 def attach_files(store: TensorStore, files: Sequence[InputFile]) -> None:
@@ -48,7 +58,7 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
         if (copy := relaid.take(content)) is None:
             raise ChecksumError(
                 f"{index.name}: borrows {label(index, tensor)} from {base.index.name}, which does not have "
-                "it: that base has changed, or is another model; put the original back"
+                f"it: that base has changed, or is another model; put the original back, {_SALVAGE}"
             )
         store.borrowed[tensor] = len(bases), 0
         bases.append(copy)
@@ -98,7 +108,7 @@ def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) ->
         if config.base is not None:
             problem = f"and there is no file {config.base}"
         else:
-            problem = "which is not beside it; put it or a link to it there"
+            problem = f"which is not beside it; put it or a link to it there, {_SALVAGE}"
         raise CorruptFileError(
             f"{index.name}: borrows {label(index, tensor)} from its base {path[:200]!r}, {problem}"
         ) from error

@@ -1,0 +1,109 @@
+"""Find the overlays that would stop loading if a file were replaced."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fbmodel.errors import FbmodelError
+from fbmodel.formats.fbm.bases import attach_base, base_path
+from fbmodel.formats.fbm.header import BASE, HEADER_END, MAGIC, Header, has_magic
+from fbmodel.formats.fbm.index import Index
+from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.options import GraphLoadConfig, Limits
+from fbmodel.storage import InputFile, system
+from fbmodel.storage.places import is_inside_folder, is_same_place, link_chain, paths_beside
+
+# In a folder of more entries than this, only the files named *.fbm are looked into.
+_FEW = 256
+
+
+def stranded_overlays(path: str, new: InputFile | None, limits: Limits) -> list[str]:
+    """Those that load with the file at `path`, and would not with `new`. None is for another format."""
+    features = _features(path)
+    if features is None or features & BASE or not (overlays := list(_overlays_on(path, limits))):
+        return []
+    old = InputFile(path)
+    if new is not None and _has_same_tensors(old, new, limits):
+        return []
+    return [
+        overlay
+        for overlay in overlays
+        if (new is None or not _loads(overlay, new, limits)) and _loads(overlay, old, limits)
+    ]
+
+
+def _has_same_tensors(old: InputFile, new: InputFile, limits: Limits) -> bool:
+    """As after an edit of the metadata, which then need not try each overlay."""
+    with contextlib.suppress(FbmodelError):
+        if has_magic(new):
+            first, second = Index(old, limits), Index(new, limits)
+            fields = ["size", "checksum", "dims_start", "rank", "dtype"]
+            return (
+                first.header.required_features == second.header.required_features
+                and np.array_equal(first.vector("tensors")[fields], second.vector("tensors")[fields])
+                and all(np.array_equal(first.vector(v), second.vector(v)) for v in ("dims", "blockings"))
+            )
+    return False
+
+
+def _loads(overlay: str, base: InputFile, limits: Limits) -> bool:
+    try:
+        store = TensorStore(Index(InputFile(overlay), limits), verify=False)
+        attach_base(store, GraphLoadConfig(limits=limits, base=base))
+    except (FbmodelError, OSError):
+        return False
+    return True
+
+
+def _overlays_on(path: str, limits: Limits) -> Iterator[str]:
+    for file in sorted(set(_nearby_files(path))):
+        if (_features(file) or 0) & BASE:
+            with contextlib.suppress(FbmodelError, OSError):
+                location = base_path(Index(InputFile(file), limits))
+                found = filter(os.path.isfile, paths_beside(file, location))
+                if is_inside_folder(location) and is_same_place(next(found, ""), path):
+                    yield file
+
+
+def _nearby_files(path: str) -> Iterator[str]:
+    """An overlay's base, or a link to it, lies in its folder or below."""
+    links = [Path(link) for link in link_chain(path)]
+    own = {link.parent for link in links}
+    above = {parent for link in (*links, Path(os.path.abspath(path))) for parent in link.parents}
+    listed = {folder: _names(folder) for folder in {Path(os.path.realpath(folder)) for folder in above}}
+    # A folder below or next to this one may hold a link to the file, which has its name.
+    for folder in own | {folder.parent for folder in own}:
+        for name in listed[folder] if len(listed[folder]) <= _FEW else ():
+            if os.path.islink(os.path.join(folder, name, links[-1].name)):
+                listed.setdefault(folder / name, _names(folder / name))
+    for folder, names in listed.items():
+        looks_at_all = folder in own and len(names) <= _FEW
+        for name in names:
+            if (looks_at_all or name.lower().endswith(".fbm")) and not name.endswith(".tmp"):
+                yield os.path.join(folder, name)
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _features(path: str) -> int | None:
+    """What an .fbm file requires, from its header alone. None for anything else."""
+    if not os.path.isfile(path):
+        return None
+    try:
+        descriptor = system.open_to_read(path)
+        try:
+            head = system.read_at(descriptor, HEADER_END, 0)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    is_ours = len(head) == HEADER_END and head.startswith(MAGIC, 4)
+    return Header.from_bytes(head).required_features if is_ours else None

@@ -1,0 +1,53 @@
+"""What a model lacks that its file has, and could not get back once it has replaced that file."""
+
+import numpy as np
+
+from fbmodel.ir.model import Model, top_graphs
+from fbmodel.ir.tensors import AnyTensor, info_of, to_array
+from fbmodel.options import GraphDumpConfig
+from fbmodel.wording import counted
+
+
+def lost_by_options(config: GraphDumpConfig) -> list[str]:
+    keeps = {
+        "what the other outputs need": config.outputs is None,
+        "the graph and weights from before optimizing": not config.optimize_for_inference,
+        "the names of values": config.keep_var_name,
+        "the names of tensors": config.keep_param_name,
+        "the names of nodes": config.keep_op_name,
+        "the source locations": config.keep_source_location,
+    }
+    return [part for part, is_kept in keeps.items() if not is_kept]
+
+
+def lost_by_passes(old: Model, new: Model) -> list[str]:
+    """Assigning or deleting a slot says what is to go, and so is no loss."""
+    if new.metadata.get("quantization") not in (None, old.metadata.get("quantization")):
+        return ["the weights from before quantizing"]
+    before, after = dict(old.tensors.entries()), dict(new.tensors.entries())
+    for name, tensor in before.items():
+        if name in after and _is_rounded(tensor, after[name]):
+            return [f"the {info_of(tensor).dtype} values of weights such as {name!r}"]
+    if old.graph and new.graph:
+        kept = {value.name for value in new.graph.outputs}
+        dropped = [value.name for value in old.graph.outputs if value.name not in kept]
+        if dropped and _node_count(new) < _node_count(old):
+            return [f"the outputs {dropped}"]
+    if (gone := [name for name in before if name not in after]) and _node_count(new) < _node_count(old):
+        return [f"{counted(len(gone), 'tensor')}, such as {gone[0]!r}"]
+    return []
+
+
+def _is_rounded(old: AnyTensor, new: AnyTensor) -> bool:
+    before, after = info_of(old), info_of(new)
+    if before.dtype is after.dtype or before.shape != after.shape or after.nbytes > before.nbytes:
+        return False
+    if before.dtype.is_packed or after.dtype.is_packed:
+        return True
+    values = to_array(old)
+    with np.errstate(all="ignore"):
+        return to_array(new).astype(values.dtype).tobytes() != values.tobytes()
+
+
+def _node_count(model: Model) -> int:
+    return sum(len(nested.nodes) for top in top_graphs(model) for nested in top.walk())
