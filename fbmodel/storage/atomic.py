@@ -117,7 +117,7 @@ def new_folder(path: str) -> Iterator[str]:
         raise IsADirectoryError(
             errno.EISDIR, "Is a directory with files in it; name a new or empty one", path
         )
-    os.makedirs(parent, exist_ok=True)
+    make_folders(parent)
     with temporary_name(parent, name) as temporary:
         os.mkdir(temporary)
         provenance.restrict(temporary)

@@ -354,7 +354,7 @@ def writes(cli):
     optional("onnxruntime")
     optional("netron")
     umask = os.umask(0o022)
-    fbmodel.save(weighted(), "m.fbm", assets={"sub/config.json": b"{}"})
+    fbmodel.save(weighted(), "m.fbm", assets={"config.json": b"{}", "sub/config.json": b"{}"})
     fbmodel.save(weighted(1), "public.fbm")
 
     def run(command):
@@ -411,7 +411,7 @@ def test_the_rights_of_one_group_do_not_go_to_another(writes):
 
 
 @posix
-@pytest.mark.parametrize("private", ["hub", "hub/model.safetensors", "hub/sub/config.json"])
+@pytest.mark.parametrize("private", ["hub", "hub/model.safetensors", "hub/config.json"])
 def test_any_private_part_of_a_folder_counts(writes, cli, private):
     cli("convert", "m.fbm", "hub/", "--allow-loss")
     os.chmod(private, 0o700)
