@@ -18,6 +18,7 @@ import click
 
 from fbmodel.inspection.values import finite
 from fbmodel.options import Progress
+from fbmodel.storage.atomic import make_folders
 from fbmodel.storage.urls import is_url, local_path
 from fbmodel.wording import inert
 
@@ -106,7 +107,7 @@ def making_folder_of(target: str) -> Iterator[None]:
         missing.append(folder)
         folder = os.path.dirname(folder)
     if missing:
-        os.makedirs(missing[0], exist_ok=True)
+        make_folders(missing[0])
     try:
         yield
     except BaseException:

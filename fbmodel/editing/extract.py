@@ -7,11 +7,13 @@ from pathlib import PurePosixPath
 from fbmodel.api import load
 from fbmodel.editing.names import as_names, require_entry
 from fbmodel.errors import ValidationError
+from fbmodel.identification import identify
 from fbmodel.options import DEFAULT_LIMITS, Limits
-from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source
 from fbmodel.storage.asset_names import check_file_names
-from fbmodel.storage.atomic import replacing
+from fbmodel.storage.atomic import make_folders, replacing
+from fbmodel.storage.provenance import deriving_from
 
 
 def extract(
@@ -32,8 +34,11 @@ def extract(
         weights = origin._replace(asset_files=())
         for name in chosen:
             require_entry(loaded.assets, name, "asset")
-            check_elsewhere(weights, os.path.join(folder, name))
-        return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
+            check_elsewhere(weights, path := os.path.join(folder, name))
+            if force and not identify(loaded.assets[name]).format:
+                check_no_model(path)
+        with deriving_from(loaded._provenance().sources()):
+            return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
 
 
 def extract_assets(
@@ -46,8 +51,8 @@ def extract_assets(
         _check_place(folder, name, paths, replace)
     contents = {name: assets[name] for name in paths}
     for name, path in paths.items():
-        os.makedirs(os.path.dirname(path) or os.curdir, exist_ok=True)
-        with replacing(path) as stream:
+        make_folders(os.path.dirname(path))
+        with replacing(path, durable=True) as stream:
             stream.write(contents[name])
     return paths
 

@@ -15,6 +15,7 @@ from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.places import is_same_place, signature_place
+from fbmodel.storage.provenance import Provenance
 
 if TYPE_CHECKING:
     from fbmodel.storage.remote import RemoteInputFile
@@ -43,6 +44,14 @@ class Origin(NamedTuple):
 
     def content_hash(self) -> str | None:
         return self.contents.content_hash()
+
+    def provenance(self) -> Provenance:
+        unopened = (
+            [posixpath.join(self.folder, name) for name in ("", *self.asset_files)] if self.folder else []
+        )
+        statuses = {file.place: file._status for file in self.files if file._status}
+        base = self.contents.base and self.contents.base.source.place
+        return Provenance(self.source.place, dict.fromkeys(unopened) | statuses, base)
 
     def verify(self) -> Checked:
         """Check every checksum, if the format has them."""

@@ -40,14 +40,14 @@ def describe(name: str, array: Any) -> dict[str, Any]:
 
 def save_arrays(arrays: Mapping[str, Any], path: str) -> None:
     if not path.lower().endswith(".npy"):
-        save(arrays, path)
+        save(arrays, path, durable=True)
         return
     if len(arrays) != 1:
         raise ValidationError(
             f"{path}: holds one array, not {len(arrays)}; save to .npz, or pick with --output"
         )
     (array,) = arrays.values()
-    with OutputFile(path).seekable() as stream:
+    with OutputFile(path).seekable(durable=True) as stream:
         np.save(
             stream, np.array(array.tolist(), str) if array.dtype.kind == "T" else array, allow_pickle=False
         )

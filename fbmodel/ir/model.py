@@ -18,6 +18,7 @@ from fbmodel.ir.module import (
 )
 from fbmodel.ir.tensor_map import TensorDict, TensorMap
 from fbmodel.ir.tensors import AnyTensor
+from fbmodel.storage.provenance import Provenance
 
 DEFAULT_OPSET = 21
 
@@ -50,6 +51,9 @@ class Model:
 
     `tensors` given here belong to no module. The `tensors` property adds those in slots, by their paths.
     """
+
+    # The files that it, or the model that it was derived from, was read from.
+    _provenance: Provenance | None = None
 
     def __init__(
         self,
@@ -113,7 +117,9 @@ class Model:
         kept = ("functions", "opset_imports", "metadata", "assets", "info")
         arguments: dict[str, Any] = {name: getattr(self, name) for name in kept}
         arguments["tensors"] = self._program.loose
-        return Model(**arguments | changes)
+        changed = Model(**arguments | changes)
+        changed._provenance = self._provenance
+        return changed
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or deep copy holds all the data. It is a `LoadResult` that pickles as a path."""

@@ -14,6 +14,7 @@ from fbmodel.runtime.planning.planner import PlanningError, plan_methods
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.cache import CacheError, Key, check_room
+from fbmodel.storage.provenance import deriving_from
 
 
 def build_entry(
@@ -29,7 +30,8 @@ def build_entry(
     check_room(draft.size)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(key.path)  # It may be anything by now, and must not pass on its permissions.
-    draft.write(OutputFile(key.path))
+    with deriving_from({file.place: file._status for file in bases if file._status}):
+        draft.write(OutputFile(key.path))
 
 
 def _as_view(weight: PlanWeight) -> PlanWeight:

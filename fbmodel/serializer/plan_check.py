@@ -11,7 +11,6 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 
 from fbmodel import errors
@@ -22,6 +21,7 @@ from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
 from fbmodel.storage import InputFile
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import without_credentials
 
 # What the child may take, and how much more for each byte of the model.
@@ -36,7 +36,7 @@ def check_plans(origin: Origin, plans: Sequence[Plan]) -> dict[str, str]:
     unchecked = {plan.method: reason for plan in plans if (reason := misfit(plan))}
     if methods := [plan.method for plan in plans if plan.method not in unchecked]:
         try:
-            with tempfile.TemporaryDirectory(prefix="fbmodel-") as scratch:
+            with scratch_folder() as scratch:
                 _compare_in_child(origin, methods, scratch)
         except OSError as error:
             reason = f"deriving it needs a temporary folder and a Python process ({error})"

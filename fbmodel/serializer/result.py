@@ -18,6 +18,7 @@ from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import mapping
 from fbmodel.storage.keys import read_key
+from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import is_url, without_credentials
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class LoadResult:
 
     @property
     def model(self) -> Model:
+        self._provenance()
         return self._state()[0]
 
     @property
@@ -50,11 +52,11 @@ class LoadResult:
 
     @property
     def metadata(self) -> LazyDict[Any]:
-        return self.model.metadata
+        return self._state()[0].metadata
 
     @property
     def assets(self) -> LazyDict[bytes]:
-        return self.model.assets
+        return self._state()[0].assets
 
     @property
     def module(self) -> Module | None:
@@ -157,6 +159,13 @@ class LoadResult:
         key = None if config.key is None else read_key(config.key)
         config = dataclasses.replace(config, base=base and base.source.place, key=key)
         return _reopened, (origin.folder or origin.source.path, origin.format, config, self._version())
+
+    def _provenance(self) -> Provenance:
+        """The model gets it when it is first handed out, which keeps this out of the time to open a file."""
+        model, origin = self._state()
+        if model._provenance is None:
+            model._provenance = origin.provenance()
+        return model._provenance
 
     def _version(self) -> object:
         return self.content_hash or [file.identity for file in self._state()[1].files]

@@ -5,6 +5,7 @@ import os
 from fbmodel.errors import SerializationError
 from fbmodel.options import DEFAULT_LIMITS, Limits, Location
 from fbmodel.serializer.audit import audited
+from fbmodel.serializer.overwriting import check_no_model
 from fbmodel.storage import OutputFile
 from fbmodel.storage.extents import Extent
 from fbmodel.storage.urls import without_credentials
@@ -32,6 +33,7 @@ def sign(
     place, name = bundle_place(source), os.path.basename(without_credentials(source.name))
     digest = digest_of(Extent(source, 0, source.size))
     bundle = private.sign(name.encode(errors="replace").decode(), digest, list(map(digest_of, borrowed)))
-    with OutputFile(place).seekable() as stream:
+    check_no_model(place)
+    with OutputFile(place).seekable(durable=True) as stream:
         stream.write(bundle)
     return place

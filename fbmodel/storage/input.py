@@ -68,6 +68,7 @@ class InputFile:
     buffer: Bytes | None = None
     path: str | None = None
     identity: FileIdentity | None = None
+    _status: os.stat_result | None = None
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
     _blocks: BlockCache | None = None
@@ -178,7 +179,7 @@ class InputFile:
             status = os.fstat(descriptor)
             if stat.S_ISREG(status.st_mode):
                 self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-                self.identity = FileIdentity.of(status)
+                self.identity, self._status = FileIdentity.of(status), status
                 self._load(descriptor, status.st_size)
             elif stat.S_ISFIFO(status.st_mode):
                 self._adopt(io.FileIO(descriptor, closefd=False).readall())
@@ -193,7 +194,8 @@ class InputFile:
         self.name = str(getattr(stream, "name", "<stream>"))
         if is_plain_file(stream):
             stream.flush()
-            self._load(stream.fileno(), os.fstat(stream.fileno()).st_size)
+            self._status = os.fstat(stream.fileno())
+            self._load(stream.fileno(), self._status.st_size)
             if start := min(stream.tell(), self.size):
                 self.buffer, self.size = self.read(start, self.size - start), self.size - start
         elif isinstance(stream, io.BytesIO):

@@ -24,7 +24,7 @@ class Snapshot(InputFile):
         else:
             copy = share_memory(InputFile(original.path, "read"))
             assert copy.buffer is not None
-            self.size, self.identity = copy.size, copy.identity
+            self.size, self.identity, self._status = copy.size, copy.identity, copy._status
             buffer = copy.buffer.copy() if mode == "cow" else copy.buffer
         self.buffer = buffer
 

@@ -42,7 +42,7 @@ def test_a_replaced_base_is_noticed(tmp_path, base, caplog):
     assert second is not first
     for harm in (
         lambda: replace(base, forged(base, "body")),
-        lambda: fbmodel.save({"w": random(1)}, base),
+        lambda: fbmodel.save({"w": random(1)}, base, allow_loss=True),
         base.unlink,
     ):
         caplog.clear()

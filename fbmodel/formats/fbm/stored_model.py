@@ -27,7 +27,9 @@ class StoredModel(Model):
     def replace(self, **changes: Any) -> Model:
         if changes or _DECODERS.keys() & vars(self).keys():
             return super().replace(**changes)
-        return StoredModel(self._stored)
+        same = StoredModel(self._stored)
+        same._provenance = self._provenance
+        return same
 
     def _named_tensors(self) -> TensorMap | None:
         return self._stored if self._decoded_program() is None else None

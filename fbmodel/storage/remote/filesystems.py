@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from fbmodel.errors import MissingDependencyError, SerializationError, require
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote.transport import HEAD_BYTES, RangesIgnored, changed, translated_errors
+from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import is_http
 
 S3_SCHEMES = ("s3", "s3a")
@@ -139,7 +139,7 @@ def uploading(url: str) -> Iterator[IO[bytes]]:
         raise a_folder(url)
     with translated_errors(url, "write"):
         filesystem, path = resolve(url)
-    with tempfile.TemporaryDirectory(prefix="fbmodel-") as folder:
+    with scratch_folder() as folder:
         with open(f"{folder}/upload", "w+b") as spool:
             yield spool
         with translated_errors(url, "write"):
