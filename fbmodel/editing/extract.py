@@ -8,12 +8,14 @@ from pathlib import PurePosixPath
 from fbmodel.api import load
 from fbmodel.editing.names import as_names, require_entry
 from fbmodel.errors import ValidationError
+from fbmodel.identification import identify
 from fbmodel.options import DEFAULT_LIMITS, Limits
-from fbmodel.serializer.overwriting import check_elsewhere
+from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source, system
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.filling import filling
+from fbmodel.storage.provenance import deriving_from
 from fbmodel.storage.urls import refuse_url
 
 
@@ -36,8 +38,11 @@ def extract(
         weights = origin._replace(asset_files=())
         for name in chosen:
             require_entry(loaded.assets, name, "asset")
-            check_elsewhere(weights, os.path.join(folder, name))
-        return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
+            check_elsewhere(weights, path := os.path.join(folder, name))
+            if force and not identify(loaded.assets[name]).format:
+                check_no_model(path)
+        with deriving_from(loaded._provenance().sources()):
+            return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
 
 
 def extract_assets(

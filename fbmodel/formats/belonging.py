@@ -5,7 +5,8 @@ import posixpath
 import re
 from collections.abc import Callable, Collection
 
-from fbmodel.storage.links import is_in_store, leads_outside
+from fbmodel.storage.links import leads_outside
+from fbmodel.storage.places import is_named_by_content
 
 _TEXT = r"(\.(md|txt|rst|html|pdf))?"
 _PAPERS = (
@@ -71,7 +72,7 @@ def named_code(known: Collection[str], others: Collection[str], read: Callable[[
 
 def is_stray_link(path: str, folder: str, weights: str | None = None) -> bool:
     """Whether it leads to anything but a model's file in `folder`, or beside where its `weights` lead."""
-    if not os.path.islink(path) or is_in_store(real := os.path.realpath(path)):
+    if not os.path.islink(path) or is_named_by_content(real := os.path.realpath(path)):
         return False
     homes = [folder, os.path.dirname(os.path.realpath(weights))] if weights else [folder]
     name = os.path.basename(real)

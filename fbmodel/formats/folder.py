@@ -117,7 +117,10 @@ def _best_copy(names: list[str]) -> str | None:
 
 def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[str]) -> dict[str, int]:
     """The sizes of the files that belong to the folder's model, by name. A warning names the others."""
-    listed, loaded = folder.files(recursive=True), {file._url or file.name for file in weights} - {folder.location(INDEX)}
+    listed, loaded = (
+        folder.files(recursive=True),
+        {file._url or file.name for file in weights} - {folder.location(INDEX)},
+    )
     files = {name: size for name, size in listed.items() if folder.location(name) not in loaded}
     # Some components have no weights. A pipeline's are left out if a model beside it was loaded instead.
     inside = () if "" in parts else components(folder.open(INDEX, "read"))

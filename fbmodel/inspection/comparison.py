@@ -22,6 +22,7 @@ from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
+from fbmodel.storage.using import using_files
 from fbmodel.wording import counted, inert, size
 
 _VALUE_CHARACTERS = 80
@@ -63,6 +64,7 @@ class DiffResult:
         return not self.same
 
 
+@using_files
 def diff(
     first: Dumpable | Source,
     second: Dumpable | Source,

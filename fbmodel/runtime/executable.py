@@ -82,7 +82,7 @@ class Executable:
         except FbmodelError:
             raise
         except Exception as error:  # The engine's errors share no base class.
-            raise failure(error, inputs) from error
+            raise failure(error, feed) from error
         for name, buffer in (out or {}).items():
             if results[name] is not buffer:
                 if results[name].shape != buffer.shape:

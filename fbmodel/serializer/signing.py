@@ -5,6 +5,7 @@ import os
 from fbmodel.errors import SerializationError
 from fbmodel.options import DEFAULT_LIMITS, Limits, Location
 from fbmodel.serializer.audit import audited
+from fbmodel.serializer.overwriting import check_no_model
 from fbmodel.storage import OutputFile
 from fbmodel.storage.extents import Extent
 
@@ -31,6 +32,7 @@ def sign(
     target, name = OutputFile(bundle_place(source)), os.path.basename(source.name)
     digest = digest_of(Extent(source, 0, source.size))
     bundle = private.sign(name.encode(errors="replace").decode(), digest, list(map(digest_of, borrowed)))
-    with target.seekable() as stream:
+    check_no_model(bundle_place(source))
+    with target.seekable(durable=True) as stream:
         stream.write(bundle)
     return target.name

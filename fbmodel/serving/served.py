@@ -94,6 +94,7 @@ class ServedFile:
     def __init__(self, name: str, model: Model, origin: Origin, compiler: Compiler) -> None:
         self._name, self._model, self._origin, self._compiler = name, model, origin, compiler
         self.loaded = LoadResult(model, origin)
+        self.version = str(self.loaded.content_hash)
         self.parts: dict[Part, Any] = {}
 
     def check_has(self, part: Part) -> None:

@@ -12,8 +12,8 @@ import stat
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.formats.origin import Origin
@@ -32,10 +32,13 @@ from fbmodel.storage.system import after_fork, can_name, descriptor_limit
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
 from fbmodel.storage.urls import refuse_url
+from fbmodel.storage.using import FilesInUse
+from fbmodel.storage.watch import FileChangedError
 
 SUFFIX = ".fbm"
 DEFAULT_MAX_MODELS = 64
 _RETRY_SECONDS = 30
+_T = TypeVar("_T")
 
 log = logging.getLogger("fbmodel.serving")
 
@@ -81,7 +84,8 @@ class ModelStore:
         self._only: str | None = None
         if os.path.isfile(self.directory):
             # Whatever makes it no model at all should stop the start.
-            open_model(self.directory, GraphDumpFormat.FLATBUFFERS, GraphLoadConfig(limits=limits))
+            with FilesInUse():
+                open_model(self.directory, GraphDumpFormat.FLATBUFFERS, GraphLoadConfig(limits=limits))
             self.directory, self._only = os.path.split(self.directory)
         else:
             os.scandir(self.directory).close()
@@ -176,12 +180,15 @@ class ModelStore:
                     known.file.check_has(part)
                     return known.file.compiled(part)
             # The state is taken before the load, so that no change during it is missed.
-            return self._load(name, part, in_use, FileState.of(self._path(name), file, self._config))
+            with FilesInUse(strictly=True):
+                with self._remembering_refusal(name, None, FileState(file, {}, {})):
+                    state = FileState.of(self._path(name), file, self._config)
+                return self._load(name, part, in_use, state)
         except (FbmodelError, OSError) as error:
             if known is None or old is None:
                 self._identify(name)  # Removed a moment ago is the same as never there.
                 raise
-            version = known.file.loaded.content_hash
+            version = known.file.version
             log.warning("%s: still serving version %s, because %s", name, version, str(error))
             return old
 
@@ -202,7 +209,7 @@ class ModelStore:
                     served.compiled(other)
             self._refused.pop(name, None)
             self._residents.put(name, Resident(served, state, held))
-        log.info("%s: serving version %s", name, served.loaded.content_hash)
+        log.info("%s: serving version %s", name, served.version)
         return compiled
 
     def _reserve(self, until: contextlib.ExitStack, name: str, files: Collection[FileIdentity]) -> None:
@@ -220,7 +227,8 @@ class ModelStore:
         except (FbmodelError, OSError) as error:
             # The engine may only have been short of memory or descriptors. Other faults are the file's.
             wait = _RETRY_SECONDS if isinstance(error, ExecutionError) else math.inf
-            if isinstance(error, OSError):  # Kept only to be reported, since asking again costs little.
+            # These are kept only to be reported, since asking again costs little.
+            if isinstance(error, OSError | FileChangedError):
                 wait = 0
             # A copy has no traceback, which would keep the file mapped.
             refusal = _Refusal(copy.copy(error), state, time.monotonic() + wait)
@@ -244,10 +252,10 @@ class ModelStore:
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
             if FORWARD in errors and not (known and FORWARD in known.file.parts):
-                methods = methods_of(self._index(name))
+                methods = self._from_index(name, methods_of)
                 if methods and FORWARD not in methods:
                     del errors[FORWARD]
-        version = known.file.loaded.content_hash if known else None
+        version = known.file.version if known else None
         return next((Fault(error, version, is_old) for error in errors.values()), None)
 
     def _untried(self, name: str, *, again: bool) -> bool:
@@ -268,17 +276,21 @@ class ModelStore:
         """If the file cannot even be opened, any will show why."""
         known = self._residents.peek(name)
         in_use = list(known.file.parts) if known else []
+
+        def likeliest(model: Model) -> Part:
+            return next((part for part in in_use if has_part(model, part)), main_part(model))
+
         try:
-            model = self._index(name)
+            return self._from_index(name, likeliest)
         except (FbmodelError, OSError):
             return next(iter(in_use), FORWARD)
-        return next((part for part in in_use if has_part(model, part)), main_part(model))
 
-    def _index(self, name: str) -> Model:
+    def _from_index(self, name: str, read: Callable[[Model], _T]) -> _T:
         """To see what a file is. Nothing is kept, and neither weights nor signature is checked."""
         self._identify(name)
         config = GraphLoadConfig(limits=self._config.limits)
-        return open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, config)[0]
+        with FilesInUse(strictly=True):
+            return read(open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, config)[0])
 
     def _has(self, name: str) -> bool:
         """A model that is gone is dropped."""

@@ -1,6 +1,5 @@
 """The files on which a served model depends, and whether any has changed."""
 
-import contextlib
 import os
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from fbmodel.formats.fbm.index import Index
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage.input import FileIdentity, InputFile
 from fbmodel.storage.places import is_inside_folder, paths_beside, signature_place
+from fbmodel.storage.watch import FileChangedError
 
 # By path. None is a file that is not there, and may come.
 Watched = dict[str, FileIdentity | None]
@@ -31,12 +31,16 @@ class FileState(NamedTuple):
 
 def _bases_of(path: str, limits: Limits) -> Watched:
     """Where an overlay's base is looked for, in order."""
-    with contextlib.suppress(FbmodelError, OSError):  # The load will say what is wrong.
+    try:
         source = InputFile(path)
         if read_header(source).required_features & BASE:
             location = base_path(Index(source, limits))
             if is_inside_folder(location):
                 return {base: _identity(base) for base in paths_beside(path, location)}
+    except FileChangedError:  # The load may come after the writer, and would then watch no base.
+        raise
+    except (FbmodelError, OSError):  # The load will say what is wrong.
+        pass
     return {}
 
 

@@ -21,10 +21,9 @@ import xxhash
 from fbmodel.errors import CorruptFileError, FbmodelError, SerializationError, UnsupportedFormatError
 from fbmodel.storage import system
 from fbmodel.storage.input import InputFile
-from fbmodel.storage.links import is_in_store
 from fbmodel.storage.opening import open_input
 from fbmodel.storage.output import HashingWriter, OutputFile, Written
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.places import is_same_place, written_place
 from fbmodel.storage.urls import is_url, without_credentials
 
 
@@ -37,12 +36,7 @@ class Kind(NamedTuple):
 
 
 def head_place(path: str) -> str:
-    """The file that a save replaces. A link is followed, unless it leads into a store such as the hub's."""
-    if is_url(path):
-        return path
-    if is_in_store(real := os.path.realpath(path)):
-        return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-    return real
+    return path if is_url(path) else written_place(path)
 
 
 def lock_of(place: str) -> str:
@@ -84,6 +78,9 @@ class FileSet:
 
     def place(self, name: str) -> str:
         return self._prefix + name
+
+    def shown(self, name: str) -> str:
+        return without_credentials(self.place(name))
 
     def has(self, name: str) -> bool:
         return name in self._names
@@ -187,7 +184,7 @@ class FileSet:
             with self._head.sequential(durable=self._durable) as stream:
                 stream.write(render({name: name for name in self._homes}))
         except (OSError, SerializationError) as error:
-            place = without_credentials(self.place(self.name))
+            place = self.shown(self.name)
             import logging
 
             logging.getLogger("fbmodel").warning(
@@ -219,7 +216,7 @@ class FileSet:
     def _check_parts(self) -> None:
         """A store has no locks, so a save that began later may have taken our parts for leftovers."""
         if self._is_remote and (now := self._list()) is not None and not now >= set(self._homes.values()):
-            place = without_credentials(self.place(self.name))
+            place = self.shown(self.name)
             raise SerializationError(f"{place}: another save is replacing it; try again when that is done")
 
     def _is_held(self, name: str) -> bool:

@@ -72,6 +72,7 @@ class InputFile:
     path: str | None = None
     _url: str | None = None
     identity: FileIdentity | None = None
+    _status: os.stat_result | None = None
     watch: Watch = UNWATCHED
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
@@ -216,6 +217,7 @@ class InputFile:
         self.buffer, self.watch, self.size = watched(buffer, watch), watch, buffer.size
 
     def _load(self, descriptor: int, status: os.stat_result) -> None:
+        self._status = status
         size = self.size = status.st_size
         if not size:
             self._adopt(b"")

@@ -24,7 +24,7 @@ class Snapshot(InputFile):
         else:
             copy = share_memory(InputFile(original.path, "read"))
         self.size, self.identity, self.buffer, self.watch = copy.size, copy.identity, copy.buffer, copy.watch
-        self.watch.name = self.name
+        self._status, self.watch.name = copy._status, self.name
         if mode == "cow":
             self._adopt(copy.buffer)
 

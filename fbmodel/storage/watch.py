@@ -16,7 +16,8 @@ from fbmodel.storage.system import changed_ns, open_to_read
 
 # Less than a write takes, and yet enough that a loop over tensors does not ask the system for each.
 _GLANCE_SECONDS = 100e-6
-_WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 1.0, 0.001
+# One that only touches the file goes once the runs under way have ended. A first use does not wait for those.
+_WAIT_FOR_WRITER_SECONDS, _FIRST_WAIT_SECONDS, _POLL_SECONDS = 1.0, 0.05, 0.001
 
 
 class FileChangedError(SerializationError):
@@ -125,7 +126,7 @@ class Watch:
 
     def _lease(self, strictly: bool) -> int | None:
         assert self.status is not None
-        deadline = monotonic() + _WAIT_FOR_WRITER_SECONDS
+        deadline = monotonic() + (_WAIT_FOR_WRITER_SECONDS if self._was_leased else _FIRST_WAIT_SECONDS)
         while True:
             self._status_now(self.status)
             try:

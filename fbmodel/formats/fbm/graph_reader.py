@@ -56,10 +56,10 @@ class GraphReader:
         return self._body_reader().function_defaults(self, start, count)
 
     def _body(self, ranges: list[int], depth: int) -> GraphBody:
-        return self._body_reader().body(self, ranges, depth)
+        with self.index.in_use():
+            return self._body_reader().body(self, ranges, depth)
 
     def _body_reader(self) -> "BodyReader":
-        self.index.source.watch.glance()
         if self._bodies is None:
             from fbmodel.formats.fbm.body_reader import BodyReader
 

@@ -12,6 +12,7 @@ from fbmodel.formats.fbm.table import Table
 from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
 from fbmodel.storage import InputFile
 from fbmodel.storage.input import FETCH_AGAIN
+from fbmodel.storage.using import FilesInUse
 
 
 class Index(Table):
@@ -33,9 +34,13 @@ class Index(Table):
         # Given this object, it would form a cycle that keeps the file open until a garbage collection.
         self.strings = StringReader(self.detached())
 
+    def in_use(self) -> FilesInUse:
+        """For a block that decodes part of it, which may be long after the file was opened."""
+        return FilesInUse([self.source.watch])
+
     def content_hash(self) -> str:
-        self.source.watch.glance()
-        return xxhash.xxh3_128_hexdigest(self._whole)
+        with self.in_use():
+            return xxhash.xxh3_128_hexdigest(self._whole)
 
     def alignment(self) -> int:
         alignment = self.scalar("alignment")
@@ -52,7 +57,6 @@ class Index(Table):
 
     def bodies(self) -> Table:
         """Check the rest of the index, and give the table that lies there."""
-        self.source.watch.glance()
         self.check_bodies()
         pointer = self.field_position("bodies")
         if not pointer:

@@ -33,9 +33,10 @@ def _check_used_once(store: TensorStore, tensors: list[int]) -> None:
 
 def _literal(store: TensorStore, text: int, tensor: int) -> Any:
     index = store.index
-    index.source.watch.glance()
+    with index.in_use():
+        stored = index.strings.raw(text) if tensor == NONE else store.blob(tensor)
     try:
-        return decode_literal(index.strings.raw(text) if tensor == NONE else store.blob(tensor), index.limits)
+        return decode_literal(stored, index.limits)
     except ValidationError as error:
         raise index.corrupt(f"a metadata or attribute value is {error}") from None
 

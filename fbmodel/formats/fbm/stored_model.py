@@ -17,9 +17,9 @@ class StoredModel(Model):
     def __getattr__(self, name: str) -> Any:
         if name not in _DECODERS:
             raise AttributeError(f"'Model' object has no attribute {name!r}")
-        self._stored.store.glance()
         # If threads race, all end with the first one's result. A lock could be left held by a fork.
-        return vars(self).setdefault(name, _DECODERS[name](self._stored))
+        with self._stored.store.index.in_use():
+            return vars(self).setdefault(name, _DECODERS[name](self._stored))
 
     @property
     def tensors(self) -> TensorMap:
@@ -28,7 +28,9 @@ class StoredModel(Model):
     def replace(self, **changes: Any) -> Model:
         if changes or _DECODERS.keys() & vars(self).keys():
             return super().replace(**changes)
-        return StoredModel(self._stored)
+        same = StoredModel(self._stored)
+        same._provenance = self._provenance
+        return same
 
     def _named_tensors(self) -> TensorMap | None:
         return self._stored if self._decoded_program() is None else None

@@ -19,7 +19,6 @@ from fbmodel.ir.stored import tensor_at, views_at
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import PLAIN, Blocking, Checksum, Extent, Layout
-from fbmodel.storage.using import FilesInUse
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
 _RECORD = struct.Struct("<QQQQ")
@@ -105,7 +104,7 @@ class TensorStore:
 
     def blob(self, tensor: int) -> bytes:
         """An asset or a long literal. These are always checked, since they are copied anyway."""
-        with FilesInUse([self.index.source.watch]) as use:
+        with self.index.in_use() as use:
             use.hold((extent := self.extent(tensor)).source.watch)
             return extent.read(verify=True).tobytes()
 

@@ -61,7 +61,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         raise SerializationError(f"{target.name}: an ONNX file holds under 2 GiB; allow `external_data`")
 
     meter = Meter(config.progress, tensor_bytes)
-    if not external and not (target.has_folder() and may_have_data(head_place(target.name))):
+    if not external and not (target.has_folder() and may_have_data(head_place(target.path_in_folder()))):
         with target.sequential(durable=config.durable) as main:
             main.write(to_proto(model, flat, _Placer(None, "", meter)).SerializeToString(deterministic=True))
         return main.written(tensor_bytes)

@@ -17,7 +17,7 @@ from fbmodel.options import GraphDumpConfig, GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, OutputFile, system
 from fbmodel.storage.file_set import FileSet, Kind, lock_of, taking_turns
 from fbmodel.storage.places import is_same_place
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import is_url, without_credentials
 
 _INDEX = ".index.json"
 
@@ -53,8 +53,8 @@ def check_removable(other: str, model: Model, target: OutputFile, config: GraphD
     is_source = any(is_same_place(other, place) for place in target.spared)
     if is_source and not config.allow_loss and model.metadata.keys() & {"cast", "quantization"}:
         raise SerializationError(
-            f"{target.name}: this would replace its source, {other}, with a narrowed copy; "
-            "save into another folder, or accept that with allow_loss=True (--allow-loss)"
+            f"{target.name}: this would replace its source, {without_credentials(other)}, with a narrowed "
+            "copy; save into another folder, or accept that with allow_loss=True (--allow-loss)"
         )
     if not is_url(other) and system.is_held(other):
         raise PermissionError(

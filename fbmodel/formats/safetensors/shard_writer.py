@@ -23,7 +23,7 @@ __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
-    check_removable(single_name(target.name), model, target, config)
+    check_removable(single_name(target.path or target.name), model, target, config)
     return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config)
 
 
@@ -51,7 +51,7 @@ def write_shards(
         raise SerializationError(f"{index.name}: a shard index must list a tensor, and this model has none")
     if not index.has_folder():
         raise SerializationError(f"{index.name}: shards need a folder to lie in; give a path")
-    if os.path.dirname(head_place(index.name)) != os.path.dirname(place := beside(index.name)):
+    if os.path.dirname(head_place(path := index.path_in_folder())) != os.path.dirname(place := beside(path)):
         raise SerializationError(
             f"{index.name}: is a link into another folder, and shards cannot change in both as one; "
             "name the file that it leads to, or remove the link"
@@ -69,22 +69,22 @@ def write_shards(
         files = shard_files(place, index.spared, config.limits)
         if shared := next(filter(files.is_shared, named), None):
             raise SerializationError(
-                f"{files.place(shared)}: writing it would destroy the source or another index's model; "
+                f"{files.shown(shared)}: writing it would destroy the source or another index's model; "
                 "name another index"
             )
         has_single = files.has(single := single_name(files.name))
         if has_single and files.is_named_elsewhere(single):
             raise SerializationError(
-                f"{files.place(single)}: would hide the shards, and another index needs it; use another name"
+                f"{files.shown(single)}: would hide the shards, and another index needs it; use another name"
             )
         # The new files are as private as the one that they replace.
         like = OutputFile(files.place(single)) if has_single else None
-        index = like.companion(index.name) if like and not files.has(files.name) else index
+        index = like.companion(path) if like and not files.has(files.name) else index
         durable = config.durable or has_single
         with files.replacing(index, render, stale_shards(files), durable=durable, like=like) as head:
             for name, entries in named.items():
                 with files.part(name) as stream:
-                    written.append(write(entries, metadata, stream, meter, files.place(name)))
+                    written.append(write(entries, metadata, stream, meter, files.shown(name)))
         if has_single:
             files.remove(single)
     return together([*written, *head])

@@ -22,6 +22,7 @@ from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
+from fbmodel.storage.using import using_files
 from fbmodel.wording import size
 
 _FETCHED_VALUE_BYTES = 64 << 10
@@ -29,6 +30,7 @@ _VALUE_CHARACTERS = 8000
 _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
+@using_files
 def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | None = None) -> dict[str, Any]:
     """Of one model or two. Only `stats` and a comparison read weights."""
     constants = [constants_of(loaded.model) for loaded in models]

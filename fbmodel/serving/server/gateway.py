@@ -17,6 +17,7 @@ from fbmodel.serving.served import NoSuchPart, Part, ServedModel
 from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late, NotFound, NotReady, TooLarge
 from fbmodel.serving.server.settings import Settings
 from fbmodel.serving.server.transfers import SMALL, Transfers
+from fbmodel.storage.watch import FileChangedError
 
 T = TypeVar("T")
 
@@ -100,7 +101,7 @@ class Gateway:
             return Late(f"model {name!r} could not answer before the request's deadline")
         if is_loaded and isinstance(error, LimitError):
             return TooLarge(str(error))
-        if is_loaded:
+        if is_loaded and not isinstance(error, FileChangedError):
             is_of_request = isinstance(error, ExecutionError | ValidationError)
             return Invalid(str(error)) if is_of_request else Failure.of(error)
         if isinstance(error, NoSuchPart):

@@ -81,8 +81,12 @@ class OpenAiRoutes:
         store = self._gateway.store
         with contextlib.suppress(FbmodelError, OSError, KeyError):
             fault, known = self._gateway.scheduler.faults.of(name), store._residents.peek(name)
-            model = known.file.loaded.model if fault and known else store._index(name)
-            if (task := built_task(model)) and task.is_of_text:
+            task = (
+                built_task(known.file.loaded.model)
+                if fault and known
+                else store._from_index(name, built_task)
+            )
+            if task and task.is_of_text:
                 created = store._identify(name).changed_ns // 10**9
                 return {
                     "id": name,

@@ -67,7 +67,7 @@ async def index(gateway: Gateway, *, only_ready: bool) -> list[Report]:
                 return True
             if store._residents.peek(name) or faults.of(name):
                 return False
-            store._index(name)
+            store._from_index(name, type)
         except (FbmodelError, OSError, KeyError):
             return True
         return name in totals and bool(totals[name][columns].any())

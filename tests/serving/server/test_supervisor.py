@@ -4,6 +4,7 @@ import fcntl
 import http.client
 import json
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -186,3 +187,40 @@ def test_with_a_key_only_signed_models_are_served(tmp_path):
         status, body = server.request("/v2/models/base")
     np.testing.assert_allclose(answer, tuning.expected(1), atol=1e-3)
     assert (status, "is not signed" in body["error"]) == (503, True)
+
+
+@pytest.mark.slow
+def test_cp_over_a_served_model_under_load_kills_no_worker(tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    for factor in (2, 3):
+        save_scaling(tmp_path / f"{factor}.fbm", factor, 1024)
+    shutil.copy(tmp_path / "2.fbm", folder / "m.fbm")
+    body, is_done = json.dumps(as_json({"x": np.ones((4, 1024), np.float32)})), threading.Event()
+
+    def factor_served():
+        status, answer = server.request("/v2/models/m/infer", body)
+        assert status in (200, 503), answer
+        if status == 503:
+            return None
+        values = {output["name"]: set(output["data"]) for output in answer["outputs"]}
+        [factor] = values["y"]
+        assert values["z"] == {-(factor**2)}
+        return factor
+
+    def ask():
+        found = set()
+        while not is_done.is_set():
+            found.add(factor_served())
+            server.request("/v2/repository/index", b"{}")
+        return found
+
+    with running(folder, "--workers", "2") as server, ThreadPoolExecutor() as pool:
+        workers, clients = server.workers(), [pool.submit(ask) for _ in range(6)]
+        try:
+            for factor in (3, 2) * 10:
+                subprocess.run(["cp", tmp_path / f"{factor}.fbm", folder / "m.fbm"], check=True, timeout=40)
+                eventually(lambda factor=factor: factor_served() == factor)
+        finally:
+            is_done.set()
+        assert set().union(*(client.result() for client in clients)) <= {2, 3, None}
+        assert server.workers() == workers
