@@ -57,8 +57,9 @@ def dump_overlay(
 ) -> Written:
     file = base.index.source
     path = _stored_path(target, file)
-    lender = ModelLender(base, path or _file_name(file.place))
-    written = Draft(model, config, plans, lender).write(target)
+    with base.index.in_use():
+        lender = ModelLender(base, path or _file_name(file.place))
+        written = Draft(model, config, plans, lender).write(target)
     name, base_name = target.name, file.name
     if lender.in_other_layout:
         _log.warning(

@@ -84,8 +84,7 @@ class ModelStore:
         self._only: str | None = None
         if os.path.isfile(self.directory):
             # Whatever makes it no model at all should stop the start.
-            with FilesInUse():
-                open_model(self.directory, GraphDumpFormat.FLATBUFFERS, GraphLoadConfig(limits=limits))
+            open_model(self.directory, GraphDumpFormat.FLATBUFFERS, GraphLoadConfig(limits=limits))
             self.directory, self._only = os.path.split(self.directory)
         else:
             os.scandir(self.directory).close()

@@ -227,9 +227,11 @@ class InputFile:
         else:
             buffer: Any = map_file(descriptor, size, self.path, writable=self.mode == "cow")
             # The mapping has taken the lowest free descriptor, which is usually the next.
-            watch = self.watch = buffer._watch = Watch(self.name, status, self.path, descriptor + 1)
+            watch = self.watch = buffer._watch = Watch(
+                self.name, status, self.path or self.name, descriptor + 1
+            )
             self.buffer, watch.is_writable = buffer, self.mode == "cow"
-            if use := current_use.get():
+            if (use := current_use.get()) and use.strictly:
                 use.hold(watch)
 
     def _adopt(self, memory: Any) -> None:

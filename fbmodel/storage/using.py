@@ -26,13 +26,14 @@ current_use: ContextVar["FilesInUse | None"] = ContextVar("current_use", default
 
 
 class FilesInUse:
-    """A block of work, which holds the files of `watches` and each that it opens or reads.
+    """A block of work, which holds the files of `watches` and each whose tensors it reads.
 
-    A block inside another shares its files and options. `strictly` is as for `Watch.hold`. With `trusting`, a
-    file that an earlier process checked is not hashed again. Work that gives new checksums never trusts.
+    A block inside another shares its files and options. `strictly` is as for `Watch.hold`, and also holds each
+    file from the moment that it is opened. With `trusting`, a file that an earlier process checked is not
+    hashed again. Work that gives new checksums never trusts.
     """
 
-    __slots__ = ("_held", "_outer", "_strictly", "_token", "_watches", "trusting")
+    __slots__ = ("_held", "_outer", "_token", "_watches", "strictly", "trusting")
 
     def __init__(
         self, watches: Iterable[Watch] = (), *, strictly: bool = False, trusting: bool | None = None
@@ -40,12 +41,12 @@ class FilesInUse:
         self._watches = watches
         outer = self._outer = current_use.get()
         self._held: dict[Watch, int | None] = outer._held if outer else {}
-        self._strictly: bool = strictly or bool(outer and outer._strictly)
+        self.strictly: bool = strictly or bool(outer and outer.strictly)
         self.trusting: bool = bool(outer and outer.trusting) if trusting is None else trusting
 
     def hold(self, watch: Watch) -> None:
         if watch not in self._held:
-            self._held[watch] = watch.hold(strictly=self._strictly)
+            self._held[watch] = watch.hold(strictly=self.strictly)
 
     def confirm(self) -> None:
         """Not every file can be leased, and a lease holds a writer back only for so long."""

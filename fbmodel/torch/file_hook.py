@@ -22,6 +22,10 @@ def watch_files(module: torch.nn.Module, files: Sequence[tuple[Bytes, Watch]]) -
     hook.files += [(weakref.ref(buffer), watch) for buffer, watch in files]
 
 
+def has_other_hooks(module: torch.nn.Module) -> bool:
+    return any(not isinstance(hook, _FileHook) for hook in module._forward_pre_hooks.values())
+
+
 class _FileHook:
     def __init__(self) -> None:
         self.files: list[tuple[weakref.ref[Bytes], Watch]] = []

@@ -16,7 +16,7 @@ from fbmodel.serializer.dumper import as_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.torch.extra_state import is_guess, is_part_of, keepers, rebuilt
-from fbmodel.torch.file_hook import watch_files
+from fbmodel.torch.file_hook import has_other_hooks, watch_files
 from fbmodel.torch.naming import module_names
 from fbmodel.torch.weights import Device, Weights
 
@@ -59,13 +59,13 @@ def _load(
 ) -> IncompatibleKeys:
     extra, lacking = _extra_states(module, weights)
     match = _matched(ties, weights)
-    if strict and (match.missing or match.unexpected):
+    if strict and (match.missing or match.unexpected or lacking):
         state = {name: weights.tensor(name) for name in weights.persistent} | extra
         # No hook can supply a buffer that is not part of a state dict.
         transient = {place.path for tied in ties for place in tied if not place.persistent}
         may_help = transient.isdisjoint(match.missing)
         if not may_help or (hooked := _through_hooks(module, state, weights.name)) is None:
-            names_that_differ = [f"the file lacks {name!r}" for name in match.missing]
+            names_that_differ = [f"the file lacks {name!r}" for name in match.missing + lacking]
             names_that_differ += [f"the module has no {name!r}" for name in match.unexpected]
             raise _mismatch(weights.name, module, _problems(match, weights) + names_that_differ, True)
         _fill(module, _matched(ties, hooked), hooked, device)
@@ -78,7 +78,8 @@ def _load(
             if name in extra:
                 keeper.set_extra_state(extra[name])
         result = IncompatibleKeys(match.missing + lacking, match.unexpected)
-    _warn_of_gaps(module, weights.name, lacking)
+    if not strict:
+        _warn_of_gaps(module, weights.name, lacking)
     return result
 
 
@@ -93,7 +94,9 @@ class _Place(NamedTuple):
 
     @property
     def is_required(self) -> bool:
-        return self.persistent or (self.tensor.is_meta and self.name in self.owner._buffers)
+        # Weight norm and pruning compute a plain attribute anew in a hook before each call.
+        is_computed = self.name not in self.owner._buffers and has_other_hooks(self.owner)
+        return self.persistent or (self.tensor.is_meta and not is_computed)
 
 
 def _places(root: torch.nn.Module) -> Iterator[_Place]:

@@ -86,7 +86,7 @@ def hostile(cli):
         (["inspect", "m.fbm"], 0),
         (["inspect", "m.fbm", "--graph"], 0),
         (["diff", "m.fbm", "other.fbm"], 1),
-        (["extract", "m.fbm", "out"], 0),
+        (["extract", "m.fbm", "out"], 5),
         (["edit", "m.fbm", "--remove", HOSTILE], 0),
         (["identify", "."], 0),
         (["verify", HOSTILE], 3),

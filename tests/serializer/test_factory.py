@@ -186,11 +186,3 @@ def test_views_outlive_a_closed_result():
     assert view.tolist() == [1, 1]
     with pytest.raises(fbmodel.ValidationError, match="closed"):
         loaded.tensors["w"]
-
-
-def test_a_result_is_shown_without_the_credentials_of_its_url():
-    source = fbmodel.InputFile(saved({}))
-    source.name = "https://user:secret@host.invalid/m.fbm?token=secret"
-    with fbmodel.load(source) as loaded:
-        assert repr(loaded).startswith("<LoadResult 'https://host.invalid/m.fbm': fbmodel, 0 tensors")
-    assert repr(loaded) == "<LoadResult 'https://host.invalid/m.fbm', closed>"

@@ -299,7 +299,9 @@ def test_extra_state_is_restored(tmp_path, caplog, suffix, make):
         sorted(module[0].state.items(), key=str) if isinstance(make(2), dict) else module[0].state
     ) == repr(sorted(make(2).items(), key=str) if isinstance(make(2), dict) else make(2))
     fbmodel.save(nn.Linear(1, 1).state_dict(), tmp_path / "plain.fbm")
-    assert fbmodel.torch.load_into(Keeping(1), tmp_path / "plain.fbm") == (["_extra_state"], [])
+    with pytest.raises(ValidationError, match="lacks '_extra_state'"):
+        fbmodel.torch.load_into(Keeping(1), tmp_path / "plain.fbm")
+    assert fbmodel.torch.load_into(Keeping(1), tmp_path / "plain.fbm", strict=False) == (["_extra_state"], [])
     assert "lacks _extra_state" in caplog.text
 
 
@@ -324,6 +326,19 @@ def test_each_tensor_left_on_meta_is_named(source, tmp_path, caplog):
     fbmodel.torch.load_into(on_meta(), tmp_path / "m.fbm", strict=False)
     assert all(f"norm.{name}" in caplog.text for name in source.norm.state_dict())
     assert ("embed" in caplog.text, "from_pretrained" in caplog.text) == (False, True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_strict_load_leaves_no_attribute_on_meta_that_a_call_would_read(tmp_path):
+    fbmodel.save(nn.Linear(2, 2).state_dict(), path := tmp_path / "m.fbm")
+    with torch.device("meta"):
+        (module := nn.Linear(2, 2)).mask = torch.ones(2)
+        normed = nn.utils.weight_norm(nn.Linear(2, 2))
+    with pytest.raises(ValidationError, match="lacks 'mask'"):
+        fbmodel.torch.load_into(module, path)
+    fbmodel.save((original := nn.utils.weight_norm(nn.Linear(2, 2))).state_dict(), path)
+    fbmodel.torch.load_into(normed, path)
+    assert torch.equal(normed(torch.ones(2)), original(torch.ones(2)))
 
 
 def test_a_prefix_is_found_when_a_few_names_are_lacking(tmp_path):

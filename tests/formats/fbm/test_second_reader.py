@@ -75,7 +75,7 @@ def test_it_refuses_blocks_that_do_not_add_up(read, tmp_path):
 def test_it_finds_what_an_overlay_borrows(read, tmp_path):
     assert_same_tensors(read, overlay_pair(tmp_path))
     assert_same_tensors(read, ROOT / "tests/golden/v1-overlay.fbm")
-    fbmodel.save({"w": np.ones(2)}, tmp_path / "base.fbm")
+    fbmodel.save({"w": np.ones(2)}, tmp_path / "base.fbm", allow_loss=True)
     assert read(tmp_path / "tuned.fbm", "padded") == "the base does not have the tensor"
     (tmp_path / "tuned.fbm").write_bytes(
         resealed((tmp_path / "tuned.fbm").read_bytes().replace(b"base.fbm", b"../e.fbm"))
