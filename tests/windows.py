@@ -6,7 +6,7 @@ _NEEDS = {
     "a file that is replaced, changed or removed while mapped": (
         "test_a_damaged_replacement_leaves_the_old_version_serving",
         "test_a_file_can_be_saved_over_itself",
-        "test_a_file_that_claims_the_same_hash_does_not_get_the_entry",
+        "test_a_file_that_claims_the_same_hash_gets_no_answer_from_the_entry",
         "test_an_entry_borrows_from_the_download_of_a_model_on_s3",
         "test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base",
         "test_an_overlay_outlives_the_preparing_and_unpreparing_of_its_base",
@@ -20,7 +20,7 @@ _NEEDS = {
         "test_a_store_of_one_file_sees_no_other",
         "test_a_version_whose_weights_were_written_over_is_not_served",
         "test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used",
-        "test_a_compile_checks_the_plan_and_a_store_the_weights",
+        "test_a_compile_checks_the_plan_and_the_weights",
         "test_an_entry_that_the_engine_refuses_is_not_kept",
         "test_cache_lists_and_clears",
         "test_each_root_method_is_compiled_once_from_one_copy_of_its_file",

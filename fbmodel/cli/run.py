@@ -110,7 +110,7 @@ def command(
         texts = tuple(
             sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if t == "-" else t for t in texts
         )
-        with load(model, verify=True, limits=limits, key=key) as loaded:
+        with load(model, limits=limits, key=key) as loaded:
             answer(
                 loaded,
                 texts,
@@ -123,7 +123,7 @@ def command(
             )
         return
     with (
-        load(model, verify=True, limits=limits, key=key) as loaded,
+        load(model, limits=limits, key=key) as loaded,
         progress_bar(f"Running {model}", measured=False),
     ):
         if target is not None:

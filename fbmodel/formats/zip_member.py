@@ -1,5 +1,6 @@
 """The members of a zip archive, left where they lie."""
 
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +18,7 @@ from fbmodel.storage.ledger import ChecksumTable
 
 _ENCRYPTED = 0x1
 _MAX_DEFLATE_RATIO = 1032
+_MOST_HEADER_BYTES = 4096
 _INFLATE_STEP_BYTES = 1 << 16
 _INFLATED_CHUNK_BYTES = 1 << 20
 
@@ -61,8 +63,8 @@ def _label_at(name: str, data: Bytes, start: int) -> str:
 
 
 class _Crc32:
-    def __init__(self) -> None:
-        self._value = 0
+    def __init__(self, start: int = 0) -> None:
+        self._value = start
 
     def update(self, data: memoryview, /) -> None:
         self._value = zlib.crc32(data, self._value)
@@ -87,10 +89,22 @@ class Member(InputFile):
         self._unchecked = self._has_to_be_read = verify or self.is_compressed
 
     def direct(self, inner: Extent) -> Extent:
-        """An extent of this member as one of the archive itself, if nothing has to be inflated or checked."""
+        """An extent of this member as one of the archive itself, if nothing has to be inflated or checked.
+
+        What is fetched from a remote archive is always checked, since no later use could tell where it lay.
+        """
+        archive, start, _, checksum, _ = self.extent
         if self._has_to_be_read:
             return inner
-        return Extent(self.extent.source, self.extent.offset + inner.offset, inner.size, None, inner.layout)
+        if archive.buffer is not None or checksum is None or not checksum.value:
+            checksum = None
+        elif inner.offset + inner.size < self.size or inner.offset > _MOST_HEADER_BYTES:
+            self._unchecked = True
+            return inner
+        else:
+            before = zlib.crc32(self.peek(0, inner.offset)) if inner.offset else 0
+            checksum = checksum._replace(hasher=functools.partial(_Crc32, before))
+        return Extent(archive, start + inner.offset, inner.size, checksum, inner.layout)
 
     def peek(self, offset: int, length: int) -> bytes:
         """Unchecked."""

@@ -26,22 +26,27 @@ def find_descriptor(status: os.stat_result) -> int | None:
 if sys.platform == "linux":
     import fcntl
 
-    def take(descriptor: int) -> int | None:
+    def take(descriptor: int, status: os.stat_result) -> int | None:
         """Whoever opens the file to write waits until `release`. None if this user or file system cannot.
 
-        Raises `BlockingIOError` if the file has a writer already.
+        Raises `BlockingIOError` if the file has a writer already, and `FileNotFoundError` if `descriptor`
+        has been closed, or is another file's now.
         """
         try:
             # A lease belongs to an open file, so each thread and forked child needs one of its own.
-            lease = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
-        except (PermissionError, FileNotFoundError):
+            lease = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        except PermissionError:
             return None
+        if not os.path.samestat(os.fstat(lease), status):
+            os.close(lease)
+            raise FileNotFoundError
         try:
             fcntl.fcntl(lease, fcntl.F_SETSIG, _SIGURG)
             fcntl.fcntl(lease, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError as error:
+            has_writer = isinstance(error, BlockingIOError) and not _is_on_network(lease)
             os.close(lease)
-            if isinstance(error, BlockingIOError) and not _is_on_network(descriptor):
+            if has_writer:
                 raise
             return None
         return lease
@@ -61,7 +66,7 @@ if sys.platform == "linux":
 
 else:
 
-    def take(descriptor: int) -> int | None:
+    def take(descriptor: int, status: os.stat_result) -> int | None:
         return None
 
     def release(lease: int) -> None:

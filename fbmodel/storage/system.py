@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows."""
+"""All that differs between Linux, macOS and Windows, apart from leases."""
 
 import _thread
 import contextlib

@@ -28,9 +28,9 @@ current_use: ContextVar["FilesInUse | None"] = ContextVar("current_use", default
 class FilesInUse:
     """A block of work, which holds the files of `watches` and each whose tensors it reads.
 
-    A block inside another shares its files and options. `strictly` is as for `Watch.hold`, and also holds each
-    file from the moment that it is opened. With `trusting`, a file that an earlier process checked is not
-    hashed again. Work that gives new checksums never trusts.
+    A block inside another shares its files and options. `strictly` is as for `Watch.hold`, and also holds
+    each file from the moment that it is opened. With `trusting`, a file that an earlier process checked is
+    not hashed again. Work that gives new checksums never trusts.
     """
 
     __slots__ = ("_held", "_outer", "_token", "_watches", "strictly", "trusting")

@@ -39,7 +39,9 @@ class Watch:
     original: Bytes | None = None
     _has_had_writer = False
     _ledger: Ledger | None = None
+    # States of the file.
     _refused: object = None
+    _moved: object = None
     _can_lease, _was_leased = True, False
 
     def __init__(
@@ -127,16 +129,21 @@ class Watch:
     def _lease(self, strictly: bool) -> int | None:
         assert self.status is not None
         deadline = monotonic() + (_WAIT_FOR_WRITER_SECONDS if self._was_leased else _FIRST_WAIT_SECONDS)
-        while True:
+        if not self._was_leased:
             self._status_now(self.status)
+        while True:
+            descriptor = self._descriptor
             try:
-                lease = leases.take(self._descriptor) if self._descriptor >= 0 else None
+                lease = leases.take(descriptor, self.status) if descriptor >= 0 else None
             except BlockingIOError:
                 if not (strictly or self._was_leased):
                     self._has_had_writer = True
                     return None
-            except OSError:  # For want of descriptors, perhaps, which passes.
-                return None
+            except OSError:  # The descriptor was one that has been closed since, or none is free.
+                self._status_now(self.status)
+                if self._descriptor == descriptor:
+                    return None
+                continue
             else:
                 self._can_lease = self._was_leased = lease is not None
                 return lease
@@ -177,12 +184,13 @@ class Watch:
         return self.ledger.still_holds(self._mapped_anew())
 
     def _has_moved(self, now: os.stat_result) -> bool:
-        """Only once, since a later change of time needs a reason of its own."""
-        with contextlib.suppress(OSError):
-            if self._path is None or os.path.samestat(os.stat(self._path), now):
-                return False
-        self._path = None
-        return True
+        """That explains one change of time, and a later one needs a reason of its own."""
+        if self._moved is None:
+            with contextlib.suppress(OSError):
+                if self._path is None or os.path.samestat(os.stat(self._path), now):
+                    return False
+            self._moved = _state(now)
+        return self._moved == _state(now)
 
     def _mapped_anew(self) -> Bytes:
         assert self.status is not None

@@ -14,6 +14,7 @@ import pytest
 
 import fbmodel
 from fbmodel.storage import leases
+from fbmodel.storage.using import FilesInUse
 from tests.serving.models import X, factor_of, save_scaling, scaling
 from tests.support import WINDOWS, optional
 
@@ -133,7 +134,7 @@ def test_every_use_of_a_truncated_file_is_an_error_and_no_crash(tmp_path, python
 
 
 def test_a_write_during_a_save_without_a_lease_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "take", lambda descriptor: None)
+    monkeypatch.setattr(leases, "take", lambda descriptor, status: None)
     fbmodel.save({"w": np.ones(1000)}, path := tmp_path / "m.safetensors")
 
     def write(done, total):
@@ -171,6 +172,14 @@ def test_cp_in_the_middle_of_runs_kills_no_process(tmp_path, python):
             assert set().union(*(thread.result() for thread in running)) <= {2}
     """
     python(script)
+
+
+@needs_leases
+def test_a_file_is_still_leased_once_the_descriptor_that_led_to_it_is_anothers(path):
+    with open(path, "rb") as stream, open(os.devnull) as _:  # The mapping's descriptor is then not the next.
+        (executable := fbmodel.compile(stream)).run(X)
+    with open(other(path), "rb"), FilesInUse(executable._check.watches), pytest.raises(BlockingIOError):
+        os.open(path, os.O_WRONLY | os.O_NONBLOCK)
 
 
 @needs_leases

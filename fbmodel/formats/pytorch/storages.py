@@ -89,9 +89,9 @@ class ZipStorages:
         if key not in self._extents:
             entry = self._by_name[f"{self._folder}data/{key}"]
             start, is_checked = self._starts.get(entry.name), self._verify and entry.crc != 0
-            if start is None or is_checked:
+            if start is None or is_checked or self._archive.buffer is None:
                 member = Member(self._archive, entry, verify=is_checked, start=start)
-                self._extents[key] = member.direct(Extent(member, 0, entry.size))
+                self._extents[key] = Extent(member, 0, entry.size)
             else:
                 self._extents[key] = Extent(self._archive, start, entry.size)
         return self._extents[key]

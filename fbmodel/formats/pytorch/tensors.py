@@ -12,6 +12,7 @@ from fbmodel.errors import CorruptFileError
 from fbmodel.formats.pytorch.storages import Storage, Storages
 from fbmodel.formats.pytorch.unpickling import PERSISTENT, Call, Name, Pairs
 from fbmodel.formats.stored import Located, Record, declared_info
+from fbmodel.formats.zip_member import Member
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.stored import tensor_at
 from fbmodel.ir.tensors import LazyTensor, PackedTensor, TensorInfo, as_bytes, to_array
@@ -120,7 +121,8 @@ class Tensors:
         offset = (storage.first + offset) * dtype._word_bytes if length else 0
         if offset + length > size:
             raise CorruptFileError(f"{self._source.name}: tensor {name!r} reaches past its storage")
-        return info, Extent(source, start + offset, length, None, layout)
+        extent = Extent(source, start + offset, length, None, layout)
+        return info, source.direct(extent) if isinstance(source, Member) else extent
 
     def _geometry(
         self, name: str, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]

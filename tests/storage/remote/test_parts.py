@@ -39,6 +39,20 @@ def test_a_slice_fetches_only_its_rows(site, format):
     assert len(site.requests) == 2
 
 
+@pytest.mark.parametrize("kind", ["npz", "a whole storage", "part of a storage"])
+def test_a_tensor_from_a_remote_archive_is_checked(site, kind):
+    path, wanted = site.folder / "m", MATRIX[:9] if kind == "part of a storage" else MATRIX
+    if kind == "npz":
+        fbmodel.save({"w": MATRIX}, path, format=kind)
+    else:
+        torch = optional("torch")
+        torch.save({"w": torch.from_numpy(MATRIX)[: len(wanted)]}, path)
+    np.testing.assert_array_equal(fbmodel.load(f"{site.url}/m").tensors["w"], wanted)
+    path.write_bytes(flipped(path.read_bytes(), path.read_bytes().index(MATRIX[5].tobytes())))
+    with pytest.raises(fbmodel.ChecksumError):
+        fbmodel.load(f"{site.url}/m").tensors["w"]
+
+
 def test_a_slice_of_a_compressed_array_or_from_a_real_server(site, real_http, bucket):
     np.savez_compressed(site.folder / "m.npz", w=MATRIX)
     fbmodel.save({"w": MATRIX}, site.folder / "m.fbm")
