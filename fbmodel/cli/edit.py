@@ -1,6 +1,7 @@
 """`fbmodel edit`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from fbmodel.cli.output import (
 )
 from fbmodel.editing.edit import edit
 from fbmodel.options import Limits
+from fbmodel.storage.provenance import deriving_from, statuses_of
 from fbmodel.wording import size
 
 _STYLES = {"added": "green", "replaced": "yellow", "removed": "red"}
@@ -77,7 +79,8 @@ def command(
             "nothing to do; give --set, --set-json, --remove, --set-asset or --remove-asset"
         )
     target = output or model
-    with reporting_beside(target), making_folder_of(target):
+    sources = statuses_of(file for _, file in files if os.path.isfile(file))
+    with reporting_beside(target), making_folder_of(target), deriving_from(sources):
         with progress_bar(f"Writing {target}") as progress:
             result = edit(
                 model,

@@ -11,7 +11,8 @@ from fbmodel.storage.places import is_named_by_content
 _TEXT = r"(\.(md|txt|rst|html|pdf))?"
 _PAPERS = (
     rf"(readme|model_?card)([-_.][a-z]{{2}}([-_][a-z]{{2}})?)?{_TEXT}|citation\.(cff|bib)"
-    r"|([\w-]*[-_])?(licen[sc]es?|notices?|copying|copyright|use_policy|patents|authors)"
+    # A licence key is no licence.
+    r"|(?!.*(key|token|secret|serial))([\w-]*[-_])?(licen[sc]es?|notices?|copying|copyright|use_policy|patents|authors)"
     rf"([-_][\w-]+(\.\d+)*|\.(apache|mit|bsd|model|code))?{_TEXT}"
 )
 _CONFIGURED = (
@@ -27,7 +28,7 @@ _SETTINGS = (
 _TOKENIZERS = (
     r"(tokenizer(\.\d[\d.]*)?|tekken|special_tokens_map|added_tokens|emoji|byte_maps|word_shape"
     r"|word_pronunciation|alphabet)\.json|((entity|source|target|src|tgt)_)?vocab(ulary)?(-src|-tgt)?\.(json|txt|bpe)"
-    r"|(merges|dict|tokens|added_tokens)\.txt|bpe\.codes|.*\.(spm|tiktoken)|prophetnet\.tokenizer"
+    r"|(merges|dict|added_tokens)\.txt|bpe\.codes|.*\.(spm|tiktoken)|prophetnet\.tokenizer"
     r"|.*(tokenizer|spiece|sentencepiece|spm|bpe|tiktoken).*\.model(\.v\d\w*)?"
 )
 _CODE = (
@@ -35,7 +36,7 @@ _CODE = (
 )
 _KNOWN = re.compile("|".join((_PAPERS, _SETTINGS, _TOKENIZERS, _CODE)), re.IGNORECASE)
 # A stage of a sentence-transformers pipeline, such as 2_Dense. Its weights are in no other file.
-STAGE = re.compile(r"([a-z]+_)?\d+_[A-Z][A-Za-z]*")
+STAGE = re.compile(r"([a-z]+_)?\d{1,2}_[A-Z][A-Za-z]*")
 _STAGE_WEIGHTS = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
 _FOLDERS = re.compile(r"(\w+_)?tokenizer(_\d)?|additional_chat_templates")
 _LICENCES = re.compile(rf"licen[sc]es/[\w-]+(\.\d[\w-]*)*{_TEXT}", re.IGNORECASE)
@@ -71,9 +72,11 @@ def named_code(known: Collection[str], others: Collection[str], read: Callable[[
 
 
 def is_stray_link(path: str, folder: str, weights: str | None = None) -> bool:
-    """Whether it leads to anything but a model's file in `folder`, or beside where its `weights` lead."""
+    """Whether it leads to neither a model's file in `folder`, nor its namesake where the `weights` lead."""
     if not os.path.islink(path) or is_named_by_content(real := os.path.realpath(path)):
         return False
-    homes = [folder, os.path.dirname(os.path.realpath(weights))] if weights else [folder]
+    if weights and leads_outside(path, folder):
+        beside = os.path.relpath(path, os.path.dirname(weights))
+        return real != os.path.normpath(os.path.join(os.path.dirname(os.path.realpath(weights)), beside))
     name = os.path.basename(real)
-    return leads_outside(path, *homes) or not (name == os.path.basename(path) or is_known(name))
+    return leads_outside(path, folder) or not (name == os.path.basename(path) or is_known(name))

@@ -30,6 +30,8 @@ def check_file_names(names: Iterable[str]) -> None:
     seen: dict[str, str] = {}
     for name in names:
         check_asset_name(name)
+        if name.casefold().startswith(".fbmodel."):
+            raise _refusal(name, "is one that fbmodel uses while it fills a folder")
         if not system.can_name(name):
             raise _refusal(name, "is not allowed for a file on this system")
         if system.IGNORES_CASE and (other := seen.setdefault(name.casefold(), name)) != name:

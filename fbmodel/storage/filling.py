@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fbmodel.storage.atomic import new_folder
 from fbmodel.storage.file_set import lock_of, taking_turns
+from fbmodel.storage.places import is_inside_folder
 
 _STAGE, _JOURNAL = ".fbmodel.stage", ".fbmodel.moves"
 
@@ -59,7 +60,7 @@ def _move_in(folder: Path, order: Callable[[str], int]) -> None:
 def _take_back(folder: Path) -> None:
     stage, journal = folder / _STAGE, folder / _JOURNAL
     with contextlib.suppress(FileNotFoundError, ValueError):  # Nothing moves until the journal is whole.
-        for name, state in json.loads(journal.read_text()).items() if _files(stage) else ():
+        for name, state in _added(journal).items() if _files(stage) else ():
             # Only the very file that was moved in, and not one that was changed or put there since.
             with contextlib.suppress(OSError):
                 if _state(folder / name) == state:
@@ -70,6 +71,12 @@ def _take_back(folder: Path) -> None:
                         os.rmdir(folder / parent)
     journal.unlink(missing_ok=True)
     shutil.rmtree(stage, ignore_errors=True)
+
+
+def _added(journal: Path) -> dict[str, list[int]]:
+    """The folder may have come from anyone."""
+    added = json.loads(journal.read_text())
+    return {name: added[name] for name in filter(is_inside_folder, added)} if isinstance(added, dict) else {}
 
 
 def _files(folder: Path) -> list[str]:

@@ -247,7 +247,7 @@ class InputFile:
         return f"<{type(self).__name__} {self.name!r}, {self.size:,} bytes>"
 
 
-def named_buffer(name: str, data: Bytes) -> InputFile:
+def named_buffer(name: str, data: Bytes | bytes) -> InputFile:
     file = InputFile(data)
     file.name = name
     return file

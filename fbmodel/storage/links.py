@@ -9,9 +9,11 @@ from fbmodel.storage.places import is_named_by_content
 
 
 def leads_outside(path: str, *folders: str) -> bool:
+    """A hidden file or folder is no part of the one that it lies in."""
     real = PurePath(os.path.realpath(path))
-    return not (
-        is_named_by_content(str(real)) or any(real.is_relative_to(os.path.realpath(own)) for own in folders)
+    homes = filter(real.is_relative_to, map(os.path.realpath, folders))
+    return not is_named_by_content(str(real)) and all(
+        any(step.startswith(".") for step in real.relative_to(home).parts) for home in homes
     )
 
 

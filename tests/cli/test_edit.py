@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,11 @@ def test_damage_gets_no_fresh_checksum(cli, damaged):
     before = Path(damaged).read_bytes()
     assert "'w'" in cli.error("edit", damaged, "--set", "a=b", status=4)
     assert Path(damaged).read_bytes() == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs modes")
+def test_a_model_is_as_private_as_a_file_that_is_put_into_it(cli):
+    fbmodel.save({}, "open.fbm")
+    os.close(os.open("secret.txt", os.O_CREAT, 0o600))
+    cli("edit", "open.fbm", "-o", "copy.fbm", "--set-asset", "s=secret.txt")
+    assert os.stat("copy.fbm").st_mode & 0o077 == 0

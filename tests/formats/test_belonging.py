@@ -123,3 +123,37 @@ def test_a_build_takes_no_partial_snapshot(tmp_path, fetch, monkeypatch):
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: fill(snapshot, [name]))
     assert list(fetch("a/b", snapshot.name).papers()) == ["LICENSE"]
     assert not (snapshot / "tf_model.h5").exists()
+
+
+@pytest.mark.skipif(WINDOWS, reason="needs symbolic links")
+@pytest.mark.parametrize("private", [".docker/config.json", "other/config.json"])
+def test_a_link_is_not_followed_below_the_folder_of_the_weights(tmp_path, private):
+    (secret := tmp_path / "home" / private).parent.mkdir(parents=True)
+    secret.write_text("{}")
+    fbmodel.save(ARRAYS, weights := tmp_path / "home/w.safetensors")
+    (folder := tmp_path / "m").mkdir()
+    (folder / "model.safetensors").symlink_to(weights)
+    (folder / "config.json").symlink_to(secret)
+    assert not fbmodel.load(folder).assets
+
+
+@pytest.mark.parametrize("name", ["license_key.txt", "tokens.txt", "20240101_Run/config.json"])
+def test_a_name_that_only_resembles_a_models_is_left_out(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
+    fbmodel.save(ARRAYS, tmp_path / "model.safetensors")
+    assert not fbmodel.load(tmp_path).assets
+
+
+@pytest.mark.parametrize("journal", ["[1]", '{"../kept": STATE}'])
+def test_the_journal_of_a_folder_is_not_trusted(tmp_path, journal):
+    (kept := tmp_path / "kept").write_text("")
+    (tmp_path / "out/.fbmodel.stage").mkdir(parents=True)
+    (tmp_path / "out/.fbmodel.stage/a").write_text("")
+    state = [kept.stat().st_ino, 0, kept.stat().st_mtime_ns]
+    (tmp_path / "out/.fbmodel.moves").write_text(journal.replace("STATE", str(state)))
+    fbmodel.save({}, path := tmp_path / "m.fbm", assets={"b": b"", ".fbmodel.moves": b""})
+    with pytest.raises(ValidationError, match="fills a folder"):
+        fbmodel.extract(path, tmp_path / "out")
+    fbmodel.extract(path, tmp_path / "out", ["b"])
+    assert (kept.exists(), os.listdir(tmp_path / "out")) == (True, ["b"])

@@ -109,3 +109,13 @@ def test_an_ordinary_checkpoint_passes(tmp_path, protocol, zipped):
     }
     torch.save(checkpoint, tmp_path / "m.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert fbmodel.verify(tmp_path / "m.pt") is None
+
+
+def test_the_weights_of_a_stage_count_in_a_folder_and_as_an_asset(tmp_path):
+    (stage := tmp_path / "m/2_Dense").mkdir(parents=True)
+    (stage / "pytorch_model.bin").write_bytes(archive(beside_a_weight(CALL)))
+    fbmodel.save({"w": np.ones(1)}, tmp_path / "m/model.safetensors")
+    fbmodel.convert(tmp_path / "m", tmp_path / "m.fbm")
+    for model in ("m", "m.fbm"):
+        with pytest.raises(SerializationError, match=r"os\.system"):
+            fbmodel.verify(tmp_path / model)

@@ -85,7 +85,7 @@ class HttpTransport:
         if response.status not in (200, 206, 416):
             # The hub says here what to do, as for a gated repository.
             remedy = response.headers.get("X-Error-Message", "check the address and your credentials")
-            answer = redacted(f"{response.reason}; {remedy}", self._url)
+            answer = redacted(redacted(f"{response.reason}; {remedy}", self._url), str(response.url))
             raise SerializationError(f"{self._name}: the server answered {response.status} {answer}")
 
 
