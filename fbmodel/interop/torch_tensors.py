@@ -4,15 +4,22 @@ import sys
 import weakref
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fbmodel.errors import ValidationError, require
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, PackedTensor, Tensor, info_of, stored_bytes
+from fbmodel.storage import Bytes
+from fbmodel.storage.watch import buffer_behind
 
 # torch has no 4-bit elements. It counts pairs of them along the last axis, packed as ours are.
 _FLOAT4_PAIRS = "float4_e2m1fn_x2"
 
 # Tensors on a device, by their memory, so that tied ones stay tied. Each keeps its memory from being reused.
 _ON_DEVICE: weakref.WeakValueDictionary[object, LazyTensor] = weakref.WeakValueDictionary()
+# The loaded files that torch has views of, by address. Its tensors do not say what they are views of.
+_VIEWED: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -45,10 +52,18 @@ def from_torch(tensor: Any) -> AnyTensor:
         return _ON_DEVICE.setdefault(memory_of(tensor), lazy)
     plain = plain.resolve_conj().resolve_neg()
     if dtype.is_packed:
-        return PackedTensor(dtype, shape, plain.view(torch.uint8).numpy())
+        return PackedTensor(dtype, shape, _in_its_file(plain.view(torch.uint8).numpy()))
     if not dtype.is_native:
         plain = plain.view(getattr(torch, f"uint{dtype.block_bits}"))
-    array: Tensor = plain.numpy().view(dtype.numpy)
+    array: Tensor = _in_its_file(plain.numpy()).view(dtype.numpy)
+    return array
+
+
+def _in_its_file(array: NDArray[Any]) -> NDArray[Any]:
+    """The same memory, as a view that leads to its loaded file, and so is checked with that."""
+    for address, buffer in _VIEWED.items() if _VIEWED and array.size else ():
+        if 0 <= (offset := array.ctypes.data - address) < buffer.size:
+            return np.ndarray(array.shape, array.dtype, buffer, offset, array.strides)
     return array
 
 
@@ -79,6 +94,8 @@ def to_torch(tensor: Tensor, *, copy: bool = False) -> Any:
     is_usable = tensor.flags.writeable and tensor.flags.aligned and tensor.dtype.isnative
     if copy or not is_usable or any(stride < 0 or stride % tensor.itemsize for stride in tensor.strides):
         tensor = tensor.astype(dtype.numpy, order="C")
+    elif found := buffer_behind(tensor):
+        _VIEWED[found[0].ctypes.data] = found[0]
     if dtype.is_native:
         return torch.from_numpy(tensor)
     return torch.from_numpy(tensor.view(f"uint{dtype.block_bits}")).view(getattr(torch, str(dtype)))

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.ir.attributes import NO_ATTRIBUTES, Attribute, AttributeKind, Attributes
-from fbmodel.ir.tensors import AnyTensor, SparseTensor
+from fbmodel.ir.stored import check_views
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, is_tensor
 from fbmodel.ir.text import graph_text, node_text
 
 if TYPE_CHECKING:
@@ -178,6 +179,11 @@ class Graph:
         raise AttributeError(f"a graph cannot be changed; make another with graph.replace({name}=...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        held: list[Any] = [bound.tensor for bound in self.initializers]
+        held += [attribute.value for node in self.nodes for attribute in node.attributes.values()]
+        # A copy has no checksums. A sparse tensor, like a list of tensors, is a tuple of them.
+        parts = (part for value in held for part in (value if isinstance(value, tuple) else (value,)))
+        check_views(filter(is_tensor, parts))
         return _rebuilt, (self._arguments(),)
 
     def __str__(self) -> str:

@@ -125,7 +125,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or deep copy holds all the data. It is a `LoadResult` that pickles as a path."""
         loose, module, functions, opsets, info = self._program
-        check_views(tensor for _, tensor in self.tensors.entries())  # A copy has no checksums.
+        check_views(tensor for _, tensor in loose.entries())  # A copy has no checksums.
         fields = dict(loose.entries()), module, functions, dict(opsets), info
         return _rebuilt, (*fields, dict(self.metadata), dict(self.assets))
 

@@ -10,6 +10,7 @@ from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.method import Method as Method
+from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of, is_tensor, resolve
 
 if TYPE_CHECKING:
@@ -115,6 +116,11 @@ class Module:
         self._optimize = optimize
         self._contents: dict[str, SlotContent] = {}
         self._modified = False
+
+    def __getstate__(self) -> object:
+        # A copy has no checksums.
+        check_views(content.value for content in self._contents.values() if is_tensor(content.value))
+        return super().__getstate__()
 
     @property
     def class_name(self) -> str:

@@ -155,7 +155,7 @@ def check_views(tensors: Iterable[AnyTensor]) -> None:
     """Before they go to another library."""
     # A lazy tensor is checked when it is read.
     views = (t.data if isinstance(t, PackedTensor) else t for t in tensors if not isinstance(t, LazyTensor))
-    Check(views).finish()
+    Check(view for view in views if view.base is not None).finish()
 
 
 def extent_among(files: Sequence[InputFile], tensor: AnyTensor) -> Extent | None:

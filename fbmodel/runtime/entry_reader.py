@@ -45,7 +45,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
     All of it is hashed if it is new or was written to since. With `verify`, so is what it does not borrow.
     """
     with open(key.path, "rb", buffering=0) as stream:
-        is_changed = is_new or not cache.is_marked(stream.fileno())
+        is_changed = is_new or not cache.is_marked(os.fstat(stream.fileno()))
         source = InputFile(stream)
         identity = FileIdentity.of(os.fstat(stream.fileno()))
         try:
@@ -64,7 +64,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
         if reason := platform_misfit(plan.platform):
             raise CacheError(f"the cache entry does not fit: {reason}")
         cache.mark_used(key.path, stream.fileno())
-        source.watch.trust()
+        source.watch.trust(cache.is_marked)
     return Entry(key, identity[:2], plan._replace(graph=graph, weights=weights))
 
 

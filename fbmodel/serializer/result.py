@@ -96,7 +96,8 @@ class LoadResult:
             with origin.keeping_ranges(), origin.reading_ahead(lambda: map(self.tensors.entry, wanted)):
                 tensors = [self.tensors[name] for name in wanted]
             arrays = [tensor.data if isinstance(tensor, PackedTensor) else tensor for tensor in tensors]
-        mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
+        with origin.in_use():
+            mapping.prefetch(array for array in arrays if isinstance(array, np.ndarray))
 
     def graph_compile(
         self,

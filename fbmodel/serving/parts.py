@@ -57,9 +57,17 @@ def _room_for(part: Any, rows: int) -> Any:
     return [None] * rows if isinstance(part, list) else np.empty((rows, *part.shape[1:]), part.dtype)
 
 
+def _tokens_in(inputs: Inputs) -> int:
+    """A graph may broadcast `input_ids` over another input's rows."""
+    if len(shape := getattr(inputs.get("input_ids"), "shape", ())) < 2:
+        return math.prod(shape)
+    rows = max(len(other) for other in inputs.values() if getattr(other, "ndim", 0) >= len(shape))
+    return rows * math.prod(shape[1:])
+
+
 async def _in_one_run(ticket: Ticket, inputs: Inputs, limits: Scheduling) -> Outputs:
     most = max(limits.max_run_tokens, joining_of(ticket.model, limits).longest_text)
-    if (tokens := math.prod(getattr(inputs.get("input_ids"), "shape", ()))) > most:
+    if (tokens := _tokens_in(inputs)) > most:
         raise LimitError(
             f"input_ids has {tokens:,} tokens that must run together, and the limit is {most:,}; send fewer "
             "or shorter rows, name the model with --batch if its rows are independent, "

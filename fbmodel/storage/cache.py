@@ -105,9 +105,9 @@ def mark_used(path: str, descriptor: int | None = None) -> None:
         os.utime(descriptor if descriptor is not None and os.utime in os.supports_fd else path, ns=(now, now))
 
 
-def is_marked(descriptor: int) -> bool:
+def is_marked(status: os.stat_result) -> bool:
     """Any write replaces the mark. A file system with coarser times keeps none, which is safe."""
-    return os.fstat(descriptor).st_mtime_ns % _MARK_PERIOD_NS == _MARK_NS
+    return status.st_mtime_ns % _MARK_PERIOD_NS == _MARK_NS
 
 
 def check_room(nbytes: int) -> None:

@@ -47,6 +47,7 @@ class Check:
         self._process = os.getpid()
         with FilesInUse(views) as use:
             for watch, (buffer, own) in views.items():
+                watch.set_tripwire()
                 if ledger := watch.unchecked(trusting=use.trusting):
                     self._add(watch, ledger, buffer, own)
         wanted = self._queued_bytes // _BYTES_FOR_A_THREAD

@@ -18,7 +18,7 @@ from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.places import is_inside_folder, paths_beside
 from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path, refuse_url, without_credentials
-from fbmodel.storage.using import current_use
+from fbmodel.storage.using import use_under_way
 from fbmodel.storage.watch import UNWATCHED, Watch, watched
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
@@ -227,11 +227,9 @@ class InputFile:
         else:
             buffer: Any = map_file(descriptor, size, self.path, writable=self.mode == "cow")
             # The mapping has taken the lowest free descriptor, which is usually the next.
-            watch = self.watch = buffer._watch = Watch(
-                self.name, status, self.path or self.name, descriptor + 1
-            )
+            watch = self.watch = buffer._watch = Watch(self.name, status, self.path, descriptor + 1)
             self.buffer, watch.is_writable = buffer, self.mode == "cow"
-            if (use := current_use.get()) and use.strictly:
+            if (use := use_under_way()) and use.strictly:
                 use.hold(watch)
 
     def _adopt(self, memory: Any) -> None:

@@ -1,9 +1,11 @@
-"""Find a mapped file again, and hold its writers back. Only Linux can do the second."""
+"""Find a mapped file again. On Linux, also hold its writers back, and notice that one has truncated it."""
 
 import contextlib
 import ctypes
+import mmap
 import os
 import sys
+from collections.abc import Iterator
 
 from fbmodel.storage.system import c_function
 
@@ -11,16 +13,22 @@ from fbmodel.storage.system import c_function
 _NETWORK_FILE_SYSTEMS = (0x6969, 0xFF534D42, 0xFE534D42)
 # Its default action is none. That of SIGIO, which a writer would otherwise cause, ends the process.
 _SIGURG = 23
+_PAGE = ctypes.c_size_t(mmap.PAGESIZE)
 
 
-def find_descriptor(status: os.stat_result) -> int | None:
-    """One of this process's that has the file open. A mapping keeps one, but does not say which."""
-    with contextlib.suppress(OSError):
-        for descriptor in map(int, os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")):
-            with contextlib.suppress(OSError):
-                if os.path.samestat(os.fstat(descriptor), status):
-                    return descriptor
-    return None
+def descriptors_of(status: os.stat_result) -> Iterator[int]:
+    """Those of this process that have the file open. A mapping keeps one, but does not say which."""
+    try:
+        names = os.listdir("/proc/self/fd" if sys.platform == "linux" else "/dev/fd")
+    except OSError:
+        return
+    for descriptor in map(int, names):
+        try:
+            found = os.fstat(descriptor)
+        except OSError:
+            continue
+        if os.path.samestat(found, status):
+            yield descriptor
 
 
 if sys.platform == "linux":
@@ -60,6 +68,45 @@ if sys.platform == "linux":
         finally:
             os.close(lease)
 
+    def is_writable_here(status: os.stat_result) -> bool:
+        """Whether this process itself has the file open for writing."""
+        for descriptor in descriptors_of(status):
+            with contextlib.suppress(OSError):
+                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                    return True
+        return False
+
+    def has_waiting_writer(status: os.stat_result) -> bool:
+        """Whether one is held back by a lease, and so has yet to write."""
+        with contextlib.suppress(OSError), open("/proc/locks") as locks:
+            return any("BREAKING" in line and f":{status.st_ino} " in line for line in locks)
+        return False
+
+    class Tripwire:
+        """A mark on a private copy of the file's first page. Truncating the file discards such copies."""
+
+        _address = -1
+
+        def __init__(self, descriptor: int) -> None:
+            # Python's own mmap would keep another descriptor.
+            (map_page := c_function("mmap")).restype = ctypes.c_ssize_t
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            self._address = map_page(None, _PAGE, access, mmap.MAP_PRIVATE, descriptor, ctypes.c_long(0))
+            self._mark, self._unmap = os.urandom(8), c_function("munmap")
+            if self._address != -1:
+                self._page = ctypes.c_void_p(self._address)
+                ctypes.memmove(self._page, self._mark, len(self._mark))
+
+        def is_tripped(self) -> bool | None:
+            """None if it cannot tell. The file must not be empty now."""
+            return (
+                None if self._address == -1 else ctypes.string_at(self._page, len(self._mark)) != self._mark
+            )
+
+        def __del__(self, length: ctypes.c_size_t = _PAGE) -> None:  # At exit the globals may be gone.
+            if self._address != -1:
+                self._unmap(self._page, length)
+
     def _is_on_network(descriptor: int) -> bool:
         facts = (ctypes.c_uint32 * 64)()  # A struct statfs, which starts with the type.
         return not c_function("fstatfs")(descriptor, facts) and facts[0] in _NETWORK_FILE_SYSTEMS
@@ -71,3 +118,16 @@ else:
 
     def release(lease: int) -> None:
         pass
+
+    def is_writable_here(status: os.stat_result) -> bool:
+        return False
+
+    def has_waiting_writer(status: os.stat_result) -> bool:
+        return False
+
+    class Tripwire:
+        def __init__(self, descriptor: int) -> None:
+            pass
+
+        def is_tripped(self) -> bool | None:
+            return None

@@ -72,7 +72,7 @@ class Ledger:
 
     def still_holds(self, data: Bytes) -> bool:
         """Whether a file that may have changed is the same model, and sound wherever it was taken to be."""
-        if not self._header or data[: len(self._header)].tobytes() != self._header:
+        if data[: len(self._header)].tobytes() != self._header:
             return False
         try:
             table = self._list_checksums(self._name, data)

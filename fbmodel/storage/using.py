@@ -5,6 +5,7 @@ that read a tensor's values call `checked`, which finds the file by the view's m
 """
 
 import functools
+from _thread import get_ident
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from types import TracebackType
@@ -22,7 +23,7 @@ _T = TypeVar("_T")
 # Hashing so much takes about as long as finding out which of it is needed.
 _CHECKED_AT_ONCE_BYTES = 4 << 20
 
-current_use: ContextVar["FilesInUse | None"] = ContextVar("current_use", default=None)
+_current: ContextVar["FilesInUse | None"] = ContextVar("current_use", default=None)
 
 
 class FilesInUse:
@@ -33,13 +34,14 @@ class FilesInUse:
     not hashed again. Work that gives new checksums never trusts.
     """
 
-    __slots__ = ("_held", "_outer", "_token", "_watches", "strictly", "trusting")
+    __slots__ = ("_held", "_outer", "_thread", "_token", "_watches", "strictly", "trusting")
 
     def __init__(
         self, watches: Iterable[Watch] = (), *, strictly: bool = False, trusting: bool | None = None
     ) -> None:
         self._watches = watches
-        outer = self._outer = current_use.get()
+        outer = self._outer = use_under_way()
+        self._thread: int | None = get_ident()
         self._held: dict[Watch, int | None] = outer._held if outer else {}
         self.strictly: bool = strictly or bool(outer and outer.strictly)
         self.trusting: bool = bool(outer and outer.trusting) if trusting is None else trusting
@@ -54,7 +56,7 @@ class FilesInUse:
             watch.confirm()
 
     def __enter__(self) -> "FilesInUse":
-        self._token = current_use.set(self)
+        self._token = _current.set(self)
         try:
             for watch in self._watches:
                 self.hold(watch)
@@ -64,7 +66,8 @@ class FilesInUse:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        current_use.reset(self._token)
+        _current.reset(self._token)
+        self._thread = None
         if self._outer:
             return
         try:
@@ -76,6 +79,12 @@ class FilesInUse:
                 if lease is not None:
                     leases.release(lease)
             self._held.clear()
+
+
+def use_under_way() -> FilesInUse | None:
+    """A copy of the context can outlive a block, or go to another thread."""
+    use = _current.get()
+    return use if use is not None and use._thread == get_ident() else None
 
 
 def using_files(work: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -91,14 +100,14 @@ def using_files(work: Callable[_P, _T]) -> Callable[_P, _T]:
 
 def confirm_files_in_use() -> None:
     """Before a step that cannot be taken back."""
-    if use := current_use.get():
+    if use := use_under_way():
         use.confirm()
 
 
 def checked(array: NDArray[Any]) -> NDArray[Any]:
     """The same array. If it is a view of a loaded file, the tensors that it touches match their checksums."""
     if array.base is not None and (found := buffer_behind(array.base)):
-        if use := current_use.get():
+        if use := use_under_way():
             _check(array, *found, use)
         else:
             with FilesInUse() as use:

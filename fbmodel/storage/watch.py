@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Callable
 from time import monotonic, sleep
 from typing import Any
 
@@ -16,8 +17,8 @@ from fbmodel.storage.system import changed_ns, open_to_read
 
 # Less than a write takes, and yet enough that a loop over tensors does not ask the system for each.
 _GLANCE_SECONDS = 100e-6
-# One that only touches the file goes once the runs under way have ended. A first use does not wait for those.
-_WAIT_FOR_WRITER_SECONDS, _FIRST_WAIT_SECONDS, _POLL_SECONDS = 1.0, 0.05, 0.001
+# A writer that a lease holds back goes on when the runs under way have ended, and then writes at once.
+_WAIT_FOR_WRITER_SECONDS, _IDLE_WRITER_SECONDS, _POLL_SECONDS = 1.0, 0.1, 0.001
 
 
 class FileChangedError(SerializationError):
@@ -39,9 +40,9 @@ class Watch:
     original: Bytes | None = None
     _has_had_writer = False
     _ledger: Ledger | None = None
-    # States of the file.
     _refused: object = None
-    _moved: object = None
+    _tripwire: leases.Tripwire | None = None
+    _is_vouched_for: Callable[[os.stat_result], bool] | None = None
     _can_lease, _was_leased = True, False
 
     def __init__(
@@ -74,7 +75,8 @@ class Watch:
     def hold(self, *, strictly: bool = False) -> int | None:
         """`confirm`, and a lease for `leases.release` if one can be had.
 
-        A writer that was there from the start may be the caller's own, so it counts only `strictly`.
+        A program may keep a file open for writing long after it has written it. So a writer that was there
+        from the start, and writes nothing, counts only `strictly`.
         """
         lease = self._lease(strictly) if self.status and self._can_lease else None
         try:
@@ -104,9 +106,14 @@ class Watch:
             return buffer
         return self._mapped_anew() if self.original is None else self.original
 
-    def trust(self) -> None:
-        """For a file that the caller knows to be sound as it is now."""
-        self.status = self.status and self._status_now(self.status)
+    def set_tripwire(self) -> None:
+        """For a long use, while the file is held. It tells `cp -p` from `chmod`, which the times cannot."""
+        if self.status and self._tripwire is None and self._descriptor >= 0:
+            self._tripwire = leases.Tripwire(self._descriptor)
+
+    def trust(self, is_vouched_for: Callable[[os.stat_result], bool]) -> None:
+        """For a file that the caller knows to be sound, now and whenever its status passes that test."""
+        self.status, self._is_vouched_for = self.status and self._status_now(self.status), is_vouched_for
         if self.ledger:
             self.ledger.is_trusted = True
 
@@ -128,17 +135,15 @@ class Watch:
 
     def _lease(self, strictly: bool) -> int | None:
         assert self.status is not None
-        deadline = monotonic() + (_WAIT_FOR_WRITER_SECONDS if self._was_leased else _FIRST_WAIT_SECONDS)
         if not self._was_leased:
             self._status_now(self.status)
+        began = last_held_back = monotonic()
         while True:
             descriptor = self._descriptor
             try:
                 lease = leases.take(descriptor, self.status) if descriptor >= 0 else None
             except BlockingIOError:
-                if not (strictly or self._was_leased):
-                    self._has_had_writer = True
-                    return None
+                pass
             except OSError:  # The descriptor was one that has been closed since, or none is free.
                 self._status_now(self.status)
                 if self._descriptor == descriptor:
@@ -147,10 +152,17 @@ class Watch:
             else:
                 self._can_lease = self._was_leased = lease is not None
                 return lease
-            # It may be about to truncate the file, or only to touch it.
+            # The writer may be about to truncate the file, or only to touch it.
+            is_held_back = leases.has_waiting_writer(self.status)
+            last_held_back = monotonic() if is_held_back else last_held_back
+            is_idle = monotonic() > last_held_back + _IDLE_WRITER_SECONDS
+            may_stay = not (strictly or self._was_leased or is_held_back)
+            if may_stay and (is_idle or self._has_had_writer or leases.is_writable_here(self.status)):
+                self._has_had_writer = True
+                return None
             if self._status_now(self.status).st_size < self.status.st_size:
                 self.confirm()
-            if monotonic() > deadline:
+            if is_idle or monotonic() > began + _WAIT_FOR_WRITER_SECONDS:
                 raise FileChangedError(
                     f"{self.name}: a program has it open for writing; try again afterwards"
                 )
@@ -164,7 +176,7 @@ class Watch:
                 return now
         except OSError:
             pass
-        if (found := leases.find_descriptor(known)) is not None:
+        if (found := next(leases.descriptors_of(known), None)) is not None:
             self._descriptor = found
             return self._status_now(known)
         self._descriptor = -1
@@ -175,22 +187,22 @@ class Watch:
 
     def _has_same_bytes(self, known: os.stat_result, now: os.stat_result) -> bool:
         """Moving, linking and touching a file change its times too, and `cp -p` restores one of them."""
-        is_unmodified = (now.st_size, now.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
-        if is_unmodified and (_attributes(now) != _attributes(known) or self._has_moved(now)):
-            return True
-        # Truncating a file discards what was written to a private mapping of it, which no checksum shows.
-        if self.ledger is None or now.st_size < known.st_size or (self.is_writable and not is_unmodified):
+        if now.st_size < known.st_size:
             return False
-        return self.ledger.still_holds(self._mapped_anew())
-
-    def _has_moved(self, now: os.stat_result) -> bool:
-        """That explains one change of time, and a later one needs a reason of its own."""
-        if self._moved is None:
-            with contextlib.suppress(OSError):
-                if self._path is None or os.path.samestat(os.stat(self._path), now):
-                    return False
-            self._moved = _state(now)
-        return self._moved == _state(now)
+        was_truncated = self._tripwire.is_tripped() if self._tripwire else None
+        is_unmodified = (now.st_size, now.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
+        if was_truncated is False and (is_unmodified or (self._is_vouched_for and self._is_vouched_for(now))):
+            return True
+        if not self.checksums or not self.checksums[1]:
+            return is_unmodified and not was_truncated
+        # Truncating also discards what was written to a private mapping, which no checksum shows.
+        if self.is_writable and (was_truncated or (was_truncated is None and not is_unmodified)):
+            return False
+        if self.ledger is None or not self.ledger.still_holds(self._mapped_anew()):
+            return False
+        if was_truncated:
+            self._tripwire = leases.Tripwire(self._descriptor)
+        return True
 
     def _mapped_anew(self) -> Bytes:
         assert self.status is not None
@@ -210,10 +222,6 @@ UNWATCHED = Watch("")
 
 def _state(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, changed_ns(status)
-
-
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
 class _Watched(np.ndarray[Any, Any]):

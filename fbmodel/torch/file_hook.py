@@ -2,24 +2,32 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fbmodel.storage import Bytes
-from fbmodel.storage.watch import FileChangedError, Watch
+from fbmodel.storage.watch import FileChangedError, buffer_behind
 
 
-def watch_files(module: torch.nn.Module, files: Sequence[tuple[Bytes, Watch]]) -> None:
-    """A module has one hook, however often it is loaded."""
-    if not files:
-        return
-    hook = next((hook for hook in module._forward_pre_hooks.values() if isinstance(hook, _FileHook)), None)
-    if hook is None:
-        module.register_forward_pre_hook(hook := _FileHook())
-    hook.files = [(buffer, watch) for buffer, watch in hook.files if buffer() is not None]
-    hook.files += [(weakref.ref(buffer), watch) for buffer, watch in files]
+def watch_files(module: torch.nn.Module, files: Sequence[Bytes]) -> None:
+    """Its parts get the hook too, for its other methods. One on every layer would turn off fused paths."""
+    for part in (module, *_parts(module)) if files else ():
+        hook = next((hook for hook in part._forward_pre_hooks.values() if isinstance(hook, _FileHook)), None)
+        if hook is None:
+            part.register_forward_pre_hook(hook := _FileHook())
+        hook.files = [*(file for file in hook.files if file() is not None), *map(weakref.ref, files)]
+
+
+def _parts(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    for child in module.children():
+        if isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict):
+            yield from _parts(child)
+        elif not isinstance(child, torch.nn.TransformerEncoderLayer) and any(
+            True for _ in child.parameters()
+        ):
+            yield child
 
 
 def has_other_hooks(module: torch.nn.Module) -> bool:
@@ -28,26 +36,27 @@ def has_other_hooks(module: torch.nn.Module) -> bool:
 
 class _FileHook:
     def __init__(self) -> None:
-        self.files: list[tuple[weakref.ref[Bytes], Watch]] = []
+        self.files: list[weakref.ref[Bytes]] = []
 
     def __call__(self, module: torch.nn.Module, arguments: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        for reference, watch in self.files:
-            if (buffer := reference()) is not None:
-                try:
-                    watch.confirm()
-                except FileChangedError:
-                    if _has_view_of(module, buffer):
-                        raise
+        if not torch.compiler.is_compiling():
+            self._confirm(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module has weights of its own."""
-        return _FileHook, ()
+        """A copy has weights of its own. Its hook gives the arguments back, and needs no fbmodel to load."""
+        self._confirm(None)
+        return getattr, ({}, "get")
+
+    def _confirm(self, module: torch.nn.Module | None) -> None:
+        for file in self.files:
+            if found := buffer_behind(file()):
+                try:
+                    found[1].glance()
+                except FileChangedError:
+                    if module is None or _has_view_of(module, found[0]):
+                        raise
 
 
 def _has_view_of(module: torch.nn.Module, buffer: Bytes) -> bool:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return any(
-        tensor.is_cpu and 0 <= tensor.data_ptr() - buffer.ctypes.data < buffer.size for tensor in tensors
-    )
+    tensors, address = itertools.chain(module.parameters(), module.buffers()), buffer.ctypes.data
+    return any(tensor.is_cpu and 0 <= tensor.data_ptr() - address < buffer.size for tensor in tensors)

@@ -18,7 +18,6 @@ from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Bytes, Source
 from fbmodel.storage.urls import without_credentials
 from fbmodel.storage.using import FilesInUse
-from fbmodel.storage.watch import Watch
 
 Device = torch.device | str | int | None
 
@@ -66,10 +65,10 @@ class Weights:
         with self.reading():
             return {name: self.tensor(name, device=device) for name in self.persistent}
 
-    def viewed_files(self) -> list[tuple[Bytes, Watch]]:
+    def viewed_files(self) -> list[Bytes]:
         """The mapped files that the torch tensors may be views of."""
         files = self._origin.files if self._origin and self._may_share else ()
-        return [(file.buffer, file.watch) for file in files if file.buffer is not None and file.watch.status]
+        return [file.buffer for file in files if file.buffer is not None and file.watch.status]
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Whatever has no new name is left out."""

@@ -106,7 +106,8 @@ def cache_folder():
 
 
 def cache_files():
-    return sorted(cache_folder().iterdir())
+    """The entries, without the record of passed checks."""
+    return sorted(path for path in cache_folder().iterdir() if path.name != "checked")
 
 
 def cache_is_mapped():

@@ -48,6 +48,7 @@ USES = {
     "export": fbmodel.export_onnx,
     "export with deferred weights": lambda loaded: fbmodel.export_onnx(loaded, defer_weights=True),
     "deep copy": lambda loaded: copy.deepcopy(loaded.model),
+    "copy the module": lambda loaded: copy.deepcopy(loaded.module),
     "pickle": lambda loaded: pickle.dumps(loaded.model),
 }
 
@@ -127,6 +128,8 @@ def test_a_constant_inside_the_graph_is_checked(tmp_path):
     fbmodel.save(g.model(), path := tmp_path / "m.fbm")
     with pytest.raises(fbmodel.ChecksumError):
         fbmodel.compile(damage(path, shape))
+    with pytest.raises(fbmodel.ChecksumError):
+        copy.deepcopy(fbmodel.load(path).graph)
 
 
 def test_what_an_overlay_borrows_is_checked(tmp_path):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextvars import copy_context
 
 import numpy as np
 import pytest
@@ -49,9 +50,12 @@ def test_cp_over_an_executables_file(path, width):
             executable.run(X)
 
 
-def test_cp_that_keeps_the_size_and_the_modification_time(path):
+@needs_leases
+@pytest.mark.parametrize("mode", [0o644, 0o600])
+def test_cp_that_keeps_the_size_and_the_modification_time(path, mode):
     executable, old = fbmodel.compile(path), os.stat(path)
     os.utime(new := other(path), ns=(old.st_atime_ns, old.st_mtime_ns))
+    new.chmod(mode)
     cp("-p", new, path)
     with WRITTEN:
         executable.run(X)
@@ -66,7 +70,7 @@ def test_a_file_is_watched_under_a_new_name_too(path):
         executable.run(X)
 
 
-@pytest.mark.parametrize("change", ["replace", "remove", "link", "chmod"])
+@pytest.mark.parametrize("change", ["replace", "remove", "link", "chmod", "the same mode", "move back"])
 def test_what_is_no_write_disturbs_nothing(path, change):
     executable = fbmodel.compile(path)
     time.sleep(0.02)
@@ -75,6 +79,8 @@ def test_what_is_no_write_disturbs_nothing(path, change):
         "remove": path.unlink,
         "link": lambda: os.link(path, path.with_stem("link")),
         "chmod": lambda: path.chmod(0o400),
+        "the same mode": lambda: path.chmod(path.stat().st_mode),
+        "move back": lambda: path.rename(path.with_stem("away")).rename(path),
     }[change]()
     assert factor_of(executable.run(X)) == 2
 
@@ -116,6 +122,7 @@ def test_every_use_of_a_truncated_file_is_an_error_and_no_crash(tmp_path, python
         os.truncate(path, 0)
         time.sleep(0.001)
         uses = [lambda: loaded.tensors, lambda: fbmodel.save(views, "out.fbm"), loaded.graph_compile]
+        uses += [loaded.prefetch]
         uses += [lambda: fbmodel.save(model, "out.fbm")]
         if not path.endswith("onnx"):
             uses += [lambda: tensors["first"], lambda: list(tensors.values())]
@@ -175,6 +182,33 @@ def test_cp_in_the_middle_of_runs_kills_no_process(tmp_path, python):
 
 
 @needs_leases
+def test_a_new_model_does_not_run_beside_a_writer_that_another_holds_back(path):
+    loaded = fbmodel.load(path)
+    with FilesInUse(fbmodel.compile(path)._check.watches):
+        copying = subprocess.Popen(["cp", other(path), path])
+        while not leases.has_waiting_writer(os.stat(path)):
+            assert copying.poll() is None
+        with pytest.raises(fbmodel.SerializationError, match="open for writing"):
+            loaded.graph_compile()
+    assert copying.wait(30) == 0
+
+
+def test_a_file_that_another_program_keeps_open_for_writing_runs(path):
+    with open(path, "r+b") as file:
+        holder = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=file)
+    with holder:
+        assert factor_of(fbmodel.compile(path).run(X)) == 2
+
+
+@needs_leases
+def test_a_copy_of_a_finished_saves_context_keeps_no_lease(path):
+    contexts, executable = [], fbmodel.compile(path)
+    fbmodel.save(scaling(1), path.with_stem("out"), progress=lambda *_: contexts.append(copy_context()))
+    contexts[0].run(executable.run, X)
+    os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+
+
+@needs_leases
 def test_a_file_is_still_leased_once_the_descriptor_that_led_to_it_is_anothers(path):
     with open(path, "rb") as stream, open(os.devnull) as _:  # The mapping's descriptor is then not the next.
         (executable := fbmodel.compile(stream)).run(X)
@@ -223,6 +257,30 @@ def test_a_torch_module_stops_for_as_long_as_it_views_the_file(tmp_path):
     shutil.copy(new, again := tmp_path / "again.fbm")
     fbmodel.torch.load_into(module, again)
     assert not torch.equal(module(x), expected)
+
+
+@needs_leases
+def test_a_torch_modules_parts_copies_and_saves_stop_too_but_not_for_a_touch(tmp_path):
+    torch = optional("torch")
+    module, x = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.ones(8)
+    fbmodel.save(module.state_dict(), path := tmp_path / "m.fbm")
+    fbmodel.torch.load_into(module, path)
+    assert b"fbmodel" not in pickle.dumps(module)
+    module[0].weight.data += 1
+    expected = module(x)
+    os.utime(path, (1, 1))
+    time.sleep(0.001)
+    assert torch.equal(module(x), expected)
+    fbmodel.save(module.state_dict(), tmp_path / "trained.fbm")
+    # The very same bytes, which undo the training.
+    cp(shutil.copy(path, tmp_path / "same.fbm"), path)
+    for use in (
+        module[0],
+        lambda _: copy.deepcopy(module),
+        lambda _: fbmodel.save(module.state_dict(), path),
+    ):
+        with WRITTEN:
+            use(x)
 
 
 def test_torch_may_save_over_the_checkpoint_that_a_module_was_loaded_from(python):

@@ -91,6 +91,13 @@ def test_a_run_cannot_pass_the_working_memory(folder, protocol):
             assert server.infer(protocol, "filling", turns(count)).as_numpy("y") == 1
 
 
+def test_tokens_are_counted_over_the_rows_that_they_would_be_broadcast_to(folder):
+    names = [value.name for value in fbmodel.load(folder / "embedder.fbm").graph.inputs]
+    arrays = {name: np.ones((1 if name == "input_ids" else 5000, 8), np.int64) for name in names}
+    with running(folder) as server:
+        assert refusal(server, "grpc", "embedder", arrays).startswith("413 input_ids has 40,000 tokens")
+
+
 def test_by_default_a_run_may_not_take_most_of_the_machine(folder):
     with running(folder) as server:
         # So that a failure of this test cannot take the machine's memory.
