@@ -128,7 +128,10 @@ def _run(folder: Path, cpu: str, contender: Contender, extent: str, variables: d
     options = "--folder", folder, "--cpu", cpu, "--extent", extent, *contender.settings
     with tempfile.TemporaryDirectory(dir=folder) as cache:
         variables = variables | {"FBMODEL_CACHE_DIR": cache}
+        # Only a file's first start checks it. The section on checks has what that costs.
+        Path(cache, "checked").symlink_to(folder / "checked")
         printed = python("tools.bench.generation_worker", contender.file, *options, variables=variables)
+        Path(cache, "checked").unlink()
         written = sum(path.stat().st_size for path in Path(cache).rglob("*") if path.is_file())
     return json.loads(printed) | {"cache": written}
 
