@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import relative_location
-from fbmodel.torch import dimensions, interpolation
+from fbmodel.torch import dimensions, interpolation, size_arithmetic, squeezing
 from fbmodel.torch.decisions import Decision, given_facts, watching_decisions
 from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
 from fbmodel.torch.probes import PROBED, Event, Recorder
@@ -163,6 +163,7 @@ def _run_exporter(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, opset: int | None
 ) -> tuple[ir.Model, ExportedProgram]:
     is_open = module.range_constraints if isinstance(module, ExportedProgram) else dynamic_shapes
+    table = interpolation.translations() | size_arithmetic.translations() | squeezing.translations()
     try:
         with _open_recurrence() if is_open else nullcontext():
             exported: Any = torch.onnx.export(
@@ -172,7 +173,7 @@ def _run_exporter(
                 kwargs=kwargs,
                 dynamic_shapes=dynamic_shapes,
                 opset_version=opset,
-                custom_translation_table=interpolation.translations(),
+                custom_translation_table=table,
                 dynamo=True,
                 optimize=False,
                 verbose=False,
@@ -181,6 +182,8 @@ def _run_exporter(
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if isinstance(cause, ValidationError):
+            raise cause from None
         raise ValidationError(
             f"PyTorch cannot export this {type(module).__name__}: {type(cause).__name__}: {cause}"
         ) from error

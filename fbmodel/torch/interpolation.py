@@ -3,7 +3,7 @@
 Working on operators finds the call however it was spelled, in a program too, and patches nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
@@ -11,23 +11,21 @@ import torch
 from onnx.defs import OpSchema
 from onnxscript import values
 
+from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import CALL_FUNCTION, OWN_DOMAIN
 from fbmodel.passes.resize import INTERPOLATE
-from fbmodel.torch import sampling
-from fbmodel.torch.resize_fit import Target, fitted
-from fbmodel.torch.sampling import Length, op
+from fbmodel.torch import resize_fit, sampling
+from fbmodel.torch.recording import FLOAT, INT64, either, vector
+from fbmodel.torch.resize_fit import Target, fitted, is_fixed
+from fbmodel.torch.sampling import Axis, axes_of
 
-# The types on which the engine's Resize runs. Its linear modes also round integers in their own way.
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+# The types on which the engine's Resize runs.
+_FLOATS = (FLOAT, ir.DataType.FLOAT16)
 _RESIZABLE = (*_FLOATS, ir.DataType.UINT8)
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
-    """The exporter's `custom_translation_table`. "area" is a pooling operator, so it never gets here.
-
-    What the exporter would make a Resize is always a call. It would decompose "linear" and "nearest-exact",
-    so those are calls only where Resize does as well.
-    """
+    """The exporter's `custom_translation_table`. "area" is a pooling operator, so it never gets here."""
     aten = torch.ops.aten
     return {
         aten.upsample_nearest1d.vec: _nearest,
@@ -36,7 +34,7 @@ def translations() -> dict[Any, Callable[..., Any]]:
         aten._upsample_nearest_exact1d.vec: _nearest_exact,
         aten._upsample_nearest_exact2d.vec: _nearest_exact,
         aten._upsample_nearest_exact3d.vec: _nearest_exact,
-        aten.upsample_linear1d.vec: _linear,
+        aten.upsample_linear1d.vec: _plain("linear"),
         aten.upsample_bilinear2d.vec: _plain("bilinear"),
         aten.upsample_bicubic2d.vec: _plain("bicubic"),
         aten.upsample_trilinear3d.vec: _plain("trilinear"),
@@ -46,25 +44,33 @@ def translations() -> dict[Any, Callable[..., Any]]:
 
 
 def _nearest(tensor: Any, sizes: Any, factors: Any) -> Any:
-    return _call(tensor, Target(sizes, factors), "nearest")
+    axes = axes_of(tensor, sizes, factors)
+    target = fitted(axes)
+    if resize_fit.always_picks_same_samples(axes, target, 0):
+        return _call(tensor, target, "nearest")
+    indices = sampling.nearest_indices(tensor, axes, 0)
+    if all(map(is_fixed, axes)):
+        return sampling.gathered(tensor, indices)
+    # Resize is the quicker, and is right at the usual sizes.
+    return either(
+        resize_fit.picks(axes, target, indices),
+        tensor,
+        lambda: _call(tensor, target, "nearest"),
+        lambda: sampling.gathered(tensor, indices),
+    )
 
 
 def _nearest_exact(tensor: Any, sizes: Any, factors: Any) -> Any:
-    target = Target(sizes, factors)
-    if tensor.dtype in _RESIZABLE and fitted(tensor.shape[2:], target, "nearest-exact"):
+    axes = axes_of(tensor, sizes, factors)
+    target = fitted(axes)
+    if tensor.dtype in _RESIZABLE and resize_fit.always_picks_same_samples(axes, target, 0.5):
         return _call(tensor, target, "nearest-exact")
-    return sampling.nearest_exact(tensor, sizes, factors)
-
-
-def _linear(tensor: Any, sizes: Any, align_corners: bool, factors: Any) -> Any:
-    if tensor.dtype in _FLOATS:
-        return _call(tensor, Target(sizes, factors), "linear", align_corners)
-    return sampling.linear(tensor, sizes, factors, align_corners)
+    return sampling.gathered(tensor, sampling.nearest_indices(tensor, axes, 0.5))
 
 
 def _plain(mode: str) -> Callable[..., Any]:
     def translate(tensor: Any, sizes: Any, align_corners: bool, factors: Any) -> Any:
-        return _call(tensor, Target(sizes, factors), mode, align_corners)
+        return _filter(tensor, axes_of(tensor, sizes, factors), mode, align_corners, antialias=False)
 
     return translate
 
@@ -72,39 +78,51 @@ def _plain(mode: str) -> Callable[..., Any]:
 def _antialiased(mode: str) -> Callable[..., Any]:
     def translate(tensor: Any, sizes: Any, align_corners: bool, down: Any = None, across: Any = None) -> Any:
         # These operators get the sizes in any case, but PyTorch places its samples by the factors.
-        by_factors = down and across and not align_corners and tensor.dtype in _FLOATS
-        target = Target(None, [down, across]) if by_factors else Target(sizes, None)
-        return _call(tensor, target, mode, align_corners, antialias=True)
+        axes = axes_of(tensor, sizes, [down, across] if down and across else None)
+        return _filter(tensor, axes, mode, align_corners, antialias=True)
 
     return translate
+
+
+def _filter(tensor: Any, axes: list[Axis], mode: str, align_corners: bool, antialias: bool) -> Any:
+    if not tensor.dtype.is_floating_point():
+        raise ValidationError(
+            f"interpolate with mode={mode!r} on {tensor.dtype.name.lower()} cannot be captured: a graph "
+            "would round it differently; interpolate x.float(), then round, clamp and convert the result"
+        )
+    # Only this mode moves the samples along an axis that keeps its length.
+    resamples = mode == "bicubic" and not antialias and not align_corners
+
+    def call() -> Any:
+        return _call(tensor, fitted(axes, copies_kept_axes=not resamples), mode, align_corners, antialias)
+
+    def gather() -> Any:
+        return sampling.filtered(tensor, axes, mode, align_corners, antialias)
+
+    if (antialias and align_corners) or (mode == "linear" and tensor.dtype not in _FLOATS):
+        return gather()
+    if resamples and resize_fit.may_be_wrongly_copied(axes):
+        return (
+            gather()
+            if all(map(is_fixed, axes))
+            else either(resize_fit.changes_shape(axes), tensor, call, gather)
+        )
+    return call()
 
 
 def _call(
     tensor: Any, target: Target, mode: str, align_corners: bool = False, antialias: bool = False
 ) -> Any:
-    # Where no fit gives PyTorch's result, the arguments stay those of the exporter's own Resize.
-    if tensor.dtype in _FLOATS or mode.startswith("nearest"):
-        target = fitted(tensor.shape[2:], target, mode) or target
     return _CALL(
         tensor,
-        _vector(target.sizes) if target.sizes else None,
-        op.Constant(value_floats=[float(factor) for factor in target.factors]) if target.factors else None,
+        vector(target.sizes, INT64) if target.sizes else None,
+        vector(target.factors, FLOAT) if target.factors else None,
         function=INTERPOLATE,
         mode=mode,
         align_corners=int(align_corners),
         antialias=int(antialias),
         spatial_dims=len(tensor.shape) - 2,
     )
-
-
-def _vector(sizes: Sequence[Length]) -> Any:
-    """Resize with `axes` needs to know this vector's length when it is compiled."""
-    parts = [op.Constant(value_ints=[size]) if isinstance(size, int) else _entry(size) for size in sizes]
-    return op.Concat(*parts, axis=0)
-
-
-def _entry(size: ir.Value) -> Any:
-    return op.Reshape(op.Cast(size, to=ir.DataType.INT64), [1])
 
 
 def _call_operator() -> values.Op:

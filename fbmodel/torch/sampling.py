@@ -1,94 +1,154 @@
-"""`interpolate` as gathers, step for step as PyTorch decomposes it, for where Resize will not do.
+"""`interpolate` as gathers, step for step as PyTorch computes it on a CPU, for where Resize will not do.
 
 The exporter decomposes an operator everywhere or nowhere, so it cannot do this for just some of the calls.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx_ir as ir
-from onnxscript import opset18
 
-# While the exporter translates, these operators take Python numbers and its values, and record nodes.
-op: Any = opset18
-_FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
+from fbmodel.torch.recording import DOUBLE, FLOAT, INT64, op, scalar
 
-Length = int | ir.Value
+# Up to this sum of a result's height and width, PyTorch has another kernel for the nearest modes.
+_SMALL_IMAGE = 128
 
 
-def nearest_exact(tensor: ir.Value, sizes: Sequence[Length] | None, factors: Sequence[float] | None) -> Any:
-    result = tensor
-    for position in range(len(sizes or factors or ())):
-        length = _length(tensor, 2 + position)
-        if sizes:
-            size, step = sizes[position], _ratio(length, sizes[position], _FLOAT)
-        else:
-            assert factors
-            size = _scaled_length(length, factors[position])
-            step = _ratio(length, _times(length, factors[position]), _FLOAT)
-        centers = op.Add(_positions(size, _FLOAT), _constant(0.5, _FLOAT))
-        result = op.Gather(result, op.Cast(op.Mul(centers, step), to=_INT64), axis=2 + position)
-    return result
+class Axis(NamedTuple):
+    """An axis to resize from `length` to `size`. Each is an int if it is fixed, and else a value."""
+
+    number: int
+    length: Any
+    size: Any
+    factor: float | None
+
+    def is_kept(self) -> Any:
+        return op.Equal(scalar(self.length, INT64), scalar(self.size, INT64))
+
+    def positions(self, dtype: ir.DataType, offset: float = 0) -> Any:
+        whole = op.Range(scalar(0, INT64), scalar(self.size, INT64), scalar(1, INT64))
+        return op.Add(op.Cast(whole, to=dtype), scalar(offset, dtype))
+
+    def step(self, dtype: ir.DataType, align_corners: bool = False) -> Any:
+        """How far apart the result's samples lie in the input."""
+        if self.factor and not align_corners:
+            return scalar(1 / self.factor, dtype)
+        length, size, one = scalar(self.length, dtype), scalar(self.size, dtype), scalar(1, dtype)
+        if not align_corners:
+            return op.Div(length, size)
+        return op.Where(
+            op.Greater(size, one), op.Div(op.Sub(length, one), op.Sub(size, one)), scalar(0, dtype)
+        )
+
+    def index(self, positions: Any) -> Any:
+        last = op.Sub(scalar(self.length, INT64), scalar(1, INT64))
+        return op.Clip(op.Cast(positions, to=INT64), scalar(0, INT64), last)
 
 
-def linear(
-    tensor: ir.Value, sizes: Sequence[Length] | None, factors: Sequence[float] | None, align_corners: bool
-) -> Any:
-    dtype = ir.DataType.DOUBLE if tensor.dtype == ir.DataType.DOUBLE else _FLOAT
-    length = _length(tensor, 2)
-    last = _less_one(length)
-    if sizes:
-        size, step = sizes[0], _ratio(length, sizes[0], dtype)
-    else:
-        assert factors
-        size, step = _scaled_length(length, factors[0]), _constant(1 / factors[0], dtype)
-    if align_corners:
-        gaps = max(size - 1, 1) if isinstance(size, int) else op.Max(_less_one(size), 1)
-        source = op.Mul(_positions(size, dtype), _ratio(last, gaps, dtype))
-    else:
-        half = _constant(0.5, dtype)
-        source = op.Sub(op.Mul(op.Add(_positions(size, dtype), half), step), half)
-        source = op.Max(source, _constant(0, dtype))
-    index = op.Cast(source, to=_INT64)
-    samples = op.Cast(tensor, to=dtype)
-    left, right = (op.Gather(samples, at, axis=2) for at in (index, op.Min(op.Add(index, 1), last)))
-    weight = op.Sub(source, op.Cast(index, to=dtype))
-    return op.Cast(op.Add(left, op.Mul(op.Sub(right, left), weight)), to=tensor.dtype)
-
-
-def _length(tensor: ir.Value, axis: int) -> Any:
+def axes_of(tensor: ir.Value, sizes: Sequence[Any] | None, factors: Sequence[float] | None) -> list[Axis]:
     assert tensor.shape is not None
-    length = tensor.shape[axis]
-    return length if isinstance(length, int) else op.Squeeze(op.Shape(tensor, start=axis, end=axis + 1))
+    axes = []
+    for number, fixed in enumerate(tensor.shape[2:], 2):
+        length = (
+            fixed if isinstance(fixed, int) else op.Squeeze(op.Shape(tensor, start=number, end=number + 1))
+        )
+        factor = float(factors[number - 2]) if factors else None
+        if factor is None:
+            assert sizes
+            size = sizes[number - 2]
+        elif isinstance(length, int):
+            size = int(length * factor)
+        else:
+            size = op.Cast(op.Mul(scalar(length, DOUBLE), scalar(factor, DOUBLE)), to=INT64)
+        axes.append(Axis(number, length, size, factor))
+    return axes
 
 
-def _less_one(length: Length) -> Any:
-    return length - 1 if isinstance(length, int) else op.Sub(length, 1)
+def nearest_indices(tensor: ir.Value, axes: list[Axis], offset: float) -> list[Any]:
+    """`offset` is where in a result's cell the mode looks for its sample."""
+    found = []
+    for axis in axes:
+        source = op.Mul(axis.positions(FLOAT, offset), axis.step(FLOAT))
+        if tensor.dtype == DOUBLE or offset:
+            general = _general_source(axis, DOUBLE if tensor.dtype == DOUBLE else FLOAT, offset)
+            source = op.Where(_is_small_image(axes), source, general) if len(axes) == 2 else general
+        if len(axes) == 2 and axis.factor and not offset:
+            # The kernel for small images ignores the factor if the length stays or doubles.
+            ratio = op.Div(scalar(axis.size, DOUBLE), scalar(axis.length, DOUBLE))
+            is_plain = op.Or(axis.is_kept(), op.Equal(ratio, scalar(2, DOUBLE)))
+            plain = op.Div(axis.positions(FLOAT), op.Cast(ratio, to=FLOAT))
+            source = op.Where(op.And(_is_small_image(axes), is_plain), plain, source)
+        found.append(axis.index(source))
+    return found
 
 
-def _times(length: Length, factor: float) -> Any:
-    return length * factor if isinstance(length, int) else op.Mul(_float(length), _constant(factor, _FLOAT))
+def _general_source(axis: Axis, dtype: ir.DataType, offset: float) -> Any:
+    """The general kernel takes the offset off in a fused multiply-add, and then adds it again."""
+    product = op.Mul(axis.positions(DOUBLE, offset), op.Cast(axis.step(dtype), to=DOUBLE))
+    center = op.Cast(op.Sub(product, scalar(offset, DOUBLE)), to=dtype)
+    return op.Cast(op.Add(center, scalar(offset, dtype)), to=FLOAT)
 
 
-def _scaled_length(length: Length, factor: float) -> Any:
-    scaled = _times(length, factor)
-    return int(scaled) if isinstance(scaled, float | int) else op.Cast(scaled, to=_INT64)
+def _is_small_image(axes: list[Axis]) -> Any:
+    return op.LessOrEqual(op.Add(*(scalar(axis.size, INT64) for axis in axes)), scalar(_SMALL_IMAGE, INT64))
 
 
-def _ratio(top: float | ir.Value, bottom: float | ir.Value, dtype: ir.DataType) -> Any:
-    if isinstance(top, ir.Value) or isinstance(bottom, ir.Value):
-        return op.Cast(op.Div(_float(top), _float(bottom)), to=dtype)
-    return _constant(top / bottom, dtype)
+def gathered(tensor: ir.Value, indices: list[Any]) -> Any:
+    for number, index in enumerate(indices, 2):
+        tensor = op.Gather(tensor, index, axis=number)
+    return tensor
 
 
-def _positions(size: Length, dtype: ir.DataType) -> Any:
-    return op.Cast(op.Range(_constant(0, _INT64), size, 1), to=dtype)
+def filtered(tensor: ir.Value, axes: list[Axis], mode: str, align_corners: bool, antialias: bool) -> Any:
+    """The linear and cubic modes: along each axis, a weighted sum of the samples around each position."""
+    dtype = DOUBLE if tensor.dtype == DOUBLE else FLOAT
+    result = op.Cast(tensor, to=dtype)
+    for axis in reversed(axes):
+        taps, weights = _taps(axis, dtype, mode == "bicubic", align_corners, antialias)
+        if later := len(axes) + 1 - axis.number:
+            weights = op.Unsqueeze(weights, list(range(2, 2 + later)))
+        samples = op.Gather(result, axis.index(taps), axis=axis.number)
+        result = op.ReduceSum(op.Mul(samples, weights), [axis.number], keepdims=0)
+    return op.Cast(result, to=tensor.dtype)
 
 
-def _float(number: float | ir.Value) -> Any:
-    return op.Cast(number, to=_FLOAT) if isinstance(number, ir.Value) else _constant(number, _FLOAT)
+def _taps(
+    axis: Axis, dtype: ir.DataType, cubic: bool, align_corners: bool, antialias: bool
+) -> tuple[Any, Any]:
+    """The samples' positions and their weights, each with a column for every position of the result."""
+    zero, one = scalar(0, dtype), scalar(1, dtype)
+    step = axis.step(dtype, align_corners)
+    if antialias or not cubic:
+        step = op.Where(axis.is_kept(), one, step)
+    # With antialiasing, `align_corners` changes only the step.
+    offset = 0 if align_corners and not antialias else 0.5
+    centers = op.Sub(op.Mul(axis.positions(dtype, offset), step), scalar(offset, dtype))
+    width = op.Max(step, one) if antialias else one
+    reach = op.Ceil(op.Mul(width, scalar(2 if cubic else 1, dtype)))
+    around = op.Range(op.Sub(one, reach), op.Add(reach, one), one)
+    taps = op.Add(op.Floor(centers), op.Unsqueeze(around, [1]))
+    distance = op.Abs(op.Div(op.Sub(taps, centers), width))
+    if cubic:
+        weights = _cubic(distance, -0.5 if antialias else -0.75, dtype)
+    else:
+        weights = op.Max(op.Sub(one, distance), zero)
+    if antialias:
+        is_inside = op.And(op.GreaterOrEqual(taps, zero), op.Less(taps, scalar(axis.length, dtype)))
+        weights = op.Where(is_inside, weights, zero)
+        weights = op.Div(weights, op.ReduceSum(weights, [0]))
+    return taps, weights
 
 
-def _constant(number: float, dtype: ir.DataType) -> Any:
-    return op.Constant(value=ir.tensor(np.array(number, dtype.numpy())))
+def _cubic(distance: Any, a: float, dtype: ir.DataType) -> Any:
+    """Keys's kernel."""
+
+    def polynomial(*coefficients: float) -> Any:
+        total = scalar(coefficients[0], dtype)
+        for coefficient in coefficients[1:]:
+            total = op.Add(op.Mul(total, distance), scalar(coefficient, dtype))
+        return total
+
+    far = op.Where(
+        op.Less(distance, scalar(2, dtype)), polynomial(a, -5 * a, 8 * a, -4 * a), scalar(0, dtype)
+    )
+    return op.Where(op.Less(distance, scalar(1, dtype)), polynomial(a + 2, -a - 3, 0, 1), far)

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -242,3 +244,126 @@ def test_a_call_in_a_branch_of_cond():
         assert (resize.scope, resize.source_location) == ("Branching::", call.source_location)
         assert_matches(flat, module, {"x": x})
         assert_matches(flat, module, {"x": -x})
+
+
+def assert_matches_at(module, shapes, dtype=torch.float32, tolerance=1e-4):
+    """Captures at the first shape, with every spatial axis open. Returns the model."""
+    axes = {"x": {axis: f"n{axis}" for axis in range(2, 2 + len(shapes[0]))}}
+    example = {"x": torch.rand(1, 2, *shapes[0]).to(dtype)}
+    model = fbmodel.torch.capture(module, kwargs=example, dynamic_shapes=axes)
+    onnx.checker.check_model(fbmodel.export_onnx(model), full_check=True)
+    executable, wrong = fbmodel.load(saved(model)).graph_compile(threads=1), {}
+    for shape in shapes:
+        x = (torch.rand(1, 2, *shape) * (255 if dtype == torch.uint8 else 1)).to(dtype)
+        results = executable.run({"x": x.numpy()}).values()
+        for case, (found, expected) in enumerate(zip(results, module(x=x), strict=True)):
+            if found.shape != expected.shape or not np.allclose(found, expected, atol=tolerance):
+                wrong.setdefault(case, []).append(shape)
+    assert wrong == {}
+    return model
+
+
+def each(modes, *targets, **options):
+    return [("x", {"mode": mode, **target, **options}) for mode in modes for target in targets]
+
+
+def factors(*numbers):
+    return [{"scale_factor": number} for number in numbers]
+
+
+LINES = [(20,), *((n,) for n in range(4, 400))]
+IMAGES = [(20, 30), *((n, n) for n in range(4, 70)), *((n, 9) for n in range(4, 200))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_length_of_a_line(dtype):
+    modes = ["linear", "nearest-exact"] + ["nearest"] * (dtype == torch.float32)
+    # Where a processor has no fused multiply-add, PyTorch rounds one tie from 4 to 82 the other way.
+    size = 80 if torch.backends.cpu.get_cpu_capability() == "DEFAULT" else 82
+    targets = [*factors(0.7, 1 / 3, 1.06, 1.1, 2.3, 3, 41), {"size": 2}, {"size": size}]
+    module = Cases(*each(modes, *targets), *each(["linear"], *factors(0.7, 1.06), align_corners=True))
+    assert_matches_at(module, LINES, dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_every_size_of_an_image(mode):
+    cases = each([mode], *factors(0.7, 1.06, 2.05, (2, 1.06), (1.06, 1)), {"size": (46, 3)})
+    assert_matches_at(Cases(*cases, *each([mode], *factors(0.7), recompute_scale_factor=True)), IMAGES)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_every_size_with_antialiasing(align_corners):
+    targets = [*factors(0.7, 1.06, (2, 1.06)), {"size": (7, 9)}, {"size": (1, 2)}]
+    module = Cases(*each(["bilinear", "bicubic"], *targets, antialias=True, align_corners=align_corners))
+    assert_matches_at(module, IMAGES)
+
+
+@pytest.mark.slow
+def test_every_size_of_a_volume_and_of_bytes():
+    volumes = [(5, 6, 7), *((3, n, 10) for n in range(2, 100))]
+    assert_matches_at(Cases(*each(["nearest", "trilinear"], *factors((1.1, 0.7, 2.05)))), volumes)
+    module = Cases(*each(["nearest", "nearest-exact"], *factors(0.7, 1.06), {"size": (46, 3)}))
+    assert_matches_at(module, IMAGES, torch.uint8)
+
+
+@pytest.mark.slow
+def test_fixed_shapes_at_which_resize_alone_differs():
+    module = Cases(
+        *each(["nearest"], {"size": (2, 82)}, *factors(1.06, 2.05, (1.06, 41))),
+        *each(["bilinear", "bicubic"], *factors(1.06, (2, 1.06))),
+        *each(["bilinear", "bicubic"], *factors((2, 1.06)), antialias=True),
+        *each(["bilinear", "bicubic"], {"size": (5, 9)}, antialias=True, align_corners=True),
+    )
+    inputs = {"x": torch.rand(1, 2, 14, 6)}
+    model = fbmodel.torch.capture(module, kwargs=inputs)
+    assert not nodes(model.graph, "If")
+    assert_matches(model, module, inputs)
+
+
+@pytest.mark.slow
+def test_ordinary_uses_are_one_resize_along_open_axes():
+    module = Cases(*each(["nearest", "bilinear"], *factors(2, 0.5, 3)), *each(["bilinear"], {"size": (5, 9)}))
+    graph = substitute_calls(assert_matches_at(module, IMAGES[:20])).graph
+    assert [node.op_type for node in graph.nodes].count("Resize") == len(module.cases)
+    assert {node.op_type for node in graph.nodes} == {"Resize"}
+
+
+@pytest.mark.slow
+def test_a_size_that_is_computed_with_a_fraction():
+    class Fractions(nn.Module):
+        def forward(self, x):
+            n = x.shape[2]
+            sizes = torch.sym_int(n * 0.7), math.floor(n / 1.1 + 1), math.ceil(n * 1.1)
+            return [interpolate(x, size, mode="linear") for size in sizes]
+
+    assert_matches_at(Fractions(), LINES)
+
+
+@pytest.mark.parametrize("options", [{"mode": "bilinear"}, {"mode": "bicubic", "antialias": True}])
+def test_bytes_are_refused_where_they_would_be_rounded(options):
+    module, x = Cases(("x", {"size": (3, 7), **options})), torch.randint(256, (1, 2, 4, 5)).byte()
+    with pytest.raises(fbmodel.ValidationError, match=r"^interpolate .* on uint8 .* x\.float\(\)"):
+        fbmodel.torch.capture(module, kwargs={"x": x})
+
+
+@pytest.mark.slow
+def test_a_choice_at_the_run_in_a_submodule_with_one_open_axis():
+    class Pyramid(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up = nn.Upsample(scale_factor=(0.7, 1.3))
+
+        def forward(self, x):
+            image = x.permute(0, 3, 1, 2)
+            up = self.up(image)
+            return up, interpolate(up, image.shape[2:]), interpolate(image, (2, 5))
+
+    module = Pyramid()
+    model = fbmodel.torch.capture(module, torch.rand(1, 8, 10, 3), dynamic_shapes=({1: "h"},))
+    assert len(nodes(model.module["up.forward"].graph, "CallFunction")) == 1
+    for variant in (model, optimize_for_inference(model), without_the_rule(model)):
+        for height in (4, 10, 14, 90):
+            assert_matches(variant, module, {"x": torch.rand(1, height, 10, 3)})

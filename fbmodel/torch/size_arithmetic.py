@@ -1,0 +1,54 @@
+"""Round a size such as `int(n * 0.7)` as Python does. In the exporter's float32 it can be off by one."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from fbmodel.torch.recording import DOUBLE, INT64, op, scalar
+
+_OPERATORS = {
+    operator.add: "Add",
+    operator.sub: "Sub",
+    operator.mul: "Mul",
+    operator.truediv: "Div",
+    torch.sym_float: "Identity",
+}
+
+
+def translations() -> dict[Any, Callable[..., Any]]:
+    return {math.trunc: _trunc, math.floor: _floor, math.ceil: _ceil}
+
+
+def _trunc(number: Any) -> Any:
+    return op.Cast(_in_float64(number), to=INT64)
+
+
+def _floor(number: Any) -> Any:
+    return op.Cast(op.Floor(_in_float64(number)), to=INT64)
+
+
+def _ceil(number: Any) -> Any:
+    return op.Cast(op.Ceil(_in_float64(number)), to=INT64)
+
+
+def _in_float64(number: Any) -> Any:
+    """Computed again from the trace, which has the constants in full."""
+    node = number.producer() if isinstance(number, ir.Value) else None
+    origin: Any = node.meta.get("node") if node is not None else None
+    if origin is None or origin.target not in _OPERATORS or number.dtype == INT64:
+        return scalar(number, DOUBLE)
+    operands = dict(_operands(number, origin))
+    parts = (operands[part.name] if isinstance(part, torch.fx.Node) else part for part in origin.args)
+    return getattr(op, _OPERATORS[origin.target])(*map(_in_float64, parts))
+
+
+def _operands(value: ir.Value, origin: torch.fx.Node) -> list[tuple[str | None, ir.Value]]:
+    """What the translation of `origin` read, by name."""
+    node = value.producer()
+    if node is None or node.meta.get("node") is not origin:
+        return [(value.name, value)]
+    return [found for read in node.inputs if read is not None for found in _operands(read, origin)]
