@@ -34,7 +34,7 @@ def either(condition: ir.Value, like: ir.Value, then: Callable[[], Any], otherwi
 
 
 def _branch(record: Callable[[], Any], like: ir.Value, name: str) -> ir.Graph:
-    recorder: Any = OpRecorder(op, {})
+    recorder: Any = OpRecorder(op, {})  # type: ignore[abstract]
     with evaluator.default_as(recorder):
         result = record()
     result.dtype = like.dtype

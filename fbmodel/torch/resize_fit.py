@@ -119,6 +119,6 @@ def picks(axes: list[Axis], target: Target, indices: list[Any]) -> Any:
     misses = []
     for axis, factor, wanted in zip(axes, target.factors or [None] * len(axes), indices, strict=True):
         scale = op.Div(scalar(axis.size, FLOAT), scalar(axis.length, FLOAT)) if factor is None else factor
-        found = axis.index(op.Div(axis.positions(FLOAT), scalar(scale, FLOAT)))
+        found = axis.clamped(op.Div(axis.positions(FLOAT), scalar(scale, FLOAT)))
         misses.append(op.Abs(op.Sub(found, wanted)))
     return op.Equal(op.ReduceSum(op.Concat(*misses, axis=0), keepdims=0), scalar(0, INT64))

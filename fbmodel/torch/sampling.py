@@ -40,7 +40,7 @@ class Axis(NamedTuple):
             op.Greater(size, one), op.Div(op.Sub(length, one), op.Sub(size, one)), scalar(0, dtype)
         )
 
-    def index(self, positions: Any) -> Any:
+    def clamped(self, positions: Any) -> Any:
         last = op.Sub(scalar(self.length, INT64), scalar(1, INT64))
         return op.Clip(op.Cast(positions, to=INT64), scalar(0, INT64), last)
 
@@ -78,7 +78,7 @@ def nearest_indices(tensor: ir.Value, axes: list[Axis], offset: float) -> list[A
             is_plain = op.Or(axis.is_kept(), op.Equal(ratio, scalar(2, DOUBLE)))
             plain = op.Div(axis.positions(FLOAT), op.Cast(ratio, to=FLOAT))
             source = op.Where(op.And(_is_small_image(axes), is_plain), plain, source)
-        found.append(axis.index(source))
+        found.append(axis.clamped(source))
     return found
 
 
@@ -107,7 +107,7 @@ def filtered(tensor: ir.Value, axes: list[Axis], mode: str, align_corners: bool,
         taps, weights = _taps(axis, dtype, mode == "bicubic", align_corners, antialias)
         if later := len(axes) + 1 - axis.number:
             weights = op.Unsqueeze(weights, list(range(2, 2 + later)))
-        samples = op.Gather(result, axis.index(taps), axis=axis.number)
+        samples = op.Gather(result, axis.clamped(taps), axis=axis.number)
         result = op.ReduceSum(op.Mul(samples, weights), [axis.number], keepdims=0)
     return op.Cast(result, to=tensor.dtype)
 
