@@ -18,8 +18,9 @@ from fbmodel.inspection.view.page import layout_script, page
 from fbmodel.options import Limits
 from fbmodel.serializer.overwriting import check_elsewhere, check_no_model, has_content
 from fbmodel.storage import OutputFile
+from fbmodel.storage.opening import open_to_peek
 from fbmodel.storage.provenance import deriving_from
-from fbmodel.storage.urls import local_path
+from fbmodel.storage.urls import local_path, without_credentials
 from fbmodel.wording import size
 
 
@@ -60,9 +61,15 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
 def _check_replaceable(output: str) -> None:
     """A model's data or configuration can have any name and content, so only a page is replaced."""
     check_no_model(output)
-    if has_content(output) and not output.lower().endswith((".html", ".htm")):
-        with open(local_path(output), "rb") as old:
-            if not old.read(64).lower().startswith(b"<!doctype html"):
-                raise SerializationError(
-                    f"{output}: is no page, and the page would replace it; name an .html file, or remove it"
-                )
+    if output.lower().endswith((".html", ".htm")) or not has_content(output):
+        return
+    old = open_to_peek(local_path(output))
+    try:
+        is_page = old.head.lower().startswith(b"<!doctype html")
+    finally:
+        old.release()
+    if not is_page:
+        raise SerializationError(
+            f"{without_credentials(output)}: is no page, and the page would replace it; "
+            "name an .html file, or remove it"
+        )

@@ -3,12 +3,11 @@
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from fbmodel.api import load
 from fbmodel.editing.names import as_names, require_entry
 from fbmodel.errors import ValidationError
-from fbmodel.identification import identify
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source, system
@@ -29,7 +28,8 @@ def extract(
 ) -> dict[str, str]:
     """Write a model's assets, or those in `names`, into `folder`. Returns the path of each.
 
-    Nothing is written outside the folder, or at all if one of them fails. `force` replaces existing files.
+    Nothing is written outside the folder, or at all if one of them fails. `force` replaces existing files,
+    but no other model.
     """
     refuse_url(folder)
     with load(file, verify=True, limits=limits) as loaded:
@@ -39,7 +39,7 @@ def extract(
         for name in chosen:
             require_entry(loaded.assets, name, "asset")
             check_elsewhere(weights, path := os.path.join(folder, name))
-            if force and not identify(loaded.assets[name]).format:
+            if force and not _holds(path, loaded.assets[name]):
                 check_no_model(path)
         with deriving_from(loaded._provenance().sources()):
             return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
@@ -67,6 +67,12 @@ def extract_assets(
             with contextlib.suppress(PermissionError):  # A folder may be closed to reading.
                 system.sync_folder(os.path.join(folder, parent))
     return paths
+
+
+def _holds(path: str, content: bytes) -> bool:
+    return (
+        os.path.isfile(path) and os.path.getsize(path) == len(content) and Path(path).read_bytes() == content
+    )
 
 
 def _check_place(folder: str, name: str, others: Collection[str], replace: bool) -> None:

@@ -128,6 +128,10 @@ class Codec(Protocol):
         """Whether a target of this name asks for the format."""
         return os.path.splitext(name)[1].lower() in self.suffixes
 
+    def other_form(self, path: str) -> str | None:
+        """The name that the same model has in another form. A save to `path` removes what is there."""
+        return None
+
     def writer(self, name: str) -> Writer | None:
         """For a target of this name. None for a format that is only read."""
         return None

@@ -4,25 +4,25 @@ from collections.abc import Sequence
 
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, SerializationError
+from fbmodel.formats.registry import format_for_name
 from fbmodel.identification import identify
 from fbmodel.ir.model import Model, top_graphs
-from fbmodel.serializer.overwriting import check_not_external_data, has_content
+from fbmodel.serializer.overwriting import check_no_part, has_content, replaced_places
 from fbmodel.storage.places import is_same_place
-from fbmodel.storage.urls import local_path
+from fbmodel.storage.urls import local_path, without_credentials
 
 
 def check_replaceable(target: str, model: Model, outputs: Sequence[str], inputs: Sequence[str]) -> None:
     """`outputs` and `inputs` are what the command line names."""
-    if not has_content(target):
-        return
-    check_not_external_data(target)
-    is_input = any(is_same_place(target, path) for file in inputs for path in (file, file.partition("=")[2]))
     names = {*outputs, *(value.name for graph in top_graphs(model) for value in graph.outputs)}
-    if is_input or not _holds_outputs(local_path(target), names):
-        raise SerializationError(
-            f"{target}: holds something other than this model's outputs, and saving would replace it; "
-            "name another file, or remove it"
-        )
+    read = [path for file in inputs for path in (file, file.partition("=")[2])]
+    for place in filter(has_content, replaced_places(local_path(target), format_for_name(target))):
+        if any(is_same_place(place, path) for path in read) or not _holds_outputs(place, names):
+            check_no_part(place)
+            raise SerializationError(
+                f"{without_credentials(place)}: holds something other than this model's outputs, and saving "
+                "would replace it; name another file, or remove it"
+            )
 
 
 def _holds_outputs(path: str, names: set[str]) -> bool:

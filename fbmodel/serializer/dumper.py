@@ -25,7 +25,7 @@ from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
 from fbmodel.serializer.overlays import base_for, dump_overlay
-from fbmodel.serializer.overwriting import check_not_external_data, check_target, still_needed
+from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.protecting import protect, sources_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
@@ -125,8 +125,6 @@ class GraphDumper:
         if origin is not None:
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
-        if self._format_is_guess and target.path is not None and not config.allow_loss:
-            check_not_external_data(target.path)
         given = as_model(model)
         protect(target, self._format, given, origin, config)
         if (

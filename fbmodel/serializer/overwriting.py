@@ -1,16 +1,16 @@
 """Refuse to replace a model, or a part of one, with something that is not that model."""
 
-import contextlib
 import os
 
-from fbmodel.errors import FbmodelError, SerializationError
+from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
+from fbmodel.formats.registry import codec_for
 from fbmodel.identification.probing import identify, probe
-from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
-from fbmodel.serializer.opening import open_model
+from fbmodel.options import GraphDumpFormat
+from fbmodel.serializer.parts import owners_of
 from fbmodel.storage import OutputFile
 from fbmodel.storage.places import is_same_place, named_descriptor
-from fbmodel.storage.urls import local_path
+from fbmodel.storage.urls import is_url, local_path, without_credentials
 
 
 def check_target(origin: Origin, target: OutputFile, format: GraphDumpFormat, *, is_guess: bool) -> None:
@@ -19,6 +19,11 @@ def check_target(origin: Origin, target: OutputFile, format: GraphDumpFormat, *,
         return
     source, *others = origin.files
     is_index = bool(others) and origin.found.kind != origin.format.value
+    if is_index and format is origin.format and is_same_place(target.path, source.place):
+        from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
+
+        if target.name.lower().endswith(SHARD_INDEX_SUFFIX):
+            return  # It is written as shards again.
     # An index's only shard holds the whole model, before and after.
     whole = others[0] if is_index and len(others) == 1 else None if is_index else source
     # A descriptor is written in place, over the bytes that are being read.
@@ -52,36 +57,37 @@ def check_elsewhere(origin: Origin, location: str) -> None:
         )
 
 
+def replaced_places(path: str, format: GraphDumpFormat | None) -> list[str]:
+    """The names whose models a save replaces or removes, `path` first. They need not exist."""
+    other = format and codec_for(format).other_form(path)
+    return [path, other] if other else [path]
+
+
 def has_content(location: str) -> bool:
-    """Whether writing there would replace a local file that is not empty."""
-    path = local_path(location)
+    """Whether writing there would replace a file that is not empty."""
+    if is_url(path := local_path(location)):
+        from fbmodel.storage.remote.objects import size
+
+        return bool(size(path))
     return os.path.isfile(path) and os.path.getsize(path) > 0 and named_descriptor(path) is None
 
 
 def check_no_model(location: str) -> None:
     """For writing what is no model, over a file that may belong to any."""
-    if has_content(location) and (found := identify(local_path(location))).format:
-        raise SerializationError(
-            f"{location}: is a model ({found.kind}), and this would replace it; name another file"
-        )
-    check_not_external_data(location)
-
-
-def check_not_external_data(location: str) -> None:
-    """Only the ONNX file that refers to such a file can tell what it is."""
-    if not has_content(location) or identify(path := local_path(location)).format:
+    if not has_content(location):
         return
-    folder = os.path.dirname(path)
-    with contextlib.suppress(PermissionError):
-        for name in os.listdir(folder or os.curdir):
-            if name.lower().endswith(".onnx") and _refers_to(model := os.path.join(folder, name), path):
-                raise SerializationError(
-                    f"{location}: writing it would destroy the model {model}; name another file"
-                )
+    if (found := identify(local_path(location))).format:
+        raise SerializationError(
+            f"{without_credentials(location)}: is a model ({found.kind}), and this would replace it; "
+            "name another file"
+        )
+    check_no_part(location)
 
 
-def _refers_to(model: str, path: str) -> bool:
-    try:
-        return os.path.isfile(model) and open_model(model, None, DEFAULT_LOAD)[1].is_made_of(path)
-    except (FbmodelError, OSError):
-        return path.startswith(model)  # It cannot be read here, so its name has to do.
+def check_no_part(location: str) -> None:
+    """For a file that `has_content`."""
+    if owners := owners_of(local_path(location)):
+        raise SerializationError(
+            f"{without_credentials(location)}: writing it would destroy the model "
+            f"{without_credentials(owners[0])}; name another file"
+        )

@@ -12,6 +12,7 @@ import fbmodel
 from fbmodel import passes
 from tests.cli.test_main import COMMAND, ENVIRONMENT
 from tests.cli.test_targets import files
+from tests.formats.test_gguf import finish
 from tests.serving.models import scaling
 from tests.support import WINDOWS, optional
 from tests.tuning import key_pair
@@ -173,6 +174,74 @@ def test_a_shard_is_kept_from_what_was_derived_from_it(cli):
     with pytest.raises(fbmodel.SerializationError, match="would destroy the model"):
         fbmodel.save(fbmodel.load("m.safetensors.index.json").model, shard, format="npz")
     assert files() == before
+
+
+@pytest.fixture
+def sets(cli, network):
+    optional("onnxruntime")
+    for folder, size in (("three", 8), ("one", 24)):
+        fbmodel.save({name: np.ones(1) for name in "abc"}, f"{folder}/", max_shard_size=size)
+    fbmodel.save({"w": np.ones(2)}, "other.fbm")
+    fbmodel.save(scaling(2), "x.onnx", external_data=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run m.fbm --save three/model.safetensors",
+        "run m.fbm --save one/model.safetensors.index.json",
+        "convert three/model-00001-of-00003.safetensors three/model.safetensors",
+        "convert three/model-00001-of-00003.safetensors three/model.safetensors.index.json",
+        "convert three/model-00001-of-00003.safetensors three/model-00001-of-00003.safetensors --format npz",
+        "convert other.fbm three/model-00002-of-00003.safetensors",
+        "convert other.fbm x.onnx.data --format fbmodel",
+    ],
+)
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_no_part_of_another_model_is_replaced_or_removed(cli, sets, command, scheme):
+    optional("fsspec")
+    words = [f"{scheme}{Path.cwd().as_posix()}/{w}" if "." in w else w for w in command.split()]
+    assert "would" in refused(cli, " ".join(words))
+    if words[0] == "convert" and not WINDOWS:
+        cli(*words, "--allow-loss")
+
+
+def test_a_shard_may_be_edited_and_outputs_may_change_their_form(cli, sets):
+    cli("edit", "three/model-00002-of-00003.safetensors", "--set", "a=b")
+    assert fbmodel.load("three").metadata["a"] == "b"
+    for name in ("out.safetensors", "out.safetensors.index.json", "out.safetensors"):
+        cli("run", "m.fbm", "--save", name)
+    assert [path.name for path in Path().glob("out*")] == ["out.safetensors"]
+
+
+def test_a_part_of_a_gguf_model_is_not_replaced(cli):
+    writer = optional("gguf").GGUFWriter("m.gguf", "llama", split_max_tensors=1)
+    for name in "ab":
+        writer.add_tensor(name, np.ones(2, "f4"))
+    finish(writer)
+    fbmodel.save({"w": np.ones(2, "f4")}, "other.fbm")
+    assert "would destroy the model m-00001" in refused(cli, "convert other.fbm m-00002-of-00002.gguf")
+
+
+@pytest.mark.parametrize(
+    ("command", "kept"),
+    [("run m.fbm --save", "other.fbm"), ("view m.fbm -o", "x.onnx.data"), ("view m.fbm -o", "notes")],
+)
+def test_a_url_is_guarded_as_a_path_is(cli, sets, command, kept):
+    optional("fsspec")
+    optional("netron")
+    Path("notes").write_text("mine")
+    folder = f"local://{Path.cwd().as_posix()}"
+    assert "would" in refused(cli, f"{command} {folder}/{kept}")
+    for _ in range(2):
+        cli(*command.split(), f"{folder}/new")
+
+
+def test_an_asset_that_is_a_model_replaces_no_other_model(cli, family):
+    fbmodel.save({}, "pack.fbm", assets={"base.fbm": Path("other.fbm").read_bytes()})
+    assert "is a model" in refused(cli, "extract pack.fbm . --force")
+    for _ in range(2):
+        cli("extract", "pack.fbm", "out", "--force")
 
 
 def test_what_can_be_undone_or_was_assigned_is_saved_in_place(cli):

@@ -36,8 +36,7 @@ def models(cli, network):
 @pytest.mark.parametrize(
     "command",
     [
-        "convert hub/model.safetensors.index.json hub/model.safetensors.index.json",
-        "convert hub/model.safetensors.index.json hub/model.safetensors.index.json --format safetensors",
+        "convert hub/model.safetensors.index.json hub/model.safetensors.index.json --format npz",
         "convert hub/model.safetensors.index.json hub/a.safetensors",
         "convert hub hub/../hub/b.safetensors --allow-loss",
         "convert hub hub/config.json",

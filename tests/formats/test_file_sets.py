@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import fbmodel
+from fbmodel import passes
 from fbmodel.errors import SerializationError
 from tests.serving.models import X, scaling
 from tests.support import WINDOWS, optional
@@ -201,8 +202,9 @@ def test_only_the_model_of_that_name_is_replaced(tmp_path):
         "model.fp16.safetensors",
         "other-00001-of-00002.safetensors",
         "pytorch_model.bin",
+        "model-00007-of-00009.safetensors",
     ]
-    for name in [*others, "model-00007-of-00009.safetensors"]:
+    for name in others:
         (tmp_path / name).write_text(name)
     for number, count in enumerate((2, 0, 3, 2, 2, 0)):
         save(tmp_path, number, count)
@@ -226,23 +228,82 @@ def test_an_index_outlives_the_saving_of_one_of_its_shards(tmp_path):
     assert list(fbmodel.load(tmp_path / INDEX).tensors) == ["a", "b"]
 
 
-def test_data_that_a_copy_of_the_graph_names_stays(tmp_path):
+def test_the_shards_of_a_renamed_index_stay(tmp_path):
+    save(tmp_path, 1, 2)
+    (tmp_path / INDEX).rename(backup := tmp_path / "index.bak")
+    with pytest.raises(SerializationError, match="another index's model"):
+        save(tmp_path, 2, 2)
+    save(tmp_path, 2, 3)
+    assert (value(tmp_path / INDEX), value(backup)) == (2, 1)
+
+
+@pytest.mark.parametrize("backup", ["backup.onnx", "m.onnx.bak"])
+@pytest.mark.parametrize("with_data", [False, True])
+def test_data_that_a_copy_of_the_graph_names_stays(tmp_path, backup, with_data):
     optional("onnx")
     save_onnx(tmp_path, 2, True)
-    shutil.copy(tmp_path / "m.onnx", tmp_path / "backup.onnx")
-    for external in (True, False):
+    copies = {backup + suffix: "m.onnx" + suffix for suffix in ("", ".data")[: 1 + with_data]}
+    for copy, original in copies.items():
+        shutil.copy(tmp_path / original, tmp_path / copy)
+    for external in (False, True, False):
         save_onnx(tmp_path, 3, external)
-        assert fbmodel.load(tmp_path / "backup.onnx").tensors["first"][0, 0] == 2
-    assert listing(tmp_path) == ["backup.onnx", "m.onnx", "m.onnx.data"]
+        assert fbmodel.load(tmp_path / backup).tensors["first"][0, 0] == 2
+    assert listing(tmp_path) == sorted([*copies, "m.onnx", "m.onnx.data"])
+
+
+@pytest.mark.parametrize("steps", [[SINGLE, INDEX], [INDEX, SINGLE], [INDEX, INDEX], [SINGLE, INDEX, INDEX]])
+def test_neither_form_takes_a_rounded_copy_of_its_own_model(tmp_path, steps):
+    first, *between, last = (tmp_path / name for name in steps)
+    fbmodel.save({"w": np.full((64, 64), 0.1, "f4")}, first)
+    model = fbmodel.load(first, mode="read").model
+    for path in between:
+        fbmodel.save(model, path)
+    with pytest.raises(SerializationError, match="would lose the float32 values"):
+        fbmodel.save(rounded := passes.cast(model, "float16"), last)
+    assert fbmodel.load(tmp_path, mode="read").tensors["w"].dtype == "f4"
+    fbmodel.save(rounded, last, allow_loss=True)
+    assert fbmodel.load(tmp_path).tensors["w"].dtype == "f2"
+
+
+@pytest.mark.parametrize("is_during", [False, True])
+@pytest.mark.parametrize(
+    ("read", "theirs", "ours"), [(0, 0, INDEX), (2, 2, SINGLE), (0, 2, SINGLE), (2, 0, INDEX)]
+)
+def test_the_change_of_another_writer_stays_in_either_form(tmp_path, read, theirs, ours, is_during):
+    save(tmp_path, 1, read)
+    loaded, once = fbmodel.load(tmp_path, mode="read"), [tmp_path / "new"]
+    once[0].mkdir()
+    save(once[0], 2, theirs)
+
+    def change(*_):
+        if once:
+            for name in names(read):
+                (tmp_path / name).unlink()
+            for path in list(once.pop().iterdir()):
+                path.rename(tmp_path / path.name)
+
+    if not is_during:
+        change()
+    with pytest.raises(SerializationError, match="was changed after this model was loaded"):
+        fbmodel.save(loaded, tmp_path / ours, progress=change)
+    assert (value(tmp_path), listing(tmp_path)) == (2, [*names(theirs), "new"])
+
+
+@pytest.mark.skipif(WINDOWS, reason="a mapped file cannot be replaced")
+def test_loaded_shards_are_saved_over_themselves(tmp_path):
+    save(tmp_path, 1, 2)
+    fbmodel.convert(tmp_path / INDEX, tmp_path / INDEX, max_shard_size=32)
+    loaded = fbmodel.load(tmp_path / INDEX)
+    for count in (3, 2, 0, 0, 2, 2):
+        fbmodel.save(loaded, tmp_path / names(count)[-1], max_shard_size=96 // (count or 1))
+        assert (value(tmp_path), listing(tmp_path)) == (1, names(count))
 
 
 @pytest.mark.skipif(WINDOWS, reason="a mapped file cannot be removed")
-def test_a_model_changes_its_form_in_place_but_is_not_narrowed(tmp_path):
+def test_a_model_changes_its_form_in_place(tmp_path):
     save(tmp_path, 1, 0)
     (tmp_path / SINGLE).chmod(0o600)
     for source, target, count in ((SINGLE, INDEX, 2), (INDEX, SINGLE, 0)):
-        with pytest.raises(SerializationError, match="narrowed copy"):
-            fbmodel.convert(tmp_path / source, tmp_path / target, metadata={"cast": "to float16"})
         fbmodel.convert(tmp_path / source, tmp_path / target, max_shard_size=48)
         assert (value(tmp_path), listing(tmp_path)) == (1, names(count))
         weights = tmp_path.glob("*.safetensors")

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.onnx.wire import without_weights
+from fbmodel.formats.part_names import MOST_FETCHED_BYTES, may_be_onnx
 from fbmodel.interop.onnx_types import text
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile, OutputFile
@@ -27,8 +28,13 @@ _LEADS_TO_TENSORS = {
 
 def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
     def other_models(names: Collection[str]) -> list[str]:
-        """A remote one would have to be fetched whole, and one with data of its own name uses that."""
-        return [] if is_url(place) else [n for n in names if n.endswith(".onnx") and n + SUFFIX not in names]
+        models = list(filter(may_be_onnx, names))
+        if not is_url(place):
+            return models
+        from fbmodel.storage.remote import list_files
+
+        sizes = list_files(place.removesuffix(os.path.basename(place)), recursive=False) if models else {}
+        return [name for name in models if sizes.get(name, 0) <= MOST_FETCHED_BYTES]
 
     # The onnx package refuses data that has a second hard link.
     kind = Kind(functools.partial(_locations, limits), other_models, takes_hard_links=False)

@@ -23,6 +23,11 @@ class _Safetensors(Codec):
     def is_named(self, name: str) -> bool:
         return super().is_named(name) or _names_index(name) or _names_folder(name)
 
+    def other_form(self, path: str) -> str | None:
+        if _names_index(path):
+            return path[: -len(".index.json")]
+        return f"{path}.index.json" if path.endswith(".safetensors") else None
+
     def writer(self, name: str) -> Writer:
         if _names_index(name):
             from fbmodel.formats.safetensors import shard_writer

@@ -9,15 +9,14 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from fbmodel.errors import SerializationError
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
+from fbmodel.formats.part_names import may_be_index
+from fbmodel.formats.safetensors.probe import is_shard_index
 from fbmodel.formats.safetensors.shards import read_index
-from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig, GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, OutputFile, system
 from fbmodel.storage.file_set import FileSet, Kind, lock_of, taking_turns
 from fbmodel.storage.places import is_same_place
-from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.storage.urls import is_url
 
 _INDEX = ".index.json"
 
@@ -33,29 +32,26 @@ def single_name(index: str) -> str:
 
 
 def shard_files(index: str, spared: Collection[str], limits: Limits) -> FileSet:
-    def other_indexes(names: Collection[str]) -> list[str]:
-        return [name for name in names if ".index." in name and name.endswith(".json")]
-
-    return FileSet(
-        index, Kind(functools.partial(_shards, limits), other_indexes, takes_hard_links=True), spared
+    kind = Kind(
+        functools.partial(_shards, limits), functools.partial(filter, may_be_index), takes_hard_links=True
     )
+    return FileSet(index, kind, spared)
 
 
 def stale_shards(files: FileSet) -> list[str]:
-    """The numbered files that the old index names, and those of its name that an earlier count left."""
-    own = re.compile(rf"{re.escape(files.name[: -len(SHARD_INDEX_SUFFIX)])}-\d+-of-\d+\.safetensors")
-    named = (name for name in files.old or () if re.search(r"-\d+-of-\d+\..*safetensors$", name))
-    return sorted({*named, *filter(own.fullmatch, files.listing or ())})
+    """The numbered files that the old index names."""
+    return sorted(name for name in files.old or () if re.search(r"-\d+-of-\d+\..*safetensors$", name))
 
 
-def check_removable(other: str, model: Model, target: OutputFile, config: GraphDumpConfig) -> None:
+def in_place_of(other: str, target: OutputFile) -> OutputFile:
+    """The target, as private as the form that it replaces."""
+    file = OutputFile(other).companion(target.path_in_folder())
+    file.guard = target.guard
+    return file
+
+
+def check_not_held(other: str) -> None:
     """For the form that a save is about to remove."""
-    is_source = any(is_same_place(other, place) for place in target.spared)
-    if is_source and not config.allow_loss and model.metadata.keys() & {"cast", "quantization"}:
-        raise SerializationError(
-            f"{target.name}: this would replace its source, {without_credentials(other)}, with a narrowed "
-            "copy; save into another folder, or accept that with allow_loss=True (--allow-loss)"
-        )
     if not is_url(other) and system.is_held(other):
         raise PermissionError(
             f"{other}: is mapped or open, so Windows cannot remove it, and it would hide the new model; "
@@ -64,19 +60,16 @@ def check_removable(other: str, model: Model, target: OutputFile, config: GraphD
 
 
 @contextlib.contextmanager
-def replacing_shards(
-    model: Model, target: OutputFile, config: GraphDumpConfig
-) -> Iterator[tuple[OutputFile, bool]]:
+def replacing_shards(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[OutputFile, bool]]:
     """Around the save of a single file. Yields where to write it, and whether it must be synced."""
     if target.path is None or not target.path.endswith(".safetensors"):
         yield target, config.durable
         return
     index = target.path + _INDEX
     if has_index := _exists(index):
-        check_removable(index, model, target, config)
+        check_not_held(index)
     if has_index and not is_url(index) and not os.path.lexists(target.path):
-        # It is as private as the model that it replaces.
-        yield OutputFile(index).companion(target.path), True
+        yield in_place_of(index, target), True
     else:
         yield target, config.durable or has_index
     if not (has_index or (not is_url(index) and any(map(os.path.lexists, (lock_of(index), index))))):
@@ -93,10 +86,12 @@ def replacing_shards(
 def _exists(place: str) -> bool:
     if not is_url(place):
         return os.path.lexists(place)
-    from fbmodel.storage.remote.objects import exists
+    from fbmodel.storage.remote.objects import size
 
-    return exists(place)
+    return size(place) is not None
 
 
 def _shards(limits: Limits, index: InputFile) -> Collection[str]:
+    if not index.name.endswith(".json") and not is_shard_index(index):
+        return ()
     return read_index(index, GraphLoadConfig(limits=limits)).names

@@ -38,7 +38,7 @@ def probe(source: InputFile) -> Finding | None:
     head, length = source.head, header_length(source)
     if length > MAX_HEADER_BYTES:
         if is_text(source) or not (_OPENING.match(head, LENGTH_BYTES) and _KNOWN_KEY.search(head)):
-            return _INDEX if _is_shard_index(source) else None
+            return _INDEX if is_shard_index(source) else None
         sizes = f"its header has {length:,} bytes, and safetensors allows {MAX_HEADER_BYTES:,}"
         advice = "it needs fewer names or less metadata"
         return _FILE._replace(fault=Fault(UnsupportedFormatError, f"{sizes}; {advice}"))
@@ -74,7 +74,7 @@ def _data_size(entries: bytes) -> int:
     return max(map(int, _DATA_END.findall(entries)), default=0)
 
 
-def _is_shard_index(source: InputFile) -> bool:
+def is_shard_index(source: InputFile) -> bool:
     head = as_utf8(source.head)
     opening = _FIRST_KEY.match(head)
     if opening is None:

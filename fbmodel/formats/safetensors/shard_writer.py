@@ -10,7 +10,14 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
 from fbmodel.formats.progress import Meter
-from fbmodel.formats.safetensors.forms import beside, check_removable, shard_files, single_name, stale_shards
+from fbmodel.formats.safetensors.forms import (
+    beside,
+    check_not_held,
+    in_place_of,
+    shard_files,
+    single_name,
+    stale_shards,
+)
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
@@ -23,7 +30,7 @@ __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
-    check_removable(single_name(target.path or target.name), model, target, config)
+    check_not_held(single_name(target.path or target.name))
     return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config)
 
 
@@ -79,7 +86,7 @@ def write_shards(
             )
         # The new files are as private as the one that they replace.
         like = OutputFile(files.place(single)) if has_single else None
-        index = like.companion(path) if like and not files.has(files.name) else index
+        index = in_place_of(files.place(single), index) if like and not files.has(files.name) else index
         durable = config.durable or has_single
         with files.replacing(index, render, stale_shards(files), durable=durable, like=like) as head:
             for name, entries in named.items():

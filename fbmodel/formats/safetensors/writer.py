@@ -31,7 +31,7 @@ def losses(model: Model) -> list[str]:
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
     with (
-        replacing_shards(model, target, config) as (file, durable),
+        replacing_shards(target, config) as (file, durable),
         file.sequential(durable=durable) as stream,
     ):
         return write(entries, model.metadata, stream, meter, target.name)

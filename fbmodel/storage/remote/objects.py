@@ -6,17 +6,18 @@ from fbmodel.storage.remote.transport import translated_errors
 from fbmodel.storage.urls import is_http
 
 
-def exists(url: str) -> bool:
-    """False too if the store lets us write, but not look, and for HTTP, which is not written to."""
+def size(url: str) -> int | None:
+    """None without a file, if the store lets us write but not look, and for HTTP, which is not written to."""
     if is_http(url):
-        return False
+        return None
     try:
         with translated_errors(url, "read"):
             filesystem, path = resolve(url)
             filesystem.invalidate_cache(path)
-            return bool(filesystem.isfile(path))
+            info = filesystem.info(path)
     except (OSError, SerializationError):
-        return False
+        return None
+    return int(info["size"] or 0) if info["type"] == "file" else None
 
 
 def copy(source: str, target: str) -> None:

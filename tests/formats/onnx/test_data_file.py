@@ -103,6 +103,15 @@ def test_remote_data_is_spared_too():
     memory.rm("/pair", recursive=True)
 
 
+def test_remote_data_that_a_copy_of_the_graph_names_stays():
+    memory = optional("fsspec").filesystem("memory")
+    save(2, "memory://copied/m.onnx")
+    memory.cp("/copied/m.onnx", "/copied/m.onnx.bak")
+    save(3, "memory://copied/m.onnx")
+    assert fbmodel.load("memory://copied/m.onnx.bak").tensors["first"][0, 0] == 2
+    memory.rm("/copied", recursive=True)
+
+
 def test_new_data_is_as_private_as_its_graph():
     fbmodel.save(scaling(2), "m.onnx")
     os.chmod("m.onnx", 0o600)
