@@ -222,7 +222,7 @@ class InputFile:
         if not size:
             self._adopt(b"")
         elif self.mode == "read":
-            self.own(read_file(descriptor, size, self.name), Watch(self.name))
+            self.own(read_file(descriptor, size, self.name), Watch(self.name, None, self.path))
             Watch(self.name, status, self.path, descriptor).confirm()
         else:
             buffer: Any = map_file(descriptor, size, self.path, writable=self.mode == "cow")

@@ -49,7 +49,7 @@ class Watch:
         self, name: str, status: os.stat_result | None = None, path: str | None = None, descriptor: int = -1
     ) -> None:
         """`descriptor` is a guess at the one that the mapping keeps."""
-        self.name, self.status, self._path, self._descriptor = name, status, path, descriptor
+        self.name, self.status, self.path, self._descriptor = name, status, path, descriptor
         self._quiet_until = monotonic() + _GLANCE_SECONDS if status else math.inf
 
     def glance(self) -> None:
@@ -181,7 +181,7 @@ class Watch:
             return self._status_now(known)
         self._descriptor = -1
         with contextlib.suppress(OSError):
-            if self._path and os.path.samestat(now := os.stat(self._path), known):
+            if self.path and os.path.samestat(now := os.stat(self.path), known):
                 return now
         return known
 
@@ -208,7 +208,7 @@ class Watch:
         assert self.status is not None
         self._status_now(self.status)
         descriptor = (
-            os.dup(self._descriptor) if self._descriptor >= 0 else open_to_read(self._path or self.name)
+            os.dup(self._descriptor) if self._descriptor >= 0 else open_to_read(self.path or self.name)
         )
         try:
             return np.asarray(map_file(descriptor, self.status.st_size, None, writable=False))[self.start :]

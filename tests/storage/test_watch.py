@@ -234,6 +234,13 @@ def test_a_file_that_its_own_writer_keeps_open_runs():
         assert factor_of(executable.run(X)) == 2
 
 
+@pytest.mark.parametrize("mode", ["mmap", "cow", "read"])
+def test_views_keep_their_files_privacy(path, mode):
+    path.chmod(0o600)
+    fbmodel.save(dict(fbmodel.load(path, mode=mode).tensors), saved := path.with_name("out.fbm"))
+    assert saved.stat().st_mode & 0o077 == 0
+
+
 def test_a_private_copy_is_not_affected(path):
     executable = fbmodel.load(path, mode="read").graph_compile()
     cp(other(path), path)
