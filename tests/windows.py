@@ -74,6 +74,7 @@ _NEEDS = {
         "test_stdout_gets_the_model_and_nothing_else",
     ),
     "an engine session with default options, which can crash under Wine": (
+        "test_an_entry_borrows_every_matrix",
         "test_an_export_is_complete_and_passes_the_checker",
         "test_what_onnx_would_lose_needs_consent",
     ),

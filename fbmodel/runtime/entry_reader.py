@@ -21,6 +21,7 @@ from fbmodel.runtime.starting import start
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.using import FilesInUse
 from fbmodel.version import __version__
 
 
@@ -44,7 +45,7 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
 
     All of it is hashed if it is new or was written to since. With `verify`, so is what it does not borrow.
     """
-    with open(key.path, "rb", buffering=0) as stream:
+    with open(key.path, "rb", buffering=0) as stream, FilesInUse() as use:
         is_changed = is_new or not cache.is_marked(os.fstat(stream.fileno()))
         source = InputFile(stream)
         identity = FileIdentity.of(os.fstat(stream.fileno()))
@@ -61,6 +62,8 @@ def open_entry(key: Key, bases: Sequence[InputFile], *, verify: bool = False, is
             )
         except SerializationError as error:
             raise CacheError(f"the cache entry is damaged: {error}") from error
+        finally:
+            use.let_go(source.watch)  # It may be replaced now. If it is run, that holds it again.
         if reason := platform_misfit(plan.platform):
             raise CacheError(f"the cache entry does not fit: {reason}")
         cache.mark_used(key.path, stream.fileno())

@@ -114,7 +114,8 @@ class FileSet:
         """
         # Windows refuses a mapped head at once, or puts off every rename until its reader has let go.
         self._waits = self._is_held(self.name)
-        if not self._waits and (held := next(filter(self._is_held, sorted(self.old or ())), None)):
+        mapped = (name for name in sorted(self.old or ()) if self._is_held(name) and not self.is_shared(name))
+        if not self._waits and (held := next(mapped, None)):
             raise PermissionError(
                 errno.EACCES,
                 "Is mapped or open, so Windows cannot replace it, and its model is unchanged; drop its "

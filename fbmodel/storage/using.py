@@ -55,6 +55,11 @@ class FilesInUse:
         for watch in self._held:
             watch.confirm()
 
+    def let_go(self, watch: Watch) -> None:
+        """For a file that may be unmapped and removed within the block, since another may get its inode."""
+        if (lease := self._held.pop(watch, None)) is not None:
+            leases.release(lease)
+
     def __enter__(self) -> "FilesInUse":
         self._token = _current.set(self)
         try:

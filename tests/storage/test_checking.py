@@ -144,8 +144,8 @@ def test_what_an_overlay_borrows_is_checked(tmp_path):
 @needs_blocks
 def test_a_copy_out_of_blocks_is_checked(tmp_path):
     save_scaling(path := tmp_path / "m.fbm", 2, convolved=True, prepare=True)
-    extent = fbmodel.load(path).tensors.entry("second").extent
-    replace(path, flipped(path.read_bytes(), extent.offset))
+    offset = fbmodel.load(path).tensors.entry("second").extent.offset
+    replace(path, flipped(path.read_bytes(), offset))
     tensors = fbmodel.load(path).tensors
     for read in (
         lambda: tensors["second"],
