@@ -22,7 +22,16 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.audit import audited
 from tests.formats.fbm.planned import counting
 from tests.models import full_model, saved
-from tests.runtime.plans import deriving_here, elsewhere, onnx, plan_of, prepared, rewrite
+from tests.runtime.plans import (
+    deriving_here,
+    elsewhere,
+    graph_of,
+    onnx,
+    plan_of,
+    prepared,
+    rewrite,
+    with_graph,
+)
 from tests.serving.models import BUILT, scaling
 from tests.support import ROOT, hub_folder
 from tests.tuning import key_pair, tuned
@@ -128,6 +137,16 @@ def with_a_plan_for(g, value, path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is this division a fault")
+def test_the_order_of_attributes_may_be_that_of_another_build_of_the_engine(path):
+    proto = graph_of(plan_of(fbmodel.load(path, mode="read")))
+    before = proto.SerializeToString()
+    for node in proto.graph.node:
+        node.attribute.reverse()
+    assert proto.SerializeToString() != before
+    rewrite(path, with_graph(proto))
+    assert_derived_again(path)
+
+
 def test_a_graph_that_ends_the_engines_process_is_an_error(path):
     g = fbmodel.GraphBuilder()
     with_a_plan_for(g, g.Div(np.array([-(2**63)]), np.array([-1])), path)

@@ -1,4 +1,7 @@
-"""Whether a file's plan is the one that its graph gives, byte for byte."""
+"""Whether a file's plan is the one that its graph gives."""
+
+import onnx
+from google.protobuf.message import DecodeError
 
 from fbmodel.ir.plan import Plan, PlanWeight
 from fbmodel.ir.stored import bytes_in_layout
@@ -12,12 +15,24 @@ def difference(stored: Plan, derived: Plan) -> str | None:
     """The part in which they differ, if they do."""
     if any(getattr(stored, part) != getattr(derived, part) for part in _ENDS):
         return "inputs, outputs or state"
-    if stored.finished != derived.finished or copy_stored_bytes(stored.graph) != copy_stored_bytes(
-        derived.graph
-    ):
+    if stored.finished != derived.finished or _normalized(stored) != _normalized(derived):
         return "nodes"
     are_as_many = len(stored.weights) == len(derived.weights)
     return None if are_as_many and all(map(_are_same, stored.weights, derived.weights)) else "weights"
+
+
+def _normalized(plan: Plan) -> bytes | None:
+    """The engine writes attributes in the order of a hash table, which differs between its builds."""
+    try:
+        model = onnx.ModelProto.FromString(copy_stored_bytes(plan.graph))
+    except DecodeError:
+        return None
+    nodes = [node for holder in (model.graph, *model.functions) for node in holder.node]
+    while nodes:
+        (attributes := nodes.pop().attribute).sort(key=lambda attribute: attribute.name)
+        nodes += [node for a in attributes for graph in (a.g, *a.graphs) for node in graph.node]
+    serialized: bytes = model.SerializeToString(deterministic=True)
+    return serialized
 
 
 def _are_same(stored: PlanWeight, derived: PlanWeight) -> bool:

@@ -22,6 +22,7 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.storage import InputFile
 from fbmodel.storage.system import REMOVES_MAPPED_FILES
+from fbmodel.storage.using import checked
 
 _DATA = "weights"
 
@@ -46,7 +47,7 @@ def optimized_by_engine(
     )
     serialized, weights = method._replace(graph=shown).serialized()
     options = session_options(request._replace(threads=1), rewrite=True)
-    lend(options, buffers := list(map(aligned_bytes, weights)))
+    lend(options, buffers := [checked(aligned_bytes(weight)) for weight in weights])
     folder = Path(tempfile.mkdtemp(dir=scratch))
     options.optimized_model_filepath = os.fspath(folder / "model.onnx")
     for name, value in (
