@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
+from fbmodel.torch.copies import relied_on_copies
 from fbmodel.torch.decisions import Decisions, example_inputs, recorded_facts, shape_env, with_zero
 from fbmodel.torch.probes import Recorder
 from fbmodel.torch.reasoning import ORDINARY, follows
@@ -34,6 +35,7 @@ def retracing(decisions: Decisions, recorder: Recorder) -> Iterator[None]:
         if (larger := _enlarged(example, program, decisions)) and (again := attempt(larger)):
             example, program, seen = larger, again, (recorder.events, recorder.dropped)
         _forget_idle_decisions(program, decisions, lambda: attempt(example))
+        decisions.taken += relied_on_copies(program)
         recorder.events, recorder.dropped = seen
         return program
 

@@ -1,4 +1,7 @@
-"""Round a size such as `int(n * 0.7)` as Python does. In the exporter's float32 it can be off by one."""
+"""Round sizes as Python does.
+
+`int(n * 0.7)` can be off by one in the exporter's float32, and so can `-n // 3`, which it rounds toward 0.
+"""
 
 import math
 import operator
@@ -8,6 +11,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from fbmodel.torch.decisions import with_zero
+from fbmodel.torch.reasoning import follows
 from fbmodel.torch.recording import DOUBLE, INT64, op, scalar
 
 _OPERATORS = {
@@ -20,7 +25,30 @@ _OPERATORS = {
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
-    return {math.trunc: _trunc, math.floor: _floor, math.ceil: _ceil}
+    return {math.trunc: _trunc, math.floor: _floor, math.ceil: _ceil, operator.floordiv: _floordiv}
+
+
+def _floordiv(top: Any, bottom: Any) -> Any:
+    if _is_never_negative(top) and _is_never_negative(bottom):
+        return op.Div(top, bottom)
+    # Mod takes the sign of the divisor, as in Python, and what is left divides evenly.
+    return op.Div(op.Sub(top, op.Mod(top, bottom)), bottom)
+
+
+def _is_never_negative(number: Any) -> bool:
+    if not isinstance(number, ir.Value):
+        return bool(number >= 0)
+    node = number.producer()
+    origin: Any = node.meta.get("node") if node is not None else None
+    if origin is None or not isinstance(size := origin.meta.get("val"), torch.SymInt):
+        return False
+    # PyTorch takes an argument that is a number to be a size, but a caller may give any.
+    given = (argument.meta.get("val") for argument in origin.graph.find_nodes(op="placeholder"))
+    if any(
+        isinstance(n, torch.SymInt) and n.node.expr.free_symbols & size.node.expr.free_symbols for n in given
+    ):
+        return False
+    return follows(with_zero(size.node.expr) >= 0, {})
 
 
 def _trunc(number: Any) -> Any:

@@ -104,6 +104,54 @@ def test_each_kind_of_condition(module, right, wrong, rule):
     onnx.checker.check_model(fbmodel.export_onnx(model), full_check=True)
 
 
+def test_division_of_a_negative_size_rounds_down():
+    def numbers(n):
+        return -(-n // 3), (n - 6) // 4, n // -3, 7 // (n - 30), -n // -3, -n % 3, n % -3, (n - 6) % (n + 1)
+
+    module = One(lambda x: torch.stack([x * number for number in numbers(x.shape[0])]))
+    assert_holds_only(captured(module), module, [1, 2, 3, 4, 5, 20], [], "")
+
+
+def test_division_of_a_negative_argument_rounds_down():
+    module = Two(lambda x, y: x * ((y + 1) // 3))
+    model = fbmodel.torch.capture(module, (torch.ones(1), 4), dynamic_shapes=(None, Dim.DYNAMIC))
+    assert fbmodel.compile(model).run({"x": [1.0], "y": -5})["output"] == -2
+
+
+def test_division_of_a_size_that_is_never_negative_is_one_node():
+    model = captured(One(lambda x: x * ((x.shape[0] + 3 - 1) // 3) * (x.numel() // x.shape[0])))
+    assert "Mod" not in {node.op_type for node in model.graph.nodes}
+
+
+def changed_copy(x):
+    return x.T.contiguous().add_(1).sum(0) + x.sum(1)
+
+
+def changed_original(x):
+    x = x + 1
+    copy = x.T.reshape(-1)
+    x[:, 0] = 0
+    return copy
+
+
+def changed_copy_at_any_size(x):
+    return x[:, ::2].contiguous().add_(1) + x[:, :2]
+
+
+@pytest.mark.parametrize(
+    ("function", "right", "wrong"),
+    [
+        (changed_copy, [2, 5], [1]),
+        (changed_original, [2, 5], [1]),
+        (changed_copy_at_any_size, [1, 5], []),
+        (lambda x: (x + 1).T.contiguous().relu_(), [1, 5], []),
+    ],
+)
+def test_a_change_in_place_to_what_is_no_copy_at_one_row(function, right, wrong):
+    module = One(function)
+    assert_holds_only(captured(module), module, right, wrong, "x.shape[0] != 1")
+
+
 def test_an_example_of_one_row_that_takes_a_branch_of_its_own():
     module = doubled_if(lambda n: n > 1)
     assert_holds_only(captured(module, 1), module, [0, 1], [2], "x.shape[0] <= 1")
