@@ -15,7 +15,8 @@ _GAPLESS = {DType.FLOAT16: 2**11, DType.FLOAT32: 2**24, DType.BFLOAT16: 2**8, DT
 def narrowed(given: Any, dtype: DType) -> NDArray[Any]:
     """A float may be rounded to a float type, within its range. Any other number must stay as it is."""
     if dtype is DType.STRING:
-        return np.asarray(given, dtype.numpy)
+        objects = np.asarray(given, object)
+        return np.array(list(map(_text, _items(objects))), dtype.numpy).reshape(objects.shape)
     found = np.asarray(given)
     if found.dtype.kind in "SUT" or (found.dtype.kind == "c" and dtype.numpy.kind != "c"):
         raise ValidationError(f"{found.dtype} values do not fit {dtype}")
@@ -37,8 +38,19 @@ def narrowed(given: Any, dtype: DType) -> NDArray[Any]:
     if is_large and not changed.any():
         # Only Python compares these exactly, and numpy may have made floats of them already.
         found = np.asarray(given, object)
-        pairs = zip(found.flat, back.ravel().tolist(), strict=True)
-        changed = np.reshape([isinstance(a, int | np.integer) and int(a) != b for a, b in pairs], found.shape)
+        pairs = zip(_items(found), back.ravel().tolist(), strict=True)
+        changed = np.reshape([isinstance(a, int) and int(a) != b for a, b in pairs], found.shape)
     if changed.any():
         raise ValidationError(f"{found[changed][0]} is out of range for {dtype}, or not one of its numbers")
     return result
+
+
+def _items(objects: NDArray[Any]) -> list[Any]:
+    """In a list, numpy leaves an array or a tensor that has no axes as it is."""
+    return [item.item() if getattr(item, "ndim", None) == 0 else item for item in objects.flat]
+
+
+def _text(item: Any) -> str:
+    if not isinstance(item, str | bytes):
+        raise ValidationError(f"{item!r} is not text; give a str")
+    return item.decode() if isinstance(item, bytes) else item

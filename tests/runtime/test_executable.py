@@ -242,6 +242,8 @@ def widened(dtype):
         ("float16", [1e5]),
         ("float32", [2**24 + 1]),
         ("float32", [0.5, 2**24 + 1]),
+        ("float32", [np.array(2**24 + 1)]),
+        ("float32", [[0.5, np.array(2**24 + 1)]]),
         ("float32", [np.array([1e39])]),
         ("float32", -1e39),
         ("float64", [2**53 + 1]),
@@ -276,6 +278,17 @@ def test_numbers_that_fit_are_taken_and_floats_are_rounded(dtype, given):
     expected = np.array(given, fbmodel.DType.of(dtype).numpy)
     found = widened(dtype).run({"x": given})["y"]
     np.testing.assert_array_equal(found, expected.astype(found.dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    "given", [[None], ["a", None], ["a", 1], [np.nan], [np.array(1)], np.array([{}]), None]
+)
+def test_only_text_is_taken_for_a_string(given):
+    run = widened("string").run
+    assert run({"x": ["a", np.str_("b"), np.array("c")]})["y"].tolist() == ["a", "b", "c"]
+    assert run({"x": np.array(["a", "é".encode()], object)})["y"].tolist() == ["a", "é"]
+    with pytest.raises(ExecutionError, match="input 'x' must be string"):
+        run({"x": given})
 
 
 def test_nothing_is_narrowed_inside_an_optional_a_sequence_or_a_map():
