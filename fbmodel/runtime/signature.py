@@ -94,7 +94,13 @@ def _checked(name: str, expected: "ValueType | None", given: Any) -> Any:
         given = _as_array(name, expected, given)
     _check_tensor(f"input {name!r}", expected, given)
     if expected.dtype is DType.STRING:
-        return (given.unpack() if isinstance(given, PackedTensor) else given).astype(object)
+        texts = (given.unpack() if isinstance(given, PackedTensor) else given).astype(object)
+        if set(map(type, texts.flat)) <= {str}:
+            return texts
+        try:  # The engine would call str() on anything else.
+            return narrowed(texts, DType.STRING).astype(object)
+        except (ValueError, ValidationError) as error:
+            raise ExecutionError(f"input {name!r} must be {expected}: {error}") from error
     if isinstance(given, np.ndarray) and not given.dtype.isnative:
         return given.astype(given.dtype.newbyteorder("="))
     return given
