@@ -92,11 +92,11 @@ class _Place(NamedTuple):
     tensor: torch.Tensor
     persistent: bool
 
-    @property
-    def is_required(self) -> bool:
-        # Weight norm and pruning compute a plain attribute anew in a hook before each call.
-        is_computed = self.name not in self.owner._buffers and has_other_hooks(self.owner)
-        return self.persistent or (self.tensor.is_meta and not is_computed)
+    def is_required(self, weights: Weights) -> bool:
+        if self.persistent or not self.tensor.is_meta:
+            return self.persistent
+        # A trace kept each attribute that it read. Weight norm and pruning compute theirs anew in a hook.
+        return self.name in self.owner._buffers or not (weights.is_traced or has_other_hooks(self.owner))
 
 
 def _places(root: torch.nn.Module) -> Iterator[_Place]:
@@ -126,7 +126,9 @@ def _ties(module: torch.nn.Module) -> list[list[_Place]]:
 def _matched(ties: list[list[_Place]], weights: Weights) -> _Match:
     # One name is enough for all that are tied to it: safetensors files hold only one.
     sources = [(tied, [place.path for place in tied if _can_fill(place, weights)]) for tied in ties]
-    missing = [place.path for tied, names in sources if not names for place in tied if place.is_required]
+    missing = [
+        place.path for tied, names in sources if not names for place in tied if place.is_required(weights)
+    ]
     known = {place.path for tied in ties for place in tied}
     return _Match(sources, missing, [name for name in weights.persistent if name not in known])
 
@@ -220,7 +222,7 @@ def _can_fill(place: _Place, weights: Weights) -> bool:
     if place.path not in weights.entries:
         return False
     # A module may have sized a cache of its own differently, and then keeps it.
-    return place.is_required or info_of(weights.entries[place.path]).shape == place.tensor.shape
+    return place.is_required(weights) or info_of(weights.entries[place.path]).shape == place.tensor.shape
 
 
 def _conflicts(old: torch.Tensor, names: list[str], weights: Weights) -> Iterator[str]:

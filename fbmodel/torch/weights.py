@@ -46,6 +46,7 @@ class Weights:
         slots = model.module.named_slots() if model.module else ()
         transient = {path for path, slot in slots if not slot.persistent}
         self.persistent = [name for name in self.entries if name not in transient]
+        self.is_traced = bool(model.module and model.module.methods)
         self.metadata: Mapping[str, Any] = model.metadata
         self._read: dict[object, torch.Tensor] = {}
         self._converted: dict[object, torch.Tensor] = {}
