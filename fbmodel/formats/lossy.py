@@ -63,9 +63,8 @@ def common_losses(model: Model, fits: Fits) -> list[str]:
     if model.module is not None:
         losses.append("the module tree")
     unfit: dict[str, list[str]] = {}
-    tensors = model.tensors
-    for name in tensors:
-        if not fits(info := tensors.info(name)):
+    for name, tensor in model.tensors.entries():
+        if not fits(info := info_of(tensor)):
             stand_in = _stand_in(info, fits)
             what = (
                 f"the dtype {info.dtype}, stored as {stand_in}" if stand_in else f"the {info.dtype} tensors"

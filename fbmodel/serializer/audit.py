@@ -50,8 +50,8 @@ def audited(file: Source, limits: Limits, key: Location | None = None) -> Audit:
     # Bytes without a checksum have not been read yet, and a remote file may fail to give them.
     if checked is not Checked.ALL:
         with origin.reading_ahead(lambda: (tensor for _, tensor in model.tensors.entries())):
-            for name in model.tensors:
-                model.tensors[name]
+            for _ in model.tensors.values():
+                pass
     if not (plans := origin.contents.plans(None)):
         return Audit(origin, checked, {})
     from fbmodel.serializer.plan_check import check_plans  # Only a prepared file needs the runtime.

@@ -71,7 +71,6 @@ class InputFile:
     buffer: Bytes | None = None
     path: str | None = None
     _url: str | None = None
-    identity: FileIdentity | None = None
     _status: os.stat_result | None = None
     watch: Watch = UNWATCHED
     head = cast(bytes, _Head())
@@ -82,7 +81,7 @@ class InputFile:
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
         self.mode = mode
         if isinstance(file, PATH_TYPES):
-            self._open_path(local_path(os.fsdecode(file)))
+            self._open_path(local_path(file if type(file) is str else os.fsdecode(file)))
         elif isinstance(file, bytes | bytearray | memoryview | np.ndarray | mmap.mmap):
             self.name = "<buffer>"
             self._adopt(file)
@@ -90,6 +89,10 @@ class InputFile:
             self._open_stream(file)
         else:
             raise TypeError(f"expected a path, a buffer or a binary file object, not {type(file).__name__}")
+
+    @property
+    def identity(self) -> FileIdentity | None:
+        return FileIdentity.of(self._status) if self._status and self.path else None
 
     @property
     def place(self) -> str:
@@ -185,8 +188,8 @@ class InputFile:
         try:
             status = os.fstat(descriptor)
             if stat.S_ISREG(status.st_mode):
-                self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-                self.identity = FileIdentity.of(status)
+                is_absolute = path[0] == os.sep == "/" or os.path.isabs(path)
+                self.path = path if is_absolute else os.path.join(os.getcwd(), path)
                 self._load(descriptor, status)
             elif stat.S_ISFIFO(status.st_mode):
                 self._adopt(io.FileIO(descriptor, closefd=False).readall())

@@ -23,7 +23,7 @@ class Snapshot(InputFile):
             copy = InputFile(buffer)
         else:
             copy = share_memory(InputFile(original.path, "read"))
-        self.size, self.identity, self.buffer, self.watch = copy.size, copy.identity, copy.buffer, copy.watch
+        self.size, self.buffer, self.watch = copy.size, copy.buffer, copy.watch
         self._status, self.watch.name = copy._status, self.name
         if mode == "cow":
             self._adopt(copy.buffer)

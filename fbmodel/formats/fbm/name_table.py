@@ -33,7 +33,8 @@ class NameTable(TensorMap):
         self._index = index
         self.store = TensorStore(index, verify)
         self._start, self._count = index.span("names")
-        index.check_limit("max_tensors", self._count, "the number of tensor names")
+        if self._count > index.limits.max_tensors:
+            index.check_limit("max_tensors", self._count, "the number of tensor names")
         self._ids: dict[str, int] | None = None
 
     def entry(self, name: str) -> AnyTensor:

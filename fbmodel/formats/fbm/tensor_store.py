@@ -40,7 +40,8 @@ class TensorStore:
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index
         self._start, self.count = index.span("tensors")
-        index.check_limit("max_tensors", self.count, "the number of tensors")
+        if self.count > index.limits.max_tensors:
+            index.check_limit("max_tensors", self.count, "the number of tensors")
         self._verify = verify
         self._placed = self.bodies_are_checked = False
         # Without their bit, blocks must be refused rather than read as if in C order.
