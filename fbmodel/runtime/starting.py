@@ -19,7 +19,11 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
     populate_in_background(
         [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.STREAMED]
     )
-    check = Check(buffers)
+    if (check := Check(buffers)).is_under_way:
+        # Its threads wait for Python's lock while the engine starts, and this one does not.
+        populate_in_background(
+            [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.LOOKED_UP]
+        )
     options = session_options(request, rewrite=not plan.finished)
     lend(options, buffers)
     ignored = frozenset(value.name for value in plan.ignored)

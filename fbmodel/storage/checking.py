@@ -56,6 +56,10 @@ class Check:
         for _ in range(wanted and min(wanted, _cores(), _MOST_THREADS)):
             self._start_thread()
 
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._files)
+
     def finish(self) -> None:
         """Raises `ChecksumError` if one of the arrays is damaged. Any thread may call it, and again."""
         if not (files := self._files):
