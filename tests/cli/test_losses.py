@@ -158,6 +158,7 @@ def test_a_step_that_loses_is_not_made_in_place(cli, options):
     ],
 )
 def test_nor_is_a_pass_that_loses_saved_in_place(cli, step):
+    optional("onnxruntime")
     fbmodel.save(weighted(), "m.fbm")
     model, before = step(fbmodel.load("m.fbm", mode="read").model), files()
     with pytest.raises(fbmodel.SerializationError, match="own file would lose"):

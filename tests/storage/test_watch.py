@@ -19,6 +19,7 @@ from fbmodel.storage.using import FilesInUse
 from tests.serving.models import X, factor_of, save_scaling, scaling
 from tests.support import WINDOWS, optional
 
+optional("onnxruntime")
 pytestmark = pytest.mark.skipif(WINDOWS, reason="Windows lets nobody truncate or replace a mapped file")
 needs_leases = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has leases")
 WRITTEN = pytest.raises(fbmodel.SerializationError, match="was written to while it was open")
