@@ -125,8 +125,9 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle or deep copy holds all the data. It is a `LoadResult` that pickles as a path."""
         loose, module, functions, opsets, info = self._program
-        check_views(tensor for _, tensor in loose.entries())  # A copy has no checksums.
-        fields = dict(loose.entries()), module, functions, dict(opsets), info
+        tensors = dict(loose.entries())
+        check_views(tensors.values())  # A copy has no checksums.
+        fields = tensors, module, functions, dict(opsets), info
         return _rebuilt, (*fields, dict(self.metadata), dict(self.assets))
 
     def _decoded_program(self) -> Program | None:
@@ -213,6 +214,10 @@ def find_method(model: Model, path: str) -> tuple[str, Module, Method]:
 def top_graphs(model: Model) -> list[Graph]:
     """The graph of every method and function, each once. `Graph.walk` reaches the nested ones."""
     return [graph for graph, _ in graphs_with_modules(model)]
+
+
+def node_count(model: Model) -> int:
+    return sum(len(nested.nodes) for top in top_graphs(model) for nested in top.walk())
 
 
 def graphs_with_modules(model: Model) -> list[tuple[Graph, Module | None]]:

@@ -5,6 +5,8 @@ import math
 import os
 from collections.abc import Iterator
 
+from fbmodel.storage.system import allowed_cores
+
 _CGROUPS = "/sys/fs/cgroup"
 _MEMBERSHIP = "/proc/self/cgroup"
 _TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -12,8 +14,7 @@ _TOPOLOGY = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 def usable_cores() -> int:
     """Within both the process's affinity and its cgroups' quotas."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(min([allowed, *map(math.floor, _quotas())]), 1)
+    return max(min([allowed_cores(), *map(math.floor, _quotas())]), 1)
 
 
 def usable_memory() -> int:

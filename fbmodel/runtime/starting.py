@@ -15,15 +15,16 @@ from fbmodel.storage.mapping import populate_in_background
 
 def start(plan: Plan, request: CompileRequest) -> Executable:
     buffers = [aligned_bytes(weight.tensor, weight.blocking) for weight in plan.weights]
+
+    def read_ahead(use: Use) -> None:
+        pairs = zip(buffers, plan.weights, strict=True)
+        populate_in_background([data for data, weight in pairs if weight.use is use])
+
     # The first run needs all of these. The disk and the page tables can work on them while the engine starts.
-    populate_in_background(
-        [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.STREAMED]
-    )
+    read_ahead(Use.STREAMED)
     if (check := Check(buffers)).is_under_way:
         # Its threads wait for Python's lock while the engine starts, and this one does not.
-        populate_in_background(
-            [data for data, weight in zip(buffers, plan.weights, strict=True) if weight.use is Use.LOOKED_UP]
-        )
+        read_ahead(Use.LOOKED_UP)
     options = session_options(request, rewrite=not plan.finished)
     lend(options, buffers)
     ignored = frozenset(value.name for value in plan.ignored)

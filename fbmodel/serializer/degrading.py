@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fbmodel.ir.model import Model, top_graphs
+from fbmodel.ir.model import Model, node_count
 from fbmodel.ir.tensors import AnyTensor, info_of, to_array
 from fbmodel.options import GraphDumpConfig
 from fbmodel.wording import counted
@@ -31,9 +31,9 @@ def lost_by_passes(old: Model, new: Model) -> list[str]:
     if old.graph and new.graph:
         kept = {value.name for value in new.graph.outputs}
         dropped = [value.name for value in old.graph.outputs if value.name not in kept]
-        if dropped and _node_count(new) < _node_count(old):
+        if dropped and node_count(new) < node_count(old):
             return [f"the outputs {dropped}"]
-    if (gone := [name for name in before if name not in after]) and _node_count(new) < _node_count(old):
+    if (gone := [name for name in before if name not in after]) and node_count(new) < node_count(old):
         return [f"{counted(len(gone), 'tensor')}, such as {gone[0]!r}"]
     return []
 
@@ -47,7 +47,3 @@ def _is_rounded(old: AnyTensor, new: AnyTensor) -> bool:
     values = to_array(old)
     with np.errstate(all="ignore"):
         return to_array(new).astype(values.dtype).tobytes() != values.tobytes()
-
-
-def _node_count(model: Model) -> int:
-    return sum(len(nested.nodes) for top in top_graphs(model) for nested in top.walk())

@@ -16,7 +16,7 @@ from fbmodel.formats.registry import as_format, codec_for, format_for_name
 from fbmodel.identification.probing import probe
 from fbmodel.interop.torch_tensors import from_torch, is_torch_tensor
 from fbmodel.ir.graph import Graph, Node
-from fbmodel.ir.model import Model, top_graphs
+from fbmodel.ir.model import Model, node_count
 from fbmodel.ir.module import Module
 from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.ir.tensors import is_tensor
@@ -165,7 +165,7 @@ class GraphDumper:
         graph = final.graph
         return DumpResult(
             content_hash=written.content_hash,
-            node_count=sum(len(nested.nodes) for top in top_graphs(final) for nested in top.walk()),
+            node_count=node_count(final),
             total_bytes=written.total_bytes,
             tensor_bytes=written.tensor_bytes,
             inputs=tuple(value.name for value in graph.inputs) if graph else (),

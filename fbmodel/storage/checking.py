@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import FbmodelError
 from fbmodel.storage.ledger import Ledger
 from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.system import allowed_cores
 from fbmodel.storage.using import FilesInUse, require_passing, span_in
 from fbmodel.storage.watch import Watch, buffer_behind
 
@@ -53,7 +54,7 @@ class Check:
         wanted = self._queued_bytes // _BYTES_FOR_A_THREAD
         if not wanted:
             self.finish()
-        for _ in range(wanted and min(wanted, _cores(), _MOST_THREADS)):
+        for _ in range(wanted and min(wanted, allowed_cores(), _MOST_THREADS)):
             self._start_thread()
 
     @property
@@ -107,7 +108,3 @@ class Check:
             while True:
                 file, position = self._queue.popleft()
                 file.ledger.passes(file.data, position)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -309,6 +309,11 @@ def descriptor_limit(raise_to: int = 0) -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
+def allowed_cores() -> int:
+    """Within the process's affinity, where the system has one."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def limit_memory(nbytes: int) -> None:
     """Bound this process's private memory for good. Only Linux leaves mapped files out of that count."""
     if sys.platform == "linux":

@@ -11,6 +11,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.stored import bytes_in_layout
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Blocking
+from fbmodel.storage.input import named_buffer
 
 # Those that fbmodel has ever written, and their most padding. Others would let an overlay demand any work.
 _LAYOUTS = {None} | {Blocking(n, inputs, axis) for n in (8, 16) for inputs, axis in ((n, 0), (n, 1), (1, 0))}
@@ -43,7 +44,6 @@ class Relaid:
                     found[xxhash.xxh3_64_intdigest(data.data)].append(held)
         for held in self._hashed[shape, blocking].get(wanted.checksum, ()):
             if self._ids[held]:
-                copy = InputFile(bytes_in_layout(self._base.entry(self._ids[held].pop()), blocking))
-                copy.name = self._base.index.name
-                return copy
+                data = bytes_in_layout(self._base.entry(self._ids[held].pop()), blocking)
+                return named_buffer(self._base.index.name, data)
         return None
