@@ -109,7 +109,9 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
     graph, opsets = without_shadowing(graph), flat.opsets
     if request.provider_names == [CPU] and (opset := onnx_opset(opsets)) >= _OLDEST_OPSET:
         has_kernel = chosen_path() is not None
-        rewritten = with_our_operators(graph, opset) if has_kernel else with_engine_products(graph)
+        rewritten = (
+            with_our_operators(graph, opset, request.rounds) if has_kernel else with_engine_products(graph)
+        )
         if rewritten is not graph:
             graph, opsets = rewritten, {DOMAIN if has_kernel else ENGINE_DOMAIN: 1} | opsets
     return Lowered(without_gguf_types(graph), opsets, info, flat.functions, signature)

@@ -8,13 +8,17 @@ from fbmodel.interop.engine import CPU, Provider
 
 
 class CompileRequest(NamedTuple):
-    """A provider is a name, or a name and a dict of its options, as in ONNX Runtime."""
+    """A provider is a name, or a name and a dict of its options, as in ONNX Runtime.
+
+    With `rounds`, the input of a product with GGUF's blocks is rounded to int8.
+    """
 
     outputs: tuple[str, ...] | None
     method: str
     threads: int | None
     providers: tuple[Provider, ...]
     is_served: bool = False
+    rounds: bool = True
 
     @property
     def provider_names(self) -> list[str]:

@@ -1,7 +1,6 @@
 """build: from a checkpoint to a model that has been seen to answer as PyTorch does."""
 
 import contextlib
-import functools
 import io
 import logging
 import os
@@ -9,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
-from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import info_of
 from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
-from fbmodel.passes.casting import narrowed_exactly
 from fbmodel.passes.shrinking import shrunk
 from fbmodel.storage.provenance import Provenance, statuses_of
 from fbmodel.storage.urls import without_credentials
+from fbmodel.storage.using import FilesInUse
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
@@ -25,12 +24,13 @@ from fbmodel.transformers.checking import Reference, some
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
 from fbmodel.transformers.decoders import Generation
 from fbmodel.transformers.length_check import with_length_check
-from fbmodel.transformers.loading import as_task, load_config, load_network, quiet, task_of
-from fbmodel.transformers.names import stored_dtypes, with_checkpoint_names
+from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
+from fbmodel.transformers.reporting import byte_counter
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.trials import Tokens
+from fbmodel.transformers.weights import NARROW, with_stored_weights
 
 _log = logging.getLogger("fbmodel")
 
@@ -57,31 +57,40 @@ def build(
         raise ValidationError(f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN")
     tell(f"Fetching {source}")
     checkpoint = Checkpoint.fetch(source, revision)
-    config = load_config(checkpoint)
-    chosen = asked or task_of(checkpoint, config)
-    tell(f"Loading it for {chosen}")
-    network, missing = load_network(checkpoint, config, chosen)
-    stored = stored_dtypes(checkpoint)
-    kept = [narrow for narrow in (DType.BFLOAT16, DType.FLOAT16) if not dtype and narrow in stored.values()]
-    metadata: dict[str, Any] = {"task": chosen.value, **checkpoint.provenance()}
-    assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
-    with quiet():
-        with checkpoint.failing_to(f"be built for {chosen}"):
-            recipe = _recipe(checkpoint, chosen, network, metadata, assets)
-            reference = Reference(network, recipe)
-        if lacking := missing.intersection(reference.used):
-            raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {chosen} needs")
-        model, fused = _traced(checkpoint.name, network, recipe, reference, kept, tell)
-    if chosen is Task.GENERATION:
-        metadata["text.cache_in_place"] = fused
-    model = with_checkpoint_names(model, network, stored).replace(metadata=metadata, assets=assets)
-    if quantize or dtype not in (None, "float32"):
-        tell("Making it smaller")
-        model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
-        model.metadata["drift"] = reference.drift(model, fused)
-        _log.info("%s: the drift is %s", checkpoint.name, model.metadata["drift"])
+    with FilesInUse(trusting=False):
+        model, reference, fused = _built(checkpoint, asked, tell)
+        is_narrow = any(info_of(tensor).dtype in NARROW for _, tensor in model.tensors.entries())
+        if quantize or dtype not in (None, "float32"):
+            tell("Making it smaller")
+            model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
+            model.metadata["drift"] = reference.drift(model, fused)
+            _log.info("%s: the drift is %s", checkpoint.name, model.metadata["drift"])
+        elif dtype and is_narrow:
+            model = shrunk(model, dtype, None, DEFAULT_LIMITS)
     model._provenance = _provenance_of(checkpoint)
     return model
+
+
+def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], None]) -> Any:
+    config = load_config(checkpoint)
+    task = asked or task_of(checkpoint, config)
+    tell(f"Loading it for {task}")
+    network, placeholders, weights, missing = loaded = load_network(checkpoint, config, task)
+    metadata: dict[str, Any] = {"task": task.value, **checkpoint.provenance()}
+    assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
+    with quiet():
+        with checkpoint.failing_to(f"be built for {task}"):
+            with placeholders.running(lambda count: None):
+                recipe = _recipe(checkpoint, task, network, metadata, assets)
+            total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
+            with placeholders.running(byte_counter(tell, "Running PyTorch on its weights", total)):
+                reference = Reference(network, recipe)
+        if lacking := missing.intersection(reference.used):
+            raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {task} needs")
+        model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
+    if task is Task.GENERATION:
+        metadata["text.cache_in_place"] = fused
+    return model.replace(metadata=metadata, assets=assets), reference, fused
 
 
 def _provenance_of(checkpoint: Checkpoint) -> Provenance:
@@ -119,22 +128,15 @@ def _recipe(
 
 
 def _traced(
-    name: str,
-    network: Any,
-    recipe: Recipe,
-    reference: Reference,
-    kept: list[DType],
-    tell: Callable[[str], None],
+    name: str, loaded: Loaded, recipe: Recipe, reference: Reference, tell: Callable[[str], None]
 ) -> tuple[Model, bool]:
-    """The first way of tracing that passes the check, and whether that has fused attention.
-
-    Weights go back to the dtypes in `kept`, from which they were widened.
-    """
+    """The first way of tracing that passes the check, and whether that has fused attention."""
+    network, placeholders, weights, _ = loaded
     for fused in (True, False):
         for repeats in (Repeats(network), None):
             try:
                 tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
-                model = functools.reduce(narrowed_exactly, kept, _captured(network, recipe, fused, repeats))
+                model = with_stored_weights(_captured(network, recipe, fused, repeats), placeholders, weights)
                 tell("Checking it against PyTorch")
                 reference.check_weights(model)
                 reference.check_answers(model, fused)

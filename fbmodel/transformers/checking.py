@@ -23,11 +23,14 @@ class Reference:
 
     def __init__(self, network: torch.nn.Module, recipe: Recipe) -> None:
         self._recipe = recipe
-        with torch.enable_grad():
-            used = set(map(id, _leaves_behind(recipe.expected(recipe.trials[0]))))
+        # Nothing is differentiated, so nothing needs to be saved for that.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.empty):
+            first = recipe.expected(recipe.trials[0])
+        used = set(map(id, _leaves_behind(first)))
         self.used = [name for name, p in network.named_parameters(remove_duplicate=False) if id(p) in used]
         with torch.no_grad():
-            self._expected = [recipe.expected(trial).numpy() for trial in recipe.trials]
+            answers = first.detach(), *map(recipe.expected, recipe.trials[1:])
+        self._expected = [answer.numpy() for answer in answers]
         if not all(np.isfinite(answer).all() for answer in self._expected):
             raise ValidationError("PyTorch itself gives numbers that are not finite")
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationErro
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
 from fbmodel.formats.belonging import is_known, is_stray_link
+from fbmodel.ir.tensors import AnyTensor
 from fbmodel.storage.folders import Folder
 
 _KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
@@ -27,11 +28,16 @@ _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 
 
 class Checkpoint(NamedTuple):
-    """`revision` is a commit of the hub, or None for a folder of the user's own."""
+    """`revision` is a commit of the hub, or None for a folder of the user's own.
+
+    `weights` are taken in place of the network's files, if there are any. `amend` changes the loaded network.
+    """
 
     name: str
     folder: Path
     revision: str | None
+    weights: Mapping[str, AnyTensor] | None = None
+    amend: Callable[[Any], None] | None = None
 
     @classmethod
     def fetch(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":

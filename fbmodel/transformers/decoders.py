@@ -11,12 +11,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAttentionCacheLayerMixin
 from transformers.modeling_outputs import BaseModelOutput
 
-from fbmodel.api import compile
 from fbmodel.ir.model import Model
 from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.attention import TracedCache
-from fbmodel.transformers.recipes import Traced
+from fbmodel.transformers.recipes import Traced, compiled_for_check
 from fbmodel.transformers.trials import Tokens
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -66,8 +65,8 @@ class Generation:
         return logits[:, [cut - 1 for cut in trial.cuts]].flatten(0, 1)
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
-        decoder = compile(model, method="decode" if self._has_encoder else "forward")
-        encoder, answers = compile(model, method="encode") if self._has_encoder else None, []
+        decoder = compiled_for_check(model, "decode" if self._has_encoder else "forward")
+        encoder, answers = compiled_for_check(model, "encode") if self._has_encoder else None, []
         for ids, mask, cuts, source in self.trials:
             context = encoded(encoder, source[0].numpy(), source[1].numpy()) if encoder else {}
             parts = list(itertools.pairwise([0, *cuts]))

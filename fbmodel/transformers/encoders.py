@@ -9,12 +9,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fbmodel.api import compile
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.ir.model import Model
 from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.recipes import Traced
+from fbmodel.transformers.recipes import Traced, compiled_for_check
 from fbmodel.transformers.trials import Tokens
 
 Inputs = dict[str, Tensor]
@@ -38,7 +37,7 @@ class OneRun(NamedTuple):
         return torch.cat([output.flatten(1) for output in self.function(**trial).values()], dim=1)
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
-        run = compile(model).run
+        run = compiled_for_check(model).run
         outputs = (run({name: tensor.numpy() for name, tensor in trial.items()}) for trial in self.trials)
         return [np.concatenate([a.reshape(len(a), -1) for a in each.values()], axis=1) for each in outputs]
 

@@ -1,20 +1,26 @@
-"""A checkpoint's task, and its PyTorch model in float32. No code from it is run."""
+"""A checkpoint's task, and its PyTorch model over placeholders. No code from it is run."""
 
 import contextlib
 import logging
+import os
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
+from transformers.models.auto.auto_factory import _get_model_class
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
-from fbmodel.text.settings import Task
+from fbmodel.ir.tensors import AnyTensor
+from fbmodel.text.settings import GENERATION, Task
 from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.weights import stored_weights
 
 # A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
 KERNEL_CHOICES = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
@@ -31,6 +37,15 @@ _BY_ARCHITECTURE = (
     (Task.IMAGE_FEATURES, auto.MODEL_FOR_IMAGE_MAPPING_NAMES),
     (Task.EMBEDDING, auto.MODEL_MAPPING_NAMES),
 )
+
+
+class Loaded(NamedTuple):
+    """`missing` names the weights that the checkpoint lacks, and that are therefore random."""
+
+    network: Any
+    placeholders: Placeholders
+    weights: Mapping[str, AnyTensor]
+    missing: set[str]
 
 
 def as_task(name: str) -> Task:
@@ -72,25 +87,64 @@ def task_of(checkpoint: Checkpoint, config: Any) -> Task:
     )
 
 
-def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> tuple[Any, set[str]]:
-    """Also the names of the weights that the checkpoint lacks, and that are therefore random."""
-    folder = network_folder(checkpoint)
-    with checkpoint.failing_to(f"be loaded for {task}"), quiet(), torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        network, report = _auto_class(config, task).from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            trust_remote_code=False,
-            output_loading_info=True,
-            **KERNEL_CHOICES,
-        )
+def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
+    weights = stored_weights(checkpoint, config)
+    with checkpoint.failing_to(f"be loaded for {task}"), quiet():
+        network, report = _from_weights(checkpoint, config, task, weights, placeholders := Placeholders())
+        if placeholders.were_written:
+            _log.warning("%s: loading changes its weights, so all are held in memory", checkpoint.name)
+            placeholders = Placeholders(holding=True)
+            network, report = _from_weights(checkpoint, config, task, weights, placeholders)
     if network.main_input_name != ("input_ids" if task.is_of_text else "pixel_values"):
         raise UnsupportedFormatError(
             f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
         )
     _check_unused(checkpoint, network, [k for k in report["unexpected_keys"] if not _STALE_BUFFERS.search(k)])
-    return network.eval(), set(report["missing_keys"])
+    return Loaded(network.eval(), placeholders, weights, set(report["missing_keys"]))
+
+
+def _from_weights(
+    checkpoint: Checkpoint,
+    config: Any,
+    task: Task,
+    weights: Mapping[str, AnyTensor],
+    placeholders: Placeholders,
+) -> tuple[Any, dict[str, Any]]:
+    """What an Auto class does with a folder. It cannot take weights that are at hand."""
+    if type(config) not in (classes := _auto_class(config, task)._model_mapping):
+        raise ValueError(f"transformers has no such model of the type {config.model_type!r}")
+    cls = _get_model_class(config, classes)
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
+    state = {name: placeholders.of(tensor) for name, tensor in weights.items()}
+    with (
+        # Its threads would not see that these are placeholders.
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        torch.random.fork_rng([]),
+        placeholders.loading(),
+    ):
+        torch.manual_seed(0)
+        network, report = cls.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            generation_config=_generation_config(checkpoint) if cls.can_generate() else None,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=False,
+            **KERNEL_CHOICES,
+        )
+        if checkpoint.amend:
+            checkpoint.amend(network)
+    return network, report
+
+
+def _generation_config(checkpoint: Checkpoint) -> Any:
+    """An older checkpoint has these settings in its config.json."""
+    read = transformers.GenerationConfig.from_pretrained
+    if ((folder := network_folder(checkpoint)) / GENERATION).is_file():
+        return read(folder)
+    return read(folder, config_file_name="config.json", _from_model_config=True)
 
 
 def _check_unused(checkpoint: Checkpoint, network: Any, names: list[str]) -> None:

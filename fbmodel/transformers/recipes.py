@@ -7,6 +7,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fbmodel.ir.model import Model
+from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.runtime.compiling import compile_in_memory
+from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.request import CompileRequest
 
 
 class Traced(NamedTuple):
@@ -29,3 +33,8 @@ class Recipe(Protocol):
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
         """What the built model gives for each trial."""
+
+
+def compiled_for_check(model: Model, method: str = "forward") -> Executable:
+    """Products with GGUF's blocks keep their inputs in float32, as PyTorch's do."""
+    return compile_in_memory(model, CompileRequest.of(method=method)._replace(rounds=False), DEFAULT_LIMITS)

@@ -41,9 +41,9 @@ _AXES_AS_INPUT_SINCE = 13
 _BY_BITS = {8: Encoding.INT8, 4: Encoding.INT4}
 
 
-def with_our_operators(graph: Graph, opset: int) -> Graph:
+def with_our_operators(graph: Graph, opset: int, rounds: bool = True) -> Graph:
     """The same object if there is nothing for them to do. No name may be shadowed."""
-    rewriter = _Rewriter(graph, opset)
+    rewriter = _Rewriter(graph, opset, rounds)
     rewritten = rewriter.rewritten(graph)
     if not rewriter.added:
         return graph
@@ -51,8 +51,8 @@ def with_our_operators(graph: Graph, opset: int) -> Graph:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, opset: int) -> None:
-        self._opset = opset
+    def __init__(self, graph: Graph, opset: int, rounds: bool) -> None:
+        self._opset, self._rounds = opset, rounds
         self.added: dict[object, Initializer] = {}
         self._constants, self._names = constants_of(graph), NameSource(all_defined_names(graph))
         self._matrices = {
@@ -99,7 +99,7 @@ class _Rewriter:
         if x in self._fixed and matrix.dtype is DType.FLOAT32 and info_of(matrix.tensor).dtype in FLOATS:
             return False
         form = _form(matrix, flipped=bool(attribute(node, "transB", 0)))
-        form = form._replace(rounded=form.transposed and form.encoding >= Encoding.INT8)
+        form = form._replace(rounded=self._rounds and form.transposed and form.encoding >= Encoding.INT8)
         alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
         if matrix.dtype is not DType.FLOAT32:
             x, term = (

@@ -1,0 +1,96 @@
+"""Find a checkpoint's stored tensors, and put them where a traced model has their placeholders."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fbmodel.api import load
+from fbmodel.errors import FbmodelError, SerializationError, UnsupportedFormatError
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Graph
+from fbmodel.ir.model import Model, map_graphs
+from fbmodel.ir.module import EntityType, Module
+from fbmodel.ir.names import NameSource, all_defined_names
+from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
+from fbmodel.passes.casting import _with_casts as with_casts
+from fbmodel.passes.matrices import FLOATS
+from fbmodel.passes.weights import map_nested, with_tensors
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.placeholders import Placeholders
+from fbmodel.transformers.stages import network_folder
+
+# In the order in which transformers looks for them.
+_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+NARROW = DType.FLOAT16, DType.BFLOAT16
+
+
+def stored_weights(checkpoint: Checkpoint, config: Any) -> Mapping[str, AnyTensor]:
+    """Views of the checkpoint's files, by their names there."""
+    if checkpoint.weights is not None:
+        return checkpoint.weights
+    inside = str(network_folder(checkpoint).relative_to(checkpoint.folder))
+    names = [named] if (named := getattr(config, "transformers_weights", None)) else _FILES
+    main, extra = (
+        [path for name in some if (path := checkpoint.path(inside, name)).is_file()]
+        for some in (names, getattr(type(config), "extra_files", ()))
+    )
+    if not main:
+        raise UnsupportedFormatError(f"{checkpoint.name}: has no weights; looked for {', '.join(names)}")
+    try:
+        return {name: t for path in (main[0], *extra) for name, t in load(path).tensors.entries()}
+    except FbmodelError as error:
+        raise SerializationError(f"{checkpoint.name}: cannot be loaded: {error}") from error
+
+
+def with_stored_weights(model: Model, placeholders: Placeholders, weights: Mapping[str, AnyTensor]) -> Model:
+    """Each slot gets the checkpoint's own tensor, in its own dtype, and answers to its name there too."""
+    assert model.module is not None
+    main_dtype, found = _main_dtype(weights), dict[object, AnyTensor]()
+    for _, slot in model.module.named_slots():
+        if not isinstance(array := slot.tensor, np.ndarray):
+            continue
+        if (stored := placeholders.stored_behind(array)) is not None:
+            found[identity_of(array)] = _readable_as(stored, info_of(array).dtype)
+        elif slot.entity_type is EntityType.PARAMETER and array.dtype == np.float32 and main_dtype in NARROW:
+            # Such as a dense stage's, which was widened as it was read.
+            with np.errstate(over="ignore"):
+                if np.array_equal(narrow := array.astype(main_dtype.numpy), array):
+                    found[identity_of(array)] = narrow
+    to_widen = {key: tensor for key, tensor in found.items() if info_of(tensor).dtype in NARROW}
+
+    def widening(graph: Graph, module: Module | None) -> Graph:
+        names = NameSource(all_defined_names(graph))
+        return map_nested(graph, lambda nested: with_casts(nested, module, to_widen, names))
+
+    model = with_tensors(map_graphs(model, widening), {key: {"": tensor} for key, tensor in found.items()})
+    held = {identity_of(tensor): tensor for _, tensor in model.tensors.entries()}
+    # transformers renames some weights. One that it merged or split has only its new name.
+    ties = {
+        name: held[key]
+        for name, tensor in weights.items()
+        if name not in model.tensors and (key := identity_of(tensor)) in held
+    }
+    return model.replace(tensors=ties)
+
+
+def _main_dtype(weights: Mapping[str, AnyTensor]) -> DType | None:
+    """The config may claim another."""
+    sizes = Counter[DType]()
+    for dtype, _, nbytes in map(info_of, weights.values()):
+        sizes[dtype] += nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _readable_as(stored: AnyTensor, wanted: DType) -> AnyTensor:
+    """Graphs read 16-bit floats and GGUF's blocks as float32. Any other type is converted."""
+    dtype, shape, _ = info_of(stored)
+    if dtype is wanted or (wanted is DType.FLOAT32 and (dtype in FLOATS or dtype.block_size > 1)):
+        return stored
+    return LazyTensor(wanted, shape, lambda: to_array(stored).astype(wanted.numpy))
