@@ -21,6 +21,9 @@ _BY_FILE = {
         "test_images[convnext-]",
         "test_texts_with_more_end_tokens_do_not_disturb_their_neighbours",
     ),
+    "transformers/test_placeholders.py": (
+        "test_a_model_that_changes_its_weights_as_it_is_loaded_is_built_from_those",
+    ),
     # Sweeps and sizes.
     "formats/onnx/test_node_cases.py": ("test_every_case_that_runs_passes_when_prepared",),
     "formats/fbm/test_limits.py": ("test_a_million_tensors_and_a_million_nodes_work",),

@@ -12,6 +12,19 @@ MINILM, RESNET, MATMUL, SMOLLM = SERVED = ("MiniLM", "ResNet-50", "500 MB MatMul
 CAPTURED = {"minilm": (1, 128), "resnet-50": (1, 224), "distilgpt2": (1, 64)}
 MINILM_REPO = "Xenova/all-MiniLM-L6-v2"
 PROMPT = "The capital of France is"
+_SMOLLM_REVISIONS = {
+    "135M": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "1.7B": "31b70e2e869a7173562077fd711b654946d38674",
+}
+
+
+def smollm_folder(size: str) -> Path:
+    """The checkpoint of SmolLM2-135M-Instruct or SmolLM2-1.7B-Instruct, as it was when first measured."""
+    from huggingface_hub import snapshot_download
+
+    repo, files = f"HuggingFaceTB/SmolLM2-{size}-Instruct", ["*.json", "*.txt", "*.safetensors", "README.md"]
+    options = {"revision": _SMOLLM_REVISIONS[size], "ignore_patterns": ["onnx/*", "runs/*"]}
+    return Path(snapshot_download(repo, allow_patterns=files, **options))
 
 
 def served(folder: Path, only: list[str]) -> dict[str, Path]:
