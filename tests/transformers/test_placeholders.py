@@ -57,7 +57,8 @@ def test_what_loading_joins_or_splits_stays_lazy_and_in_its_dtype():
     with made.loading():
         assert (torch.equal(first, twin), torch.equal(first, second)) == (True, False)
         part = torch.stack([first, second]).transpose(1, 2).chunk(2, dim=1)[1].contiguous()
-    assert isinstance(lazy := made.stored_behind(part.numpy()), LazyTensor)
+    lazy = made.stored_behind(part.numpy())
+    assert isinstance(lazy, LazyTensor)
     np.testing.assert_array_equal(lazy.read(), np.stack(stored[:2]).swapaxes(1, 2)[:, 16:], strict=True)
     assert not made.were_written
 
