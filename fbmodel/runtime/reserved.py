@@ -18,16 +18,17 @@ _LEAST_ROOM, _ALIGNMENT = 256, 64
 class ReservedSequence:
     """Each state's output is its input's own memory. Only a graph that was made for that is right here.
 
-    A state's one open size, other than those of the inputs, is its room.
+    A state's one open size, other than those of the inputs, is its room. Told the `longest` that it
+    will be, the sequence takes just that room, at once.
     """
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, longest: int | None = None) -> None:
         self._executable, self._signature = executable, executable._signature
         self._binding = executable._session.io_binding()
         kept = dict(self._signature.state).values()
         self._results = [value.name for value in self._signature.outputs if value.name not in kept]
         self._state: dict[str, NDArray[Any]] = {}
-        self._room = 0
+        self._room, self._longest = 0, longest
 
     def run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
         """`length` is how much of the room is in use after this call."""
@@ -36,7 +37,7 @@ class ReservedSequence:
             for name in self._results:
                 binding.bind_output(name)
             if length > self._room:
-                self._grow(inputs, max(2 * length, _LEAST_ROOM))
+                self._grow(inputs, max(length, self._longest or max(2 * length, _LEAST_ROOM)))
             for name, array in inputs.items():
                 binding.bind_cpu_input(name, array)
             self._executable._session.run_with_iobinding(binding, run_options.get())

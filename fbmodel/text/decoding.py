@@ -15,25 +15,33 @@ _TOKENS_AT_ONCE = 256
 
 
 class Decoding:
-    """One sequence. `context` has the further inputs of each step, as an encoder gave them."""
+    """One sequence, or a batch of one length. `context` has the further inputs of each step, as an encoder
+    gave them. `longest` is the most tokens that a sequence will get, if that is known.
+    """
 
-    def __init__(self, decoder: Executable, context: dict[str, Any], *, in_place: bool) -> None:
-        self._sequence = ReservedSequence(decoder) if in_place else decoder.start()
+    def __init__(
+        self, decoder: Executable, context: dict[str, Any], *, in_place: bool, longest: int | None = None
+    ) -> None:
+        self._sequence = ReservedSequence(decoder, longest) if in_place else decoder.start()
         self._context, self._length = context, 0
 
     def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """The logits of what follows."""
         for start in range(0, len(tokens), _TOKENS_AT_ONCE):
-            ids = np.array([tokens[start : start + _TOKENS_AT_ONCE]], np.int64)
-            self._length += ids.size
-            feed = {"input_ids": ids, "attention_mask": np.ones((1, self._length), np.int64), **self._context}
-            sequence = self._sequence
-            outputs = (
-                sequence.run(feed, self._length)
-                if isinstance(sequence, ReservedSequence)
-                else sequence.run(feed)
-            )
-        logits: NDArray[np.float32] = outputs["logits"][0]
+            logits: NDArray[np.float32] = self.step(
+                np.array([tokens[start : start + _TOKENS_AT_ONCE]], np.int64)
+            )[0]
+        return logits
+
+    def step(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        """The logits of each row. After its first step, a batch of several goes on by one token."""
+        self._length += ids.shape[1]
+        mask = np.ones((len(ids), self._length), np.int64)
+        feed, sequence = {"input_ids": ids, "attention_mask": mask, **self._context}, self._sequence
+        outputs = (
+            sequence.run(feed, self._length) if isinstance(sequence, ReservedSequence) else sequence.run(feed)
+        )
+        logits: NDArray[np.float32] = outputs["logits"]
         return logits
 
 

@@ -89,9 +89,7 @@ class TextModel:
     def classify(self, texts: str | Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
         """For each text or pair of texts, the probability of every label, the likeliest first."""
         self._require("classify")
-        scores = _activated(
-            self._rows(_as_texts(texts, pairs=True)).values, self._settings.get("text.activation", str, "")
-        )
+        scores = self._classified(_as_texts(texts, pairs=True))
         labels = self._settings.get("labels", list, [])
         if len(labels) != scores.shape[1]:
             raise ValidationError(
@@ -160,6 +158,9 @@ class TextModel:
             [tokens] = self._tokenizer.batch([prompt])
             unpooled = len(tokens) - sum(tokens.special_tokens_mask[-1:])
         return self._rows([prompt + text for text in texts], unpooled)
+
+    def _classified(self, texts: Sequence[Text]) -> NDArray[np.float32]:
+        return _activated(self._rows(texts).values, self._settings.get("text.activation", str, ""))
 
     def _ranked(self, pairs: Sequence[tuple[str, str]]) -> Rows:
         if (labels := len(self._settings.get("labels", list, []))) != 1:

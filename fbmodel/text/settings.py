@@ -39,7 +39,7 @@ class Settings:
     """A user can edit any of them, so each is checked as it is read."""
 
     def __init__(self, model: Model, name: str) -> None:
-        self._model, self.name = model, name
+        self.model, self.name = model, name
         task = built_task(model)
         if task and not task.is_of_text:
             raise ValidationError(f"{name}: was built for {task}, and takes pixel_values rather than text")
@@ -53,7 +53,7 @@ class Settings:
             raise ValidationError(f"{name}: the metadata 'text.max_length' must be at least 1")
 
     def get(self, key: str, kind: type[T], default: T) -> T:
-        value = self._model.metadata.get(key, default)
+        value = self.model.metadata.get(key, default)
         if not isinstance(value, kind):
             raise ValidationError(
                 f"{self.name}: the metadata {key!r} must be of type {kind.__name__}, not "
@@ -62,11 +62,11 @@ class Settings:
         return value
 
     def text(self, asset: str) -> str | None:
-        if asset not in self._model.assets:
+        if asset not in self.model.assets:
             return None
         try:
             # Newlines as Python reads a text file, which is how transformers reads a template.
-            return io.TextIOWrapper(io.BytesIO(self._model.assets[asset]), "utf-8-sig").read()
+            return io.TextIOWrapper(io.BytesIO(self.model.assets[asset]), "utf-8-sig").read()
         except UnicodeDecodeError:
             raise ValidationError(f"{self.name}: the asset {asset!r} is not UTF-8; save it as that") from None
 

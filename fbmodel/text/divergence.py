@@ -1,0 +1,177 @@
+"""Compare two generators, by the probabilities that they give each next token of the same text."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.ir.tensors import identity_of, info_of
+from fbmodel.runtime.executable import Executable
+from fbmodel.text.comparison import Comparison
+from fbmodel.text.corpus import Item, batches, windows
+from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.text.every_position import with_every_position
+from fbmodel.text.samples import OPENINGS, SENTENCES
+from fbmodel.text.sampling import Rules
+from fbmodel.text.subject import Subject, unlike
+from fbmodel.wording import counted
+
+Logits = NDArray[np.float32]
+
+# By the number of weights: how many tokens the reference writes after each opening.
+_STEPS = ((5e8, 128), (3e9, 64), (math.inf, 32))
+_OPENING_TOKENS = 4
+# These bound the keys and values, and the logits, that are held at a time.
+_WINDOW, _TOKENS_AT_ONCE, _SOURCE_WINDOW, _ROWS = 512, 128, 128, 8
+
+
+def divergence(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
+    """Both models get the tokens of the reference's tokenizer."""
+    has_encoder = reference.settings.get("text.has_encoder", bool, False)
+    if has_encoder != other.settings.get("text.has_encoder", bool, False):
+        raise unlike(reference, other, "only one of them has an encoder")
+    pair = _Pair(reference, other)
+    if has_encoder:
+        pair.answer(texts)
+        given = "sample sentences" if texts is None else "the given texts"
+        return pair.result(f"that the reference wrote for {given}")
+    if texts is None:
+        pair.write()
+        return pair.result("that the reference wrote")
+    pair.read(texts)
+    return pair.result("of the given texts")
+
+
+class _Pair:
+    """The two go in step, so that no logits are kept."""
+
+    def __init__(self, reference: Subject, other: Subject) -> None:
+        self._reference, self._other = self._both = reference, other
+        self._longest = min(subject.settings.max_length for subject in self._both)
+        self._config = reference.settings.generation()
+        self._random = np.random.default_rng(0)
+        self._count, self._agreed, self._kl, self._surprise = 0, 0, 0.0, np.zeros(2)
+
+    def write(self) -> None:
+        """A step costs little more for a batch than for one text, since memory sets its pace."""
+        openings = [self._ids(text) for text in OPENINGS]
+        specials = self._reference.tokenizer.backend.num_special_tokens_to_add(False)
+        length = max(min(*map(len, openings), specials + _OPENING_TOKENS, self._longest - 1), 1)
+        steps = min(self._steps(), self._longest - length)
+        decodings = [_decoding(subject, subject.compiled(), {}, length + steps) for subject in self._both]
+        self._sample(decodings, np.array([ids[:length] for ids in openings]), steps, may_end=False)
+
+    def answer(self, texts: Iterable[Item] | None) -> None:
+        """Each text goes to the encoder, and the reference writes what the decoders are compared on."""
+        config, most = self._config, min(_SOURCE_WINDOW, self._longest)
+        start = [config.get("decoder_start_token_id", config.get("bos_token_id", 0))]
+        start += [config["forced_bos_token_id"]] if "forced_bos_token_id" in config else []
+        parts = [(subject, subject.compiled("encode"), subject.compiled("decode")) for subject in self._both]
+        if texts is None:
+            texts = SENTENCES[:: _STEPS[0][1] // self._steps()]
+        for batch in batches(windows(texts, self._reference.tokenizer, most, by_line=True), _ROWS):
+            sources = [self._ids(text)[: self._longest] or start for text in batch]
+            lengths = np.array(list(map(len, sources)))
+            mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+            ids = np.full_like(mask, config.get("pad_token_id", 0))
+            ids[mask > 0] = np.concatenate(sources)
+            steps = min(mask.shape[1], self._longest - len(start))
+            decodings = [
+                _decoding(subject, decoder, encoded(encoder, ids, mask), len(start) + steps)
+                for subject, encoder, decoder in parts
+            ]
+            self._sample(decodings, np.array([start] * len(ids)), steps, may_end=True)
+
+    def read(self, texts: Iterable[Item]) -> None:
+        """The first token of a window has nothing before it, and so is not scored."""
+        readers = [_reader(subject) for subject in self._both]
+        for window in windows(texts, self._reference.tokenizer, min(_WINDOW, self._longest), by_line=False):
+            ids = np.array(self._ids(window)[: self._longest], np.int64)
+            feeds = [start(len(ids)) for start in readers]
+            for at in range(0, len(ids) - 1, _TOKENS_AT_ONCE):
+                part = ids[at : at + _TOKENS_AT_ONCE + 1]
+                first, second = (feed(part[:-1]) for feed in feeds)
+                for row in range(0, len(first), _ROWS):
+                    rows = slice(row, row + _ROWS)
+                    self._add(first[rows], second[rows], part[1:][rows])
+
+    def result(self, source: str) -> Comparison:
+        if not self._count:
+            raise ValidationError("the texts are too short: a generator needs one of two tokens or more")
+        with np.errstate(over="ignore"):
+            first, second = np.exp(self._surprise / self._count).tolist()
+        return Comparison(
+            self._count,
+            f"{counted(self._count, 'token')} {source}",
+            kl=max(self._kl / self._count, 0.0),
+            top1=self._agreed / self._count,
+            perplexity=(first, second),
+        )
+
+    def _ids(self, text: str) -> list[int]:
+        return self._reference.tokenizer.prompt(text, add_special_tokens=True)
+
+    def _steps(self) -> int:
+        shapes = {identity_of(t): info_of(t).shape for _, t in self._reference.model.tensors.entries()}
+        weights = sum(map(math.prod, shapes.values()))
+        return next(steps for most, steps in _STEPS if weights < most)
+
+    def _sample(self, decodings: Sequence[Decoding], ids: NDArray[Any], steps: int, *, may_end: bool) -> None:
+        """From the reference's own probabilities. A text that may not end never draws an end token."""
+        ends, going = Rules.of(self._config).eos_token_id, np.ones(len(ids), bool)
+        for _ in range(steps):
+            first, second = (decoding.step(ids.astype(np.int64)) for decoding in decodings)
+            # The largest after Gumbel noise is a fair draw, which a processor's rounding seldom changes.
+            noisy = first + self._random.gumbel(size=first.shape)
+            if not may_end:
+                noisy[:, [token for token in ends if 0 <= token < noisy.shape[1]]] = -np.inf
+            ids = noisy.argmax(axis=1, keepdims=True)
+            self._add(first[going], second[going], ids[going, 0])
+            going &= ~np.isin(ids[:, 0], ends)
+            if not going.any():
+                return
+
+    def _add(self, first: Logits, second: Logits, following: NDArray[Any]) -> None:
+        if first.shape != second.shape:
+            sizes = f"their vocabularies have {first.shape[1]:,} and {second.shape[1]:,} tokens"
+            raise unlike(self._reference, self._other, sizes)
+        if following.max() >= first.shape[1]:
+            raise ValidationError(f"{self._reference.name}: its tokenizer has tokens that the model lacks")
+        ours, theirs = _log_softmax(self._reference.finite(first)), _log_softmax(self._other.finite(second))
+        self._count += len(following)
+        self._agreed += int((first.argmax(axis=1) == second.argmax(axis=1)).sum())
+        self._kl += float((np.exp(ours) * (ours - theirs)).sum())
+        self._surprise -= [side[np.arange(len(side)), following].sum() for side in (ours, theirs)]
+
+
+def _log_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    logits -= logits.max(axis=1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    return logits
+
+
+def _decoding(subject: Subject, decoder: Executable, context: dict[str, Any], longest: int) -> Decoding:
+    in_place = subject.settings.get("text.cache_in_place", bool, False)
+    return Decoding(decoder, context, in_place=in_place, longest=longest)
+
+
+def _reader(subject: Subject) -> Callable[[int], Callable[[NDArray[np.int64]], Logits]]:
+    """Begins a text of a length, and gives a function from its next tokens to the logits after each."""
+    is_at_once = False
+    with contextlib.suppress(ExecutionError):
+        decoder = subject.compiled(changed=with_every_position(subject.model, subject.limits))
+        is_at_once = _decoding(subject, decoder, {}, 3).step(np.zeros((1, 3), np.int64)).shape[:-1] == (1, 3)
+    if not is_at_once:
+        decoder = subject.compiled()
+
+    def start(length: int) -> Callable[[NDArray[np.int64]], Logits]:
+        step = _decoding(subject, decoder, {}, length).step
+        if is_at_once:
+            return lambda ids: step(ids[None])[0]
+        return lambda ids: np.concatenate([step(token) for token in ids.reshape(-1, 1, 1)])
+
+    return start
