@@ -9,9 +9,6 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from fbmodel.errors import require
 from fbmodel.storage import Bytes
 from fbmodel.storage.system import after_fork
@@ -77,18 +74,6 @@ def open_session(
     )
     _sessions.add(session)
     return session
-
-
-def quantized_rows(matrix: NDArray[Any], bits: int, block: int) -> tuple[Bytes, NDArray[np.float32]]:
-    """By the engine's own quantizer: codes around the middle of their range, and a scale for each block."""
-    rows, columns = matrix.shape
-    blocks = -(-columns // block)
-    codes = np.zeros((rows, blocks, block * bits // 8), np.uint8)
-    scales = np.zeros((rows, blocks), np.float32)
-    unused_zero_points = np.zeros((rows, -(-blocks * bits // 8)), np.uint8)
-    quantizer = getattr(engine().capi._pybind_state, f"quantize_matmul_{bits}bits")
-    quantizer(codes, np.ascontiguousarray(matrix.T), scales, unused_zero_points, block, rows, columns, True)
-    return codes, scales
 
 
 def _abandon_sessions() -> None:

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -124,6 +125,32 @@ class LazyTensor(_DescribedTensor):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return as_tensor, (self.read(),)
+
+
+class StreamedTensor(LazyTensor):
+    """A tensor that is computed in pieces, so that a save never holds all of it.
+
+    The bytes of the arrays that `pieces()` yields are its stored bytes. Each reader of the whole gets the
+    same read-only tensor for as long as any holds it, so that tied weights stay tied.
+    """
+
+    __slots__ = ("_last", "pieces")
+
+    def __init__(
+        self, dtype: Any, shape: Sequence[int], pieces: Callable[[], Iterator[NDArray[Any]]]
+    ) -> None:
+        self.info, self.pieces = checked_info(dtype, shape, None), pieces
+        self._last: Callable[[], Tensor | None] = lambda: None
+
+    def read(self) -> "Tensor":
+        if (tensor := self._last()) is None:
+            data, start = np.empty(self.nbytes, np.uint8), 0
+            for chunk in map(as_bytes, self.pieces()):
+                data[start : start + chunk.size] = chunk
+                start += chunk.size
+            data.flags.writeable = False
+            self._last = weakref.ref(tensor := from_bytes(self.dtype, self.shape, data))
+        return tensor
 
 
 Tensor = NDArray[Any] | PackedTensor
@@ -266,15 +293,18 @@ def copy_stored_bytes(tensor: AnyTensor) -> bytes:
 
 def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:
     """A tensor's stored bytes, never converting more than a chunk at a time."""
+    if isinstance(tensor, StreamedTensor):
+        yield from map(as_bytes, tensor.pieces())
+        return
     resolved = resolve(tensor)
     array = checked(resolved.data if isinstance(resolved, PackedTensor) else resolved)
     dtype = dtype_of(array)
     if not dtype.is_packed:
-        yield from map(as_bytes, _slabs(array))
+        yield from map(as_bytes, slabs_of(array))
         return
     # Elements are held back until they fill whole bytes.
     pending = np.empty(0, np.uint8)
-    for slab in _slabs(array):
+    for slab in slabs_of(array):
         pending = np.concatenate([pending, as_bytes(slab)])
         whole = pending.size - pending.size % 4
         yield packing.pack_bits(pending[:whole], dtype.block_bits)
@@ -282,7 +312,7 @@ def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:
     yield packing.pack_bits(pending, dtype.block_bits)
 
 
-def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def slabs_of(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """Views that cover `array` in C order, none larger than a chunk."""
     if array.nbytes <= CHUNK_BYTES:
         yield array
@@ -294,4 +324,4 @@ def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
         yield from (array[start : start + rows] for start in range(0, len(array), rows))
     else:
         for row in array:
-            yield from _slabs(row)
+            yield from slabs_of(row)

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.external import is_large
@@ -14,11 +15,14 @@ from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
-from fbmodel.passes.matrices import is_widening
+from fbmodel.passes.matrices import FLOATS, is_widening
+from fbmodel.passes.pieces import converted, origin_of, pieces_of
+from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
 from fbmodel.storage.using import using_files
@@ -33,12 +37,14 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store the weights as "float16", "bfloat16" or "float32", under their names. Graphs compute in float32.
 
-    What was changed and what was left is logged, and kept as the metadata "cast".
+    The new weights are computed when they are read or saved. What was changed and what was left is logged,
+    and kept as the metadata "cast".
     """
     if (target := DType.of(dtype)) not in (*_NARROW, DType.FLOAT32):
         raise ValidationError(f"weights can be cast to float16, bfloat16 or float32, not to {target}")
     validate(model, limits=limits)
     before, left = dict(model.tensors.entries()), dict[str, str]()
+    check_views(tensor for tensor in before.values() if info_of(tensor).dtype in FLOATS)
     result = _widened(model) if any(info_of(t).dtype in _NARROW for t in before.values()) else model
     if target is not DType.FLOAT32:
         result, left = _narrowed(result, target)
@@ -68,7 +74,7 @@ def _widened(model: Model) -> Model:
 
     def wide(tensor: Any) -> Any:
         is_narrow = not isinstance(tensor, SparseTensor | None) and info_of(tensor).dtype in _NARROW
-        return to_array(tensor).astype(np.float32) if is_narrow else tensor
+        return converted(tensor, DType.FLOAT32) if is_narrow else tensor
 
     def wide_value(value: Value) -> Value:
         return value._replace(type=_wide_type(value.type))
@@ -110,24 +116,33 @@ def _wide_type(of: ValueType | None) -> ValueType | None:
 def _narrowed(model: Model, target: DType, *, exactly: bool = False) -> tuple[Model, dict[str, str]]:
     """Also why each float32 that it left was left, by name."""
     entries, reasons = dict(model.tensors.entries()), _reasons_to_leave(model)
-    narrow: dict[object, AnyTensor] = {}
-    for key, tensor in {identity_of(tensor): tensor for tensor in entries.values()}.items():
-        if info_of(tensor).dtype is DType.FLOAT32 and key not in reasons:
-            with np.errstate(over="ignore"):
-                values = (original := to_array(tensor)).astype(target.numpy)
-            if exactly and not np.array_equal(values.astype(np.float32), original):
-                reasons[key] = f"are more precise than {target}"
-            elif exactly or np.array_equal(np.isfinite(values), np.isfinite(original)):
-                narrow[key] = values
-            else:
-                reasons[key] = f"would overflow {target}"
+    wide = {
+        key: tensor
+        for tensor in entries.values()
+        if info_of(tensor).dtype is DType.FLOAT32 and (key := identity_of(tensor)) not in reasons
+    }
+    narrow = {key: origin_of(t) for key, t in wide.items() if info_of(origin_of(t)).dtype is target}
+    for key, tensor in at_hand({key: t for key, t in wide.items() if key not in narrow}).items():
+        if exactly and not np.array_equal(to_array(converted(tensor, target)), to_array(tensor)):
+            reasons[key] = f"are more precise than {target}"
+        elif any(_overflows(piece, target) for piece in pieces_of(tensor)):
+            reasons[key] = f"would overflow {target}"
+        else:
+            narrow[key] = converted(tensor, target)
 
     def reading_narrow(graph: Graph, module: Module | None) -> Graph:
         names = NameSource(all_defined_names(graph))
-        return map_nested(graph, lambda nested: _with_casts(nested, module, narrow, names))
+        return map_nested(graph, lambda nested: with_casts(nested, module, narrow, names))
 
     result = with_tensors(map_graphs(model, reading_narrow), {key: {"": t} for key, t in narrow.items()})
     return result, {name: reasons[key] for name, t in entries.items() if (key := identity_of(t)) in reasons}
+
+
+def _overflows(values: NDArray[Any], target: DType) -> bool:
+    with np.errstate(all="ignore"):
+        if np.isfinite(np.array([values.min(initial=0), values.max(initial=0)]).astype(target.numpy)).all():
+            return False
+        return not np.array_equal(np.isfinite(values.astype(target.numpy)), np.isfinite(values))
 
 
 def _reasons_to_leave(model: Model) -> dict[object, str]:
@@ -146,10 +161,13 @@ def _reasons_to_leave(model: Model) -> dict[object, str]:
     return reasons
 
 
-def _with_casts(
+def with_casts(
     graph: Graph, module: Module | None, narrow: dict[object, AnyTensor], names: NameSource
 ) -> Graph:
-    """A table that is only looked up is widened after that, so that the engine never holds all of it wide."""
+    """The graph reads as float32 those of its weights whose identities are in `narrow`.
+
+    A table that is only looked up is widened after that, so that the engine never holds all of it wide.
+    """
     not_tables = {value.name for value in graph.outputs}
     for node in graph.nodes:
         not_tables.update(node.inputs[1:] if _is_gather(node) else used_names(node))  # type: ignore[arg-type]

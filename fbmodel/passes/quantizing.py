@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbmodel.errors import ValidationError
-from fbmodel.interop.engine import ENGINE_DOMAIN, quantized_rows
+from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
 from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
@@ -14,7 +14,7 @@ from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
-from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
 from fbmodel.passes.matrices import (
     FLOATS,
@@ -27,6 +27,9 @@ from fbmodel.passes.matrices import (
     readings_of,
 )
 from fbmodel.passes.optimize import protected_modules
+from fbmodel.passes.pieces import Rows
+from fbmodel.passes.rounding import codes_and_scales
+from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
 from fbmodel.storage.using import using_files
@@ -56,14 +59,14 @@ def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Mo
     model = map_graphs(model, lambda graph, _: without_shadowing(graph))
     rows, left = _matrices_to_quantize(model)
     quantized = {}
-    for key, (tensor, axis) in rows.items():
-        values = np.moveaxis(to_array(tensor), axis, 0).astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
+    for key, tensor in at_hand({key: tensor for key, (tensor, _) in rows.items()}).items():
+        matrix = Rows(tensor, rows[key][1])
+        if not all(np.isfinite(slab).all() for slab in matrix.slabs()):
             left[key] = "are not finite"
-        elif values.shape[1] < _BLOCK // 2:
+        elif matrix.columns < _BLOCK // 2:
             left[key] = "are too narrow"
         else:
-            quantized[key] = _Quantized(*quantized_rows(values, bits, _BLOCK), values.shape[1])
+            quantized[key] = _Quantized(*codes_and_scales(matrix, bits), matrix.columns)
     text = report(model, quantized, left, f"quantize to {dtype}")
     opset = onnx_opset(model.opset_imports)
     result = map_graphs(model, lambda graph, module: _Rewriter(graph, module, quantized, bits, opset).graph())

@@ -1,10 +1,17 @@
 """What a model lacks that its file has, and could not get back once it has replaced that file."""
 
-import numpy as np
+from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, node_count
-from fbmodel.ir.tensors import AnyTensor, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, as_bytes, info_of
 from fbmodel.options import GraphDumpConfig
+from fbmodel.passes.pieces import pieces_of
 from fbmodel.wording import counted
 
 
@@ -44,6 +51,12 @@ def _is_rounded(old: AnyTensor, new: AnyTensor) -> bool:
         return False
     if before.dtype.is_packed or after.dtype.is_packed:
         return True
-    values = to_array(old)
     with np.errstate(all="ignore"):
-        return to_array(new).astype(values.dtype).tobytes() != values.tobytes()
+        return _digest(pieces_of(old), before.dtype) != _digest(pieces_of(new), before.dtype)
+
+
+def _digest(pieces: Iterable[NDArray[Any]], dtype: DType) -> bytes:
+    digest = xxhash.xxh3_128()
+    for piece in pieces:
+        digest.update(as_bytes(piece.astype(dtype.numpy, copy=False)).data)
+    return digest.digest()
