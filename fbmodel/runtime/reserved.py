@@ -11,6 +11,7 @@ from fbmodel.interop.engine import engine
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.sequence import initial_state
 from fbmodel.runtime.stopping import run_options
+from fbmodel.storage.using import FilesInUse
 
 _LEAST_ROOM, _ALIGNMENT = 256, 64
 
@@ -32,6 +33,14 @@ class ReservedSequence:
 
     def run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
         """`length` is how much of the room is in use after this call."""
+        # As in `Executable.run`, the answer waits for the check of the weights.
+        with FilesInUse((check := self._executable._check).watches):
+            try:
+                return self._run(inputs, length)
+            finally:
+                check.finish()
+
+    def _run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
         binding = self._binding
         try:
             for name in self._results:
