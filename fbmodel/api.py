@@ -102,8 +102,7 @@ def convert(
 
 def _load_to_convert(source: Source, target: Target, limits: Limits, allow_loss: bool) -> LoadResult:
     try:
-        # Verified, or a damaged weight would be given a fresh checksum.
-        loaded = load(source, verify=True, limits=limits)
+        loaded = load(source, limits=limits)
     except (CorruptFileError, UnsupportedFormatError):
         from fbmodel.serializer.salvaging import salvaged
 

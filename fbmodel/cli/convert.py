@@ -1,6 +1,7 @@
 """`fbmodel convert`."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,15 +18,16 @@ from fbmodel.cli.arguments import (
 )
 from fbmodel.cli.output import (
     LOCATION,
+    Steps,
     Styled,
     json_option,
     making_folder_of,
     print_json,
     print_line,
     print_table,
-    progress_bar,
     reporting_beside,
 )
+from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
 from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
@@ -62,6 +64,9 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 @base_option
 @dtype_option
 @quantize_option
+@keep_option
+@texts_option
+@measure_option
 @click.option(
     "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
 )
@@ -97,6 +102,9 @@ def command(
     strip: tuple[str, ...],
     dtype: str | None,
     quantize: str | None,
+    keep: tuple[str, ...],
+    texts: tuple[Path, ...] | None,
+    measure: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -106,11 +114,17 @@ def command(
     .npz, and otherwise .fbm. NAME.safetensors.index.json gives shards, and FOLDER/ a new hub-style
     folder with the assets.
     """
+    check_shrinking(dtype, quantize, keep, texts, measure)
+    shrinking = {"dtype": dtype, "quantize": quantize, "keep": keep, "texts": texts, "measure": measure}
     options |= {_STRIPPED[part]: False for part in strip}
     with reporting_beside(target), making_folder_of(target):
-        with progress_bar(f"Writing {target}") as progress:
-            options |= {"outputs": outputs or None, "progress": progress}
-            result, changes = _converted(source, target, dtype, quantize, format=format, **options)
+        with Steps() as steps:
+            options |= {"format": format, "outputs": outputs or None, "progress": steps.progress}
+            if dtype or quantize:
+                result, changes, drift = _shrunk_and_saved(source, target, shrinking, steps, **options)
+            else:
+                steps.begin(f"Writing {target}")
+                result, changes, drift = convert(source, target, **options), [], None
         format = format or (format_for_name(target) or GraphDumpFormat.FLATBUFFERS).value
         if as_json:
             print_json(
@@ -119,6 +133,7 @@ def command(
                     "target": target,
                     "format": format,
                     "changes": changes,
+                    "drift": drift,
                     **dataclasses.asdict(result),
                 }
             )
@@ -128,19 +143,23 @@ def command(
             facts.append(counted(result.node_count, "node"))
         print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))
         print_table(([text] for text in changes), "<", "  ")
+        if drift:
+            print_line(f"  drift: {drift}")
 
 
 @replacing_afterwards
-def _converted(
-    source: str, target: str, dtype: str | None, quantize: str | None, limits: Limits, **options: Any
-) -> tuple[DumpResult, list[str]]:
-    """Also what the passes say that they changed."""
-    if not (dtype or quantize):
-        return convert(source, target, limits=limits, **options), []
-    from fbmodel.passes.shrinking import shrunk
+def _shrunk_and_saved(
+    source: str, target: str, shrinking: dict[str, Any], steps: Steps, limits: Limits, **options: Any
+) -> tuple[DumpResult, list[str], str | None]:
+    """Also what the passes say that they changed, and what that cost."""
+    from fbmodel.text.drift import shrunk_with_drift
 
     with _load_to_convert(source, target, limits, options["allow_loss"]) as loaded:
-        model = shrunk(loaded.model, dtype, quantize, limits)
+        model = shrunk_with_drift(
+            loaded.model, **shrinking, progress=steps.progress, tell=steps.begin, limits=limits
+        )
+        steps.begin(f"Writing {target}")
         result = save(LoadResult(model, loaded._state()[1]), target, limits=for_rewriting(limits), **options)
         reports = ((model.metadata.get(key), loaded.metadata.get(key)) for key in ("quantization", "cast"))
-        return result, [new for new, old in reports if new is not None and new != old]
+        changes = [new for new, old in reports if new is not None and new != old]
+        return result, changes, model.metadata.get("drift")

@@ -1,7 +1,9 @@
 """`fbmodel diff`."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
@@ -18,6 +20,7 @@ from fbmodel.cli.output import (
     print_table,
     progress_bar,
 )
+from fbmodel.cli.shrinking import texts_option
 from fbmodel.inspection.changes import Change
 from fbmodel.inspection.comparison import TensorChange, diff
 from fbmodel.options import Limits
@@ -42,10 +45,12 @@ def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float
     type=click.FloatRange(min=0),
     callback=_refuse_nan,
     metavar="GAP",
-    help="Count elements as equal when they are at most this far apart.",
+    help="Count elements, or answers, as equal when they are at most this far apart.",
 )
 @click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata, assets and plans.")
 @click.option("-a", "--all", "everything", is_flag=True, help="Show every difference.")
+@click.option("--answers", is_flag=True, help="Run both models, and compare what they answer instead.")
+@texts_option
 @limits_option
 @json_option
 def command(
@@ -54,13 +59,24 @@ def command(
     tolerance: float,
     tensors_only: bool,
     everything: bool,
+    answers: bool,
+    texts: tuple[Path, ...] | None,
     limits: Limits,
     as_json: bool,
 ) -> None:
     """Compare two models: tensors, graphs, modules, metadata, assets and plans. Their formats need not match.
 
+    With --answers, say how far the answers of SECOND are from those of FIRST.
+
     Exits with 0 if they are the same and with 1 if they differ.
     """
+    if answers and (tensors_only or everything):
+        raise click.UsageError("--answers goes with neither --tensors-only nor --all")
+    if answers:
+        same = _compare_answers(first, second, texts, tolerance, limits, as_json)
+        raise click.exceptions.Exit(0 if same else ExitCode.FOUND)
+    if texts:
+        raise click.UsageError("--texts goes with --answers")
     with progress_bar("Comparing") as progress:
         found = diff(
             first, second, tolerance=tolerance, tensors_only=tensors_only, progress=progress, limits=limits
@@ -84,6 +100,26 @@ def command(
         gap = f"; the largest difference is {largest:.3g}" if largest else ""
         print_line(f"{equal:,} of {counted(equal + len(found.tensors), 'tensor')} equal{gap}")
     raise click.exceptions.Exit(0 if same else ExitCode.FOUND)
+
+
+def _compare_answers(
+    first: str, second: str, texts: Sequence[Path] | None, tolerance: float, limits: Limits, as_json: bool
+) -> bool:
+    """Whether they are within the tolerance."""
+    from fbmodel.text.comparing import compare
+
+    with progress_bar("Running both", measured=False):
+        found = compare(first, second, texts, limits=limits)
+    same = found.distance <= tolerance
+    if as_json:
+        totals = {"same": same, "distance": found.distance}
+        print_json({"first": first, "second": second, **totals, **dataclasses.asdict(found)})
+    else:
+        print_line(Styled(f"- {first}", "red"))
+        print_line(Styled(f"+ {second}", "green"))
+        print_heading("Answers", f"on {found.inputs}")
+        print_table(found.rows(), "<<", "  ")
+    return same
 
 
 def _print_part(title: str, changes: Sequence[Change | TensorChange], everything: bool) -> None:

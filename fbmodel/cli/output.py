@@ -87,6 +87,27 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
+class Steps(contextlib.ExitStack):
+    """A bar for one step after another. It shows bytes once the step reports some."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._label = ""
+        self._bars: list[Progress | None] = []
+
+    def begin(self, label: str) -> None:
+        self.close()
+        self._label, self._bars = label, []
+        self.enter_context(progress_bar(label, measured=False))
+
+    def progress(self, done: int, total: int) -> None:
+        if not self._bars:
+            self.close()
+            self._bars = [self.enter_context(progress_bar(self._label))]
+        if bar := self._bars[0]:
+            bar(done, total)
+
+
 def step_reporter() -> Callable[[str], None]:
     """A function that says on stderr, a line for each, which step has begun and when."""
     start = time.monotonic()
