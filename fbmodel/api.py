@@ -102,7 +102,8 @@ def convert(
 
 def _load_to_convert(source: Source, target: Target, limits: Limits, allow_loss: bool) -> LoadResult:
     try:
-        loaded = load(source, limits=limits)
+        # A save checks the tensors, but not the pickle that names a PyTorch checkpoint's.
+        loaded = load(source, verify=True, limits=limits)
     except (CorruptFileError, UnsupportedFormatError):
         from fbmodel.serializer.salvaging import salvaged
 

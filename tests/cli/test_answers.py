@@ -99,18 +99,3 @@ def test_options_that_would_do_nothing_and_bad_inputs_are_refused(cli, network):
     assert "leave the texts out" in cli.error(*shrink, "t.txt", status=5)
     assert "absent.txt" in cli.error(*shrink, "absent.txt", status=3)
     assert "built for" in cli.error("diff", CHAT, EMBEDDER, "--answers", status=5)
-
-
-@pytest.mark.parametrize("name", ["m.fbm", "m.npz", pytest.param("m.pt", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("options", [(), ("--dtype", "float16")])
-def test_damage_is_found_in_every_format_that_has_checksums(cli, name, options):
-    weight = random(0, 64, 64)
-    if name == "m.pt":
-        (torch := optional("torch")).save({"w": torch.from_numpy(weight)}, name)
-    else:
-        fbmodel.save({"w": weight}, name)
-    content = bytearray(Path(name).read_bytes())
-    content[content.index(weight.tobytes())] ^= 1
-    Path(name).write_bytes(content)
-    cli.error("convert", name, "copy.fbm", *options, status=4)
-    assert not os.path.exists("copy.fbm")

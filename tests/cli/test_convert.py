@@ -1,6 +1,8 @@
 import os
+from pathlib import Path
 
 import numpy as np
+import pytest
 
 import fbmodel
 from tests.support import optional
@@ -68,3 +70,11 @@ def test_external_data(cli):
 def test_damage_is_not_carried_over(cli, damaged):
     assert "'w'" in cli.error("convert", damaged, "copy.fbm", status=4)
     assert not os.path.exists("copy.fbm")
+
+
+@pytest.mark.slow
+def test_damage_to_a_checkpoints_pickle_is_not_carried_over(cli):
+    torch = optional("torch")
+    torch.save({"weight": torch.ones(1 << 21)}, path := Path("m.pt"))
+    path.write_bytes(path.read_bytes().replace(b"weight", b"weighs"))
+    assert "data.pkl" in cli.error("convert", path, "copy.fbm", status=4)

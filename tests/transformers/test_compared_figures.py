@@ -1,12 +1,14 @@
 """The figures of `compare`, against the same sums over transformers' logits."""
 
+import copy
+
 import pytest
 
 import fbmodel
 from fbmodel.text import compare, divergence
 from fbmodel.text.samples import SENTENCES
-from tests.support import optional
-from tests.transformers.checkpoints import save_checkpoint, torch, transformers
+from tests.support import ROOT, optional
+from tests.transformers.checkpoints import byte_tokenizer, save_checkpoint, torch, transformers
 
 for package in ("onnxruntime", "onnxscript"):
     optional(package)
@@ -14,19 +16,20 @@ for package in ("onnxruntime", "onnxscript"):
 pytestmark = pytest.mark.slow
 
 
-def built_pair(folder, kind, auto, **changes):
-    """A build and its network, and the same with one matrix disturbed."""
+def built(folder, kind, auto, **changes):
     from fbmodel.transformers import build
 
-    model, models, networks = build(save_checkpoint(folder, kind, auto, **changes)), [], []
-    for scale in (0, 0.5):
-        network = getattr(transformers, f"AutoModel{auto}").from_pretrained(folder).requires_grad_(False)
-        name, weight = [pair for pair in network.named_parameters() if pair[1].ndim == 2][-2]
-        weight *= 1 + scale * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1))
-        models.append(model.replace())
-        models[-1].module[name] = weight.numpy()
-        networks.append(network)
-    return models, networks
+    model = build(save_checkpoint(folder, kind, auto, **changes))
+    return model, getattr(transformers, f"AutoModel{auto}").from_pretrained(folder)
+
+
+def with_disturbed(model, network):
+    """Two models and their networks, of which the second has noise in one matrix."""
+    other, other_network = model.replace(), copy.deepcopy(network.requires_grad_(False))
+    name, weight = [pair for pair in other_network.named_parameters() if pair[1].ndim == 2][-2]
+    weight *= 1 + torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)) / 2
+    other.module[name] = weight.numpy()
+    return (model, other), (network, other_network)
 
 
 def assert_figures(found, networks, logits_of, targets):
@@ -42,22 +45,23 @@ def assert_figures(found, networks, logits_of, targets):
     return first
 
 
-@pytest.fixture
-def written(monkeypatch):
-    """What the reference's decoder was fed, and the tokens that were scored, step by step."""
+def compared_on_written_text(*arguments):
+    """Also what the reference's decoder was fed, and the tokens that were scored at each step."""
     fed, scored, step, add = [], [], divergence.Decoding.step, divergence._Pair._add
-    monkeypatch.setattr(divergence.Decoding, "step", lambda self, ids: fed.append(ids) or step(self, ids))
-    monkeypatch.setattr(divergence._Pair, "_add", lambda *given: scored.append(given[-1]) or add(*given))
-    return lambda: (
-        torch.cat([torch.tensor(ids) for ids in fed[::2]], dim=1),
-        list(map(torch.tensor, scored)),
-    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(divergence.Decoding, "step", lambda self, ids: fed.append(ids) or step(self, ids))
+        patch.setattr(divergence._Pair, "_add", lambda *given: scored.append(given[-1]) or add(*given))
+        found = compare(*arguments)
+    return found, torch.cat(list(map(torch.tensor, fed[::2])), dim=1), list(map(torch.tensor, scored))
 
 
-def test_a_decoder(tmp_path, written, monkeypatch):
-    models, networks = built_pair(tmp_path, "llama", "ForCausalLM", num_hidden_layers=2)
-    found = compare(*models)
-    fed, scored = written()
+def test_a_decoder(monkeypatch):
+    from fbmodel.transformers import from_pretrained
+
+    model = fbmodel.load(path := ROOT / "tests/golden/v1-built-chat.fbm").model
+    model.metadata["text.max_length"] = 96
+    models, networks = with_disturbed(model, from_pretrained(path))
+    found, fed, scored = compared_on_written_text(*models)
     ids = torch.cat([fed, scored[-1][:, None]], dim=1)
     logits = assert_figures(found, networks, lambda net: list(net(ids).logits[:, 3:-1]), list(ids[:, 4:]))
     # Tokens that are drawn fairly surprise a model by its entropy.
@@ -66,7 +70,7 @@ def test_a_decoder(tmp_path, written, monkeypatch):
 
     monkeypatch.setattr(divergence, "_TOKENS_AT_ONCE", 40)
     text = " ".join(SENTENCES[:6])
-    parts = torch.tensor(transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids).split(96)
+    parts = torch.tensor(byte_tokenizer(frames=False)(text).input_ids).split(96)
     assert len(parts) > 2
     assert_figures(
         compare(*models, text),
@@ -76,11 +80,10 @@ def test_a_decoder(tmp_path, written, monkeypatch):
     )
 
 
-def test_an_encoder_and_decoder(tmp_path, written):
-    models, networks = built_pair(tmp_path, "t5", "ForSeq2SeqLM", num_layers=1)
+def test_an_encoder_and_decoder(tmp_path):
+    models, networks = with_disturbed(*built(tmp_path, "t5", "ForSeq2SeqLM", num_layers=1))
     texts = SENTENCES[:3]
-    found = compare(*models, texts)
-    fed, scored = written()
+    found, fed, scored = compared_on_written_text(*models, texts)
     assert all(len(tokens) == len(texts) for tokens in scored)
     sources = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
     assert_figures(
@@ -92,8 +95,8 @@ def test_an_encoder_and_decoder(tmp_path, written):
 
 
 def test_a_classifier(tmp_path):
-    models, networks = built_pair(
-        tmp_path, "bert", "ForSequenceClassification", num_hidden_layers=1, num_labels=5
+    models, networks = with_disturbed(
+        *built(tmp_path, "bert", "ForSequenceClassification", num_hidden_layers=1, num_labels=5)
     )
     texts = [text for text in SENTENCES if len(text.encode()) < 90]
     inputs = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
