@@ -84,13 +84,14 @@ def test_an_encoder_and_decoder(tmp_path):
     models, networks = with_disturbed(*built(tmp_path, "t5", "ForSeq2SeqLM", num_layers=1))
     texts = SENTENCES[:3]
     found, fed, scored = compared_on_written_text(*models, texts)
-    assert all(len(tokens) == len(texts) for tokens in scored)
+    before_end = (fed == 2).cumsum(1) == 0
+    assert not before_end.all()
     sources = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt")
     assert_figures(
         found,
         networks,
-        lambda net: list(net(**sources, decoder_input_ids=fed).logits),
-        list(torch.stack(scored, dim=1)),
+        lambda net: [net(**sources, decoder_input_ids=fed).logits.transpose(0, 1)[before_end.T]],
+        scored,
     )
 
 
