@@ -26,23 +26,27 @@ _AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 def built(folder: Path, cpu: str) -> dict[str, str]:
     """The environment variables that lead to the bindings and libraries. These are kept between runs."""
     place, only_avx2 = folder / f"{PACKAGE}-{VERSION}", cpu != processors.own()
-    source, libraries = _source(place), place / ("avx2" if only_avx2 else "native")
+    package, libraries = _package(place), place / ("avx2" if only_avx2 else "native")
     if not libraries.exists():
         print(f"Building {libraries}, which takes minutes.", file=sys.stderr)
-        _compile(source / "vendor/llama.cpp", place / "build", only_avx2)
+        _compile(source(folder), place / "build", only_avx2)
         shutil.copytree(place / "build/bin", libraries, symlinks=True)
-    return {"LLAMA_CPP_LIB_PATH": str(libraries), "BENCH_LLAMA_BINDINGS": str(source / "llama_cpp")}
+    return {"LLAMA_CPP_LIB_PATH": str(libraries), "BENCH_LLAMA_BINDINGS": str(package / "llama_cpp")}
 
 
-def _source(place: Path) -> Path:
-    source = place / f"{PACKAGE.replace('-', '_')}-{VERSION}"
-    if not source.exists():
+def source(folder: Path) -> Path:
+    return _package(folder / f"{PACKAGE}-{VERSION}") / "vendor/llama.cpp"
+
+
+def _package(place: Path) -> Path:
+    package = place / f"{PACKAGE.replace('-', '_')}-{VERSION}"
+    if not package.exists():
         wanted = "--no-deps", "--no-binary", PACKAGE, f"{PACKAGE}=={VERSION}"
         _run(sys.executable, "-m", "pip", "download", "--dest", place, *wanted)
-        with tarfile.open(f"{source}.tar.gz") as archive:
+        with tarfile.open(f"{package}.tar.gz") as archive:
             archive.extractall(place, filter="data")
-        _keep_tile_config(source / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp")
-    return source
+        _keep_tile_config(package / "vendor/llama.cpp/ggml/src/ggml-cpu/amx/mmq.cpp")
+    return package
 
 
 def _keep_tile_config(file: Path) -> None:
@@ -52,10 +56,10 @@ def _keep_tile_config(file: Path) -> None:
     file.write_text(text.replace(load, f'__asm__ volatile("" : : "m"(tc)); {load}'))
 
 
-def _compile(source: Path, build: Path, only_avx2: bool) -> None:
+def _compile(tree: Path, build: Path, only_avx2: bool) -> None:
     """Both kinds share the folder `build`, so the second compiles only ggml's CPU library."""
     processor = [f"GGML_NATIVE={not only_avx2}", *(f"GGML_{name}={only_avx2}" for name in _AVX2_FEATURES)]
-    _run("cmake", "-S", source, "-B", build, *(f"-D{setting}" for setting in (*_LIBRARY_ONLY, *processor)))
+    _run("cmake", "-S", tree, "-B", build, *(f"-D{setting}" for setting in (*_LIBRARY_ONLY, *processor)))
     _run("cmake", "--build", build, "--target", "llama", "--parallel", os.cpu_count())
 
 

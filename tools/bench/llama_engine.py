@@ -13,20 +13,21 @@ from tools.bench.processors import AVX2, AVX512, OTHER
 _FLOAT16_BYTES = 2
 
 
-def _bindings() -> types.ModuleType:
+def bindings() -> types.ModuleType:
     """Without the package's own start, which needs libraries that the bindings do not."""
     package = sys.modules["llama_cpp"] = types.ModuleType("llama_cpp")
     package.__path__ = [os.environ["BENCH_LLAMA_BINDINGS"]]
-    return importlib.import_module("llama_cpp.llama_cpp")
+    c = importlib.import_module("llama_cpp.llama_cpp")
+    # A C function that does nothing, since it logs hundreds of lines and Python would slow it.
+    c.llama_log_set(ctypes.cast(ctypes.CDLL(None).abs, c.llama_log_callback), None)
+    c.llama_backend_init()
+    return c
 
 
 class Llama:
     def __init__(self, cpu: str, threads: int, repack: bool, flash: bool) -> None:
         self._threads, self._repack, self._flash = threads, repack, flash
-        self._c = c = _bindings()
-        # A C function that does nothing, since it logs hundreds of lines and Python would slow it.
-        c.llama_log_set(ctypes.cast(ctypes.CDLL(None).abs, c.llama_log_callback), None)
-        c.llama_backend_init()
+        self._c = c = bindings()
         features = c.llama_print_system_info().decode()
         widest = AVX512 if "AVX512 = 1" in features else AVX2 if "AVX2 = 1" in features else OTHER
         assert widest == cpu, f"llama.cpp was not built for {cpu}: {features}"
