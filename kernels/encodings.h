@@ -2,9 +2,12 @@
 //
 //   INT8  a byte for each, with 128 as zero         INT4  numbers 2i and 2i + 1 in byte i, with 8 as zero
 //   Q8_0  a float16 scale, then a signed byte each  Q4_0  a float16 scale, then i and i + 16 in byte i
+//
+// Q4_1, Q5_0 and Q5_1 are like Q4_0. After the scale, a _1 has a float16 minimum, which is added, and 0 as
+// zero. Then a Q5 has a word with the fifth bit of each code. blocks.h has the K-quants.
 #pragma once
 
-#include "vectors/vector.h"
+#include "blocks.h"
 
 enum { GROUP_VECTORS = GROUP / LANES, CACHE_LINE = 64 };
 
@@ -14,38 +17,105 @@ typedef uint16_t GroupPairs __attribute__((vector_size(GROUP)));
 // Calls `function` with the encoding as a constant, so that the compiler makes a copy of it for each.
 #define CASE(constant, function, ...) \
     case constant: function(constant, __VA_ARGS__); break;
-#define INTEGER_CASES(...) \
-    CASE(INT8, __VA_ARGS__) CASE(INT4, __VA_ARGS__) CASE(Q8_0, __VA_ARGS__) CASE(Q4_0, __VA_ARGS__)
+#define INTEGER_CASES(...)  \
+    CASE(INT8, __VA_ARGS__) \
+    CASE(INT4, __VA_ARGS__) CASE(Q8_0, __VA_ARGS__) CASE(Q4_0, __VA_ARGS__) INTRICATE_CASES(__VA_ARGS__)
+#define INTRICATE_CASES(...)                                                                        \
+    CASE(Q4_1, __VA_ARGS__)                                                                         \
+    CASE(Q5_0, __VA_ARGS__) CASE(Q5_1, __VA_ARGS__) CASE(Q4_K, __VA_ARGS__) CASE(Q5_K, __VA_ARGS__) \
+        CASE(Q6_K, __VA_ARGS__)
 #define FLOAT_CASES(...) CASE(FLOAT32, __VA_ARGS__) CASE(FLOAT16, __VA_ARGS__) CASE(BFLOAT16, __VA_ARGS__)
 #define BY_INTEGER_ENCODING(encoding, ...) \
     switch (encoding) { INTEGER_CASES(__VA_ARGS__) default : break; }
 #define BY_ENCODING(encoding, ...) \
     switch (encoding) { FLOAT_CASES(__VA_ARGS__) INTEGER_CASES(__VA_ARGS__) default : break; }
 
-// Where a group is stored, and where its scale is.
+// Where a group's block is stored, where its scale is, and which of the block's groups it is.
 typedef struct {
     const uint8_t *data, *scale;
+    int64_t group;
 } Place;
 
-INLINE Place place_of(Encoding encoding, const Matrix *matrix, int64_t row, int64_t group) {
-    const uint8_t *data =
-        matrix->data + row * row_bytes(encoding, matrix->columns) + group * group_bytes(encoding);
-    if (!has_scales_apart(encoding)) return (Place){data, data};
-    return (Place){data, matrix->scales + 4 * (row * parts_of(matrix->columns, GROUP) + group)};
-}
-
 INLINE Place further(Encoding encoding, Place place, int64_t groups) {
-    const uint8_t *data = place.data + groups * group_bytes(encoding);
-    return (Place){data, has_scales_apart(encoding) ? place.scale + 4 * groups : data};
+    if (is_k_quant(encoding)) {
+        const uint64_t group = place.group + groups;
+        return (Place){place.data + group / K_GROUPS * block_bytes(encoding), NULL, group % K_GROUPS};
+    }
+    const uint8_t *data = place.data + groups * block_bytes(encoding);
+    return (Place){data, has_scales_apart(encoding) ? place.scale + 4 * groups : data, 0};
 }
 
-INLINE const uint8_t *codes_at(Encoding encoding, Place place) {
-    return place.data + (has_scales_apart(encoding) ? 0 : 2);
+INLINE Place place_of(Encoding encoding, const Matrix *matrix, int64_t row, int64_t group) {
+    Place start = {.data = matrix->data + row * row_bytes(encoding, matrix->columns)};
+    if (has_scales_apart(encoding)) start.scale = matrix->scales + 4 * row * parts_of(matrix->columns, GROUP);
+    return further(encoding, start, group);
 }
 
-INLINE Floats repeated_half(const uint8_t *at) {
-    GroupPairs halves = (GroupPairs){0} + LOAD(uint16_t, at);
-    return load_halves((const uint8_t *)&halves);
+// In a block of one group, the codes or their nibbles come last.
+INLINE int64_t codes_start(Encoding encoding) {
+    return block_bytes(encoding) - (has_small_codes(encoding) ? GROUP / 2 : GROUP);
+}
+INLINE const uint8_t *codes_at(Encoding encoding, Place place) { return place.data + codes_start(encoding); }
+
+// A vector's worth of the weight's codes, as add_products takes them.
+INLINE Words low_codes(Encoding encoding, Words stored) {
+    if (has_small_codes(encoding)) return stored & 0x0f0f0f0f;
+    return (encoding == INT8) == (BYTE_ZERO == 128) ? stored : stored ^ 0x80808080;
+}
+INLINE Words high_codes(Encoding encoding, Words stored) {
+    return low_codes(encoding, has_small_codes(encoding) ? stored >> 4 : stored);
+}
+
+// Each of a lane's lowest four bits becomes the fifth bit of one of its bytes.
+INLINE Words fifth_bits(Words bits) { return (bits & 15) * 0x02040810 & 0x10101010; }
+
+// The two halves of the codes of groups that are `stride` apart, with a group in each quad.
+INLINE void load_codes(Encoding encoding, Place place, int64_t stride, Words *low, Words *high) {
+    const uint8_t *codes = codes_at(encoding, place);
+    Words first = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
+    *low = low_codes(encoding, first);
+    *high = high_codes(encoding, has_small_codes(encoding) ? first : load_quads(codes + GROUP / 2, stride));
+    if (code_bits(encoding) == 5) {
+        Words bits = spread_far_words(codes - 4, stride) >> lane_numbers() % 4 * 4;
+        *low |= fifth_bits(bits), *high |= fifth_bits(bits >> 16);
+    }
+}
+
+INLINE void widen_small_codes(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
+    uint8_t codes[GROUP + sizeof(Words)];
+    Floats scales[2], minimum = {0};
+    if (is_k_quant(encoding)) {
+        const uint8_t *nibbles = place.data + nibbles_of(encoding, place.group),
+                      *upper = place.data + upper_bits_of(encoding, place.group);
+        UNROLLED for (int at = 0; at < GROUP; at += sizeof(Words))
+            store(codes + at, (Floats)block_codes(encoding, load_run(nibbles + at), load_run(upper + at),
+                                                  place.group, (Words){0}));
+        Floats vectors[FACTOR_VECTORS];
+        block_factors(encoding, place.data, vectors);
+        const float *factors = (const float *)vectors;
+        UNROLLED for (int half = 0; half < 2; half++) scales[half] =
+            repeated(factors[encoding == Q6_K ? 2 * place.group + half : place.group]);
+        if (has_minimums(encoding)) minimum = repeated(-factors[K_GROUPS + place.group]);
+    } else {
+        Words low, high;
+        load_codes(encoding, place, 0, &low, &high);
+        memcpy(codes, &low, GROUP / 2), memcpy(codes + GROUP / 2, &high, GROUP / 2);
+        scales[0] = scales[1] = repeated_half(place.scale);
+        if (has_minimums(encoding)) minimum = repeated_half(place.scale + 2);
+    }
+    const int32_t zero = has_minimums(encoding) ? 0 : 1 << (code_bits(encoding) - 1);
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
+        numbers[v] = __builtin_convertvector(load_bytes(codes + v * LANES) - zero, Floats) *
+                     scales[2 * v / GROUP_VECTORS];
+        if (has_minimums(encoding)) numbers[v] += minimum;
+    }
+}
+
+// Models multiply by these as integers and widen only the rows that they look up, so one copy is enough.
+__attribute__((noinline)) static void widen_intricate(Encoding encoding, const uint8_t *block, int64_t group,
+                                                      Floats numbers[GROUP_VECTORS]) {
+    Place place = {block, block, group};
+    switch (encoding) { INTRICATE_CASES(widen_small_codes, place, numbers) default : break; }
 }
 
 INLINE void widen_integers(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
@@ -66,6 +136,7 @@ INLINE void widen_integers(Encoding encoding, Place place, Floats numbers[GROUP_
 }
 
 INLINE void widen_group(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
+    if (is_intricate(encoding)) return widen_intricate(encoding, place.data, place.group, numbers);
     if (is_integer(encoding)) return widen_integers(encoding, place, numbers);
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
         const uint8_t *at = place.data + v * group_bytes(encoding) / GROUP_VECTORS;

@@ -85,10 +85,13 @@ static void stream_part_of_columns(Job *job, int64_t task, Floats *scratch) {
 
 static bool stream_transposed(Job job) {
     const Product *p = &job.product;
-    void *memory =
-        allocate(&job, 0, p->rounded * parts_of(p->depth, QUADS * GROUP) * p->rows * sizeof(Rounded));
+    const bool by_blocks = is_k_quant(p->weight.encoding);
+    const int64_t rounded_bytes = by_blocks ? parts_of(p->depth, K_BLOCK) * sizeof(RoundedBlock)
+                                            : parts_of(p->depth, QUADS * GROUP) * sizeof(Rounded);
+    void *memory = allocate(&job, 0, p->rounded * p->rows * rounded_bytes);
     if (!memory) return false;
-    if (p->rounded) round_rows(p, (Span){0, p->rows}, true, job.packed);
+    if (p->rounded && by_blocks) round_blocks(p, job.packed);
+    if (p->rounded && !by_blocks) round_rows(p, (Span){0, p->rows}, true, job.packed);
     run_tasks(&job, least(wanted_tasks(&job), p->width), stream_part_of_columns);
     free(memory);
     return true;
@@ -134,7 +137,7 @@ static void expect_weights(Tile *tile, Span groups, Span depth) {
     Encoding encoding = weight->encoding;
     Place first = place_of(encoding, weight, rows.start, groups.start);
     tile->data =
-        runs_at(first.data, count * group_bytes(encoding), row_bytes(encoding, weight->columns), runs);
+        runs_at(first.data, row_bytes(encoding, count * GROUP), row_bytes(encoding, weight->columns), runs);
     if (has_scales_apart(encoding))
         tile->scales = runs_at(first.scale, count * 4, 4 * parts_of(weight->columns, GROUP), runs);
 }

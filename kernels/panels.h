@@ -6,7 +6,8 @@
 
 // A strip of floats has a vector for each step of the depth. One of integers has nine for each group: eight
 // with four codes in each lane, and the scales. The odd length keeps strips apart in the cache.
-enum { STRIP = 513, CODE_VECTORS = GROUP / 4 };
+// A group's minimums, or the scales of its second half, lie SECOND_FACTOR after its start.
+enum { STRIP = 513, CODE_VECTORS = GROUP / 4, SECOND_FACTOR = 256 };
 
 // `quads` x 4 words from each of LANES rows, with a row in each lane. A row's loads stay together, since rows
 // that are 4 KiB apart push each other out of the cache.
@@ -70,7 +71,7 @@ INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t 
     const int64_t rows = least(LANES, weight->rows - first_row),
                   stride = row_bytes(encoding, weight->columns);
     const int64_t scale_stride = has_scales_apart(encoding) ? 4 * parts_of(weight->columns, GROUP) : stride;
-    const int quads = has_nibbles(encoding) ? 1 : 2, scale_bytes = has_scales_apart(encoding) ? 4 : 2;
+    const int quads = has_small_codes(encoding) ? 1 : 2, scale_bytes = has_scales_apart(encoding) ? 4 : 2;
     Place start = place_of(encoding, weight, first_row, 0);
     for (int64_t group = groups.start; group < groups.end; group++, strip += CODE_VECTORS + 1) {
         Place place = further(encoding, start, group);
@@ -100,6 +101,83 @@ INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t 
         strip[-1] = (Words)load_halves((const uint8_t *)(strip - 1));
 }
 
+// A tile takes the middle code for zero, which changes the minimums.
+INLINE void put_factors(Encoding encoding, Floats scales, Floats second, Words *strip) {
+    const float zero = 1 << (code_bits(encoding) - 1);
+    strip[CODE_VECTORS] = (Words)scales;
+    if (encoding != Q5_0)
+        strip[SECOND_FACTOR] = (Words)(has_minimums(encoding) ? second + zero * scales : second);
+}
+
+// These two decode a block from each of LANES rows that are `stride` apart.
+INLINE void transpose_group(Encoding encoding, const uint8_t *block, int64_t stride, Words *strip) {
+    Words head[1][4], nibbles[1][4];
+    load_transposed(block, stride, 1, head);
+    load_transposed(block + codes_start(encoding), stride, 1, nibbles);
+    const Words first = head[0][0], bits = encoding == Q5_0 ? first >> 16 | head[0][1] << 16 : head[0][1];
+    put_factors(encoding, from_halves(first), from_halves(first >> 16), strip);
+    UNROLLED for (int i = 0; i < CODE_VECTORS; i++) {
+        Words codes = i < 4 ? low_codes(encoding, nibbles[0][i]) : high_codes(encoding, nibbles[0][i - 4]);
+        strip[i] = code_bits(encoding) == 5 ? codes | fifth_bits(bits >> 4 * i) : codes;
+    }
+}
+
+INLINE Floats signed_byte(Words words, int byte) {
+    return __builtin_convertvector((Ints)(words << (24 - 8 * byte)) >> 24, Floats);
+}
+
+INLINE void transpose_block(Encoding encoding, const uint8_t *block, int64_t stride, Words *strip) {
+    // All of its whole quads, and for Q6_K one more that ends with it.
+    Words words[14][4];
+    const int quads = block_bytes(encoding) / 16;
+    ROLLED for (int quad = 0; quad + 1 < quads; quad += 2)
+        load_transposed(block + 16 * quad, stride, 2, words + quad);
+    load_transposed(block + 16 * (quads - 1), stride, 1, words + quads - 1);
+    if (encoding == Q6_K) load_transposed(block + Q6_K_HALF - 14, stride, 1, words + quads);
+    const Words *all = (const Words *)words, unpacked[] = SIX_BIT_FACTORS(all[1], all[2], all[3]);
+    const Words *bytes = encoding == Q6_K ? all + Q6_K_SCALES / 4 : unpacked;
+    const Floats common = from_halves(encoding == Q6_K ? words[quads][3] >> 16 : all[0]);
+    const Floats second_common = encoding == Q6_K ? common : -from_halves(all[0] >> 16);
+    UNROLLED for (int group = 0; group < K_GROUPS; group++, strip += CODE_VECTORS + 1) {
+        const int first = encoding == Q6_K ? 2 * group : group,
+                  second = first + (encoding == Q6_K ? 1 : K_GROUPS);
+        put_factors(encoding, signed_byte(bytes[first / 4], first % 4) * common,
+                    signed_byte(bytes[second / 4], second % 4) * second_common, strip);
+        const Words *nibbles = all + nibbles_of(encoding, group) / 4,
+                    *upper = all + upper_bits_of(encoding, group) / 4;
+        UNROLLED for (int i = 0; i < CODE_VECTORS; i++) strip[i] =
+            block_codes(encoding, nibbles[i], upper[i], group, (Words){0});
+    }
+}
+
+INLINE void transpose_intricate(Encoding encoding, const Matrix *weight, int64_t first_row, Span groups,
+                                Words *strip) {
+    const int64_t rows = least(LANES, weight->rows - first_row), bytes = block_bytes(encoding);
+    const int64_t stride = row_bytes(encoding, weight->columns);
+    const uint8_t *stored = place_of(encoding, weight, first_row, groups.start).data;
+    // Rows beyond the last are zeros. No block is longer than a byte for each code.
+    uint8_t padded[LANES * K_BLOCK];
+    if (rows < LANES) memset(padded, 0, LANES * bytes);
+    for (int64_t group = groups.start; group < groups.end; group += block_groups(encoding), stored += bytes) {
+        for (int64_t row = 0; rows < LANES && row < rows; row++)
+            memcpy(padded + row * bytes, stored + row * stride, bytes);
+        const uint8_t *block = rows < LANES ? padded : stored;
+        Words *into = strip + (group - groups.start) * (CODE_VECTORS + 1);
+        if (is_k_quant(encoding))
+            transpose_block(encoding, block, rows < LANES ? bytes : stride, into);
+        else
+            transpose_group(encoding, block, rows < LANES ? bytes : stride, into);
+    }
+}
+
+INLINE void fill_strip(Encoding encoding, const Matrix *weight, int64_t first_row, Span groups,
+                       Words *strip) {
+    if (is_intricate(encoding))
+        transpose_intricate(encoding, weight, first_row, groups, strip);
+    else
+        transpose_integers(encoding, weight, first_row, groups, strip);
+}
+
 // Each of these fills a panel for some groups of the result's columns.
 #define EACH_STRIP                                                                      \
     for (int64_t row = groups.start * GROUP; row < least(groups.end * GROUP, p->width); \
@@ -114,6 +192,5 @@ static void fill_floats(const Product *p, Span groups, Span depth, Floats *panel
 
 static void fill_integers(const Product *p, Span groups, Span depth, Floats *panel) {
     Span deep = {depth.start / GROUP, parts_of(depth.end, GROUP)};
-    EACH_STRIP BY_INTEGER_ENCODING(p->weight.encoding, transpose_integers, &p->weight, row, deep,
-                                   (Words *)panel)
+    EACH_STRIP BY_INTEGER_ENCODING(p->weight.encoding, fill_strip, &p->weight, row, deep, (Words *)panel)
 }

@@ -8,10 +8,26 @@
 #include <string.h>
 
 // Plans hold these numbers, and fbmodel/runtime/kernels/operators.py repeats them.
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4, Q8_0, Q4_0, ENCODINGS } Encoding;
+typedef enum {
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    INT8,
+    INT4,
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    ENCODINGS
+} Encoding;
 
 // So many numbers of a row share a scale. Floats are read in such groups too.
-enum { GROUP = 32 };
+// A block is what is stored together: eight groups for the K-quants, and otherwise one.
+enum { GROUP = 32, K_GROUPS = 8, K_BLOCK = K_GROUPS * GROUP };
 
 // A matrix as it is stored, at any address. Only INT8 and INT4 keep their `scales` apart, as float32.
 typedef struct {
@@ -76,16 +92,33 @@ static inline Span part_of(int64_t total, int64_t parts, int64_t part) {
 }
 
 static inline bool is_integer(Encoding encoding) { return encoding >= INT8; }
-static inline bool has_nibbles(Encoding encoding) { return encoding == INT4 || encoding == Q4_0; }
+// Such a group is more than a scale and its nibbles or bytes.
+static inline bool is_intricate(Encoding encoding) { return encoding >= Q4_1; }
+static inline bool is_k_quant(Encoding encoding) { return encoding >= Q4_K; }
 static inline bool has_scales_apart(Encoding encoding) { return encoding == INT8 || encoding == INT4; }
-
-static inline int64_t group_bytes(Encoding encoding) {
-    static const uint8_t bytes[ENCODINGS] = {128, 64, 64, 32, 16, 34, 18};
-    return bytes[encoding];
+static inline bool has_minimums(Encoding encoding) {
+    return encoding == Q4_1 || encoding == Q5_1 || encoding == Q4_K || encoding == Q5_K;
 }
 
-// A row of integers is filled up to whole groups.
+static inline int code_bits(Encoding encoding) {
+    static const uint8_t bits[ENCODINGS] = {32, 16, 16, 8, 4, 8, 4, 4, 5, 5, 4, 5, 6};
+    return bits[encoding];
+}
+static inline bool has_small_codes(Encoding encoding) { return code_bits(encoding) < 8; }
+
+static inline int64_t block_groups(Encoding encoding) { return is_k_quant(encoding) ? K_GROUPS : 1; }
+static inline int64_t block_bytes(Encoding encoding) {
+    static const uint8_t bytes[ENCODINGS] = {128, 64, 64, 32, 16, 34, 18, 20, 22, 24, 144, 176, 210};
+    return bytes[encoding];
+}
+// For a K-quant it is an average, which serves for reading ahead.
+static inline int64_t group_bytes(Encoding encoding) {
+    return block_bytes(encoding) / block_groups(encoding);
+}
+
+// A row of integers is filled up to whole blocks.
 static inline int64_t row_bytes(Encoding encoding, int64_t columns) {
-    return is_integer(encoding) ? parts_of(columns, GROUP) * group_bytes(encoding)
-                                : columns * (group_bytes(encoding) / GROUP);
+    if (is_k_quant(encoding)) return parts_of(columns, K_BLOCK) * block_bytes(encoding);
+    return is_integer(encoding) ? parts_of(columns, GROUP) * block_bytes(encoding)
+                                : columns * (block_bytes(encoding) / GROUP);
 }

@@ -52,7 +52,7 @@ INLINE void float_pass(Encoding encoding, int rows, const Product *p, Pass pass)
 // QUADS groups at a time. So that no load leaves its row, the last step ends where the row does, and x has
 // zeros for the groups that it meets again.
 INLINE void integer_pass(Encoding encoding, int rows, const Product *p, const Rounded *x, Pass pass) {
-    const bool nibbles = has_nibbles(encoding);
+    const bool small = has_small_codes(encoding);
     const int64_t groups = parts_of(p->depth, GROUP), stride = group_bytes(encoding), all_rows = p->rows;
     Floats sums[STREAMS][PASS_ROWS];
     Place starts[STREAMS];
@@ -63,20 +63,79 @@ INLINE void integer_pass(Encoding encoding, int rows, const Product *p, const Ro
         EACH_STREAM {
             Place place = further(encoding, starts[s], least(group, groups - QUADS));
             read_ahead(encoding, place, QUADS, pass.ahead);
-            const uint8_t *codes = codes_at(encoding, place);
-            Words first = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
-            Words low = low_codes(encoding, first);
-            Words high = high_codes(encoding, nibbles ? first : load_quads(codes + GROUP / 2, stride));
+            Words low, high;
+            load_codes(encoding, place, stride, &low, &high);
             Floats scales = has_scales_apart(encoding) ? (Floats)spread_words(place.scale)
                                                        : spread_halves(place.scale, stride);
             EACH_ROW {
-                Ints offsets = (Ints)spread_words(x[row].offsets) >> 2; // Four lanes share each.
-                Ints products = start_products(nibbles, offsets);
-                products = add_products(nibbles, products, low, LOAD(Words, x[row].low));
-                products = add_products(nibbles, products, high, LOAD(Words, x[row].high));
+                // Four lanes share each offset and each sum.
+                Ints offsets = has_minimums(encoding) ? (Ints){0} : (Ints)spread_words(x[row].offsets) >> 2;
+                Ints products = small && SHORT_SUMS ? (Ints){0} : offsets;
+                products = add_products(small, products, low, LOAD(Words, x[row].low));
+                products = add_products(small, products, high, LOAD(Words, x[row].high));
+                if (small && SHORT_SUMS) products = join_halves(products) + offsets;
                 Floats both = scales * (Floats)spread_words(x[row].scales);
-                sums[s][row] = multiply_add(finish_products(nibbles, products, offsets), both, sums[s][row]);
+                sums[s][row] = multiply_add(__builtin_convertvector(products, Floats), both, sums[s][row]);
+                if (has_minimums(encoding))
+                    sums[s][row] = multiply_add(spread_halves(place.scale + 2, stride),
+                                                (Floats)spread_words(x[row].sums) * 0.25f, sums[s][row]);
             }
+        }
+    }
+    EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
+}
+
+// Adds what one block of a K-quant gives with each row of x.
+INLINE void add_block(Encoding encoding, int rows, const uint8_t *block, const RoundedBlock *x,
+                      Floats *sums) {
+    const int shared = scaled_codes(encoding), step = sizeof(Words);
+    const Words later = LANES > 8 ? lane_numbers() / 8 : (Words){0};
+    Floats factors[FACTOR_VECTORS], scales[PASS_ROWS][FACTOR_VECTORS], totals[PASS_ROWS];
+    block_factors(encoding, block, factors);
+    EACH_ROW {
+        totals[row] = sums[row];
+        UNROLLED for (int v = 0; v < FACTOR_VECTORS; v++) {
+            if (v * LANES < K_BLOCK / shared)
+                scales[row][v] = factors[v] * LOAD(Floats, x[row].scales + v * LANES);
+            if (!has_minimums(encoding) || (v + 1) * LANES > K_GROUPS)
+                totals[row] = multiply_add(factors[v], LOAD(Floats, x[row].sums + v * LANES), totals[row]);
+        }
+    }
+    __asm__("" : "+m"(scales)); // Loads spread them for nothing, and shuffles of registers do not.
+    Ints products[PASS_ROWS];
+    UNROLLED for (int at = 0; at < K_BLOCK; at += step) {
+        const int group = at / GROUP;
+        const uint8_t *nibbles = block + nibbles_of(encoding, group) + at % GROUP,
+                      *upper = block + upper_bits_of(encoding, group) + at % GROUP;
+        // Two groups in a row have one run of nibbles, but in Q6_K one run each.
+        Words codes = block_codes(encoding, encoding == Q6_K ? LOAD(Words, nibbles) : load_run(nibbles),
+                                  load_run(upper), group, later);
+        EACH_ROW {
+            products[row] = add_small_products(at % shared ? products[row] : (Ints){0}, codes,
+                                               LOAD(Words, x[row].codes + at));
+            if ((at + step) % shared) continue;
+            const float *own = (const float *)scales[row] + at / shared;
+            Floats scale = shared < GROUP ? (Floats)spread_words(own)
+                                          : by_eights(repeated(own[0]), repeated(own[LANES > 8]));
+            totals[row] =
+                multiply_add(__builtin_convertvector(join_halves(products[row]), Floats), scale, totals[row]);
+        }
+    }
+    EACH_ROW sums[row] = totals[row];
+}
+
+INLINE void block_pass(Encoding encoding, int rows, const Product *p, const RoundedBlock *x, Pass pass) {
+    const int64_t bytes = row_bytes(encoding, p->depth), all_rows = p->rows;
+    Floats sums[STREAMS][PASS_ROWS];
+    const uint8_t *starts[STREAMS];
+    EACH_STREAM starts[s] = place_of(encoding, &p->weight, pass.columns[s], 0).data;
+    EACH_STREAM EACH_ROW sums[s][row] = (Floats){0};
+    x += pass.row;
+    for (int64_t at = 0; at < bytes;
+         at += block_bytes(encoding), x += all_rows, pass.ahead += K_GROUPS * pass.lag) {
+        ROLLED for (int s = 0; s < STREAMS; s++) {
+            read_ahead(encoding, (Place){.data = starts[s] + at}, K_GROUPS, pass.ahead);
+            add_block(encoding, rows, starts[s] + at, x, sums[s]);
         }
     }
     EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
@@ -89,13 +148,17 @@ INLINE int pass_rows(Encoding encoding, bool rounded) {
                                                              : 2;
 }
 
-INLINE void any_pass(Encoding encoding, int rows, const Product *p, const Rounded *x, Pass pass) {
-    if (x && rows <= pass_rows(encoding, true) && is_integer(encoding))
-        integer_pass(encoding, rows, p, x, pass);
+INLINE void any_pass(Encoding encoding, int rows, const Product *p, const void *x, Pass pass) {
+    if (x && rows <= pass_rows(encoding, true) && is_integer(encoding)) {
+        if (is_k_quant(encoding))
+            block_pass(encoding, rows, p, x, pass);
+        else
+            integer_pass(encoding, rows, p, x, pass);
+    }
     if (!x && rows <= pass_rows(encoding, false)) float_pass(encoding, rows, p, pass);
 }
 
-INLINE void stream_encoded(Encoding encoding, const Product *p, const Rounded *x, Span span) {
+INLINE void stream_encoded(Encoding encoding, const Product *p, const void *x, Span span) {
     int64_t steps = parts_of(span.end - span.start, STREAMS), at_once = pass_rows(encoding, x);
     int64_t passes = parts_of(p->rows, at_once), bytes = row_bytes(encoding, p->depth);
     // Several passes share the work of fetching each stream's next row.
@@ -116,7 +179,7 @@ INLINE void stream_encoded(Encoding encoding, const Product *p, const Rounded *x
 }
 
 // The result's columns in `span`, from a transposed weight. `x` is NULL unless it is rounded.
-static void stream_columns(const Product *p, const Rounded *x, Span span) {
+static void stream_columns(const Product *p, const void *x, Span span) {
     BY_ENCODING(p->weight.encoding, stream_encoded, p, x, span)
     int64_t rest = x ? 0 : p->depth % GROUP, start = p->depth - rest;
     for (int64_t column = span.start; rest && column < span.end; column++) {

@@ -79,7 +79,8 @@ INLINE void float_tile(int rows, int vectors, Tile *tile) {
     EACH_SUM tile->sums[row * tile->sums_stride + v] = sums[row][v];
 }
 
-INLINE void integer_tile(int rows, int vectors, bool nibbles, Tile *tile) {
+// A group has one scale for each of its `parts`.
+INLINE void integer_tile(int rows, int vectors, bool small, int parts, Tile *tile) {
     const Words *strips = tile->strips;
     const uint64_t end = parts_of(tile->depth.end, GROUP), all_rows = tile->product->rows;
     const Rounded *rounded = (const Rounded *)tile->packed + tile->row;
@@ -89,21 +90,32 @@ INLINE void integer_tile(int rows, int vectors, bool nibbles, Tile *tile) {
     for (uint64_t group = tile->depth.start / GROUP; group < end; group++, strips += CODE_VECTORS + 1) {
         const Rounded *x = rounded + group / QUADS * all_rows;
         const uint64_t quad = group % QUADS;
-        Ints products[INTEGER_ROWS][TILE_VECTORS];
-        EACH_SUM products[row][v] = start_products(nibbles, (Ints){0} + x[row].offsets[quad]);
         fetch_lines(&next);
         if (group % 4 == 0) fetch_lines(&tile->scales);
-        UNROLLED for (int i = 0; i < CODE_VECTORS; i++) {
+        UNROLLED for (int part = 0; part < parts; part++) {
+            Ints products[INTEGER_ROWS][TILE_VECTORS];
+            EACH_SUM products[row][v] = (Ints){0} + x[row].offsets[part][quad];
+            UNROLLED for (int step = 0; step < CODE_VECTORS / parts; step++) {
+                const int i = part * CODE_VECTORS / parts + step;
+                EACH_SUM {
+                    uint32_t four = LOAD(uint32_t, (i < 4 ? x[row].low : x[row].high)[quad] + i % 4 * 4);
+                    products[row][v] =
+                        add_products(small, products[row][v], strips[v * STRIP + i], (Words){0} + four);
+                }
+            }
             EACH_SUM {
-                uint32_t four = LOAD(uint32_t, (i < 4 ? x[row].low : x[row].high)[quad] + i % 4 * 4);
-                products[row][v] =
-                    add_products(nibbles, products[row][v], strips[v * STRIP + i], (Words){0} + four);
+                Floats product = __builtin_convertvector(finished(small, products[row][v]), Floats);
+                Floats scales = (Floats)strips[v * STRIP + (part ? SECOND_FACTOR : CODE_VECTORS)];
+                sums[row][v] = multiply_add(product * x[row].scales[quad], scales, sums[row][v]);
             }
         }
-        EACH_SUM {
-            Floats product = finish_products(nibbles, products[row][v], (Ints){0} + x[row].offsets[quad]);
-            sums[row][v] = multiply_add(product * x[row].scales[quad],
-                                        (Floats)strips[v * STRIP + CODE_VECTORS], sums[row][v]);
+    }
+    if (parts == 1 && has_minimums(tile->product->weight.encoding)) {
+        const Floats *minimums = (const Floats *)tile->strips + SECOND_FACTOR;
+        for (uint64_t group = tile->depth.start / GROUP; group < end; group++, minimums += CODE_VECTORS + 1) {
+            const Rounded *x = rounded + group / QUADS * all_rows;
+            EACH_SUM sums[row][v] =
+                multiply_add(minimums[v * STRIP], repeated(x[row].sums[group % QUADS]), sums[row][v]);
         }
     }
     EACH_SUM tile->sums[row * tile->sums_stride + v] = sums[row][v];
@@ -132,10 +144,13 @@ static void compute_floats(int64_t rows, int64_t vectors, Tile *tile) {
 }
 
 static void compute_integers(int64_t rows, int64_t vectors, Tile *tile) {
-    if (SHORT_SUMS && has_nibbles(tile->product->weight.encoding))
-        BY_TILE_SIZE(INTEGER_ROWS, integer_tile, true, tile)
+    const Encoding encoding = tile->product->weight.encoding;
+    if (scaled_codes(encoding) < GROUP)
+        BY_TILE_SIZE(INTEGER_ROWS, integer_tile, true, 2, tile)
+    else if (SHORT_SUMS && has_small_codes(encoding))
+        BY_TILE_SIZE(INTEGER_ROWS, integer_tile, true, 1, tile)
     else
-        BY_TILE_SIZE(INTEGER_ROWS, integer_tile, false, tile)
+        BY_TILE_SIZE(INTEGER_ROWS, integer_tile, false, 1, tile)
 }
 
 static void expect_floats(Tile *tile, Span rows) {
@@ -156,6 +171,7 @@ static const Tiling transposed_floats = {FLOAT_TILING, .brief_rows = BRIEF_ROWS,
 // Long runs of such a weight's rows come from memory sooner than short ones.
 static const Tiling straight_floats = {FLOAT_TILING, .brief_rows = 128, .brief = {32, 32},
                                        .lasting = {4, 512}};
+// A panel starts with a block of the K-quants, and its codes end before SECOND_FACTOR.
 static const Tiling integers = {
     .unit_rows = 1,
     .units = INTEGER_ROWS,

@@ -155,7 +155,7 @@ static void pack_units(const Product *p, Span rows, void *packed) {
 // With codes whose zero is 0, no offsets are needed.
 static void fill_signed(const Product *p, Span groups, Span depth, Floats *panel) {
     fill_integers(p, groups, depth, panel);
-    __m512i zero = _mm512_set1_epi8(has_nibbles(p->weight.encoding) ? 8 : -128);
+    __m512i zero = _mm512_set1_epi8(has_small_codes(p->weight.encoding) ? 8 : -128);
     EACH_STRIP {
         __m512i *codes = (__m512i *)panel;
         for (int64_t k = depth.start; k < depth.end; k += GROUP, codes += CODE_VECTORS + 1)
@@ -240,7 +240,8 @@ static const Tiling integers_on_amx = {
 };
 
 static bool multiply_with_amx(const Product *p, Threads threads) {
-    bool has_tiling = p->rounded || (p->transposed && p->weight.encoding == BFLOAT16);
+    bool has_tiling =
+        p->rounded ? !is_intricate(p->weight.encoding) : p->transposed && p->weight.encoding == BFLOAT16;
     if (!has_tiling || p->rows <= PASS_ROWS) return multiply(p, threads);
     return multiply_tiled(new_job(p, threads), p->rounded ? &integers_on_amx : &bfloat16_on_amx);
 }

@@ -38,6 +38,11 @@ INLINE Ints load_bytes(const uint8_t *at) {
 INLINE Words load_shorts(const uint8_t *at) { return (Words)_mm256_cvtepu16_epi32(LOAD(__m128i, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return _mm256_cvtph_ps(LOAD(__m128i, at)); }
 
+INLINE Floats from_halves(Words v) {
+    __m256i low = (__m256i)(v & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
+
 INLINE Sixteen narrowed(const Ints *v) {
     __m256i shorts = _mm256_permute4x64_epi64(_mm256_packs_epi32((__m256i)v[0], (__m256i)v[1]), 0xd8);
     return (Sixteen)_mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256(shorts, 1));
@@ -50,6 +55,12 @@ INLINE Words load_quads(const uint8_t *at, int64_t stride) {
 INLINE Words spread_words(const void *at) {
     __m256i both = _mm256_set1_epi64x(LOAD(int64_t, at));
     return (Words)_mm256_permutevar_ps((__m256)both, _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1));
+}
+
+INLINE Words spread_far_words(const uint8_t *at, int64_t stride) {
+    __m256i first = _mm256_set1_epi32(LOAD(int32_t, at)),
+            second = _mm256_set1_epi32(LOAD(int32_t, at + stride));
+    return (Words)_mm256_blend_epi32(first, second, 0xf0);
 }
 
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {
@@ -69,7 +80,7 @@ INLINE void transpose_quads(Words v[4]) {
 
 INLINE Ints join_halves(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
-INLINE Ints add_nibble_products(Ints sums, Words codes, Words x) {
+INLINE Ints add_small_products(Ints sums, Words codes, Words x) {
     sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x));
     __asm__("" : "+x"(sums)); // Or the compiler takes all products first, and runs out of registers.
     return sums;

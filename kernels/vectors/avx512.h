@@ -24,6 +24,9 @@ INLINE uint32_t largest_of(Words v) { return _mm512_reduce_max_epu32((__m512i)v)
 INLINE Ints load_bytes(const uint8_t *at) { return (Ints)_mm512_cvtepi8_epi32(LOAD(__m128i, at)); }
 INLINE Words load_shorts(const uint8_t *at) { return (Words)_mm512_cvtepu16_epi32(LOAD(__m256i, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return _mm512_cvtph_ps(LOAD(__m256i, at)); }
+INLINE Floats from_halves(Words v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
+INLINE Words load_run(const uint8_t *at) { return (Words)_mm512_broadcast_i64x4(LOAD(__m256i, at)); }
+INLINE Floats by_eights(Floats first, Floats second) { return _mm512_mask_mov_ps(first, 0xff00, second); }
 INLINE Sixteen narrowed(const Ints *v) { return (Sixteen)_mm512_cvtepi32_epi8((__m512i)*v); }
 
 INLINE Words load_quads(const uint8_t *at, int64_t stride) {
@@ -38,12 +41,21 @@ INLINE Words spread_words(const void *at) {
     return (Words)_mm512_permutexvar_epi32((__m512i)places, _mm512_castsi128_si512(LOAD(__m128i, at)));
 }
 
-// For a stride from 16 to 42 bytes, at which one or two loads hold all four.
+INLINE Words spread_far_words(const uint8_t *at, int64_t stride) {
+    __m512i v = _mm512_set1_epi32(LOAD(int32_t, at));
+    UNROLLED for (int quad = 1; quad < QUADS; quad++) v =
+        _mm512_mask_set1_epi32(v, (__mmask16)(15 << 4 * quad), LOAD(int32_t, at + quad * stride));
+    return (Words)v;
+}
+
+// For a stride from 18 to 42 bytes, at which one or two loads hold all four. The second ends with the last.
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {
-    __m512i places = (__m512i)((Words){0, 0, 1, 1, 2, 2, 3, 3} * (uint32_t)(0x10001 * stride / 2));
-    __m512i first = LOAD(__m512i, at);
-    __m512i halves = 3 * stride < 64 ? _mm512_permutexvar_epi16(places, first)
-                                     : _mm512_permutex2var_epi16(first, places, LOAD(__m512i, at + 64));
+    const int64_t second = 3 * stride + 2 - 64;
+    Words bytes = (Words){0, 0, 1, 1, 2, 2, 3, 3} * (uint32_t)stride;
+    bytes += (Words)(bytes >= 64) & (uint32_t)(64 - second);
+    __m512i places = (__m512i)(bytes / 2 * 0x10001), first = LOAD(__m512i, at);
+    __m512i halves = second <= 0 ? _mm512_permutexvar_epi16(places, first)
+                                 : _mm512_permutex2var_epi16(first, places, LOAD(__m512i, at + second));
     return _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
 }
 
@@ -63,10 +75,10 @@ INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(x));
     return sums;
 }
-INLINE Ints add_nibble_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
+INLINE Ints add_small_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
 #else
 INLINE Ints join_halves(Ints sums) { return (Ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
-INLINE Ints add_nibble_products(Ints sums, Words codes, Words x) {
+INLINE Ints add_small_products(Ints sums, Words codes, Words x) {
     return (Ints)_mm512_add_epi16((__m512i)sums, _mm512_maddubs_epi16((__m512i)codes, (__m512i)x));
 }
 // The instruction wants one side unsigned, so the signs move to x.

@@ -21,6 +21,7 @@ INLINE Ints load_bytes(const uint8_t *at) {
 }
 INLINE Words load_shorts(const uint8_t *at) { return vmovl_u16(LOAD(uint16x4_t, at)); }
 INLINE Floats load_halves(const uint8_t *at) { return vcvt_f32_f16(LOAD(float16x4_t, at)); }
+INLINE Floats from_halves(Words v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(v))); }
 
 INLINE Sixteen narrowed(const Ints *v) {
     int16x8_t first = vmovn_high_s32(vmovn_s32(v[0]), v[1]), second = vmovn_high_s32(vmovn_s32(v[2]), v[3]);
@@ -29,6 +30,7 @@ INLINE Sixteen narrowed(const Ints *v) {
 
 INLINE Words load_quads(const uint8_t *at, int64_t stride) { return (void)stride, LOAD(Words, at); }
 INLINE Words spread_words(const void *at) { return vdupq_n_u32(LOAD(uint32_t, at)); }
+INLINE Words spread_far_words(const uint8_t *at, int64_t stride) { return (void)stride, spread_words(at); }
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {
     return (void)stride, vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(LOAD(uint16_t, at))));
 }
@@ -47,7 +49,7 @@ INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {
     __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));
     return sums;
 }
-INLINE Ints add_nibble_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
+INLINE Ints add_small_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
 
 #include "../linear.h"
 

@@ -11,8 +11,6 @@
 
 typedef int8_t FourBytes __attribute__((vector_size(4)));
 typedef uint16_t FourShorts __attribute__((vector_size(8)));
-typedef int16_t SignedShorts __attribute__((vector_size(16)));
-typedef uint16_t UnsignedShorts __attribute__((vector_size(16)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 INLINE float sum_of(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
@@ -38,6 +36,7 @@ INLINE Sixteen narrowed(const Ints *v) {
 
 INLINE Words load_quads(const uint8_t *at, int64_t stride) { return (void)stride, LOAD(Words, at); }
 INLINE Words spread_words(const void *at) { return (Words){0} + LOAD(uint32_t, at); }
+INLINE Words spread_far_words(const uint8_t *at, int64_t stride) { return (void)stride, spread_words(at); }
 INLINE Floats spread_halves(const uint8_t *at, int64_t stride) {
     return (void)stride, from_halves((Words){0} + LOAD(uint16_t, at));
 }
@@ -55,7 +54,7 @@ INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {
     Words pairs = (Words)(even_bytes(codes) * even_bytes(x) + odd_bytes(codes) * odd_bytes(x));
     return sums + ((Ints)(pairs << 16) >> 16) + ((Ints)pairs >> 16);
 }
-INLINE Ints add_nibble_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
+INLINE Ints add_small_products(Ints sums, Words codes, Words x) { return add_byte_products(sums, codes, x); }
 
 #include "../linear.h"
 

@@ -5,11 +5,27 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from fbmodel import DType
 from fbmodel.runtime.kernels.operators import GROUP, Encoding
 from tests.support import optional
 
 FLOATS = {Encoding.FLOAT32: np.float32, Encoding.FLOAT16: np.float16, Encoding.BFLOAT16: ml_dtypes.bfloat16}
 INTEGERS = [encoding for encoding in Encoding if encoding not in FLOATS]
+OUR_INTEGERS = Encoding.INT8, Encoding.INT4
+GGUF_TYPES = [encoding for encoding in INTEGERS if encoding not in OUR_INTEGERS]
+# The most that a block's scale multiplies, and the most that its second float16 does if it has one.
+RANGES = {
+    Encoding.INT8: (128, 0),
+    Encoding.INT4: (8, 0),
+    Encoding.Q8_0: (128, 0),
+    Encoding.Q4_0: (8, 0),
+    Encoding.Q4_1: (15, 1),
+    Encoding.Q5_0: (16, 0),
+    Encoding.Q5_1: (31, 1),
+    Encoding.Q4_K: (63 * 15, 63),
+    Encoding.Q5_K: (63 * 31, 63),
+    Encoding.Q6_K: (128 * 32, 0),
+}
 NO_BYTES, NO_BIAS = np.empty(0, np.uint8), np.empty(0, np.float32)
 # Around every size at which a tile, a panel or a task is likely to end, however they are tuned.
 EDGES = (4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
@@ -17,7 +33,7 @@ SIZES = sorted({1, 2, 6, 1057, 2051} | {edge + step for edge in EDGES for step i
 
 
 class Matrix(NamedTuple):
-    """`magnitudes` is what errors are relative to: for integers, the most that their group could hold."""
+    """`magnitudes` is what errors are relative to: for integers, the most that their block could hold."""
 
     encoding: Encoding
     data: np.ndarray
@@ -57,7 +73,11 @@ def as_bytes(array):
 
 
 def bits_of(encoding):
-    return 4 if encoding in (Encoding.INT4, Encoding.Q4_0) else 8
+    return {Encoding.INT8: 8, Encoding.INT4: 4}[encoding]
+
+
+def block_size(encoding):
+    return DType[encoding.name].block_size if encoding in GGUF_TYPES else GROUP
 
 
 def of_floats(encoding, numbers):
@@ -69,27 +89,35 @@ def of_floats(encoding, numbers):
 
 @np.errstate(invalid="ignore")
 def of_codes(encoding, codes, scales, columns):
-    """`codes` is uint8 [rows, groups, bytes of a group], and `scales` is [rows, groups]."""
-    bits, rows = bits_of(encoding), len(codes)
-    if encoding in (Encoding.INT8, Encoding.INT4):
+    """`scales` is [rows, blocks]. `codes` is uint8 [rows, blocks, n]: a block without its float16s."""
+    rows, (most, most_of_second) = len(codes), RANGES[encoding]
+    magnitudes = abs(scales) * most
+    if encoding in OUR_INTEGERS:
         scales = scales.astype("f4")
-        numbers = codes if bits == 8 else np.stack([codes & 15, codes >> 4], -1).reshape(rows, -1, GROUP)
-        values = (numbers.astype("f4") - 2 ** (bits - 1)) * scales[..., None]
+        nibbles = np.stack([codes & 15, codes >> 4], -1).reshape(rows, -1, GROUP)
+        values = ((codes if encoding is Encoding.INT8 else nibbles).astype("f4") - most) * scales[..., None]
         data, apart = codes, as_bytes(scales)
     else:
-        gguf = optional("gguf")
-        data, apart = np.concatenate([scales.astype("f2")[..., None].view("u1"), codes], -1), NO_BYTES
-        values = gguf.dequantize(data, gguf.GGMLQuantizationType[encoding.name])
-    magnitudes = abs(scales).repeat(GROUP, 1) * 2 ** (bits - 1)
-    values = values.reshape(rows, -1).astype("f8")
+        gguf, halves = optional("gguf"), [scales]
+        if most_of_second:
+            halves.append(scales * (codes[..., -1] / 128 - 1))
+            magnitudes += abs(halves[1]) * most_of_second
+        parts = [np.stack(halves, -1).astype("f2").view("u1"), codes]
+        data, apart = np.concatenate(parts[:: -1 if encoding is Encoding.Q6_K else 1], -1), NO_BYTES
+        values = gguf.dequantize(data.reshape(rows, -1), gguf.GGMLQuantizationType[encoding.name])
+    values, magnitudes = values.reshape(rows, -1).astype("f8"), magnitudes.repeat(block_size(encoding), 1)
     return Matrix(encoding, as_bytes(data), apart, values[:, :columns], magnitudes[:, :columns])
 
 
 def random_codes(rng, encoding, rows, columns):
-    """Those that fill up a row's last group are random too, and must count for nothing."""
-    shape, bits = (rows, -(-columns // GROUP)), bits_of(encoding)
-    scales = rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape) / 2 ** (bits - 1)
-    return rng.integers(0, 256, (*shape, GROUP * bits // 8), np.uint8), scales
+    """Those that fill up a row's last block are random too, and must count for nothing."""
+    shape, (most, most_of_second) = (rows, -(-columns // block_size(encoding))), RANGES[encoding]
+    scales = rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape) / most
+    if encoding in OUR_INTEGERS:
+        size = GROUP * bits_of(encoding) // 8
+    else:
+        size = DType[encoding.name].block_bits // 8 - (4 if most_of_second else 2)
+    return rng.integers(0, 256, (*shape, size), np.uint8), scales
 
 
 def random_matrix(rng, encoding, rows, columns):

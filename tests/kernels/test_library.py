@@ -38,13 +38,13 @@ def absence(request, monkeypatch, tmp_path):
 
 
 def small_model(encoding=Encoding.BFLOAT16):
-    return random_tied_model(np.random.default_rng(0), encoding, 40, 64)
+    return random_tied_model(np.random.default_rng(0), encoding, 40, 256)
 
 
 def operators_that_answer(encoding, profiled, file):
     model, values = small_model(encoding)
     fbmodel.save(model, file)
-    inputs = {"ids": np.array([3, 0, -1]), "x": exact_input(np.random.default_rng(1), 3, 64)}
+    inputs = {"ids": np.array([3, 0, -1]), "x": exact_input(np.random.default_rng(1), 3, 256)}
     results, operators = profiled(file, **inputs)
     check_tied(results, values, **inputs)
     return set(operators)

@@ -22,7 +22,7 @@ typed = pytest.mark.parametrize(
     [
         (Encoding.FLOAT16, np.float16),
         (Encoding.BFLOAT16, ml_dtypes.bfloat16),
-        *((Encoding[name], np.float32) for name in ("FLOAT16", "BFLOAT16", "Q8_0", "Q4_0")),
+        *((Encoding[name], np.float32) for name in ("FLOAT16", "BFLOAT16", "Q8_0", "Q4_0", "Q5_1")),
     ],
     ids=lambda value: getattr(value, "name", None) or value.__name__,
 )

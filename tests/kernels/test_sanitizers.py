@@ -8,6 +8,7 @@ import textwrap
 
 import pytest
 
+from fbmodel.runtime.kernels.operators import Encoding
 from kernels.build import library_name
 from tests.kernels.cases import KINDS, generator, random_product
 from tests.kernels.drivers import FENCED, Driver, output_of
@@ -69,7 +70,7 @@ def test_a_read_past_an_input_of_the_engine_is_reported(sanitized_python):
     [
         (lambda weight: {"data": weight.data[:-1]}, "AddressSanitizer: (SEGV|unknown-crash)"),
         (lambda weight: {"scales": weight.scales[:-1]}, "AddressSanitizer: (SEGV|unknown-crash)"),
-        (lambda weight: {"encoding": 7}, "runtime error: index 7 out of bounds"),
+        (lambda weight: {"encoding": len(Encoding)}, f"runtime error: index {len(Encoding)} out of bounds"),
     ],
     ids=["weight", "scales", "encoding"],
 )

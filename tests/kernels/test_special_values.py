@@ -4,10 +4,12 @@ import pytest
 from fbmodel.runtime.kernels.operators import GROUP, Encoding
 from tests.kernels.cases import (
     FLOATS,
+    GGUF_TYPES,
     KINDS,
     ROUNDED,
     Kind,
     Product,
+    block_size,
     check,
     generator,
     of_codes,
@@ -44,7 +46,8 @@ def test_a_weight_that_is_not_finite_affects_only_its_columns(kernel, rows):
             codes, scales = random_codes(rng, kind.encoding, *numbers.shape)
             scales[2, -1], scales[-2, 0] = np.inf, np.nan
             weight = of_codes(kind.encoding, codes, scales, numbers.shape[1])
-            spoiled = 2 if kind.transposed else GROUP + WIDTH % GROUP
+            block = block_size(kind.encoding)
+            spoiled = 2 if kind.transposed else min(block + WIDTH % block, WIDTH)
         product = product._replace(weight=weight)
         check(product, y := kernel.multiply(product))
         assert np.isfinite(y).sum(1).tolist() == [WIDTH - spoiled] * rows, str(product)
@@ -69,12 +72,12 @@ def test_every_16_bit_pattern_is_widened_exactly(kernel, encoding, request):
 def test_scales_from_the_whole_range_of_float16(kernel, rows):
     scales = np.arange(1 << 16, dtype="u2").view("f2")[:: 7 * rows + 6]
     scales = np.sort(scales[np.isfinite(scales)])
-    for encoding in Encoding.Q8_0, Encoding.Q4_0:
-        product = random_product(rng := generator(kind := Kind(encoding, True, True)), kind, rows, 128, 1)
-        by_row = scales[: len(scales) // 4 * 4].reshape(-1, 4)
-        weight = of_codes(
-            encoding, random_codes(rng, encoding, len(by_row), 128)[0], by_row.astype("f8"), 128
-        )
+    for encoding in GGUF_TYPES:
+        depth, by_row = 4 * block_size(encoding), scales[: len(scales) // 4 * 4].reshape(-1, 4)
+        by_row = by_row[:: depth // 128]
+        product = random_product(rng := generator(kind := Kind(encoding, True, True)), kind, rows, depth, 1)
+        codes = random_codes(rng, encoding, len(by_row), depth)[0]
+        weight = of_codes(encoding, codes, by_row.astype("f8"), depth)
         product = Product(kind, product.x, weight)
         check(product, kernel.multiply(product))
 
@@ -85,9 +88,12 @@ def test_the_largest_codes_overflow_no_sum(kernel, rows):
     x = np.tile(signs, 544).astype("f4")
     for kind in ROUNDED:
         codes, scales = random_codes(generator(kind), kind.encoding, 24, 1088)
-        codes[:] = np.resize([0x00, 0xFF, 0x7F, 0x80, 0x0F, 0xF0], (24, 1, 1))
+        # The small scales of a K-quant stay random, or the lowest codes would count for nothing.
+        own = {"Q4_K": slice(12, None), "Q5_K": slice(12, None), "Q6_K": slice(192)}
+        patterns = np.resize([0x00, 0xFF, 0x7F, 0x80, 0x0F, 0xF0], (24, 1, 1))
+        codes[..., own.get(kind.encoding.name, slice(None))] = patterns
         product = Product(kind, x, of_codes(kind.encoding, codes, np.ones_like(scales), 1088))
-        np.testing.assert_allclose(kernel.multiply(product), x @ product.weight.values.T, rtol=1e-6, atol=0.1)
+        check(product, kernel.multiply(product))
 
 
 @few_and_many_rows

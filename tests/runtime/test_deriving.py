@@ -332,7 +332,7 @@ def lowering_digest_of_all():
 
 
 # By LOWERING: with the kernel, and without. Once a lowering is released, its line stays as it is.
-PINNED = {1: ["12c80c2ab69ff97c", "1383e8caef181990"]}
+PINNED = {1: ["12c80c2ab69ff97c", "1383e8caef181990"], 2: ["12c80c2ab69ff97c", "1383e8caef181990"]}
 
 
 def test_the_lowering_changes_only_with_its_number(monkeypatch):

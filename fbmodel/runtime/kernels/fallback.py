@@ -1,6 +1,7 @@
 """Do without our operators: the engine's own then get weights that they can take, and copy them."""
 
 import functools
+from collections.abc import Container
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from fbmodel.ir.builder import as_attributes, make_node
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.names import NameSource, all_defined_names
-from fbmodel.ir.tensors import LazyTensor, SparseTensor, info_of, to_array
+from fbmodel.ir.tensors import LazyTensor, PackedTensor, SparseTensor, identity_of, info_of, to_array
 from fbmodel.passes.folding import constants_of
 from fbmodel.passes.matrices import is_plain, is_product, matrices_of
 from fbmodel.passes.prune import remove_dead_nodes
@@ -57,20 +58,29 @@ def _in_float32(node: Node, names: NameSource) -> list[Node]:
     ]
 
 
-def without_gguf_types(graph: Graph) -> Graph:
-    """ONNX lacks them. In a graph they stand for their values, which are float32."""
-    if not any(_is_of_gguf(bound) for nested in graph.walk() for bound in nested.initializers):
+def without_gguf_types(graph: Graph, kept: Container[DType] = ()) -> Graph:
+    """ONNX lacks them. In a graph they stand for their values, which are float32. Tied tensors stay tied."""
+    widened = {
+        identity_of(tensor): LazyTensor(np.float32, tensor.shape, functools.partial(to_array, tensor))
+        for nested in graph.walk()
+        for bound in nested.initializers
+        if (tensor := _of_gguf(bound)) is not None and tensor.dtype not in kept
+    }
+
+    def replaced(bound: Initializer) -> Initializer:
+        if (tensor := _of_gguf(bound)) is None:
+            return bound
+        return bound._replace(tensor=widened.get(identity_of(tensor), tensor))
+
+    if not widened:
         return graph
-    return map_nested(graph, lambda nested: nested.replace(initializers=map(_widened, nested.initializers)))
+    return map_nested(graph, lambda nested: nested.replace(initializers=map(replaced, nested.initializers)))
 
 
-def _is_of_gguf(bound: Initializer) -> bool:
+def _of_gguf(bound: Initializer) -> PackedTensor | LazyTensor | None:
+    tensor = bound.tensor
     return (
-        not isinstance(bound.tensor, np.ndarray | SparseTensor | None) and bound.tensor.dtype.block_size > 1
+        None
+        if isinstance(tensor, np.ndarray | SparseTensor | None) or tensor.dtype.block_size == 1
+        else tensor
     )
-
-
-def _widened(bound: Initializer) -> Initializer:
-    if isinstance(tensor := bound.tensor, SparseTensor | None) or not _is_of_gguf(bound):
-        return bound
-    return bound._replace(tensor=LazyTensor(np.float32, tensor.shape, functools.partial(to_array, tensor)))

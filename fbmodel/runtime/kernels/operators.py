@@ -21,6 +21,12 @@ class Encoding(enum.IntEnum):
     INT4 = 4
     Q8_0 = 5
     Q4_0 = 6
+    Q4_1 = 7
+    Q5_0 = 8
+    Q5_1 = 9
+    Q4_K = 10
+    Q5_K = 11
+    Q6_K = 12
 
 
 # Our int8 and int4 are two tensors each, and so are no dtype.

@@ -25,6 +25,7 @@ from fbmodel.passes.matrices import (
     matrices_of,
 )
 from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.runtime.kernels.fallback import without_gguf_types
 from fbmodel.runtime.kernels.operators import (
     DOMAIN,
     ENCODING_OF,
@@ -43,11 +44,14 @@ _BY_BITS = {8: Encoding.INT8, 4: Encoding.INT4}
 
 def with_our_operators(graph: Graph, opset: int) -> Graph:
     """The same object if there is nothing for them to do. No name may be shadowed."""
-    rewriter = _Rewriter(graph, opset)
-    rewritten = rewriter.rewritten(graph)
+    # We read the one float32 copy of any other GGUF type. The engine would transpose it and pack it too.
+    readable = without_gguf_types(graph, kept=ENCODING_OF)
+    rewriter = _Rewriter(readable, opset)
+    rewritten = rewriter.rewritten(readable)
     if not rewriter.added:
         return graph
-    return remove_dead_nodes(rewritten.replace(initializers=[*graph.initializers, *rewriter.added.values()]))
+    initializers = [*readable.initializers, *rewriter.added.values()]
+    return remove_dead_nodes(rewritten.replace(initializers=initializers))
 
 
 class _Rewriter:
