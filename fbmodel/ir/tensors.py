@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError, require
-from fbmodel.ir import packing
+from fbmodel.ir import packing, scaled_blocks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.narrowing import narrowed
 from fbmodel.storage import Bytes
@@ -87,6 +87,10 @@ class PackedTensor(_DescribedTensor):
         if not count:
             return np.empty(self.shape, np.float32)
         blocks = self.data.reshape(-1, self.dtype.block_bits // 8)
+        if self.dtype in scaled_blocks.BITS:
+            with np.errstate(all="ignore"):
+                numbers = scaled_blocks.codes_of(blocks, self.dtype) * scaled_blocks.scales_of(blocks)
+            return numbers.reshape(self.shape)
         if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
             return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)
         gguf = require("gguf", "gguf")

@@ -8,11 +8,11 @@ from fbmodel.ir.attributes import AttributeKind
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
 
-# Random results differ on each run, and an engine needs to see DequantizeLinear to use integer kernels.
-_NEVER_FOLDED = frozenset(
-    {"Bernoulli", "DequantizeLinear", "Dropout", "Multinomial"}
-    | {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
+# Random results differ on each run, and an engine needs to see DequantizeLinear to use integer kernels.
+_NEVER_FOLDED = RANDOM | {"DequantizeLinear", "Dropout"}
 # Folding may grow a file by this much for one node, so that a filled or expanded tensor stays a recipe.
 _MOST_GROWTH_BYTES = 1 << 16
 
@@ -62,7 +62,7 @@ def fold_constants(
     for node in graph.nodes:
         results = None
         if _is_foldable(node, constants) and outputs.isdisjoint(node.outputs):
-            results = _evaluate(node, constants, opsets)
+            results = _folded(node, constants, opsets)
         if results is not None:
             constants.update(results)
             initializers += [Initializer(name, tensor) for name, tensor in results.items()]
@@ -78,10 +78,21 @@ def _is_foldable(node: Node, constants: Mapping[str, AnyTensor]) -> bool:
     return node.domain in ONNX_DOMAINS and are_constant and _can_be_folded(node)
 
 
-def _evaluate(
+def _folded(
     node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
 ) -> dict[str, AnyTensor] | None:
-    """None if the node is better left, or the engine cannot run it alone."""
+    """None if the node is better left."""
+    results = evaluated(node, constants, opsets)
+    if results is None or constant_value(node) is not None:
+        return results
+    given = sum(info_of(constants[name]).nbytes for name in set(node.inputs) if name is not None)
+    return None if sum(info_of(t).nbytes for t in results.values()) - given > _MOST_GROWTH_BYTES else results
+
+
+def evaluated(
+    node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
+) -> dict[str, AnyTensor] | None:
+    """Its results by name. None if the engine cannot run it alone."""
     names = [name for name in node.outputs if name is not None]
     if (value := constant_value(node)) is not None:
         return dict.fromkeys(names, value)
@@ -100,5 +111,4 @@ def _evaluate(
     # The engine hands some of the types that numpy lacks back as plain bytes.
     if not all(is_plain_tensor(type_from_engine(output)) for output in session.get_outputs()):
         return None
-    growth = sum(result.nbytes for result in results) - sum(info_of(t).nbytes for t in inputs.values())
-    return None if growth > _MOST_GROWTH_BYTES else dict(zip(names, map(as_tensor, results), strict=True))
+    return dict(zip(names, map(as_tensor, results), strict=True))

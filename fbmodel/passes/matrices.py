@@ -12,6 +12,8 @@ from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of
 
 FLOATS = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
+# GGUF's blocks stand for float32 values in a graph.
+WEIGHTS = (*FLOATS, *(dtype for dtype in DType if dtype.block_size > 1))
 # With this `accuracy_level`, a quantized product rounds each row of its input to int8 too, on its own.
 INT8_ARITHMETIC = 4
 
@@ -55,11 +57,11 @@ class Readings(NamedTuple):
     row_axes: set[int]
 
 
-def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
+def readings_of(graphs: Iterable[Graph], dtypes: Collection[DType] = FLOATS) -> dict[object, Readings]:
     """By `identity_of`, for each matrix that these graphs read in no other way, and only as float32."""
     readings, others = dict[object, Readings](), set[object]()
     for graph in graphs:
-        matrices = matrices_of(graph)
+        matrices = matrices_of(graph, dtypes)
         keys = {name: identity_of(matrix.tensor) for name, matrix in matrices.items()}
         for name, key in keys.items():
             readings.setdefault(key, Readings(matrices[name].tensor, set(), set()))
@@ -83,6 +85,18 @@ def readings_of(graphs: Iterable[Graph]) -> dict[object, Readings]:
                     else:
                         others.add(keys[read])
     return {key: found for key, found in readings.items() if key not in others}
+
+
+def scaled_operands(graph: Graph) -> set[object]:
+    """The identities of the matrices of a Gemm that scales or transposes another operand."""
+    matrices = matrices_of(graph, WEIGHTS)
+    return {
+        identity_of(matrices[node.inputs[1]].tensor)
+        for nested in graph.walk()
+        for node in filter(is_product, nested.nodes)
+        if node.inputs[1:2] and node.inputs[1] in matrices
+        if attribute(node, "transA", 0) or not attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    }
 
 
 def _only_widened(graph: Graph) -> set[str | None]:

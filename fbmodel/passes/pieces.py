@@ -72,7 +72,11 @@ class Rows(NamedTuple):
 
     def slabs(self, numbers: int = _SLAB_NUMBERS) -> Iterator[Floats]:
         """Whole rows as float32, about so many numbers at a time."""
-        stored, step = resolve(origin_of(self.tensor)), max(numbers // self.columns, 1)
+        if isinstance(tensor := self.tensor, _Converted):
+            for slab in Rows(tensor.source, self.axis).slabs(numbers):
+                yield slab if tensor.dtype is DType.FLOAT32 else _as(slab, tensor.dtype).astype(np.float32)
+            return
+        stored, step = resolve(tensor), max(numbers // self.columns, 1)
         if isinstance(stored, PackedTensor):
             yield from self._unpacked(stored, step)
             return

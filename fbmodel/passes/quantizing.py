@@ -1,110 +1,155 @@
-"""Store a model's matrices as 8-bit or 4-bit integers, which are multiplied as they are."""
+"""Store a model's matrices as small integers, which are multiplied as they are."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import difflib
+import fnmatch
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
-from fbmodel.ir.builder import as_attributes
+from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
+from fbmodel.ir.graph import Graph, onnx_opset
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
+from fbmodel.passes.bypass import bypass
+from fbmodel.passes.calibrating import flat_methods, spreads_of
+from fbmodel.passes.engine_products import reading_codes
+from fbmodel.passes.fitting import Spread, fitted
 from fbmodel.passes.matrices import (
     FLOATS,
-    INT8_ARITHMETIC,
-    attribute,
-    is_alias,
+    WEIGHTS,
     is_lookup,
-    is_product,
+    is_widening,
     matrices_of,
     readings_of,
+    scaled_operands,
 )
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.pieces import Rows
-from fbmodel.passes.rounding import codes_and_scales
+from fbmodel.passes.precision import dtypes_for
+from fbmodel.passes.rounding import GROUP, rounded
 from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
-from fbmodel.passes.weights import SCALES, map_nested, report, scales_of, tensor_of, with_tensors
+from fbmodel.passes.weights import (
+    SCALES,
+    map_nested,
+    report,
+    scales_of,
+    tensor_of,
+    with_slots_read,
+    with_tensors,
+)
 from fbmodel.storage.using import using_files
 
-# This many numbers of a row share a scale.
-_BLOCK = 32
-
-
-class _Quantized(NamedTuple):
-    """`codes` is uint8 [rows, blocks, bytes of a block], and `scales` is float32 [rows, blocks]."""
-
-    codes: AnyTensor
-    scales: AnyTensor
-    columns: int
+# A matrix whose largest number lies between these can have scales in float16.
+_LEAST_PEAK, _GREATEST_PEAK = 2.0**-10, 2.0**15
 
 
 @using_files
-def quantize(model: Model, dtype: str, *, limits: Limits = DEFAULT_LIMITS) -> Model:
+def quantize(model: Model, dtype: str, *, keep: Sequence[str] = (), limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store as "int8" or "int4" each matrix that graphs only multiply by or look rows up in, in float32.
 
-    Its slot then holds the codes, and NAME_scales the scales. What was changed and what was left is logged,
-    and kept as the metadata "quantization". Needs the extra [onnx].
+    `keep` has patterns, such as "lm_head*", for the names of matrices to leave. The new weights are computed
+    when they are read or saved. What was changed and what was left is logged, and kept as the metadata
+    "quantization". int4 needs the extra [onnx].
     """
     if (bits := QUANTIZED_BITS.get(str(dtype))) is None:
         raise ValidationError(f"weights can be quantized to int8 or int4, not to {dtype}")
     validate(model, limits=limits)
+    kept = _kept(model, [keep] if isinstance(keep, str) else keep)
     model = map_graphs(model, lambda graph, _: without_shadowing(graph))
-    rows, left = _matrices_to_quantize(model)
-    quantized = {}
-    for key, tensor in at_hand({key: tensor for key, (tensor, _) in rows.items()}).items():
-        matrix = Rows(tensor, rows[key][1])
-        if not all(np.isfinite(slab).all() for slab in matrix.slabs()):
+    left = {identity_of(tensor): _reason_to_leave(tensor) for _, tensor in model.tensors.entries()}
+    left |= dict.fromkeys(kept, "were to be kept")
+    found = {
+        key: rows for key, rows in _matrices(model, _source_dtypes(model, bits)).items() if key not in kept
+    }
+    in_blocks, in_two_parts, inline = {}, {}, _constants(model)
+    for key, tensor in at_hand({key: rows.tensor for key, rows in found.items()}).items():
+        matrix = Rows(tensor, found[key].axis)
+        peak = np.max([np.abs(slab).max() for slab in matrix.slabs()])
+        if not np.isfinite(peak):
             left[key] = "are not finite"
-        elif matrix.columns < _BLOCK // 2:
+        elif matrix.columns < GROUP // 2:
             left[key] = "are too narrow"
+        elif (
+            bits == 8 or matrix.columns % GROUP or key in inline or not _LEAST_PEAK <= peak <= _GREATEST_PEAK
+        ):
+            in_two_parts[key] = rounded(matrix, bits)
         else:
-            quantized[key] = _Quantized(*codes_and_scales(matrix, bits), matrix.columns)
-    text = report(model, quantized, left, f"quantize to {dtype}")
+            in_blocks[key] = matrix
+    blocks = _as_blocks(model, in_blocks, limits)
+    text = report(model, blocks | in_two_parts, left, f"quantize to {dtype}", _mix(blocks.values()))
     opset = onnx_opset(model.opset_imports)
-    result = map_graphs(model, lambda graph, module: _Rewriter(graph, module, quantized, bits, opset).graph())
-    result = with_tensors(result, {key: {"": q.codes, SCALES: q.scales} for key, q in quantized.items()})
-    result = result.replace(opset_imports={**model.opset_imports, ENGINE_DOMAIN: 1})
+
+    def rewritten(graph: Graph, module: Module | None) -> Graph:
+        return reading_codes(_reading_blocks(graph, module, in_blocks), module, in_two_parts, opset)
+
+    parts = {key: {"": q.codes, SCALES: q.scales} for key, q in in_two_parts.items()}
+    result = with_tensors(map_graphs(model, rewritten), parts | {key: {"": t} for key, t in blocks.items()})
+    if in_two_parts:
+        result = result.replace(opset_imports={**model.opset_imports, ENGINE_DOMAIN: 1})
     result.metadata["quantization"] = text
     return result
 
 
-def _matrices_to_quantize(model: Model) -> tuple[dict[object, tuple[AnyTensor, int]], dict[object, str]]:
-    """By identity: each matrix with the axis of its rows, and why any other named tensor would be left."""
+def _kept(model: Model, patterns: Sequence[str]) -> set[object]:
+    """Any one of a tied matrix's names keeps it."""
+    named = {name: tensor for name, tensor in model.tensors.entries() if len(tensor.shape) == 2}
+    kept = set[object]()
+    for pattern in patterns:
+        if not (names := [name for name in named if name == pattern or fnmatch.fnmatchcase(name, pattern)]):
+            nearest = difflib.get_close_matches(pattern, list(named), n=3, cutoff=0)
+            raise ValidationError(f"no matrix to keep is named like {pattern!r}; the nearest are {nearest}")
+        kept.update(identity_of(named[name]) for name in names)
+    return kept
+
+
+def _source_dtypes(model: Model, bits: int) -> tuple[DType, ...]:
+    """Q8_0 is as good a source as floats, unless it is what an earlier choice of fewer bits spared."""
+    blocks = {info_of(tensor).dtype for _, tensor in model.tensors.entries()}.intersection(WEIGHTS) - {
+        *FLOATS
+    }
+    return (*FLOATS, DType.Q8_0) if bits < 8 and blocks == {DType.Q8_0} else FLOATS
+
+
+def _matrices(model: Model, dtypes: Collection[DType]) -> dict[object, Rows]:
+    """By identity, those that can be quantized. A row is what one output is made from."""
     protected = protected_modules(model.module) if model.module else set()
     graphs, barred = [], scales_of(model)
-
     for graph, module in graphs_with_modules(model):
-        graphs.append(bound := _with_slots_read(graph, module))
+        graphs.append(bound := with_slots_read(graph, module))
         # A function has opsets of its own, and a nested graph's weights are not followed.
         is_fixed = module is None or module in protected
         for nested in list(bound.walk())[0 if is_fixed else 1 :]:
             barred.update(
                 identity_of(t) for b in nested.initializers if (t := tensor_of(b, None)) is not None
             )
-        matrices = matrices_of(bound)
-        for node in (node for nested in bound.walk() for node in nested.nodes if is_product(node)):
-            if node.inputs[1:2] and node.inputs[1] in matrices and not _is_plain_product(node):
-                barred.add(identity_of(matrices[node.inputs[1]].tensor))
-    rows = {
-        key: (tensor, min(axes))
-        for key, (tensor, output_axes, row_axes) in readings_of(graphs).items()
+        barred |= scaled_operands(bound)
+    return {
+        key: Rows(tensor, min(axes))
+        for key, (tensor, output_axes, row_axes) in readings_of(graphs, dtypes).items()
         if len(axes := output_axes | row_axes) == 1 and key not in barred
     }
-    return rows, {identity_of(tensor): _reason_to_leave(tensor) for _, tensor in model.tensors.entries()}
+
+
+def _constants(model: Model) -> set[object]:
+    """The identities of the tensors that are part of a graph, and so must have a dtype of ONNX."""
+    bounds = (bound for graph, _ in graphs_with_modules(model) for bound in graph.initializers)
+    return {identity_of(t) for bound in bounds if (t := tensor_of(bound, None)) is not None}
 
 
 def _reason_to_leave(tensor: AnyTensor) -> str:
     dtype, shape, _ = info_of(tensor)
     if dtype not in FLOATS:
-        return f"are {dtype}"
+        return "are quantized already" if dtype in WEIGHTS else f"are {dtype}"
     if len(shape) != 2:
         return "are no matrices"
     if dtype is not DType.FLOAT32 and is_large(tensor):
@@ -112,98 +157,50 @@ def _reason_to_leave(tensor: AnyTensor) -> str:
     return "are small, unused, or read in another way"
 
 
-def _is_plain_product(node: Node) -> bool:
-    return attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1 and not attribute(node, "transA", 0)
+def _as_blocks(model: Model, matrices: Mapping[object, Rows], limits: Limits) -> dict[object, AnyTensor]:
+    if not matrices:
+        return {}
+    methods, spreads = list(flat_methods(model, limits)), dict[object, Spread]()
+    for flat, state in methods:
+        spreads |= spreads_of(flat, state, matrices)
+    dtypes = dtypes_for(matrices, (flat.graph for flat, _ in methods))
+    return {key: fitted(matrix, dtypes[key], spreads.get(key)) for key, matrix in matrices.items()}
 
 
-def _with_slots_read(graph: Graph, module: Module | None) -> Graph:
-    def read(bound: Initializer) -> Initializer:
-        return bound._replace(tensor=tensor_of(bound, module)) if bound.slot else bound
+def _mix(blocks: Collection[AnyTensor]) -> str:
+    if not blocks:
+        return ""
+    infos = list(map(info_of, blocks))
+    counts = sorted(Counter(str(info.dtype) for info in infos).items())
+    bits = 8 * sum(info.nbytes for info in infos) / sum(math.prod(info.shape) for info in infos)
+    return f", with {', '.join(f'{count:,} in {name}' for name, count in counts)} at {bits:.2f} bits a weight"
 
-    return map_nested(graph, lambda nested: nested.replace(initializers=map(read, nested.initializers)))
 
-
-class _Rewriter:
-    def __init__(
-        self, graph: Graph, module: Module | None, quantized: dict[object, _Quantized], bits: int, opset: int
-    ) -> None:
-        self._graph, self._bits, self._opset = graph, bits, opset
-        self._names, self._initializers = NameSource(all_defined_names(graph)), list[Initializer]()
-        matrices = matrices_of(_with_slots_read(graph, module))
-        self._keys = {n: key for n, m in matrices.items() if (key := identity_of(m.tensor)) in quantized}
-        self._narrow = {name for name, matrix in matrices.items() if matrix.dtype is not DType.FLOAT32}
-        # By identity: the names of the codes and the scales.
-        self._read: dict[object, tuple[str, str]] = {}
-        self._quantized = quantized
-
-    def graph(self) -> Graph:
-        if not self._keys:
-            return self._graph
-        for bound in self._graph.initializers:
-            if bound.name not in self._keys:
-                self._initializers.append(bound)
-            elif (key := self._keys[bound.name]) not in self._read:
-                self._read[key] = names = bound.name, self._names.fresh(bound.name + SCALES)
-                for name, tensor, suffix in zip(names, self._quantized[key][:2], ("", SCALES), strict=True):
-                    slot = bound.slot and bound.slot + suffix
-                    self._initializers.append(Initializer(name, None if slot else tensor, slot))
-        return map_nested(self._graph, self._rewritten).replace(initializers=self._initializers)
-
-    def _rewritten(self, graph: Graph) -> Graph:
-        # Rows of a 16-bit table are float32 from now on.
-        nodes, untyped = list[Node](), set[str | None](self._keys)
-        for node in graph.nodes:
-            if is_product(node) and node.inputs[1] in self._keys:
-                nodes += self._product(node, self._keys[node.inputs[1]])
-            elif is_lookup(node) and node.inputs[0] in self._keys:
-                nodes += self._lookup(node, self._keys[node.inputs[0]])
-                untyped.update(node.outputs if node.inputs[0] in self._narrow else ())
-            elif not (is_alias(node) and node.inputs[0] in self._keys):
-                nodes.append(node)
-        return graph.replace(nodes=nodes, value_info=[v for v in graph.value_info if v.name not in untyped])
-
-    def _product(self, node: Node, key: object) -> Iterator[Node]:
-        codes, _, columns = self._quantized[key]
-        sizes = {"N": codes.shape[0], "K": columns, "bits": self._bits, "block_size": _BLOCK}
-        inputs = node.inputs[0], *self._read[key]
-        product = self._like(node, "MatMulNBits", *inputs, **sizes, accuracy_level=INT8_ARITHMETIC)
-        nodes = [product._replace(domain=ENGINE_DOMAIN)]
-        if any(bias := node.inputs[2:]):
-            nodes.append(self._like(node, "Add", *product.outputs, *bias))
-        yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
-
-    def _lookup(self, node: Node, key: object) -> Iterator[Node]:
-        """The engine's own operator wants the codes in another shape, and a tied table has only one."""
-        (codes, scales), ids, nodes = self._read[key], node.inputs[1], list[Node]()
-
-        def add(op_type: str, *inputs: Any, **attributes: Any) -> str | None:
-            nodes.append(self._like(node, op_type, *inputs, **attributes))
-            return nodes[-1].outputs[0]
-
-        # What each byte stands for: one number, or two with the low bits first.
-        shifts = np.arange(0, 8, self._bits)
-        numbers = (np.arange(256)[:, None] >> shifts) % (1 << self._bits) - (1 << self._bits - 1)
-        values = add(
-            "Gather", numbers.astype(np.float32), add("Cast", add("Gather", codes, ids), to=DType.INT32.value)
+def _reading_blocks(graph: Graph, module: Module | None, matrices: Mapping[object, Rows]) -> Graph:
+    """Blocks stand for float32, so nothing has to be widened. They lie along rows, so some are transposed."""
+    stored = {
+        bound.name: matrices[key]
+        for bound in graph.initializers
+        if (tensor := tensor_of(bound, module)) is not None and (key := identity_of(tensor)) in matrices
+    }
+    if not stored:
+        return graph
+    read = matrices_of(with_slots_read(graph, module), WEIGHTS)
+    wide = {name for name, matrix in read.items() if identity_of(matrix.tensor) in matrices}
+    for nested in graph.walk():
+        wide.update(
+            str(node.outputs[0]) for node in nested.nodes if is_lookup(node) and node.inputs[0] in wide
         )
-        blocks = add("Reshape", values, np.array([-1, _BLOCK]))
-        scaled = add("Mul", blocks, add("Reshape", add("Gather", scales, ids), np.array([-1, 1])))
-        columns = self._quantized[key].columns
-        shape = add("Concat", add("Shape", ids), np.array([columns + -columns % _BLOCK]), axis=0)
-        padded = add("Reshape", scaled, shape, **{"allowzero": 1} if self._opset >= 14 else {})
-        if columns % _BLOCK:
-            add("Gather", padded, np.arange(columns), axis=-1)
-        yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
-
-    def _like(self, origin: Node, op_type: str, *inputs: Any, **attributes: Any) -> Node:
-        """A new node from the same place. An input that is an array becomes a constant."""
-        names = tuple(self._constant(given) if isinstance(given, np.ndarray) else given for given in inputs)
-        converted = as_attributes(attributes)
-        outputs = (self._names.fresh(op_type.lower()),)
-        return Node(
-            op_type, names, outputs, converted, scope=origin.scope, source_location=origin.source_location
-        )
-
-    def _constant(self, array: AnyTensor) -> str:
-        self._initializers.append(Initializer(name := self._names.fresh("constant"), array))
-        return name
+    graph = map_nested(graph, lambda g: g.replace(value_info=[v for v in g.value_info if v.name not in wide]))
+    graph = bypass(graph, lambda node: is_widening(node) and node.inputs[0] in wide)
+    names = NameSource(all_defined_names(graph))
+    turned = {name: names.fresh(name) for name, matrix in stored.items() if matrix.axis}
+    return graph.replace(
+        initializers=[
+            bound._replace(name=turned.get(bound.name, bound.name)) for bound in graph.initializers
+        ],
+        nodes=[
+            *(make_node("Transpose", (new,), old, perm=[1, 0]) for old, new in turned.items()),
+            *graph.nodes,
+        ],
+    )

@@ -1,20 +1,33 @@
-"""Round a matrix to the codes and scales that the engine's own quantized product takes."""
+"""The codes and scales that the engine's own quantized product takes, from floats or from GGUF's blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from fbmodel.ir.tensors import StreamedTensor
+from fbmodel.ir import scaled_blocks
+from fbmodel.ir.scaled_blocks import Codes
+from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, stored_bytes
 from fbmodel.passes.pieces import Floats, Rows
 from fbmodel.storage import Bytes
 
 # This many numbers of a row share a scale.
 GROUP = 32
+_BLOCKS_AT_ONCE = 1 << 14
 
 
-def codes_and_scales(matrix: Rows, bits: int) -> tuple[StreamedTensor, StreamedTensor]:
-    """uint8 [rows, groups, bytes of a group] around the middle of their range, and float32 [rows, groups]."""
-    middle, shape = 1 << bits - 1, (matrix.shape[0], -(-matrix.columns // GROUP))
+class Quantized(NamedTuple):
+    """`codes` is uint8 [rows, groups, bytes], with zero mid-range, and `scales` is [rows, groups]."""
+
+    codes: AnyTensor
+    scales: AnyTensor
+    columns: int
+    bits: int
+
+
+def rounded(matrix: Rows, bits: int) -> Quantized:
+    """Each number goes to its nearest code."""
+    middle = 1 << bits - 1
 
     def scaled() -> Iterator[tuple[Floats, Floats]]:
         for slab in matrix.slabs():
@@ -23,13 +36,44 @@ def codes_and_scales(matrix: Rows, bits: int) -> tuple[StreamedTensor, StreamedT
             farthest = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
             yield groups, farthest / np.float32(-middle)
 
-    def codes() -> Iterator[Bytes]:
+    def codes() -> Iterator[Codes]:
         for groups, scales in scaled():
             steps = np.rint(groups / np.where(scales == 0, 1, scales)[:, None])
-            whole = (steps.clip(-middle, middle - 1) + middle).astype(np.uint8)
-            yield whole if bits == 8 else whole[:, ::2] | whole[:, 1::2] << 4
+            yield steps.clip(-middle, middle - 1).astype(np.int8)
 
-    return (
-        StreamedTensor(np.uint8, (*shape, GROUP * bits // 8), codes),
-        StreamedTensor(np.float32, shape, lambda: (scales for _, scales in scaled())),
+    return _quantized(matrix.shape, bits, codes, lambda: (scales for _, scales in scaled()))
+
+
+def of_blocks(tensor: AnyTensor) -> Quantized:
+    """With the very same values. The engine has no codes of five bits, so those take eight."""
+    dtype, (rows, columns), _ = info_of(tensor)
+
+    def parts() -> Iterator[Bytes]:
+        blocks = stored_bytes(tensor).reshape(-1, dtype.block_bits // 8)
+        return (blocks[start : start + _BLOCKS_AT_ONCE] for start in range(0, len(blocks), _BLOCKS_AT_ONCE))
+
+    return _quantized(
+        (rows, columns),
+        4 if scaled_blocks.BITS[dtype] == 4 else 8,
+        lambda: (scaled_blocks.codes_of(part, dtype) for part in parts()),
+        lambda: map(scaled_blocks.scales_of, parts()),
+    )
+
+
+def _quantized(
+    shape: tuple[int, int],
+    bits: int,
+    codes: Callable[[], Iterator[Codes]],
+    scales: Callable[[], Iterator[Floats]],
+) -> Quantized:
+    def stored(signed: Codes) -> Bytes:
+        raised = signed.view(np.uint8) + np.uint8(1 << bits - 1)
+        return raised if bits == 8 else raised[:, ::2] | raised[:, 1::2] << 4
+
+    groups = shape[0], -(-shape[1] // GROUP)
+    return Quantized(
+        StreamedTensor(np.uint8, (*groups, GROUP * bits // 8), lambda: map(stored, codes())),
+        StreamedTensor(np.float32, groups, scales),
+        shape[1],
+        bits,
     )

@@ -1,20 +1,24 @@
 """The options `dtype` and `quantize`, which a build and a conversion both take."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.options import Limits
 from fbmodel.passes import casting, quantizing
 from fbmodel.passes.weights import NothingToChangeError
 
 
-def shrunk(model: Model, dtype: Any, quantize: str | None, limits: Limits) -> Model:
+def shrunk(model: Model, dtype: Any, quantize: str | None, limits: Limits, keep: Sequence[str] = ()) -> Model:
     """With both, what is not quantized is cast. A cast to float32, which quantizing needs, comes first."""
     if quantize is None:
+        if keep:
+            raise ValidationError("keep names matrices that quantizing leaves, and nothing is quantized")
         return casting.cast(model, dtype, limits=limits)
     if dtype == "float32":
         model = _cast_if_any(model, dtype, limits)
-    model = quantizing.quantize(model, quantize, limits=limits)
+    model = quantizing.quantize(model, quantize, keep=keep, limits=limits)
     return model if dtype in (None, "float32") else _cast_if_any(model, dtype, limits)
 
 

@@ -39,6 +39,13 @@ def map_nested(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
     return change(graph.replace(nodes=nodes))
 
 
+def with_slots_read(graph: Graph, module: Module | None) -> Graph:
+    def read(bound: Initializer) -> Initializer:
+        return bound._replace(tensor=tensor_of(bound, module)) if bound.slot else bound
+
+    return map_nested(graph, lambda nested: nested.replace(initializers=map(read, nested.initializers)))
+
+
 def with_tensors(model: Model, new: Mapping[object, Mapping[str, AnyTensor]]) -> Model:
     """`new` has, by `identity_of` a named tensor, those that take its place, by the suffix to its name."""
 
@@ -62,7 +69,9 @@ def with_tensors(model: Model, new: Mapping[object, Mapping[str, AnyTensor]]) ->
     return changed
 
 
-def report(before: Model, changed: Mapping[object, object], left: Mapping[object, str], action: str) -> str:
+def report(
+    before: Model, changed: Mapping[object, object], left: Mapping[object, str], action: str, how: str = ""
+) -> str:
     """Log what became of the tensors, or raise if none `changed`. `left` has reasons. Keys are identities."""
     named = {identity_of(tensor): (name, tensor) for name, tensor in reversed(list(before.tensors.entries()))}
     by_reason = defaultdict(list)
@@ -73,7 +82,7 @@ def report(before: Model, changed: Mapping[object, object], left: Mapping[object
     if not changed:
         raise NothingToChangeError(f"found no weight to {action}{rest}")
     nbytes = sum(info_of(named[key][1]).nbytes for key in changed if key in named)
-    text = f"{action}: changed {len(changed):,} (of {nbytes / 1e6:,.1f} MB){rest}"
+    text = f"{action}: changed {len(changed):,} (of {nbytes / 1e6:,.1f} MB){how}{rest}"
     logging.getLogger("fbmodel.passes").info("%s", text)
     return text
 
