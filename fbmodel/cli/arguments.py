@@ -56,7 +56,10 @@ key_option = click.option(
     "--key", type=LOCATION, metavar="FILE", help="A public key. Refuse a model that its holder did not sign."
 )
 base_option = click.option(
-    "--base", type=LOCATION, metavar="FILE", help="Write an overlay, with only what this .fbm file lacks."
+    "--base",
+    type=LOCATION,
+    metavar="FILE",
+    help="Write an overlay, with only what this lacks: an .fbm file, safetensors, GGUF, or their folder.",
 )
 allow_loss_option = click.option(
     "--allow-loss",

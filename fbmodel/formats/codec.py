@@ -64,13 +64,16 @@ class Borrowing(NamedTuple):
     """An overlay's base: the `path` that the overlay gives, and the file that was found.
 
     `extents` gives what is borrowed, in the overlay's order. `names` takes "names" or "assets".
+    `verify_copy` checks a copy of the overlay over this same base. `further` is the base's own base.
     """
 
     path: str
     source: InputFile
-    content_hash: Callable[[], str]
+    content_hash: Callable[[], str | None]
     extents: Callable[[], list[Extent]]
     names: Callable[[str], list[str]]
+    verify_copy: Callable[[InputFile], None]
+    further: "Borrowing | None"
 
 
 class Contents(NamedTuple):

@@ -8,6 +8,7 @@ from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
 from fbmodel.formats.belonging import is_known, is_stray_link, named_code
+from fbmodel.formats.fbm.header import BASE, HEADER_END, Header, has_magic
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
@@ -47,7 +48,7 @@ _MOST_NAMED = 20
 
 def main_files(folder: Folder) -> dict[str, str]:
     """The file that holds the weights or lists their shards, under "", or one for each component."""
-    names = list(folder.files(recursive=False))
+    names = _top_files(folder)
     if INDEX not in names or set(names).intersection(_PREFERRED):
         return {"": _main(folder.name, names)}
     if len(whole := _whole(names)) == 1:
@@ -68,6 +69,25 @@ def main_files(folder: Folder) -> dict[str, str]:
         if own
     }
     return found or {"": _main(folder.name, names)}
+
+
+def main_file(folder: Folder) -> str:
+    """For a folder that must be one model, and no pipeline."""
+    return _main(folder.name, _top_files(folder))
+
+
+def _top_files(folder: Folder) -> list[str]:
+    """An overlay that was put beside a checkpoint does not change what that folder loads as."""
+    names = list(folder.files(recursive=False))
+    ours = {name for name in names if name.lower().endswith(".fbm")}
+    if not ours or set(names).intersection(_PREFERRED) or not set(_whole(names)) - ours:
+        return names
+    return [name for name in names if name not in ours or not _is_overlay(folder.open(name, "mmap"))]
+
+
+def _is_overlay(file: InputFile) -> bool:
+    is_ours = file.size >= HEADER_END and has_magic(file)
+    return is_ours and bool(Header.from_bytes(file.head).required_features & BASE)
 
 
 def _whole(names: Iterable[str]) -> list[str]:

@@ -1,14 +1,13 @@
 """Where a loaded model came from."""
 
 import contextlib
-import dataclasses
 import functools
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from fbmodel.errors import ChecksumError, SerializationError
-from fbmodel.formats.codec import Checked, Contents, Finding
+from fbmodel.formats.codec import Borrowing, Checked, Contents, Finding
 from fbmodel.formats.registry import codec_for
 from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import AnyTensor
@@ -37,8 +36,13 @@ class Origin(NamedTuple):
 
     @property
     def files(self) -> tuple[InputFile, ...]:
-        """The source, and the shards, external data or base that it refers to."""
-        return self.source, *self.source.siblings
+        """The source, and the shards, external data or bases that it refers to."""
+        return tuple(dict.fromkeys(self.source.family())) if self.source.siblings else (self.source,)
+
+    @property
+    def own_files(self) -> tuple[InputFile, ...]:
+        """Without those of an overlay's base."""
+        return (self.source,) if self.contents.base else self.files
 
     @property
     def is_split(self) -> bool:
@@ -59,8 +63,7 @@ class Origin(NamedTuple):
     def verify(self) -> Checked:
         """Check every checksum, if the format has them."""
         # Of a base, only what is borrowed is read.
-        base = self.contents.base and self.contents.base.source
-        whole = [file.watch for file in self.files if file is not base and file.watch.ledger]
+        whole = [file.watch for file in self.own_files if file.watch.ledger]
         with self.in_use():
             try:
                 checked = self.contents.verify()
@@ -92,14 +95,9 @@ class Origin(NamedTuple):
             return []
         from fbmodel.storage.downloads import download
 
-        # A base goes by its own hash, so that all its overlays find one copy. It is needed to check them.
-        hashes = {self.source: self.content_hash()}
-        if base := self.contents.base:
-            hashes[base.source] = base.content_hash()
-        copies = []
-        for file in reversed(remote):
-            check = functools.partial(self._check_copy, hashes[file]) if file in hashes else None
-            copies.append(download(file, hashes.get(file), check))
+        # Bases come first, since they are needed to check their overlays.
+        checks = self._copy_checks()
+        copies = [download(file, *checks.get(file, (None, None))) for file in reversed(remote)]
         return [copy for copy in copies if copy is not None]
 
     @contextlib.contextmanager
@@ -131,12 +129,29 @@ class Origin(NamedTuple):
     def _remote_files(self) -> list["RemoteInputFile"]:
         return [cast("RemoteInputFile", file) for file in self.files if file.buffer is None]
 
+    def _copy_checks(self) -> dict[InputFile, tuple[str | None, Callable[[InputFile], None]]]:
+        """By file: its content hash, by which all overlays find one copy of a base, and the copy's check."""
+        checks: dict[InputFile, tuple[str | None, Callable[[InputFile], None]]] = {}
+        file, content_hash, base = self.source, self.content_hash(), self.contents.base
+        while base is not None:
+            checks[file] = content_hash, base.verify_copy
+            if (content_hash := base.content_hash()) is None:
+                # Only its overlay has checksums for a base of another format.
+                for part in base.source.family():
+                    checks[part] = None, functools.partial(_check_borrowed, base, part)
+                return checks
+            file, base = base.source, base.further
+        return checks | {file: (content_hash, functools.partial(self._check_copy, content_hash))}
+
     def _check_copy(self, content_hash: str | None, copy: InputFile) -> None:
-        base = self.contents.base
-        contents = codec_for(self.format).read(
-            copy, dataclasses.replace(self.config, base=base and base.source)
-        )
+        contents = codec_for(self.format).read(copy, self.config)
         if isinstance(contents, Contents):
             if contents.content_hash() != content_hash:
                 raise SerializationError(f"{copy.name}: changed while it was being read; load it again")
             contents.verify()
+
+
+def _check_borrowed(base: Borrowing, file: InputFile, copy: InputFile) -> None:
+    for extent in base.extents():
+        if extent.source is file:
+            extent._replace(source=copy).check()

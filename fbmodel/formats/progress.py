@@ -10,15 +10,15 @@ from fbmodel.storage import Bytes
 class Meter:
     """Calls `progress(done, total)` as tensor bytes go out."""
 
-    def __init__(self, progress: Progress | None, total: int) -> None:
+    def __init__(self, progress: Progress | None, total: int, done: int = 0) -> None:
         self._progress = progress
         self._total = total
-        self._done = 0
+        self.done = done
 
     def advance(self, count: int) -> None:
-        self._done += count
+        self.done += count
         if self._progress is not None:
-            self._progress(self._done, self._total)
+            self._progress(self.done, self._total)
 
     def chunks(self, tensor: AnyTensor) -> Iterator[Bytes]:
         """`stored_chunks(tensor)`, counted."""

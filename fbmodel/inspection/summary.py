@@ -65,8 +65,7 @@ def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) ->
         "format": origin.format.value,
         "version": origin.found.version,
         "content_hash": origin.content_hash(),
-        "file_bytes": sum({file.place: file.size for file in origin.files}.values())
-        - (base.source.size if base else 0),
+        "file_bytes": sum({file.place: file.size for file in origin.own_files}.values()),
         "base": base and _base(base),
         "unsafe_names": list(dict.fromkeys(origin.contents.hazards())),
         "producer": f"{model.info.producer_name} {model.info.producer_version}".strip() or None,

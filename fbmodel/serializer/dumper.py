@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
-from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import as_format, codec_for, format_for_name
@@ -24,7 +23,7 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.passes import optimize_for_inference, prune, validate
 from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
-from fbmodel.serializer.overlays import base_for, dump_overlay
+from fbmodel.serializer.overlays import Base, base_for, dump_overlay
 from fbmodel.serializer.overwriting import check_target, still_needed
 from fbmodel.serializer.protecting import protect, sources_of
 from fbmodel.serializer.result import LoadResult
@@ -155,7 +154,7 @@ class GraphDumper:
             with (
                 _reading_ahead(origin, final, config),
                 self._planned(final, target, config, plans) as plans,
-                deriving_from(sources_of(given, target, base.index.source if base else None)),
+                deriving_from(sources_of(given, target, base.file.family() if base else ())),
             ):
                 written = self._write(final, plans, base, target, config)
         except UnicodeEncodeError as error:
@@ -186,7 +185,7 @@ class GraphDumper:
         self,
         model: Model,
         plans: Sequence["Plan"],
-        base: TensorStore | None,
+        base: Base | None,
         target: OutputFile,
         config: GraphDumpConfig,
     ) -> Written:

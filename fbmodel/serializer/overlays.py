@@ -1,42 +1,56 @@
 """Write an .fbm file that leaves in a base what the base has."""
 
+import errno
+import functools
 import logging
 import os
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from fbmodel.errors import SerializationError
+from fbmodel.errors import SerializationError, UnsupportedFormatError
 from fbmodel.formats.fbm.bases import open_base
+from fbmodel.formats.fbm.foreign import base_input, foreign_tensors, is_foreign
+from fbmodel.formats.fbm.foreign_lending import ForeignLender
+from fbmodel.formats.fbm.header import has_magic
 from fbmodel.formats.fbm.lending import ModelLender
-from fbmodel.formats.fbm.tensor_store import TensorStore
+from fbmodel.formats.fbm.views import ViewFinder
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.formats.origin import Origin
+from fbmodel.formats.registry import format_for_name
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
-from fbmodel.storage import InputFile, OutputFile, Written, open_input
+from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
+from fbmodel.storage.using import FilesInUse
 
 _log = logging.getLogger("fbmodel")
+_HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+
+
+class Base(NamedTuple):
+    """An opened base. `lender` takes the path that the overlay is to give for it."""
+
+    file: InputFile
+    lender: Callable[[str], ModelLender | ForeignLender]
 
 
 def base_for(
     target: OutputFile, format: GraphDumpFormat, config: GraphDumpConfig, origin: Origin | None
-) -> TensorStore:
+) -> Base:
     """`config.base`, opened and found fit, before any work is done. `origin` is that of the model."""
     if format is not GraphDumpFormat.FLATBUFFERS:
         raise SerializationError(
             f"{target.name}: only an .fbm file can have a base, and this would be {format.value}"
         )
-    file = open_input(config.base)
+    file = _opened(config.base)
     if file.path is None and not is_url(file.name):
         raise SerializationError(f"{target.name}: its base must be given by a path or a URL")
-    if target.path is not None and is_same_place(target.path, file.place):
-        raise SerializationError(
-            f"{target.name}: an overlay would destroy its own base here; name another file for it"
-        )
+    _check_is_spared(target, [file])
     if (
         target.path
         and _stored_path(target, file) is None
@@ -47,27 +61,40 @@ def base_for(
             "same name, so could never be put beside it; keep the base under another name or in a "
             "subfolder"
         )
-    # Views of a file that is open already are known by their place, and need not be read.
-    opened = [own for own in (origin.files if origin else ()) if _is_same_state(own, file)]
-    return open_base(next(iter(opened), file), config.limits, target.name)
+    lender: Callable[..., ModelLender | ForeignLender]
+    if has_magic(file):
+        lender = functools.partial(ModelLender, open_base(file, config.limits, target.name)[0])
+    elif is_foreign(file):
+        lender = functools.partial(ForeignLender, file, foreign_tensors(file, config.limits))
+    else:
+        raise UnsupportedFormatError(
+            f"{target.name}: its base {file.name} is not an .fbm file, safetensors or GGUF; "
+            "convert it to one of those"
+        )
+    _check_is_spared(target, file.family())
+    views = ViewFinder(file.family(), origin.files if origin else ())
+    return Base(file, functools.partial(lender, views=views))
 
 
 def dump_overlay(
-    model: Model, plans: Sequence[Plan], base: TensorStore, target: OutputFile, config: GraphDumpConfig
+    model: Model, plans: Sequence[Plan], base: Base, target: OutputFile, config: GraphDumpConfig
 ) -> Written:
-    file = base.index.source
+    file = base.file
     path = _stored_path(target, file)
-    with base.index.in_use():
-        lender = ModelLender(base, path or _file_name(file.place))
+    with FilesInUse(part.watch for part in file.family()):
+        lender = base.lender(path or _file_name(file.place))
         written = Draft(model, config, plans, lender).write(target)
     name, base_name = target.name, file.name
     if lender.in_other_layout:
+        is_whole = has_magic(file) and not file.siblings
         _log.warning(
-            "%s: holds %s bytes that %s has too, but not in the order that its plans read; "
-            "prepare the base here first, and then this file again",
+            "%s: holds %s bytes that %s has too, but not in the order that its plans read; %s",
             name,
             f"{lender.in_other_layout:,}",
             base_name,
+            "prepare the base here first, and then this file again"
+            if is_whole
+            else "without `prepare` it would borrow them",
         )
     elif not lender.lent:
         _log.warning("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
@@ -78,11 +105,25 @@ def dump_overlay(
     return written
 
 
-def _is_same_state(first: InputFile, second: InputFile) -> bool:
-    if first.mode == "cow" or not is_same_place(first.place, second.place):
-        return False
-    # An .fbm file's first bytes hold the checksum of its index.
-    return first.identity == second.identity and first.head == second.head
+def _opened(base: Any) -> InputFile:
+    try:
+        return base_input(base)
+    except FileNotFoundError as error:
+        if not isinstance(base, str) or not re.fullmatch(_HUB_NAME, base) or format_for_name(base):
+            raise
+        raise FileNotFoundError(
+            errno.ENOENT,
+            "no such file or folder. A base has to lie beside its overlay, so if this is a model on the hub, "
+            f"run `hf download {base} --local-dir FOLDER`, and save into FOLDER with that as the base",
+            base,
+        ) from error
+
+
+def _check_is_spared(target: OutputFile, files: Iterable[InputFile]) -> None:
+    if target.path is not None and any(is_same_place(target.path, file.place) for file in files):
+        raise SerializationError(
+            f"{target.name}: an overlay would destroy its own base here; name another file for it"
+        )
 
 
 def _stored_path(target: OutputFile, base: InputFile) -> str | None:

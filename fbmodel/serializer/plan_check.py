@@ -21,7 +21,9 @@ from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
 from fbmodel.storage import InputFile
 from fbmodel.storage.input import FileIdentity
+from fbmodel.storage.places import location_from
 from fbmodel.storage.scratch import scratch_folder
+from fbmodel.storage.urls import file_name
 
 # What the child may take, and how much more for each byte of the model.
 _SECONDS, _SECONDS_PER_BYTE = 120, 1e-6
@@ -50,9 +52,7 @@ def _is_installed(package: str) -> bool:
 def _compare_in_child(origin: Origin, methods: list[str], scratch: str) -> None:
     name, nbytes = origin.source.name, sum(file.size for file in origin.files)
     base = origin.contents.base
-    config = GraphLoadConfig(
-        limits=origin.config.limits, base=base and _path_of(base.source, scratch, "base")
-    )
+    config = GraphLoadConfig(limits=origin.config.limits, base=base and _path_of_base(base.source, scratch))
     job = _path_of(origin.source, scratch, "model"), config, origin.content_hash(), methods, scratch
     seconds, memory = _SECONDS + _SECONDS_PER_BYTE * nbytes, _MEMORY + _MEMORY_PER_BYTE * nbytes
     # It has to find the very packages that this process has. numpy's threads would count as its memory.
@@ -82,6 +82,30 @@ def _path_of(file: InputFile, scratch: str, name: str) -> str:
     with contextlib.suppress(OSError):
         if file.path and FileIdentity.of(os.stat(real := os.path.realpath(file.path))) == file.identity:
             return real
-    with open(path := os.path.join(scratch, name), "wb") as copy:
+    return _copied(file, os.path.join(scratch, name))
+
+
+def _path_of_base(file: InputFile, scratch: str) -> str:
+    """Its shards, or its own base, have to be beside it."""
+    if not file.siblings:
+        return _path_of(file, scratch, "base")
+    return file.path or _copied_with_siblings(file, os.path.join(scratch, "base", _base_name(file)))
+
+
+def _copied_with_siblings(file: InputFile, path: str) -> str:
+    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
+    for sibling in file.siblings:
+        location = location_from(file.name, sibling.name) or _base_name(sibling)
+        _copied_with_siblings(sibling, os.path.join(folder, location))
+    return _copied(file, path)
+
+
+def _base_name(file: InputFile) -> str:
+    """An escape in a URL may stand for a slash."""
+    return os.path.basename(file_name(file.name))
+
+
+def _copied(file: InputFile, path: str) -> str:
+    with open(path, "wb") as copy:
         copy.writelines(chunk.data for chunk in file.chunks(0, file.size))
     return path

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import numpy as np
 
 from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.formats.origin import Origin
+from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.identification.probing import identify
 from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.stored import StoredTensor
@@ -28,6 +29,7 @@ from fbmodel.storage.watch import buffer_behind
 
 _ACCEPT = "or accept that with allow_loss=True (--allow-loss)"
 _MOST_NAMED = 8
+_BASE_FORMATS = GraphDumpFormat.FLATBUFFERS, GraphDumpFormat.SAFETENSORS, GraphDumpFormat.GGUF
 
 
 class ReplacedError(SerializationError):
@@ -62,7 +64,7 @@ def protect(
         _check_overlays(removed, config, None)
     if os.path.isfile(path):
         _check_no_owner(places, format, provenance, origin)
-        if format is GraphDumpFormat.FLATBUFFERS:
+        if format in _BASE_FORMATS and not path.lower().endswith(SHARD_INDEX_SUFFIX):
             target.review = functools.partial(_check_overlays, path, config)
         else:
             _check_overlays(path, config, None)
@@ -70,13 +72,12 @@ def protect(
         _check_no_owner(places, format, provenance, origin)
 
 
-def sources_of(model: Model, target: OutputFile, base: InputFile | None) -> Sources:
+def sources_of(model: Model, target: OutputFile, bases: Iterable[InputFile]) -> Sources:
     """The files whose contents go into `target`, apart from the one that it replaces."""
     sources = dict(model._provenance.sources() if model._provenance else {})
     if model._provenance is None or tree_was_modified(model):
         sources = {**_viewed_files(model), **sources}
-    if base is not None and base.path is not None:
-        sources |= statuses_of([base.path])
+    sources |= statuses_of(file.path for file in bases if file.path is not None)
     if target.path is not None and os.path.exists(target.path):
         return {path: status for path, status in sources.items() if not is_same_place(path, target.path)}
     return sources
@@ -221,9 +222,12 @@ def _overlays_at_stake(path: str, config: GraphDumpConfig, written: IO[bytes] | 
     """The names of those that `written` could not serve, or without it, of all."""
     from fbmodel.formats.fbm.dependents import stranded_overlays
 
+    new = None
     if written is not None:
         written.seek(0)
-    overlays = stranded_overlays(path, None if written is None else InputFile(written), config.limits)
+        new = InputFile(written)
+        new.path = os.path.abspath(path)  # It may have a base of its own beside it.
+    overlays = stranded_overlays(path, new, config.limits)
     folder = os.path.realpath(os.path.dirname(path))
     names = ", ".join(overlay.removeprefix(folder + os.sep) for overlay in overlays[:_MOST_NAMED])
     return names + (f" and {len(overlays) - _MOST_NAMED:,} more" if len(overlays) > _MOST_NAMED else "")

@@ -12,7 +12,7 @@ from fbmodel.storage.input import FileIdentity
 
 
 class Resident(NamedTuple):
-    """`held` has the files whose bytes it uses, by path: its own and its base."""
+    """`held` has the files whose bytes it uses, by path: its own and those of its base."""
 
     file: ServedFile
     state: FileState

@@ -195,7 +195,7 @@ class ModelStore:
         with contextlib.ExitStack() as reserved:
             with self._remembering_refusal(name, None, state):
                 if self._config.key is not None:  # Opening then takes the memory already.
-                    self._reserve(reserved, name, [state.file, *filter(None, state.bases.values())][:2])
+                    self._reserve(reserved, name, {state.file, *filter(None, state.bases.values())})
                 model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
                 held = {file.place: file.identity for file in origin.files if file.identity}
                 (served := ServedFile(name, model, origin, self._compiler)).check_has(part)

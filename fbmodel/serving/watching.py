@@ -1,11 +1,13 @@
 """The files on which a served model depends, and whether any has changed."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fbmodel.errors import FbmodelError
 from fbmodel.formats.fbm.bases import base_path
-from fbmodel.formats.fbm.header import BASE, read_header
+from fbmodel.formats.fbm.foreign import part_names
+from fbmodel.formats.fbm.header import BASE, has_magic, read_header
 from fbmodel.formats.fbm.index import Index
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage.input import FileIdentity, InputFile
@@ -14,6 +16,8 @@ from fbmodel.storage.watch import FileChangedError
 
 # By path. None is a file that is not there, and may come.
 Watched = dict[str, FileIdentity | None]
+# An .fbm base, the shard index that it borrows from, and a shard.
+_LONGEST_CHAIN = 3
 
 
 class FileState(NamedTuple):
@@ -29,19 +33,29 @@ class FileState(NamedTuple):
         return self.file == file and _is_unchanged(self.bases) and _is_unchanged(self.signatures)
 
 
-def _bases_of(path: str, limits: Limits) -> Watched:
-    """Where an overlay's base is looked for, in order."""
+def _bases_of(path: str, limits: Limits, depth: int = _LONGEST_CHAIN) -> Watched:
+    """Where an overlay's base is looked for, up to where it is, and likewise each file that it names."""
+    watched: Watched = {}
+    for location in filter(is_inside_folder, _named_by(path, limits) if depth else ()):
+        for place in paths_beside(path, location):
+            watched[place] = _identity(place)
+            if os.path.isfile(place):
+                watched |= _bases_of(place, limits, depth - 1)
+                break
+    return watched
+
+
+def _named_by(path: str, limits: Limits) -> Sequence[str]:
     try:
-        source = InputFile(path)
+        if not has_magic(source := InputFile(path)):
+            return part_names(source, limits)
         if read_header(source).required_features & BASE:
-            location = base_path(Index(source, limits))
-            if is_inside_folder(location):
-                return {base: _identity(base) for base in paths_beside(path, location)}
+            return [base_path(Index(source, limits))]
     except FileChangedError:  # The load may come after the writer, and would then watch no base.
         raise
     except (FbmodelError, OSError):  # The load will say what is wrong.
         pass
-    return {}
+    return ()
 
 
 def _signatures_of(path: str) -> Watched:

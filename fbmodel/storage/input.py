@@ -164,6 +164,10 @@ class InputFile:
             )
         return self.with_sibling(self._open_sibling(location))
 
+    def family(self) -> tuple["InputFile", ...]:
+        """This file, its siblings, and theirs."""
+        return self, *(file for sibling in self.siblings for file in sibling.family())
+
     def with_sibling(self, opened: "InputFile") -> "InputFile":
         """Count another file as part of this one. Returns what to read it from."""
         self.siblings += (opened,)

@@ -36,11 +36,13 @@ ChecksumLister = Callable[[str, Bytes], ChecksumTable]
 class Ledger:
     """`data` is always the file's bytes. Threads may race, and then only hash a range twice.
 
-    `header` is first bytes that vouch for all the checksums, if the format has such.
+    `header` is first bytes that vouch for all the checksums, if the format has such. If the checksums are
+    another file's, `digest` stands for them, and a check is remembered for those alone.
     """
 
-    def __init__(self, name: str, list_checksums: ChecksumLister, header: bytes) -> None:
+    def __init__(self, name: str, list_checksums: ChecksumLister, header: bytes, digest: bytes = b"") -> None:
         self._name, self._list_checksums, self._header = name, list_checksums, header
+        self._key = header + digest
         self._table: ChecksumTable | None = None
         self._began_ns = time.time_ns()
         # By position in the table, and what was hashed elsewhere by its start, end and digest.
@@ -87,15 +89,15 @@ class Ledger:
 
     def was_checked_before(self, status: os.stat_result) -> bool:
         if self.is_trusted is None:
-            self.is_trusted = passed_checks.has_passed(status, self._header)
+            self.is_trusted = passed_checks.has_passed(status, self._key)
         return self.is_trusted
 
     def remember(self, status: os.stat_result) -> None:
-        passed_checks.remember(status, self._header, self._began_ns)
+        passed_checks.remember(status, self._key, self._began_ns)
 
     def forget(self, status: os.stat_result) -> None:
         self.is_trusted = False
-        passed_checks.forget(status, self._header)
+        passed_checks.forget(status, self._key)
 
 
 def mismatch(subject: str) -> ChecksumError:

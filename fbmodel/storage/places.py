@@ -71,7 +71,7 @@ def paths_beside(path: str, location: str) -> Iterator[str]:
     """
     yield os.path.join(os.path.dirname(path), location)
     if os.path.islink(path):
-        yield os.path.join(os.path.dirname(os.path.realpath(path)), location)
+        yield from (os.path.join(os.path.dirname(link), location) for link in link_chain(path)[1:])
 
 
 def signature_place(file: str) -> str:

@@ -4,15 +4,37 @@ import weakref
 from typing import Any, cast
 
 from fbmodel.storage.input import FileIdentity, InputFile
+from fbmodel.storage.ledger import ChecksumTable
 from fbmodel.storage.mapping import Bytes
-from fbmodel.storage.watch import buffer_behind
+from fbmodel.storage.watch import Watch, buffer_behind
 
-_buffers: weakref.WeakValueDictionary[tuple[FileIdentity, str], Bytes] = weakref.WeakValueDictionary()
+_buffers: weakref.WeakValueDictionary[tuple[FileIdentity, object], Bytes] = weakref.WeakValueDictionary()
+_KNOWN_BY_BYTES = 64
 
 
 def share_memory(file: InputFile) -> InputFile:
     """Give a newly opened file the buffer of an earlier one in the same state, if that still lives."""
-    if file.identity is not None and file.buffer is not None and file.mode != "cow":
-        file.buffer = _buffers.setdefault((file.identity, file.mode), file.buffer)
-        file.watch = cast(Any, buffer_behind(file.buffer))[1]
+    _share(file, file.mode)
     return file
+
+
+def share_with_checksums(file: InputFile, table: ChecksumTable, digest: bytes) -> None:
+    """Likewise, for a file whose views are to be held to checksums that another file has for it.
+
+    Only those with the same `digest` of the table share a watch, and so what has passed.
+    """
+    if file.buffer is None:
+        return
+    if is_copy := file.watch.status is None and not file.watch.is_writable:
+        # It may be shared already, and stays so for as long as the new watch holds it.
+        watch = Watch(file.name, None, file.path)
+        watch.original = file.buffer
+        file.own(file.buffer, watch)
+    file.watch.checksums = lambda name, data: table, file.head[:_KNOWN_BY_BYTES], digest
+    _share(file, (is_copy, digest))
+
+
+def _share(file: InputFile, kind: object) -> None:
+    if file.identity is not None and file.buffer is not None and file.mode != "cow":
+        file.buffer = _buffers.setdefault((file.identity, kind), file.buffer)
+        file.watch = cast(Any, buffer_behind(file.buffer))[1]

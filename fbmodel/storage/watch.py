@@ -32,7 +32,7 @@ class Watch:
     """
 
     # Set by the reader of a format that has checksums: the arguments of its `Ledger`.
-    checksums: tuple[ChecksumLister, bytes] | None = None
+    checksums: tuple[ChecksumLister, bytes] | tuple[ChecksumLister, bytes, bytes] | None = None
     # Where the buffer starts in the file.
     start = 0
     # A writable buffer is checked by the bytes that it began with: those of the file, or `original`.

@@ -2,26 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fbmodel.errors import ChecksumError, CorruptFileError, SerializationError, UnsupportedFormatError
+from fbmodel.errors import CorruptFileError, SerializationError, UnsupportedFormatError
 from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.checksums import watch_checksums
-from fbmodel.formats.fbm.header import BASE, has_magic
+from fbmodel.formats.fbm.header import BASE, FOREIGN, has_magic
 from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import BaseKind
+from fbmodel.formats.fbm.name_table import NameTable
 from fbmodel.formats.fbm.relaying import Relaid
-from fbmodel.formats.fbm.tensor_store import TensorStore, label
+from fbmodel.formats.fbm.tensor_store import SALVAGE, TensorStore, label
 from fbmodel.options import GraphLoadConfig, Limits
-from fbmodel.storage import InputFile, open_input
+from fbmodel.storage import InputFile
 from fbmodel.storage.input import MissingSiblingError
 from fbmodel.storage.sharing import share_memory
 from fbmodel.storage.urls import is_url, without_credentials
-
-_SALVAGE = "or save what the overlay holds by itself with `fbmodel convert --allow-loss`"
 
 
 def attach_nothing(store: TensorStore) -> None:
@@ -34,65 +33,86 @@ def attach_nothing(store: TensorStore) -> None:
 def attach_files(store: TensorStore, files: Sequence[InputFile]) -> None:
     """For a cache entry, whose opener knows the bases. Its paths are never followed."""
     borrowed, offsets = _borrowed(store), store.index.vector("tensors")["offset"]
-    store.bases = files
+    store.bases = store.base_files = files
     store.borrowed = {tensor: (base, int(offsets[tensor])) for tensor, base in borrowed}
 
 
 def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     """For an overlay. Only the base's index is read."""
     index, tensors = store.index, [tensor for tensor, _ in _borrowed(store)]
-    path = base_path(index)
-    if index.vector("tensors")["offset"][tensors].any():
+    path, is_foreign = base_path(index), index.header.required_features & FOREIGN
+    if not is_foreign and index.vector("tensors")["offset"][tensors].any():
         raise index.corrupt("a tensor that is borrowed by its content has an offset")
     file = _base_file(index, path, tensors[0], config)
-    try:
-        base = open_base(file, config.limits, index.name)
-    except CorruptFileError as error:
-        raise type(error)(f"{index.name}: borrows {label(index, tensors[0])} from {error}") from None
-    ids, offsets = ids_by_content(base), base.own_records()["offset"].tolist()
-    bases, relaid = [base.index.source], None
+    content_hash: Callable[[], str | None] = _no_hash
+    further = None
+    if is_foreign:
+        from fbmodel.formats.fbm.foreign_loans import attach_foreign
+
+        attach_foreign(store, tensors, file)
+    else:
+        # A snapshot is shared already, and what the caller opened is the caller's.
+        if type(file) is InputFile and file is not config.base:
+            share_memory(file)
+        try:
+            base, further = open_base(file, config.limits, index.name)
+        except CorruptFileError as error:
+            raise type(error)(f"{index.name}: borrows {label(index, tensors[0])} from {error}") from None
+        _attach_by_content(store, tensors, base)
+        content_hash = base.index.content_hash
+    return Borrowing(
+        path,
+        file,
+        content_hash,
+        lambda: list(map(store.extent, tensors)),
+        functools.partial(_borrowed_names, store),
+        functools.partial(_verify_copy, store),
+        further,
+    )
+
+
+def _attach_by_content(store: TensorStore, tensors: list[int], base: TensorStore) -> None:
+    ids, offsets = ids_by_content(base), base.index.vector("tensors")["offset"].tolist()
+    store.base_files = base.index.source, *base.bases
+    bases, relaid = list(store.base_files), None
     for tensor, content in zip(tensors, contents_of(store, tensors), strict=True):
         if ids.get(content):
-            store.borrowed[tensor] = 0, offsets[ids[content].pop()]
+            further, offset = base.borrowed.get(found := ids[content].pop(), (-1, offsets[found]))
+            store.borrowed[tensor] = further + 1, offset
             continue
         relaid = relaid or Relaid(base, ids)
         if (copy := relaid.take(content)) is None:
-            raise ChecksumError(
-                f"{index.name}: borrows {label(index, tensor)} from {base.index.name}, which does not have "
-                f"it: that base has changed, or is another model; put the original back, {_SALVAGE}"
-            )
+            raise store.lacking(tensor, base.index.name)
         store.borrowed[tensor] = len(bases), 0
         bases.append(copy)
     store.bases = bases
-    return Borrowing(
-        path,
-        base.index.source,
-        base.index.content_hash,
-        lambda: list(map(store.extent, tensors)),
-        functools.partial(_borrowed_names, store),
-    )
 
 
 def base_path(index: Index) -> str:
     """What an overlay says of where its base is."""
     bases = index.rows("bases") if index.span("bases")[1] == 1 else []
-    if not bases or bases[0][1] != BaseKind.MODEL:
+    if not bases or bases[0][1] not in (BaseKind.MODEL, BaseKind.FOREIGN):
         raise UnsupportedFormatError(
             f"{index.name}: borrows from plain files, as a cache entry does, and cannot be loaded"
         )
+    if (bases[0][1] == BaseKind.FOREIGN) != bool(index.header.required_features & FOREIGN):
+        raise index.corrupt("the kind of its base does not match its feature bits")
     return index.strings.text(bases[0][0])
 
 
-def open_base(source: InputFile, limits: Limits, overlay: str) -> TensorStore:
+def open_base(source: InputFile, limits: Limits, overlay: str) -> tuple[TensorStore, Borrowing | None]:
+    """An .fbm file, and the base of another format that it may have in turn. So no chain is a cycle."""
     if not has_magic(source):
         raise UnsupportedFormatError(f"{overlay}: its base {source.name} is not an .fbm file")
     index = Index(source, limits)
-    if index.header.required_features & BASE:
+    if (features := index.header.required_features) & BASE and not features & FOREIGN:
         raise SerializationError(
-            f"{overlay}: its base {source.name} is an overlay itself, and a base must be a whole file"
+            f"{overlay}: its base {source.name} is an overlay itself, on another .fbm file; "
+            "name that one as the base, or make this one whole"
         )
     watch_checksums(source)
-    return TensorStore(index, verify=False)
+    store = TensorStore(index, verify=False)
+    return store, attach_base(store, GraphLoadConfig(limits=limits)) if features & BASE else None
 
 
 def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) -> InputFile:
@@ -103,19 +123,32 @@ def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) ->
         )
     try:
         if config.base is None:
-            file = source.sibling(path)
-        else:
-            file = source.with_sibling(open_input(config.base, source.mode))
+            return source.sibling(path)
+        from fbmodel.formats.fbm.foreign import base_input
+
+        return source.with_sibling(base_input(config.base, source.mode))
     except (MissingSiblingError, FileNotFoundError) as error:
         if config.base is not None:
             problem = f"and there is no file {without_credentials(str(config.base))}"
         else:
-            problem = f"which is not beside it; put it or a link to it there, {_SALVAGE}"
+            problem = f"which is not beside it; put it or a link to it there, {SALVAGE}"
         raise CorruptFileError(
             f"{index.name}: borrows {label(index, tensor)} from its base {path[:200]!r}, {problem}"
         ) from error
-    # A snapshot is shared already, and what the caller opened is the caller's.
-    return share_memory(file) if type(file) is InputFile and file is not config.base else file
+
+
+def _no_hash() -> None:
+    return None
+
+
+def _verify_copy(store: TensorStore, copy: InputFile) -> None:
+    from fbmodel.formats.fbm.verifier import verify_file
+
+    same = NameTable(index := Index(copy, store.index.limits), verify=False)
+    if index.content_hash() != store.index.content_hash():
+        raise SerializationError(f"{copy.name}: changed while it was being read; load it again")
+    same.store.bases, same.store.borrowed = store.bases, store.borrowed
+    verify_file(same)
 
 
 def _borrowed(store: TensorStore) -> list[tuple[int, int]]:

@@ -9,27 +9,31 @@ from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.header import MAX_INLINE_LITERAL, NONE
-from fbmodel.formats.fbm.layout_generated import SlotKind
+from fbmodel.formats.fbm.layout_generated import BaseKind, SlotKind
 from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.name_table import name_hashes
 from fbmodel.formats.fbm.plan_writer import add_plans
 from fbmodel.formats.fbm.tensor_table import TensorTable
+from fbmodel.formats.progress import Meter
 from fbmodel.ir.graph import Function
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import EntityType, Method, Module, SlotContent, distinct_modules
 from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import is_tensor
-from fbmodel.options import Limits
+from fbmodel.options import GraphDumpConfig
 
 
 class CatalogWriter:
-    """After construction, `catalog` and `bodies` hold the fields of the two tables."""
+    """After construction, `catalog` and `bodies` hold the fields of the two tables.
+
+    `read_bytes` is the progress that lending has reported.
+    """
 
     def __init__(
-        self, model: Model, limits: Limits, plans: Sequence[Plan] = (), lender: Lender | None = None
+        self, model: Model, config: GraphDumpConfig, plans: Sequence[Plan] = (), lender: Lender | None = None
     ) -> None:
-        self._limits = limits
+        self._limits = limits = config.limits
         self.tensors = TensorTable(limits)
         self._rows = rows = Rows(limits)
         self._graphs = GraphWriter(rows, self.tensors, limits)
@@ -43,8 +47,11 @@ class CatalogWriter:
         fields |= self._add_info(model)
         model_tensors = len(self.tensors.tensors)
         add_plans(plans, rows, self._graphs, self.tensors)
+        self.read_bytes = 0
         if lender is not None:
-            lender.lend(self.tensors, model_tensors)
+            meter = Meter(config.progress, self.tensors.stored_bytes())
+            lender.lend(self.tensors, model_tensors, meter)
+            self.read_bytes = meter.done
             self._add_bases(lender)
         rows.extend(
             "blockings", [(tensor, *blocking) for tensor, blocking in self.tensors.blockings().items()]
@@ -64,6 +71,9 @@ class CatalogWriter:
         if loans:
             rows.extend("bases", [(rows.strings.add(path), lender.kind) for path in lender.paths])
             rows.extend("borrowed", [(tensor, loans[tensor].base) for tensor in sorted(loans)])
+            rows.extend("base_headers", lender.headers)
+            if lender.kind == BaseKind.FOREIGN:
+                rows.extend("borrowed_names", rows.strings.add_all([loans[t].name for t in sorted(loans)]))
 
     def _add_names(self, model: Model) -> dict[str, Any]:
         named = dict(model.tensors.entries())

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fbmodel.errors import FbmodelError
+from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.bases import attach_base, base_path
-from fbmodel.formats.fbm.header import BASE, HEADER_END, MAGIC, Header, has_magic
+from fbmodel.formats.fbm.foreign import checksum_of, is_foreign
+from fbmodel.formats.fbm.header import BASE, FOREIGN, HEADER_END, MAGIC, Header, has_magic
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.options import GraphLoadConfig, Limits
@@ -21,9 +23,10 @@ _FEW = 256
 
 
 def stranded_overlays(path: str, new: InputFile | None, limits: Limits) -> list[str]:
-    """Those that load with the file at `path`, and would not with `new`. None is for another format."""
-    features = _features(path)
-    if features is None or features & BASE or not (overlays := list(_overlays_on(path, limits))):
+    """Those that load with the file at `path`, and would not with `new`. None is for one that serves none."""
+    if (features := _features(path)) is None:
+        return _stranded_on_foreign(path, new, limits)
+    if features & (BASE | FOREIGN) == BASE or not (overlays := list(_overlays_on(path, limits))):
         return []
     old = InputFile(path)
     if new is not None and _has_same_tensors(old, new, limits):
@@ -31,8 +34,34 @@ def stranded_overlays(path: str, new: InputFile | None, limits: Limits) -> list[
     return [
         overlay
         for overlay in overlays
-        if (new is None or not _loads(overlay, new, limits)) and _loads(overlay, old, limits)
+        if (new is None or not _attached(overlay, new, limits)) and _attached(overlay, old, limits)
     ]
+
+
+def _stranded_on_foreign(path: str, new: InputFile | None, limits: Limits) -> list[str]:
+    """The file may be their base, or a shard of it."""
+    stranded = []
+    for overlay in sorted(set(_nearby_files(path))) if _may_be_foreign(path) else ():
+        if (_features(overlay) or 0) & FOREIGN and (base := _attached(overlay, None, limits)):
+            files = base.source.family()
+            if any(is_same_place(file.place, path) for file in files) and not (
+                new is not None and len(files) == 1 and _has_same_bytes(overlay, new, limits)
+            ):
+                stranded.append(overlay)
+    return stranded
+
+
+def _may_be_foreign(path: str) -> bool:
+    try:
+        return os.path.isfile(path) and is_foreign(InputFile(path))
+    except (FbmodelError, OSError):
+        return False
+
+
+def _has_same_bytes(overlay: str, new: InputFile, limits: Limits) -> bool:
+    """Another format records no checksums, so only its bytes can tell."""
+    base = _attached(overlay, new, limits)
+    return base is not None and all(e.checksum and checksum_of(e) == e.checksum.value for e in base.extents())
 
 
 def _has_same_tensors(old: InputFile, new: InputFile, limits: Limits) -> bool:
@@ -49,13 +78,13 @@ def _has_same_tensors(old: InputFile, new: InputFile, limits: Limits) -> bool:
     return False
 
 
-def _loads(overlay: str, base: InputFile, limits: Limits) -> bool:
+def _attached(overlay: str, base: InputFile | None, limits: Limits) -> Borrowing | None:
+    """None if it does not load with that base, or without one, with its own."""
     try:
         store = TensorStore(Index(InputFile(overlay), limits), verify=False)
-        attach_base(store, GraphLoadConfig(limits=limits, base=base))
+        return attach_base(store, GraphLoadConfig(limits=limits, base=base))
     except (FbmodelError, OSError):
-        return False
-    return True
+        return None
 
 
 def _overlays_on(path: str, limits: Limits) -> Iterator[str]:

@@ -236,6 +236,7 @@ PLAN_LOWERING: np.dtype[Any] = np.dtype([
 class BaseKind:
     MODEL = 0
     BYTES = 1
+    FOREIGN = 2
 
 
 BASE: np.dtype[Any] = np.dtype([
@@ -246,6 +247,11 @@ BASE: np.dtype[Any] = np.dtype([
 BORROWED: np.dtype[Any] = np.dtype([
     ('tensor', '<u4'),
     ('base', '<u4'),
+], align=True)
+
+BASE_HEADER: np.dtype[Any] = np.dtype([
+    ('size', '<u8'),
+    ('checksum', '<u8'),
 ], align=True)
 
 # field: (slot in the vtable, element type)
@@ -289,4 +295,6 @@ INDEX: dict[str, tuple[int, np.dtype[Any]]] = {
     'borrowed': (36, np.dtype(BORROWED)),
     'plan_states': (37, np.dtype(PLAN_STATE)),
     'plan_lowerings': (38, np.dtype(PLAN_LOWERING)),
+    'borrowed_names': (39, np.dtype('<u4')),
+    'base_headers': (40, np.dtype(BASE_HEADER)),
 }

@@ -13,6 +13,8 @@ from fbmodel.formats.fbm.holdings import Content, ids_by_content
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.tensor_table import Loan, TensorTable
+from fbmodel.formats.fbm.views import ViewFinder, recorded_checksum
+from fbmodel.formats.progress import Meter
 from fbmodel.ir.stored import bytes_in_layout, extent_among
 from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
@@ -27,21 +29,26 @@ _LEAST_LENT_BLOB_BYTES = 64 << 10
 class Lender(Protocol):
     kind: int
     paths: Sequence[str]
+    headers: Sequence[tuple[int, int]]
 
-    def lend(self, table: TensorTable, model_tensors: int) -> None:
-        """Fill in the table's loans. Its first `model_tensors` are the model's, and the rest only plans'."""
+    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+        """Fill in the table's loans. Its first `model_tensors` are the model's, and the rest only plans'.
+
+        `meter` is for one that has to read all that it lends.
+        """
 
 
 class FileLender:
     """For a cache entry: the weights that already lie in `files` just as the engine reads them."""
 
     kind = BaseKind.BYTES
+    headers: Sequence[tuple[int, int]] = ()
 
     def __init__(self, files: Sequence[InputFile]) -> None:
         self._files = files
         self.paths: Sequence[str] = [file.path or file.name for file in files]
 
-    def lend(self, table: TensorTable, model_tensors: int) -> None:
+    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
         for position, blocking in table.layouts.items():
             tensor = table.tensors[position]
             extent = extent_among(self._files, tensor)
@@ -62,14 +69,17 @@ class ModelLender:
     """
 
     kind = BaseKind.MODEL
+    headers: Sequence[tuple[int, int]] = ()
 
-    def __init__(self, base: TensorStore, path: str) -> None:
+    def __init__(self, base: TensorStore, path: str, views: ViewFinder) -> None:
         base.check_shapes()
         self.paths: Sequence[str] = [path]
         self.lent = self.in_other_layout = 0
-        self._base, self._file, self._ids = base, base.index.source, ids_by_content(base)
-        self._offsets: list[int] = base.own_records()["offset"].tolist()
+        self._base, self._views, self._ids = base, views, ids_by_content(base)
         index = base.index
+        self._places = [(index.source, offset) for offset in index.vector("tensors")["offset"].tolist()]
+        for tensor, (position, offset) in base.borrowed.items():
+            self._places[tensor] = base.bases[position], offset
         blobs = {
             *index.vector("assets")["tensor"].tolist(),
             *index.vector("metadata_values")["tensor"].tolist(),
@@ -77,16 +87,15 @@ class ModelLender:
         for content, ids in self._ids.items():
             if content.size < _LEAST_LENT_BLOB_BYTES and not blobs.isdisjoint(ids):
                 ids.clear()  # These may be edited away.
-        self._at = {
-            self._offsets[t]: content for content, ids in self._ids.items() if content.size for t in ids
-        }
+        contents = {t: content for content, ids in self._ids.items() if content.size for t in ids}
+        self._at = {self._places[tensor]: content for tensor, content in contents.items()}
         self._checks: list[Future[None]] = []
         # By dtype and shape, and then by layout: the base's tensors, with the first one last.
         self._alike = defaultdict[tuple[int, tuple[int, ...]], dict[Blocking | None, list[Content]]](dict)
-        for _, content in sorted(self._at.items(), reverse=True):
+        for _, content in sorted(contents.items(), reverse=True):
             self._alike[content.dtype, content.shape].setdefault(content.blocking, []).append(content)
 
-    def lend(self, table: TensorTable, model_tensors: int) -> None:
+    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
         with contextlib.closing(Helper()) as self._hasher:
             for position in range(model_tensors):
                 self._offer(table, position)
@@ -112,23 +121,28 @@ class ModelLender:
         else:
             self.in_other_layout += nbytes
 
-    def _next_offset(self, content: Content) -> int | None:
+    def _next_place(self, content: Content) -> tuple[InputFile, int] | None:
         """Where a reader will look for the next borrowed tensor with this content."""
-        return self._offsets[ids[-1]] if (ids := self._ids.get(content)) else None
+        return self._places[ids[-1]] if (ids := self._ids.get(content)) else None
 
     def _by_place(self, tensor: AnyTensor) -> Content | None:
         """A tensor that is still a view of the base need not be read."""
-        extent = extent_among([self._file], tensor) if self._file.mode != "cow" else None
-        if extent is None or (content := self._at.get(extent.offset)) is None:
+        extent = self._views.extent_of(tensor)
+        if extent is None or (content := self._at.get(extent[:2])) is None:
             return None
         dtype, shape, _ = info_of(tensor)
         is_same = content[:4] == (dtype.value, shape, extent.layout.blocking, extent.size)
-        return content if is_same and self._next_offset(content) == extent.offset else None
+        if not is_same or self._next_place(content) != extent[:2]:
+            return None
+        # A file of another format may have changed since the base recorded what it borrows from it.
+        is_vouched_for = extent.source is self._base.index.source
+        return content if is_vouched_for or recorded_checksum(tensor) == content.checksum else None
 
     def _by_bytes(self, tensor: Tensor, blocking: Blocking | None, alike: list[Content]) -> Content | None:
         stored = bytes_in_layout(tensor, blocking) if blocking else tensor
         # A fine-tune tends to keep its base's order, and comparing then need not wait for a checksum.
-        if alike and self._file.buffer is not None and self._holds(likely := alike.pop(), stored):
+        is_local = self._base.index.source.buffer is not None
+        if alike and is_local and self._holds(likely := alike.pop(), stored):
             self._check(self._base.extent(self._ids[likely][-1]))
             return likely
         digest, (dtype, shape, _) = xxhash.xxh3_64(), info_of(tensor)
@@ -144,10 +158,11 @@ class ModelLender:
 
     def _holds(self, content: Content, stored: Tensor) -> bool:
         """Whether the base has these very bytes there, since a checksum can be forged."""
-        if (offset := self._next_offset(content)) is None or content.size != info_of(stored).nbytes:
+        if (place := self._next_place(content)) is None or content.size != info_of(stored).nbytes:
             return False
+        file, offset = place
         for chunk in stored_chunks(stored):
-            if not are_equal(chunk, self._file.read(offset, chunk.size)):
+            if not are_equal(chunk, file.read(offset, chunk.size)):
                 return False
             offset += chunk.size
         return True

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fbmodel.errors import UnsupportedFormatError, ValidationError
+from fbmodel.errors import ChecksumError, UnsupportedFormatError, ValidationError
 from fbmodel.formats.fbm.blockings import read_blocked_layouts
 from fbmodel.formats.fbm.index import Index
 from fbmodel.ir.blocking import blocked_nbytes
@@ -19,6 +19,8 @@ from fbmodel.ir.stored import tensor_at, views_at
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import PLAIN, Blocking, Checksum, Extent, Layout
+
+SALVAGE = "or save what the overlay holds by itself with `fbmodel convert --allow-loss`"
 
 # A Tensor record with `dims_start`, `rank` and `dtype` read as one number, which keys all that they imply.
 _RECORD = struct.Struct("<QQQQ")
@@ -30,11 +32,12 @@ class TensorStore:
     """One object per id, so that tied names stay tied.
 
     `borrowed` has, for each id that lies in one of `bases`, that base's position and the offset there.
+    `base_files` are those of `bases` that are files, and no copies in memory.
     """
 
     __slots__ = (
         "_blocked", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
-        "bases", "bodies_are_checked", "borrowed", "count", "index",
+        "base_files", "bases", "bodies_are_checked", "borrowed", "count", "index",
     )  # fmt: skip
 
     def __init__(self, index: Index, verify: bool) -> None:
@@ -50,12 +53,13 @@ class TensorStore:
         self._entries: dict[int, AnyTensor] = {}
         self._forms: dict[int, TensorInfo] = {}
         self.bases: Sequence[InputFile] = ()
+        self.base_files: Sequence[InputFile] = ()
         self.borrowed: dict[int, tuple[int, int]] = {}
 
     def glance(self) -> None:
         """Before the index or a view is used. Raises if the file or a base was written to."""
         self.index.source.watch.glance()
-        for base in self.bases[:1]:  # The rest of an overlay's are copies.
+        for base in self.base_files:
             base.watch.glance()
 
     def entry(self, tensor: int) -> AnyTensor:
@@ -99,8 +103,19 @@ class TensorStore:
         base = self.bases[self.borrowed[tensor][0]].name if tensor in self.borrowed else None
         return Checksum(xxhash.xxh3_64, value, functools.partial(_subject, self.index, tensor, base))
 
+    def lacking(self, tensor: int, base: str) -> ChecksumError:
+        return ChecksumError(
+            f"{self.index.name}: borrows {label(self.index, tensor)} from {base}, which does not have it: "
+            f"that base has changed, or is another model; put the original back, {SALVAGE}"
+        )
+
     def info(self, tensor: int) -> TensorInfo:
         _, _, size, _, form = self._record(tensor)
+        return self._info(tensor, size, form)
+
+    def declared_info(self, tensor: int) -> TensorInfo:
+        """`info`, for one whose place is not known yet."""
+        _, size, _, form = _RECORD.unpack_from(self.index.memory, self._start + _RECORD.size * tensor)
         return self._info(tensor, size, form)
 
     def blob(self, tensor: int) -> bytes:

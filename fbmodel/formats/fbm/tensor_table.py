@@ -23,6 +23,7 @@ class Loan(NamedTuple):
     base: int
     offset: int
     checksum: int
+    name: str = ""
 
 
 class TensorTable:
@@ -80,6 +81,13 @@ class TensorTable:
     def blockings(self) -> dict[int, Blocking]:
         return {position: blocking for position, blocking in sorted(self.layouts.items()) if blocking}
 
+    def stored_bytes(self) -> int:
+        """Of all tensors, wherever they will lie."""
+        sizes = [info_of(tensor).nbytes for tensor in self.tensors]
+        for position, blocking in self.blockings().items():
+            sizes[position] = blocked_nbytes(self.tensors[position].shape, blocking)
+        return sum(sizes)
+
     def records(self) -> NDArray[Any]:
         """Those of the file's own tensors have their offsets and checksums still to be filled in."""
         self._limits.check("max_tensors", len(self.tensors), "the number of tensors")
@@ -93,7 +101,7 @@ class TensorTable:
         records = np.array(distinct, layout.TENSOR).take(positions)
         for position, blocking in self.blockings().items():
             records["size"][position] = blocked_nbytes(self.tensors[position].shape, blocking)
-        for position, (_, offset, checksum) in self.loans.items():
+        for position, (_, offset, checksum, _) in self.loans.items():
             records["offset"][position], records["checksum"][position] = offset, checksum
         return records
 

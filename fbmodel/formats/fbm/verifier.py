@@ -7,6 +7,8 @@ import numpy as np
 
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.fbm.body_reader import BodyReader
+from fbmodel.formats.fbm.foreign_loans import check_names
+from fbmodel.formats.fbm.header import FOREIGN
 from fbmodel.formats.fbm.layout_generated import SlotKind
 from fbmodel.formats.fbm.name_table import NameTable, name_hashes
 from fbmodel.formats.fbm.plan_reader import read_plans
@@ -16,6 +18,8 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.packing import string_offsets
 from fbmodel.storage.extents import Sweep
 
+_OF_FOREIGN_BASES = "borrowed_names", "base_headers"
+
 
 def verify_file(tensors: NameTable) -> Checked:
     store, index = tensors.store, tensors.store.index
@@ -23,6 +27,10 @@ def verify_file(tensors: NameTable) -> Checked:
         raise index.corrupt(f"{extra:,} bytes follow the end of the model")
     if not store.borrowed and (index.span("bases")[1] or index.span("borrowed")[1]):
         raise index.corrupt("its borrowed tensors do not match its feature bits")
+    if index.header.required_features & FOREIGN and store.borrowed:
+        check_names(store)
+    elif index.header.required_features & FOREIGN or any(index.span(f)[1] for f in _OF_FOREIGN_BASES):
+        raise index.corrupt("the kind of its base does not match its feature bits")
     store.check_placement()
     index.check_bodies()
     if index.field_position("bodies"):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
-from fbmodel.formats.fbm.header import BASE, BLOCKED, HEADER_SIZE, VERSION, Header, seal
+from fbmodel.formats.fbm.header import BASE, BLOCKED, FOREIGN, HEADER_SIZE, VERSION, Header, seal
 from fbmodel.formats.fbm.helper import THREADED_BYTES, Helper
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.lending import Lender
@@ -48,11 +48,12 @@ class Draft:
         lender: Lender | None = None,
     ) -> None:
         with collector_paused():
-            flattened = CatalogWriter(model, config.limits, plans, lender)
+            flattened = CatalogWriter(model, config, plans, lender)
         alignment = max(config.alignment, _PLANNED_ALIGNMENT) if plans else config.alignment
         catalog = flattened.catalog | {"alignment": alignment}
-        self._config, self._tensors = config, flattened.tensors
+        self._config, self._tensors, self._read_bytes = config, flattened.tensors, flattened.read_bytes
         self._features = BLOCKED * bool(catalog.get("blockings")) | BASE * bool(catalog.get("bases"))
+        self._features |= FOREIGN * bool(catalog.get("borrowed_names"))
         self._index, self._catalog_size = build_index(catalog, flattened.bodies)
         config.limits.check("max_index_bytes", len(self._index), "the size of the index")
         self._records = Table(self._index, 0, layout.INDEX, "the new file").vector("tensors")
@@ -71,7 +72,8 @@ class Draft:
         ):
             start = stream.tell()
             stream.seek(start + len(index))
-            data = _DataWriter(stream, len(index), Meter(config.progress, data_bytes), hasher)
+            meter = Meter(config.progress, self._read_bytes + data_bytes, self._read_bytes)
+            data = _DataWriter(stream, len(index), meter, hasher)
             placed = self._tensors.as_stored(), records["offset"][own].tolist(), records["size"][own].tolist()
             records["checksum"][own] = list(map(data.write, *placed))
             data.flush()

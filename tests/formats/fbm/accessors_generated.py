@@ -125,6 +125,7 @@ class WeightUse(object):
 class BaseKind(object):
     MODEL = 0
     BYTES = 1
+    FOREIGN = 2
 
 
 # A run of bytes in the data section, little-endian and in C order. Runs ascend with their ids and never
@@ -1219,6 +1220,31 @@ def CreateBorrowed(builder, tensor, base):
     return builder.Offset()
 
 
+# All that came before the first tensor's bytes in a FOREIGN base of one file. While that base still begins
+# with them, each borrowed tensor's offset is its place there, and a reader need not parse them.
+class BaseHeader(object):
+    __slots__ = ['_tab']
+
+    @classmethod
+    def SizeOf(cls):
+        return 16
+
+    # BaseHeader
+    def Init(self, buf, pos):
+        self._tab = flatbuffers.table.Table(buf, pos)
+
+    # BaseHeader
+    def Size(self): return self._tab.Get(flatbuffers.number_types.Uint64Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(0))
+    # BaseHeader
+    def Checksum(self): return self._tab.Get(flatbuffers.number_types.Uint64Flags, self._tab.Pos + flatbuffers.number_types.UOffsetTFlags.py_type(8))
+
+def CreateBaseHeader(builder, size, checksum):
+    builder.Prep(8, 16)
+    builder.PrependUint64(checksum)
+    builder.PrependUint64(size)
+    return builder.Offset()
+
+
 class Index(object):
     __slots__ = ['_tab']
 
@@ -2042,8 +2068,60 @@ class Index(object):
         o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(80))
         return o == 0
 
+    # With a FOREIGN base, one string for each of `borrowed`: the tensor's name in the base.
+    # Index
+    def BorrowedNames(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(82))
+        if o != 0:
+            a = self._tab.Vector(o)
+            return self._tab.Get(flatbuffers.number_types.Uint32Flags, a + flatbuffers.number_types.UOffsetTFlags.py_type(j * 4))
+        return 0
+
+    # Index
+    def BorrowedNamesAsNumpy(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(82))
+        if o != 0:
+            return self._tab.GetVectorAsNumpy(flatbuffers.number_types.Uint32Flags, o)
+        return 0
+
+    # Index
+    def BorrowedNamesLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(82))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def BorrowedNamesIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(82))
+        return o == 0
+
+    # At most one.
+    # Index
+    def BaseHeaders(self, j):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(84))
+        if o != 0:
+            x = self._tab.Vector(o)
+            x += flatbuffers.number_types.UOffsetTFlags.py_type(j) * 16
+            obj = BaseHeader()
+            obj.Init(self._tab.Bytes, x)
+            return obj
+        return None
+
+    # Index
+    def BaseHeadersLength(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(84))
+        if o != 0:
+            return self._tab.VectorLen(o)
+        return 0
+
+    # Index
+    def BaseHeadersIsNone(self):
+        o = flatbuffers.number_types.UOffsetTFlags.py_type(self._tab.Offset(84))
+        return o == 0
+
 def IndexStart(builder):
-    builder.StartObject(39)
+    builder.StartObject(41)
 
 def IndexAddStrings(builder, strings):
     builder.PrependUOffsetTRelativeSlot(0, flatbuffers.number_types.UOffsetTFlags.py_type(strings), 0)
@@ -2251,6 +2329,18 @@ def IndexAddPlanLowerings(builder, planLowerings):
 
 def IndexStartPlanLoweringsVector(builder, numElems):
     return builder.StartVector(8, numElems, 4)
+
+def IndexAddBorrowedNames(builder, borrowedNames):
+    builder.PrependUOffsetTRelativeSlot(39, flatbuffers.number_types.UOffsetTFlags.py_type(borrowedNames), 0)
+
+def IndexStartBorrowedNamesVector(builder, numElems):
+    return builder.StartVector(4, numElems, 4)
+
+def IndexAddBaseHeaders(builder, baseHeaders):
+    builder.PrependUOffsetTRelativeSlot(40, flatbuffers.number_types.UOffsetTFlags.py_type(baseHeaders), 0)
+
+def IndexStartBaseHeadersVector(builder, numElems):
+    return builder.StartVector(16, numElems, 8)
 
 def IndexEnd(builder):
     return builder.EndObject()
