@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError, require
+from fbmodel.formats.gguf.built import PAIRED, transposed
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
 from fbmodel.ir.slicing import TensorSlice
-from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, LazyTensor, StreamedTensor, info_of, to_array
+from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, StreamedTensor, info_of, to_array
 from fbmodel.passes.spilling import spilled
 from fbmodel.runtime.kernels.operators import ENCODING_OF
 from fbmodel.transformers.gguf_header import Header
@@ -41,7 +42,7 @@ class Weights:
         tensors = dict(self._readable)
         for name, tensor in self._readable.items():
             if name in self._turned:
-                tensors[name] = _transposed(tensor)
+                tensors[name] = transposed(tensor)
             elif self._architecture.startswith("gemma") and name.endswith("norm.weight"):
                 # The file has the 1 added that Gemma adds as it runs.
                 tensors[name] = to_array(tensor).astype(np.float32) - 1
@@ -54,11 +55,8 @@ class Weights:
                 linear = nn.Linear(module.nx, module.nf, device="meta")
                 linear.weight, linear.bias = nn.Parameter(placeholder_of(rows)), module.bias
                 network.base_model.set_submodule(path, linear)
-            elif self._architecture == "llama" and path.endswith(("q_proj", "k_proj")):
+            elif self._architecture == "llama" and path.endswith(PAIRED):
                 module.forward = functools.partial(_in_halves, module, network.config.head_dim)
-            elif getattr(module, "rope_type", None) == "longrope":
-                # It has its frequencies now, and no others to choose by the length of a text.
-                module.rope_type = "default"
 
     def _renamed(
         self, stored: Mapping[str, AnyTensor], shapes: dict[str, tuple[int, ...]], layers: int
@@ -116,7 +114,7 @@ class Weights:
 
 
 def _in_halves(linear: nn.Linear, head: int, input: Tensor) -> Tensor:
-    """Numbers that rotate together are neighbours in the file, and half a head apart in transformers."""
+    """The outputs in the checkpoint's order. The engine transposes many times faster than it gathers."""
     pairs = nn.Linear.forward(linear, input).unflatten(-1, (-1, head // 2, 2))
     halves: Tensor = pairs.transpose(-1, -2).flatten(-3)
     return halves
@@ -126,7 +124,3 @@ def _in_float32(tensor: AnyTensor) -> Iterator[NDArray[np.float32]]:
     rows, step = TensorSlice(tensor), max(CHUNK_BYTES // (4 * math.prod(tensor.shape[1:])), 1)
     for start in range(0, len(rows), step):
         yield to_array(rows[start : start + step]).astype(np.float32, copy=False)
-
-
-def _transposed(tensor: AnyTensor) -> AnyTensor:
-    return LazyTensor(DType.FLOAT32, tensor.shape[::-1], lambda: to_array(tensor).astype(np.float32).T)

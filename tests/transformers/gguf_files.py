@@ -55,17 +55,17 @@ def _vocabulary(kinds, keys):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-def _shapes(architecture, width, head, layers, tokens):
+def _shapes(architecture, width, inner, head, layers, tokens):
     queries, keys = 4 * head, (4 if architecture == "gpt2" else 2) * head
     layer = {"attn_norm": (width,), "ffn_norm": (width,), "attn_output": (width, queries)}
-    layer |= {"ffn_up": (width, width), "ffn_down": (width, width)}
+    layer |= {"ffn_up": (inner, width), "ffn_down": (width, inner)}
     if architecture in ("phi3", "gpt2"):
         layer["attn_qkv"] = queries + 2 * keys, width
     else:
         layer |= {"attn_q": (queries, width), "attn_k": (keys, width), "attn_v": (keys, width)}
-        layer["ffn_gate"] = width, width
+        layer["ffn_gate"] = inner, width
     if architecture == "phi3":
-        layer["ffn_up"] = 2 * width, width
+        layer["ffn_up"] = 2 * inner, width
     if architecture in ("qwen3", "gemma3"):
         layer |= {"attn_q_norm": (head,), "attn_k_norm": (head,)}
     if architecture in ("gemma2", "gemma3"):
@@ -84,6 +84,7 @@ def write_gguf(
     biased=(),
     types=("F32",),
     width=32,
+    inner=None,
     head=None,
     layers=2,
     tied=False,
@@ -94,11 +95,12 @@ def write_gguf(
     The matrices take the `types` in turn, and the tensors whose names end as in `biased` get a bias.
     """
     is_gpt2, is_gemma = architecture == "gpt2", architecture.startswith("gemma")
+    inner, length = (4 * width, 1024) if is_gpt2 else (inner or width, 64)
     metadata = {
         ".block_count": layers,
-        ".context_length": 64,
+        ".context_length": length,
         ".embedding_length": width,
-        ".feed_forward_length": width,
+        ".feed_forward_length": inner,
         ".attention.head_count": 4,
         ".attention.head_count_kv": None if is_gpt2 else 2,
         ".attention.key_length": head,
@@ -107,9 +109,11 @@ def write_gguf(
         "tokenizer.chat_template": TEMPLATE,
     }
     metadata |= (vocabulary or sentencepiece()) | dict(keys)
-    shapes = _shapes(architecture, width, head or width // 4, layers, len(metadata["tokenizer.ggml.tokens"]))
+    shapes = _shapes(
+        architecture, width, inner, head or width // 4, layers, len(metadata["tokenizer.ggml.tokens"])
+    )
     shapes |= {} if tied or is_gemma else {"output": shapes["token_embd"]}
-    shapes |= {"position_embd": (64, width)} if is_gpt2 else {}
+    shapes |= {"position_embd": (length, width)} if is_gpt2 else {}
     random, stored, matrices = np.random.default_rng(0), {}, 0
     for name, shape in shapes.items():
         if len(shape) == 1:
