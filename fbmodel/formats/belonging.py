@@ -55,6 +55,11 @@ def is_known(path: str, parts: Collection[str] = ()) -> bool:
     return bool(_KNOWN.fullmatch(name) or (is_in_stage and _STAGE_WEIGHTS.fullmatch(name)))
 
 
+def is_tokenizers(path: str) -> bool:
+    """Whether it is a file of a tokenizer, in any of the forms that transformers reads."""
+    return bool(re.fullmatch(rf"{_TOKENIZERS}|chat_template\.json", path, re.IGNORECASE))
+
+
 def named_code(known: Collection[str], others: Collection[str], read: Callable[[str], bytes]) -> set[str]:
     """The Python files among `others` that the model's settings name, and those that its code imports."""
     found, unread = (

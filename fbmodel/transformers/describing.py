@@ -1,20 +1,39 @@
 """The metadata and assets by which a built file answers without transformers."""
 
+import contextlib
 import json
+import re
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 import transformers
 
 from fbmodel.errors import UnsupportedFormatError
+from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG, as_json
+from fbmodel.storage.asset_names import check_asset_name
+from fbmodel.storage.scratch import scratch_folder
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
-from fbmodel.transformers.stages import network_folder
+from fbmodel.transformers.stages import network_folder, network_settings, stage_assets
 
 # A tokenizer that has no limit claims a huge one.
 _NO_LIMIT, _DEFAULT_LENGTH = 10**7, 2048
 _SAMPLES = ("The Quick  brown fox's 1,234 naïve CAFÉS.", " 東京 and 🙂\n\tnext", "")
+_PLAIN_SETTINGS = (
+    "model_input_names",
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+    "response_template",
+)
+# Among a tokenizer's arguments are places on this machine, and what has a file of its own.
+_NOT_SETTINGS = re.compile(
+    r"file|path|_dir$|local|^_|^(token|vocab|merges|chat_template|processor_class|backend|revision)$"
+)
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
@@ -49,16 +68,47 @@ def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: A
 
 
 def text_assets(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> dict[str, bytes]:
-    assets = {TOKENIZER: _standalone(checkpoint, tokenizer)}
+    """Also those that only a folder made from the file needs, or a build of it for another task."""
+    lowers = task is not Task.GENERATION and network_settings(checkpoint).get("do_lower_case")
+    backend = _standalone(checkpoint, tokenizer)
+    with checkpoint.failing_to("describe its tokenizer"):
+        assets = {TOKENIZER_CONFIG: as_json(_tokenizer_config(network, tokenizer, backend))}
+    if lowers:
+        steps = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *steps])
+    assets[TOKENIZER] = _with_joined_merges(backend.to_str()).encode()
+    templates = tokenizer.chat_template or {}
+    for name, template in (templates if isinstance(templates, dict) else {"default": templates}).items():
+        check_asset_name(path := f"additional_chat_templates/{name}.jinja")
+        assets[CHAT_TEMPLATE if name == "default" else path] = template.encode()
     if task is Task.GENERATION:
-        assets[GENERATION] = network.generation_config.to_json_string()
-        template = tokenizer.chat_template
-        if template := template.get("default") if isinstance(template, dict) else template:
-            assets[CHAT_TEMPLATE] = template
-    known = {"tokenizer_class": "TokenizersBackend", "model_input_names": tokenizer.model_input_names}
-    # Only transformers reads this one, from an extracted folder.
-    assets["tokenizer_config.json"] = json.dumps(known | _special_tokens(tokenizer), indent=2)
-    return {name: text.encode() for name, text in assets.items()}
+        return assets | {GENERATION: network.generation_config.to_json_string().encode()}
+    if (settings := network_folder(checkpoint) / GENERATION).is_file():
+        assets[GENERATION] = settings.read_bytes()
+    return assets | stage_assets(checkpoint, network, embeds=task is Task.EMBEDDING)
+
+
+def _tokenizer_config(network: Any, tokenizer: Any, backend: Any) -> dict[str, Any]:
+    """It names the tokenizer's own class only if that is seen to come back the same from these two files."""
+    plain = {key: value for key in _PLAIN_SETTINGS if (value := getattr(tokenizer, key, None)) is not None}
+    plain |= _special_tokens(tokenizer) | {"tokenizer_class": PLAIN_TOKENIZER}
+    if extra := [str(token) for token in tokenizer.extra_special_tokens]:
+        plain["additional_special_tokens"] = extra
+    if type(tokenizer) is transformers.TokenizersBackend or not hasattr(tokenizer, "backend_tokenizer"):
+        return plain
+    given = {
+        key: value
+        for key, value in tokenizer.init_kwargs.items()
+        if isinstance(value, bool | int | float | str | None) and not _NOT_SETTINGS.search(key)
+    }
+    own = given | plain | {"tokenizer_class": type(tokenizer).__name__}
+    with scratch_folder() as folder, quiet(), contextlib.suppress(Exception):
+        Path(folder, TOKENIZER_CONFIG).write_bytes(as_json(own))
+        Path(folder, TOKENIZER).write_text(_with_joined_merges(expected := backend.to_str()), "utf-8")
+        again = transformers.AutoTokenizer.from_pretrained(folder, config=network.config)
+        if again.backend_tokenizer.to_str() == expected:
+            return own
+    return plain
 
 
 def _special_tokens(tokenizer: Any) -> dict[str, str]:
@@ -86,7 +136,7 @@ def _max_length(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any
     if task is Task.GENERATION and positions < _NO_LIMIT:
         return int(positions)
     if task is not Task.GENERATION:
-        stated = _network_settings(checkpoint).get("max_seq_length") or stated
+        stated = network_settings(checkpoint).get("max_seq_length") or stated
     return int(limit if (limit := min(positions, stated)) < _NO_LIMIT else _DEFAULT_LENGTH)
 
 
@@ -105,13 +155,8 @@ def _rank_activation(checkpoint: Checkpoint, config: Any, own: dict[str, Any]) -
     return "sigmoid" if name == "Sigmoid" else "none"
 
 
-def _network_settings(checkpoint: Checkpoint) -> Any:
-    folder = network_folder(checkpoint).relative_to(checkpoint.folder)
-    return checkpoint.json(str(folder), "sentence_bert_config.json")
-
-
-def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> str:
-    """The tokenizer as one file of the `tokenizers` library, which is seen to give the same tokens."""
+def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> Any:
+    """The tokenizer as one of the `tokenizers` library, which is seen to give the same tokens."""
     with checkpoint.failing_to(f"convert its {type(tokenizer).__name__} for the tokenizers library"):
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is None:
@@ -122,13 +167,7 @@ def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> str:
         for texts in (*((text,) for text in _SAMPLES), _SAMPLES[:2]):
             if backend.encode(*texts).ids != tokenizer(*texts)["input_ids"]:
                 raise ValueError(f"the two differ on {texts[0]!r}")
-    if _network_settings(checkpoint).get("do_lower_case"):
-        steps = [
-            tokenizers.normalizers.Lowercase(),
-            *([] if backend.normalizer is None else [backend.normalizer]),
-        ]
-        backend.normalizer = tokenizers.normalizers.Sequence(steps)
-    return _with_joined_merges(backend.to_str())
+    return backend
 
 
 def _with_joined_merges(text: str) -> str:

@@ -1,13 +1,16 @@
 """from_pretrained: a transformers model over a file's own bytes."""
 
-import json
 from typing import Any
 
 import transformers
 
 from fbmodel.api import load
 from fbmodel.errors import ValidationError
+from fbmodel.formats.safetensors.built.checkpoint import naming
+from fbmodel.formats.safetensors.built.settings import CONFIG, json_asset, network_config, set_dtype
+from fbmodel.formats.safetensors.built.weights import Tensors, check_usable, is_built, network_weights
 from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import identity_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.settings import GENERATION
@@ -24,15 +27,13 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     """
     source = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
     model, name = (source, "the model") if isinstance(source, Model) else (source.model, source._name)
-    if "quantization" in model.metadata:
-        raise ValidationError(f"{name}: is quantized for ONNX Runtime, and PyTorch cannot use those weights")
-    config = options.pop("config", None) or _config(model, name)
-    weights = (stored := Weights(source)).state_dict()
-    if model.module is not None:
-        # A build's other names are second ones, and its stages, such as 2_Dense, are no part of the network.
-        weights = {
-            key: tensor for key, tensor in weights.items() if key in model.module and not key[0].isdigit()
-        }
+    with naming(f"{name}:"):
+        check_usable(model)
+        config = options.pop("config", None) or _config(model)
+        # With every name of a tied weight, since the options may untie it.
+        chosen = network_weights(model, config.to_dict(), tied_once=False)
+        generation = json_asset(model, GENERATION)
+    weights = (stored := _as_weights(source, model, chosen)).state_dict()
     for key in [key for key in options if key != "dtype" and key in config.to_dict()]:
         setattr(config, key, options.pop(key))
     network = _model_class(model, name, config, cls).from_pretrained(
@@ -40,24 +41,36 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     )
     module = network[0] if isinstance(network, tuple) else network
     watch_files(module, stored.viewed_files())
-    if GENERATION in model.assets and "generation_config" not in options:
-        settings = transformers.GenerationConfig.from_dict(_json(model, name, GENERATION))
-        module.generation_config = settings
+    if GENERATION in model.assets and module.can_generate() and "generation_config" not in options:
+        module.generation_config = transformers.GenerationConfig.from_dict(generation)
     return network
 
 
-def _config(model: Model, name: str) -> Any:
-    if "config.json" not in model.assets:
-        raise ValidationError(
-            f"{name}: has no config.json; build or convert it from its folder, or give config="
-        )
+def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> Weights:
+    """`Weights` may map the file again, to have views that can be written to."""
+    stored, entries = Weights(source), dict(model.tensors.entries())
+    names = {identity_of(tensor): name for name, tensor in entries.items()}
+    stored.entries = {
+        name: stored.entries[names[key]] if (key := identity_of(tensor)) in names else tensor
+        for name, tensor in chosen.items()
+    }
+    stored.persistent = list(chosen)
+    return stored
+
+
+def _config(model: Model) -> Any:
+    if CONFIG not in model.assets:
+        raise ValidationError(f"has no {CONFIG}; build or convert it from its folder, or give config=")
     fields = {
         k: v
-        for k, v in _json(model, name, "config.json").items()
+        for k, v in network_config(model).items()
         if not k.removesuffix("_internal").endswith(tuple(KERNEL_CHOICES))
     }
     if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
-        raise ValidationError(f"{name}: transformers does not know the model type {kind!r}")
+        raise ValidationError(f"has the model type {kind!r}, which transformers does not know")
+    if is_built(model):
+        # As its graphs compute.
+        set_dtype(fields, "float32")
     return transformers.CONFIG_MAPPING[kind].from_dict(fields)
 
 
@@ -76,10 +89,3 @@ def _model_class(model: Model, name: str, config: Any, cls: Any) -> Any:
         raise ValidationError(f"{name}: {cls.__name__} has no class for the model type {config.model_type!r}")
     classes = mapping[type(config)]
     return classes[0] if isinstance(classes, tuple) else classes
-
-
-def _json(model: Model, name: str, asset: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(model.assets[asset]))
-    except (ValueError, TypeError) as error:
-        raise ValidationError(f"{name}: the asset {asset!r} is no JSON object ({error})") from None

@@ -7,30 +7,30 @@ import torch
 from torch import Tensor, nn
 
 from fbmodel.errors import UnsupportedFormatError
-from fbmodel.torch.filling import load_into
+from fbmodel.formats.safetensors.built.settings import as_json
+from fbmodel.formats.safetensors.built.stages import (
+    MODE_FLAGS,
+    MODULES,
+    NETWORK,
+    PIPELINE,
+    listing,
+    pooling_config,
+)
+from fbmodel.torch.weights import state_dict
 from fbmodel.transformers.checkpoint import Checkpoint
 
-# Older checkpoints have a flag for each mode, and the results are joined in this order.
-_MODE_FLAGS = {
-    "cls": "cls_token",
-    "max": "max_tokens",
-    "mean": "mean_tokens",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean": "weightedmean_tokens",
-    "lasttoken": "lasttoken",
-}
+# The network's other settings say how to load it for the task that it was saved for.
+_OF_ANY_TASK = "max_seq_length", "do_lower_case"
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
 
 
 class Pooling(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        modes = config.get("pooling_mode") or [
-            m for m, flag in _MODE_FLAGS.items() if config.get(f"pooling_mode_{flag}")
-        ]
+        modes = config.get("pooling_mode") or [mode for mode, flag in MODE_FLAGS.items() if config.get(flag)]
         self.modes = [modes] if isinstance(modes, str) else list(modes) or ["mean"]
         self.includes_prompt = config.get("include_prompt", True)
-        if unknown := set(self.modes) - _MODE_FLAGS.keys():
+        if unknown := set(self.modes) - MODE_FLAGS.keys():
             raise ValueError(f"the pooling mode {min(unknown)!r} is not known")
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -115,12 +115,41 @@ def load_stages(checkpoint: Checkpoint) -> dict[str, nn.Module]:
         if kind not in known or config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
             raise _unknown_stage(checkpoint, kind)
         with checkpoint.failing_to(f"read its stage {path!r}"):
-            stages[path.replace(".", "_") or f"{len(stages) + 1}_{kind}"] = stage = known[kind](config)
+            stages[_stage_name(len(stages) + 1, kind, path)] = stage = known[kind](config)
             if stage.state_dict():
-                load_into(stage, checkpoint.path(path))
-    if width := checkpoint.json("config_sentence_transformers.json").get("truncate_dim"):
+                # A copy, since a checkpoint that was made of a built file is gone before its model is saved.
+                stage.load_state_dict(state_dict(checkpoint.path(path)))
+    if width := checkpoint.json(PIPELINE).get("truncate_dim"):
         stages[f"{len(listed) + 2}_Truncate"] = Truncate(width)
     return stages
+
+
+def network_settings(checkpoint: Checkpoint) -> Any:
+    return checkpoint.json(str(network_folder(checkpoint).relative_to(checkpoint.folder)), NETWORK)
+
+
+def stage_assets(checkpoint: Checkpoint, network: Any, *, embeds: bool) -> dict[str, bytes]:
+    """What sentence-transformers reads, but for weights, with the network moved to the top of the folder."""
+    listed, files = _listed(checkpoint), dict[str, Any]()
+    own = {PIPELINE: checkpoint.json(PIPELINE), NETWORK: network_settings(checkpoint)}
+    if embeds and len(listed) < 2:
+        own[PIPELINE]["model_type"] = "SentenceTransformer"
+        own[NETWORK] = {key: value for key, value in own[NETWORK].items() if key in _OF_ANY_TASK}
+        width = network.config.get_text_config().hidden_size
+        files = {MODULES: listing([("Pooling", "1_Pooling")])}
+        files["1_Pooling/config.json"] = pooling_config(width, ["mean"])
+    elif listed:
+        # Dropout changes no answer.
+        kept = [(kind, path) for kind, path in listed[1:] if kind != "Dropout"]
+        named = {_stage_name(n, kind, path): (kind, path) for n, (kind, path) in enumerate(kept, 1)}
+        files = {MODULES: listing((kind, name) for name, (kind, _) in named.items())}
+        for name, (_, path) in named.items():
+            files[f"{name}/config.json"] = checkpoint.json(path, "config.json") if path else {}
+    return {name: as_json(content) for name, content in (files | own).items() if content}
+
+
+def _stage_name(position: int, kind: str, path: str) -> str:
+    return path.replace(".", "_").strip("/") or f"{position}_{kind}"
 
 
 def refuse_stages(checkpoint: Checkpoint) -> None:
@@ -141,7 +170,7 @@ def _listed(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     with checkpoint.failing_to("read its modules.json"):
         listed = [
             (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, stage["path"])
-            for stage in checkpoint.json("modules.json")
+            for stage in checkpoint.json(MODULES)
             for kind in [stage["type"]]
         ]
     if listed and listed[0][0] != "Transformer":

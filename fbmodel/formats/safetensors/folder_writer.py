@@ -1,10 +1,14 @@
 """Write a hub-style folder: the weights under the name that their library looks for, and the assets."""
 
 import os
+from collections.abc import Mapping
 
-from fbmodel.errors import SerializationError
-from fbmodel.formats.lossy import Entry
+from fbmodel.errors import SerializationError, ValidationError
+from fbmodel.formats.lossy import Entry, loss
+from fbmodel.formats.progress import Meter
 from fbmodel.formats.safetensors import writer
+from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata, unbuilt
+from fbmodel.formats.safetensors.built.weights import is_built, strangers
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.shard_writer import split, together, write_shards
@@ -14,19 +18,24 @@ from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.filling import check_empty, filling
 
+# The tensors and metadata of each set of weights, by the stem of its files.
+Files = dict[str, tuple[list[Entry], dict[str, object]]]
+
 
 def losses(model: Model) -> list[str]:
-    return writer.losses(model.replace(assets={}))
+    """A build's graphs are none, since its folder can be built again."""
+    if not is_built(model):
+        return writer.losses(model.replace(assets={}))
+    others = Model(metadata=other_metadata(model))
+    return [*writer.losses(others), *loss("the tensors that are no part of the network", strangers(model))]
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    if model.module is not None and "quantization" in model.metadata:
-        raise SerializationError(
-            f"{target.name}: the model is quantized for ONNX Runtime, and no library could load those "
-            "weights from a folder; convert the file that it was quantized from"
-        )
-    (entries, meter), written = writer.metered_entries(model, config), []
-    check_file_names(model.assets)
+    with naming(f"{target.name}: the model", SerializationError):
+        files, assets = _of_build(model) if is_built(model) else _of_tensors(model)
+    total = sum(entry.info.nbytes for entries, _ in files.values() for entry in entries)
+    meter, written = Meter(config.progress, total), []
+    check_file_names(assets)
     with filling(target.name, lambda: check_empty(target.name), _turn) as folder:
 
         def file(name: str) -> OutputFile:
@@ -36,17 +45,37 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             return OutputFile(path)
 
-        for stem, (own, metadata) in _by_file(model, entries).items():
+        for stem, (own, metadata) in files.items():
             if len(shards := split(own, config.max_shard_size)) > 1:
                 written.append(write_shards(shards, metadata, file(stem + SHARD_INDEX_SUFFIX), meter, config))
                 continue
             with file(f"{stem}.safetensors").sequential(durable=config.durable) as stream:
                 written.append(writer.write(own, metadata, stream, meter, target.name))
-        for name, content in model.assets.items():
+        for name, content in assets.items():
             with file(name).sequential(durable=config.durable) as stream:
                 stream.write(content)
             written.append(stream.written(0))
     return together(written)
+
+
+def _of_build(model: Model) -> tuple[Files, Mapping[str, bytes]]:
+    weights, stages, assets = unbuilt(model)
+    # transformers 4 refuses a file that does not name its format.
+    files: Files = {
+        f"{name}/model": (writer.fitted_entries(Model(state)), {"format": "pt"})
+        for name, state in stages.items()
+    }
+    files["model"] = writer.fitted_entries(Model(weights)), other_metadata(model) | {"format": "pt"}
+    return files, assets
+
+
+def _of_tensors(model: Model) -> tuple[Files, Mapping[str, bytes]]:
+    if model.module is not None and "quantization" in model.metadata:
+        raise ValidationError(
+            "is quantized for ONNX Runtime, and no library could load those weights from a folder; "
+            "convert the file that it was quantized from"
+        )
+    return _by_file(model, writer.fitted_entries(model)), model.assets
 
 
 def _turn(name: str) -> int:
@@ -58,10 +87,10 @@ def _turn(name: str) -> int:
     )
 
 
-def _by_file(model: Model, entries: list[Entry]) -> dict[str, tuple[list[Entry], dict[str, object]]]:
-    """The tensors and metadata of each set of weights. A pipeline has one for each component."""
+def _by_file(model: Model, entries: list[Entry]) -> Files:
+    """A pipeline has a set of weights for each component."""
     parts = set(components(InputFile(model.assets[INDEX])) if INDEX in model.assets else ())
-    files: dict[str, tuple[list[Entry], dict[str, object]]] = {}
+    files: Files = {}
     if not parts or not all(entry.name.partition(".")[0] in parts for entry in entries):
         return {_stem(model): (entries, dict(model.metadata))}
     for entry in entries:

@@ -38,11 +38,16 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 def metered_entries(model: Model, config: GraphDumpConfig) -> tuple[list[Entry], Meter]:
+    entries = fitted_entries(model)
+    return entries, Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+
+
+def fitted_entries(model: Model) -> list[Entry]:
     entries = fitted_tensors(model, _fits)
     if METADATA_KEY in model.tensors:
         renamed = NameSource(model.tensors).fresh(METADATA_KEY)
         entries = [entry._replace(name=renamed) if entry.name == METADATA_KEY else entry for entry in entries]
-    return entries, Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    return entries
 
 
 def write(

@@ -1,0 +1,54 @@
+"""A built model as the weights and files of a checkpoint."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fbmodel.errors import FbmodelError, ValidationError
+from fbmodel.formats.safetensors.built.settings import checkpoint_files, network_config
+from fbmodel.formats.safetensors.built.weights import (
+    Tensors,
+    check_usable,
+    is_built,
+    network_weights,
+    stages_of,
+    state_of,
+)
+from fbmodel.ir.lazy_dict import LazyDict
+from fbmodel.ir.model import Model
+
+# These describe the graphs and the stored numbers, or are in the checkpoint's own files.
+_OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "adapter", "source_format"
+
+
+class Unbuilt(NamedTuple):
+    """`stages` has the weights of each stage that has any, by its folder."""
+
+    weights: Tensors
+    stages: dict[str, Tensors]
+    files: LazyDict[bytes]
+
+
+def unbuilt(model: Model) -> Unbuilt:
+    """It reads no weights. A model that was converted from a folder has everything as it was there."""
+    check_usable(model)
+    weights = network_weights(model, network_config(model))
+    if not is_built(model):
+        return Unbuilt(weights, {}, model.assets)
+    stages = {name: state for name, stage in stages_of(model).items() if (state := state_of(stage))}
+    return Unbuilt(weights, stages, checkpoint_files(model, weights))
+
+
+def other_metadata(model: Model) -> dict[str, Any]:
+    """Where it came from, and whatever its users added."""
+    keys = (key for key in model.metadata if key not in _OF_THE_BUILD and not key.startswith("text."))
+    return {key: model.metadata[key] for key in keys}
+
+
+@contextlib.contextmanager
+def naming(subject: str, error_type: type[FbmodelError] = ValidationError) -> Iterator[None]:
+    """This package's refusals lack a subject, since they do not know what the model is called."""
+    try:
+        yield
+    except ValidationError as error:
+        raise error_type(f"{subject} {error}") from None

@@ -1,0 +1,111 @@
+"""Which of a built model's tensors are its checkpoint's, and under which names."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.model import Model, loose_tensors
+from fbmodel.ir.module import Module
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
+
+Tensors = dict[str, AnyTensor]
+
+EMBEDDING = "feature-extraction"
+_ANSWERS = {"logits", "embeddings", "last_hidden_state", "pooler_output"}
+
+
+def is_built(model: Model) -> bool:
+    marks = "text.max_length", "source"
+    return model.module is not None and "task" in model.metadata and any(m in model.metadata for m in marks)
+
+
+def check_usable(model: Model) -> None:
+    """Refuses a model whose tensors would make another network than the one that its graphs run."""
+    if "quantization" in model.metadata:
+        raise ValidationError(
+            "is quantized for ONNX Runtime, and no other library can use those weights; "
+            "use the file or the checkpoint that it was quantized from"
+        )
+    if model.info.param_names_stripped:
+        raise ValidationError("was stripped of its tensors' names; use the file that it was made from")
+    if is_built(model) and model.graph and not _ANSWERS & {value.name for value in model.graph.outputs}:
+        raise ValidationError(
+            "was cut down to other outputs than its task's, and may lack weights; "
+            "use the file that it was made from"
+        )
+    if model.metadata.get("source_format") == "gguf":
+        raise ValidationError(
+            "was built from a GGUF file, and keeps that file's layout of the weights; use the GGUF file, "
+            "which `build` takes, as transformers does with gguf_file="
+        )
+    if "adapter" in model.metadata:
+        raise ValidationError("has an adapter that is not merged, and would answer as its base without it")
+
+
+def stages_of(model: Model) -> dict[str, Module]:
+    """The modules of sentence-transformers, which a build puts after the network's own, the pooling first."""
+    if model.module is None or model.metadata.get("task") != EMBEDDING:
+        return {}
+    children = [(slot.name, slot.to_module()) for slot in model.module.slots() if slot.is_module]
+    starts = [n for n, (_, child) in enumerate(children) if child.class_name == "Pooling"]
+    return dict(children[starts[-1] :]) if starts else {}
+
+
+def state_of(module: Module) -> Tensors:
+    """As PyTorch's `state_dict`: without the buffers that are computed."""
+    slots = module.named_slots()
+    return {path: tensor for path, slot in slots if slot.persistent and (tensor := slot.tensor) is not None}
+
+
+def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool = True) -> Tensors:
+    """Each has the name that it had in the checkpoint, if the model still knows that, or else its slot's.
+
+    A model with no module tree has a checkpoint's tensors already.
+    """
+    if model.module is None:
+        return dict(model.tensors.entries())
+    stages = tuple(f"{name}." for name in stages_of(model))
+    state = {path: t for path, t in state_of(model.module).items() if not path.startswith(stages)}
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
+    second_names, names = _by_identity(loose_tensors(model).entries()), dict[str, str]()
+    for key, paths in _by_identity(state.items()).items():
+        # An overlay may borrow one tensor for slots that are merely equal, and transformers ties only these.
+        shape = state[paths[0]].shape
+        are_words = len(paths) > 1 and len(shape) == 2 and shape[0] == text.get("vocab_size")
+        known = second_names.get(key, [])
+        if len(known) == len(paths) and not are_words:
+            names |= zip(paths, known, strict=True)
+            continue
+        for path in paths[:1] if are_words and is_tied and tied_once else paths:
+            names[path] = next((name for name in known if _differ_by_prefix(name, path)), path)
+    return {names[path]: tensor for path, tensor in state.items() if path in names}
+
+
+def strangers(model: Model) -> list[str]:
+    """The tensors that are in no slot, and are no second name for one."""
+    loose, entries = loose_tensors(model), dict(model.tensors.entries())
+    held = {identity_of(tensor) for name, tensor in entries.items() if name not in loose}
+    return [name for name in loose if identity_of(entries[name]) not in held]
+
+
+def main_dtype(weights: Mapping[str, AnyTensor]) -> DType | None:
+    """The one that has most of the bytes. A config may claim another."""
+    sizes = Counter[DType]()
+    for dtype, _, nbytes in map(info_of, weights.values()):
+        sizes[dtype] += nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _by_identity(entries: Iterable[tuple[str, AnyTensor]]) -> dict[object, list[str]]:
+    groups = defaultdict(list)
+    for name, tensor in entries:
+        groups[identity_of(tensor)].append(name)
+    return groups
+
+
+def _differ_by_prefix(first: str, second: str) -> bool:
+    """A network with a head has its base under a prefix such as `bert.`, and a bare one does not."""
+    return first.partition(".")[2] == second or second.partition(".")[2] == first
