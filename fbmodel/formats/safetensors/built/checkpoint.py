@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fbmodel.errors import FbmodelError, ValidationError
+from fbmodel.formats.belonging import STAGE
+from fbmodel.formats.lossy import loss
 from fbmodel.formats.safetensors.built.settings import checkpoint_files, network_config
 from fbmodel.formats.safetensors.built.weights import (
+    COMPUTED,
     Tensors,
     check_usable,
     is_built,
@@ -16,6 +19,7 @@ from fbmodel.formats.safetensors.built.weights import (
 )
 from fbmodel.ir.lazy_dict import LazyDict
 from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import identity_of
 
 # These describe the graphs and the stored numbers, or are in the checkpoint's own files.
 _OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "adapter", "source_format"
@@ -37,6 +41,16 @@ def unbuilt(model: Model) -> Unbuilt:
         return Unbuilt(weights, {}, model.assets)
     stages = {name: state for name, stage in stages_of(model).items() if (state := state_of(stage))}
     return Unbuilt(weights, stages, checkpoint_files(model, weights))
+
+
+def lost_by_task(old: Model, new: Model) -> list[str]:
+    """What `new` lacks, which was built from `old` for another task, and which no later build could make."""
+    weights = network_weights(old, {})
+    kept = {identity_of(tensor) for name, tensor in weights.items() if name in new.tensors}
+    gone = (name for name, t in weights.items() if identity_of(t) not in kept and not COMPUTED.search(name))
+    folders = (name.partition("/")[0] for name in old.assets if "/" in name)
+    stages = [] if stages_of(new) else [*stages_of(old)] or sorted(set(filter(STAGE.fullmatch, folders)))
+    return loss("the weights that this task leaves out", gone) + loss("the stages", stages)
 
 
 def other_metadata(model: Model) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which of a built model's tensors are its checkpoint's, and under which names."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 Tensors = dict[str, AnyTensor]
 
 EMBEDDING = "feature-extraction"
+# Buffers that older versions of transformers saved, and that are now computed.
+COMPUTED = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
 _ANSWERS = {"logits", "embeddings", "last_hidden_state", "pooler_output"}
 
 
