@@ -67,7 +67,7 @@ def rebuilding(source: str | os.PathLike[str], revision: str | None = None) -> I
     with naming(f"{name}:"):
         if old.module is None and "adapter_config.json" in old.assets:
             raise ValidationError("was converted from an adapter's folder; convert it back, and build that")
-        weights, stages, files = unbuilt(old)
+        weights, stages, files = unbuilt(old, keeps_blocks=True)
     stage_files = {f"{stage}/model.safetensors": state for stage, state in stages.items()}
     check_file_names([*files, *stage_files])
     if is_url(local_path(os.fspath(source))):

@@ -1,28 +1,31 @@
 """A built model as the weights and files of a checkpoint."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fbmodel.errors import FbmodelError, ValidationError
 from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.lossy import loss
-from fbmodel.formats.safetensors.built.settings import checkpoint_files, network_config
+from fbmodel.formats.safetensors.built.gguf_layout import without_blocks
+from fbmodel.formats.safetensors.built.settings import CONFIG, checkpoint_files, json_asset, network_config
 from fbmodel.formats.safetensors.built.weights import (
     COMPUTED,
     Tensors,
     check_usable,
     is_built,
     network_weights,
+    stage_weights,
     stages_of,
-    state_of,
 )
 from fbmodel.ir.lazy_dict import LazyDict
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import identity_of
+from fbmodel.passes.merging import ADAPTER
 
 # These describe the graphs and the stored numbers, or are in the checkpoint's own files.
-_OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "adapter", "source_format"
+_OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "source_format"
 
 
 class Unbuilt(NamedTuple):
@@ -33,19 +36,26 @@ class Unbuilt(NamedTuple):
     files: LazyDict[bytes]
 
 
-def unbuilt(model: Model) -> Unbuilt:
+def unbuilt(model: Model, *, keeps_blocks: bool = False) -> Unbuilt:
     """It reads no weights. A model that was converted from a folder has everything as it was there."""
     check_usable(model)
     weights = network_weights(model, network_config(model))
     if not is_built(model):
         return Unbuilt(weights, {}, model.assets)
-    stages = {name: state for name, stage in stages_of(model).items() if (state := state_of(stage))}
-    return Unbuilt(weights, stages, checkpoint_files(model, weights))
+    if ADAPTER in model.metadata:
+        logging.getLogger("fbmodel").warning(
+            "merging the adapter %s into the weights, which makes those that it changes float32",
+            model.metadata[ADAPTER],
+        )
+    weights = weights if keeps_blocks else without_blocks(weights)
+    return Unbuilt(weights, stage_weights(model), checkpoint_files(model, weights))
 
 
 def lost_by_task(old: Model, new: Model) -> list[str]:
     """What `new` lacks, which was built from `old` for another task, and which no later build could make."""
-    weights = network_weights(old, {})
+    if ADAPTER in old.metadata:
+        return [f"the adapter {old.metadata[ADAPTER]} apart from its base"]
+    weights = network_weights(old, json_asset(old, CONFIG))
     kept = {identity_of(tensor) for name, tensor in weights.items() if name in new.tensors}
     gone = (name for name, t in weights.items() if identity_of(t) not in kept and not COMPUTED.search(name))
     folders = (name.partition("/")[0] for name in old.assets if "/" in name)
@@ -56,7 +66,7 @@ def lost_by_task(old: Model, new: Model) -> list[str]:
 def other_metadata(model: Model) -> dict[str, Any]:
     """Where it came from, and whatever its users added."""
     keys = (key for key in model.metadata if key not in _OF_THE_BUILD and not key.startswith("text."))
-    return {key: model.metadata[key] for key in keys}
+    return {f"merged_{key}" if key.partition(".")[0] == ADAPTER else key: model.metadata[key] for key in keys}
 
 
 @contextlib.contextmanager

@@ -70,7 +70,8 @@ def network_config(model: Model) -> dict[str, Any]:
 def checkpoint_files(model: Model, weights: Mapping[str, AnyTensor]) -> LazyDict[bytes]:
     """All but those with weights."""
     config = network_config(model)
-    set_dtype(config, str(main_dtype(weights)))
+    dtype = main_dtype(weights)
+    set_dtype(config, str(dtype) if dtype and not dtype.is_packed else "float32")
     changed: dict[str, Any] = {CONFIG: config}
     if "text.max_length" in model.metadata:
         if model.metadata["task"] == EMBEDDING and MODULES not in model.assets:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fbmodel.errors import ValidationError
+from fbmodel.formats.safetensors.built.gguf_layout import laid_out
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
+from fbmodel.passes.merging import merged_weights
 
 Tensors = dict[str, AnyTensor]
 
@@ -38,13 +40,6 @@ def check_usable(model: Model) -> None:
             "was cut down to other outputs than its task's, and may lack weights; "
             "use the file that it was made from"
         )
-    if model.metadata.get("source_format") == "gguf":
-        raise ValidationError(
-            "was built from a GGUF file, and keeps that file's layout of the weights; use the GGUF file, "
-            "which `build` takes, as transformers does with gguf_file="
-        )
-    if "adapter" in model.metadata:
-        raise ValidationError("has an adapter that is not merged, and would answer as its base without it")
 
 
 def stages_of(model: Model) -> dict[str, Module]:
@@ -65,15 +60,18 @@ def state_of(module: Module) -> Tensors:
 def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool = True) -> Tensors:
     """Each has the name that it had in the checkpoint, if the model still knows that, or else its slot's.
 
-    A model with no module tree has a checkpoint's tensors already.
+    An adapter is merged in. A model with no module tree has a checkpoint's tensors already.
     """
     if model.module is None:
         return dict(model.tensors.entries())
-    stages = tuple(f"{name}." for name in stages_of(model))
-    state = {path: t for path, t in state_of(model.module).items() if not path.startswith(stages)}
+    stages, tensors = tuple(f"{name}." for name in stages_of(model)), _merged(model)
+    state = {p: tensors[p] for p in state_of(model.module) if p in tensors and not p.startswith(stages)}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
-    second_names, names = _by_identity(loose_tensors(model).entries()), dict[str, str]()
+    second_names, names = (
+        _by_identity((name, tensors[name]) for name in loose_tensors(model)),
+        dict[str, str](),
+    )
     for key, paths in _by_identity(state.items()).items():
         # An overlay may borrow one tensor for slots that are merely equal, and transformers ties only these.
         shape = state[paths[0]].shape
@@ -84,7 +82,19 @@ def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool 
             continue
         for path in paths[:1] if are_words and is_tied and tied_once else paths:
             names[path] = next((name for name in known if _differ_by_prefix(name, path)), path)
+    if model.metadata.get("source_format") == "gguf":
+        state = {path: laid_out(path, tensor, config) for path, tensor in state.items()}
     return {names[path]: tensor for path, tensor in state.items() if path in names}
+
+
+def stage_weights(model: Model) -> dict[str, Tensors]:
+    """Of each stage that has any, by its folder."""
+    tensors = _merged(model)
+    states = {
+        name: {path: tensors[whole] for path in state_of(stage) if (whole := f"{name}.{path}") in tensors}
+        for name, stage in stages_of(model).items()
+    }
+    return {name: state for name, state in states.items() if state}
 
 
 def strangers(model: Model) -> list[str]:
@@ -100,6 +110,13 @@ def main_dtype(weights: Mapping[str, AnyTensor]) -> DType | None:
     for dtype, _, nbytes in map(info_of, weights.values()):
         sizes[dtype] += nbytes
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _merged(model: Model) -> Tensors:
+    try:
+        return merged_weights(model)
+    except ValidationError as error:
+        raise ValidationError(f"would answer otherwise without its adapter, and {error}") from None
 
 
 def _by_identity(entries: Iterable[tuple[str, AnyTensor]]) -> dict[object, list[str]]:
