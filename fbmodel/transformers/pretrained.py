@@ -6,8 +6,8 @@ import transformers
 
 from fbmodel.api import load
 from fbmodel.errors import ValidationError
+from fbmodel.formats.safetensors.built.blocks import without_blocks
 from fbmodel.formats.safetensors.built.checkpoint import naming
-from fbmodel.formats.safetensors.built.gguf_layout import without_blocks
 from fbmodel.formats.safetensors.built.settings import CONFIG, json_asset, network_config, set_dtype
 from fbmodel.formats.safetensors.built.weights import Tensors, check_usable, is_built, network_weights
 from fbmodel.ir.model import Model

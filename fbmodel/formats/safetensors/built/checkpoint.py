@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fbmodel.errors import FbmodelError, ValidationError
 from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.lossy import loss
-from fbmodel.formats.safetensors.built.gguf_layout import without_blocks
+from fbmodel.formats.safetensors.built.blocks import without_blocks
 from fbmodel.formats.safetensors.built.settings import CONFIG, checkpoint_files, json_asset, network_config
 from fbmodel.formats.safetensors.built.weights import (
     COMPUTED,
@@ -51,9 +51,9 @@ def unbuilt(model: Model, *, keeps_blocks: bool = False) -> Unbuilt:
     return Unbuilt(weights, stage_weights(model), checkpoint_files(model, weights))
 
 
-def lost_by_task(old: Model, new: Model) -> list[str]:
-    """What `new` lacks, which was built from `old` for another task, and which no later build could make."""
-    if ADAPTER in old.metadata:
+def lost_by_building(old: Model, new: Model) -> list[str]:
+    """What `new` lacks, which was built from `old`, and which no later build could make."""
+    if ADAPTER in old.metadata and ADAPTER not in new.metadata:
         return [f"the adapter {old.metadata[ADAPTER]} apart from its base"]
     weights = network_weights(old, json_asset(old, CONFIG))
     kept = {identity_of(tensor) for name, tensor in weights.items() if name in new.tensors}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fbmodel.errors import ValidationError
-from fbmodel.formats.safetensors.built.gguf_layout import laid_out
+from fbmodel.formats.gguf.built import in_checkpoint_layout
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module
@@ -83,7 +83,7 @@ def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool 
         for path in paths[:1] if are_words and is_tied and tied_once else paths:
             names[path] = next((name for name in known if _differ_by_prefix(name, path)), path)
     if model.metadata.get("source_format") == "gguf":
-        state = {path: laid_out(path, tensor, config) for path, tensor in state.items()}
+        state = in_checkpoint_layout(state, config)
     return {names[path]: tensor for path, tensor in state.items() if path in names}
 
 
