@@ -1,7 +1,9 @@
 """Text to token ids, within a model's length limit."""
 
 import functools
+import hashlib
 import re
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -22,15 +24,24 @@ _SHORT_CHARACTERS = 4096
 _COUNTED_AT_ONCE = 1 << 15
 
 
+class _Shared:
+    """One of the library's tokenizers, for all models with its text and settings. It is never changed."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+
+_backends: "weakref.WeakValueDictionary[object, _Shared]" = weakref.WeakValueDictionary()
+
+
 class Tokenizer:
     """Safe to use from many threads. With `truncates`, an over-long text is cut, and otherwise refused."""
 
     def __init__(self, settings: Settings, *, truncates: bool) -> None:
         self._settings, self._most, self._truncates = settings, settings.max_length, truncates
-        self.backend = self._new_backend()
+        self._held: list[_Shared] = []
         self._side = "left" if settings.get("text.truncation_side", str, "") == "left" else "right"
-        if truncates:
-            self.backend.enable_truncation(self._most, direction=self._side)
+        self.backend = self._backend(cut_at=self._most if truncates else None)
 
     def batch(self, texts: Sequence[Text]) -> list["Encoding"]:
         cut = [tuple(map(self._shortened, t)) if isinstance(t, tuple) else self._shortened(t) for t in texts]
@@ -69,12 +80,24 @@ class Tokenizer:
 
     @functools.cached_property
     def _literal_backend(self) -> Any:
-        backend = self._new_backend()
-        backend.encode_special_tokens = True
-        return backend
+        return self._backend(is_literal=True)
 
-    def _new_backend(self) -> Any:
-        library, text = require("tokenizers", "text"), self._settings.text(TOKENIZER)
+    def _backend(self, *, cut_at: int | None = None, is_literal: bool = False) -> Any:
+        text = self._settings.text(TOKENIZER)
+        # A stranger's file could forge a quicker hash, and so give another model its tokenizer.
+        key = hashlib.sha256((text or "").encode()).digest(), cut_at and (cut_at, self._side), is_literal
+        if (shared := _backends.get(key)) is None:
+            backend = self._new_backend(text)
+            backend.encode_special_tokens = is_literal
+            if cut_at:
+                backend.enable_truncation(cut_at, direction=self._side)
+            # Another thread may have made one meanwhile.
+            shared = _backends.setdefault(key, _Shared(backend))
+        self._held.append(shared)
+        return shared.backend
+
+    def _new_backend(self, text: str | None) -> Any:
+        library = require("tokenizers", "text")
         try:
             backend = library.Tokenizer.from_str(text or "")
         except Exception as error:  # The library raises a bare Exception.

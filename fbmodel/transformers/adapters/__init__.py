@@ -1,0 +1,1 @@
+"""A PEFT LoRA, added to a built model and left unmerged. Nothing here needs peft."""

@@ -1,0 +1,204 @@
+"""The model that an adapter goes onto: a built file, or one that is built for it now."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from fbmodel.api import load
+from fbmodel.errors import FbmodelError, UnsupportedFormatError, ValidationError
+from fbmodel.identification import identify
+from fbmodel.ir.model import Model
+from fbmodel.ir.tensors import AnyTensor
+from fbmodel.passes.merging import ADAPTER
+from fbmodel.storage.scratch import scratch_folder
+from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.text.settings import Task, built_task
+from fbmodel.transformers.adapters.config import CONFIG, MERGE_IT
+from fbmodel.transformers.adapters.reading import Adapter, adapter_in
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.loading import load_config, task_of
+from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.weights import stored_weights
+
+# These find a source by its name and revision, and build that for a task.
+Opener = Callable[[str, str | None], AbstractContextManager[Checkpoint]]
+Builder = Callable[[Checkpoint, Task | None], Model]
+
+_HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|classification_head|pooler)\.")
+_LABELLERS = "score", "classifier", "classifier.out_proj", "classification_head.out_proj", "classifier.1"
+_MAIN_FILES = "model.safetensors", "pytorch_model.bin"
+_PIPELINE_FILES = "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]*_*"
+# What a copy of a model adds to its name.
+_COPY_MARKS = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
+
+
+def base_of(
+    adapter: Adapter, base: str | None, task: Task | None, opened: Opener, built: Builder
+) -> tuple[Model, str]:
+    """Also its name, for messages."""
+    if base is not None and _is_built(base):
+        model, name = load(base).model, without_credentials(base)
+    elif base is None and adapter.has(*_MAIN_FILES, *(f"{file}.index.json" for file in _MAIN_FILES)):
+        name = adapter.name
+        model = _built_for(adapter, adapter.checkpoint, task, built)
+    else:
+        with contextlib.ExitStack() as stack:
+            checkpoint = _opened_base(adapter, base, opened, stack)
+            if checkpoint.folder != adapter.checkpoint.folder and adapter_in(checkpoint):
+                raise _second_adapter(adapter, checkpoint.name)
+            model, name = _built_for(adapter, checkpoint, task, built), checkpoint.name
+    _check_kind(adapter, model, name, task)
+    if base is not None:
+        _check_name(adapter, model, name)
+    return model, name
+
+
+def _is_built(base: str) -> bool:
+    is_repository = re.fullmatch(r"hf://[^/]+(/[^/]+)?/?", base)
+    return bool(os.path.isfile(base) or (is_url(base) and not is_repository)) and identify(base).kind == "fbmodel"
+
+
+def _opened_base(
+    adapter: Adapter, base: str | None, opened: Opener, stack: contextlib.ExitStack
+) -> Checkpoint:
+    if base is not None:
+        is_part = base.endswith((".safetensors", ".index.json"))
+        return stack.enter_context(opened(os.path.dirname(base) or "." if is_part else base, None))
+    if not (named := adapter.config.base):
+        raise ValidationError(f"{adapter.name}: its {CONFIG} names no base; give one with base= (--base)")
+    try:
+        # A stranger's adapter must not bring a private folder's weights into the file, nor call a server.
+        if is_url(named) or (adapter.checkpoint.revision and os.path.exists(named)):
+            raise ValidationError("an adapter may name only a model on the hub, or a local one a folder")
+        revision = None if os.path.exists(named) else adapter.config.revision
+        return stack.enter_context(opened(named, revision))
+    except (FbmodelError, FileNotFoundError) as error:
+        raise ValidationError(
+            f"{adapter.name}: its base {without_credentials(named):.200} cannot be had ({error}); "
+            "give it with base= (--base)"
+        ) from error
+
+
+def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, built: Builder) -> Model:
+    """An adapter often brings what its base lacks for the task: a classifier's head, or a pooling."""
+    config, labels = load_config(checkpoint), _label_count(adapter)
+    task = asked or _task_for(adapter, checkpoint, labels)
+    classifies = task in (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION)
+    if not (classifies and labels) and not (
+        has_pooling(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
+    ):
+        return built(checkpoint, task)
+    weights = dict(stored_weights(checkpoint, config))
+    with scratch_folder() as name:
+        folder = Path(name)
+        _copy_pipeline(adapter.checkpoint, folder)
+        (inner := network_folder(amended := checkpoint._replace(folder=folder))).mkdir(exist_ok=True)
+        _copy_settings(network_folder(checkpoint), inner)
+        for paper, content in checkpoint.papers().items():
+            (folder / paper).write_bytes(content)
+        if classifies and labels:
+            weights |= _head_of(adapter)
+            if config.num_labels != labels:
+                config.num_labels, config.problem_type = labels, None
+            config.to_json_file(inner / "config.json")
+        return built(amended._replace(weights=weights), task)
+
+
+def _copy_settings(source: Path, target: Path) -> None:
+    for path in source.iterdir():
+        is_setting = path.suffix in (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
+        if is_setting and path.is_file() and not any(map(path.match, _PIPELINE_FILES)):
+            shutil.copyfile(path, target / path.name)
+
+
+def _copy_pipeline(adapter: Checkpoint, target: Path) -> None:
+    for path in (path for pattern in _PIPELINE_FILES for path in adapter.folder.glob(pattern)):
+        if path.is_file():
+            shutil.copyfile(path, target / path.name)
+        elif path != network_folder(adapter):
+            shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
+
+
+def _head_of(adapter: Adapter) -> dict[str, AnyTensor]:
+    changes = adapter.changes.items()
+    saved = {
+        f"{path}.{slot}": t for path, change in changes for slot, t in (change.shared | change.own).items()
+    }
+    return {name: tensor for name, tensor in saved.items() if _HEAD.search(name)}
+
+
+def _label_count(adapter: Adapter) -> int:
+    """0 unless it has a classifier's head."""
+    head = _head_of(adapter)
+    last = next((head[key] for path in _LABELLERS if (key := f"{path}.weight") in head), None)
+    return last.shape[0] if last is not None and len(last.shape) == 2 else 0
+
+
+def _task_for(adapter: Adapter, checkpoint: Checkpoint, labels: int) -> Task:
+    config, tasks = load_config(checkpoint), adapter.config.tasks
+    own = None
+    with contextlib.suppress(UnsupportedFormatError):
+        own = task_of(checkpoint, config)
+    if has_pooling(adapter.checkpoint):
+        return Task.EMBEDDING
+    if labels and Task.CLASSIFICATION in tasks:
+        if own and not own.is_of_text:
+            return Task.IMAGE_CLASSIFICATION
+        is_regression = config.num_labels == 1 and config.problem_type == "regression"
+        return Task.RANKING if labels == 1 and not is_regression else Task.CLASSIFICATION
+    if own in tasks or not adapter.config.task_type:
+        return task_of(checkpoint, config)
+    return tasks[0]
+
+
+def _check_kind(adapter: Adapter, model: Model, name: str, asked: Task | None) -> None:
+    if (task := built_task(model)) is None or model.module is None or "config.json" not in model.assets:
+        raise ValidationError(f"{name}: is no built model; make the base with `fbmodel build`")
+    if ADAPTER in model.metadata:
+        raise _second_adapter(adapter, name)
+    tasks = (
+        (asked,) if asked else (Task.EMBEDDING,) if has_pooling(adapter.checkpoint) else adapter.config.tasks
+    )
+    if task not in tasks:
+        raise ValidationError(
+            f"{adapter.name}: is for {tasks[0]}, and {name} was built for {task}; "
+            "give a base that was built for that task, or its checkpoint's folder"
+        )
+
+
+def _second_adapter(adapter: Adapter, base: str) -> ValidationError:
+    return ValidationError(
+        f"{adapter.name}: its base {base} has an adapter already; give the model under that one as the base, "
+        f"or if one was trained on top of the other, take the first and {MERGE_IT}"
+    )
+
+
+def _check_name(adapter: Adapter, model: Model, name: str) -> None:
+    """A model and its instruct version have the same shapes, and only their names tell them apart."""
+    named, source = adapter.config.base, str(model.metadata.get("source", ""))
+    if not named or _plain(named) == _plain(source):
+        return
+    problem = f"{adapter.name}: was trained on {without_credentials(named):.200}, and {name} is {source:.200}"
+    # Anyone may give a folder any name, but on the hub another name is another model.
+    if (
+        "revision" in model.metadata
+        and re.fullmatch(r"\w[\w.-]*/[\w.-]+", named)
+        and not os.path.exists(named)
+    ):
+        raise ValidationError(
+            f"{problem}; give that base, or if this one is meant, "
+            f"make it the base_model_name_or_path in a copy of the adapter's {CONFIG}"
+        )
+    logging.getLogger("fbmodel").warning("%s; if those are two models, its answers will be wrong", problem)
+
+
+def _plain(name: str) -> str:
+    if cached := re.search(r"models--[^/\\]+--([^/\\]+)[/\\]snapshots", name):
+        name = cached[1]
+    last = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower().removesuffix(".gguf")
+    return re.sub(r"[\W_]", "", _COPY_MARKS.sub("", re.sub(r"\.(?=i?q\d|b?f\d)", "-", last)))
