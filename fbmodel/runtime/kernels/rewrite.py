@@ -25,6 +25,7 @@ from fbmodel.passes.matrices import (
     matrices_of,
 )
 from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.runtime.kernels.fallback import without_gguf_types
 from fbmodel.runtime.kernels.operators import (
     DOMAIN,
     ENCODING_OF,
@@ -41,18 +42,21 @@ _AXES_AS_INPUT_SINCE = 13
 _BY_BITS = {8: Encoding.INT8, 4: Encoding.INT4}
 
 
-def with_our_operators(graph: Graph, opset: int) -> Graph:
+def with_our_operators(graph: Graph, opset: int, rounds: bool = True) -> Graph:
     """The same object if there is nothing for them to do. No name may be shadowed."""
-    rewriter = _Rewriter(graph, opset)
-    rewritten = rewriter.rewritten(graph)
+    # We read the one float32 copy of any other GGUF type. The engine would transpose it and pack it too.
+    readable = without_gguf_types(graph, kept=ENCODING_OF)
+    rewriter = _Rewriter(readable, opset, rounds)
+    rewritten = rewriter.rewritten(readable)
     if not rewriter.added:
         return graph
-    return remove_dead_nodes(rewritten.replace(initializers=[*graph.initializers, *rewriter.added.values()]))
+    initializers = [*readable.initializers, *rewriter.added.values()]
+    return remove_dead_nodes(rewritten.replace(initializers=initializers))
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, opset: int) -> None:
-        self._opset = opset
+    def __init__(self, graph: Graph, opset: int, rounds: bool) -> None:
+        self._opset, self._rounds = opset, rounds
         self.added: dict[object, Initializer] = {}
         self._constants, self._names = constants_of(graph), NameSource(all_defined_names(graph))
         self._matrices = {
@@ -99,7 +103,7 @@ class _Rewriter:
         if x in self._fixed and matrix.dtype is DType.FLOAT32 and info_of(matrix.tensor).dtype in FLOATS:
             return False
         form = _form(matrix, flipped=bool(attribute(node, "transB", 0)))
-        form = form._replace(rounded=form.transposed and form.encoding >= Encoding.INT8)
+        form = form._replace(rounded=self._rounds and form.transposed and form.encoding >= Encoding.INT8)
         alpha, beta = attribute(node, "alpha", 1.0), attribute(node, "beta", 1.0)
         if matrix.dtype is not DType.FLOAT32:
             x, term = (
