@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError, ValidationError
-from fbmodel.inspection.trial_inputs import generate_inputs
 from fbmodel.inspection.trial_outputs import flattened
+from fbmodel.passes.made_up import generate_inputs
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.samples import SENTENCES, TOPICS

@@ -126,7 +126,7 @@ class _Pair:
         for _ in range(steps):
             first, second = (decoding.step(ids.astype(np.int64)) for decoding in decodings)
             # The largest after Gumbel noise is a fair draw, which a processor's rounding seldom changes.
-            noisy = first + self._random.gumbel(size=first.shape)
+            noisy = first - np.log(self._random.standard_exponential(first.shape).astype(np.float32))
             if not may_end:
                 noisy[:, [token for token in ends if 0 <= token < noisy.shape[1]]] = -np.inf
             ids = noisy.argmax(axis=1, keepdims=True)
@@ -141,17 +141,21 @@ class _Pair:
             raise unlike(self._reference, self._other, sizes)
         if following.max() >= first.shape[1]:
             raise ValidationError(f"{self._reference.name}: its tokenizer has tokens that the model lacks")
-        ours, theirs = _log_softmax(self._reference.finite(first)), _log_softmax(self._other.finite(second))
+        ours, theirs = self._reference.finite(first), self._other.finite(second)
+        chances, _ = _normalize(ours), _normalize(theirs)
         self._count += len(following)
         self._agreed += int((first.argmax(axis=1) == second.argmax(axis=1)).sum())
-        self._kl += float((np.exp(ours) * (ours - theirs)).sum())
+        self._kl += float(np.einsum("ij,ij->", chances, ours - theirs))
         self._surprise -= [side[np.arange(len(side)), following].sum() for side in (ours, theirs)]
 
 
-def _log_softmax(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+def _normalize(logits: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Makes them the logarithms of the probabilities, and gives those."""
     logits -= logits.max(axis=1, keepdims=True)
-    logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-    return logits
+    chances = np.exp(logits)
+    logits -= np.log(total := chances.sum(axis=1, keepdims=True))
+    chances /= total
+    return chances
 
 
 def _decoding(subject: Subject, decoder: Executable, context: dict[str, Any], longest: int) -> Decoding:

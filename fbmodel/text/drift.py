@@ -42,7 +42,7 @@ def shrunk_with_drift(
     will_run = measure and model.module is not None and (quantize is not None or dtype != "float32")
     # The engine would keep a private copy of each weight that has to be fetched or computed.
     model = spilled(model, progress) if will_run else model
-    small = shrunk(model, dtype, quantize, limits, **({"keep": keep} if keep else {}))
+    small = shrunk(model, dtype, quantize, limits, keep)
     if not measure or not (quantize or _was_rounded(model, small, dtype)):
         return small
     if will_run:
@@ -72,4 +72,4 @@ def _drift(model: Model, small: Model, texts: Iterable[Item] | None, limits: Lim
         compared(before, before, None)
     except _CANNOT_RUN as error:
         return f"not measured: {inert(str(error).splitlines()[0], _REASON_CHARACTERS)}"
-    raise type(fault)(f"{fault}; choose a wider type, or leave the weights at fault with --keep") from fault
+    raise type(fault)(f"{fault}; choose a wider type") from fault

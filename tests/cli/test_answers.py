@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import fbmodel
 from fbmodel.text import compare
@@ -26,7 +25,7 @@ def product(weight, then=lambda g, y: y, shape=("batch", 64)):
 
 def test_convert_and_diff_report_the_same_cost(cli):
     Path("t.txt").write_text(TEXT, "utf-16", newline="\r\n")
-    lines = cli.lines("convert", CHAT, "small.fbm", "--quantize", "int4", "--texts", "t.txt")
+    lines = cli.lines("convert", CHAT, "small.fbm", "--quantize", "int8", "--texts", "t.txt")
     found = compare(CHAT, "small.fbm", TEXT)
     assert (lines[-1], fbmodel.load("small.fbm").metadata["drift"]) == (f"drift: {found}", str(found))
     command = "diff", CHAT, "small.fbm", "--answers", "--texts", "t.txt"

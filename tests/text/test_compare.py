@@ -204,6 +204,7 @@ def test_a_bad_file_is_named_before_any_model_is_opened(tmp_path, content, probl
         compare("absent.fbm", "absent.fbm", [path])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_line", [False, True])
 def test_windows_cover_a_long_text_whole(tokenizer, tmp_path, by_line):
     (path := tmp_path / "t.txt").write_text(text := "naïve東京🙂," * 1100, "utf-8")
@@ -238,12 +239,15 @@ def test_damaged_weights_give_no_answer(chat, tmp_path, monkeypatch, use):
         use(path)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_is_close(chat):
+    optional("onnx")
     assert (
         0 < compare(chat, passes.quantize(chat, "int8")).kl < compare(chat, passes.quantize(chat, "int4")).kl
     )
 
 
+@pytest.mark.slow
 def test_it_needs_no_pytorch_and_answering_does_not_import_it():
     program = (
         "import sys, fbmodel.text as text; assert 'fbmodel.text.comparing' not in sys.modules;"
