@@ -14,7 +14,7 @@ from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.module import EntityType, Module
 from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
-from fbmodel.passes.casting import _with_casts as with_casts
+from fbmodel.passes.casting import with_casts
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.weights import map_nested, with_tensors
 from fbmodel.transformers.checkpoint import Checkpoint
