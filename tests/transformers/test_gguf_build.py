@@ -21,6 +21,7 @@ optional("accelerate")
 from fbmodel.text import TextModel  # noqa: E402
 from fbmodel.text.decoding import Decoding  # noqa: E402
 from fbmodel.transformers import build  # noqa: E402
+from tests.transformers.adapters import assert_close, our_logits, peft_logits, save_adapter  # noqa: E402
 from tests.transformers.checkpoints import generated_ids  # noqa: E402
 from tests.transformers.gguf_files import byte_level, llama_cpp_tokens, sentencepiece, write_gguf  # noqa: E402
 
@@ -127,6 +128,11 @@ def test_only_what_the_kernel_lacks_is_widened_and_the_rest_is_borrowed(llama):
     assert "widening 2 tensors of the types Q2_K, Q3_K to float32" in llama.logged
     assert "Their 49.7 kB become 524.3 kB" in llama.logged
     assert llama.built.stat().st_size < 524_288 + 100_000
+
+
+def test_an_adapter_of_the_checkpoint_fits_its_reordered_rows(llama, tmp_path):
+    tuned = save_adapter(tmp_path, reference(llama.whole)[1], target_modules=["q_proj", "k_proj"])
+    assert_close(our_logits(build(tmp_path, base=llama.built)), peft_logits(tuned), ROUNDED)
 
 
 def test_the_built_file_is_as_private_as_each_part(llama):

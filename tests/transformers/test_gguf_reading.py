@@ -88,8 +88,10 @@ VOCABULARIES = {str(pre): lambda pre=pre: byte_level(AWKWARD, pre=pre) for pre i
 def test_the_stored_tokenizer_gives_the_tokens_of_llama_cpp(case, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", "qwen2", vocabulary=VOCABULARIES[case](), layers=1)
     with gguf_checkpoint(path) as checkpoint:
-        stored = describing._standalone(checkpoint, describing.load_tokenizer(checkpoint))
-    tokenizer = gguf_files.tokenizers.Tokenizer.from_str(stored)
+        network = load_network(checkpoint, load_config(checkpoint), Task.GENERATION).network
+        loaded = describing.load_tokenizer(checkpoint)
+        assets = describing.text_assets(checkpoint, Task.GENERATION, network, loaded)
+    tokenizer = gguf_files.tokenizers.Tokenizer.from_buffer(assets["tokenizer.json"])
     assert tokenizer.encode(TEXT).ids == gguf_files.llama_cpp_tokens(path, TEXT)
     assert [tokenizer.decode(tokenizer.encode(text).ids) for text in AWKWARD] == list(AWKWARD)
 
