@@ -16,7 +16,7 @@ from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
 from fbmodel.ir.stored import check_views
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
@@ -64,11 +64,6 @@ def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     return result
 
 
-def narrowed_exactly(model: Model, target: DType) -> Model:
-    """Store as `target` the float32 weights that lose nothing by it."""
-    return _narrowed(model, target, exactly=True)[0]
-
-
 def _widened(model: Model) -> Model:
     """Every 16-bit float becomes a float32: tensors, inputs, outputs and all between."""
 
@@ -113,7 +108,7 @@ def _wide_type(of: ValueType | None) -> ValueType | None:
     return TensorType(DType.FLOAT32, of.shape) if isinstance(of, TensorType) and of.dtype in _NARROW else of
 
 
-def _narrowed(model: Model, target: DType, *, exactly: bool = False) -> tuple[Model, dict[str, str]]:
+def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
     """Also why each float32 that it left was left, by name."""
     entries, reasons = dict(model.tensors.entries()), _reasons_to_leave(model)
     wide = {
@@ -123,9 +118,7 @@ def _narrowed(model: Model, target: DType, *, exactly: bool = False) -> tuple[Mo
     }
     narrow = {key: origin_of(t) for key, t in wide.items() if info_of(origin_of(t)).dtype is target}
     for key, tensor in at_hand({key: t for key, t in wide.items() if key not in narrow}).items():
-        if exactly and not np.array_equal(to_array(converted(tensor, target)), to_array(tensor)):
-            reasons[key] = f"are more precise than {target}"
-        elif any(_overflows(piece, target) for piece in pieces_of(tensor)):
+        if any(_overflows(piece, target) for piece in pieces_of(tensor)):
             reasons[key] = f"would overflow {target}"
         else:
             narrow[key] = converted(tensor, target)

@@ -67,7 +67,7 @@ def quantize(model: Model, dtype: str, *, keep: Sequence[str] = (), limits: Limi
     kept = _kept(model, [keep] if isinstance(keep, str) else keep)
     model = map_graphs(model, lambda graph, _: without_shadowing(graph))
     left = {identity_of(tensor): _reason_to_leave(tensor) for _, tensor in model.tensors.entries()}
-    left |= dict.fromkeys(kept, "were to be kept")
+    left |= dict.fromkeys(scales_of(model), "are scales") | dict.fromkeys(kept, "were to be kept")
     found = {
         key: rows for key, rows in _matrices(model, _source_dtypes(model, bits)).items() if key not in kept
     }

@@ -57,6 +57,8 @@ def answer(model, inputs=IDS, **options):
 
 
 def dequantized(tensors, name, bits, columns):
+    if bits == 4 and not columns % 32:
+        return tensors[name].unpack()
     codes = tensors[name].astype(int)
     codes = codes if bits == 8 else np.stack([codes % 16, codes // 16], axis=-1).reshape(*codes.shape[:2], -1)
     return ((codes - 2 ** (bits - 1)) * tensors[f"{name}_scales"][..., None]).reshape(len(codes), -1)[

@@ -1,0 +1,197 @@
+"""int4: its blocks, its fit to the inputs, its mix of precisions, and where it runs."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import fbmodel
+from fbmodel import DType, PackedTensor, ValidationError, passes
+from fbmodel.ir import scaled_blocks
+from fbmodel.ir.tensors import identity_of
+from fbmodel.options import DEFAULT_LIMITS
+from fbmodel.passes import calibrating, fitting, precision, quantizing
+from fbmodel.passes.matrices import FLOATS
+from fbmodel.passes.pieces import Rows
+from fbmodel.passes.shrinking import shrunk
+from tests.kernels.models import tied_model
+from tests.models import saved
+from tests.passes.test_shrinking import IDS, answer, network
+from tests.support import optional
+from tests.tuning import random
+
+onnxruntime = optional("onnxruntime")
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+def as_blocks(values, dtype):
+    return fitting.fitted(Rows(values, 0), DType.of(dtype), None).read()
+
+
+@pytest.mark.parametrize("dtype", scaled_blocks.BITS)
+def test_blocks_are_those_of_gguf_and_closer_than_its_own(dtype):
+    gguf = optional("gguf")
+    values, kind = random(0, 1100, 64), gguf.GGMLQuantizationType[dtype.name]
+    values[7] = 0
+    ours = as_blocks(values, dtype)
+    np.testing.assert_array_equal(
+        ours.unpack(), gguf.dequantize(ours.data.reshape(1100, -1), kind), strict=True
+    )
+    theirs = gguf.dequantize(gguf.quantize(values, kind), kind)
+    assert np.square(ours.unpack() - values).sum() < 0.95 * np.square(theirs - values).sum()
+    assert not ours.unpack()[7].any()
+
+
+def lopsided(positions=None):
+    """As in a real model, each input of the product has a large part that all of them share."""
+    g = fbmodel.GraphBuilder()
+    x = g.Gather(g.parameter("table", random(0, 200, 256)), g.input("ids", "int64", ["batch", "length"]))
+    if positions:
+        x = g.Add(x, g.Slice(g.constant(random(4, positions, 1)), [0], g.Shape(x, start=1, end=2)))
+    x = g.Add(x, g.constant(10 * random(1, 256)))
+    g.output(g.MatMul(x, g.parameter("w", random(2, 256, 64))), "y")
+    return g.model()
+
+
+@pytest.mark.parametrize("positions", [None, 40])
+def test_errors_are_kept_off_the_directions_that_inputs_take(positions):
+    model = lopsided(positions)
+    weight, x = model.tensors["w"], random(3, 50, 256) + 10 * random(1, 256)
+    fitted = passes.quantize(model, "int4", keep=["table"]).tensors["w"]
+    errors = [
+        np.square(x @ (w.unpack().T - weight)).sum() for w in (fitted, as_blocks(weight.T, fitted.dtype))
+    ]
+    assert errors[0] < errors[1] / 8
+
+
+@pytest.mark.parametrize("name", ["chat", "embedder", "ranker"])
+def test_the_trial_reaches_the_products_of_a_build(name):
+    model = fbmodel.load(GOLDEN / f"v1-built-{name}.fbm").model
+    [(flat, state)], matrices = (
+        calibrating.flat_methods(model, DEFAULT_LIMITS),
+        quantizing._matrices(model, FLOATS),
+    )
+    names = {identity_of(tensor): name for name, tensor in model.tensors.entries()}
+    missed = [names[key] for key in matrices.keys() - calibrating.spreads_of(flat, state, matrices)]
+    # A table is no product, and what follows the pooling gets only one row.
+    assert not [name for name in missed if "layer" in name or "lm_head" in name]
+    assert len(missed) < len(matrices) / 2
+
+
+def test_a_graph_that_cannot_be_tried_is_still_quantized():
+    g = fbmodel.GraphBuilder()
+    x = g.Unknown(g.input("x", "float32", ["batch", "length", 64]), domain="other")
+    g.output(g.MatMul(x, g.parameter("w", weight := random(0, 64, 64))), "y")
+    small = passes.quantize(g.model().replace(opset_imports={"": 21, "other": 1}), "int4")
+    np.testing.assert_allclose(small.tensors["w"].unpack().T, weight, atol=0.2)
+
+
+def transformer(width, layers):
+    g, weight = (
+        fbmodel.GraphBuilder(),
+        lambda name, *shape: g.parameter(name, fbmodel.LazyTensor("f4", shape, int)),
+    )
+    x = g.Gather(weight("table", 8 * width, width), g.input("ids", "int64"))
+    for n in range(layers):
+        q, k, v = (g.MatMul(x, weight(f"{part}{n}", width, width)) for part in "qkv")
+        x = g.MatMul(g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(k))), v), weight(f"o{n}", width, width))
+        x = g.MatMul(g.MatMul(x, weight(f"up{n}", width, 4 * width)), weight(f"down{n}", 4 * width, width))
+    g.output(g.MatMul(x, weight("classifier", width, 32)), "y")
+    return g.model()
+
+
+@pytest.mark.parametrize(("width", "budget"), [(512, precision._NARROW_BITS), (2048, precision._BITS)])
+def test_the_budget_goes_to_values_the_last_layer_and_the_head(width, budget):
+    model = transformer(width, 24)
+    matrices = quantizing._matrices(model, FLOATS)
+    chosen = precision.dtypes_for(
+        matrices, (flat.graph for flat, _ in calibrating.flat_methods(model, DEFAULT_LIMITS))
+    )
+    bits = {name: chosen[id(tensor)].block_bits / 32 for name, tensor in model.tensors.entries()}
+    sizes = {name: math.prod(tensor.shape) for name, tensor in model.tensors.entries()}
+    assert budget - 0.05 < np.average(list(bits.values()), weights=list(sizes.values())) <= budget + 0.001
+    assert bits["classifier"] == 8.5
+    assert min(bits["v12"], bits["down23"]) > max(bits["q12"], bits["up12"])
+
+
+def test_any_name_of_a_matrix_keeps_it():
+    for keep in (["head*"], ["embed.weight"], "*ead.weight"):
+        small = shrunk(network(), None, "int4", DEFAULT_LIMITS, keep)
+        assert (
+            small.tensors.info("embed.weight").dtype
+            is small.tensors.info("head.weight").dtype
+            is DType.FLOAT32
+        )
+        assert small.tensors.info("dense.weight").dtype.is_packed
+        assert "embed.weight) that were to be kept" in small.metadata["quantization"]
+    for pattern in ("head", "dense.bias"):
+        with pytest.raises(
+            ValidationError, match=rf"no matrix to keep is named like '{pattern}'.*head.weight"
+        ):
+            passes.quantize(network(), "int8", keep=["embed*", pattern])
+    with pytest.raises(ValidationError, match="nothing is quantized"):
+        shrunk(network(), "float16", None, DEFAULT_LIMITS, ["head*"])
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_numbers_beyond_the_scales_of_blocks_get_wider_scales(size):
+    table = random(0, 40, 64) * np.float32(size)
+    run = fbmodel.compile(passes.quantize(tied_model(table), "int4")).run
+    np.testing.assert_allclose(run({"ids": np.arange(40), "x": table[:0]})["rows"], table, atol=size / 2)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_matrix_is_left_for_one_number_that_is_not_finite(bad):
+    table = random(0, 2100, 64)
+    table[-1, -1] = bad
+    with pytest.raises(ValidationError, match="that are not finite"):
+        passes.quantize(tied_model(table), "int4")
+
+
+def test_only_q8_0_is_quantized_again():
+    wide = as_blocks(random(0, 40, 64), "q8_0")
+    small = passes.quantize(tied_model(wide), "int4")
+    assert small.tensors["table"].nbytes < wide.nbytes
+    np.testing.assert_allclose(small.tensors["table"].unpack(), wide.unpack(), atol=0.3)
+    k_blocks = tied_model(PackedTensor("q4_k", (8, 256), bytes(8 * 144)))
+    mixed = tied_model(wide).replace(tensors={"other": small.tensors["table"]})
+    for model, dtype in ((tied_model(wide), "int8"), (small, "int4"), (k_blocks, "int4"), (mixed, "int4")):
+        with pytest.raises(ValidationError, match=r"found no weight.*are quantized already"):
+            passes.quantize(model, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["q4_0", "q5_0", "q8_0"])
+def test_blocks_stay_integers_in_an_export_and_without_the_kernel(dtype, monkeypatch, tmp_path):
+    onnx = optional("onnx")
+    monkeypatch.setattr(
+        quantizing, "dtypes_for", lambda matrices, _: dict.fromkeys(matrices, DType.of(dtype))
+    )
+    small = passes.quantize(network(), "int4")
+    table, dense = (small.tensors[name].unpack() for name in ("embed.weight", "dense.weight"))
+    expected = (table[IDS["ids"]] @ dense.T + small.tensors["dense.bias"]) @ table.T
+    fbmodel.save(small, path := str(tmp_path / "m.onnx"))
+    onnx.checker.check_model(path)
+    stored = sum(
+        len(tensor.raw_data) for tensor in onnx.load(path).graph.initializer if "constant" not in tensor.name
+    )
+    assert stored == (table.size + dense.size) * (5 if dtype == "q4_0" else 9) // 8 + 64 * 4
+    np.testing.assert_allclose(onnxruntime.InferenceSession(path).run(None, IDS)[0], expected, atol=0.01)
+    monkeypatch.setenv("FBMODEL_KERNELS", "none")
+    monkeypatch.setattr(PackedTensor, "unpack", lambda _: pytest.fail("it was widened"))
+    for prepare in (False, True):
+        np.testing.assert_allclose(answer(small, prepare=prepare), expected, atol=0.01)
+    fbmodel.verify(saved(small, prepare=True))
+
+
+@pytest.mark.parametrize("name", ["int8", "int4", "int4-blocks"])
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_a_released_file_keeps_its_answers(name, has_kernel, monkeypatch):
+    if not has_kernel:
+        monkeypatch.setenv("FBMODEL_KERNELS", "none")
+    fbmodel.verify(path := GOLDEN / f"v1-quantized-{name}.fbm")
+    expected = json.loads((GOLDEN / "v1-quantized.json").read_text())[name]
+    # Each engine rounds the inputs of a product in its own way.
+    y = fbmodel.load(path).graph_compile().run({"ids": np.array([[3, 39]])})["y"]
+    np.testing.assert_allclose(y, expected, atol=5e-3)
