@@ -42,6 +42,8 @@ class Rebuild(NamedTuple):
         if self.task is built_task(model):
             edited = (key for key in old.metadata if key.startswith("text.") and key not in _TRACED)
             metadata |= {key: old.metadata[key] for key in edited}
+        if "quantization" in old.metadata:
+            metadata["quantization"] = old.metadata["quantization"]
         stages = stages_of(old)
         added = {name: old.assets[name] for name in old.assets if not _is_made_anew(name, stages)}
         model = model.replace(metadata=metadata, assets=added | dict(model.assets))

@@ -192,7 +192,7 @@ def test_another_task_gets_its_own_architecture_and_may_lose_nothing(generator, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_converted", [False, True])
+@pytest.mark.parametrize("is_converted", [False, True], ids=["built", "converted"])
 def test_a_head_that_the_task_leaves_out_goes_only_when_told(tmp_path, is_converted):
     shutil.copy(GOLDEN["ranker"], file := tmp_path / "m.fbm")
     if is_converted:

@@ -38,7 +38,7 @@ class Unbuilt(NamedTuple):
 
 def unbuilt(model: Model, *, keeps_blocks: bool = False) -> Unbuilt:
     """It reads no weights. A model that was converted from a folder has everything as it was there."""
-    check_usable(model)
+    check_usable(model, keeps_blocks=keeps_blocks)
     weights = network_weights(model, network_config(model))
     if not is_built(model):
         return Unbuilt(weights, {}, model.assets)

@@ -9,9 +9,10 @@ from fbmodel.errors import ValidationError
 from fbmodel.formats.gguf.built import in_checkpoint_layout
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
-from fbmodel.ir.module import Module
+from fbmodel.ir.module import Module, distinct_modules
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
-from fbmodel.passes.merging import merged_weights
+from fbmodel.passes.merging import is_table, merged_weights
+from fbmodel.passes.weights import scales_of
 
 Tensors = dict[str, AnyTensor]
 
@@ -26,11 +27,11 @@ def is_built(model: Model) -> bool:
     return model.module is not None and "task" in model.metadata and any(m in model.metadata for m in marks)
 
 
-def check_usable(model: Model) -> None:
+def check_usable(model: Model, *, keeps_blocks: bool = False) -> None:
     """Refuses a model whose tensors would make another network than the one that its graphs run."""
-    if "quantization" in model.metadata:
+    if "quantization" in model.metadata and not (keeps_blocks and _has_plain_blocks(model)):
         raise ValidationError(
-            "is quantized for ONNX Runtime, and no other library can use those weights; "
+            "is quantized for ONNX Runtime, and PyTorch cannot use those weights; "
             "use the file or the checkpoint that it was quantized from"
         )
     if model.info.param_names_stripped:
@@ -110,6 +111,17 @@ def main_dtype(weights: Mapping[str, AnyTensor]) -> DType | None:
     for dtype, _, nbytes in map(info_of, weights.values()):
         sizes[dtype] += nbytes
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+def _has_plain_blocks(model: Model) -> bool:
+    """Whether each quantized matrix kept its shape. Others were transposed, or split from their scales."""
+    if model.module is None or scales_of(model):
+        return False
+    return all(
+        module.class_name == "Linear" or is_table(module)
+        for module in distinct_modules(model.module)
+        if any(slot.tensor is not None and info_of(slot.tensor).dtype.is_packed for slot in module.slots())
+    ) and not any(info_of(t).dtype.is_packed for s in stages_of(model).values() for t in state_of(s).values())
 
 
 def _merged(model: Model) -> Tensors:
