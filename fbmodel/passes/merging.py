@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
-from fbmodel.ir.module import Module, join_path, parent_path
+from fbmodel.ir.module import Module, parent_path
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
 
 # The metadata that names a tuned model's adapter.
@@ -22,6 +22,7 @@ TOKEN_ROWS, TOKEN_ORDER = "trained_rows", "trained_order"
 ADAPTER_SLOTS = DOWN, UP, SCALE, GAIN, SHIFT, TOKEN_ROWS, TOKEN_ORDER
 
 _FLOATS = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
+_REMEDY = "build the adapter over the original checkpoint"
 
 
 def is_table(module: Module) -> bool:
@@ -37,6 +38,12 @@ def floats(tensor: AnyTensor) -> NDArray[np.float32]:
     return to_array(tensor).astype(np.float32, copy=False)
 
 
+def adapter_tensors(model: Model) -> dict[object, AnyTensor]:
+    """By identity. They are small, and hold all that was trained, so quantizing leaves them."""
+    entries = model.tensors.entries() if ADAPTER in model.metadata else ()
+    return {identity_of(t): t for name, t in entries if name.rpartition(".")[2] in ADAPTER_SLOTS}
+
+
 def merged_weights(model: Model) -> dict[str, AnyTensor]:
     """The model's tensors by name, as a checkpoint without an adapter would have them.
 
@@ -44,6 +51,8 @@ def merged_weights(model: Model) -> dict[str, AnyTensor]:
     """
     if ADAPTER not in model.metadata or model.module is None:
         return dict(model.tensors.entries())
+    if model.metadata.get("source_format") == "gguf":
+        raise _unmergeable(model, f"the base is from a GGUF file; {_REMEDY}")
     weights, by_identity = dict[str, AnyTensor](), dict[object, AnyTensor]()
     for path, slot in model.module.named_slots():
         if (tensor := slot.tensor) is None or slot.name in ADAPTER_SLOTS:
@@ -62,14 +71,14 @@ def merged_weights(model: Model) -> dict[str, AnyTensor]:
 
 
 def _check_mergeable(model: Model, path: str, module: Module, weight: AnyTensor) -> None:
-    if info_of(weight).dtype not in _FLOATS or model.metadata.get("source_format") == "gguf":
-        problem = "is quantized, or is from a GGUF file; build the adapter over the original checkpoint"
-    elif SHIFT in module and "bias" not in module:
-        problem = "has no bias that could take the adapter's"
-    else:
-        return
-    name = model.metadata[ADAPTER]
-    raise ValidationError(f"the adapter {name} cannot be merged, since {join_path(path, 'weight')} {problem}")
+    if info_of(weight).dtype not in _FLOATS:
+        raise _unmergeable(model, f"{path}.weight is quantized; {_REMEDY}")
+    if SHIFT in module and "bias" not in module:
+        raise _unmergeable(model, f"{path} has no bias that could take the adapter's")
+
+
+def _unmergeable(model: Model, reason: str) -> ValidationError:
+    return ValidationError(f"the adapter {model.metadata[ADAPTER]} cannot be merged, since {reason}")
 
 
 def _weight(module: Module) -> NDArray[Any]:

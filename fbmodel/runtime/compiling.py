@@ -32,6 +32,7 @@ def compile_model(
 
 
 def _compiled(model: Model, origin: Origin, request: CompileRequest, verify: bool, share: bool) -> Executable:
+    request = _for(model, request)
     own = own_plan(model, origin, request)
     reason = own and misfit(own)
     if own and not reason:
@@ -55,7 +56,11 @@ def compile_in_memory(model: Model, request: CompileRequest, limits: Limits) -> 
     with FilesInUse():
         plan = lowered_plan(model, request, limits)
         with blaming_old_opset(model):
-            return start(plan, request)
+            return start(plan, _for(model, request))
+
+
+def _for(model: Model, request: CompileRequest) -> CompileRequest:
+    return request._replace(is_tuned="adapter" in model.metadata)
 
 
 @using_files

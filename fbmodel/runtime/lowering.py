@@ -23,6 +23,7 @@ from fbmodel.passes.flatten import flat_model, hoist
 from fbmodel.passes.folding import constant_value
 from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
+from fbmodel.runtime.kernels.adapted import with_adapted_products
 from fbmodel.runtime.kernels.fallback import with_engine_products, without_gguf_types
 from fbmodel.runtime.kernels.library import chosen_path
 from fbmodel.runtime.kernels.operators import DOMAIN
@@ -114,6 +115,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         )
         if rewritten is not graph:
             graph, opsets = rewritten, {DOMAIN if has_kernel else ENGINE_DOMAIN: 1} | opsets
+            graph = with_adapted_products(graph)
     return Lowered(without_gguf_types(graph), opsets, info, flat.functions, signature)
 
 

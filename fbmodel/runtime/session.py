@@ -8,7 +8,7 @@ from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.runtime.cores import default_threads
 from fbmodel.runtime.kernels.library import add_operators
 from fbmodel.runtime.request import CompileRequest
-from fbmodel.runtime.working_memory import use_shared_arena
+from fbmodel.runtime.working_memory import shrink_common_arena_after, use_common_arena, use_shared_arena
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
@@ -25,6 +25,9 @@ def session_options(request: CompileRequest, *, rewrite: bool) -> "SessionOption
     if request.is_served:
         # After a run the engine's threads spin in wait for the next, and would starve other models.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if request.is_tuned:
+        use_common_arena(options)
+    elif request.is_served:
         use_shared_arena(options)
     return options
 
@@ -46,4 +49,6 @@ def create_session(model: bytes, options: "SessionOptions", request: CompileRequ
                 f"the provider {name!r} could not start, most likely for want of its libraries or its "
                 "device; install them, or leave it out of `providers`"
             )
+    if request.is_tuned:
+        shrink_common_arena_after(session)
     return session

@@ -2,16 +2,18 @@
 
 A session's own arena keeps the most that it ever needed, and without an arena a large run takes 1.4x as long.
 So a server's sessions share one arena, which has a limit and can be shrunk while they are idle.
+Elsewhere the models with adapters share one, since those come by the dozen.
 """
 
 import re
+import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
 from fbmodel.interop.tiny_model import tiny_model, tiny_node
-from fbmodel.storage.system import c_function
+from fbmodel.storage.system import after_fork, c_function
 
 if TYPE_CHECKING:
     from onnxruntime import SessionOptions
@@ -19,7 +21,10 @@ if TYPE_CHECKING:
 # The arena's limit, the system's refusal of the arena, C++'s own, and that of our kernel.
 _LACK = re.compile("smaller than requested bytes|Failed to allocate memory|bad.alloc|out of memory")
 
+_NO_LIMIT = 0
+
 _arena: "SharedArena | None" = None
+_common: "SharedArena | None" = None
 
 
 class SharedArena:
@@ -55,6 +60,25 @@ def shared_arena(limit: int) -> SharedArena:
     return _arena
 
 
+def use_common_arena(options: "SessionOptions") -> None:
+    """That is the server's, or else one without a limit. A server's replaces it for later sessions."""
+    global _common
+    _common = _common or _arena or SharedArena(_NO_LIMIT)
+    use_shared_arena(options)
+
+
+def shrink_common_arena_after(session: object) -> None:
+    """Its own arena would have gone with it."""
+    if not _arena:
+        weakref.finalize(session, lambda: _common and _common.shrink()).atexit = False
+
+
+def _forget_common_arena() -> None:
+    """Another of the parent's threads may have held its lock."""
+    global _common
+    _common = None
+
+
 def is_lack_of_memory(error: BaseException) -> bool:
     """The engine tells it from a fault of the inputs only in words."""
     cause = error.__cause__ or error
@@ -71,3 +95,6 @@ def return_freed_memory() -> None:
     """glibc would keep what the engine frees for good, such as the buffers in which it rearranges weights."""
     if trim := c_function("malloc_trim"):
         trim(0)
+
+
+after_fork(_forget_common_arena)

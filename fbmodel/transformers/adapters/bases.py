@@ -60,7 +60,10 @@ def base_of(
 
 def _is_built(base: str) -> bool:
     is_repository = re.fullmatch(r"hf://[^/]+(/[^/]+)?/?", base)
-    return bool(os.path.isfile(base) or (is_url(base) and not is_repository)) and identify(base).kind == "fbmodel"
+    return (
+        bool(os.path.isfile(base) or (is_url(base) and not is_repository))
+        and identify(base).kind == "fbmodel"
+    )
 
 
 def _opened_base(
