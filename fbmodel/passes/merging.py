@@ -88,7 +88,8 @@ def _weight(module: Module) -> NDArray[Any]:
         weight[rows >= 0] = floats(module[TOKEN_ROWS])[rows[rows >= 0]]
     if DOWN in module:
         by_input = weight if has_row_for_each_input(module) else weight.T
-        by_input += floats(module[DOWN]).T @ (floats(module[UP]) * (module[SCALE] if SCALE in module else 1))
+        scale = floats(module[SCALE]) if SCALE in module else 1
+        by_input += floats(module[DOWN]).T @ (floats(module[UP]) * scale)
         if GAIN in module:
             by_input *= floats(module[GAIN])
     return weight

@@ -70,7 +70,12 @@ def use_common_arena(options: "SessionOptions") -> None:
 def shrink_common_arena_after(session: object) -> None:
     """Its own arena would have gone with it."""
     if not _arena:
-        weakref.finalize(session, lambda: _common and _common.shrink()).atexit = False
+        weakref.finalize(session, _shrink_common_arena).atexit = False
+
+
+def _shrink_common_arena() -> None:
+    if _common:
+        _common.shrink()
 
 
 def _forget_common_arena() -> None:

@@ -13,6 +13,7 @@ import fbmodel
 from fbmodel.cli import main
 from fbmodel.errors import FbmodelError, LimitError, UnsupportedFormatError, ValidationError
 from fbmodel.passes.merging import ADAPTER_SLOTS, floats, merged_weights
+from fbmodel.text.decoding import Decoding, encoded
 from tests.support import optional
 from tests.transformers.adapters import (
     IDS,
@@ -151,7 +152,8 @@ def test_quantizing_a_tuned_model_leaves_its_adapter_and_a_cast_keeps_it(place, 
     model = build(tmp_path, base=place / "chat.fbm")
     smaller = fbmodel.passes.quantize(model, "int8")
     names = [name for name in model.tensors if name.endswith(ADAPTER_SLOTS)]
-    assert names and all(np.array_equal(smaller.tensors[name], model.tensors[name]) for name in names)
+    assert names
+    assert all(np.array_equal(smaller.tensors[name], model.tensors[name]) for name in names)
     assert_close(our_logits(smaller), expected, 0.05)
     assert_close(our_logits(fbmodel.passes.cast(model, "float16")), expected, 0.01)
     with pytest.raises(ValidationError, match=r"cannot be merged, since .*q_proj\.weight is quantized"):
@@ -328,3 +330,93 @@ def test_an_embedder_gets_the_pooling_that_is_beside_its_adapter(tmp_path):
         build(tmp_path / "lora", base=tmp_path / "mean.fbm")
     expected = library.SentenceTransformer(str(tmp_path / "lora"), device="cpu").encode(TEXTS)
     assert_close(fbmodel.text.TextModel(build(tmp_path / "lora")).embed(TEXTS), expected)
+
+
+def test_converting_a_folder_with_a_base_and_an_adapter_keeps_both(place, adapter, tmp_path, caplog):
+    shutil.copytree(place / "chat", adapter, dirs_exist_ok=True)
+    with caplog.at_level(logging.WARNING, "fbmodel"):
+        fbmodel.convert(adapter, tmp_path / "both.fbm")
+    assert "without its adapter" in caplog.text
+    fbmodel.convert(tmp_path / "both.fbm", f"{tmp_path}/back/")
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        assert (tmp_path / "back" / name).read_bytes() == (adapter / name).read_bytes()
+    with pytest.raises(ValidationError, match="adapter"):
+        fbmodel.transformers.from_pretrained(tmp_path / "both.fbm")
+
+
+def test_a_checkpoints_folder_as_the_base_and_a_file_that_borrows_from_one(place, tmp_path):
+    folder, expected = shutil.copytree(place / "chat", tmp_path / "chat"), np.load(place / "qv.npy")
+    fbmodel.save(fbmodel.load(place / "chat.fbm").model, folder / "model.fbm", base=folder)
+    for name, base in (("direct", folder), ("through", folder / "model.fbm")):
+        arguments = ["build", place / "qv", tmp_path / f"{name}.fbm", "--base", base]
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        assert_close(our_logits(fbmodel.load(tmp_path / f"{name}.fbm").model), expected)
+    (folder / "model.safetensors").unlink()
+    for name in "direct", "through":
+        with pytest.raises(FbmodelError, match="safetensors"):
+            fbmodel.load(tmp_path / f"{name}.fbm")
+
+
+def test_a_scaled_embedding(tmp_path):
+    save_checkpoint(tmp_path / "base", "gemma2", "ForCausalLM", num_hidden_layers=1)
+    fbmodel.save(build(tmp_path / "base"), tmp_path / "base.fbm")
+    for kind in "DoRA", "both ends, tied", "saved ends, tied", "trained tokens":
+        tuned = save_adapter(tmp_path / kind, network_of(tmp_path / "base"), **KINDS[kind])
+        assert_close(
+            our_logits(model := build(tmp_path / kind, base=tmp_path / "base.fbm")), peft_logits(tuned)
+        )
+        assert_close(peft_logits(merged_network(model)), peft_logits(tuned))
+
+
+def test_an_encoder_and_a_decoder_with_more_tokens(tmp_path):
+    save_checkpoint(tmp_path / "base", "t5", "ForSeq2SeqLM", num_layers=1)
+    network = network_of(tmp_path / "base", "ForSeq2SeqLM", tokens=264)
+    tuned = save_adapter(
+        tmp_path / "lora", network, task_type="SEQ_2_SEQ_LM", target_modules=["q", "k", "wo"]
+    )
+    context = encoded(
+        fbmodel.compile(model := build(tmp_path / "lora"), method="encode"), IDS[:1], IDS[:1] * 0 + 1
+    )
+    ours = Decoding(fbmodel.compile(model, method="decode"), context, in_place=False).feed([0, 263])
+    with torch.no_grad():
+        theirs = tuned(input_ids=torch.from_numpy(IDS[:1]), decoder_input_ids=torch.tensor([[0, 263]])).logits
+    assert_close(ours, theirs[0, -1].numpy())
+
+
+def test_an_image_classifier_with_a_new_head_and_the_names_of_an_older_transformers(tmp_path):
+    save_checkpoint(tmp_path / "base", "vit", "", num_hidden_layers=1)
+    network = network_of(tmp_path / "base", "ForImageClassification", num_labels=3)
+    tuned = save_adapter(tmp_path / "lora", network, target_modules=QV, modules_to_save=["classifier"])
+    old = {"layers.0.attention.q_proj": "encoder.layer.0.attention.attention.query"}
+    old["layers.0.attention.v_proj"] = "encoder.layer.0.attention.attention.value"
+
+    def renamed(name):
+        return next((name.replace(now, then) for now, then in old.items() if now in name), name)
+
+    change_tensors(tmp_path / "lora", lambda tensors: {renamed(name): t for name, t in tensors.items()})
+    configure(tmp_path / "lora", target_modules=["query", "value"])
+    pixels = torch.randn(2, 3, 16, 16)
+    ours = fbmodel.compile(build(tmp_path / "lora")).run({"pixel_values": pixels.numpy()})["logits"]
+    assert_close(ours, tuned(pixel_values=pixels).logits.detach().numpy())
+
+
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_is_fetched_from_the_hub(place, adapter, tmp_path, monkeypatch, weights):
+    (snapshot := tmp_path / "abc").mkdir()
+    if weights.endswith(".bin"):
+        stored = adapter / "adapter_model.safetensors"
+        torch.save(
+            {name: torch.tensor(t) for name, t in fbmodel.load(stored).tensors.items()}, adapter / weights
+        )
+        stored.unlink()
+
+    def download(name, revision, patterns):
+        for path in (path for pattern in patterns for path in adapter.glob(pattern)):
+            shutil.copy(path, snapshot)
+        return snapshot
+
+    monkeypatch.setattr("fbmodel.transformers.checkpoint._download", download)
+    model = build("someone/lora", base=place / "chat.fbm")
+    assert_close(our_logits(model), np.load(place / "qv.npy"))
+    assert (model.metadata["adapter"], model.metadata["adapter.revision"]) == ("someone/lora", "abc")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.module import Module, join_path
+from fbmodel.ir.module import join_path
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.merging import (
@@ -34,7 +34,7 @@ _ROWS_COMPARED = 1024
 
 
 class Applied(NamedTuple):
-    """`resized` has the old and new number of tokens or labels. `unties` says that tied weights now differ."""
+    """`resized` has the old and new number of tokens or labels. With `unties`, tied weights now differ."""
 
     model: Model
     resized: dict[int, int]
@@ -242,7 +242,8 @@ class _Applier:
     def _check_lora(
         self, path: str, before: Probe, a: NDArray[Any], b: NDArray[Any], gain: Any, shift: Any
     ) -> None:
-        random, x = np.random.default_rng(0), NDArray[Any]
+        random = np.random.default_rng(0)
+        x: NDArray[Any]
         if path in self._factors:
             x = random.integers(a.shape[1], size=2)
             low = a.T[x] * self._factors[path]
@@ -253,7 +254,7 @@ class _Applier:
         self._expect(path, self._probe(path)(x), expected)
 
     def _check_adaptable(self, path: str) -> None:
-        """A module that this task never uses, such as BERT's pooler in an embedder, is adapted to no effect."""
+        """One that this task never uses, such as BERT's pooler in an embedder, is adapted to no effect."""
         module = self._tree.modules[path]
         if not (is_projection(module) or is_table(module)):
             raise self._unfollowable(f"adapts {path}, a {module.class_name} and no projection or embedding")
@@ -289,8 +290,7 @@ class _Applier:
         return True
 
     def _probe(self, path: str) -> Probe:
-        module: Module = self._tree.modules[path]
-        return Probe(self._tree.model, module)
+        return Probe(self._tree.model, self._tree.modules[path])
 
     def _expect(self, path: str, ours: NDArray[Any], expected: NDArray[Any]) -> None:
         if not are_close(ours, expected):

@@ -130,7 +130,7 @@ class LoraConfig:
     def _check_keys(self) -> None:
         for key, value in self._fields.items():
             if key in _FOLLOWED:
-                if not isinstance(value, _FOLLOWED[key]):  # type: ignore[arg-type]
+                if not isinstance(value, _FOLLOWED[key]):
                     raise ValidationError(f"{self._name}: its {CONFIG} has the {key} {value!r:.80}")
             elif value and key not in _WITHOUT_BEARING:
                 what = _REFUSED.get(key, "has a setting that this release does not know")

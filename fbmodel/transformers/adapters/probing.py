@@ -44,7 +44,7 @@ class Probe:
         return np.concatenate(results)
 
     def matrix(self, inputs: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The weight, with a row for each input, and the bias. An input of ones and zeros is never rounded."""
+        """The weight, with a row for each input, and the bias. Rounding spoils no ones and zeros."""
         module = self._module
         if is_table(module):
             table = self(np.arange(inputs)) / np.float32(table_factor(module))

@@ -146,7 +146,7 @@ def _end_at(model: Model, tokenizer: Any) -> None:
 
 
 def _check_stages(adapter: Adapter, model: Model) -> None:
-    """sentence-transformers saves its pooling and later stages beside an adapter, and may have trained them."""
+    """sentence-transformers saves its pooling and later stages beside an adapter, perhaps trained."""
     assert model.module is not None
     theirs = stages.load_stages(adapter.checkpoint)
     ours = [name for name in model.module if name[0].isdigit()]

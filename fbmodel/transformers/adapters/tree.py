@@ -36,9 +36,11 @@ class Tree:
                         self._readers[module.slot(bound.slot)].add(module)
         # transformers has renamed some modules, and a build keeps the checkpoint's names for their tensors.
         self._renamed = {
-            name.rpartition(".")[0]: places[0][0]
+            start + name.rpartition(".")[0]: places[0][0]
             for name, tensor in loose_tensors(model).entries()
             if (places := self._tied.get(identity_of(tensor)))
+            # The checkpoint may be of the bare network, and this model have a head around it.
+            for start in ("", places[0][0].partition(".")[0] + ".")
         }
 
     def found(self, paths: Collection[str]) -> dict[str, str]:
