@@ -1,6 +1,8 @@
-// Two operators of the engine, over a matrix that is given as its stored bytes:
+// Three operators of the engine, over a matrix that is given as its stored bytes:
 //
 //   Linear(x, weight, scales, bias) is x @ weight + bias, and Lookup(ids, weight, scales) is weight[ids].
+//   AdaptedLinear(x, weight, scales, bias, down, up) is Linear's result + x @ down.T @ up. Those two are
+//   floats of the attribute `adapter_encoding`, and their size gives the rank.
 //
 // An empty tensor stands for no scales or no bias. The attributes `encoding`, `rows` and `columns` describe
 // the bytes, and with `transposed` the weight is their transpose. Linear also has `rounded`; see product.h.
@@ -25,11 +27,11 @@ static struct {
     ENGINE_FUNCTIONS(DECLARE)
 } engine;
 
-static const Operator linear, lookup;
+static const Operator linear, adapted, lookup;
 
 typedef struct {
     const Path *path;
-    int64_t threads, encoding, rows, columns, transposed, rounded;
+    int64_t threads, encoding, rows, columns, transposed, rounded, adapter_encoding;
 } Node;
 
 typedef struct {
@@ -77,13 +79,16 @@ static Status *create(const Operator *op, const void *api, void *info, void **ke
     TRY(engine.KernelInfoGetAttribute_int64(info, "rows", &node.rows));
     TRY(engine.KernelInfoGetAttribute_int64(info, "columns", &node.columns));
     TRY(engine.KernelInfoGetAttribute_int64(info, "transposed", &node.transposed));
-    if (op == &linear) TRY(engine.KernelInfoGetAttribute_int64(info, "rounded", &node.rounded));
+    if (op != &lookup) TRY(engine.KernelInfoGetAttribute_int64(info, "rounded", &node.rounded));
+    if (op == &adapted)
+        TRY(engine.KernelInfoGetAttribute_int64(info, "adapter_encoding", &node.adapter_encoding));
+    REQUIRE(0 <= node.adapter_encoding && node.adapter_encoding < INT8, "an adapter must be of floats");
     REQUIRE(0 <= node.encoding && node.encoding < ENCODINGS, "the weight's encoding is unknown");
     REQUIRE(is_side(node.rows) && is_side(node.columns), "the weight's rows or columns are out of range");
     REQUIRE(is_flag(node.transposed) && is_flag(node.rounded), "transposed and rounded must be 0 or 1");
     REQUIRE(!node.rounded || (node.transposed && is_integer(node.encoding)),
             "only a transposed weight of integers takes a rounded input");
-    if (op == &linear) {
+    if (op != &lookup) {
         void *type;
         TRY(engine.KernelInfo_GetInputTypeInfo(info, 0, &type));
         Status *status = check_depth(type, node.transposed ? node.columns : node.rows);
@@ -142,8 +147,7 @@ static void run_on_engine(void *pool, void (*work)(void *, size_t), size_t worke
     if (!own->failure) own->failure = engine.KernelContext_ParallelFor(own->context, work, workers, 0, job);
 }
 
-static Status *compute_linear(void *kernel, void *context) {
-    const Node *node = kernel;
+static Status *run_linear(const Node *node, void *context, Product *done) {
     Product product = {.transposed = node->transposed, .rounded = node->rounded};
     product.depth = node->transposed ? node->columns : node->rows;
     product.width = node->transposed ? node->rows : node->columns;
@@ -160,7 +164,69 @@ static Status *compute_linear(void *kernel, void *context) {
     Pool pool = {context, NULL};
     REQUIRE(!product.rows || node->path->multiply(&product, (Threads){node->threads, run_on_engine, &pool}),
             "out of memory");
+    *done = product;
     return pool.failure;
+}
+
+static Status *compute_linear(void *kernel, void *context) {
+    return run_linear(kernel, context, &(Product){0});
+}
+
+// So many rows at a time stay in the cache. Fewer multiplications than this are not worth waking a thread.
+enum { ADAPTED_ROWS = 64, LEAST_SHARED_WORK = 1 << 16 };
+
+static void run_alone(void *pool, void (*work)(void *, size_t), size_t workers, void *job) {
+    (void)pool;
+    for (size_t worker = 0; worker < workers; worker++) work(job, worker);
+}
+
+static bool multiply_small(const Node *node, const Product *p, Pool *pool) {
+    bool is_shared = p->depth * p->width >= LEAST_SHARED_WORK / p->rows;
+    return node->path->multiply(p, is_shared ? (Threads){node->threads, run_on_engine, pool}
+                                             : (Threads){1, run_alone, NULL});
+}
+
+// At -O2 a compiler may not make vectors of the plain loop.
+static void add_to(float *sums, const float *terms, int64_t count) {
+    typedef float Four __attribute__((vector_size(16), aligned(4)));
+    int64_t at = 0;
+    for (; at + 4 <= count; at += 4) *(Four *)(sums + at) += *(const Four *)(terms + at);
+    for (; at < count; at++) sums[at] += terms[at];
+}
+
+// As three nodes, the engine's own cost for each would be twice that of the arithmetic.
+static Status *compute_adapted(void *kernel, void *context) {
+    const Node *node = kernel;
+    Product base;
+    Tensor down, up;
+    TRY(read_input(context, 4, TYPE_UINT8, &down));
+    TRY(read_input(context, 5, TYPE_UINT8, &up));
+    TRY(run_linear(node, context, &base));
+    Encoding encoding = node->adapter_encoding;
+    int64_t rank = down.size / row_bytes(encoding, base.depth), slab = least(base.rows, ADAPTED_ROWS);
+    REQUIRE(is_side(rank) && down.size == rank * row_bytes(encoding, base.depth) &&
+                up.size == rank * row_bytes(encoding, base.width),
+            "the adapter's sizes are not those of the weight and of one rank");
+    if (!slab) return NULL;
+    float *low = malloc(slab * (rank + base.width) * sizeof *low);
+    REQUIRE(low, "out of memory");
+    float *term = low + slab * rank;
+    Product first = {{encoding, rank, base.depth, down.data, NULL}, .transposed = true, .y = low};
+    Product second = {{encoding, rank, base.width, up.data, NULL}, .x = low, .y = term};
+    first.depth = base.depth, first.width = second.depth = rank, second.width = base.width;
+    Pool pool = {context, NULL};
+    bool has_room = true;
+    for (int64_t row = 0; row < base.rows; row += slab) {
+        first.rows = second.rows = least(slab, base.rows - row);
+        first.x = base.x + row * base.depth;
+        has_room = multiply_small(node, &first, &pool) && multiply_small(node, &second, &pool);
+        if (!has_room || pool.failure) break;
+        add_to(base.y + row * base.width, term, second.rows * base.width);
+    }
+    free(low);
+    TRY(pool.failure);
+    REQUIRE(has_room, "out of memory");
+    return NULL;
 }
 
 static void read_column(const Path *path, const Matrix *table, int64_t column, float *numbers) {
@@ -240,10 +306,12 @@ static Status *infer(const Operator *op, void *context) {
     return NULL;
 }
 
-static const char *name_of(const Operator *op) { return op == &linear ? "Linear" : "Lookup"; }
-static size_t input_count(const Operator *op) { return op == &linear ? 4 : 3; }
+static const char *name_of(const Operator *op) {
+    return op == &linear ? "Linear" : op == &adapted ? "AdaptedLinear" : "Lookup";
+}
+static size_t input_count(const Operator *op) { return op == &linear ? 4 : op == &adapted ? 6 : 3; }
 static int input_type(const Operator *op, size_t index) {
-    return index == 1 || index == 2 ? TYPE_UINT8 : op == &linear ? TYPE_FLOAT32 : TYPE_INT64;
+    return index != 0 && index != 3 ? TYPE_UINT8 : op == &lookup ? TYPE_INT64 : TYPE_FLOAT32;
 }
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
@@ -271,6 +339,7 @@ static int as_usual(const Operator *op, size_t index) { return 0; }
         .InferOutputShapeFn = infer,          \
     }
 static const Operator linear = OPERATOR(compute_linear), lookup = OPERATOR(compute_lookup);
+static const Operator adapted = OPERATOR(compute_adapted);
 
 // The engine calls this for each session, and library.py sees to it that no two threads do at once.
 EXPORTED Status *RegisterCustomOps(void *options, const EngineBase *base) {
@@ -282,6 +351,7 @@ EXPORTED Status *RegisterCustomOps(void *options, const EngineBase *base) {
         ENGINE_FUNCTIONS(FIND)
         TRY(engine.CreateCustomOpDomain(DOMAIN, &domain));
         TRY(engine.CustomOpDomain_Add(domain, &linear));
+        TRY(engine.CustomOpDomain_Add(domain, &adapted));
         TRY(engine.CustomOpDomain_Add(domain, &lookup));
     }
     return engine.AddCustomOpDomain(options, domain);

@@ -24,6 +24,21 @@ _BY_FILE = {
     "transformers/test_placeholders.py": (
         "test_a_model_that_changes_its_weights_as_it_is_loaded_is_built_from_those",
     ),
+    # More ways back from a built file, each of which takes a build or two.
+    "transformers/test_only_copy.py": (
+        "test_a_head_that_the_task_leaves_out_goes_only_when_told[converted]",
+        "test_an_image_classifier_keeps_its_names_labels_and_preprocessor",
+        "test_the_first_releases_generator_is_built_again_over_itself",
+    ),
+    "transformers/test_other_layouts.py": ("test_int4_is_built_again_as_it_is_and_int8_is_refused",),
+    "transformers/test_adapters.py": (
+        "test_gpt2_whose_matrices_are_turned",
+        "test_a_scaled_embedding",
+        "test_an_encoder_and_a_decoder_with_more_tokens",
+        "test_an_image_classifier_with_a_new_head_and_the_names_of_an_older_transformers",
+        "test_an_embedder_gets_the_pooling_that_is_beside_its_adapter",
+        "test_a_checkpoints_folder_as_the_base_and_a_file_that_borrows_from_one",
+    ),
     # Sweeps and sizes.
     "formats/onnx/test_node_cases.py": ("test_every_case_that_runs_passes_when_prepared",),
     "formats/fbm/test_limits.py": ("test_a_million_tensors_and_a_million_nodes_work",),

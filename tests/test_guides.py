@@ -75,6 +75,8 @@ def test_fine_tunes(tmp_path):
         loaded = fbmodel.load(weights := folder / "model.safetensors")
         changed = {key: tensor + change * ("layer.1." in key) / 50 for key, tensor in loaded.tensors.items()}
         fbmodel.save(changed, weights, metadata=dict(loaded.metadata))
+    adapters, folder = optional("tests.transformers.adapters"), tmp_path / "checkpoints"
+    adapters.save_adapter(folder / "finance", adapters.network_of(folder / "base", ""))
     follow("fine-tunes", tmp_path)
     assert (tmp_path / "models/legal.fbm").stat().st_size < 0.6 * (tmp_path / "legal.fbm").stat().st_size
 

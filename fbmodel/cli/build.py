@@ -32,7 +32,7 @@ from fbmodel.storage import OutputFile
 from fbmodel.storage.urls import is_url
 from fbmodel.wording import counted, size
 
-_REPORTED = ("task", "source", "revision", "license", "quantization", "cast", "drift")
+_REPORTED = ("task", "source", "revision", "license", "adapter", "quantization", "cast", "drift")
 
 
 @click.command("build")
@@ -67,7 +67,9 @@ def command(
         (step := step_reporter())("Importing PyTorch")
         from fbmodel.transformers import build
 
-        model = build(source, task, revision=revision, dtype=dtype, quantize=quantize, progress=step)
+        model = build(
+            source, task, revision=revision, base=base, dtype=dtype, quantize=quantize, progress=step
+        )
         with progress_bar(f"Writing {target}") as progress:
             result = save(
                 model,

@@ -43,6 +43,7 @@ _WEIGHTS = re.compile(
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _FIRST_GGUF_PART = re.compile(r"-00001-of-\d+\.gguf")
 _LITTER = re.compile(r"Thumbs\.db|desktop\.ini|events\.out\.tfevents\..*|.*\.(pyc|incomplete)")
+_ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin"}
 _MOST_NAMED = 20
 
 
@@ -151,6 +152,16 @@ def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[
     )
     kept = {name for name in files.keys() - strays if is_known(name, inside)}
     kept |= named_code(kept, files.keys() - kept - strays, lambda name: _read(folder, name, files[name]))
+    adapter = _ADAPTER_WEIGHTS & (files.keys() - strays)
+    # If one of those was loaded, the adapter is the model.
+    if adapter and loaded.isdisjoint(map(folder.location, _ADAPTER_WEIGHTS)):
+        kept.add(max(adapter))
+        log.warning(
+            "%s: these are the weights without its adapter, which becomes the asset %r; "
+            "`fbmodel build` of the folder applies it",
+            folder.name,
+            max(adapter),
+        )
     _report(folder, [name for name in files if name not in kept], kept, strays)
     return {name: size for name, size in files.items() if name in kept}
 

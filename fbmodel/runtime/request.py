@@ -19,6 +19,7 @@ class CompileRequest(NamedTuple):
     providers: tuple[Provider, ...]
     is_served: bool = False
     rounds: bool = True
+    is_tuned: bool = False
 
     @property
     def provider_names(self) -> list[str]:

@@ -35,6 +35,11 @@ def lost_by_passes(old: Model, new: Model) -> list[str]:
     for name, tensor in before.items():
         if name in after and _is_rounded(tensor, after[name]):
             return [f"the {info_of(tensor).dtype} values of weights such as {name!r}"]
+    is_merged = "adapter" in old.metadata and "merged_adapter" in new.metadata
+    if new.module and (is_merged or new.metadata.get("task") not in (None, old.metadata.get("task"))):
+        from fbmodel.formats.safetensors.built.checkpoint import lost_by_building
+
+        return lost_by_building(old, new)
     if old.graph and new.graph:
         kept = {value.name for value in new.graph.outputs}
         dropped = [value.name for value in old.graph.outputs if value.name not in kept]

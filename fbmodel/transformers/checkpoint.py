@@ -57,6 +57,11 @@ class Checkpoint(NamedTuple):
         folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
+        for weights in ("adapter_model.safetensors", "adapter_model.bin"):
+            if (folder / "adapter_config.json").exists() and not any(
+                folder.glob("adapter_model.safetensors")
+            ):
+                _download(name, folder.name, [weights])
         for stage in folder.glob("[0-9]*_Dense"):
             if not any(stage.glob(_WEIGHTS[0])):
                 _download(name, folder.name, [f"{stage.name}/{_WEIGHTS[1]}"])

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,6 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 from transformers.models.auto.auto_factory import _get_model_class
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
+from fbmodel.formats.safetensors.built.weights import COMPUTED
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.text.settings import GENERATION, Task
 from fbmodel.transformers.checking import some
@@ -24,8 +24,6 @@ from fbmodel.transformers.weights import stored_weights
 
 # A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
 KERNEL_CHOICES = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
-# Buffers that older versions saved, and that are now computed.
-_STALE_BUFFERS = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
 
 _log = logging.getLogger("fbmodel")
 
@@ -99,7 +97,7 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
         raise UnsupportedFormatError(
             f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
         )
-    _check_unused(checkpoint, network, [k for k in report["unexpected_keys"] if not _STALE_BUFFERS.search(k)])
+    _check_unused(checkpoint, network, [k for k in report["unexpected_keys"] if not COMPUTED.search(k)])
     return Loaded(network.eval(), placeholders, weights, set(report["missing_keys"]))
 
 

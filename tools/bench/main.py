@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from tools.bench import (
+    adapters,
     budgets,
     checkpoints,
     checks,
@@ -35,6 +36,7 @@ SECTIONS = {
     "latency": latency,
     "store": store,
     "overlays": overlays,
+    "adapters": adapters,
     "text": text,
     "generation": generation,
     "server": server,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import checks, generation, llama_build, overlays, processors, remote, server, view
+from tools.bench import adapters, checks, generation, llama_build, overlays, processors, remote, server, view
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_peer, is_won, outcomes
@@ -24,6 +24,7 @@ PACKAGES = {
     "latency": ("onnxruntime",),
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
+    "adapters": ("onnxruntime", "tokenizers"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
     "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),
@@ -59,6 +60,7 @@ HEADLINES = {
 }
 # These rows have no peer, or are held against a target of their own.
 UNRANKED = (
+    *(row.format("") for row in (adapters.DISK, adapters.TOKEN)),
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
     *(f"first answer, {state}" for state in (checks.CHECKED, checks.UNCHECKED)),

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import checkpoints, checks, generation, overlays, remote, server, text, view
+from tools.bench import adapters, checkpoints, checks, generation, overlays, remote, server, text, view
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.processors import AVX2, AVX512, CLASSES
 from tools.bench.routes import BLOCKED, EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -95,6 +95,8 @@ AT_MOST = [
     (overlays.DISK, LIMIT, "the base and the changes", 1.1),
     (overlays.FIRST_ANSWER, (overlays.WHOLE,), "a whole file", 1.2),
     *((row, (overlays.WHOLE,), "a whole file", 1) for row in overlays.WRITES.values()),
+    *((adapters.TOKEN.format(name), (adapters.BASE,), "the base", 1.15) for name in adapters.WORKLOADS),
+    *((adapters.DISK.format(name), LIMIT, "2 MB", 1) for name in adapters.WORKLOADS),
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
     (text.BUILD, LIMIT, "a minute", 1),
