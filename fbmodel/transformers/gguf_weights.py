@@ -115,7 +115,7 @@ class Weights:
 
 def _in_halves(linear: nn.Linear, head: int, input: Tensor) -> Tensor:
     """The outputs in the checkpoint's order. The engine transposes many times faster than it gathers."""
-    pairs = nn.Linear.forward(linear, input).unflatten(-1, (-1, head // 2, 2))
+    pairs = torch.unflatten(nn.Linear.forward(linear, input), -1, (-1, head // 2, 2))
     halves: Tensor = pairs.transpose(-1, -2).flatten(-3)
     return halves
 
