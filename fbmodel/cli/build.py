@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from pathlib import Path
 
 import click
 
@@ -25,6 +26,7 @@ from fbmodel.cli.output import (
     reporting_beside,
     step_reporter,
 )
+from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.serializer.overlays import base_for
@@ -44,6 +46,9 @@ _REPORTED = ("task", "source", "revision", "license", "adapter", "quantization",
 @base_option
 @dtype_option
 @quantize_option
+@keep_option
+@texts_option
+@measure_option
 @allow_loss_option
 @json_option
 def command(
@@ -55,20 +60,25 @@ def command(
     base: str | None,
     dtype: str | None,
     quantize: str | None,
+    keep: tuple[str, ...],
+    texts: tuple[Path, ...] | None,
+    measure: bool,
     allow_loss: bool,
     as_json: bool,
 ) -> None:
-    """Write the checkpoint SOURCE, a name on the hub or a folder, to TARGET with all that it needs to run.
+    """Write the model SOURCE to TARGET with all that it needs to run.
 
-    It is checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run.
+    SOURCE is a name on the hub, a checkpoint's folder, a GGUF file, a built file or a PEFT adapter. It is
+    checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run.
     """
+    check_shrinking(dtype, quantize, keep, texts, measure)
     with reporting_beside(target), making_folder_of(target):
         _check_target(target, base)
         (step := step_reporter())("Importing PyTorch")
         from fbmodel.transformers import build
 
         model = build(
-            source, task, revision=revision, base=base, dtype=dtype, quantize=quantize, progress=step
+            source, task, revision=revision, base=base, dtype=dtype, quantize=quantize, keep=keep, texts=texts, measure=measure, progress=step
         )
         with progress_bar(f"Writing {target}") as progress:
             result = save(

@@ -32,6 +32,7 @@ from fbmodel.passes.matrices import (
     readings_of,
     scaled_operands,
 )
+from fbmodel.passes.merging import adapter_tensors
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.pieces import Rows
 from fbmodel.passes.precision import dtypes_for
@@ -123,7 +124,7 @@ def _source_dtypes(model: Model, bits: int) -> tuple[DType, ...]:
 def _matrices(model: Model, dtypes: Collection[DType]) -> dict[object, Rows]:
     """By identity, those that can be quantized. A row is what one output is made from."""
     protected = protected_modules(model.module) if model.module else set()
-    graphs, barred = [], scales_of(model)
+    graphs, barred = [], scales_of(model) | adapter_tensors(model).keys()
     for graph, module in graphs_with_modules(model):
         graphs.append(bound := with_slots_read(graph, module))
         # A function has opsets of its own, and a nested graph's weights are not followed.

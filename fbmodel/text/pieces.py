@@ -15,9 +15,16 @@ def decoded(backend: Any, prompt: Sequence[int], tokens: Iterable[int]) -> Itera
     context = list(prompt[-_CONTEXT_TOKENS:])
     while backend.decode(context).endswith(_BROKEN):
         context.pop()
-    stream = DecodeStream(context, skip_special_tokens=True)
+    stream, held = DecodeStream(context, skip_special_tokens=True), list[int]()
     for token in tokens:
-        if piece := stream.step(backend, token):
+        held.append(token)
+        try:
+            piece = stream.step(backend, token)
+        except Exception:  # The library raises a bare Exception.
+            # With SentencePiece, a byte that makes no character also spoils those that were given before it.
+            piece, stream = backend.decode(held), DecodeStream([token], skip_special_tokens=True)
+        if piece:
+            held.clear()
             yield piece
 
 

@@ -1,20 +1,28 @@
 """build: from a checkpoint to a model that has been seen to answer as PyTorch does."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
 from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
-from fbmodel.passes.shrinking import shrunk
+from fbmodel.passes.spilling import spilled
 from fbmodel.storage.provenance import Provenance, statuses_of
 from fbmodel.storage.urls import without_credentials
 from fbmodel.storage.using import FilesInUse
+from fbmodel.text.corpus import Texts, as_items
+from fbmodel.text.drift import shrunk_with_drift
+from fbmodel.transformers.adapters.reading import adapter_in
+from fbmodel.transformers.adapters.tuning import tuned
+from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf
+from fbmodel.transformers.rebuilding import is_model_file, rebuilding
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
@@ -27,7 +35,7 @@ from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
-from fbmodel.transformers.reporting import byte_counter
+from fbmodel.transformers.reporting import byte_counter, in_lines
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.trials import Tokens
 from fbmodel.transformers.weights import NARROW, with_stored_weights
@@ -40,38 +48,60 @@ def build(
     task: str | None = None,
     *,
     revision: str | None = None,
+    base: str | os.PathLike[str] | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
+    keep: Sequence[str] = (),
+    texts: Texts | None = None,
+    measure: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> Model:
-    """A model with graphs, weights, tokenizer and settings, from a name on the hub or a folder.
+    """A model with graphs, weights, tokenizer and settings, which has been checked against PyTorch.
 
-    It keeps the checkpoint's dtype, computes in float32, and is checked against PyTorch in float32. `dtype`
-    and `quantize` go to `passes.cast` and `passes.quantize`, and the metadata "drift" says what they cost.
-    `progress` is told of each step.
+    `source` is a name on the hub, a folder, a GGUF file, a built file, or a PEFT adapter, which goes onto
+    `base` or else onto the model that it names. The weights are views of the source, in its own dtypes.
+    `dtype`, `quantize` and `keep` go to `passes.cast` and `passes.quantize`. With `measure`, the metadata
+    "drift" says what they cost, on `texts` if those are given. `progress` is told of each step.
     """
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
         raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
-    if (name := without_credentials(os.fspath(source))) != os.fspath(source):
-        raise ValidationError(f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN")
-    tell(f"Fetching {source}")
-    checkpoint = Checkpoint.fetch(source, revision)
+    if keep and not quantize:
+        raise ValidationError("keep names matrices that are not to be quantized, so it needs quantize")
+    items = None if texts is None else as_items(texts)
+    tell(f"Fetching {without_credentials(os.fspath(source))}")
     with FilesInUse(trusting=False):
-        model, reference, fused = _built(checkpoint, asked, tell)
+        model = _from_any(source, revision, base, asked, tell)
         is_narrow = any(info_of(tensor).dtype in NARROW for _, tensor in model.tensors.entries())
-        if quantize or dtype not in (None, "float32"):
-            tell("Making it smaller")
-            model = shrunk(model, None if dtype == "float32" else dtype, quantize, DEFAULT_LIMITS)
-            model.metadata["drift"] = reference.drift(model, fused)
-            _log.info("%s: the drift is %s", checkpoint.name, model.metadata["drift"])
-        elif dtype and is_narrow:
-            model = shrunk(model, dtype, None, DEFAULT_LIMITS)
-    model._provenance = _provenance_of(checkpoint)
-    return model
+        if not (quantize or dtype) or (dtype == "float32" and not quantize and not is_narrow):
+            return model
+        options: dict[str, Any] = {"keep": keep, "texts": items, "measure": measure, "tell": tell}
+        return shrunk_with_drift(model, dtype, quantize, progress=in_lines(tell, "New weights"), **options)
 
 
-def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], None]) -> Any:
+def _from_any(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    base: str | os.PathLike[str] | None,
+    task: Task | None,
+    tell: Callable[[str], None],
+) -> Model:
+    built = functools.partial(_built, tell=tell)
+    if is_model_file(source):
+        with rebuilding(source, revision) as again:
+            return again.finished(built(again.checkpoint, task or again.task))
+    with _opened(source, revision) as checkpoint:
+        adapter = adapter_in(checkpoint)
+        return tuned(adapter, base, task, _opened, built, tell) if adapter else built(checkpoint, task)
+
+
+def _opened(source: str | os.PathLike[str], revision: str | None) -> AbstractContextManager[Checkpoint]:
+    if is_gguf(source, revision):
+        return gguf_checkpoint(source, revision)
+    return contextlib.nullcontext(Checkpoint.fetch(source, revision))
+
+
+def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], None]) -> Model:
     config = load_config(checkpoint)
     task = asked or task_of(checkpoint, config)
     tell(f"Loading it for {task}")
@@ -90,17 +120,9 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
         model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
     if task is Task.GENERATION:
         metadata["text.cache_in_place"] = fused
-    return model.replace(metadata=metadata, assets=assets), reference, fused
-
-
-def _provenance_of(checkpoint: Checkpoint) -> Provenance:
-    """The folder, and those of its files that a build reads."""
-    folder = checkpoint.folder
-    patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
-    files = [path for pattern in patterns for path in folder.glob(pattern)]
-    return Provenance(
-        None, statuses_of(map(str, [folder, *files, *map(checkpoint.path, checkpoint.papers())]))
-    )
+    model = model.replace(metadata=metadata, assets=assets)
+    model._provenance = Provenance(None, checkpoint.files or {})
+    return model
 
 
 def _recipe(
@@ -137,6 +159,8 @@ def _traced(
             try:
                 tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
                 model = with_stored_weights(_captured(network, recipe, fused, repeats), placeholders, weights)
+                # Those that transformers joined or split, of which the engine would keep private copies.
+                model = spilled(model, in_lines(tell, "Rearranged weights"))
                 tell("Checking it against PyTorch")
                 reference.check_weights(model)
                 reference.check_answers(model, fused)

@@ -43,34 +43,16 @@ class Reference:
             raise ValidationError(f"the graph leaves out {some(left_out)}, which PyTorch uses")
 
     def check_answers(self, model: Model, fused: bool) -> None:
-        for number, (ours, theirs) in enumerate(self._pairs(model, fused), start=1):
+        pairs = zip(self._recipe.answers(model, fused), self._expected, strict=True)
+        for number, (ours, theirs) in enumerate(pairs, start=1):
+            if ours.shape != theirs.shape:
+                raise ValidationError(f"the graph gives the shape {ours.shape}, and PyTorch {theirs.shape}")
             gap, largest = np.abs(ours - theirs).max(), np.abs(theirs).max()
             if not gap <= _TOLERANCE * largest:
                 raise ValidationError(
                     f"in trial {number} the graph differs from PyTorch by {gap:.3g}, "
                     f"in values up to {largest:.3g}"
                 )
-
-    def drift(self, model: Model, fused: bool) -> str:
-        ours, theirs = (
-            np.concatenate(side).astype(np.float64) for side in zip(*self._pairs(model, fused), strict=True)
-        )
-        if not np.isfinite(ours).all():
-            raise ValidationError("with these weights the model gives numbers that are not finite")
-        gap, largest = np.abs(ours - theirs).max(), np.abs(theirs).max()
-        text = f"up to {gap:.3g} from float32, in values up to {largest:.3g}"
-        if ours.shape[1] == 1:
-            return text
-        norms = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-        return (
-            f"{text}; least cosine similarity {((ours * theirs).sum(axis=1) / norms.clip(1e-30)).min():.5f}"
-        )
-
-    def _pairs(self, model: Model, fused: bool) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-        for ours, theirs in zip(self._recipe.answers(model, fused), self._expected, strict=True):
-            if ours.shape != theirs.shape:
-                raise ValidationError(f"the graph gives the shape {ours.shape}, and PyTorch {theirs.shape}")
-            yield ours, theirs
 
 
 def some(names: Collection[str]) -> str:

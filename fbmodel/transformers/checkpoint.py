@@ -19,6 +19,8 @@ from fbmodel.errors import FbmodelError, SerializationError, ValidationError
 from fbmodel.formats.belonging import is_known, is_stray_link
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.storage.folders import Folder
+from fbmodel.storage.provenance import Sources, statuses_of
+from fbmodel.storage.urls import without_credentials
 
 _KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 # Everything but weights, which a repository often has in five formats.
@@ -30,17 +32,32 @@ _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 class Checkpoint(NamedTuple):
     """`revision` is a commit of the hub, or None for a folder of the user's own.
 
-    `weights` are taken in place of the network's files, if there are any. `amend` changes the loaded network.
+    `weights` are taken in place of the network's files, if there are any. `amend` changes the loaded network,
+    and is also given what makes a tensor's placeholder. `tokenizer` and `facts` stand in for files that the folder
+    lacks. `files` are those that go into the model, which is no more readable than they are.
     """
 
     name: str
     folder: Path
     revision: str | None
     weights: Mapping[str, AnyTensor] | None = None
-    amend: Callable[[Any], None] | None = None
+    amend: Callable[[Any, Callable[[AnyTensor], Any]], None] | None = None
+    tokenizer: Any = None
+    facts: Mapping[str, str] | None = None
+    files: Sources | None = None
 
     @classmethod
     def fetch(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
+        if (name := without_credentials(os.fspath(source))) != os.fspath(source):
+            raise ValidationError(f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN")
+        folder = (checkpoint := cls._found(source, revision)).folder
+        patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
+        files = [path for pattern in patterns for path in folder.glob(pattern)]
+        papers = filter(checkpoint._is_paper, checkpoint._named_as_papers())
+        return checkpoint._replace(files=statuses_of(map(str, [folder, *files, *papers])))
+
+    @classmethod
+    def _found(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
         if os.path.isdir(source):
             if revision is not None:
                 raise ValidationError(f"{source}: is a folder, and only a name on the hub has revisions")
@@ -52,15 +69,15 @@ class Checkpoint(NamedTuple):
                 )
             return cls(folder.name, folder, None)
         if os.path.exists(source):
-            raise ValidationError(f"{source}: is a file; name the checkpoint's folder, which has config.json")
+            raise ValidationError(
+                f"{source}: is neither a GGUF nor an .fbm file; name the checkpoint's folder, which has config.json"
+            )
         name, _, pinned = os.fspath(source).removeprefix("hf://").partition("@")
         folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
         for weights in ("adapter_model.safetensors", "adapter_model.bin"):
-            if (folder / "adapter_config.json").exists() and not any(
-                folder.glob("adapter_model.safetensors")
-            ):
+            if (folder / "adapter_config.json").exists() and not (folder / "adapter_model.safetensors").exists():
                 _download(name, folder.name, [weights])
         for stage in folder.glob("[0-9]*_Dense"):
             if not any(stage.glob(_WEIGHTS[0])):
@@ -91,14 +108,13 @@ class Checkpoint(NamedTuple):
             card = huggingface_hub.ModelCard(text, ignore_metadata_errors=True).data
             names = card.get("license_name") or card.get("license")
             facts["license"] = ", ".join(names) if isinstance(names, list) else names
-        return {key: str(value) for key, value in facts.items() if value}
+        return {key: str(value) for key, value in {**facts, **(self.facts or {})}.items() if value}
 
     def papers(self) -> dict[str, bytes]:
         """The files that go into the model as they are."""
-        paths = (path for pattern in _KEPT_FILES for path in sorted(self.folder.glob(pattern)))
         papers = {}
-        for path in filter(Path.is_file, paths):
-            if is_known(path.name) and not _is_stray(path, self.folder):
+        for path in self._named_as_papers():
+            if self._is_paper(path):
                 papers[path.name] = path.read_bytes()
             else:
                 logging.getLogger("fbmodel").warning(
@@ -107,6 +123,12 @@ class Checkpoint(NamedTuple):
                     path.name,
                 )
         return papers
+
+    def _named_as_papers(self) -> Iterator[Path]:
+        return filter(Path.is_file, (path for kept in _KEPT_FILES for path in sorted(self.folder.glob(kept))))
+
+    def _is_paper(self, path: Path) -> bool:
+        return is_known(path.name) and not _is_stray(path, self.folder)
 
     @contextlib.contextmanager
     def failing_to(self, action: str) -> Iterator[None]:

@@ -37,6 +37,8 @@ _NOT_SETTINGS = re.compile(
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Any:
+    if checkpoint.tokenizer is not None:
+        return checkpoint.tokenizer
     with checkpoint.failing_to("load its tokenizer"), quiet():
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             network_folder(checkpoint), trust_remote_code=False

@@ -74,7 +74,7 @@ def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
             amend=weights.amend,
             tokenizer=tokenizer,
             facts={"source_format": "gguf", "license": terms},
-            origin=loaded.model._provenance,
+            files=loaded._provenance().sources(),
         )
 
 

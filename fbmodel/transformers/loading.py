@@ -133,8 +133,18 @@ def _from_weights(
             **KERNEL_CHOICES,
         )
         if checkpoint.amend:
-            checkpoint.amend(network)
+            checkpoint.amend(network, placeholders.of)
+    _fix_frequencies(network)
     return network, report
+
+
+def _fix_frequencies(network: Any) -> None:
+    """longrope chooses between two sets by the length of a text, which cannot be traced. They may be one."""
+    for module in network.modules():
+        if getattr(module, "rope_type", None) == "longrope":
+            rope = module.config.rope_parameters
+            if rope["short_factor"] == rope["long_factor"]:
+                module.rope_type = "default"
 
 
 def _generation_config(checkpoint: Checkpoint) -> Any:

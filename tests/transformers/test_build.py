@@ -157,8 +157,7 @@ def test_from_pretrained_gives_views_of_the_file_with_ties_and_buffers_right(lla
     network = from_pretrained(loaded, dtype=torch.bfloat16)
     assert (type(network), network.lm_head.weight) == (type(original), network.model.embed_tokens.weight)
     for name, parameter in network.named_parameters():
-        # A build leaves its small vectors in float32.
-        assert parameter.ndim == 1 or parameter.data_ptr() == loaded.tensors[name].ctypes.data
+        assert parameter.data_ptr() == loaded.tensors[name].ctypes.data
     fbmodel.convert(file, tmp_path / "prepared.fbm", prepare=True)
     fbmodel.convert(folder, tmp_path / "converted.fbm")
     for source in (file, tmp_path / "prepared.fbm", tmp_path / "converted.fbm"):
@@ -344,7 +343,7 @@ def test_the_command_builds_an_overlay_and_reports_the_drift(tmp_path, monkeypat
 
     result = command("base.fbm", "--quantize", "int8", "--dtype", "float16")
     assert "Checking it against PyTorch" in result.stderr
-    assert all(word in result.stdout for word in ("quantize to int8", "least cosine similarity 0.9"))
+    assert all(word in result.stdout for word in ("quantize to int8", "same label"))
     weights = safetensors.load_file(folder / "model.safetensors")
     safetensors.save_file(
         weights | {"classifier.bias": torch.tensor([50.0, 0])}, folder / "model.safetensors"

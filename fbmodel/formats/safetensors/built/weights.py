@@ -34,6 +34,11 @@ def check_usable(model: Model, *, keeps_blocks: bool = False) -> None:
             "is quantized for ONNX Runtime, and PyTorch cannot use those weights; "
             "use the file or the checkpoint that it was quantized from"
         )
+    if {"config.json", "adapter_config.json"} <= model.assets.keys():
+        raise ValidationError(
+            "was converted from a folder with a base and an adapter, which its tensors lack; "
+            "convert it back to a folder, and build that"
+        )
     if model.info.param_names_stripped:
         raise ValidationError("was stripped of its tensors' names; use the file that it was made from")
     if is_built(model) and model.graph and not _ANSWERS & {value.name for value in model.graph.outputs}:
