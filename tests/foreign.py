@@ -4,9 +4,11 @@ import json
 import struct
 
 import fbmodel
+from tests.formats.fbm.planned import small_model
 from tests.tuning import tuned
 
 NAMES = {"single": "model.safetensors", "shards": "model.safetensors.index.json", "gguf": "model.gguf"}
+SMALL_BASES = NAMES | {"single": "single.safetensors"}
 
 
 def weights(seed=0):
@@ -37,6 +39,17 @@ def save_chain(folder, form="single", **options):
     model = tuned(2).replace(assets=dict(fbmodel.load(middle).assets))
     fbmodel.save(model, folder / "top.fbm", base=middle, **options)
     return base, middle, folder / "top.fbm"
+
+
+def small_overlays(folder):
+    """single.fbm, shards.fbm and gguf.fbm, on the `SMALL_BASES`, and top.fbm on the last."""
+    model = small_model()
+    held = {f"base.{name}": model.tensors[name] for name in ("padded", "whole", "kernel")}
+    for form, name in SMALL_BASES.items():
+        fbmodel.save(held, folder / name, max_shard_size=64, metadata={"general.architecture": "none"})
+        fbmodel.save(model, folder / f"{form}.fbm", base=folder / name)
+    fbmodel.save(model, folder / "top.fbm", base=folder / "gguf.fbm")
+    return [folder / f"{name}.fbm" for name in (*SMALL_BASES, "top")]
 
 
 def misaligned(content):

@@ -3,6 +3,8 @@
 import weakref
 from typing import Any, cast
 
+import numpy as np
+
 from fbmodel.storage.input import FileIdentity, InputFile
 from fbmodel.storage.ledger import ChecksumTable
 from fbmodel.storage.mapping import Bytes
@@ -26,10 +28,8 @@ def share_with_checksums(file: InputFile, table: ChecksumTable, digest: bytes) -
     if file.buffer is None:
         return
     if is_copy := file.watch.status is None and not file.watch.is_writable:
-        # It may be shared already, and stays so for as long as the new watch holds it.
-        watch = Watch(file.name, None, file.path)
-        watch.original = file.buffer
-        file.own(file.buffer, watch)
+        # It may be shared already. Without a memoryview in between, numpy would lead views to the old watch.
+        file.own(np.frombuffer(file.buffer.data, np.uint8), Watch(file.name, None, file.path))
     file.watch.checksums = lambda name, data: table, file.head[:_KNOWN_BY_BYTES], digest
     _share(file, (is_copy, digest))
 

@@ -1,7 +1,10 @@
 """Files that version 1 wrote, and what each held. Never regenerate them: add new ones for new features."""
 
+import io
 import json
 import shutil
+import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +12,10 @@ import pytest
 
 import fbmodel
 from tests.models import plain
-from tests.support import optional
+from tests.support import ROOT, optional, program
 
 FOLDER = Path(__file__).parent
+BEFORE_FOREIGN_BASES = "f750504f86c4e68f54c8fecef4f8d7c88287708b"
 
 
 @pytest.mark.parametrize(
@@ -101,8 +105,45 @@ def test_a_released_overlay_runs_under_its_released_signature():
         np.testing.assert_array_equal(loaded.graph_compile().run({"x": x})["y"], expected)
 
 
+FOREIGN = ["safetensors", "shards", "gguf", "chain"]
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_a_released_overlay_on_another_format_opens_whole(name):
+    fbmodel.verify(path := FOLDER / f"v1-foreign/{name}.fbm")
+    loaded = fbmodel.load(path)
+    assert loaded.content_hash == json.loads((FOLDER / "v1-foreign.json").read_text())[name]
+    np.testing.assert_array_equal(loaded.tensors["first"], whole_numbers(1, 32, 32))
+    assert loaded._state()[1].contents.base.names("names") == ["first", "zeros", "more zeros"]
+    assert not np.shares_memory(loaded.tensors["zeros"], loaded.tensors["more zeros"])
+    optional("onnxruntime")
+    x = whole_numbers(0, 2, 32)
+    y = x @ whole_numbers(1, 32, 32) @ whole_numbers(2 + (name == "chain"), 32, 8)
+    np.testing.assert_array_equal(loaded.graph_compile().run({"x": x})["y"], y)
+
+
+@pytest.mark.slow
+def test_the_last_release_refuses_a_foreign_base_by_its_feature_bit(tmp_path, python):
+    command = [program("git"), "archive", BEFORE_FOREIGN_BASES, "fbmodel"]
+    if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
+        pytest.skip("needs the project's history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as release:
+        release.extractall(tmp_path, filter="data")
+    script = """
+        import sys, fbmodel
+        fbmodel.verify(sys.argv[1])
+        for path in sys.argv[2:]:
+            try:
+                fbmodel.load(path)
+            except fbmodel.UnsupportedFormatError as error:
+                print(str(error).rpartition(": ")[2])
+    """
+    printed = python(script, FOLDER / "v1-overlay.fbm", *(FOLDER / f"v1-foreign/{n}.fbm" for n in FOREIGN))
+    assert printed.splitlines() == ["requires features that this release lacks (0x4); upgrade fbmodel"] * 4
+
+
 def whole_numbers(seed, *shape):
-    """The weights of the v1-blocked files."""
+    """The weights of the v1-blocked and v1-foreign files."""
     return ((np.arange(np.prod(shape)) + seed) ** 2 % 101 % 7 - 3).astype("f4").reshape(shape)
 
 

@@ -7,7 +7,8 @@
 // Checks the header, both index checksums and FlatBuffers' own verifier. Given a name, it finds that tensor
 // through the hash index, checks it, and prints its dtype, its shape and its first values, or as many
 // as COUNT asks for. The values of a blocked tensor come in C order, like any other's. A tensor that an
-// overlay borrows is found in its base.
+// overlay borrows is found in its base. One of another format must be a single file with its header unchanged,
+// since this reader parses no other format.
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -40,7 +41,7 @@ struct Header {
 };
 static_assert(sizeof(Header) == 72 && FLATBUFFERS_LITTLEENDIAN);
 
-constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kBase = 0x2, kLargestBlock = 64;
+constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kBase = 0x2, kForeign = 0x4, kLargestBlock = 64;
 
 void require(bool condition, const char* problem) {
   if (condition) return;
@@ -62,7 +63,7 @@ auto at(const Vector* vector, uint64_t position) {
 const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
   const Header& header = *reinterpret_cast<const Header*>(file);
   require(std::memcmp(header.magic, "FBM1", 4) == 0, "not an fbmodel file");
-  require(header.version == 1 && (header.required_features & ~(kBlocked | kBase)) == 0,
+  require(header.version == 1 && (header.required_features & ~(kBlocked | kBase | kForeign)) == 0,
           "needs a newer reader");
   require(sizeof(Header) <= header.catalog_size && header.catalog_size <= header.index_size &&
               header.index_size <= header.file_size && header.index_size < FLATBUFFERS_MAX_BUFFER_SIZE,
@@ -85,23 +86,36 @@ const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
           "the blocked tensors do not match the feature bits");
   require((size_of(index.borrowed()) != 0) == ((header.required_features & kBase) != 0),
           "the borrowed tensors do not match the feature bits");
+  require((size_of(index.borrowed_names()) != 0) == ((header.required_features & kForeign) != 0),
+          "the kind of its base does not match the feature bits");
   return index;
 }
 
+struct Mapping {
+  const uint8_t* bytes;
+  uint64_t size;
+};
+
 struct File {
+  std::filesystem::path path;
   const uint8_t* bytes;
   const fbmodel::Index& index;
 };
 
-File open_file(const std::filesystem::path& path) {
+Mapping map_file(const std::filesystem::path& path) {
   int descriptor = open(path.c_str(), O_RDONLY);
   struct stat status;
   require(descriptor >= 0 && fstat(descriptor, &status) == 0, "cannot open the file, or its base");
-  require(static_cast<uint64_t>(status.st_size) >= sizeof(Header), "truncated");
+  require(status.st_size > 0, "truncated");
   void* mapping = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
   require(mapping != MAP_FAILED, "cannot map the file");
-  const auto* bytes = static_cast<const uint8_t*>(mapping);
-  return {bytes, checked_index(bytes, status.st_size)};
+  return {static_cast<const uint8_t*>(mapping), static_cast<uint64_t>(status.st_size)};
+}
+
+File open_file(const std::filesystem::path& path) {
+  const auto [bytes, size] = map_file(path);
+  require(size >= sizeof(Header), "truncated");
+  return {path, bytes, checked_index(bytes, size)};
 }
 
 std::string_view string_at(const fbmodel::Index& index, uint64_t id) {
@@ -137,16 +151,16 @@ bool is_borrowed(const fbmodel::Index& index, uint32_t id) {
   return false;
 }
 
-File open_base(const std::filesystem::path& overlay, const fbmodel::Index& index) {
-  require(size_of(index.bases()) == 1 && at(index.bases(), 0)->kind() == fbmodel::BaseKind::MODEL,
-          "borrows from other files than one model");
-  const std::filesystem::path path = string_at(index, at(index.bases(), 0)->path());
+bool has_base(const fbmodel::Index& index, fbmodel::BaseKind kind) {
+  return size_of(index.bases()) == 1 && at(index.bases(), 0)->kind() == kind;
+}
+
+std::filesystem::path base_path(const File& overlay) {
+  const std::filesystem::path path = string_at(overlay.index, at(overlay.index.bases(), 0)->path());
   require(path.is_relative() && std::find(path.begin(), path.end(), "..") == path.end() &&
               path.native().find('\0') == std::string::npos,
           "the base lies outside the overlay's folder");
-  File base = open_file(overlay.parent_path() / path);
-  require(size_of(base.index.borrowed()) == 0, "the base is an overlay itself");
-  return base;
+  return overlay.path.parent_path() / path;
 }
 
 auto content_of(const fbmodel::Index& index, uint32_t id) {
@@ -218,13 +232,36 @@ void print_values(const uint8_t* data, uint64_t size, uint64_t count) {
   }
 }
 
-void print_tensor(const uint8_t* file, const fbmodel::Index& index, uint32_t id, uint64_t count) {
-  const fbmodel::Tensor& tensor = *at(index.tensors(), id);
-  const Header& header = *reinterpret_cast<const Header*>(file);
-  require(header.index_size <= tensor.offset() && tensor.offset() <= header.file_size &&
-              tensor.size() <= header.file_size - tensor.offset(),
+const uint8_t* between(const uint8_t* file, uint64_t start, uint64_t end, const fbmodel::Tensor& tensor) {
+  require(start <= tensor.offset() && tensor.offset() <= end && tensor.size() <= end - tensor.offset(),
           "the tensor lies outside the data section");
-  const uint8_t* data = file + tensor.offset();
+  return file + tensor.offset();
+}
+
+const uint8_t* data_of(const File& file, uint32_t id) {
+  const fbmodel::Tensor& tensor = *at(file.index.tensors(), id);
+  if (!is_borrowed(file.index, id)) {
+    const Header& header = *reinterpret_cast<const Header*>(file.bytes);
+    return between(file.bytes, header.index_size, header.file_size, tensor);
+  }
+  if (has_base(file.index, fbmodel::BaseKind::FOREIGN)) {
+    require(size_of(file.index.base_headers()) == 1, "the base is in several files of another format");
+    const fbmodel::BaseHeader& header = *at(file.index.base_headers(), 0);
+    const auto [bytes, size] = map_file(base_path(file));
+    require(header.size() <= size && XXH3_64bits(bytes, header.size()) == header.checksum(),
+            "the header of the base has changed");
+    return between(bytes, header.size(), size, tensor);
+  }
+  require(has_base(file.index, fbmodel::BaseKind::MODEL), "borrows from other files than one model");
+  const File base = open_file(base_path(file));
+  require(!has_base(base.index, fbmodel::BaseKind::MODEL), "the base is an overlay on another model");
+  return data_of(base, find_in_base(file.index, id, base.index));
+}
+
+void print_tensor(const File& file, uint32_t id, uint64_t count) {
+  const fbmodel::Index& index = file.index;
+  const fbmodel::Tensor& tensor = *at(index.tensors(), id);
+  const uint8_t* data = data_of(file, id);
   require(XXH3_64bits(data, tensor.size()) == tensor.checksum(), "the tensor is damaged");
 
   std::cout << fbmodel::EnumNameDType(tensor.dtype()) << "\n";
@@ -252,7 +289,8 @@ void print_tensor(const uint8_t* file, const fbmodel::Index& index, uint32_t id,
 
 int main(int argc, char** argv) {
   require(2 <= argc && argc <= 4, "usage: read_tensor FILE [NAME [COUNT]]");
-  const auto [file, index] = open_file(argv[1]);
+  const File file = open_file(argv[1]);
+  const fbmodel::Index& index = file.index;
   if (argc == 2) {
     std::cout << size_of(index.names()) << " named tensors\n";
     return 0;
@@ -260,10 +298,5 @@ int main(int argc, char** argv) {
   std::optional<uint32_t> tensor = find_tensor(index, argv[2]);
   require(tensor.has_value(), "no tensor has that name");
   const uint64_t count = argc == 4 ? std::strtoull(argv[3], nullptr, 10) : kShownValues;
-  if (is_borrowed(index, *tensor)) {
-    const File base = open_base(argv[1], index);
-    print_tensor(base.bytes, base.index, find_in_base(index, *tensor, base.index), count);
-  } else {
-    print_tensor(file, index, *tensor, count);
-  }
+  print_tensor(file, *tensor, count);
 }

@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 atheris.instrument_imports(include=["fbmodel"]).__enter__()
 
 import fbmodel  # noqa: E402
-from tests import hostile, models  # noqa: E402
+from tests import foreign, hostile, models  # noqa: E402
 from tests.formats import pickled  # noqa: E402
 from tests.formats.fbm import planned  # noqa: E402
 
@@ -55,6 +55,29 @@ def overlay_seeds() -> list[bytes]:
 def walk_overlay(data: bytes) -> None:
     (PAIR / "new").write_bytes(hostile.resealed(data))
     hostile.walk((PAIR / "new").replace(PAIR / "tuned.fbm"))
+
+
+def foreign_seeds() -> list[bytes]:
+    """An overlay on each form of base, and one on the last of those."""
+    return [path.read_bytes() for path in foreign.small_overlays(PAIR)]
+
+
+def walk_chain(data: bytes) -> None:
+    """The file by itself, and as the base of another."""
+    (PAIR / "new").write_bytes(hostile.resealed(data))
+    hostile.walk((PAIR / "new").replace(PAIR / "gguf.fbm"))
+    hostile.walk(PAIR / "top.fbm")
+
+
+def foreign_base_seeds() -> list[bytes]:
+    foreign_seeds()
+    return [(PAIR / name).read_bytes() for name in foreign.SMALL_BASES.values()]
+
+
+def walk_foreign_base(data: bytes) -> None:
+    (PAIR / "new").write_bytes(data)
+    (PAIR / "new").replace(PAIR / foreign.SMALL_BASES["gguf"])
+    hostile.walk(PAIR / "gguf.fbm")
 
 
 def onnx_seeds() -> list[bytes]:
@@ -131,6 +154,8 @@ TARGETS = {
     "fbm": (fbm_seeds, lambda data: hostile.walk(hostile.resealed(data))),
     "bases": (lambda: [ENTRY], walk_entry),
     "overlay": (overlay_seeds, walk_overlay),
+    "foreign": (foreign_seeds, walk_chain),
+    "foreign-base": (foreign_base_seeds, walk_foreign_base),
     "onnx": (onnx_seeds, hostile.walk),
     "safetensors": (lambda: weights_seeds("safetensors"), hostile.walk),
     "gguf": (lambda: weights_seeds("gguf"), hostile.walk),

@@ -112,7 +112,7 @@ def test_a_longer_header_is_accepted():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"required_features": 4}, r"requires features.*0x4"), ({"version": 2}, "version 2")],
+    [({"required_features": 8}, r"requires features.*0x8"), ({"version": 2}, "version 2")],
 )
 def test_an_unknown_required_feature_or_version_is_refused(change, message):
     with pytest.raises(fbmodel.UnsupportedFormatError, match=message):

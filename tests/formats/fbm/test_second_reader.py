@@ -8,6 +8,7 @@ import pytest
 
 import fbmodel
 from fbmodel.ir.tensors import stored_bytes
+from tests.foreign import save_base, save_chain
 from tests.formats.fbm.planned import overlay_pair, prepared
 from tests.hostile import Crafted, resealed
 from tests.models import blocks_model, full_model, saved
@@ -64,7 +65,7 @@ def test_it_refuses_blocks_that_do_not_add_up(read, tmp_path):
     crafted = Crafted(prepared())
     crafted["blockings"]["input_block"][0] = 64
     for data, problem in (
-        (resealed(prepared(), required_features=5), "needs a newer reader"),
+        (resealed(prepared(), required_features=9), "needs a newer reader"),
         (resealed(prepared(), required_features=0), "do not match the feature bits"),
         (crafted.sealed(), "does not fit its blocks"),
     ):
@@ -81,6 +82,15 @@ def test_it_finds_what_an_overlay_borrows(read, tmp_path):
         resealed((tmp_path / "tuned.fbm").read_bytes().replace(b"base.fbm", b"../e.fbm"))
     )
     assert "outside the overlay's folder" in read(tmp_path / "tuned.fbm", "padded")
+
+
+@pytest.mark.parametrize("form", ["single", "gguf"])
+def test_it_finds_what_is_borrowed_from_another_format(read, tmp_path, form):
+    _, middle, top = save_chain(tmp_path, form)
+    assert_same_tensors(read, middle)
+    assert_same_tensors(read, top)
+    save_base(tmp_path, form, metadata={"note": "moves every tensor"})
+    assert read(top, "body") == "the header of the base has changed"
 
 
 def test_its_checks_can_fail(read, tmp_path):
