@@ -12,7 +12,7 @@ from fbmodel.formats.registry import codec_for
 from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
-from fbmodel.storage import InputFile
+from fbmodel.storage import Bytes, InputFile
 from fbmodel.storage.places import is_same_place, signature_place
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
@@ -52,6 +52,13 @@ class Origin(NamedTuple):
     def content_hash(self) -> str | None:
         return self.contents.content_hash()
 
+    def content_hashes(self) -> dict[InputFile, str | None]:
+        """Of the source and its bases. A base goes by its own, so that all its overlays find one copy."""
+        hashes, base = {self.source: self.content_hash()}, self.contents.base
+        while base is not None:
+            hashes[base.source], base = base.content_hash(), base.further
+        return hashes
+
     def provenance(self) -> Provenance:
         unopened = (
             [posixpath.join(self.folder, name) for name in ("", *self.asset_files)] if self.folder else []
@@ -64,6 +71,7 @@ class Origin(NamedTuple):
         """Check every checksum, if the format has them."""
         # Of a base, only what is borrowed is read.
         whole = [file.watch for file in self.own_files if file.watch.ledger]
+        lending = [f for f in self.files[len(self.own_files) :] if f.mode != "cow" and f.watch.ledger]
         with self.in_use():
             try:
                 checked = self.contents.verify()
@@ -74,6 +82,9 @@ class Origin(NamedTuple):
         for watch in whole:
             cast("Ledger", watch.ledger).is_complete = True
             watch.remember_check()
+        for file in lending:
+            cast("Ledger", file.watch.ledger).count_noted(cast(Bytes, file.buffer))
+            file.watch.remember_check()
         return checked
 
     def in_use(self, *, trusting: bool = False) -> FilesInUse:
@@ -96,8 +107,8 @@ class Origin(NamedTuple):
         from fbmodel.storage.downloads import download
 
         # Bases come first, since they are needed to check their overlays.
-        checks = self._copy_checks()
-        copies = [download(file, *checks.get(file, (None, None))) for file in reversed(remote)]
+        hashes, checks = self.content_hashes(), self._copy_checks()
+        copies = [download(file, hashes.get(file), checks.get(file)) for file in reversed(remote)]
         return [copy for copy in copies if copy is not None]
 
     @contextlib.contextmanager
@@ -129,19 +140,16 @@ class Origin(NamedTuple):
     def _remote_files(self) -> list["RemoteInputFile"]:
         return [cast("RemoteInputFile", file) for file in self.files if file.buffer is None]
 
-    def _copy_checks(self) -> dict[InputFile, tuple[str | None, Callable[[InputFile], None]]]:
-        """By file: its content hash, by which all overlays find one copy of a base, and the copy's check."""
-        checks: dict[InputFile, tuple[str | None, Callable[[InputFile], None]]] = {}
+    def _copy_checks(self) -> dict[InputFile, Callable[[InputFile], None]]:
+        checks: dict[InputFile, Callable[[InputFile], None]] = {}
         file, content_hash, base = self.source, self.content_hash(), self.contents.base
         while base is not None:
-            checks[file] = content_hash, base.verify_copy
+            checks[file] = base.verify_copy
             if (content_hash := base.content_hash()) is None:
                 # Only its overlay has checksums for a base of another format.
-                for part in base.source.family():
-                    checks[part] = None, functools.partial(_check_borrowed, base, part)
-                return checks
+                return checks | {p: functools.partial(_check_borrowed, base, p) for p in base.source.family()}
             file, base = base.source, base.further
-        return checks | {file: (content_hash, functools.partial(self._check_copy, content_hash))}
+        return checks | {file: functools.partial(self._check_copy, content_hash)}
 
     def _check_copy(self, content_hash: str | None, copy: InputFile) -> None:
         contents = codec_for(self.format).read(copy, self.config)

@@ -64,9 +64,9 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
         raise CacheError("a model that was changed, or opened with mode='cow', may differ from its file")
     if origin.config.key is not None:
         raise CacheError("a model that was loaded with a key runs only the bytes that were checked")
-    content_hash = origin.content_hash()
+    hashes = origin.content_hashes()
     # Not the hash alone, since a stranger's file can claim any.
-    states = [file.identity or remote_state(file, content_hash) for file in origin.files]
+    states = [file.identity or remote_state(file, hashes.get(file)) for file in origin.files]
     if not all(states):
         raise CacheError(
             "only a model that was loaded by its path, or by a versioned URL, can be found again"
@@ -76,7 +76,7 @@ def _key(model: Model, origin: Origin, request: CompileRequest) -> Key:
     if source.path is None:
         return prepared_key(source.place, source.name, ascii(states), request)
     location = os.path.realpath(source.path)
-    return prepared_key(location, location, ascii((content_hash, states)), request)
+    return prepared_key(location, location, ascii((hashes[source], states)), request)
 
 
 def _bases(origin: Origin) -> list[InputFile]:

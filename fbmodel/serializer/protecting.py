@@ -10,7 +10,6 @@ import numpy as np
 
 from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.formats.origin import Origin
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.identification.probing import identify
 from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.stored import StoredTensor
@@ -64,7 +63,8 @@ def protect(
         _check_overlays(removed, config, None)
     if os.path.isfile(path):
         _check_no_owner(places, format, provenance, origin)
-        if format in _BASE_FORMATS and not path.lower().endswith(SHARD_INDEX_SUFFIX):
+        is_index = format is GraphDumpFormat.SAFETENSORS and path.lower().endswith(".index.json")
+        if format in _BASE_FORMATS and not is_index:
             target.review = functools.partial(_check_overlays, path, config)
         else:
             _check_overlays(path, config, None)

@@ -68,6 +68,12 @@ class Ledger:
                 self.is_complete = True
         return True
 
+    def count_noted(self, data: Bytes) -> None:
+        """The file is complete if all of it has been hashed elsewhere, as by verifying an overlay on it."""
+        if not self.is_complete and self.noted:
+            starts, ends, values, _, _ = self.table(data)
+            self.is_complete = self.noted.issuperset(zip(starts, ends, values, strict=True))
+
     def mismatch(self, data: Bytes, position: int) -> ChecksumError:
         table = self.table(data)
         return mismatch(f"{self._name}: {table.label(self._name, data, table.starts[position])}")

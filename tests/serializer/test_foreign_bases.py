@@ -12,7 +12,9 @@ import pytest
 
 import fbmodel
 from fbmodel import ChecksumError, CorruptFileError, SerializationError
+from fbmodel.cli import main
 from fbmodel.formats.fbm import foreign_lending
+from fbmodel.storage import passed_checks
 from fbmodel.storage.ledger import ChecksumTable
 from tests.foreign import NAMES, lent, misaligned, save_base, save_chain, save_overlay, weights
 from tests.hostile import inspected
@@ -198,6 +200,12 @@ def test_a_pass_is_remembered_for_those_checksums_and_that_state_alone(tmp_path,
     assert len(hashed) == 4
     with pytest.raises(ChecksumError, match="head"):
         fbmodel.compile(stale).run(X)
+    del alive
+    passed_checks.forget_all()
+    fbmodel.verify(fresh)
+    hashed.clear()
+    assert_answers(alive := fbmodel.compile(fresh), 1)
+    assert not hashed
     os.utime(base)
     assert_answers(alive, 1)
     if not WINDOWS:
@@ -252,6 +260,40 @@ def test_an_overlay_on_an_overlay_on_a_checkpoint(tmp_path, form):
     fbmodel.convert(middle, middle)
     base.unlink()
     fbmodel.verify(top)
+
+
+def test_a_gguf_model_in_several_parts_is_a_base(tmp_path):
+    gguf = optional("gguf")
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "none", split_max_tensors=2)
+    for name, tensor in weights().items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    fbmodel.save(tuned(), overlay := tmp_path / "m.fbm", base=tmp_path)
+    fbmodel.verify(overlay)
+    assert len({extent.source for extent in lent(overlay)}) == 2
+    assert plain(fbmodel.load(overlay).model) == plain(tuned())
+    with pytest.raises(SerializationError, match=r"is the base of m\.fbm|would destroy"):
+        fbmodel.save(weights(), tmp_path / "m-00002-of-00002.gguf", metadata={"general.architecture": "none"})
+
+
+def test_the_commands_take_it_like_any_overlay(tmp_path, monkeypatch, capsys):
+    optional("netron")
+    monkeypatch.chdir(tmp_path)
+    save_base(tmp_path / "smol", "shards")
+    fbmodel.save(tuned(1), "whole.fbm")
+    for command in (
+        "convert whole.fbm smol/model.fbm --base smol",
+        "edit smol/model.fbm --set rev=2",
+        "verify smol/model.fbm",
+        "view smol/model.fbm -o page.html",
+        "inspect smol/model.fbm",
+    ):
+        with pytest.raises(SystemExit) as ended:
+            main(command.split())
+        assert not ended.value.code, capsys.readouterr().err
+    assert "model.safetensors.index.json, which lends 52.6 kB: 3 of 4 tensors" in capsys.readouterr().out
+    assert "model.safetensors.index.json" in (tmp_path / "page.html").read_text("utf-8")
 
 
 def test_a_cycle_is_refused(tmp_path):

@@ -9,7 +9,6 @@ import xxhash
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Codec, Contents, Part, Split
 from fbmodel.formats.registry import codec_for
-from fbmodel.formats.safetensors.probe import is_shard_index
 from fbmodel.formats.stored import Located, records_of
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits, Mode
 from fbmodel.storage import InputFile, Source, open_input
@@ -55,7 +54,8 @@ def foreign_tensors(file: InputFile, limits: Limits) -> dict[str, Located]:
 
 def part_names(file: InputFile, limits: Limits) -> Sequence[str]:
     """Of the shards or later parts that it has. The header of a file that can have none is not parsed."""
-    may_have = is_shard_index(file) or "-00001-of-" in file_name(file.name)
+    found = codec_for(GraphDumpFormat.SAFETENSORS).probe(file) if file.size else None
+    may_have = (found and found.kind == "safetensors-index") or "-00001-of-" in file_name(file.name)
     return contents.names if may_have and isinstance(contents := _read(file, limits), Split) else ()
 
 

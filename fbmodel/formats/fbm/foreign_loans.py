@@ -46,10 +46,11 @@ def attach_foreign(store: TensorStore, tensors: Sequence[int], base: InputFile) 
 
 def check_names(store: TensorStore) -> None:
     """A load that went by offsets has not looked at them."""
-    if not (base := store.bases[0]).siblings:
-        tensors = list(store.borrowed)
-        places = _by_name(store, tensors, _names(store), base)
-        if [offset for _, offset in places] != [offset for _, offset in store.borrowed.values()]:
+    if (headers := store.index.span("base_headers")[1]) > 1:
+        raise store.index.corrupt("records several headers for one base")
+    if headers and not (base := store.bases[0]).siblings:
+        places = _by_name(store, list(store.borrowed), _names(store), base)
+        if places != [(base, offset) for _, offset in store.borrowed.values()]:
             raise store.index.corrupt("the offsets of what it borrows do not match the names")
 
 

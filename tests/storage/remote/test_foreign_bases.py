@@ -35,6 +35,17 @@ def test_a_changed_checkpoint_gives_no_answer_and_is_not_kept(site, tag):
     assert not cache_files()
 
 
+def test_no_cached_plan_reads_a_checkpoint_that_has_no_version(site):
+    optional("onnxruntime")
+    site.tag = None
+    base, middle, _ = save_chain(site.folder / "m")
+    url = f"{site.url}/m/model.fbm"
+    assert not fbmodel.load(url).graph_compile_ahead()
+    replace(base, flipped(base.read_bytes(), lent(middle)[1].offset))
+    with pytest.raises(fbmodel.ChecksumError, match="'body'"):
+        fbmodel.compile(url).run(X)
+
+
 @pytest.mark.parametrize("form", ["single", "shards"])
 def test_a_base_may_be_remote_when_saving(site, form):
     base = save_base(site.folder / "m", form)

@@ -1,0 +1,102 @@
+"""A file that borrows its weights from a checkpoint's safetensors, beside the same model as a whole file."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from tools.bench.generation import MODELS, REPO
+from tools.bench.generation_worker import START
+from tools.bench.measure import evict, keep_best, python, read_plainly
+
+WHOLE = "fbmodel, whole file"
+SIZE, FIRST = "bytes over a checkpoint: {}", "first token over a checkpoint: {}, {}"
+# A machine checks the weights at their first start, and remembers that.
+PREPARED, UNPREPARED, UNCHECKED = STATES = ("prepared", "unprepared", "prepared, first start")
+STARTS_IN_A_ROUND = 5
+REVISIONS = {
+    "135M": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "1.7B": "31b70e2e869a7173562077fd711b654946d38674",
+}
+FILES = [
+    "README.md",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+]
+
+
+def measure(folder: Path, rounds: int, only: list[str]) -> dict:
+    results: dict = {}
+    for model in [name for name in MODELS if name in only or not only]:
+        shutil.rmtree(place := folder / "bases", ignore_errors=True)
+        place.mkdir()
+        results |= contest(model, _built(model, place), rounds)
+        shutil.rmtree(place)
+    return results
+
+
+def _built(model: str, place: Path) -> Path:
+    """With the checkpoint behind a link, as a snapshot in the hub's cache."""
+    from huggingface_hub import snapshot_download
+
+    wanted = {"revision": REVISIONS[model], "allow_patterns": FILES}
+    (checkpoint := place / "checkpoint").symlink_to(snapshot_download(REPO.format(model), **wanted))
+    python("fbmodel", "build", checkpoint, built := place / "model.fbm", "--base", checkpoint)
+    return built
+
+
+def contest(model: str, built: Path, rounds: int) -> dict:
+    """`built` has its base in the folder `checkpoint` beside it."""
+    weights = sorted((checkpoint := built.with_name("checkpoint")).glob("*.safetensors"))
+    python(
+        "fbmodel",
+        "convert",
+        built,
+        prepared := built.with_stem("prepared"),
+        "--prepare",
+        "--base",
+        checkpoint,
+    )
+    sizes = {"fbmodel": built.stat().st_size, "fbmodel, prepared": prepared.stat().st_size}
+    results = {SIZE.format(model): sizes | {"limit": sum(path.stat().st_size for path in weights)}}
+    for overlay, options, states in (
+        (built, (), [UNPREPARED]),
+        (prepared, ["--prepare"], [PREPARED, UNCHECKED]),
+    ):
+        python("fbmodel", "convert", overlay, whole := built.with_stem("whole"), *options)
+        os.sync()
+        for path in (overlay, whole, *weights):
+            # What a writer or a mapping left in the page cache is quicker or slower to map.
+            evict(path)
+            read_plainly(path)
+        for state in states:
+            contenders = {"fbmodel": overlay, WHOLE: whole}
+            _first_tokens(results, FIRST.format(model, state), contenders, rounds, state != UNCHECKED)
+    return results
+
+
+def _first_tokens(
+    results: dict, row: str, contenders: dict[str, Path], rounds: int, is_checked: bool
+) -> None:
+    pieces = set()
+    with tempfile.TemporaryDirectory(dir=contenders[WHOLE].parent) as cache:
+        for path in contenders.values() if is_checked else ():
+            _start(path, cache)
+        for turn in range(rounds * STARTS_IN_A_ROUND):
+            for name, path in list(contenders.items())[:: -1 if turn % 2 else 1]:
+                figures = _start(path, cache if is_checked else f"{cache}/{turn} {name}")
+                keep_best(results, row, name, figures["first"])
+                pieces.add(figures["piece"])
+    assert len(pieces) == 1, f"the first tokens differ: {pieces}"
+
+
+def _start(path: Path, cache: str) -> dict:
+    variables = {"FBMODEL_CACHE_DIR": cache}
+    return json.loads(python("tools.bench.generation_worker", path, "--extent", START, variables=variables))
