@@ -127,6 +127,10 @@ class Codec(Protocol):
 
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents | Split: ...
 
+    def has_base(self, source: InputFile) -> bool:
+        """Whether it is an overlay, from a few bytes."""
+        return False
+
     def is_named(self, name: str) -> bool:
         """Whether a target of this name asks for the format."""
         return os.path.splitext(name)[1].lower() in self.suffixes

@@ -8,10 +8,11 @@ from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
 from fbmodel.formats.belonging import is_known, is_stray_link, named_code
-from fbmodel.formats.fbm.header import BASE, HEADER_END, Header, has_magic
+from fbmodel.formats.registry import codec_for
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
+from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
 from fbmodel.storage.urls import is_url, without_credentials
@@ -82,12 +83,8 @@ def _top_files(folder: Folder) -> list[str]:
     ours = {name for name in names if name.lower().endswith(".fbm")}
     if not ours or set(names).intersection(_PREFERRED) or not set(_whole(names)) - ours:
         return names
-    return [name for name in names if name not in ours or not _is_overlay(folder.open(name, "mmap"))]
-
-
-def _is_overlay(file: InputFile) -> bool:
-    is_ours = file.size >= HEADER_END and has_magic(file)
-    return is_ours and bool(Header.from_bytes(file.head).required_features & BASE)
+    has_base = codec_for(GraphDumpFormat.FLATBUFFERS).has_base
+    return [name for name in names if name not in ours or not has_base(folder.open(name, "mmap"))]
 
 
 def _whole(names: Iterable[str]) -> list[str]:

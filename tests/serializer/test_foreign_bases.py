@@ -340,6 +340,7 @@ def test_what_an_overlay_holds_is_salvaged_when_the_checkpoint_is_gone(tmp_path,
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["shards", "gguf"])
 def test_a_signature_covers_the_borrowed_bytes(tmp_path, monkeypatch, form):
     private, public = key_pair(tmp_path)

@@ -14,7 +14,7 @@ from tests.tuning import assert_answers, key_pair
 optional("onnxruntime")
 
 
-@pytest.mark.parametrize("is_signed", [False, True])
+@pytest.mark.parametrize("is_signed", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_file_of_a_chain_counts_once(tmp_path, is_signed):
     _, middle, top = save_chain(folder := tmp_path / "models", "shards")
     total, key = sum(path.stat().st_size for path in folder.iterdir()), None

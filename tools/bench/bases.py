@@ -6,30 +6,16 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from tools.bench.generation import MODELS, REPO
+from tools.bench.generation import MODELS
 from tools.bench.generation_worker import START
 from tools.bench.measure import evict, keep_best, python, read_plainly
+from tools.bench.models import smollm_folder
 
 WHOLE = "fbmodel, whole file"
 SIZE, FIRST = "bytes over a checkpoint: {}", "first token over a checkpoint: {}, {}"
 # A machine checks the weights at their first start, and remembers that.
 PREPARED, UNPREPARED, UNCHECKED = STATES = ("prepared", "unprepared", "prepared, first start")
 STARTS_IN_A_ROUND = 5
-REVISIONS = {
-    "135M": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
-    "1.7B": "31b70e2e869a7173562077fd711b654946d38674",
-}
-FILES = [
-    "README.md",
-    "config.json",
-    "generation_config.json",
-    "merges.txt",
-    "model.safetensors",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.json",
-]
 
 
 def measure(folder: Path, rounds: int, only: list[str]) -> dict:
@@ -44,10 +30,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
 
 def _built(model: str, place: Path) -> Path:
     """With the checkpoint behind a link, as a snapshot in the hub's cache."""
-    from huggingface_hub import snapshot_download
-
-    wanted = {"revision": REVISIONS[model], "allow_patterns": FILES}
-    (checkpoint := place / "checkpoint").symlink_to(snapshot_download(REPO.format(model), **wanted))
+    (checkpoint := place / "checkpoint").symlink_to(smollm_folder(model))
     python("fbmodel", "build", checkpoint, built := place / "model.fbm", "--base", checkpoint)
     return built
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fbmodel.formats.codec import Checked, Codec, Contents, Evidence, Writer
 from fbmodel.formats.fbm.checksums import watch_checksums
-from fbmodel.formats.fbm.header import BASE
+from fbmodel.formats.fbm.header import BASE, HEADER_END, Header, has_magic
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.name_table import NameTable
 from fbmodel.formats.fbm.probe import probe, shortfall
@@ -27,6 +27,10 @@ class _Fbm(Codec):
 
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
         return read(source, config)
+
+    def has_base(self, source: InputFile) -> bool:
+        is_ours = source.size >= HEADER_END and has_magic(source)
+        return is_ours and bool(Header.from_bytes(source.head).required_features & BASE)
 
     def writer(self, name: str) -> Writer:
         from fbmodel.formats.fbm import writer

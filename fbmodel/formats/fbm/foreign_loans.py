@@ -41,7 +41,7 @@ def attach_foreign(store: TensorStore, tensors: Sequence[int], base: InputFile) 
             raise index.corrupt("two of its tensors borrow the same bytes")
         name_at = functools.partial(_label, dict(zip(starts, own_names, strict=True)))
         table = ChecksumTable(starts, ends, checksums, xxhash.xxh3_64_intdigest, name_at)
-        share_with_checksums(file, table, xxhash.xxh3_128_digest(columns))
+        share_with_checksums(file, table, xxhash.xxh3_128_digest(columns.tobytes()))
 
 
 def check_names(store: TensorStore) -> None:

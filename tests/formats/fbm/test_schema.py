@@ -14,6 +14,7 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.header import HEADER_END, HEADER_SIZE, Header
 from fbmodel.formats.fbm.table import Table
 from fbmodel.ir.plan import Use
+from tests.foreign import small_overlays
 from tests.formats.fbm import accessors_generated as accessors
 from tests.formats.fbm.planned import PLAN_FIELDS, with_bases
 from tests.hostile import Crafted, resealed
@@ -43,11 +44,13 @@ def test_each_record_layout_matches_the_generated_accessors(name):
         assert value == (bool(ours) if isinstance(value, bool) else ours)
 
 
-def test_the_tables_match_the_generated_accessors():
-    data, entry = saved(full_model()), with_bases()[0]
+def test_the_tables_match_the_generated_accessors(tmp_path):
+    data, entry, overlay = saved(full_model()), with_bases()[0], small_overlays(tmp_path)[0].read_bytes()
+    foreign = "borrowed_names", "base_headers"
     crafted, root = Crafted(data), accessors.Index.GetRootAs(data)
     for fields, table, read in (
-        (layout.INDEX.keys() - {*PLAN_FIELDS, "bodies"}, root, crafted.__getitem__),
+        (layout.INDEX.keys() - {*PLAN_FIELDS, *foreign, "bodies"}, root, crafted.__getitem__),
+        (foreign, accessors.Index.GetRootAs(overlay), Crafted(overlay).__getitem__),
         (PLAN_FIELDS, accessors.Index.GetRootAs(entry), Crafted(entry).__getitem__),
         (layout.BODIES, root.Bodies(), crafted.body),
     ):
