@@ -13,6 +13,7 @@ from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.input import family_of
 from fbmodel.storage.places import is_same_place, signature_place
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
@@ -37,7 +38,7 @@ class Origin(NamedTuple):
     @property
     def files(self) -> tuple[InputFile, ...]:
         """The source, and the shards, external data or bases that it refers to."""
-        return tuple(dict.fromkeys(self.source.family())) if self.source.siblings else (self.source,)
+        return tuple(dict.fromkeys(family_of(self.source))) if self.source.siblings else (self.source,)
 
     @property
     def own_files(self) -> tuple[InputFile, ...]:
@@ -147,7 +148,9 @@ class Origin(NamedTuple):
             checks[file] = base.verify_copy
             if (content_hash := base.content_hash()) is None:
                 # Only its overlay has checksums for a base of another format.
-                return checks | {p: functools.partial(_check_borrowed, base, p) for p in base.source.family()}
+                return checks | {
+                    p: functools.partial(_check_borrowed, base, p) for p in family_of(base.source)
+                }
             file, base = base.source, base.further
         return checks | {file: functools.partial(self._check_copy, content_hash)}
 

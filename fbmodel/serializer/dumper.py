@@ -29,6 +29,7 @@ from fbmodel.serializer.protecting import protect, sources_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
 from fbmodel.storage.atomic import sync_tree
+from fbmodel.storage.input import family_of
 from fbmodel.storage.provenance import deriving_from
 from fbmodel.storage.using import using_files
 
@@ -154,7 +155,7 @@ class GraphDumper:
             with (
                 _reading_ahead(origin, final, config),
                 self._planned(final, target, config, plans) as plans,
-                deriving_from(sources_of(given, target, base.file.family() if base else ())),
+                deriving_from(sources_of(given, target, family_of(base.file) if base else ())),
             ):
                 written = self._write(final, plans, base, target, config)
         except UnicodeEncodeError as error:

@@ -24,6 +24,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.input import family_of
 from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
 from fbmodel.storage.using import FilesInUse
@@ -71,8 +72,8 @@ def base_for(
             f"{target.name}: its base {file.name} is not an .fbm file, safetensors or GGUF; "
             "convert it to one of those"
         )
-    _check_is_spared(target, file.family())
-    views = ViewFinder(file.family(), origin.files if origin else ())
+    _check_is_spared(target, family_of(file))
+    views = ViewFinder(family_of(file), origin.files if origin else ())
     return Base(file, functools.partial(lender, views=views))
 
 
@@ -81,7 +82,7 @@ def dump_overlay(
 ) -> Written:
     file = base.file
     path = _stored_path(target, file)
-    with FilesInUse(part.watch for part in file.family()):
+    with FilesInUse(part.watch for part in family_of(file)):
         lender = base.lender(path or _file_name(file.place))
         written = Draft(model, config, plans, lender).write(target)
     name, base_name = target.name, file.name

@@ -164,10 +164,6 @@ class InputFile:
             )
         return self.with_sibling(self._open_sibling(location))
 
-    def family(self) -> tuple["InputFile", ...]:
-        """This file, its siblings, and theirs."""
-        return self, *(file for sibling in self.siblings for file in sibling.family())
-
     def with_sibling(self, opened: "InputFile") -> "InputFile":
         """Count another file as part of this one. Returns what to read it from."""
         self.siblings += (opened,)
@@ -250,6 +246,11 @@ class InputFile:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, {self.size:,} bytes>"
+
+
+def family_of(file: InputFile) -> tuple[InputFile, ...]:
+    """The file, its siblings, and theirs."""
+    return file, *(member for sibling in file.siblings for member in family_of(sibling))
 
 
 def named_buffer(name: str, data: Bytes | bytes) -> InputFile:

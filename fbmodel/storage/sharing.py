@@ -1,5 +1,6 @@
 """One mapping, or one private copy, of a file that many models in a process use."""
 
+import copy
 import weakref
 from typing import Any, cast
 
@@ -8,7 +9,7 @@ import numpy as np
 from fbmodel.storage.input import FileIdentity, InputFile
 from fbmodel.storage.ledger import ChecksumTable
 from fbmodel.storage.mapping import Bytes
-from fbmodel.storage.watch import Watch, buffer_behind
+from fbmodel.storage.watch import buffer_behind
 
 _buffers: weakref.WeakValueDictionary[tuple[FileIdentity, object], Bytes] = weakref.WeakValueDictionary()
 _KNOWN_BY_BYTES = 64
@@ -28,10 +29,23 @@ def share_with_checksums(file: InputFile, table: ChecksumTable, digest: bytes) -
     if file.buffer is None:
         return
     if is_copy := file.watch.status is None and not file.watch.is_writable:
-        # It may be shared already. Without a memoryview in between, numpy would lead views to the old watch.
-        file.own(np.frombuffer(file.buffer.data, np.uint8), Watch(file.name, None, file.path))
+        _watch_anew(file)  # It may be shared already.
     file.watch.checksums = lambda name, data: table, file.head[:_KNOWN_BY_BYTES], digest
     _share(file, (is_copy, digest))
+
+
+def apart_from(file: InputFile) -> InputFile:
+    """The bytes of a caller's file, in one that can be given siblings and checksums of its own."""
+    twin = copy.copy(file)
+    twin.siblings = ()
+    _watch_anew(twin)
+    return twin
+
+
+def _watch_anew(file: InputFile) -> None:
+    if file.buffer is not None:
+        # Without a memoryview in between, numpy would lead views to the old watch.
+        file.own(np.frombuffer(file.buffer.data, np.uint8), file.watch.anew())
 
 
 def _share(file: InputFile, kind: object) -> None:

@@ -52,6 +52,12 @@ class Watch:
         self.name, self.status, self.path, self._descriptor = name, status, path, descriptor
         self._quiet_until = monotonic() + _GLANCE_SECONDS if status else math.inf
 
+    def anew(self) -> "Watch":
+        """Of the same state of the same file, and knowing nothing of checksums."""
+        watch = Watch(self.name, self.status, self.path, self._descriptor)
+        watch.start, watch.is_writable, watch.original = self.start, self.is_writable, self.original
+        return watch
+
     def glance(self) -> None:
         """`confirm`, unless that was done a moment ago."""
         if monotonic() > self._quiet_until:

@@ -216,6 +216,17 @@ def test_a_pass_is_remembered_for_those_checksums_and_that_state_alone(tmp_path,
             fbmodel.compile(fresh).run(X)
 
 
+@pytest.mark.parametrize("form", ["single", "shards"])
+def test_a_base_that_the_caller_opened_keeps_no_overlays_checksums(tmp_path, form):
+    base, stale = save_overlay(tmp_path, form)
+    save_base(tmp_path, form, changed := weights() | {"model.body": random(5)}, allow_loss=True)
+    fbmodel.save(changed, fresh := tmp_path / "fresh.fbm", base=(opened := fbmodel.InputFile(base)))
+    fbmodel.save(fbmodel.load(fresh, base=opened), io.BytesIO())
+    with pytest.raises(ChecksumError, match="body"):
+        fbmodel.save(fbmodel.load(stale, base=opened), io.BytesIO())
+    assert (opened.siblings, opened.watch.ledger) == ((), None)
+
+
 @pytest.mark.usefixtures("writes_unnoticed")
 @pytest.mark.parametrize("route", ["lowered", "prepared", "cached"])
 def test_misaligned_matrices_run_in_place(tmp_path, route):

@@ -52,7 +52,7 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
         attach_foreign(store, tensors, file)
     else:
         # A snapshot is shared already, and what the caller opened is the caller's.
-        if type(file) is InputFile and file is not config.base:
+        if type(file) is InputFile and not isinstance(config.base, InputFile):
             share_memory(file)
         try:
             base, further = open_base(file, config.limits, index.name)

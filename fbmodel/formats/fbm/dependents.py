@@ -16,6 +16,7 @@ from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, system
+from fbmodel.storage.input import family_of
 from fbmodel.storage.places import is_inside_folder, is_same_place, link_chain, paths_beside
 
 # In a folder of more entries than this, only the files named *.fbm are looked into.
@@ -43,7 +44,7 @@ def _stranded_on_foreign(path: str, new: InputFile | None, limits: Limits) -> li
     stranded = []
     for overlay in sorted(set(_nearby_files(path))) if _may_be_foreign(path) else ():
         if (_features(overlay) or 0) & FOREIGN and (base := _attached(overlay, None, limits)):
-            files = base.source.family()
+            files = family_of(base.source)
             if any(is_same_place(file.place, path) for file in files) and not (
                 new is not None and len(files) == 1 and _has_same_bytes(overlay, new, limits)
             ):

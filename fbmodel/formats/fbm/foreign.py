@@ -13,6 +13,7 @@ from fbmodel.formats.stored import Located, records_of
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits, Mode
 from fbmodel.storage import InputFile, Source, open_input
 from fbmodel.storage.extents import PLAIN, Extent
+from fbmodel.storage.sharing import apart_from
 from fbmodel.storage.urls import file_name, is_url
 
 _FORMATS = GraphDumpFormat.GGUF, GraphDumpFormat.SAFETENSORS
@@ -20,6 +21,8 @@ _FORMATS = GraphDumpFormat.GGUF, GraphDumpFormat.SAFETENSORS
 
 def base_input(base: Source, mode: Mode = "mmap") -> InputFile:
     """What a caller names as a base. A folder stands for the file that holds or lists its weights."""
+    if isinstance(base, InputFile):
+        return apart_from(base)
     try:
         return open_input(base, mode)
     except IsADirectoryError as error:
