@@ -78,7 +78,16 @@ def command(
         from fbmodel.transformers import build
 
         model = build(
-            source, task, revision=revision, base=base, dtype=dtype, quantize=quantize, keep=keep, texts=texts, measure=measure, progress=step
+            source,
+            task,
+            revision=revision,
+            base=base,
+            dtype=dtype,
+            quantize=quantize,
+            keep=keep,
+            texts=texts,
+            measure=measure,
+            progress=step,
         )
         with progress_bar(f"Writing {target}") as progress:
             result = save(

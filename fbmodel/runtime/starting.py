@@ -3,8 +3,9 @@
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import lend
 from fbmodel.ir.plan import Plan, PlanWeight, Use
-from fbmodel.ir.stored import BlockedTensor, RawBytes, aligned_bytes
+from fbmodel.ir.stored import BlockedTensor, RawBytes
 from fbmodel.ir.tensors import copy_stored_bytes
+from fbmodel.runtime.aligning import weight_buffers
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
@@ -14,7 +15,7 @@ from fbmodel.storage.mapping import populate_in_background
 
 
 def start(plan: Plan, request: CompileRequest) -> Executable:
-    buffers = [aligned_bytes(weight.tensor, weight.blocking) for weight in plan.weights]
+    buffers = weight_buffers(plan)
 
     def read_ahead(use: Use) -> None:
         pairs = zip(buffers, plan.weights, strict=True)

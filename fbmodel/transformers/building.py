@@ -12,27 +12,27 @@ from typing import Any
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
-from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS
+from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
 from fbmodel.passes.spilling import spilled
-from fbmodel.storage.provenance import Provenance, statuses_of
+from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
 from fbmodel.storage.using import FilesInUse
 from fbmodel.text.corpus import Texts, as_items
 from fbmodel.text.drift import shrunk_with_drift
-from fbmodel.transformers.adapters.reading import adapter_in
-from fbmodel.transformers.adapters.tuning import tuned
-from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf
-from fbmodel.transformers.rebuilding import is_model_file, rebuilding
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
 from fbmodel.transformers import describing, encoders, stages
+from fbmodel.transformers.adapters.reading import adapter_in
+from fbmodel.transformers.adapters.tuning import tuned
 from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference, some
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
 from fbmodel.transformers.decoders import Generation
+from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
+from fbmodel.transformers.rebuilding import is_model_file, rebuilding
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.reporting import byte_counter, in_lines

@@ -1,11 +1,9 @@
 """Hold a built model against PyTorch."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model

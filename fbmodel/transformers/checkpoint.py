@@ -49,7 +49,9 @@ class Checkpoint(NamedTuple):
     @classmethod
     def fetch(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
         if (name := without_credentials(os.fspath(source))) != os.fspath(source):
-            raise ValidationError(f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN")
+            raise ValidationError(
+                f"{name}: is neither a folder nor a name on the hub; put a token in HF_TOKEN"
+            )
         folder = (checkpoint := cls._found(source, revision)).folder
         patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
         files = [path for pattern in patterns for path in folder.glob(pattern)]
@@ -77,7 +79,9 @@ class Checkpoint(NamedTuple):
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
         for weights in ("adapter_model.safetensors", "adapter_model.bin"):
-            if (folder / "adapter_config.json").exists() and not (folder / "adapter_model.safetensors").exists():
+            if (folder / "adapter_config.json").exists() and not (
+                folder / "adapter_model.safetensors"
+            ).exists():
                 _download(name, folder.name, [weights])
         for stage in folder.glob("[0-9]*_Dense"):
             if not any(stage.glob(_WEIGHTS[0])):

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from tools.bench import (
     adapters,
+    bases,
     budgets,
+    building,
     checkpoints,
     checks,
     generation,
@@ -37,6 +39,8 @@ SECTIONS = {
     "store": store,
     "overlays": overlays,
     "adapters": adapters,
+    "bases": bases,
+    "building": building,
     "text": text,
     "generation": generation,
     "server": server,

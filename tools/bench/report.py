@@ -7,7 +7,19 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tools.bench import adapters, checks, generation, llama_build, overlays, processors, remote, server, view
+from tools.bench import (
+    adapters,
+    bases,
+    building,
+    checks,
+    generation,
+    llama_build,
+    overlays,
+    processors,
+    remote,
+    server,
+    view,
+)
 from tools.bench import text as text_models
 from tools.bench.measure import ROOT
 from tools.bench.targets import is_peer, is_won, outcomes
@@ -25,6 +37,8 @@ PACKAGES = {
     "store": ("onnxruntime",),
     "overlays": ("onnxruntime", "safetensors"),
     "adapters": ("onnxruntime", "tokenizers"),
+    "bases": ("onnxruntime", "tokenizers"),
+    "building": ("torch", "transformers"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
     "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),
@@ -63,8 +77,10 @@ UNRANKED = (
     *(row.format("") for row in (adapters.DISK, adapters.TOKEN)),
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
     *("unprepared compile", "file size"),
+    *(row.removesuffix("{}, {}") for row in (building.TIME, building.RATE)),
     *(f"first answer, {state}" for state in (checks.CHECKED, checks.UNCHECKED)),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
+    *(bases.SIZE.format(""), bases.FIRST.partition(":")[0]),
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
     *(text_models.TOKEN.format("int8", context) for context in text_models.CONTEXTS),
     *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),

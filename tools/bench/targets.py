@@ -4,7 +4,18 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import adapters, checkpoints, checks, generation, overlays, remote, server, text, view
+from tools.bench import (
+    adapters,
+    bases,
+    checkpoints,
+    checks,
+    generation,
+    overlays,
+    remote,
+    server,
+    text,
+    view,
+)
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.processors import AVX2, AVX512, CLASSES
 from tools.bench.routes import BLOCKED, EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -99,6 +110,11 @@ AT_MOST = [
     *((adapters.DISK.format(name), LIMIT, "2 MB", 1) for name in adapters.WORKLOADS),
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
+    *(
+        (bases.FIRST.format(model, state), (bases.WHOLE,), "a whole file", 1.1)
+        for model in bases.MODELS
+        for state in bases.STATES
+    ),
     (text.BUILD, LIMIT, "a minute", 1),
     (view.WRITE.format(view.MINILM), LIMIT, "a second", 1),
     (view.SIZE.format(view.MINILM), LIMIT, "a megabyte", 1),
@@ -156,6 +172,9 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     if server.UNANSWERED in results:
         lost = results[server.UNANSWERED]["fbmodel"]
         yield Outcome("overload: every request gets an answer or a refusal", f"{lost} get none", not lost)
+    for row in filter(results.__contains__, map(bases.SIZE.format, bases.MODELS)):
+        share = results[row]["fbmodel, prepared"] / results[row]["limit"]
+        yield Outcome(f"{row}, prepared, under 1% of its safetensors", f"{share:.2%}", share < 0.01)
     if held := results.get(overlays.MEMORY):
         each = (held["fbmodel"] - 1.1 * held["limit"]) / overlays.TUNES / 1e6
         target = f"{overlays.MEMORY}, at most 1.1x the base and the changes, and 5 MB each"
