@@ -38,6 +38,7 @@ _BY_FILE = {
         "test_an_image_classifier_with_a_new_head_and_the_names_of_an_older_transformers",
         "test_an_embedder_gets_the_pooling_that_is_beside_its_adapter",
         "test_a_checkpoints_folder_as_the_base_and_a_file_that_borrows_from_one",
+    ),
     "transformers/test_gguf_build.py": tuple(
         f"test_the_greedy_text_is_that_of_transformers[{name}]"
         for name in ("qwen3", "gemma2", "gemma3", "phi3")

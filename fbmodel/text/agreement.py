@@ -45,7 +45,8 @@ class _Tally:
 
     def result(self, count: int, inputs: str) -> Comparison:
         figures: dict[str, Any] = {name: total / size for name, (total, size) in self._sums.items() if size}
-        return Comparison(count, inputs, **figures | self._extremes)
+        figures.update(self._extremes)
+        return Comparison(count, inputs, **figures)
 
 
 def of_texts(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:

@@ -110,7 +110,7 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
     assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
     with quiet():
         with checkpoint.failing_to(f"be built for {task}"):
-            with placeholders.running(lambda count: None):
+            with placeholders.running(None):
                 recipe = _recipe(checkpoint, task, network, metadata, assets)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
             with placeholders.running(byte_counter(tell, "Running PyTorch on its weights", total)):

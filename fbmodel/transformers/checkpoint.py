@@ -33,8 +33,8 @@ class Checkpoint(NamedTuple):
     """`revision` is a commit of the hub, or None for a folder of the user's own.
 
     `weights` are taken in place of the network's files, if there are any. `amend` changes the loaded network,
-    and is also given what makes a tensor's placeholder. `tokenizer` and `facts` stand in for files that the folder
-    lacks. `files` are those that go into the model, which is no more readable than they are.
+    and is also given what makes a tensor's placeholder. `tokenizer` and `facts` stand in for files that the
+    folder lacks. `files` are those that go into the model, which is no more readable than they are.
     """
 
     name: str
@@ -72,7 +72,7 @@ class Checkpoint(NamedTuple):
             return cls(folder.name, folder, None)
         if os.path.exists(source):
             raise ValidationError(
-                f"{source}: is neither a GGUF nor an .fbm file; name the checkpoint's folder, which has config.json"
+                f"{source}: is no GGUF or .fbm file; name the checkpoint's folder, which has config.json"
             )
         name, _, pinned = os.fspath(source).removeprefix("hf://").partition("@")
         folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))

@@ -85,8 +85,11 @@ class Placeholders:
         """Inside, joining or splitting placeholders gives placeholders, whose numbers are made on need."""
         return _Mode(self, self._while_loading)
 
-    def running(self, count: Callable[[int], None]) -> contextlib.AbstractContextManager[Any]:
-        """Inside, operators compute from the stored numbers. `count` is told how many bytes each has read."""
+    def running(self, count: Callable[[int], None] | None) -> contextlib.AbstractContextManager[Any]:
+        """Inside, operators compute from the stored numbers. `count` is told how many bytes each has read.
+
+        Without it only the shapes of the results matter, and products are not computed.
+        """
         return _Mode(self, functools.partial(self._while_running, count))
 
     def _new(self, stored: AnyTensor) -> Tensor:
@@ -132,7 +135,7 @@ class Placeholders:
         return pytree.tree_unflatten(list(map(self._new, lazy)), nesting)
 
     def _while_running(
-        self, count: Callable[[int], None], operator: Any, args: Any, kwargs: Any, given: Any
+        self, count: Callable[[int], None] | None, operator: Any, args: Any, kwargs: Any, given: Any
     ) -> Any:
         if operator is aten.t.default and min(args[0].shape) > 1:
             return args[0].t()
@@ -146,15 +149,15 @@ class Placeholders:
                 and not kwargs
                 and not any(isinstance(part, _Stored) for part in term)
             ):
+                if count is None:
+                    return x.new_zeros(len(x), matrix.shape[0])
                 result = torch.cat([x @ slab.t() for slab in _slabs(matrix)], dim=1)
                 result = result + term[0] if term else result
             case _:
                 result = _computed(operator, given)
-        count(
-            sum(
-                info_of(leaf.tensor).nbytes for leaf in pytree.tree_leaves(given) if isinstance(leaf, _Stored)
-            )
-        )
+        if count:
+            read = (leaf.tensor for leaf in pytree.tree_leaves(given) if isinstance(leaf, _Stored))
+            count(sum(info_of(tensor).nbytes for tensor in read))
         return result
 
 
@@ -196,8 +199,8 @@ def _slabs(tensor: AnyTensor) -> Iterator[Tensor]:
 
 
 def _looked_up(table: AnyTensor, ids: Tensor) -> Tensor:
-    rows, (wanted, places) = TensorSlice(resolve(table)), ids.unique(return_inverse=True)
+    rows, (wanted, places) = TensorSlice(resolve(table)), np.unique(ids.numpy(), return_inverse=True)
     if wanted[0] < 0 or wanted[-1] >= len(rows):
         raise IndexError(f"a table of {len(rows):,} rows is asked for the rows {wanted[0]} to {wanted[-1]}")
     found = torch.cat([_as_torch(rows[row : row + 1], torch.float32) for row in wanted.tolist()])
-    return found[places]
+    return found[torch.from_numpy(places).reshape(ids.shape)]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tools.bench.measure import isolated, keep_best, memory
-from tools.bench.text import SMOLLM
+from tools.bench.models import smollm_folder
 
 TUNES, RANK, TOKENS = 20, 8, 64
 TARGETS = {
@@ -61,7 +61,12 @@ def write_tunes(place: str, targets: str, precision: str) -> int:
 
     if not (base := Path(place, precision, "base.fbm")).exists():
         base.parent.mkdir()
-        fbmodel.save(build(SMOLLM, quantize=None if precision == "bfloat16" else precision), base)
+        fbmodel.save(
+            build(
+                smollm_folder("135M"), quantize=None if precision == "bfloat16" else precision, measure=False
+            ),
+            base,
+        )
     config = json.loads(fbmodel.load(base).assets["config.json"])
     wide, inner = config["hidden_size"], config["intermediate_size"]
     keys = config["num_key_value_heads"] * config["head_dim"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tools.bench import (
     adapters,
     bases,
+    building,
     checkpoints,
     checks,
     generation,
@@ -156,6 +157,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
     yield from _latency_outcomes(results)
+    yield from _building_outcomes(results)
     yield from _generation_outcomes(results)
     for row, values in results.items():
         if row.startswith("unprepared compile"):
@@ -198,6 +200,19 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             yield Outcome(
                 f"{large} cost at most 12x {small}", f"{growth[worst]:.1f}x ({worst})", growth[worst] <= 12
             )
+
+
+def _building_outcomes(results: dict) -> Iterator[Outcome]:
+    for model, way in itertools.product(building.MODELS, building.WAYS):
+        if held := results.get(row := building.MEMORY.format(model, way)):
+            peak, most = held["fbmodel"] / 1e9, held["limit"] / 1e9
+            yield Outcome(f"{row}, under {most:.0f} GB", f"{peak:.2f} GB", peak < most)
+    for way in building.WAYS:
+        small, large = (results.get(building.RATE.format(model, way)) for model in building.MODELS)
+        if small and large:
+            ratio = large["fbmodel"] / small["fbmodel"]
+            target = f"build, {way}: each GB of {building.HUGE} takes no longer than one of {building.LARGE}"
+            yield Outcome(target, f"{ratio:.2f}x", ratio <= 1)
 
 
 def _latency_outcomes(results: dict) -> Iterator[Outcome]:
