@@ -129,8 +129,8 @@ class DType(enum.Enum):
 
     @property
     def _word_bytes(self) -> int:
-        """The size of a stored element or block, and 1 for what is smaller than a byte."""
-        return max(self.block_bits // 8, 1)
+        """The size of a stored element, to which it is aligned. What is packed is read as bytes."""
+        return 1 if self.is_packed else max(self.block_bits // 8, 1)
 
     @property
     def is_native(self) -> bool:

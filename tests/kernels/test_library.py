@@ -14,6 +14,7 @@ from fbmodel.runtime.kernels.library import VARIABLE
 from fbmodel.runtime.kernels.operators import DOMAIN, LINEAR, LOOKUP, Encoding
 from fbmodel.runtime.lowering import lower
 from fbmodel.runtime.request import CompileRequest
+from tests.kernels.cases import GGUF_TYPES
 from tests.kernels.models import check_tied, exact_input, random_tied_model
 from tests.support import optional
 
@@ -72,6 +73,14 @@ def test_without_the_kernel_the_engine_gives_the_answers(absence, encoding, prof
     operators = operators_that_answer(encoding, profiled, tmp_path / "m.fbm")
     assert operators & {"MatMul", "FusedMatMul", "MatMulNBits", "Gemm"}
     assert not operators & {LINEAR, LOOKUP}
+
+
+@pytest.mark.parametrize("encoding", GGUF_TYPES, ids=lambda e: e.name)
+def test_a_plan_lends_the_engine_the_files_own_blocks(encoding, tmp_path):
+    """The address of a block is seldom a multiple of its size, and need not be."""
+    fbmodel.save(small_model(encoding)[0], file := tmp_path / "m.fbm", prepare=True)
+    largest = max(fbmodel.compile(file)._keep_alive, key=len)
+    assert not largest.flags.writeable
 
 
 def test_inspect_says_why_there_is_no_kernel(absence, tmp_path):

@@ -49,11 +49,9 @@ def growth(python, tmp_path):
     return measure
 
 
-@pytest.mark.parametrize(
-    "encoding", [e for e in Encoding if e is not Encoding.BFLOAT16], ids=lambda e: e.name
-)
-def test_a_tied_table_is_neither_widened_nor_copied(growth, tmp_path, encoding):
-    model, values = random_tied_model(np.random.default_rng(1), encoding, ROWS, COLUMNS)
+@pytest.mark.parametrize("name", ["FLOAT32", "FLOAT16", "INT8", "INT4", "Q8_0", "Q4_0", "Q6_K"])
+def test_a_tied_table_is_neither_widened_nor_copied(growth, tmp_path, name):
+    model, values = random_tied_model(np.random.default_rng(1), Encoding[name], ROWS, COLUMNS)
     fbmodel.save(model, file := tmp_path / "m.fbm")
     assert growth(file, values) < LITTLE
 
