@@ -7,13 +7,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 SOURCES = sorted([*HERE.glob("*.c"), *HERE.glob("vectors/*.c")])
 # Each path selects its own instructions. -march=native would break other processors, -ffast-math answers.
-FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-strict-aliasing"]
+FLAGS = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 STRICT = ["-Wall", "-Wextra", "-Werror"]
 
 ZIG_REQUIREMENT = "ziglang==0.17.*"
@@ -44,13 +45,24 @@ def _run(command: Sequence[str | Path]) -> None:
         raise BuildError(f"{command[0]} exited with {done.returncode}\n{done.stdout}{done.stderr}".strip())
 
 
+def _compiled(command: Sequence[str], folder: Path) -> list[Path]:
+    """The object files of SOURCES."""
+    objects = [folder / f"{source.stem}.o" for source in SOURCES]
+    commands = [[*command, "-c", source, "-o", made] for source, made in zip(SOURCES, objects, strict=True)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_run, commands))
+    return objects
+
+
 def compile_library(target: Path, compiler: str | Sequence[str], flags: Sequence[str] = ()) -> None:
     """Compile SOURCES with FLAGS and then `flags`. `compiler` is a program, or a command as a list."""
     command = [compiler] if isinstance(compiler, str) else compiler
     target.parent.mkdir(parents=True, exist_ok=True)
     # Writing over the old file would crash the processes that have it loaded.
     with tempfile.TemporaryDirectory(prefix=".building-", dir=target.parent) as folder:
-        _run([*command, *FLAGS, *flags, *SOURCES, "-o", built := Path(folder, target.name)])
+        # Zig compiles its sources side by side, and other compilers one after another.
+        parts = SOURCES if command == ZIG else _compiled([*command, *FLAGS, *flags], Path(folder))
+        _run([*command, *FLAGS, "-shared", *flags, *parts, "-o", built := Path(folder, target.name)])
         if not built.exists():
             raise BuildError(f"{command[0]} wrote no library")
         built.replace(target)

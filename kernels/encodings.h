@@ -17,18 +17,25 @@ typedef uint16_t GroupPairs __attribute__((vector_size(GROUP)));
 // Calls `function` with the encoding as a constant, so that the compiler makes a copy of it for each.
 #define CASE(constant, function, ...) \
     case constant: function(constant, __VA_ARGS__); break;
-#define INTEGER_CASES(...)  \
-    CASE(INT8, __VA_ARGS__) \
-    CASE(INT4, __VA_ARGS__) CASE(Q8_0, __VA_ARGS__) CASE(Q4_0, __VA_ARGS__) INTRICATE_CASES(__VA_ARGS__)
-#define INTRICATE_CASES(...)                                                                        \
-    CASE(Q4_1, __VA_ARGS__)                                                                         \
-    CASE(Q5_0, __VA_ARGS__) CASE(Q5_1, __VA_ARGS__) CASE(Q4_K, __VA_ARGS__) CASE(Q5_K, __VA_ARGS__) \
-        CASE(Q6_K, __VA_ARGS__)
 #define FLOAT_CASES(...) CASE(FLOAT32, __VA_ARGS__) CASE(FLOAT16, __VA_ARGS__) CASE(BFLOAT16, __VA_ARGS__)
+#define SIMPLE_CASES(...) \
+    CASE(INT8, __VA_ARGS__) CASE(INT4, __VA_ARGS__) CASE(Q8_0, __VA_ARGS__) CASE(Q4_0, __VA_ARGS__)
+// clang-format off
+#define INTRICATE_CASES(...) \
+    CASE(Q4_1, __VA_ARGS__) CASE(Q5_0, __VA_ARGS__) CASE(Q5_1, __VA_ARGS__) \
+    CASE(Q4_K, __VA_ARGS__) CASE(Q5_K, __VA_ARGS__) CASE(Q6_K, __VA_ARGS__)
+// clang-format on
 #define BY_INTEGER_ENCODING(encoding, ...) \
-    switch (encoding) { INTEGER_CASES(__VA_ARGS__) default : break; }
-#define BY_ENCODING(encoding, ...) \
-    switch (encoding) { FLOAT_CASES(__VA_ARGS__) INTEGER_CASES(__VA_ARGS__) default : break; }
+    switch (encoding) { SIMPLE_CASES(__VA_ARGS__) INTRICATE_CASES(__VA_ARGS__) default : break; }
+// For what widens the weight. Models do that to an intricate encoding only for the rows that they look up,
+// so these share one copy, which halves the time to compile.
+#define BY_ENCODING(encoding, function, ...)                         \
+    switch (encoding) {                                              \
+        FLOAT_CASES(function, __VA_ARGS__)                           \
+        SIMPLE_CASES(function, __VA_ARGS__)                          \
+    default:                                                         \
+        if (is_intricate(encoding)) function(encoding, __VA_ARGS__); \
+    }
 
 // Where a group's block is stored, where its scale is, and which of the block's groups it is.
 typedef struct {
@@ -67,7 +74,11 @@ INLINE Words high_codes(Encoding encoding, Words stored) {
 }
 
 // Each of a lane's lowest four bits becomes the fifth bit of one of its bytes.
-INLINE Words fifth_bits(Words bits) { return (bits & 15) * 0x02040810 & 0x10101010; }
+INLINE Words fifth_bits(Words bits) {
+    uint32_t spreading = 0x02040810;
+    __asm__("" : "+r"(spreading)); // Or the compiler multiplies by five shifts and sums, which is slower.
+    return (bits & 15) * spreading & 0x10101010;
+}
 
 // The two halves of the codes of groups that are `stride` apart, with a group in each quad.
 INLINE void load_codes(Encoding encoding, Place place, int64_t stride, Words *low, Words *high) {
@@ -85,16 +96,17 @@ INLINE void widen_small_codes(Encoding encoding, Place place, Floats numbers[GRO
     uint8_t codes[GROUP + sizeof(Words)];
     Floats scales[2], minimum = {0};
     if (is_k_quant(encoding)) {
-        const uint8_t *nibbles = place.data + nibbles_of(encoding, place.group),
-                      *upper = place.data + upper_bits_of(encoding, place.group);
+        const int half = place.group / HALF_GROUPS, group = place.group % HALF_GROUPS;
+        const uint8_t *nibbles = place.data + nibbles_of(encoding, half, group),
+                      *upper = place.data + upper_bits_of(encoding, half);
         UNROLLED for (int at = 0; at < GROUP; at += sizeof(Words))
             store(codes + at, (Floats)block_codes(encoding, load_run(nibbles + at), load_run(upper + at),
-                                                  place.group, (Words){0}));
+                                                  half, group, (Words){0}));
         Floats vectors[FACTOR_VECTORS];
         block_factors(encoding, place.data, vectors);
         const float *factors = (const float *)vectors;
-        UNROLLED for (int half = 0; half < 2; half++) scales[half] =
-            repeated(factors[encoding == Q6_K ? 2 * place.group + half : place.group]);
+        UNROLLED for (int part = 0; part < 2; part++) scales[part] =
+            repeated(factors[encoding == Q6_K ? 2 * place.group + part : place.group]);
         if (has_minimums(encoding)) minimum = repeated(-factors[K_GROUPS + place.group]);
     } else {
         Words low, high;
@@ -103,7 +115,7 @@ INLINE void widen_small_codes(Encoding encoding, Place place, Floats numbers[GRO
         scales[0] = scales[1] = repeated_half(place.scale);
         if (has_minimums(encoding)) minimum = repeated_half(place.scale + 2);
     }
-    const int32_t zero = has_minimums(encoding) ? 0 : 1 << (code_bits(encoding) - 1);
+    const int32_t zero = has_minimums(encoding) ? 0 : middle_code(encoding);
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
         numbers[v] = __builtin_convertvector(load_bytes(codes + v * LANES) - zero, Floats) *
                      scales[2 * v / GROUP_VECTORS];
@@ -111,7 +123,6 @@ INLINE void widen_small_codes(Encoding encoding, Place place, Floats numbers[GRO
     }
 }
 
-// Models multiply by these as integers and widen only the rows that they look up, so one copy is enough.
 __attribute__((noinline)) static void widen_intricate(Encoding encoding, const uint8_t *block, int64_t group,
                                                       Floats numbers[GROUP_VECTORS]) {
     Place place = {block, block, group};
@@ -175,5 +186,6 @@ INLINE void widen_numbers(Encoding encoding, const Matrix *matrix, int64_t row, 
 }
 
 static void widen_row(const Matrix *matrix, int64_t row, int64_t column, int64_t count, float *numbers) {
-    BY_ENCODING(matrix->encoding, widen_numbers, matrix, row, column, count, numbers)
+    const Encoding encoding = matrix->encoding;
+    BY_ENCODING(encoding, widen_numbers, matrix, row, column, count, numbers)
 }

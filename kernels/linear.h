@@ -80,7 +80,11 @@ static void put_row(const Product *p, int64_t row, Span groups, const Floats *su
 static void stream_part_of_columns(Job *job, int64_t task, Floats *scratch) {
     (void)scratch;
     const Product *p = &job->product;
-    stream_columns(p, p->rounded ? job->packed : NULL, part_of(p->width, job->tasks, task));
+    Span span = part_of(p->width, job->tasks, task);
+    if (p->rounded)
+        stream_rounded(p, job->packed, span);
+    else
+        stream_columns(p, span);
 }
 
 static bool stream_transposed(Job job) {

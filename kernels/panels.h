@@ -103,13 +103,13 @@ INLINE void transpose_integers(Encoding encoding, const Matrix *weight, int64_t 
 
 // A tile takes the middle code for zero, which changes the minimums.
 INLINE void put_factors(Encoding encoding, Floats scales, Floats second, Words *strip) {
-    const float zero = 1 << (code_bits(encoding) - 1);
+    const float zero = middle_code(encoding);
     strip[CODE_VECTORS] = (Words)scales;
     if (encoding != Q5_0)
         strip[SECOND_FACTOR] = (Words)(has_minimums(encoding) ? second + zero * scales : second);
 }
 
-// These two decode a block from each of LANES rows that are `stride` apart.
+// This and transpose_block decode a block from each of LANES rows that are `stride` apart.
 INLINE void transpose_group(Encoding encoding, const uint8_t *block, int64_t stride, Words *strip) {
     Words head[1][4], nibbles[1][4];
     load_transposed(block, stride, 1, head);
@@ -126,27 +126,34 @@ INLINE Floats signed_byte(Words words, int byte) {
     return __builtin_convertvector((Ints)(words << (24 - 8 * byte)) >> 24, Floats);
 }
 
+// A last quad that would not be full ends with the bytes instead.
+__attribute__((noinline)) static void transpose_bytes(const uint8_t *at, int64_t stride, int64_t count,
+                                                      Words words[][4]) {
+    int64_t done = 0;
+    for (; done + 32 <= count; done += 32, words += 2) load_transposed(at + done, stride, 2, words);
+    for (; done < count; done += 16, words++) load_transposed(at + least(done, count - 16), stride, 1, words);
+}
+
 INLINE void transpose_block(Encoding encoding, const uint8_t *block, int64_t stride, Words *strip) {
-    // All of its whole quads, and for Q6_K one more that ends with it.
     Words words[14][4];
     const int quads = block_bytes(encoding) / 16;
-    ROLLED for (int quad = 0; quad + 1 < quads; quad += 2)
-        load_transposed(block + 16 * quad, stride, 2, words + quad);
-    load_transposed(block + 16 * (quads - 1), stride, 1, words + quads - 1);
-    if (encoding == Q6_K) load_transposed(block + Q6_K_HALF - 14, stride, 1, words + quads);
+    transpose_bytes(block, stride, block_bytes(encoding), words);
     const Words *all = (const Words *)words, unpacked[] = SIX_BIT_FACTORS(all[1], all[2], all[3]);
     const Words *bytes = encoding == Q6_K ? all + Q6_K_SCALES / 4 : unpacked;
     const Floats common = from_halves(encoding == Q6_K ? words[quads][3] >> 16 : all[0]);
     const Floats second_common = encoding == Q6_K ? common : -from_halves(all[0] >> 16);
-    UNROLLED for (int group = 0; group < K_GROUPS; group++, strip += CODE_VECTORS + 1) {
+    ROLLED for (int group = 0; group < K_GROUPS; group++) {
         const int first = encoding == Q6_K ? 2 * group : group,
                   second = first + (encoding == Q6_K ? 1 : K_GROUPS);
         put_factors(encoding, signed_byte(bytes[first / 4], first % 4) * common,
-                    signed_byte(bytes[second / 4], second % 4) * second_common, strip);
-        const Words *nibbles = all + nibbles_of(encoding, group) / 4,
-                    *upper = all + upper_bits_of(encoding, group) / 4;
-        UNROLLED for (int i = 0; i < CODE_VECTORS; i++) strip[i] =
-            block_codes(encoding, nibbles[i], upper[i], group, (Words){0});
+                    signed_byte(bytes[second / 4], second % 4) * second_common,
+                    strip + group * (CODE_VECTORS + 1));
+    }
+    ROLLED for (int half = 0; half < 2; half++, strip += HALF_GROUPS * (CODE_VECTORS + 1))
+        ROLLED for (int i = 0; i < CODE_VECTORS; i++) {
+        UNROLLED for (int group = 0; group < HALF_GROUPS; group++) strip[group * (CODE_VECTORS + 1) + i] =
+            block_codes(encoding, all[nibbles_of(encoding, half, group) / 4 + i],
+                        all[upper_bits_of(encoding, half) / 4 + i], half, group, (Words){0});
     }
 }
 
@@ -184,10 +191,11 @@ INLINE void fill_strip(Encoding encoding, const Matrix *weight, int64_t first_ro
          row += LANES, panel += STRIP)
 
 static void fill_floats(const Product *p, Span groups, Span depth, Floats *panel) {
+    const Encoding encoding = p->weight.encoding;
     if (p->transposed)
         EACH_STRIP fill_transposed(&p->weight, row, depth, panel);
     else
-        BY_ENCODING(p->weight.encoding, fill_straight, &p->weight, groups, depth, panel)
+        BY_ENCODING(encoding, fill_straight, &p->weight, groups, depth, panel)
 }
 
 static void fill_integers(const Product *p, Span groups, Span depth, Floats *panel) {

@@ -104,6 +104,7 @@ static inline int code_bits(Encoding encoding) {
     static const uint8_t bits[ENCODINGS] = {32, 16, 16, 8, 4, 8, 4, 4, 5, 5, 4, 5, 6};
     return bits[encoding];
 }
+static inline int32_t middle_code(Encoding encoding) { return 1 << (code_bits(encoding) - 1); }
 static inline bool has_small_codes(Encoding encoding) { return code_bits(encoding) < 8; }
 
 static inline int64_t block_groups(Encoding encoding) { return is_k_quant(encoding) ? K_GROUPS : 1; }

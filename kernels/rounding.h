@@ -72,7 +72,7 @@ INLINE int32_t total_of(SignedShorts pairs) { return pairs[0] + pairs[1]; }
 // A tile's 16-bit sums start from an offset each. They may then wrap on their way, but end within range.
 INLINE int32_t offset_of(Encoding encoding, SignedShorts pairs, bool for_streams) {
     if (!has_small_codes(encoding)) return -BYTE_ZERO * total_of(pairs);
-    const int32_t zero = 1 << (code_bits(encoding) - 1);
+    const int32_t zero = middle_code(encoding);
     UnsignedShorts halves = (UnsignedShorts)pairs * (uint16_t)-zero;
     return SHORT_SUMS && !for_streams ? LOAD(int32_t, &halves) : -zero * total_of(pairs);
 }
@@ -116,8 +116,8 @@ static void round_blocks(const Product *p, RoundedBlock *all) {
                 into->sums[K_GROUPS + own] = rounded.scale * -(low + high);
             } else {
                 into->scales[2 * own] = into->scales[2 * own + 1] = rounded.scale;
-                into->sums[2 * own] = rounded.scale * (-32 * low);
-                into->sums[2 * own + 1] = rounded.scale * (-32 * high);
+                into->sums[2 * own] = rounded.scale * (-middle_code(Q6_K) * low);
+                into->sums[2 * own + 1] = rounded.scale * (-middle_code(Q6_K) * high);
             }
         }
     }

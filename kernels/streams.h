@@ -85,60 +85,62 @@ INLINE void integer_pass(Encoding encoding, int rows, const Product *p, const Ro
     EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
 }
 
-// Adds what one block of a K-quant gives with each row of x.
-INLINE void add_block(Encoding encoding, int rows, const uint8_t *block, const RoundedBlock *x,
-                      Floats *sums) {
-    const int shared = scaled_codes(encoding), step = sizeof(Words);
+// What the codes at `at` in a half of a block give with each row of x. `scales` are those of their products.
+INLINE void add_codes(Encoding encoding, int rows, const uint8_t *block, int64_t half, int at,
+                      const RoundedBlock *x, const Floats scales[][FACTOR_VECTORS], Floats *sums) {
+    const int shared = scaled_codes(encoding), group = at / GROUP;
     const Words later = LANES > 8 ? lane_numbers() / 8 : (Words){0};
-    Floats factors[FACTOR_VECTORS], scales[PASS_ROWS][FACTOR_VECTORS], totals[PASS_ROWS];
-    block_factors(encoding, block, factors);
-    EACH_ROW {
-        totals[row] = sums[row];
-        UNROLLED for (int v = 0; v < FACTOR_VECTORS; v++) {
-            if (v * LANES < K_BLOCK / shared)
-                scales[row][v] = factors[v] * LOAD(Floats, x[row].scales + v * LANES);
-            if (!has_minimums(encoding) || (v + 1) * LANES > K_GROUPS)
-                totals[row] = multiply_add(factors[v], LOAD(Floats, x[row].sums + v * LANES), totals[row]);
-        }
-    }
-    __asm__("" : "+m"(scales)); // Loads spread them for nothing, and shuffles of registers do not.
-    Ints products[PASS_ROWS];
-    UNROLLED for (int at = 0; at < K_BLOCK; at += step) {
-        const int group = at / GROUP;
-        const uint8_t *nibbles = block + nibbles_of(encoding, group) + at % GROUP,
-                      *upper = block + upper_bits_of(encoding, group) + at % GROUP;
+    Ints products[PASS_ROWS] = {{0}};
+    UNROLLED for (int next = at; next < at + shared; next += sizeof(Words)) {
+        const uint8_t *nibbles = block + nibbles_of(encoding, half, group) + next % GROUP,
+                      *upper = block + upper_bits_of(encoding, half) + next % GROUP;
         // Two groups in a row have one run of nibbles, but in Q6_K one run each.
         Words codes = block_codes(encoding, encoding == Q6_K ? LOAD(Words, nibbles) : load_run(nibbles),
-                                  load_run(upper), group, later);
-        EACH_ROW {
-            products[row] = add_small_products(at % shared ? products[row] : (Ints){0}, codes,
-                                               LOAD(Words, x[row].codes + at));
-            if ((at + step) % shared) continue;
-            const float *own = (const float *)scales[row] + at / shared;
-            Floats scale = shared < GROUP ? (Floats)spread_words(own)
-                                          : by_eights(repeated(own[0]), repeated(own[LANES > 8]));
-            totals[row] =
-                multiply_add(__builtin_convertvector(join_halves(products[row]), Floats), scale, totals[row]);
-        }
+                                  load_run(upper), half, group, later);
+        EACH_ROW products[row] =
+            add_small_products(products[row], codes, LOAD(Words, x[row].codes + half * K_HALF + next));
     }
-    EACH_ROW sums[row] = totals[row];
+    EACH_ROW {
+        const float *own = (const float *)scales[row] + half * (K_HALF / shared) + at / shared;
+        Floats scale = shared < GROUP ? (Floats)spread_words(own)
+                                      : by_eights(repeated(own[0]), repeated(own[LANES > 8]));
+        sums[row] =
+            multiply_add(__builtin_convertvector(join_halves(products[row]), Floats), scale, sums[row]);
+    }
 }
 
-INLINE void block_pass(Encoding encoding, int rows, const Product *p, const RoundedBlock *x, Pass pass) {
+// It takes STREAMS / rows of the streams, from `first` on. The sums then stay in registers.
+#define EACH_OF_THEM UNROLLED for (int s = 0; s < STREAMS / rows; s++)
+INLINE void block_pass(Encoding encoding, int rows, int first, const Product *p, const RoundedBlock *x,
+                       Pass pass) {
     const int64_t bytes = row_bytes(encoding, p->depth), all_rows = p->rows;
+    const int shared = scaled_codes(encoding), step = shared > 4 * LANES ? shared : 4 * LANES;
     Floats sums[STREAMS][PASS_ROWS];
     const uint8_t *starts[STREAMS];
-    EACH_STREAM starts[s] = place_of(encoding, &p->weight, pass.columns[s], 0).data;
-    EACH_STREAM EACH_ROW sums[s][row] = (Floats){0};
+    EACH_OF_THEM starts[s] = place_of(encoding, &p->weight, pass.columns[first + s], 0).data;
+    EACH_OF_THEM EACH_ROW sums[s][row] = (Floats){0};
     x += pass.row;
     for (int64_t at = 0; at < bytes;
          at += block_bytes(encoding), x += all_rows, pass.ahead += K_GROUPS * pass.lag) {
-        ROLLED for (int s = 0; s < STREAMS; s++) {
+        Floats scales[STREAMS][PASS_ROWS][FACTOR_VECTORS];
+        EACH_OF_THEM {
+            Floats factors[FACTOR_VECTORS];
             read_ahead(encoding, (Place){.data = starts[s] + at}, K_GROUPS, pass.ahead);
-            add_block(encoding, rows, starts[s] + at, x, sums[s]);
+            block_factors(encoding, starts[s] + at, factors);
+            EACH_ROW UNROLLED for (int v = 0; v < FACTOR_VECTORS; v++) {
+                if (v * LANES < K_BLOCK / shared)
+                    scales[s][row][v] = factors[v] * LOAD(Floats, x[row].scales + v * LANES);
+                if (!has_minimums(encoding) || (v + 1) * LANES > K_GROUPS)
+                    sums[s][row] =
+                        multiply_add(factors[v], LOAD(Floats, x[row].sums + v * LANES), sums[s][row]);
+            }
         }
+        __asm__("" : "+m"(scales)); // Loads spread them for nothing, and shuffles of registers do not.
+        // The streams take turns, so that no sum waits for the one before it.
+        ROLLED for (int half = 0; half < 2; half++) UNROLLED for (int code = 0; code < K_HALF; code += step)
+            EACH_OF_THEM add_codes(encoding, rows, starts[s] + at, half, code, x, scales[s], sums[s]);
     }
-    EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
+    EACH_OF_THEM EACH_ROW put_sum(p, pass.row + row, pass.columns[first + s], sums[s][row]);
 }
 
 // As many rows as the registers have room for. Integers with an x that is not rounded are rare.
@@ -148,18 +150,19 @@ INLINE int pass_rows(Encoding encoding, bool rounded) {
                                                              : 2;
 }
 
-INLINE void any_pass(Encoding encoding, int rows, const Product *p, const void *x, Pass pass) {
-    if (x && rows <= pass_rows(encoding, true) && is_integer(encoding)) {
-        if (is_k_quant(encoding))
-            block_pass(encoding, rows, p, x, pass);
-        else
-            integer_pass(encoding, rows, p, x, pass);
-    }
-    if (!x && rows <= pass_rows(encoding, false)) float_pass(encoding, rows, p, pass);
+INLINE void any_pass(Encoding encoding, bool rounded, int rows, const Product *p, const void *x, Pass pass) {
+    if (rows > pass_rows(encoding, rounded)) return;
+    if (!rounded)
+        float_pass(encoding, rows, p, pass);
+    else if (is_k_quant(encoding))
+        ROLLED for (int first = 0; first < STREAMS; first += STREAMS / rows)
+            block_pass(encoding, rows, first, p, x, pass);
+    else
+        integer_pass(encoding, rows, p, x, pass);
 }
 
-INLINE void stream_encoded(Encoding encoding, const Product *p, const void *x, Span span) {
-    int64_t steps = parts_of(span.end - span.start, STREAMS), at_once = pass_rows(encoding, x);
+INLINE void stream_encoded(Encoding encoding, bool rounded, const Product *p, const void *x, Span span) {
+    int64_t steps = parts_of(span.end - span.start, STREAMS), at_once = pass_rows(encoding, rounded);
     int64_t passes = parts_of(p->rows, at_once), bytes = row_bytes(encoding, p->depth);
     // Several passes share the work of fetching each stream's next row.
     Pass pass = {.lag = group_bytes(encoding) / passes - group_bytes(encoding)};
@@ -170,18 +173,23 @@ INLINE void stream_encoded(Encoding encoding, const Product *p, const void *x, S
         for (int64_t row = 0, share = bytes / passes; row < p->rows; row += at_once, pass.ahead += share) {
             int64_t left = least(p->rows - row, at_once);
             pass.row = row;
-            if (left == 4) any_pass(encoding, 4, p, x, pass);
-            if (left & 2) any_pass(encoding, 2, p, x, pass);
+            if (left == 4) any_pass(encoding, rounded, 4, p, x, pass);
+            if (left & 2) any_pass(encoding, rounded, 2, p, x, pass);
             pass.row += left & 2;
-            if (left & 1) any_pass(encoding, 1, p, x, pass);
+            if (left & 1) any_pass(encoding, rounded, 1, p, x, pass);
         }
     }
 }
 
-// The result's columns in `span`, from a transposed weight. `x` is NULL unless it is rounded.
-static void stream_columns(const Product *p, const void *x, Span span) {
-    BY_ENCODING(p->weight.encoding, stream_encoded, p, x, span)
-    int64_t rest = x ? 0 : p->depth % GROUP, start = p->depth - rest;
+// These two give the result's columns in `span`, from a transposed weight.
+static void stream_rounded(const Product *p, const void *x, Span span) {
+    BY_INTEGER_ENCODING(p->weight.encoding, stream_encoded, true, p, x, span)
+}
+
+static void stream_columns(const Product *p, Span span) {
+    const Encoding encoding = p->weight.encoding;
+    BY_ENCODING(encoding, stream_encoded, false, p, NULL, span)
+    int64_t rest = p->depth % GROUP, start = p->depth - rest;
     for (int64_t column = span.start; rest && column < span.end; column++) {
         float weights[GROUP];
         widen_row(&p->weight, column, start, rest, weights);
@@ -231,5 +239,6 @@ static void stream_rows(const Product *p, Span span, Span groups, Floats *sums) 
     for (int64_t row = 0; row < p->rows; row++)
         memset(sums + (row * parts_of(p->width, GROUP) + groups.start) * GROUP_VECTORS, 0,
                (groups.end - groups.start) * GROUP * sizeof(float));
-    BY_ENCODING(p->weight.encoding, add_span_of_rows, p, span, groups, sums)
+    const Encoding encoding = p->weight.encoding;
+    BY_ENCODING(encoding, add_span_of_rows, p, span, groups, sums)
 }

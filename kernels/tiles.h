@@ -92,15 +92,15 @@ INLINE void integer_tile(int rows, int vectors, bool small, int parts, Tile *til
         const uint64_t quad = group % QUADS;
         fetch_lines(&next);
         if (group % 4 == 0) fetch_lines(&tile->scales);
-        UNROLLED for (int part = 0; part < parts; part++) {
+        ROLLED for (int part = 0; part < parts; part++) {
             Ints products[INTEGER_ROWS][TILE_VECTORS];
             EACH_SUM products[row][v] = (Ints){0} + x[row].offsets[part][quad];
             UNROLLED for (int step = 0; step < CODE_VECTORS / parts; step++) {
-                const int i = part * CODE_VECTORS / parts + step;
                 EACH_SUM {
-                    uint32_t four = LOAD(uint32_t, (i < 4 ? x[row].low : x[row].high)[quad] + i % 4 * 4);
-                    products[row][v] =
-                        add_products(small, products[row][v], strips[v * STRIP + i], (Words){0} + four);
+                    uint32_t four =
+                        LOAD(uint32_t, (part || step >= 4 ? x[row].high : x[row].low)[quad] + step % 4 * 4);
+                    products[row][v] = add_products(small, products[row][v],
+                                                    strips[v * STRIP + 4 * part + step], (Words){0} + four);
                 }
             }
             EACH_SUM {

@@ -140,7 +140,7 @@ static void compute_pieces(int64_t rows, int64_t vectors, Tile *tile) {
 // One group of a unit of x.
 typedef struct {
     Sixteen codes[UNIT][2];
-    float scales[UNIT];
+    float scales[UNIT], sums[UNIT];
 } RoundedUnit;
 
 static void pack_units(const Product *p, Span rows, void *packed) {
@@ -149,13 +149,15 @@ static void pack_units(const Product *p, Span rows, void *packed) {
         RoundedGroup rounded = row < rows.end ? round_group(p, row, group) : (RoundedGroup){0};
         into->codes[row - first][0] = rounded.low, into->codes[row - first][1] = rounded.high;
         into->scales[row - first] = rounded.scale;
+        into->sums[row - first] =
+            rounded.scale * total_of(sums_of_pairs(rounded.low) + sums_of_pairs(rounded.high));
     }
 }
 
 // With codes whose zero is 0, no offsets are needed.
 static void fill_signed(const Product *p, Span groups, Span depth, Floats *panel) {
     fill_integers(p, groups, depth, panel);
-    __m512i zero = _mm512_set1_epi8(has_small_codes(p->weight.encoding) ? 8 : -128);
+    __m512i zero = _mm512_set1_epi8((char)middle_code(p->weight.encoding));
     EACH_STRIP {
         __m512i *codes = (__m512i *)panel;
         for (int64_t k = depth.start; k < depth.end; k += GROUP, codes += CODE_VECTORS + 1)
@@ -205,6 +207,11 @@ static void compute_units(int64_t rows, int64_t vectors, Tile *tile) {
         ADVANCE(first + 3, 3, 5, 7, 4, 6, 1)
         fetch_lines(&tile->scales);
     }
+    for (int64_t group = 0; has_minimums(tile->product->weight.encoding) && group < count; group++) {
+        Floats minimums = strip[group * (CODE_VECTORS + 1) + SECOND_FACTOR];
+        UNROLLED for (int row = 0; row < UNIT; row++) sums[row] =
+            multiply_add(minimums, repeated(x[group].sums[row]), sums[row]);
+    }
     UNROLLED for (int row = 0; row < UNIT; row++) tile->sums[row * stride] = sums[row];
     tile->data = next;
 }
@@ -240,8 +247,11 @@ static const Tiling integers_on_amx = {
 };
 
 static bool multiply_with_amx(const Product *p, Threads threads) {
-    bool has_tiling =
-        p->rounded ? !is_intricate(p->weight.encoding) : p->transposed && p->weight.encoding == BFLOAT16;
+    const Encoding encoding = p->weight.encoding;
+    // A product of tiles spans a group, and so cannot give its halves a scale each.
+    bool has_tiling = p->rounded ? scaled_codes(encoding) == GROUP : p->transposed && encoding == BFLOAT16;
     if (!has_tiling || p->rows <= PASS_ROWS) return multiply(p, threads);
-    return multiply_tiled(new_job(p, threads), p->rounded ? &integers_on_amx : &bfloat16_on_amx);
+    Tiling tiling = p->rounded ? integers_on_amx : bfloat16_on_amx;
+    if (is_k_quant(encoding)) tiling.lasting.depth -= tiling.lasting.depth % K_BLOCK;
+    return multiply_tiled(new_job(p, threads), &tiling);
 }

@@ -41,8 +41,7 @@ def built_once(tmp_path_factory, build):
 
 
 def for_arm(folder):
-    flags = [flag for flag in FLAGS if flag != "-shared"]
-    output_of(program("aarch64-linux-gnu-gcc"), *flags, "-static", *DRIVER, *SOURCES, "-o", folder / "driver")
+    output_of(program("aarch64-linux-gnu-gcc"), *FLAGS, "-static", *DRIVER, *SOURCES, "-o", folder / "driver")
 
 
 def with_sanitizers(folder):
