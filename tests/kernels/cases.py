@@ -53,6 +53,9 @@ class Kind(NamedTuple):
 
 ROUNDED = [Kind(encoding, True, True) for encoding in INTEGERS]
 KINDS = [Kind(encoding, transposed) for encoding in Encoding for transposed in (False, True)] + ROUNDED
+# For slow tests. Unless they are rounded, the encodings after Q4_0 share all their code but the widening.
+SWEPT = [kind for kind in KINDS if kind.rounded or kind.encoding <= Encoding.Q4_0]
+SWEPT += [Kind(Encoding.Q5_1, True), Kind(Encoding.Q6_K, False)]
 
 
 class Product(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fbmodel.runtime.kernels.library import LIBRARY
-from tests.kernels.cases import KINDS, check, random_products
+from tests.kernels.cases import SWEPT, check, random_products
 from tests.kernels.drivers import Driver, output_of
 from tests.support import ROOT, optional, program
 
@@ -21,7 +21,7 @@ def test_arm(arm, processor, paths):
     command = [program("qemu-aarch64"), "-cpu", processor, arm / "driver"]
     assert output_of(*command).split() == paths
     with contextlib.closing(Driver([*command, paths[0]], [])) as driver:
-        for kind in KINDS:
+        for kind in SWEPT:
             for product in random_products(kind, 2, seed=3):
                 check(product, driver.multiply(product))
 
@@ -53,7 +53,7 @@ def test_old_x86_runs_the_installed_library(processor, path):
 os.environ.pop("FBMODEL_KERNELS", None)
 from fbmodel.runtime.kernels.library import chosen_path
 from tests.kernels import cases, sessions
-for kind in cases.KINDS:
+for kind in cases.SWEPT:
     for rows in 1, 9:
         product = cases.random_product(cases.generator(kind), kind, rows, 165, 37)
         cases.check(product, sessions.multiply(product))

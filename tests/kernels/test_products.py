@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.cases import KINDS, ROUNDED, check, generator, random_product, random_products
+from tests.kernels.cases import KINDS, ROUNDED, SWEPT, check, generator, random_product, random_products
 from tests.kernels.drivers import Driver
 
 
@@ -20,14 +20,14 @@ def test_a_few_products_of_every_kind(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", SWEPT, ids=str)
 def test_many_products(kernel, kind):
     for index, product in enumerate(random_products(kind, 15 if isinstance(kernel, Driver) else 45, seed=2)):
         check(product, kernel.multiply(product, 1 + index % 5))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", SWEPT, ids=str)
 def test_large_products_are_the_same_on_any_number_of_threads(kernel, kind):
     rng = generator(kind)
     for sizes in (1, 1057, 1091), (3, 290, 2819), (7, 1025, 290), (50, 530, 161), (1030, 70, 33):
