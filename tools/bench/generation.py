@@ -8,13 +8,13 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.bench import llama_build, llama_files, processors, reading
+from tools.bench import llama_build, llama_files, llama_tools, processors, reading
 from tools.bench.generation_worker import LONG, SHORT, START, THREADS
 from tools.bench.measure import evict, isolated, keep_best, python, read_plainly
 from tools.bench.routes import PREPARED, UNPREPARED
 
 SMALL, LARGE = MODELS = ("135M", "1.7B")
-BFLOAT16, INT4 = PRECISIONS = ("bfloat16", "int4")
+BFLOAT16, INT4, Q4_K_M = PRECISIONS = ("bfloat16", "int4", "Q4_K_M")
 REPO, PEER = "HuggingFaceTB/SmolLM2-{}-Instruct", "llama.cpp"
 FIRST, TOKEN = "path to first token", "each further token"
 WARM, PROMPT = "warm 16-token prompt", "512-token prompt"
@@ -69,11 +69,29 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
 def _unprepared(place: Path, model: str, precision: str) -> Path:
     """It takes minutes, so it is kept between runs."""
     if not (path := place / f"{model}-{precision}.fbm").exists():
+        if precision == Q4_K_M:
+            theirs = _quantized_by_llama(place, model)
+            python("fbmodel", "build", theirs, path, "--base", theirs)
+            return path
         if precision == BFLOAT16:
             python("fbmodel", "build", REPO.format(model), path)
         else:
             python("fbmodel", "convert", _unprepared(place, model, BFLOAT16), path, "--quantize", precision)
         path.with_suffix(".gguf").unlink(missing_ok=True)
+    return path
+
+
+def _quantized_by_llama(place: Path, model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if not (path := place / f"{model}-{Q4_K_M}.gguf").exists():
+        repo, wide = REPO.format(model), place / f"{model}-converted.gguf"
+        checkpoint = snapshot_download(
+            repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
+        )
+        llama_tools.convert(place.parent, Path(checkpoint), repo.split("/")[1], wide)
+        llama_tools.quantize(place.parent, wide, path)
+        wide.unlink()
     return path
 
 
@@ -84,14 +102,15 @@ def _contenders(place: Path, workload: Workload, variables: dict[str, str]) -> l
     # A plan depends on the code and the class of processor, so it is made anew. It stays, for profiling.
     prepared = ours.with_stem(f"{ours.stem}-{workload.cpu}")
     prepared.unlink(missing_ok=True)
-    python("fbmodel", "convert", ours, prepared, "--prepare", variables=variables)
+    base = ("--base", theirs) if workload.precision == Q4_K_M else ()
+    python("fbmodel", "convert", ours, prepared, "--prepare", *base, variables=variables)
     os.sync()
     for path in (prepared, ours, theirs):
         # What a writer or a mapping left in the page cache is quicker or slower to map.
         evict(path)
         read_plainly(path)
     # llama.cpp has no other layout for bfloat16, so there is nothing to repack.
-    repacking = [(), ("--repack",)] if workload.precision == INT4 else [()]
+    repacking = [()] if workload.precision == BFLOAT16 else [(), ("--repack",)]
     peers = [Contender(PEER, theirs, (*one, *other)) for one in repacking for other in [(), ("--flash",)]]
     half = len(peers) // 2
     return [*peers[:half], Contender(PREPARED, prepared), *peers[half:], Contender(UNPREPARED, ours)]
@@ -119,8 +138,9 @@ def _contest(
                 keep_best(rows, TASKS[key], contender.name, figures[key])
         extents |= {c: SHORT for c, seconds in long_times.items() if seconds > HOPELESS * rows[PROMPT][PEER]}
         if not only_starts:
-            prepared = next(contender.file for contender in contenders if contender.name == PREPARED)
-            keep_best(rows, TOKEN, "limit", isolated(reading.read_time, prepared, THREADS))
+            holder = PEER if workload.precision == Q4_K_M else PREPARED
+            weights = next(contender.file for contender in contenders if contender.name == holder)
+            keep_best(rows, TOKEN, "limit", isolated(reading.read_time, weights, THREADS))
     return rows
 
 

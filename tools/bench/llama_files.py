@@ -1,4 +1,4 @@
-"""Give llama.cpp the weights of a Llama model that we built, in bfloat16 or in our own 4-bit codes."""
+"""Give llama.cpp the weights of a Llama model that we built, in bfloat16 or in the blocks of our int4."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def write_gguf(built: str, target: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for name in (name for name in model.tensors if name.endswith(".weight") and name != "lm_head.weight"):
-        rows, kind = _encoded(model.tensors[name], model.tensors.get(f"{name}_scales"))
+        rows, kind = _encoded(model.tensors[name])
         # llama.cpp rotates neighbouring pairs of a head, and transformers its two halves.
         if count := heads.get(name.split(".")[-2]):
             rows = rows.reshape(count, 2, -1, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
@@ -33,16 +33,13 @@ def write_gguf(built: str, target: str) -> None:
     os.replace(partial, target)
 
 
-def _encoded(weight: np.ndarray, scales: np.ndarray | None) -> tuple[np.ndarray, int]:
+def _encoded(weight: np.ndarray | fbmodel.PackedTensor) -> tuple[np.ndarray, int]:
+    if isinstance(weight, fbmodel.PackedTensor):
+        return weight.data.reshape(weight.shape[0], -1), _TYPES[weight.dtype.gguf]
     if weight.ndim == 1:
         return weight.astype("f4"), _TYPES.F32
-    if scales is None:
-        assert weight.dtype.name == "bfloat16", f"a matrix is {weight.dtype}"
-        return weight.view("u1"), _TYPES.BF16
-    # Our byte j has the numbers 2j and 2j + 1. Q4_0's has j and j + 16, after a scale in float16.
-    codes = np.stack([weight & 15, weight >> 4], axis=-1).reshape(*scales.shape, 2, 16)
-    parts = scales.astype("<f2")[..., None].view("u1"), codes[:, :, 0] | codes[:, :, 1] << 4
-    return np.concatenate(parts, axis=-1).reshape(len(weight), -1), _TYPES.Q4_0
+    assert weight.dtype.name == "bfloat16", f"a matrix is {weight.dtype}"
+    return weight.view("u1"), _TYPES.BF16
 
 
 def _add_shape(writer: gguf.GGUFWriter, config: dict) -> None:

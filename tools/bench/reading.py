@@ -42,7 +42,9 @@ def _weight_bytes(path: str) -> int:
     """A tied weight has two names and one address."""
     import fbmodel
 
-    return sum({array.ctypes.data: array.nbytes for array in fbmodel.load(path).tensors.values()}.values())
+    tensors = fbmodel.load(path).tensors.values()
+    arrays = (tensor.data if isinstance(tensor, fbmodel.PackedTensor) else tensor for tensor in tensors)
+    return sum({array.ctypes.data: array.nbytes for array in arrays}.values())
 
 
 def _compiled():
