@@ -1,4 +1,4 @@
-"""Byte layouts that numpy cannot view in place: sub-byte numbers, two kinds of block, and strings."""
+"""Byte layouts that numpy cannot view in place: sub-byte numbers, three kinds of block, and strings."""
 
 import math
 from collections.abc import Iterable
@@ -47,6 +47,12 @@ def scaled_blocks(blocks: Bytes, *, is_two_bit: bool) -> NDArray[np.float32]:
     with np.errstate(all="ignore"):
         values: NDArray[np.float32] = codes * blocks[:, :2].copy().view("<f2").astype(np.float32)
     return values
+
+
+def sign_blocks(blocks: Bytes) -> NDArray[np.float32]:
+    """Each row is a half-precision scale, and then a bit for each number, which is 0 where it is negated."""
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return np.where(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), scales, -scales)
 
 
 def _group(bits: int) -> tuple[int, int]:
