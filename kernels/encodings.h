@@ -73,22 +73,21 @@ INLINE Words high_codes(Encoding encoding, Words stored) {
     return low_codes(encoding, has_small_codes(encoding) ? stored >> 4 : stored);
 }
 
-// Each of a lane's lowest four bits becomes the fifth bit of one of its bytes.
-INLINE Words fifth_bits(Words bits) {
-    uint32_t spreading = 0x02040810;
-    __asm__("" : "+r"(spreading)); // Or the compiler multiplies by five shifts and sums, which is slower.
-    return (bits & 15) * spreading & 0x10101010;
+// The four codes of a lane get their fifth bits from that lane of `bits`, from `first` on, a multiple of 4.
+INLINE Words with_fifth_bits(Words codes, Words bits, Words first) {
+    Words places = (lane_numbers() % 4 * 4 + first / 8) * 0x01010101;
+    return codes | sixteen_where_set(bits, places, ((Words){0} + 0x08040201) << first % 8);
 }
 
 // The two halves of the codes of groups that are `stride` apart, with a group in each quad.
 INLINE void load_codes(Encoding encoding, Place place, int64_t stride, Words *low, Words *high) {
     const uint8_t *codes = codes_at(encoding, place);
-    Words first = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
-    *low = low_codes(encoding, first);
-    *high = high_codes(encoding, has_small_codes(encoding) ? first : load_quads(codes + GROUP / 2, stride));
+    Words stored = encoding == INT4 ? LOAD(Words, codes) : load_quads(codes, stride);
+    *low = low_codes(encoding, stored);
+    *high = high_codes(encoding, has_small_codes(encoding) ? stored : load_quads(codes + GROUP / 2, stride));
     if (code_bits(encoding) == 5) {
-        Words bits = spread_far_words(codes - 4, stride) >> lane_numbers() % 4 * 4;
-        *low |= fifth_bits(bits), *high |= fifth_bits(bits >> 16);
+        Words bits = spread_far_words(codes - 4, stride), first = lane_numbers() % 4 * 4;
+        *low = with_fifth_bits(*low, bits, first), *high = with_fifth_bits(*high, bits, first + 16);
     }
 }
 

@@ -118,7 +118,7 @@ INLINE void transpose_group(Encoding encoding, const uint8_t *block, int64_t str
     put_factors(encoding, from_halves(first), from_halves(first >> 16), strip);
     UNROLLED for (int i = 0; i < CODE_VECTORS; i++) {
         Words codes = i < 4 ? low_codes(encoding, nibbles[0][i]) : high_codes(encoding, nibbles[0][i - 4]);
-        strip[i] = code_bits(encoding) == 5 ? codes | fifth_bits(bits >> 4 * i) : codes;
+        strip[i] = code_bits(encoding) == 5 ? with_fifth_bits(codes, bits, (Words){0} + 4 * i) : codes;
     }
 }
 

@@ -78,6 +78,12 @@ INLINE void transpose_quads(Words v[4]) {
     v[3] = (Words)_mm256_unpackhi_epi64(ab_high, cd_high);
 }
 
+// The bit gives 16 its sign. A lane's last byte may test the highest bit, which is negative, so it has -16.
+INLINE Words sixteen_where_set(Words bytes, Words places, Words masks) {
+    Words bits = (Words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)places) & masks;
+    return (Words)_mm256_sign_epi8((__m256i)(0x10101010 | (masks >> 31) * 0xe0000000), (__m256i)bits);
+}
+
 INLINE Ints join_halves(Ints sums) { return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 INLINE Ints add_small_products(Ints sums, Words codes, Words x) {

@@ -69,6 +69,12 @@ INLINE void transpose_quads(Words v[4]) {
     v[3] = (Words)_mm512_unpackhi_epi64(ab_high, cd_high);
 }
 
+INLINE Words sixteen_where_set(Words bytes, Words places, Words masks) {
+    __mmask64 set =
+        _mm512_test_epi8_mask(_mm512_shuffle_epi8((__m512i)bytes, (__m512i)places), (__m512i)masks);
+    return (Words)_mm512_maskz_mov_epi8(set, _mm512_set1_epi8(16));
+}
+
 #if VNNI
 // With the intrinsic, GCC copies the sums from register to register at each step.
 INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {

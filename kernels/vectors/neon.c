@@ -44,6 +44,10 @@ INLINE void transpose_quads(Words v[4]) {
     v[3] = vzip2q_u32(ac_high, bd_high);
 }
 
+INLINE Words sixteen_where_set(Words bytes, Words places, Words masks) {
+    return (Words)vtstq_u8(vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)places), (uint8x16_t)masks) & 0x10101010;
+}
+
 // Compilers disagree on how one file may ask for this instruction, and their assemblers do not.
 INLINE Ints add_byte_products(Ints sums, Words codes, Words x) {
     __asm__(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(codes), "w"(x));

@@ -46,6 +46,11 @@ INLINE void transpose_quads(Words v[4]) {
     UNROLLED for (int i = 0; i < 4; i++) v[i] = (Words){a[i], b[i], c[i], d[i]};
 }
 
+INLINE Words sixteen_where_set(Words bytes, Words places, Words masks) {
+    Words bits = (bytes >> places % 4 * 8 & 0xff) * 0x01010101 & masks;
+    return (bits + 0x7f7f7f7f) >> 3 & 0x10101010;
+}
+
 INLINE SignedShorts even_bytes(Words v) { return (SignedShorts)((UnsignedShorts)v << 8) >> 8; }
 INLINE SignedShorts odd_bytes(Words v) { return (SignedShorts)v >> 8; }
 

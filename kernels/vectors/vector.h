@@ -60,6 +60,10 @@ INLINE Floats spread_halves(const uint8_t *, int64_t stride);
 // Transposes the 4 x 4 words that the same quad of the four vectors holds.
 INLINE void transpose_quads(Words vectors[4]);
 
+// Each byte becomes 16 or 0, by the one bit that `masks` has for it, in the byte of its quad that `places`
+// names. The four bytes of a lane name the same place, which is in that lane.
+INLINE Words sixteen_where_set(Words bytes, Words places, Words masks);
+
 // Adds to each lane the products of its four codes and its four int8 of x. Small codes are below 64.
 INLINE Ints add_small_products(Ints sums, Words codes, Words x);
 INLINE Ints add_byte_products(Ints sums, Words codes, Words x);
