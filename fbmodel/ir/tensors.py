@@ -93,6 +93,8 @@ class PackedTensor(_DescribedTensor):
             return numbers.reshape(self.shape)
         if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
             return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)
+        if self.dtype is DType.Q1_0:
+            return packing.sign_blocks(blocks).reshape(self.shape)
         gguf = require("gguf", "gguf")
         # It takes sixteen rows at a time, so short ones would spend all the time in Python.
         rows = blocks.reshape(len(blocks) // math.gcd(len(blocks), 256), -1)

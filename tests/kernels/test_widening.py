@@ -56,3 +56,10 @@ def test_a_tied_table_is_widened_once(monkeypatch, tmp_path, variable):
     for _ in range(2):
         check_answers(executable.run(INPUTS), values, **INPUTS)
     assert len(calls) == 1
+
+
+def test_q1_0_is_a_scale_and_a_sign_for_each_number():
+    block = np.array([*np.float16(0.5).tobytes(), 0b0000_0101, *[0] * 14, 0b1000_0000], np.uint8)
+    expected = np.full((1, 128), -0.5)
+    expected[0, [0, 2, 127]] = 0.5
+    np.testing.assert_array_equal(PackedTensor(DType.Q1_0, (1, 128), block).unpack(), expected)

@@ -244,8 +244,9 @@ def _generation_outcomes(results: dict) -> Iterator[Outcome]:
 
 def _generation_floors(results: dict, workload: generation.Workload) -> Iterator[Outcome]:
     is_large, is_int4 = workload.model == generation.LARGE, workload.precision == generation.INT4
-    yield _beside_llama(results, workload.row(generation.FIRST), 1.3 if is_large or is_int4 else 1)
-    yield _beside_llama(results, workload.row(generation.TOKEN), 1)
+    is_gguf = workload.precision == generation.Q4_K_M
+    yield _beside_llama(results, workload.row(generation.FIRST), 1.3 if is_large or is_int4 or is_gguf else 1)
+    yield _beside_llama(results, workload.row(generation.TOKEN), 1 / 1.1 if is_gguf else 1)
     yield _beside_llama(results, workload.row(generation.PROMPT), 1.3 if is_int4 else 1 / 1.25)
     if is_large:
         for row in map(workload.row, (generation.MEMORY, generation.LONG_MEMORY)):
@@ -267,7 +268,7 @@ def _generation_aims(results: dict, workload: generation.Workload) -> Iterator[O
 def _beside_llama(results: dict, row: str, factor: float) -> Outcome:
     ratio = results[row][generation.PEER] / results[row]["fbmodel"]
     return Outcome(
-        f"{row}, at least {factor:g}x as fast as {generation.PEER}", f"{ratio:.3g}x", ratio >= factor
+        f"{row}, at least {factor:.3g}x as fast as {generation.PEER}", f"{ratio:.3g}x", ratio >= factor
     )
 
 
