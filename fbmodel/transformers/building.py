@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.formats.safetensors.built.weights import UNTRAINED
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
 from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
@@ -120,6 +121,8 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
         model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
     if task is Task.GENERATION:
         metadata["text.cache_in_place"] = fused
+    if untrained := [name for name, _ in network.named_parameters(remove_duplicate=False) if name in missing]:
+        metadata[UNTRAINED] = untrained
     model = model.replace(metadata=metadata, assets=assets)
     model._provenance = Provenance(None, checkpoint.files or {})
     return model

@@ -7,7 +7,7 @@ import transformers
 from fbmodel.api import load
 from fbmodel.errors import ValidationError
 from fbmodel.formats.safetensors.built.blocks import without_blocks
-from fbmodel.formats.safetensors.built.checkpoint import naming
+from fbmodel.formats.safetensors.built.checkpoint import naming, warn_of_merging
 from fbmodel.formats.safetensors.built.settings import CONFIG, json_asset, network_config, set_dtype
 from fbmodel.formats.safetensors.built.weights import Tensors, check_usable, is_built, network_weights
 from fbmodel.ir.model import Model
@@ -34,6 +34,7 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
         # With every name of a tied weight, since the options may untie it.
         chosen = without_blocks(network_weights(model, config.to_dict(), tied_once=False))
         generation = json_asset(model, GENERATION)
+    warn_of_merging(model)
     weights = (stored := _as_weights(source, model, chosen)).state_dict()
     for key in [key for key in options if key != "dtype" and key in config.to_dict()]:
         setattr(config, key, options.pop(key))

@@ -4,22 +4,26 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import transformers
 
 from fbmodel.api import load, save
 from fbmodel.errors import ValidationError
 from fbmodel.formats.belonging import STAGE, is_tokenizers
 from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata, unbuilt
+from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG
 from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
-from fbmodel.formats.safetensors.built.weights import stages_of
+from fbmodel.formats.safetensors.built.weights import is_built, stages_of, strangers
 from fbmodel.identification import identify
-from fbmodel.ir.model import Model
+from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import file_name, is_url, local_path
-from fbmodel.text.settings import Task, built_task
+from fbmodel.text.settings import TOKENIZER, Task, built_task
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.loading import quiet
 
 # Facts about the graphs, which are new.
 _TRACED = "text.cache_in_place", "text.has_encoder"
@@ -46,7 +50,9 @@ class Rebuild(NamedTuple):
             metadata["quantization"] = old.metadata["quantization"]
         stages = stages_of(old)
         added = {name: old.assets[name] for name in old.assets if not _is_made_anew(name, stages)}
-        model = model.replace(metadata=metadata, assets=added | dict(model.assets))
+        others = (name for name in (strangers(old) if old.module else ()) if name not in model.tensors)
+        tensors = dict(loose_tensors(model).entries()) | {name: old.tensors.entry(name) for name in others}
+        model = model.replace(tensors=tensors, metadata=metadata, assets=added | dict(model.assets))
         model._provenance = old._provenance
         return model
 
@@ -83,7 +89,17 @@ def rebuilding(source: str | os.PathLike[str], revision: str | None = None) -> I
                 save(stage_files[file], path)
             else:
                 path.write_bytes(files[file])
-        yield Rebuild(checkpoint, old)
+        yield Rebuild(checkpoint._replace(tokenizer=_plain_tokenizer(checkpoint, old)), old)
+
+
+def _plain_tokenizer(checkpoint: Checkpoint, old: Model) -> Any:
+    """None unless it is of no model's class. AutoTokenizer may choose one, which splits texts otherwise."""
+    if not is_built(old) or TOKENIZER not in old.assets:
+        return None
+    if checkpoint.json(TOKENIZER_CONFIG).get("tokenizer_class") != PLAIN_TOKENIZER:
+        return None
+    with checkpoint.failing_to("load its tokenizer"), quiet():
+        return transformers.TokenizersBackend.from_pretrained(checkpoint.folder)
 
 
 def _is_made_anew(asset: str, stages: Collection[str]) -> bool:

@@ -1,6 +1,5 @@
 """Find a checkpoint's stored tensors, and put them where a traced model has their placeholders."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, SerializationError, UnsupportedFormatError
+from fbmodel.formats.safetensors.built.weights import main_dtype
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, map_graphs
@@ -52,16 +52,16 @@ def stored_weights(checkpoint: Checkpoint, config: Any) -> Mapping[str, AnyTenso
 def with_stored_weights(model: Model, placeholders: Placeholders, weights: Mapping[str, AnyTensor]) -> Model:
     """Each slot gets the checkpoint's own tensor, in its own dtype, and answers to its name there too."""
     assert model.module is not None
-    main_dtype, found = _main_dtype(weights), dict[object, AnyTensor]()
+    usual, found = main_dtype(weights), dict[object, AnyTensor]()
     for _, slot in model.module.named_slots():
         if not isinstance(array := slot.tensor, np.ndarray):
             continue
         if (stored := placeholders.stored_behind(array)) is not None:
             found[identity_of(array)] = _readable_as(stored, info_of(array).dtype)
-        elif slot.entity_type is EntityType.PARAMETER and array.dtype == np.float32 and main_dtype in NARROW:
+        elif slot.entity_type is EntityType.PARAMETER and array.dtype == np.float32 and usual in NARROW:
             # Such as a dense stage's, which was widened as it was read.
             with np.errstate(over="ignore"):
-                if np.array_equal(narrow := array.astype(main_dtype.numpy), array):
+                if np.array_equal(narrow := array.astype(usual.numpy), array):
                     found[identity_of(array)] = narrow
     to_widen = {key: tensor for key, tensor in found.items() if info_of(tensor).dtype in NARROW}
 
@@ -78,14 +78,6 @@ def with_stored_weights(model: Model, placeholders: Placeholders, weights: Mappi
         if name not in model.tensors and (key := identity_of(tensor)) in held
     }
     return model.replace(tensors=ties)
-
-
-def _main_dtype(weights: Mapping[str, AnyTensor]) -> DType | None:
-    """The config may claim another."""
-    sizes = Counter[DType]()
-    for dtype, _, nbytes in map(info_of, weights.values()):
-        sizes[dtype] += nbytes
-    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _readable_as(stored: AnyTensor, wanted: DType) -> AnyTensor:

@@ -209,9 +209,23 @@ def test_a_head_that_the_task_leaves_out_goes_only_when_told(tmp_path, is_conver
 
 @pytest.mark.slow
 def test_the_first_releases_generator_is_built_again_over_itself(tmp_path):
-    shutil.copy(GOLDEN["chat"], file := tmp_path / "m.fbm")
+    mine = {"mine": np.arange(4.0)}
+    fbmodel.save(fbmodel.load(GOLDEN["chat"]).model.replace(tensors=mine), file := tmp_path / "m.fbm")
     command("build", file, file)
+    np.testing.assert_array_equal(fbmodel.load(file).tensors["mine"], mine["mine"])
     assert TextModel(file).generate(CHAT, 20) == TextModel(GOLDEN["chat"]).generate(CHAT, 20)
+
+
+@pytest.mark.slow
+def test_a_pooler_that_the_checkpoint_lacks_does_not_pass_for_a_trained_one(tmp_path):
+    original = save_checkpoint(tmp_path / "bert", "bert", "ForMaskedLM", num_hidden_layers=1)
+    file = built(original, tmp_path / "m.fbm", "feature-extraction")
+    reports = (
+        transformers.AutoModel.from_pretrained(folder_of(file, tmp_path / "out"), output_loading_info=True),
+        fbmodel.transformers.from_pretrained(file, output_loading_info=True),
+    )
+    for _, report in reports:
+        assert set(report["missing_keys"]) == {"pooler.dense.weight", "pooler.dense.bias"}
 
 
 @pytest.mark.slow

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import fbmodel
+from tests.support import optional
 from tests.transformers.adapters import assert_close, network_of, our_logits, peft_logits, save_adapter
-from tests.transformers.checkpoints import save_checkpoint
-from tests.transformers.gguf_files import write_gguf
+from tests.transformers.checkpoints import save_checkpoint, transformers
+from tests.transformers.gguf_files import PROSE, byte_level, write_gguf
 from tests.transformers.test_only_copy import GOLDEN, build, built, folder_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
@@ -19,7 +20,7 @@ def test_an_adapter_is_merged_or_refused(tmp_path, caplog):
     fbmodel.save(model := build(tmp_path / "lora", base=GOLDEN["chat"]), file := tmp_path / "tuned.fbm")
     for merged in (network_of(folder_of(file, tmp_path / "out")), from_pretrained(file)):
         assert_close(peft_logits(merged), peft_logits(tuned))
-    assert "merging the adapter lora" in caplog.text
+    assert caplog.text.count("merging the adapter lora") == 2
     assert_close(our_logits(again := build(file)), peft_logits(tuned))
     assert (again.metadata["merged_adapter"], "adapter" in again.metadata) == ("lora", False)
     with pytest.raises(fbmodel.SerializationError, match="would lose the adapter lora"):
@@ -55,3 +56,21 @@ def test_a_build_of_a_gguf_file_gives_its_own_answers(tmp_path, caplog):
     assert "of quantized blocks become" in caplog.text
     np.testing.assert_allclose(our_logits(again := build(file)), expected, atol=1e-4)
     assert str(again.tensors.info("model.embed_tokens.weight").dtype).upper() == "Q8_0"
+
+
+def test_a_qwen2_file_keeps_its_own_way_of_splitting_a_text(tmp_path):
+    def tokens(model):
+        return optional("tokenizers").Tokenizer.from_buffer(model.assets["tokenizer.json"]).encode(PROSE).ids
+
+    def source(pre):
+        return write_gguf(tmp_path / f"{pre}.gguf", "qwen2", vocabulary=byte_level(pre=pre), layers=1)
+
+    other = fbmodel.load(file := built(source("gpt-2"), tmp_path / "m.fbm")).model
+    assert tokens(build(file)) == tokens(other)
+    with pytest.raises(fbmodel.SerializationError, match="would lose how its tokenizer splits"):
+        folder_of(file, tmp_path / "out")
+    with fbmodel.transformers.gguf_source.gguf_checkpoint(source("qwen2")) as checkpoint:
+        usual = {"tokenizer.json": checkpoint.tokenizer.backend_tokenizer.to_str().encode()}
+    fbmodel.save(own := other.replace(assets=dict(other.assets) | usual), f"{tmp_path}/out/")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert theirs(PROSE)["input_ids"] == tokens(own) != tokens(other)

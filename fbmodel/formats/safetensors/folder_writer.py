@@ -8,6 +8,7 @@ from fbmodel.formats.lossy import Entry, loss
 from fbmodel.formats.progress import Meter
 from fbmodel.formats.safetensors import writer
 from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata, unbuilt
+from fbmodel.formats.safetensors.built.settings import tokenizer_losses
 from fbmodel.formats.safetensors.built.weights import is_built, strangers
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
@@ -27,7 +28,9 @@ def losses(model: Model) -> list[str]:
     if not is_built(model):
         return writer.losses(model.replace(assets={}))
     others = Model(metadata=other_metadata(model))
-    return [*writer.losses(others), *loss("the tensors that are no part of the network", strangers(model))]
+    with naming("the model", SerializationError):
+        lost = [*writer.losses(others), *tokenizer_losses(model)]
+    return lost + loss("the tensors that are no part of the network", strangers(model))
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:

@@ -12,6 +12,7 @@ from fbmodel.formats.safetensors.built.blocks import without_blocks
 from fbmodel.formats.safetensors.built.settings import CONFIG, checkpoint_files, json_asset, network_config
 from fbmodel.formats.safetensors.built.weights import (
     COMPUTED,
+    UNTRAINED,
     Tensors,
     check_usable,
     is_built,
@@ -25,7 +26,7 @@ from fbmodel.ir.tensors import identity_of
 from fbmodel.passes.merging import ADAPTER
 
 # These describe the graphs and the stored numbers, or are in the checkpoint's own files.
-_OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "source_format"
+_OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "source_format", UNTRAINED
 
 
 class Unbuilt(NamedTuple):
@@ -42,13 +43,17 @@ def unbuilt(model: Model, *, keeps_blocks: bool = False) -> Unbuilt:
     weights = network_weights(model, network_config(model))
     if not is_built(model):
         return Unbuilt(weights, {}, model.assets)
-    if ADAPTER in model.metadata:
+    warn_of_merging(model)
+    weights = weights if keeps_blocks else without_blocks(weights)
+    return Unbuilt(weights, stage_weights(model), checkpoint_files(model, weights))
+
+
+def warn_of_merging(model: Model) -> None:
+    if ADAPTER in model.metadata and model.module is not None:
         logging.getLogger("fbmodel").warning(
             "merging the adapter %s into the weights, which makes those that it changes float32",
             model.metadata[ADAPTER],
         )
-    weights = weights if keeps_blocks else without_blocks(weights)
-    return Unbuilt(weights, stage_weights(model), checkpoint_files(model, weights))
 
 
 def lost_by_building(old: Model, new: Model) -> list[str]:

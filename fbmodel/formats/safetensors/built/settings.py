@@ -26,6 +26,8 @@ _RANK_ACTIVATIONS = {
     "sigmoid": "torch.nn.modules.activation.Sigmoid",
     "none": "torch.nn.modules.linear.Identity",
 }
+# What tells Qwen's way of splitting a text from the others, as a tokenizer.json spells it.
+_QWEN_SPLITS = rb"[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}|"
 
 
 def json_asset(model: Model, name: str) -> dict[str, Any]:
@@ -81,6 +83,14 @@ def checkpoint_files(model: Model, weights: Mapping[str, AnyTensor]) -> LazyDict
     files = LazyDict[bytes](model.assets)
     files.update({name: as_json(content) for name, content in changed.items()})
     return files
+
+
+def tokenizer_losses(model: Model) -> list[str]:
+    """For this type of model, transformers keeps only the vocabulary of a folder's tokenizer."""
+    is_qwen = json_asset(model, CONFIG).get("model_type") == "qwen2"
+    if not is_qwen or _QWEN_SPLITS in model.assets.get("tokenizer.json", _QWEN_SPLITS):
+        return []
+    return ["how its tokenizer splits a text, since transformers does that in Qwen's way for any qwen2 model"]
 
 
 def set_dtype(config: dict[str, Any], dtype: str) -> None:

@@ -11,12 +11,14 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, distinct_modules
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
-from fbmodel.passes.merging import is_table, merged_weights
+from fbmodel.passes.merging import ADAPTER, is_table, merged_weights
 from fbmodel.passes.weights import scales_of
 
 Tensors = dict[str, AnyTensor]
 
 EMBEDDING = "feature-extraction"
+# The metadata that names the parameters which the checkpoint lacked. Their slots hold random numbers.
+UNTRAINED = "untrained"
 # Buffers that older versions of transformers saved, and that are now computed.
 COMPUTED = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
 _ANSWERS = {"logits", "embeddings", "last_hidden_state", "pooler_output"}
@@ -72,6 +74,9 @@ def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool 
         return dict(model.tensors.entries())
     stages, tensors = tuple(f"{name}." for name in stages_of(model)), _merged(model)
     state = {p: tensors[p] for p in state_of(model.module) if p in tensors and not p.startswith(stages)}
+    # An adapter may have brought them.
+    if ADAPTER not in model.metadata and isinstance(untrained := model.metadata.get(UNTRAINED), list):
+        state = {path: tensor for path, tensor in state.items() if path not in untrained}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
     second_names, names = (
