@@ -129,10 +129,11 @@ def test_the_command_borrows_every_weight_of_the_base(place):
     assert os.path.getsize(place / "small.fbm") < os.path.getsize(place / "chat.fbm") - weights + own + 12_000
 
 
-def test_an_adapter_beside_its_bases_weights_is_not_dropped(place, adapter):
+def test_an_adapter_beside_its_bases_weights_is_not_dropped(place, adapter, caplog):
     shutil.copytree(place / "chat", adapter, dirs_exist_ok=True)
     configure(adapter, base_model_name_or_path="somewhere/else")
     assert_close(our_logits(build(adapter)), np.load(place / "qv.npy"))
+    assert "not onto somewhere/else; if those have it merged in already" in caplog.text
     (adapter / "adapter_config.json").unlink()
     with pytest.raises(UnsupportedFormatError, match=r"adapter_model\.safetensors and no adapter_config"):
         build(adapter)
@@ -282,10 +283,30 @@ def test_a_base_of_another_name_or_with_an_adapter(place, adapter, tmp_path, cap
         build(adapter, base=tmp_path / "tuned.fbm")
 
 
-def test_an_adapter_from_the_hub_may_not_name_a_local_folder(place, tmp_path):
+def test_an_adapter_from_the_hub_may_name_nothing_local(place, tmp_path):
     snapshot = shutil.copytree(place / "qv", tmp_path / "models--someone--lora/snapshots/abc")
-    with pytest.raises(ValidationError, match="may name only a model on the hub"):
-        build(snapshot)
+    fbmodel.save({"w": np.ones(2, "f4")}, private := tmp_path / "private.gguf")
+    for named in str(place / "chat"), str(private), private.as_uri():
+        configure(snapshot, base_model_name_or_path=named)
+        with pytest.raises(ValidationError, match="may name only a model on the hub"):
+            build(snapshot)
+
+
+def test_an_adapter_from_the_hub_does_not_go_onto_the_merged_weights_beside_it(place, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(place / "chat", tmp_path / "models--someone--lora/snapshots/abc")
+    tuned = optional("peft").PeftModel.from_pretrained(network_of(place / "chat"), place / "qv")
+    tuned.merge_and_unload().save_pretrained(snapshot)
+    shutil.copytree(place / "qv", snapshot, dirs_exist_ok=True)
+    configure(snapshot, base_model_name_or_path="makers/chat")
+    monkeypatch.setattr("fbmodel.transformers.checkpoint._download", lambda *_: place / "chat")
+    assert_close(our_logits(build(snapshot)), np.load(place / "qv.npy"))
+
+
+def test_the_base_is_the_very_file_that_was_named(place):
+    model = build(place / "qv", base=(place / "chat.fbm").as_uri())
+    assert_close(our_logits(model), np.load(place / "qv.npy"))
+    with pytest.raises(ValidationError, match=r"other\.safetensors: is not the model\.safetensors"):
+        build(place / "qv", base=place / "chat/other.safetensors")
 
 
 def test_gpt2_whose_matrices_are_turned(tmp_path):

@@ -21,6 +21,7 @@ optional("accelerate")
 from fbmodel.text import TextModel  # noqa: E402
 from fbmodel.text.decoding import Decoding  # noqa: E402
 from fbmodel.transformers import build  # noqa: E402
+from fbmodel.transformers.recipes import compiled_for_check  # noqa: E402
 from tests.transformers.adapters import assert_close, our_logits, peft_logits, save_adapter  # noqa: E402
 from tests.transformers.checkpoints import generated_ids  # noqa: E402
 from tests.transformers.gguf_files import byte_level, llama_cpp_tokens, sentencepiece, write_gguf  # noqa: E402
@@ -56,7 +57,10 @@ def reference(path):
 
 
 def assert_answers_as_transformers(file, path, tolerance):
-    """Each token is transformers' likeliest, unless rounding could have put another first."""
+    """Each token is transformers' likeliest, unless rounding could have put another first.
+
+    With the products' inputs left unrounded, the greedy text is the very same.
+    """
     (ids, network), text_model = reference(path), TextModel(file)
     new = generated_ids(text_model, PROMPT, 8)
     assert len(new) > 1
@@ -66,6 +70,14 @@ def assert_answers_as_transformers(file, path, tolerance):
     assert (theirs[range(len(new)), new] >= theirs[:-1].max(axis=1) - margin).all()
     ours = Decoding(text_model._generator._decoder, {}, in_place=True).feed(whole)
     assert np.abs(ours - theirs[-1]).max() < margin
+
+    unrounded, fed = Decoding(compiled_for_check(text_model._settings.model), {}, in_place=True), ids
+    for _ in range(8):
+        ours, theirs = unrounded.feed(fed), network(torch.tensor([ids])).logits[0, -1].detach().numpy()
+        assert_close(ours, theirs)
+        assert ours.argmax() == theirs.argmax()
+        fed = [int(ours.argmax())]
+        ids = [*ids, *fed]
 
 
 def changed_tensors(model, path):
@@ -133,6 +145,13 @@ def test_only_what_the_kernel_lacks_is_widened_and_the_rest_is_borrowed(llama):
 def test_an_adapter_of_the_checkpoint_fits_its_reordered_rows(llama, tmp_path):
     tuned = save_adapter(tmp_path, reference(llama.whole)[1], target_modules=["q_proj", "k_proj"])
     assert_close(our_logits(build(tmp_path, base=llama.built)), peft_logits(tuned), ROUNDED)
+
+
+def test_a_saved_matrix_of_gpt2_is_turned_whatever_fan_in_fan_out_says(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "gpt2", vocabulary=byte_level(), layers=1)
+    options = {"target_modules": ["wpe"], "modules_to_save": ["attn.c_proj"]}
+    tuned = save_adapter(tmp_path / "lora", reference(path)[1], **options)
+    assert_close(our_logits(build(tmp_path / "lora", base=path)), peft_logits(tuned))
 
 
 def test_the_built_file_is_as_private_as_each_part(llama):

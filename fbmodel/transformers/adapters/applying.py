@@ -151,9 +151,9 @@ class _Applier:
         if tree.readers(path, "weight") - {module}:
             self._replace_in_place(path, "weight", weight)
             return
-        if module.class_name == "Linear" and path.endswith((".c_attn", ".c_proj", ".c_fc")):
-            # GPT-2's matrices are turned in a GGUF file.
-            weight = to_array(weight).T.copy() if self._config.is_set("fan_in_fan_out") else weight
+        is_of_gguf = tree.model.metadata.get("source_format") == "gguf"
+        if is_of_gguf and path.endswith((".c_attn", ".c_proj", ".c_fc")):
+            weight = to_array(weight).T.copy()  # GPT-2's matrices are turned there.
         expected = (inputs, outputs) if has_row_for_each_input(module) else (outputs, inputs)
         # Only the number of tokens or labels may change, and no layer has those.
         may_grow = not any(part.isdigit() for part in path.split(".")) and module.class_name != "Conv1D"

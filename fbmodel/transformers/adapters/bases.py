@@ -16,7 +16,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.passes.merging import ADAPTER
 from fbmodel.storage.scratch import scratch_folder
-from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.storage.urls import is_url, local_path, without_credentials
 from fbmodel.text.settings import Task, built_task
 from fbmodel.transformers.adapters.config import CONFIG, MERGE_IT
 from fbmodel.transformers.adapters.reading import Adapter, adapter_in
@@ -41,10 +41,18 @@ def base_of(
     adapter: Adapter, base: str | None, task: Task | None, opened: Opener, built: Builder
 ) -> tuple[Model, str]:
     """Also its name, for messages."""
+    base = base and local_path(base)
     if base is not None and _is_built(base):
         model, name = load(base).model, without_credentials(base)
-    elif base is None and adapter.has(*_MAIN_FILES, *(f"{file}.index.json" for file in _MAIN_FILES)):
+    elif base is None and _lies_with_its_base(adapter):
         name = adapter.name
+        if _plain(adapter.config.base) not in ("", _plain(name)):
+            logging.getLogger("fbmodel").warning(
+                "%s: the adapter goes onto the weights beside it, and not onto %.200s; if those have it "
+                "merged in already, it counts twice, so give the base with base= (--base)",
+                name,
+                without_credentials(adapter.config.base),
+            )
         model = _built_for(adapter, adapter.checkpoint, task, built)
     else:
         with contextlib.ExitStack() as stack:
@@ -56,6 +64,12 @@ def base_of(
     if base is not None:
         _check_name(adapter, model, name)
     return model, name
+
+
+def _lies_with_its_base(adapter: Adapter) -> bool:
+    """On the hub the weights beside an adapter are often merged, and transformers passes over them too."""
+    names_another = adapter.checkpoint.revision and adapter.config.base not in ("", adapter.name)
+    return not names_another and adapter.has(*_MAIN_FILES, *(f"{file}.index.json" for file in _MAIN_FILES))
 
 
 def _is_built(base: str) -> bool:
@@ -70,13 +84,19 @@ def _opened_base(
     adapter: Adapter, base: str | None, opened: Opener, stack: contextlib.ExitStack
 ) -> Checkpoint:
     if base is not None:
-        is_part = base.endswith((".safetensors", ".index.json"))
-        return stack.enter_context(opened(os.path.dirname(base) or "." if is_part else base, None))
+        if base.endswith((".safetensors", ".index.json")):
+            if os.path.basename(base).removesuffix(".index.json") != _MAIN_FILES[0]:
+                raise ValidationError(
+                    f"{without_credentials(base)}: is not the {_MAIN_FILES[0]} of a checkpoint, nor its "
+                    "index; give the checkpoint's folder as the base"
+                )
+            base = os.path.dirname(base) or "."
+        return stack.enter_context(opened(base, None))
     if not (named := adapter.config.base):
         raise ValidationError(f"{adapter.name}: its {CONFIG} names no base; give one with base= (--base)")
     try:
         # A stranger's adapter must not bring a private folder's weights into the file, nor call a server.
-        if is_url(named) or (adapter.checkpoint.revision and os.path.exists(named)):
+        if is_url(named) or (adapter.checkpoint.revision and not _is_on_hub(named)):
             raise ValidationError("an adapter may name only a model on the hub, or a local one a folder")
         revision = None if os.path.exists(named) else adapter.config.revision
         return stack.enter_context(opened(named, revision))
@@ -184,20 +204,20 @@ def _second_adapter(adapter: Adapter, base: str) -> ValidationError:
 def _check_name(adapter: Adapter, model: Model, name: str) -> None:
     """A model and its instruct version have the same shapes, and only their names tell them apart."""
     named, source = adapter.config.base, str(model.metadata.get("source", ""))
-    if not named or _plain(named) == _plain(source):
+    if _plain(named) in ("", _plain(source)):
         return
     problem = f"{adapter.name}: was trained on {without_credentials(named):.200}, and {name} is {source:.200}"
     # Anyone may give a folder any name, but on the hub another name is another model.
-    if (
-        "revision" in model.metadata
-        and re.fullmatch(r"\w[\w.-]*/[\w.-]+", named)
-        and not os.path.exists(named)
-    ):
+    if "revision" in model.metadata and "/" in named and _is_on_hub(named):
         raise ValidationError(
             f"{problem}; give that base, or if this one is meant, "
             f"make it the base_model_name_or_path in a copy of the adapter's {CONFIG}"
         )
     logging.getLogger("fbmodel").warning("%s; if those are two models, its answers will be wrong", problem)
+
+
+def _is_on_hub(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not os.path.exists(name)
 
 
 def _plain(name: str) -> str:
