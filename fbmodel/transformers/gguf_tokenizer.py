@@ -59,6 +59,8 @@ _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn
 _TEXT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<\uff5cend▁of▁sentence\uff5c>")
 # In some vocabularies these are mere tags of HTML.
 _CONTROL_ENDS = ("</s>", "<eos>")
+# Chats in the forms of Gemma, Llama 3, and Mistral or Llama 2 were always learned with a bos token first.
+_TURNS_AFTER_BOS = ("<start_of_turn>", "<|start_header_id|>", "[INST]")
 _UNUSED_ROLES = "seperator cls mask prefix suffix middle fim_pre fim_suf fim_mid fim_pad fim_rep fim_sep"
 
 
@@ -115,13 +117,21 @@ class Vocabulary:
             for role, n in self.ids.items()
             if self._kinds[n] in (_Kind.CONTROL, _Kind.UNKNOWN)
         }
-        template = header.text("tokenizer.chat_template", header.text("tokenizer.chat_template.default", ""))
         return transformers.TokenizersBackend(
             tokenizer_object=backend,
-            chat_template=template or None,
+            chat_template=self._template(adds_bos=bool(before)) or None,
             model_input_names=["input_ids", "attention_mask"],
             **roles,
         )
+
+    def _template(self, *, adds_bos: bool) -> str:
+        """Since llama.cpp adds the bos token to a chat too, some exporters cut it out of the template."""
+        text = self._header.text
+        template = text("tokenizer.chat_template", text("tokenizer.chat_template.default", ""))
+        needs_bos = adds_bos and any(turn in template for turn in _TURNS_AFTER_BOS)
+        if needs_bos and "bos_token" not in template and self._tokens[self.ids["bos"]] not in template:
+            return "{{ bos_token }}" + template
+        return template
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         header = self._header

@@ -173,3 +173,15 @@ def test_a_file_is_known_by_its_content_and_must_be_whole(tmp_path):
     write_gguf(tmp_path / "m.gguf", "llama", split_max_tensors=12)
     with pytest.raises(UnsupportedFormatError, match="is a later part of a split file"):
         build(tmp_path / "m-00002-of-00002.gguf")
+
+
+@pytest.mark.parametrize(
+    ("start", "adds_bos", "count"),
+    [("[INST]", True, 1), ("{{ bos_token }}[INST]", True, 1), ("<s>[INST]", True, 1), ("[INST]", False, 0)],
+)
+def test_a_template_from_which_the_bos_token_was_cut_gets_it_back(start, adds_bos, count, tmp_path):
+    keys = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    path = write_gguf(tmp_path / "m.gguf", "llama", keys, vocabulary=sentencepiece(add_bos_token=adds_bos))
+    with gguf_checkpoint(path) as checkpoint:
+        prompt = checkpoint.tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+    assert prompt == "<s>" * count + "[INST]a"
