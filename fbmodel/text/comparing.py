@@ -29,7 +29,7 @@ def compare(
 def compared(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
     for subject in (reference, other):
         if subject.model.module is None:
-            raise ValidationError(f"{subject.name}: holds only tensors, and no graph to run")
+            raise ValidationError(f"{subject.name}: holds only tensors, and no graph to run; build it first")
     if reference.task is not other.task:
         tasks = " and ".join(subject.task or "none" for subject in (reference, other))
         raise unlike(reference, other, f"the tasks that they were built for are {tasks}")

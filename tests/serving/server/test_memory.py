@@ -91,6 +91,16 @@ def test_a_run_cannot_pass_the_working_memory(folder, protocol):
             assert server.infer(protocol, "filling", turns(count)).as_numpy("y") == 1
 
 
+@pytest.mark.slow
+def test_a_tuned_model_is_held_to_the_working_memory_too(folder):
+    model = fbmodel.load(folder / "filling.fbm").model
+    fbmodel.save(model, folder / "tuned.fbm", metadata={"adapter": "legal"})
+    with running(folder, "--working-memory", "160MiB") as server:
+        assert server.infer("http", "tuned", turns(MB)).as_numpy("y") == 1
+        answer = refusal(server, "http", "tuned", turns(100 * MB))
+        assert (answer[:3], "--working-memory" in answer) == ("503", True)
+
+
 def test_tokens_are_counted_over_the_rows_that_they_would_be_broadcast_to(folder):
     names = [value.name for value in fbmodel.load(folder / "embedder.fbm").graph.inputs]
     arrays = {name: np.ones((1 if name == "input_ids" else 5000, 8), np.int64) for name in names}
