@@ -16,14 +16,14 @@ from fbmodel.passes.matrices import WEIGHTS, is_product, matrices_of
 from fbmodel.passes.pieces import Rows
 
 # What each weight adds to the budget, scales included. Narrow models are hurt several times as much.
-_BITS, _NARROW_BITS, _NARROW_BELOW = 4.8, 5.9, 1024
-_SCALE_BITS = 0.5
-_STEPS = ((DType.Q4_0, DType.Q5_0), (DType.Q5_0, DType.Q8_0))
+_BITS, _NARROW_BITS, _NARROW_BELOW = 4.8, 6.0, 1024
+# A fifth bit buys the most accuracy, but is slower to decode than eight. So much is set aside for it.
+_NARROW_FIFTH_BITS = 0.3
 
-# For each weight, against an ordinary one.
+# An error in one weight, against one in an ordinary matrix.
 _OF_VALUES, _OF_LONE_READER = 4, 1.5
-# For the whole matrix: a head against all other products together, and a table against an average one.
-_OF_HEAD, _OF_TABLE = 0.4, 8
+# The errors of a whole table, against those of an average matrix.
+_OF_TABLE = 8
 
 _ATTENTION = ("Attention", "GroupQueryAttention", "MultiHeadAttention")
 _PASSING_ON = ("Add", "Cast", "Concat", "Expand", "Identity", "Reshape", "Transpose", "Unsqueeze", "Where")
@@ -36,19 +36,15 @@ def dtypes_for(matrices: Mapping[object, Rows], graphs: Iterable[Graph]) -> dict
     costs = dict.fromkeys(matrices, 1.0)
     for graph in graphs:
         costs |= _costs(graph)
-    allowed = (_NARROW_BITS if min(m.shape) < _NARROW_BELOW else _BITS for m in matrices.values())
-    spare = sum((bits - 4 - _SCALE_BITS) * size for bits, size in zip(allowed, sizes.values(), strict=True))
-
-    def gain_per_bit(step: tuple[object, DType, DType]) -> float:
-        """Each further bit leaves a quarter of the squared error."""
-        key, old, new = step
-        return costs[key] * (0.25 ** BITS[old] - 0.25 ** BITS[new]) / (BITS[new] - BITS[old])
-
+    narrow = sum(sizes[key] for key, matrix in matrices.items() if min(matrix.shape) < _NARROW_BELOW)
+    least = DType.Q4_0.block_bits / DType.Q4_0.block_size
+    spare = (_BITS - least) * sum(sizes.values()) + (_NARROW_BITS - _BITS) * narrow
     dtypes = dict.fromkeys(matrices, DType.Q4_0)
-    steps = [(key, old, new) for key in matrices for old, new in _STEPS]
-    for key, old, new in sorted(steps, key=gain_per_bit, reverse=True):
-        if dtypes[key] is old and (more := (BITS[new] - BITS[old]) * sizes[key]) <= spare:
-            dtypes[key], spare = new, spare - more
+    for key in sorted(matrices, key=costs.__getitem__, reverse=True):
+        for dtype, set_aside in ((DType.Q8_0, _NARROW_FIFTH_BITS * narrow), (DType.Q5_0, 0)):
+            if (more := (BITS[dtype] - BITS[DType.Q4_0]) * sizes[key]) <= spare - set_aside:
+                dtypes[key], spare = dtype, spare - more
+                break
     return dtypes
 
 
@@ -77,7 +73,8 @@ def _costs(graph: Graph) -> dict[object, float]:
         beside = readers[inputs[key]]
         cost *= max(beside) / sizes[key] if len(beside) > 1 else _OF_LONE_READER
         costs[key] = cost * (_OF_VALUES if key in values else 1)
-    return costs | {head: _OF_HEAD * sum(costs[key] * sizes[key] for key in body) / sizes[head]}
+    # The head alone can cost almost half as much as all the others.
+    return costs | {head: math.inf}
 
 
 def _values_of_attention(graph: Graph, keys: Mapping[str, object]) -> set[object]:
