@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError, ValidationError
-from fbmodel.inspection.trial_inputs import generate_inputs
 from fbmodel.inspection.trial_outputs import flattened
+from fbmodel.passes.made_up import generate_inputs
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.samples import SENTENCES, TOPICS
@@ -45,7 +45,7 @@ class _Tally:
 
     def result(self, count: int, inputs: str) -> Comparison:
         figures: dict[str, Any] = {name: total / size for name, (total, size) in self._sums.items() if size}
-        return Comparison(count, inputs, **figures, **self._extremes)
+        return Comparison(count, inputs, **figures | self._extremes)
 
 
 def of_texts(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
