@@ -26,20 +26,24 @@ class Quantized(NamedTuple):
 
 
 def rounded(matrix: Rows, bits: int) -> Quantized:
-    """Each number goes to its nearest code."""
+    """To the nearest codes, as the engine's own quantizer does it, so overlays can borrow from its files."""
     middle = 1 << bits - 1
 
     def scaled() -> Iterator[tuple[Floats, Floats]]:
         for slab in matrix.slabs():
             groups = np.pad(slab, ((0, 0), (0, -matrix.columns % GROUP))).reshape(-1, GROUP)
             # There is one more code below the middle than above it, and the farthest number gets that one.
-            farthest = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)]
-            yield groups, farthest / np.float32(-middle)
+            turned = np.ascontiguousarray(groups.T)  # numpy is quick only along a long last axis.
+            highest, lowest = turned.max(axis=0), turned.min(axis=0)
+            yield groups, np.where(highest > -lowest, highest, lowest) / np.float32(-middle)
 
     def codes() -> Iterator[Codes]:
         for groups, scales in scaled():
-            steps = np.rint(groups / np.where(scales == 0, 1, scales)[:, None])
-            yield steps.clip(-middle, middle - 1).astype(np.int8)
+            with np.errstate(all="ignore"):
+                inverses = np.nan_to_num(1 / scales, posinf=0, neginf=0)
+            raised = (groups * inverses[:, None] + middle).clip(0, 2 * middle - 1)
+            lower = np.floor(raised)
+            yield (lower + (raised - lower >= 0.5) - middle).astype(np.int8)
 
     return _quantized(matrix.shape, bits, codes, lambda: (scales for _, scales in scaled()))
 

@@ -15,6 +15,7 @@ from fbmodel.options import DEFAULT_LIMITS
 from fbmodel.passes import calibrating, fitting, precision, quantizing
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.pieces import Rows
+from fbmodel.passes.rounding import rounded
 from fbmodel.passes.shrinking import shrunk
 from tests.kernels.models import tied_model
 from tests.models import saved
@@ -113,7 +114,7 @@ def test_the_budget_goes_to_values_the_last_layer_and_the_head(width, budget):
     sizes = {name: math.prod(tensor.shape) for name, tensor in model.tensors.entries()}
     assert budget - 0.05 < np.average(list(bits.values()), weights=list(sizes.values())) <= budget + 0.001
     assert bits["classifier"] == 8.5
-    assert min(bits["v12"], bits["down23"]) > max(bits["q12"], bits["up12"])
+    assert min(bits["v0"], bits["down23"]) > max(bits["q12"], bits["up12"]) == 4.5
 
 
 def test_any_name_of_a_matrix_keeps_it():
@@ -195,3 +196,20 @@ def test_a_released_file_keeps_its_answers(name, has_kernel, monkeypatch):
     # Each engine rounds the inputs of a product in its own way.
     y = fbmodel.load(path).graph_compile().run({"ids": np.array([[3, 39]])})["y"]
     np.testing.assert_allclose(y, expected, atol=5e-3)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_codes_and_scales_are_those_of_the_engines_quantizer(bits):
+    """Earlier releases used that one. Rounding to bfloat16 gives many ties."""
+    values = random(0, 300, 64).astype(DType.BFLOAT16.numpy).astype("f4")
+    values[3] = 0
+    ours = rounded(Rows(values, 0), bits)
+    codes, scales, unused = (
+        np.zeros(ours.codes.shape, "u1"),
+        np.zeros((300, 2), "f4"),
+        np.zeros((300, 2), "u1"),
+    )
+    quantizer = getattr(onnxruntime.capi._pybind_state, f"quantize_matmul_{bits}bits")
+    quantizer(codes, values.T.copy(), scales, unused, 32, 300, 64, True)
+    assert ours.scales.read().tobytes() == scales.tobytes()
+    np.testing.assert_array_equal(ours.codes.read(), codes)
