@@ -98,7 +98,7 @@ class _Trial:
         }
         sizes = dict.fromkeys((symbol for symbol in symbols_of(shapes) if "+" not in symbol), length)
         sizes |= {symbol: 0 for symbol in symbols_of(v for v in shapes if v.name in state) if symbol in sizes}
-        sizes |= {shape[0]: 1 for shape in shapes.values() if len(shape) > 1 and shape[0] in sizes}  # type: ignore[misc]
+        sizes |= {shape[0]: 1 for shape in shapes.values() if len(shape) > 1 and shape[0] in sizes}
         if sum(math.prod(length_of(dim, sizes) for dim in s) for s in shapes.values()) > _MOST_INPUT_NUMBERS:
             return {}
         tables = (self._rows(n.inputs[0], 0) for n in graph.nodes if is_lookup(n))
@@ -121,7 +121,7 @@ class _Trial:
         if node.subgraphs() or node.op_type in RANDOM or self._matrices.keys() & node.outputs:
             return {}
         if is_lookup(node) and second in self._values and (table := self._rows(first, 0)):
-            result = _looked_up(table, to_array(self._values[second]))
+            result = _looked_up(table, to_array(self._values[str(second)]))
         elif is_product(node) and (matrix := self._rows(second, 1 - bool(attribute(node, "transB", 0)))):
             result = self._product(node, matrix)
         else:
@@ -152,7 +152,10 @@ class _Trial:
         ]
         if not all(info and info.dtype.onnx and info.nbytes <= _MOST_OPERAND_BYTES for info in infos):
             return {}
-        results = evaluated(node, self._values, self._opsets) or {}
+        try:
+            results = evaluated(node, self._values, self._opsets) or {}
+        except ValidationError:
+            return {}
         # A decoder gives its head only the last token, and we want the head to see them all.
         if results and is_plain(node, "Slice") and (whole := infos[0]) and whole.dtype is DType.FLOAT32:
             [(name, part)] = results.items()

@@ -12,7 +12,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.scaled_blocks import BITS, joined
@@ -122,10 +121,9 @@ def _searched(numbers: Floats, costs: Floats, middle: int) -> tuple[Floats, Floa
     return np.rint(_over(numbers, scale)).clip(-middle, middle - 1), scale
 
 
-def _over(numbers: NDArray[np.float32], divisors: NDArray[np.float32]) -> Floats:
+def _over(numbers: Floats, divisors: Floats) -> Floats:
     """Zero where the divisor is."""
-    quotients: Floats = numbers / np.where(divisors == 0, np.inf, divisors)
-    return quotients
+    return (numbers / np.where(divisors == 0, np.inf, divisors)).astype(np.float32, copy=False)
 
 
 def _in_parallel(work: Callable[[Floats], Bytes], slabs: Iterator[Floats]) -> Iterator[Bytes]:

@@ -82,7 +82,7 @@ def _values_of_attention(graph: Graph, keys: Mapping[str, object]) -> set[object
     for node in graph.nodes:
         made = [makers.get(name) for name in node.inputs]
         if is_product(node) and node.inputs[1] in keys:
-            makers[node.outputs[0]] = keys[node.inputs[1]]
+            makers[node.outputs[0]] = keys[str(node.inputs[1])]
         elif node.op_type == "Softmax":
             makers[node.outputs[0]] = _SOFTMAX
         elif node.op_type in _PASSING_ON:
