@@ -8,10 +8,11 @@ from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
 from fbmodel.formats.belonging import is_known, is_stray_link, named_code
-from fbmodel.formats.fbm.header import BASE, HEADER_END, Header, has_magic
+from fbmodel.formats.registry import codec_for
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred
 from fbmodel.ir.model import Model
+from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
 from fbmodel.storage.urls import is_url, without_credentials
@@ -43,6 +44,7 @@ _WEIGHTS = re.compile(
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 _FIRST_GGUF_PART = re.compile(r"-00001-of-\d+\.gguf")
 _LITTER = re.compile(r"Thumbs\.db|desktop\.ini|events\.out\.tfevents\..*|.*\.(pyc|incomplete)")
+_ADAPTER_WEIGHTS = {"adapter_model.safetensors", "adapter_model.bin"}
 _MOST_NAMED = 20
 
 
@@ -82,12 +84,8 @@ def _top_files(folder: Folder) -> list[str]:
     ours = {name for name in names if name.lower().endswith(".fbm")}
     if not ours or set(names).intersection(_PREFERRED) or not set(_whole(names)) - ours:
         return names
-    return [name for name in names if name not in ours or not _is_overlay(folder.open(name, "mmap"))]
-
-
-def _is_overlay(file: InputFile) -> bool:
-    is_ours = file.size >= HEADER_END and has_magic(file)
-    return is_ours and bool(Header.from_bytes(file.head).required_features & BASE)
+    has_base = codec_for(GraphDumpFormat.FLATBUFFERS).has_base
+    return [name for name in names if name not in ours or not has_base(folder.open(name, "mmap"))]
 
 
 def _whole(names: Iterable[str]) -> list[str]:
@@ -151,6 +149,16 @@ def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[
     )
     kept = {name for name in files.keys() - strays if is_known(name, inside)}
     kept |= named_code(kept, files.keys() - kept - strays, lambda name: _read(folder, name, files[name]))
+    adapter = _ADAPTER_WEIGHTS & (files.keys() - strays)
+    # If one of those was loaded, the adapter is the model.
+    if adapter and loaded.isdisjoint(map(folder.location, _ADAPTER_WEIGHTS)):
+        kept.add(max(adapter))
+        log.warning(
+            "%s: these are the weights without its adapter, which becomes the asset %r; "
+            "`fbmodel build` of the folder applies it",
+            folder.name,
+            max(adapter),
+        )
     _report(folder, [name for name in files if name not in kept], kept, strays)
     return {name: size for name, size in files.items() if name in kept}
 

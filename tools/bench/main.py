@@ -7,7 +7,10 @@ import os
 from pathlib import Path
 
 from tools.bench import (
+    adapters,
+    bases,
     budgets,
+    building,
     checkpoints,
     checks,
     generation,
@@ -35,6 +38,9 @@ SECTIONS = {
     "latency": latency,
     "store": store,
     "overlays": overlays,
+    "adapters": adapters,
+    "bases": bases,
+    "building": building,
     "text": text,
     "generation": generation,
     "server": server,

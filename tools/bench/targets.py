@@ -4,7 +4,19 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tools.bench import checkpoints, checks, generation, overlays, remote, server, text, view
+from tools.bench import (
+    adapters,
+    bases,
+    building,
+    checkpoints,
+    checks,
+    generation,
+    overlays,
+    remote,
+    server,
+    text,
+    view,
+)
 from tools.bench.models import CAPTURED, MATMUL, MINILM, RESNET, SERVED, SMOLLM
 from tools.bench.processors import AVX2, AVX512, CLASSES
 from tools.bench.routes import BLOCKED, EXTERNAL, PEERS, PREPACKED, UNPREPARED
@@ -95,8 +107,15 @@ AT_MOST = [
     (overlays.DISK, LIMIT, "the base and the changes", 1.1),
     (overlays.FIRST_ANSWER, (overlays.WHOLE,), "a whole file", 1.2),
     *((row, (overlays.WHOLE,), "a whole file", 1) for row in overlays.WRITES.values()),
+    *((adapters.TOKEN.format(name), (adapters.BASE,), "the base", 1.15) for name in adapters.WORKLOADS),
+    *((adapters.DISK.format(name), LIMIT, "2 MB", 1) for name in adapters.WORKLOADS),
     (overlays.EDIT_WRITES, LIMIT, "a megabyte", 1),
     (overlays.SLICE, LIMIT, "those rows", 1.1),
+    *(
+        (bases.FIRST.format(model, state), (bases.WHOLE,), "a whole file", 1.1)
+        for model in bases.MODELS
+        for state in bases.STATES
+    ),
     (text.BUILD, LIMIT, "a minute", 1),
     (view.WRITE.format(view.MINILM), LIMIT, "a second", 1),
     (view.SIZE.format(view.MINILM), LIMIT, "a megabyte", 1),
@@ -138,6 +157,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             ratio = results[row]["fbmodel"] / min(results[row][peer] for peer in peers)
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.2f}x", ratio <= factor)
     yield from _latency_outcomes(results)
+    yield from _building_outcomes(results)
     yield from _generation_outcomes(results)
     for row, values in results.items():
         if row.startswith("unprepared compile"):
@@ -154,6 +174,9 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     if server.UNANSWERED in results:
         lost = results[server.UNANSWERED]["fbmodel"]
         yield Outcome("overload: every request gets an answer or a refusal", f"{lost} get none", not lost)
+    for row in filter(results.__contains__, map(bases.SIZE.format, bases.MODELS)):
+        share = results[row]["fbmodel, prepared"] / results[row]["limit"]
+        yield Outcome(f"{row}, prepared, under 1% of its safetensors", f"{share:.2%}", share < 0.01)
     if held := results.get(overlays.MEMORY):
         each = (held["fbmodel"] - 1.1 * held["limit"]) / overlays.TUNES / 1e6
         target = f"{overlays.MEMORY}, at most 1.1x the base and the changes, and 5 MB each"
@@ -177,6 +200,19 @@ def outcomes(results: dict) -> Iterator[Outcome]:
             yield Outcome(
                 f"{large} cost at most 12x {small}", f"{growth[worst]:.1f}x ({worst})", growth[worst] <= 12
             )
+
+
+def _building_outcomes(results: dict) -> Iterator[Outcome]:
+    for model, way in itertools.product(building.MODELS, building.WAYS):
+        if held := results.get(row := building.MEMORY.format(model, way)):
+            peak, most = held["fbmodel"] / 1e9, held["limit"] / 1e9
+            yield Outcome(f"{row}, under {most:.0f} GB", f"{peak:.2f} GB", peak < most)
+    for way in building.WAYS:
+        small, large = (results.get(building.RATE.format(model, way)) for model in building.MODELS)
+        if small and large:
+            ratio = large["fbmodel"] / small["fbmodel"]
+            target = f"build, {way}: each GB of {building.HUGE} takes no longer than one of {building.LARGE}"
+            yield Outcome(target, f"{ratio:.2f}x", ratio <= 1)
 
 
 def _latency_outcomes(results: dict) -> Iterator[Outcome]:
