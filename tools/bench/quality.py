@@ -14,7 +14,7 @@ OURS, PEER = "fbmodel", "llama.cpp's Q4_K_M"
 CONTENDERS = {OURS: INT4, "fbmodel, int8": "int8", PEER: Q4_K_M}
 # Chapters of Python's language reference, on which nothing in the quantizer was tuned.
 TOPICS = ("objects", "execmodel", "exceptions", "customization")
-CHARACTERS = {SMALL: 16_000, LARGE: 4_500}
+CHARACTERS = {SMALL: 11_400, LARGE: 4_500}
 
 
 def measure(folder: Path, rounds: int, only: list[str]) -> dict:
