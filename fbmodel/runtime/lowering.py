@@ -108,8 +108,12 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
     graph, opsets = without_shadowing(graph), flat.opsets
+    has_kernel = request.provider_names == [CPU] and chosen_path() is not None
+    if request.rounds and not has_kernel:
+        from fbmodel.passes.engine_products import with_blocks_for_engine  # Most starts need not wait for it.
+
+        graph, opsets = with_blocks_for_engine(graph, opsets)
     if request.provider_names == [CPU] and (opset := onnx_opset(opsets)) >= _OLDEST_OPSET:
-        has_kernel = chosen_path() is not None
         rewritten = (
             with_our_operators(graph, opset, request.rounds) if has_kernel else with_engine_products(graph)
         )

@@ -1,5 +1,7 @@
 """Small models around a matrix of any encoding."""
 
+from unittest import mock
+
 import numpy as np
 
 import fbmodel
@@ -33,7 +35,9 @@ def random_tied_model(rng, encoding, rows, columns):
     zero = 2 ** (bits_of(encoding) - 1)
     values = rng.integers(1 - zero, zero, (rows, columns), np.int8).astype("f4") / zero
     values[:, ::32] = -1
-    return fbmodel.passes.quantize(tied_model(values), encoding.name.lower()), values
+    # As for a matrix that cannot be stored in blocks.
+    with mock.patch("fbmodel.passes.quantizing._LEAST_PEAK", np.inf):
+        return fbmodel.passes.quantize(tied_model(values), encoding.name.lower()), values
 
 
 def exact_input(rng, *shape):

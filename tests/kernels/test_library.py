@@ -144,6 +144,9 @@ def test_other_providers_get_the_standard_graph(encoding, monkeypatch):
     assert DOMAIN in lower(model, CompileRequest.of()).opsets
     for providers in ["CUDAExecutionProvider"], ["CUDAExecutionProvider", "CPUExecutionProvider"]:
         lowered = lower(model, CompileRequest.of(providers=providers))
-        assert [node.op_type for node in lowered.graph.nodes] == standard
+        operators = [node.op_type for node in lowered.graph.nodes]
+        assert (
+            "MatMulNBits" in operators if encoding.name in ("Q4_0", "Q5_0", "Q8_0") else operators == standard
+        )
         assert DOMAIN not in lowered.opsets
         assert all(fbmodel.DType.of(b.tensor.dtype).block_size == 1 for b in lowered.graph.initializers)

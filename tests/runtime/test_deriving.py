@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -326,7 +327,9 @@ def lowering_digest(model):
 def lowering_digest_of_all():
     """No weight here is random, since another numpy might draw other numbers."""
     models = [MODELS[name]() for name in ("counter", "convolutions", "pinned", "chat")]
-    models += [fbmodel.load(BUILT["embedder"]).model, fbmodel.passes.quantize(counter(), "int4")]
+    # Not in blocks, since their fit depends on the order of a processor's sums.
+    with mock.patch("fbmodel.passes.quantizing._LEAST_PEAK", np.inf):
+        models += [fbmodel.load(BUILT["embedder"]).model, fbmodel.passes.quantize(counter(), "int4")]
     models += [fbmodel.passes.cast(MODELS["chat"](), "bfloat16")]
     return xxhash.xxh3_64_hexdigest("".join(map(lowering_digest, models)).encode())
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fbmodel
+from fbmodel.ir.tensors import stored_bytes
 from fbmodel.serving import ModelStore
 from tests.runtime.plans import elsewhere, needs_blocks, onnxruntime, random, rewrite
 from tests.serving.models import X, cache_files, factor_of, overwrite, save_scaling
@@ -22,7 +23,8 @@ def assert_reads(file, runnable, model):
     assert cache_files() == []
     for name in ("body", "table"):
         weight, before = model.tensors[name], runnable.run(IDS)["y"]
-        overwrite(file, weight, weight[::-1])
+        rows = stored_bytes(weight).reshape(weight.shape[0], -1)
+        overwrite(file, rows, rows[::-1])
         assert np.abs(runnable.run(IDS)["y"] - before).max() > 1
 
 

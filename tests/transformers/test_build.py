@@ -11,6 +11,7 @@ from click.testing import CliRunner
 import fbmodel
 from fbmodel import ValidationError
 from fbmodel.cli import main
+from fbmodel.ir.tensors import to_array
 from fbmodel.text import TextModel
 from tests.support import optional
 from tests.transformers.checkpoints import (
@@ -107,9 +108,11 @@ def test_a_build_that_is_widened_answers_and_quantizes_alike(llama, tmp_path):
         result = CliRunner().invoke(main, ["convert", str(source), str(target), "--quantize", "int4"])
         assert result.exit_code == 0, result.output
     first, second = (fbmodel.load(file).tensors for file in small)
-    assert (list(first), "lm_head.weight_scales" in first) == (list(second), True)
+    assert (list(first), first.info("lm_head.weight").dtype.is_packed) == (list(second), True)
     for name in first:
-        np.testing.assert_array_equal(first[name].astype("f4"), second[name].astype("f4"), err_msg=name)
+        np.testing.assert_array_equal(
+            *(to_array(t[name]).astype("f4") for t in (first, second)), err_msg=name
+        )
     assert generated_ids(TextModel(small[0]), "Hi", 20) == generated_ids(TextModel(small[1]), "Hi", 20)
 
 

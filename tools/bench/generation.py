@@ -66,7 +66,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
     return results
 
 
-def _unprepared(place: Path, model: str, precision: str) -> Path:
+def unprepared(place: Path, model: str, precision: str) -> Path:
     """It takes minutes, so it is kept between runs."""
     if not (path := place / f"{model}-{precision}.fbm").exists():
         if precision == Q4_K_M:
@@ -76,7 +76,7 @@ def _unprepared(place: Path, model: str, precision: str) -> Path:
         if precision == BFLOAT16:
             python("fbmodel", "build", REPO.format(model), path)
         else:
-            python("fbmodel", "convert", _unprepared(place, model, BFLOAT16), path, "--quantize", precision)
+            python("fbmodel", "convert", unprepared(place, model, BFLOAT16), path, "--quantize", precision)
         path.with_suffix(".gguf").unlink(missing_ok=True)
     return path
 
@@ -96,7 +96,7 @@ def _quantized_by_llama(place: Path, model: str) -> Path:
 
 
 def _contenders(place: Path, workload: Workload, variables: dict[str, str]) -> list[Contender]:
-    ours = _unprepared(place, workload.model, workload.precision)
+    ours = unprepared(place, workload.model, workload.precision)
     if not (theirs := ours.with_suffix(".gguf")).exists():
         isolated(llama_files.write_gguf, ours, theirs)
     # A plan depends on the code and the class of processor, so it is made anew. It stays, for profiling.

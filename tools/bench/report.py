@@ -16,6 +16,7 @@ from tools.bench import (
     llama_build,
     overlays,
     processors,
+    quality,
     remote,
     server,
     view,
@@ -41,6 +42,7 @@ PACKAGES = {
     "building": ("torch", "transformers"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
     "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
+    "quality": ("onnxruntime", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),
     "view": ("netron",),
     "budgets": (),
@@ -76,7 +78,7 @@ HEADLINES = {
 UNRANKED = (
     *(row.format("") for row in (adapters.DISK, adapters.TOKEN)),
     *("import", "store", "latency", "captured latency", "added memory", "time to identify"),
-    *("unprepared compile", "file size"),
+    *("unprepared compile", "file size", quality.AGREEMENT, quality.PERPLEXITY),
     *(row.removesuffix("{}, {}") for row in (building.TIME, building.RATE)),
     *(f"first answer, {state}" for state in (checks.CHECKED, checks.UNCHECKED)),
     *(overlays.FIRST_ANSWER, *overlays.WRITES.values(), overlays.EDIT_READS, overlays.EDIT_WRITES),
@@ -91,7 +93,7 @@ UNRANKED = (
 def figure(row: str, value: float) -> str:
     if "descriptors" in row or row in (server.UNANSWERED, remote.REQUESTS):
         return str(value)
-    if row in (text_models.SIMILARITY, text_models.PERPLEXITY):
+    if row in (text_models.SIMILARITY, text_models.PERPLEXITY) or row.startswith(quality.FIGURES):
         return f"{value:.4g}"
     if "memory" in row or row.startswith(("file size", "bytes")):
         return (

@@ -12,6 +12,7 @@ from tools.bench import (
     checks,
     generation,
     overlays,
+    quality,
     remote,
     server,
     text,
@@ -159,6 +160,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     yield from _latency_outcomes(results)
     yield from _building_outcomes(results)
     yield from _generation_outcomes(results)
+    yield from itertools.starmap(Outcome, quality.outcomes(results))
     for row, values in results.items():
         if row.startswith("unprepared compile"):
             ratio = values[UNPREPARED] / values[EXTERNAL]

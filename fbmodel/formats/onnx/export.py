@@ -17,6 +17,7 @@ from fbmodel.ir.tensor_map import TensorDict
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, Tensor, identity_of, info_of
 from fbmodel.options import Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
+from fbmodel.passes.engine_products import with_blocks_for_engine
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
@@ -57,7 +58,10 @@ def exportable(model: Model, method: str, limits: Limits) -> FlatModel:
         if (not prefix or name.startswith(prefix + ".")) and identity_of(tensor) not in present:
             present.add(identity_of(tensor))
             unread.append(Initializer(names.fresh(name), tensor, name))
-    flat = flat._replace(graph=graph.replace(initializers=[*graph.initializers, *unread]))
+    graph, opsets = with_blocks_for_engine(
+        graph.replace(initializers=[*graph.initializers, *unread]), flat.opsets
+    )
+    flat = flat._replace(graph=graph, opsets=opsets)
     return flat if all(value.type for value in graph.outputs) else _with_inferred_outputs(model, flat)
 
 
