@@ -245,5 +245,5 @@ def test_a_quantized_graph_makes_no_folder(tmp_path):
     optional("onnxruntime")
     g = fbmodel.GraphBuilder()
     g.output(g.MatMul(g.input("x", "float32", [1, 128]), g.parameter("w", np.eye(128, dtype="f4"))), "y")
-    with pytest.raises(SerializationError, match="quantized for ONNX Runtime"):
+    with pytest.raises(SerializationError, match="quantized by fbmodel"):
         fbmodel.save(fbmodel.passes.quantize(g.model(), "int8"), f"{tmp_path}/out/", allow_loss=True)

@@ -11,11 +11,15 @@ from typing import NamedTuple
 from tools.bench import llama_build, llama_files, llama_tools, processors, reading
 from tools.bench.generation_worker import LONG, SHORT, START, THREADS
 from tools.bench.measure import evict, isolated, keep_best, python, read_plainly
+from tools.bench.models import reference_prose, smollm_folder
 from tools.bench.routes import PREPARED, UNPREPARED
 
 SMALL, LARGE = MODELS = ("135M", "1.7B")
 BFLOAT16, INT4, Q4_K_M = PRECISIONS = ("bfloat16", "int4", "Q4_K_M")
-REPO, PEER = "HuggingFaceTB/SmolLM2-{}-Instruct", "llama.cpp"
+# Q4_K_M with an importance matrix, which changes its answers and not its speed.
+WEIGHTED, PEER = "Q4_K_M-weighted", "llama.cpp"
+# Other chapters than those on which quality is measured, and how many characters of them.
+_CALIBRATION = ("types", "compound", "import"), 20_000
 FIRST, TOKEN = "path to first token", "each further token"
 WARM, PROMPT = "warm 16-token prompt", "512-token prompt"
 MEMORY, LONG_MEMORY = "private memory, short answer", "private memory, 512-token prompt"
@@ -69,28 +73,27 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
 def unprepared(place: Path, model: str, precision: str) -> Path:
     """It takes minutes, so it is kept between runs."""
     if not (path := place / f"{model}-{precision}.fbm").exists():
-        if precision == Q4_K_M:
-            theirs = _quantized_by_llama(place, model)
+        if precision in (Q4_K_M, WEIGHTED):
+            theirs = _quantized_by_llama(place, model, precision)
             python("fbmodel", "build", theirs, path, "--base", theirs)
             return path
         if precision == BFLOAT16:
-            python("fbmodel", "build", REPO.format(model), path)
+            python("fbmodel", "build", smollm_folder(model), path)
         else:
-            python("fbmodel", "convert", unprepared(place, model, BFLOAT16), path, "--quantize", precision)
+            options = "--quantize", precision, "--no-measure"
+            python("fbmodel", "convert", unprepared(place, model, BFLOAT16), path, *options)
         path.with_suffix(".gguf").unlink(missing_ok=True)
     return path
 
 
-def _quantized_by_llama(place: Path, model: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    if not (path := place / f"{model}-{Q4_K_M}.gguf").exists():
-        repo, wide = REPO.format(model), place / f"{model}-converted.gguf"
-        checkpoint = snapshot_download(
-            repo, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"
-        )
-        llama_tools.convert(place.parent, Path(checkpoint), repo.split("/")[1], wide)
-        llama_tools.quantize(place.parent, wide, path)
+def _quantized_by_llama(place: Path, model: str, precision: str) -> Path:
+    if not (path := place / f"{model}-{precision}.gguf").exists():
+        wide = place / f"{model}-converted.gguf"
+        llama_tools.convert(place.parent, smollm_folder(model), f"SmolLM2-{model}-Instruct", wide)
+        if precision == WEIGHTED:
+            llama_tools.quantize_by_importance(wide, path, reference_prose(*_CALIBRATION))
+        else:
+            llama_tools.quantize(place.parent, wide, path)
         wide.unlink()
     return path
 

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tools.bench import llama_build, processors
@@ -23,6 +24,20 @@ def quantize(folder: Path, source: Path, target: Path, kind: str = "Q4_K_M") -> 
     """With its default settings, and so without an importance matrix."""
     variables = llama_build.built(folder, processors.own())
     isolated(_quantize, source, partial := f"{target}.partial", kind, variables=variables)
+    os.replace(partial, target)
+
+
+def quantize_by_importance(source: Path, target: Path, text: str) -> None:
+    """As the better downloads are made: weighted by what each column is given on `text`.
+
+    conda-forge's programs do for this, since no time is measured.
+    """
+    programs, partial = Path(sys.prefix, "llama/bin"), f"{target}.partial"
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        (prose := Path(scratch, "text")).write_text(text)
+        importance = Path(scratch, "importance.gguf")
+        _quietly(programs / "llama-imatrix", "-m", source, "-f", prose, "-o", importance, "--no-ppl")
+        _quietly(programs / "llama-quantize", "--imatrix", importance, source, partial, "Q4_K_M")
     os.replace(partial, target)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -25,6 +26,13 @@ def smollm_folder(size: str) -> Path:
     repo, files = f"HuggingFaceTB/SmolLM2-{size}-Instruct", ["*.json", "*.txt", "*.safetensors", "README.md"]
     options = {"revision": _SMOLLM_REVISIONS[size], "ignore_patterns": ["onnx/*", "runs/*"]}
     return Path(snapshot_download(repo, allow_patterns=files, **options))
+
+
+def reference_prose(chapters: tuple[str, ...], characters: int) -> str:
+    """From Python's language reference, without headings and indented code, and with its lines joined."""
+    paragraphs = (paragraph for chapter in chapters for paragraph in topics[chapter].split("\n\n"))
+    prose = (" ".join(text.split()) for text in paragraphs if text[:1].isalpha() and text.endswith("."))
+    return "\n\n".join(prose)[:characters]
 
 
 def served(folder: Path, only: list[str]) -> dict[str, Path]:

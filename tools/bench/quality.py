@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from pydoc_data.topics import topics
 
-from tools.bench.generation import BFLOAT16, INT4, LARGE, MODELS, Q4_K_M, SMALL, unprepared
+from tools.bench.generation import BFLOAT16, INT4, LARGE, MODELS, Q4_K_M, SMALL, WEIGHTED, unprepared
 from tools.bench.measure import isolated
+from tools.bench.models import reference_prose
 
 DIVERGENCE, AGREEMENT, PERPLEXITY = FIGURES = ("KL divergence", "same likeliest token", "perplexity of prose")
 SIZE = "file size"
-OURS, PEER = "fbmodel", "llama.cpp's Q4_K_M"
+OURS = "fbmodel"
+PEERS = {"llama.cpp's Q4_K_M": Q4_K_M, "Q4_K_M with an importance matrix": WEIGHTED}
 # Our engine runs all of them, so that only the weights differ.
-CONTENDERS = {OURS: INT4, "fbmodel, int8": "int8", PEER: Q4_K_M}
+CONTENDERS = {OURS: INT4, "fbmodel, int8": "int8"} | PEERS
 # Chapters of Python's language reference, on which nothing in the quantizer was tuned.
 TOPICS = ("objects", "execmodel", "exceptions", "customization")
 CHARACTERS = {SMALL: 11_400, LARGE: 4_500}
@@ -27,7 +28,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
         for name, precision in CONTENDERS.items():
             path = unprepared(place, model, precision)
             kl, top1, (before, after) = isolated(_compared, reference, path, CHARACTERS[model])
-            size = (path.with_suffix(".gguf") if name == PEER else path).stat().st_size
+            size = (path.with_suffix(".gguf") if name in PEERS else path).stat().st_size
             for row, value in ((DIVERGENCE, kl), (AGREEMENT, top1), (PERPLEXITY, after), (SIZE, size)):
                 rows.setdefault(row, {})[name] = value
         rows[PERPLEXITY]["fbmodel, bfloat16"] = before
@@ -38,15 +39,13 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
 def outcomes(results: dict) -> Iterator[tuple[str, str, bool]]:
     for row in (f"{row}: {model}" for model in MODELS for row in (DIVERGENCE, SIZE)):
         if row in results:
-            ratio = results[row][OURS] / results[row][PEER]
-            yield f"{row}, int4, at most 1x {PEER}", f"{ratio:.3f}x", ratio <= 1
+            for peer in PEERS:
+                ratio = results[row][OURS] / results[row][peer]
+                yield f"{row}, int4, at most 1x {peer}", f"{ratio:.3f}x", ratio <= 1
 
 
 def _compared(reference: str, other: str, characters: int) -> tuple:
     from fbmodel.text import compare
 
-    paragraphs = (paragraph for topic in TOPICS for paragraph in topics[topic].split("\n\n"))
-    # Headings and indented code are left out, and lines are joined.
-    prose = (" ".join(text.split()) for text in paragraphs if text[:1].isalpha() and text.endswith("."))
-    loss = compare(reference, other, ["\n\n".join(prose)[:characters]])
+    loss = compare(reference, other, [reference_prose(TOPICS, characters)])
     return loss.kl, loss.top1, loss.perplexity

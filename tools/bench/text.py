@@ -15,6 +15,7 @@ import numpy as np
 
 from tools.bench import models, routes
 from tools.bench.measure import child_environment, isolated, keep_best
+from tools.bench.models import smollm_folder
 from tools.bench.text_worker import CONTEXTS, THREADS
 
 WORKER = Path(__file__).with_name("text_worker.py")
@@ -112,7 +113,7 @@ def _generation(results: dict, place: Path, rounds: int) -> None:
     ours = {"float32": place / "made/smol.fbm"}
     for _ in range(rounds):
         ours["float32"].unlink(missing_ok=True)
-        seconds = _fbmodel("build", SMOLLM, ours["float32"], "--dtype", "float32", "--prepare")
+        seconds = _fbmodel("build", smollm_folder("135M"), ours["float32"], "--dtype", "float32", "--prepare")
         keep_best(results, BUILD, "fbmodel", seconds)
     results[BUILD]["limit"] = 60
     ours |= {precision: _smaller(ours["float32"], precision) for precision in PRECISIONS[1:]}
@@ -138,11 +139,9 @@ def _generation(results: dict, place: Path, rounds: int) -> None:
 
 def _genai_models(place: Path) -> dict[str, Path]:
     """The same checkpoint by precision. They take minutes, so they are kept between runs."""
-    from huggingface_hub import snapshot_download
-
     genai = {"float32": place / "genai fp32", "int4": place / "genai int4"}
     for folder in (folder for folder in genai.values() if not (folder / "genai_config.json").exists()):
-        source, precision = snapshot_download(SMOLLM, allow_patterns=["config.json"]), folder.name.split()[1]
+        source, precision = smollm_folder("135M"), folder.name.split()[1]
         options = "-i", source, "-o", folder, "-p", precision, "-e", "cpu", "-c", place / "made/genai"
         _run(sys.executable, "-m", "onnxruntime_genai.models.builder", *options)
         config = json.loads((folder / "genai_config.json").read_text())

@@ -75,7 +75,7 @@ def _of_build(model: Model) -> tuple[Files, Mapping[str, bytes]]:
 def _of_tensors(model: Model) -> tuple[Files, Mapping[str, bytes]]:
     if model.module is not None and "quantization" in model.metadata:
         raise ValidationError(
-            "is quantized for ONNX Runtime, and no library could load those weights from a folder; "
+            "is quantized by fbmodel, and no library could load those weights from a folder; "
             "convert the file that it was quantized from"
         )
     return _by_file(model, writer.fitted_entries(model)), model.assets

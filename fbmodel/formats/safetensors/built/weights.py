@@ -33,7 +33,7 @@ def check_usable(model: Model, *, keeps_blocks: bool = False) -> None:
     """Refuses a model whose tensors would make another network than the one that its graphs run."""
     if "quantization" in model.metadata and not (keeps_blocks and _has_plain_blocks(model)):
         raise ValidationError(
-            "is quantized for ONNX Runtime, and PyTorch cannot use those weights; "
+            "is quantized by fbmodel, and PyTorch cannot use those weights; "
             "use the file or the checkpoint that it was quantized from"
         )
     if {"config.json", "adapter_config.json"} <= model.assets.keys():
