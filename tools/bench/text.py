@@ -19,7 +19,7 @@ from tools.bench.models import smollm_folder
 from tools.bench.text_worker import CONTEXTS, THREADS
 
 WORKER = Path(__file__).with_name("text_worker.py")
-MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ENGINE, PREPACKED = routes.EXTERNAL, routes.PREPACKED
 LIBRARY, GENAI = "sentence-transformers", "onnxruntime-genai"
 SENTENCES, PERPLEXITY_TOKENS = 400, 512
