@@ -172,19 +172,8 @@ static Status *compute_linear(void *kernel, void *context) {
     return run_linear(kernel, context, &(Product){0});
 }
 
-// So many rows at a time stay in the cache. Fewer multiplications than this are not worth waking a thread.
-enum { ADAPTED_ROWS = 64, LEAST_SHARED_WORK = 1 << 16 };
-
-static void run_alone(void *pool, void (*work)(void *, size_t), size_t workers, void *job) {
-    (void)pool;
-    for (size_t worker = 0; worker < workers; worker++) work(job, worker);
-}
-
-static bool multiply_small(const Node *node, const Product *p, Pool *pool) {
-    bool is_shared = p->depth * p->width >= LEAST_SHARED_WORK / p->rows;
-    return node->path->multiply(p, is_shared ? (Threads){node->threads, run_on_engine, pool}
-                                             : (Threads){1, run_alone, NULL});
-}
+// So many rows at a time stay in the cache.
+enum { ADAPTED_ROWS = 64 };
 
 // At -O2 a compiler may not make vectors of the plain loop.
 static void add_to(float *sums, const float *terms, int64_t count) {
@@ -215,11 +204,12 @@ static Status *compute_adapted(void *kernel, void *context) {
     Product second = {{encoding, rank, base.width, up.data, NULL}, .x = low, .y = term};
     first.depth = base.depth, first.width = second.depth = rank, second.width = base.width;
     Pool pool = {context, NULL};
+    Threads threads = {node->threads, run_on_engine, &pool};
     bool has_room = true;
     for (int64_t row = 0; row < base.rows; row += slab) {
         first.rows = second.rows = least(slab, base.rows - row);
         first.x = base.x + row * base.depth;
-        has_room = multiply_small(node, &first, &pool) && multiply_small(node, &second, &pool);
+        has_room = node->path->multiply(&first, threads) && node->path->multiply(&second, threads);
         if (!has_room || pool.failure) break;
         add_to(base.y + row * base.width, term, second.rows * base.width);
     }

@@ -29,7 +29,7 @@ def node_of(rows, depth, width, rank, encoding=Encoding.FLOAT32):
 
 @pytest.mark.parametrize("encoding", [Encoding.FLOAT32, Encoding.FLOAT16, Encoding.BFLOAT16])
 @pytest.mark.parametrize("sizes", [(0, 8, 8, 2), (1, 70, 33, 1), (3, 64, 257, 8), (131, 300, 67, 17)])
-def test_it_agrees_with_numpy_on_any_number_of_threads(sizes, encoding):
+def test_it_agrees_with_numpy_on_any_number_of_threads(sizes, encoding, path):
     inputs, attributes, expected = node_of(*sizes, encoding)
     alone, shared = (run(ADAPTED_LINEAR, inputs, attributes, options_for(threads)) for threads in (1, 3))
     np.testing.assert_allclose(alone, expected, atol=1e-5 * np.abs(expected).max(initial=0))
@@ -39,9 +39,12 @@ def test_it_agrees_with_numpy_on_any_number_of_threads(sizes, encoding):
 def test_each_lie_about_the_adapter_is_refused():
     inputs, attributes, _ = node_of(2, 16, 8, 4)
     for name in "down", "up":
-        for size in 0, 3, inputs[name].size - 4, inputs[name].size // 2:
+        true = inputs[name].size
+        for size in 0, 3, true - 4, true // 2, true + 1, 2 * true:
             with pytest.raises(Exception, match="adapter's sizes"):
-                run(ADAPTED_LINEAR, inputs | {name: inputs[name][:size]}, attributes)
+                run(ADAPTED_LINEAR, inputs | {name: np.zeros(size, "u1")}, attributes)
+    with pytest.raises(Exception, match="adapter's sizes"):
+        run(ADAPTED_LINEAR, inputs | dict.fromkeys(("down", "up"), np.zeros(0, "u1")), attributes)
     for encoding in -1, int(Encoding.INT8), 2**32:
         with pytest.raises(Exception, match="must be of floats"):
             run(ADAPTED_LINEAR, inputs, attributes | {"adapter_encoding": encoding})

@@ -7,6 +7,7 @@ import pytest
 
 from fbmodel.interop.engine import confined_options
 from fbmodel.runtime.kernels import library
+from fbmodel.runtime.kernels.adapted import ADAPTED_LINEAR
 from fbmodel.runtime.kernels.operators import MAX_SIDE, Encoding
 from tests.kernels.cases import KINDS, Kind, check, generator, random_product
 from tests.kernels.sessions import linear_node, lookup_node, onnxruntime, options_for, run, session_of
@@ -18,7 +19,13 @@ ERRORS = tuple(
 KIND = Kind(Encoding.INT8, True)
 PRODUCT = random_product(generator(KIND), KIND, 2, 64, 8)._replace(bias=np.ones(8, "f4"))
 LINEAR, LOOKUP = linear_node(PRODUCT), lookup_node(PRODUCT.weight, [0, 7])
-both_operators = pytest.mark.parametrize("node", [LINEAR, LOOKUP], ids=["Linear", "Lookup"])
+# Its adapter is of rank one, and adds nothing.
+ADAPTED = (
+    ADAPTED_LINEAR,
+    LINEAR[1] | {"down": np.zeros(4 * 64, "u1"), "up": np.zeros(4 * 8, "u1")},
+    LINEAR[2] | {"adapter_encoding": int(Encoding.FLOAT32)},
+)
+each_operator = pytest.mark.parametrize("node", [LINEAR, ADAPTED, LOOKUP], ids=lambda node: node[0])
 
 
 def refuses(node, message, **changes):
@@ -32,10 +39,11 @@ def refuses(node, message, **changes):
 
 def test_the_truth_is_accepted():
     check(PRODUCT, run(*LINEAR))
+    check(PRODUCT, run(*ADAPTED))
     assert run(*LOOKUP).tolist() == PRODUCT.weight.values[[0, 7]].tolist()
 
 
-@both_operators
+@each_operator
 @pytest.mark.parametrize("side", ["rows", "columns"])
 def test_a_side_that_is_wrong(node, side):
     true = node[2][side]
@@ -46,7 +54,7 @@ def test_a_side_that_is_wrong(node, side):
         refuses(node, "weight's size is not|dimension mismatch", **{side: size})
 
 
-@both_operators
+@each_operator
 def test_the_largest_sides_overflow_nothing(node):
     for encoding in Encoding:
         lie = {"rows": MAX_SIDE, "columns": MAX_SIDE, "encoding": int(encoding)}
@@ -69,7 +77,7 @@ def test_a_byte_too_few_or_too_many(kind):
                 refuses(node, message, **{name: np.zeros(wrong, "u1")})
 
 
-@both_operators
+@each_operator
 def test_an_encoding_that_is_unknown_or_another(node):
     for encoding in -1, len(Encoding), 2**32 + KIND.encoding, -(2**63):
         refuses(node, "encoding is unknown", encoding=encoding)
@@ -90,7 +98,7 @@ def test_rounding_for_a_weight_that_cannot_take_it():
             refuses(node, "only a transposed weight of integers", rounded=1)
 
 
-@both_operators
+@each_operator
 @pytest.mark.parametrize("value", [None, 1.0, "1", [1], [1.0]], ids=repr)
 def test_an_attribute_that_is_missing_or_mistyped(node, value):
     for name in node[2].keys() - {"number"}:
@@ -106,7 +114,7 @@ def test_a_wrong_number_changes_no_answer(number):
     check(PRODUCT, session.run(None, inputs)[0])
 
 
-@both_operators
+@each_operator
 def test_too_few_or_too_many_inputs_or_outputs(node):
     op_type, inputs, attributes = node
     for count in range(len(inputs)):
@@ -117,13 +125,13 @@ def test_too_few_or_too_many_inputs_or_outputs(node):
             run(*node, outputs=outputs)
 
 
-@both_operators
+@each_operator
 def test_an_input_with_an_empty_name(node):
     for name in node[1]:
         refuses(node, "empty string|is missing", **{name: None})
 
 
-@both_operators
+@each_operator
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i4", "i8", "f2", "f4", "f8", "?", "O"])
 def test_an_input_of_another_type(node, dtype):
     for name, array in node[1].items():
@@ -133,12 +141,14 @@ def test_an_input_of_another_type(node, dtype):
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0), (2, 63), (2, 65), (64, 2), (128,), (0, 8)], ids=str)
 def test_an_input_that_does_not_fit_the_weight(shape):
-    refuses(LINEAR, "dimension mismatch", x=np.zeros(shape, "f4"))
+    for node in LINEAR, ADAPTED:
+        refuses(node, "dimension mismatch", x=np.zeros(shape, "f4"))
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (7,), (9,), (64,), (2, 8)], ids=str)
 def test_a_bias_of_another_length(shape):
-    refuses(LINEAR, "bias is not as long", bias=np.zeros(shape, "f4"))
+    for node in LINEAR, ADAPTED:
+        refuses(node, "bias is not as long", bias=np.zeros(shape, "f4"))
 
 
 @pytest.mark.parametrize(("transposed", "count"), [(0, 8), (1, 64)])
@@ -147,7 +157,7 @@ def test_an_id_that_is_out_of_bounds(transposed, count):
         refuses(LOOKUP, "out of the bounds", ids=np.array([0, wrong], "i8"), transposed=transposed)
 
 
-@both_operators
+@each_operator
 @pytest.mark.parametrize("shaped", [False, True])
 @pytest.mark.parametrize("rank", [65, 66, 1000])
 def test_more_axes_than_numpy_has(node, rank, shaped):

@@ -49,7 +49,8 @@ def test_lies_and_lookups_give_no_report(sanitized_python, tmp_path):
         sys.exit(status)
         """
     options = "-qs", "--assert=plain", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'child'}"
-    done = sanitized_python(script, *options, "tests/kernels/test_lies.py", "tests/kernels/test_operators.py")
+    files = (f"tests/kernels/test_{name}.py" for name in ("lies", "operators", "adapted"))
+    done = sanitized_python(script, *options, *files)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
 
 
