@@ -32,6 +32,8 @@ _LENGTHS = (128, 32)
 # Tokenizers give the common tokens the low ids.
 _COMMON_TOKENS = 8192
 _MOST_INPUT_NUMBERS, _MOST_OPERAND_BYTES, _SLAB_NUMBERS = 1 << 26, 128 << 20, 1 << 20
+# For all the results that later nodes are yet to read.
+_MOST_HELD_BYTES = 512 << 20
 
 
 def flat_methods(model: Model, limits: Limits) -> Iterator[tuple[FlatModel, Collection[str]]]:
@@ -62,6 +64,7 @@ class _Trial:
             for bound in flat.graph.initializers
             if not isinstance(bound.tensor, SparseTensor | None)
         }
+        self._room = _MOST_HELD_BYTES
 
     def run(self, state: Collection[str], length: int) -> dict[object, Spread]:
         """A node that cannot be run gives nothing, and nor do those that need it."""
@@ -71,12 +74,16 @@ class _Trial:
         self._values |= self._inputs(graph, state, length)
         last_readers = {name: node for node in graph.nodes for name in node.inputs}
         spreads = {name: self._spread(name) for name in seen.keys() & self._values.keys()}
+        held = dict[str, int]()
         for node in graph.nodes:
             self._values |= (results := self._results(node))
+            held |= (sizes := {name: info_of(result).nbytes for name, result in results.items()})
+            self._room -= sum(sizes.values())
             spreads |= {name: self._spread(name) for name in seen.keys() & results.keys()}
             for name in {*node.inputs, *node.outputs}:
                 if name and last_readers.get(name, node) is node:
                     self._values.pop(name, None)
+                    self._room += held.pop(name, 0)
         found = ((self._key(node.inputs[1]), spreads.get(str(node.inputs[0]))) for node in products)
         return {k: s for k, s in found if s is not None and len(s.own) == self._wanted[k].columns}
 
@@ -121,7 +128,7 @@ class _Trial:
         if node.subgraphs() or node.op_type in RANDOM or self._matrices.keys() & node.outputs:
             return {}
         if is_lookup(node) and second in self._values and (table := self._rows(first, 0)):
-            result = _looked_up(table, to_array(self._values[str(second)]))
+            result = _looked_up(table, to_array(self._values[str(second)]), self._room)
         elif is_product(node) and (matrix := self._rows(second, 1 - bool(attribute(node, "transB", 0)))):
             result = self._product(node, matrix)
         else:
@@ -134,6 +141,8 @@ class _Trial:
             return None
         x, *terms = (to_array(self._values[name]) for name in names)
         if x.dtype != np.float32 or x.shape[-1:] != (matrix.columns,):
+            return None
+        if x.nbytes // matrix.columns * matrix.shape[0] > self._room:
             return None
         with np.errstate(all="ignore"):
             rows = x.reshape(-1, matrix.columns)
@@ -153,7 +162,7 @@ class _Trial:
         if not all(info and info.dtype.onnx and info.nbytes <= _MOST_OPERAND_BYTES for info in infos):
             return {}
         try:
-            results = evaluated(node, self._values, self._opsets) or {}
+            results = evaluated(node, self._values, self._opsets, self._room) or {}
         except ValidationError:
             return {}
         # A decoder gives its head only the last token, and we want the head to see them all.
@@ -164,9 +173,9 @@ class _Trial:
         return results
 
 
-def _looked_up(table: Rows, ids: NDArray[Any]) -> NDArray[Any] | None:
+def _looked_up(table: Rows, ids: NDArray[Any], most_bytes: int) -> NDArray[Any] | None:
     """Ids that were made up for a larger table wrap around."""
-    if ids.dtype.kind != "i" or ids.size * table.columns > _MOST_INPUT_NUMBERS:
+    if ids.dtype.kind != "i" or 4 * ids.size * table.columns > most_bytes:
         return None
     rows, ids, start = np.empty((*ids.shape, table.columns), np.float32), ids % np.int64(table.shape[0]), 0
     for slab in table.slabs(_SLAB_NUMBERS):

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN
+from fbmodel.interop.external import is_large
 from fbmodel.ir import scaled_blocks
 from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
-from fbmodel.ir.tensors import AnyTensor, identity_of
+from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
 from fbmodel.passes.matrices import (
     INT8_ARITHMETIC,
     WEIGHTS,
@@ -29,6 +30,7 @@ from fbmodel.passes.weights import SCALES, map_nested, with_slots_read
 
 def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph, dict[str, int]]:
     """Where our kernel is not, a flat graph's Q4_0, Q5_0 and Q8_0 matrices still need not become floats."""
+    graph = _with_small_blocks_unpacked(graph)
     if not matrices_of(graph, scaled_blocks.BITS):
         return graph, opsets
     graph = without_shadowing(graph)
@@ -39,6 +41,21 @@ def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph,
         if 1 not in output_axes | row_axes and key not in barred
     }
     return reading_codes(graph, None, quantized, onnx_opset(opsets)), {ENGINE_DOMAIN: 1} | opsets
+
+
+def _with_small_blocks_unpacked(graph: Graph) -> Graph:
+    """Quantizing can make a matrix, such as a ranker's head, too small to count as one."""
+    small = {
+        bound.name: to_array(tensor)
+        for bound in graph.initializers
+        if (tensor := bound.tensor) is not None and not isinstance(tensor, SparseTensor)
+        if info_of(tensor).dtype in scaled_blocks.BITS and not is_large(tensor)
+    }
+    if not small:
+        return graph
+    return graph.replace(
+        initializers=[b._replace(tensor=small.get(b.name, b.tensor)) for b in graph.initializers]
+    )
 
 
 def reading_codes(

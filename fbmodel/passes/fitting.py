@@ -22,6 +22,9 @@ from fbmodel.storage import Bytes
 from fbmodel.storage.system import allowed_cores
 
 _DIRECTIONS, _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 32, 256
+# A sample counts as at most so many usual ones for each column. To spare a token with huge numbers its error,
+# the feedback would otherwise move the weights by any amount, and ruin the products of all other tokens.
+_MOST_ENERGY_A_COLUMN = 4
 # The scales that are tried put a block's farthest number so many steps beyond the lowest code.
 _OVERSHOOTS = np.linspace(-0.9, 1.0, 6, dtype=np.float32)[:, None, None]
 # With more rows at a time the search leaves the cache, and with fewer it spends its time in Python.
@@ -42,7 +45,8 @@ def spread_of(samples: Floats) -> Spread | None:
     energies = np.square(x).sum(axis=1)
     if len(x) < _FEWEST_SAMPLES or not np.isfinite(energies).all() or not np.median(energies):
         return None
-    squares = np.square(x := x / np.sqrt(np.median(energies)))
+    most = _MOST_ENERGY_A_COLUMN * x.shape[1]
+    squares = np.square(x := x / np.sqrt(np.maximum(np.median(energies), energies / most))[:, None])
     directions = np.linalg.eigh(x @ x.T)[1][:, -_DIRECTIONS:].T @ x
     rest = np.maximum(squares.sum(axis=0) - np.square(directions).sum(axis=0), 0)
     # Real inputs are not these, so each column also counts by itself. That leaves out the few tokens with

@@ -1,11 +1,13 @@
 """Replace nodes whose inputs are all constants with their results, as ONNX Runtime computes them."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from fbmodel.interop.engine import CPU, confined_options, open_session
 from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
 from fbmodel.ir.attributes import AttributeKind
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
+from fbmodel.ir.tensor_type import TensorType
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
 
 RANDOM = frozenset(
@@ -82,17 +84,14 @@ def _folded(
     node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
 ) -> dict[str, AnyTensor] | None:
     """None if the node is better left."""
-    results = evaluated(node, constants, opsets)
-    if results is None or constant_value(node) is not None:
-        return results
     given = sum(info_of(constants[name]).nbytes for name in set(node.inputs) if name is not None)
-    return None if sum(info_of(t).nbytes for t in results.values()) - given > _MOST_GROWTH_BYTES else results
+    return evaluated(node, constants, opsets, given + _MOST_GROWTH_BYTES)
 
 
 def evaluated(
-    node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
+    node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int], most_bytes: int
 ) -> dict[str, AnyTensor] | None:
-    """Its results by name. None if the engine cannot run it alone."""
+    """Its results by name. None if the engine cannot run it alone, or if they take over `most_bytes`."""
     names = [name for name in node.outputs if name is not None]
     if (value := constant_value(node)) is not None:
         return dict.fromkeys(names, value)
@@ -105,10 +104,20 @@ def evaluated(
     options = confined_options(rewrite=False, threads=1)
     try:
         session = open_session(serialized, options, [CPU])
+        types = [type_from_engine(output) for output in session.get_outputs()]
+        # The engine hands some of the types that numpy lacks back as plain bytes.
+        if not all(map(is_plain_tensor, types)) or sum(map(_foreseen_bytes, types)) > most_bytes:
+            return None
         results = session.run(names, {})
     except Exception:  # The engine's errors share no base class. The node stays, and fails when compiled.
         return None
-    # The engine hands some of the types that numpy lacks back as plain bytes.
-    if not all(is_plain_tensor(type_from_engine(output)) for output in session.get_outputs()):
+    if sum(result.nbytes for result in results) > most_bytes:
         return None
     return dict(zip(names, map(as_tensor, results), strict=True))
+
+
+def _foreseen_bytes(of: TensorType | None) -> int:
+    """The inputs are constants, so the engine knows most sizes before it runs the node."""
+    if of is None or of.dtype is None:
+        return 0
+    return math.prod(dim for dim in of.shape or () if isinstance(dim, int)) * of.dtype.numpy.itemsize

@@ -94,7 +94,7 @@ def scaled_operands(graph: Graph) -> set[object]:
         identity_of(matrices[node.inputs[1]].tensor)
         for nested in graph.walk()
         for node in filter(is_product, nested.nodes)
-        if node.inputs[1:2] and node.inputs[1] in matrices
+        if node.inputs[1] in matrices
         if attribute(node, "transA", 0) or not attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     }
 
@@ -125,11 +125,12 @@ def is_widening(node: Node) -> bool:
 
 
 def is_product(node: Node) -> bool:
-    return is_plain(node, "MatMul", "Gemm")
+    return is_plain(node, "MatMul", "Gemm") and len(node.inputs) >= 2 and len(node.outputs) == 1
 
 
 def is_lookup(node: Node) -> bool:
-    return is_plain(node, "Gather") and attribute(node, "axis", 0) == 0
+    is_gather = is_plain(node, "Gather") and len(node.inputs) == 2 and len(node.outputs) == 1
+    return is_gather and attribute(node, "axis", 0) == 0
 
 
 def attribute(node: Node, name: str, default: Any) -> Any:

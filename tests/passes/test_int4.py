@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,43 @@ def test_errors_are_kept_off_the_directions_that_inputs_take(positions):
     assert errors[0] < errors[1] / 8
 
 
+@pytest.mark.parametrize("size", [1e4, 1e6, 1e30])
+def test_one_input_with_a_huge_number_does_not_ruin_the_weights(size):
+    g, weight, spike = fbmodel.GraphBuilder(), random(0, 256, 64), np.zeros((64, 256), "f4")
+    spike[0, 3] = size
+    x = g.Add(g.input("x", "float32", [64, 256]), g.constant(spike))
+    g.output(g.MatMul(x, g.parameter("w", weight)), "y")
+    fitted = passes.quantize(g.model(), "int4").tensors["w"]
+    errors = [np.square(w.unpack().T - weight).sum() for w in (fitted, as_blocks(weight.T, fitted.dtype))]
+    assert errors[0] < 2 * errors[1]
+
+
+@pytest.mark.parametrize("way", ["one result", "many results", "a product", "a lookup"])
+def test_the_trial_holds_only_so_much(way, monkeypatch):
+    monkeypatch.setattr(calibrating, "_MOST_HELD_BYTES", 1 << 20)
+    ran, run = [], onnxruntime.InferenceSession.run
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *a: ran.extend(y := run(*a)) or y)
+    g = fbmodel.GraphBuilder()
+    if way == "a product":
+        parts = [g.MatMul(g.input("tall", "float32", [4096, 1]), g.parameter("wide", random(1, 1, 4096)))]
+    elif way == "a lookup":
+        parts = [g.Gather(g.parameter("table", random(1, 2, 4096)), g.input("ids", "int64", [4096]))]
+    else:
+        count = 1 if way == "one result" else 64
+        parts = [g.Expand(g.constant(np.float32(n)), [(1 << 23) // count]) for n in range(count)]
+    x = g.Add(g.input("x", "float32", [64, 64]), g.ReduceMean(g.Sum(*parts)))
+    g.output(g.MatMul(x, g.parameter("w", weight := random(0, 64, 64))), "y")
+    tracemalloc.start()
+    try:
+        small = passes.quantize(g.model(), "int4")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 << 20
+    assert sum(result.nbytes for result in ran) <= len(calibrating._LENGTHS) << 20
+    np.testing.assert_allclose(small.tensors["w"].unpack().T, weight, atol=0.3)
+
+
 @pytest.mark.parametrize("name", ["chat", "embedder", "ranker"])
 def test_the_trial_reaches_the_products_of_a_build(name):
     model = fbmodel.load(GOLDEN / f"v1-built-{name}.fbm").model
@@ -81,9 +119,10 @@ def test_the_trial_reaches_the_products_of_a_build(name):
     assert len(missed) < len(matrices) / 2
 
 
-def test_a_graph_that_cannot_be_tried_is_still_quantized():
+@pytest.mark.parametrize(("op_type", "domain"), [("Unknown", "other"), ("MatMul", "")])
+def test_a_graph_that_cannot_be_tried_is_still_quantized(op_type, domain):
     g = fbmodel.GraphBuilder()
-    x = g.Unknown(g.input("x", "float32", ["batch", "length", 64]), domain="other")
+    x = getattr(g, op_type)(g.input("x", "float32", ["batch", "length", 64]), domain=domain)
     g.output(g.MatMul(x, g.parameter("w", weight := random(0, 64, 64))), "y")
     small = passes.quantize(g.model().replace(opset_imports={"": 21, "other": 1}), "int4")
     np.testing.assert_allclose(small.tensors["w"].unpack().T, weight, atol=0.2)
@@ -186,6 +225,14 @@ def test_blocks_stay_integers_in_an_export_and_without_the_kernel(dtype, monkeyp
     fbmodel.verify(saved(small, prepare=True))
 
 
+def test_a_head_whose_blocks_are_small_is_exported(tmp_path):
+    g, x = fbmodel.GraphBuilder(), random(0, 3, 384)
+    g.output(g.MatMul(g.input("x", "float32", ["batch", 384]), g.parameter("w", random(1, 384, 1))), "y")
+    fbmodel.save(small := passes.quantize(g.model(), "int4"), path := str(tmp_path / "m.onnx"))
+    y = onnxruntime.InferenceSession(path).run(None, {"x": x})[0]
+    np.testing.assert_allclose(y, x @ small.tensors["w"].unpack().T, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["int8", "int4", "int4-blocks"])
 @pytest.mark.parametrize("has_kernel", [True, False])
 def test_a_released_file_keeps_its_answers(name, has_kernel, monkeypatch):
@@ -193,9 +240,10 @@ def test_a_released_file_keeps_its_answers(name, has_kernel, monkeypatch):
         monkeypatch.setenv("FBMODEL_KERNELS", "none")
     fbmodel.verify(path := GOLDEN / f"v1-quantized-{name}.fbm")
     expected = json.loads((GOLDEN / "v1-quantized.json").read_text())[name]
-    # Each engine rounds the inputs of a product in its own way.
+    # Rows of codes give ties when a product rounds them, and each that falls otherwise adds up to 3e-3.
+    # The three files differ from one another by more than 3e-2.
     y = fbmodel.load(path).graph_compile().run({"ids": np.array([[3, 39]])})["y"]
-    np.testing.assert_allclose(y, expected, atol=5e-3)
+    np.testing.assert_allclose(y, expected, atol=1.2e-2)
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -49,8 +49,8 @@ def test_memory_does_not_grow_with_a_matrix(dtype, quantize, transposed, tmp_pat
         finally:
             tracemalloc.stop()
 
-    # The larger one has six million more numbers.
-    assert -peak(2048) + peak(8192) < 1_000_000
+    # The larger one has six million more numbers. A thread may let go of a slab of 2 MiB a moment later.
+    assert -peak(2048) + peak(8192) < 3_000_000
 
 
 def test_a_cast_gives_the_values_that_numpy_does_and_keeps_what_has_the_dtype(tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ def with_engine_products(graph: Graph) -> Graph:
     names, changed = NameSource(all_defined_names(graph)), []
 
     def replaced(node: Node) -> list[Node]:
-        if len(node.inputs) < 2 or not is_product(node) or not (matrix := matrices.get(node.inputs[1] or "")):
+        if not is_product(node) or not (matrix := matrices.get(node.inputs[1] or "")):
             return [node]
         if matrix.dtype is DType.BFLOAT16:
             changed.append(node)

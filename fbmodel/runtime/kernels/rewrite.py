@@ -95,7 +95,7 @@ class _Rewriter:
         return graph.replace(nodes=nodes)
 
     def product(self, node: Node) -> bool:
-        if not is_product(node) or not 2 <= len(node.inputs) <= (3 if node.op_type == "Gemm" else 2):
+        if not is_product(node) or len(node.inputs) > (3 if node.op_type == "Gemm" else 2):
             return False
         x, weight, term = (*node.inputs, None)[:3]
         if x is None or (matrix := self._matrices.get(weight or "")) is None:
