@@ -72,7 +72,7 @@ def _quantized(
 ) -> Quantized:
     def stored(signed: Codes) -> Bytes:
         raised = signed.view(np.uint8) + np.uint8(1 << bits - 1)
-        return raised if bits == 8 else raised[:, ::2] | raised[:, 1::2] << 4
+        return raised if bits == 8 else raised[:, ::2] | raised[:, 1::2] << np.uint8(4)
 
     groups = shape[0], -(-shape[1] // GROUP)
     return Quantized(
