@@ -32,8 +32,10 @@ def rclone(protocol, root, *options):
             server.kill()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _s3_server(tmp_path_factory):
+    """Not for the whole session, since rclone was seen to keep a core busy long after its last request."""
+    optional("s3fs").S3FileSystem.clear_instance_cache()  # One of those would go to the last server.
     root = tmp_path_factory.mktemp("s3")
     with rclone("s3", root, "--auth-key", "dummy,dummy") as endpoint:
         yield endpoint, root
