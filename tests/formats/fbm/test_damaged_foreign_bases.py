@@ -13,7 +13,8 @@ from tests.hostile import Crafted, assign, mutated, resealed, walk
 from tests.models import plain, saved
 from tests.serving.models import flipped, replace
 
-MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 15
+# With fewer than 100, it may be that all are refused.
+MUTATIONS = max(int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 15, 100)
 FIELDS = ("bases", "borrowed", "borrowed_names", "base_headers", "tensors")
 
 
