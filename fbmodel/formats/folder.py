@@ -20,7 +20,7 @@ from fbmodel.storage.urls import is_url, without_credentials
 log = logging.getLogger("fbmodel")
 
 # A repository often has the same weights in several formats. These names win, as they do in transformers.
-_PREFERRED = (
+PREFERRED = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -51,7 +51,7 @@ _MOST_NAMED = 20
 def main_files(folder: Folder) -> dict[str, str]:
     """The file that holds the weights or lists their shards, under "", or one for each component."""
     names = _top_files(folder)
-    if INDEX not in names or set(names).intersection(_PREFERRED):
+    if INDEX not in names or set(names).intersection(PREFERRED):
         return {"": _main(folder.name, names)}
     if len(whole := _whole(names)) == 1:
         log.warning(
@@ -82,7 +82,7 @@ def _top_files(folder: Folder) -> list[str]:
     """An overlay that was put beside a checkpoint does not change what that folder loads as."""
     names = list(folder.files(recursive=False))
     ours = {name for name in names if name.lower().endswith(".fbm")}
-    if not ours or set(names).intersection(_PREFERRED) or not set(_whole(names)) - ours:
+    if not ours or set(names).intersection(PREFERRED) or not set(_whole(names)) - ours:
         return names
     has_base = codec_for(GraphDumpFormat.FLATBUFFERS).has_base
     return [name for name in names if name not in ours or not has_base(folder.open(name, "mmap"))]
@@ -94,7 +94,7 @@ def _whole(names: Iterable[str]) -> list[str]:
 
 
 def _main(place: str, names: list[str]) -> str:
-    if preferred := [name for name in _PREFERRED if name in names]:
+    if preferred := [name for name in PREFERRED if name in names]:
         return preferred[0]
     whole, shards = _whole(names), list(filter(_READABLE.fullmatch, names))
     if not all(map(_TRAINING_STATE.fullmatch, shards)):

@@ -27,7 +27,7 @@ from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
 from fbmodel.storage.using import using_files
 
-_NARROW = DType.FLOAT16, DType.BFLOAT16
+NARROW = DType.FLOAT16, DType.BFLOAT16
 _TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))
 # The attributes by which operators name an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -40,12 +40,12 @@ def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     The new weights are computed when they are read or saved. What was changed and what was left is logged,
     and kept as the metadata "cast".
     """
-    if (target := DType.of(dtype)) not in (*_NARROW, DType.FLOAT32):
+    if (target := DType.of(dtype)) not in (*NARROW, DType.FLOAT32):
         raise ValidationError(f"weights can be cast to float16, bfloat16 or float32, not to {target}")
     validate(model, limits=limits)
     before, left = dict(model.tensors.entries()), dict[str, str]()
     check_views(tensor for tensor in before.values() if info_of(tensor).dtype in FLOATS)
-    result = _widened(model) if any(info_of(t).dtype in _NARROW for t in before.values()) else model
+    result = _widened(model) if any(info_of(t).dtype in NARROW for t in before.values()) else model
     if target is not DType.FLOAT32:
         result, left = _narrowed(result, target)
     changed = {
@@ -56,7 +56,7 @@ def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     reasons = {
         identity_of(tensor): left.get(name, f"are {info_of(tensor).dtype}") for name, tensor in before.items()
     }
-    if not changed and target in _NARROW and any(info_of(t).dtype is target for t in before.values()):
+    if not changed and target in NARROW and any(info_of(t).dtype is target for t in before.values()):
         # As a build of a 16-bit checkpoint is.
         result.metadata["cast"] = f"cast to {target}: the weights were {target} already"
         return result
@@ -68,7 +68,7 @@ def _widened(model: Model) -> Model:
     """Every 16-bit float becomes a float32: tensors, inputs, outputs and all between."""
 
     def wide(tensor: Any) -> Any:
-        is_narrow = not isinstance(tensor, SparseTensor | None) and info_of(tensor).dtype in _NARROW
+        is_narrow = not isinstance(tensor, SparseTensor | None) and info_of(tensor).dtype in NARROW
         return converted(tensor, DType.FLOAT32) if is_narrow else tensor
 
     def wide_value(value: Value) -> Value:
@@ -77,13 +77,13 @@ def _widened(model: Model) -> Model:
     def wide_attribute(name: str, attribute: Attribute) -> Attribute:
         if attribute.kind == AttributeKind.TENSOR and not attribute.reference:
             return attribute._replace(value=wide(attribute.value))
-        if name in _TYPE_ATTRIBUTES and attribute.value in [narrow.value for narrow in _NARROW]:
+        if name in _TYPE_ATTRIBUTES and attribute.value in [narrow.value for narrow in NARROW]:
             return attribute._replace(value=DType.FLOAT32.value)
         return attribute
 
     def wide_graph(module: Module | None, graph: Graph) -> Graph:
         tensors = {bound.name: tensor_of(bound, module) for bound in graph.initializers}
-        weights = {name for name, t in tensors.items() if t is not None and info_of(t).dtype in _NARROW}
+        weights = {name for name, t in tensors.items() if t is not None and info_of(t).dtype in NARROW}
         nodes = [
             node._replace(
                 attributes=Attributes({k: wide_attribute(k, a) for k, a in node.attributes.items()})
@@ -105,7 +105,7 @@ def _widened(model: Model) -> Model:
 def _wide_type(of: ValueType | None) -> ValueType | None:
     if isinstance(of, SequenceType | OptionalType | MapType):
         return dataclasses.replace(of, element=_wide_type(of.element))
-    return TensorType(DType.FLOAT32, of.shape) if isinstance(of, TensorType) and of.dtype in _NARROW else of
+    return TensorType(DType.FLOAT32, of.shape) if isinstance(of, TensorType) and of.dtype in NARROW else of
 
 
 def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:

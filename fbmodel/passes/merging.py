@@ -11,6 +11,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, parent_path
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
+from fbmodel.passes.matrices import FLOATS
 
 # The metadata that names a tuned model's adapter.
 ADAPTER = "adapter"
@@ -21,7 +22,6 @@ DOWN, UP, SCALE, GAIN, SHIFT = "lora_down", "lora_up", "lora_scale", "lora_gain"
 TOKEN_ROWS, TOKEN_ORDER = "trained_rows", "trained_order"
 ADAPTER_SLOTS = DOWN, UP, SCALE, GAIN, SHIFT, TOKEN_ROWS, TOKEN_ORDER
 
-_FLOATS = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 _REMEDY = "build the adapter over the original checkpoint"
 
 
@@ -71,7 +71,7 @@ def merged_weights(model: Model) -> dict[str, AnyTensor]:
 
 
 def _check_mergeable(model: Model, path: str, module: Module, weight: AnyTensor) -> None:
-    if info_of(weight).dtype not in _FLOATS:
+    if info_of(weight).dtype not in FLOATS:
         raise _unmergeable(model, f"{path}.weight is quantized; {_REMEDY}")
     if SHIFT in module and "bias" not in module:
         raise _unmergeable(model, f"{path} has no bias that could take the adapter's")

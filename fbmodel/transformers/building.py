@@ -14,6 +14,7 @@ from fbmodel.formats.safetensors.built.weights import UNTRAINED
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
 from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
+from fbmodel.passes.casting import NARROW
 from fbmodel.passes.spilling import spilled
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
@@ -39,7 +40,7 @@ from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.reporting import byte_counter, in_lines
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.trials import Tokens
-from fbmodel.transformers.weights import NARROW, with_stored_weights
+from fbmodel.transformers.weights import with_stored_weights
 
 _log = logging.getLogger("fbmodel")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, SerializationError, UnsupportedFormatError
+from fbmodel.formats.folder import PREFERRED
 from fbmodel.formats.safetensors.built.weights import main_dtype
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph
@@ -14,21 +15,12 @@ from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.module import EntityType, Module
 from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
-from fbmodel.passes.casting import with_casts
+from fbmodel.passes.casting import NARROW, with_casts
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.weights import map_nested, with_tensors
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.stages import network_folder
-
-# In the order in which transformers looks for them.
-_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-NARROW = DType.FLOAT16, DType.BFLOAT16
 
 
 def stored_weights(checkpoint: Checkpoint, config: Any) -> Mapping[str, AnyTensor]:
@@ -36,7 +28,7 @@ def stored_weights(checkpoint: Checkpoint, config: Any) -> Mapping[str, AnyTenso
     if checkpoint.weights is not None:
         return checkpoint.weights
     inside = str(network_folder(checkpoint).relative_to(checkpoint.folder))
-    names = [named] if (named := getattr(config, "transformers_weights", None)) else _FILES
+    names = [named] if (named := getattr(config, "transformers_weights", None)) else PREFERRED
     main, extra = (
         [path for name in some if (path := checkpoint.path(inside, name)).is_file()]
         for some in (names, getattr(type(config), "extra_files", ()))

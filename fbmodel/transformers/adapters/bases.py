@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, UnsupportedFormatError, ValidationError
+from fbmodel.formats.folder import PREFERRED
 from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor
@@ -31,7 +32,6 @@ Builder = Callable[[Checkpoint, Task | None], Model]
 
 _HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|classification_head|pooler)\.")
 _LABELLERS = "score", "classifier", "classifier.out_proj", "classification_head.out_proj", "classifier.1"
-_MAIN_FILES = "model.safetensors", "pytorch_model.bin"
 _PIPELINE_FILES = "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]*_*"
 # What a copy of a model adds to its name.
 _COPY_MARKS = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
@@ -69,7 +69,7 @@ def base_of(
 def _lies_with_its_base(adapter: Adapter) -> bool:
     """On the hub the weights beside an adapter are often merged, and transformers passes over them too."""
     names_another = adapter.checkpoint.revision and adapter.config.base not in ("", adapter.name)
-    return not names_another and adapter.has(*_MAIN_FILES, *(f"{file}.index.json" for file in _MAIN_FILES))
+    return not names_another and adapter.has(*PREFERRED)
 
 
 def _is_built(base: str) -> bool:
@@ -85,9 +85,9 @@ def _opened_base(
 ) -> Checkpoint:
     if base is not None:
         if base.endswith((".safetensors", ".index.json")):
-            if os.path.basename(base).removesuffix(".index.json") != _MAIN_FILES[0]:
+            if os.path.basename(base).removesuffix(".index.json") != PREFERRED[0]:
                 raise ValidationError(
-                    f"{without_credentials(base)}: is not the {_MAIN_FILES[0]} of a checkpoint, nor its "
+                    f"{without_credentials(base)}: is not the {PREFERRED[0]} of a checkpoint, nor its "
                     "index; give the checkpoint's folder as the base"
                 )
             base = os.path.dirname(base) or "."
