@@ -7,6 +7,8 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.storage import Bytes
 
 Codes = NDArray[np.int8]
+# This many numbers of a row share a scale.
+GROUP = 32
 BITS = {DType.Q4_0: 4, DType.Q5_0: 5, DType.Q8_0: 8}
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError, require
-from fbmodel.ir import packing, scaled_blocks
+from fbmodel.ir import k_blocks, packing, scaled_blocks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.narrowing import narrowed
 from fbmodel.storage import Bytes
@@ -90,6 +90,11 @@ class PackedTensor(_DescribedTensor):
         if self.dtype in scaled_blocks.BITS:
             with np.errstate(all="ignore"):
                 numbers = scaled_blocks.codes_of(blocks, self.dtype) * scaled_blocks.scales_of(blocks)
+            return numbers.reshape(self.shape)
+        if self.dtype in k_blocks.BITS:
+            scales, minimums = k_blocks.factors_of(blocks)
+            with np.errstate(all="ignore"):
+                numbers = k_blocks.codes_of(blocks, self.dtype) * scales - minimums
             return numbers.reshape(self.shape)
         if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
             return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)

@@ -1,4 +1,4 @@
-"""Learn what a model's products are given, by running it once on made-up inputs.
+"""Learn what a model's products are given, by running it once on a text or on made-up inputs.
 
 What matters most to rounding, a few columns and tokens with huge numbers, shows on any input. The graph runs
 a node at a time, with the matrices read here in slabs, because the engine would copy them all.
@@ -6,7 +6,7 @@ a node at a time, with the matrices read here in slabs, because the engine would
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,8 @@ from fbmodel.passes.matrices import WEIGHTS, attribute, is_lookup, is_plain, is_
 from fbmodel.passes.pieces import Rows
 from fbmodel.passes.prune import needed_graph, remove_dead_nodes
 
-# The second is for a model with few positions.
-_LENGTHS = (128, 32)
+# The later ones are for a model with few positions. Made-up inputs tell no more for being long.
+_TEXT_LENGTH, _LENGTHS = 512, (128, 32)
 # Tokenizers give the common tokens the low ids.
 _COMMON_TOKENS = 8192
 _MOST_INPUT_NUMBERS, _MOST_OPERAND_BYTES, _SLAB_NUMBERS = 1 << 26, 128 << 20, 1 << 20
@@ -46,17 +46,19 @@ def flat_methods(model: Model, limits: Limits) -> Iterator[tuple[FlatModel, Coll
 
 
 def spreads_of(
-    flat: FlatModel, state: Collection[str], wanted: Mapping[object, Rows]
+    flat: FlatModel, state: Collection[str], wanted: Mapping[object, Rows], text: Sequence[int] = ()
 ) -> dict[object, Spread]:
-    """By identity, for those of the `wanted` matrices that the run reaches with enough rows."""
-    for length in _LENGTHS:
-        if spreads := _Trial(flat, wanted).run(state, length):
-            return spreads
-    return {}
+    """By identity, for those of the `wanted` matrices that a run reaches with enough rows."""
+    spreads = dict[object, Spread]()
+    for length in (min(len(text), _TEXT_LENGTH), *_LENGTHS) if text else _LENGTHS:
+        if missing := {key: matrix for key, matrix in wanted.items() if key not in spreads}:
+            spreads |= _Trial(flat, wanted, text).run(missing.keys(), state, length)
+    return spreads
 
 
 class _Trial:
-    def __init__(self, flat: FlatModel, wanted: Mapping[object, Rows]) -> None:
+    def __init__(self, flat: FlatModel, wanted: Mapping[object, Rows], text: Sequence[int]) -> None:
+        self._text = text
         self._graph, self._opsets, self._wanted = flat.graph, flat.opsets, wanted
         self._matrices = matrices_of(flat.graph, WEIGHTS)
         self._values: dict[str, AnyTensor] = {
@@ -66,9 +68,9 @@ class _Trial:
         }
         self._room = _MOST_HELD_BYTES
 
-    def run(self, state: Collection[str], length: int) -> dict[object, Spread]:
+    def run(self, keys: Collection[object], state: Collection[str], length: int) -> dict[object, Spread]:
         """A node that cannot be run gives nothing, and nor do those that need it."""
-        products = [n for n in self._graph.nodes if is_product(n) and self._key(n.inputs[1]) in self._wanted]
+        products = [n for n in self._graph.nodes if is_product(n) and self._key(n.inputs[1]) in keys]
         seen = dict.fromkeys(str(node.inputs[0]) for node in products)
         graph = remove_dead_nodes(self._graph.replace(outputs=map(Value, seen)), keep_pinned=False)
         self._values |= self._inputs(graph, state, length)
@@ -114,6 +116,9 @@ class _Trial:
             made = generate_inputs(list(shapes), {}, sizes, 0, min(vocabulary, _COMMON_TOKENS))
         except ExecutionError:
             return {}
+        for name, ids in made.items():
+            if self._text and name.endswith("input_ids"):
+                ids[...] = np.resize(self._text, ids.shape)
         return {name: np.zeros_like(array) if name in state else array for name, array in made.items()}
 
     def _rows(self, name: str | None, axis: int) -> Rows | None:

@@ -1,18 +1,18 @@
 """Have a graph read quantized matrices with operators that ONNX Runtime has of its own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
-from fbmodel.ir import scaled_blocks
 from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
 from fbmodel.passes.matrices import (
     INT8_ARITHMETIC,
@@ -24,20 +24,22 @@ from fbmodel.passes.matrices import (
     readings_of,
     scaled_operands,
 )
-from fbmodel.passes.rounding import GROUP, Quantized, of_blocks
+from fbmodel.passes.rounding import BLOCK_BITS, Quantized, of_blocks
 from fbmodel.passes.weights import SCALES, map_nested, with_slots_read
+
+_OFFSETS = "_offsets"
 
 
 def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph, dict[str, int]]:
-    """Where our kernel is not, a flat graph's Q4_0, Q5_0 and Q8_0 matrices still need not become floats."""
+    """Where our kernel is not, a flat graph's matrices in the blocks of int4 still need not become floats."""
     graph = _with_small_blocks_unpacked(graph)
-    if not matrices_of(graph, scaled_blocks.BITS):
+    if not matrices_of(graph, BLOCK_BITS):
         return graph, opsets
     graph = without_shadowing(graph)
     barred = scaled_operands(graph)
     quantized = {
         key: of_blocks(tensor)
-        for key, (tensor, output_axes, row_axes) in readings_of([graph], scaled_blocks.BITS).items()
+        for key, (tensor, output_axes, row_axes) in readings_of([graph], BLOCK_BITS).items()
         if 1 not in output_axes | row_axes and key not in barred
     }
     return reading_codes(graph, None, quantized, onnx_opset(opsets)), {ENGINE_DOMAIN: 1} | opsets
@@ -49,7 +51,7 @@ def _with_small_blocks_unpacked(graph: Graph) -> Graph:
         bound.name: to_array(tensor)
         for bound in graph.initializers
         if (tensor := bound.tensor) is not None and not isinstance(tensor, SparseTensor)
-        if info_of(tensor).dtype in scaled_blocks.BITS and not is_large(tensor)
+        if info_of(tensor).dtype in BLOCK_BITS and not is_large(tensor)
     }
     if not small:
         return graph
@@ -69,13 +71,13 @@ class _Rewriter:
     def __init__(
         self, graph: Graph, module: Module | None, quantized: Mapping[object, Quantized], opset: int
     ) -> None:
-        self._graph, self._opset = graph, opset
+        self._graph, self._exactly = graph, {"allowzero": 1} if opset >= 14 else {}
         self._names, self._initializers = NameSource(all_defined_names(graph)), list[Initializer]()
         matrices = matrices_of(with_slots_read(graph, module), WEIGHTS)
         self._keys = {n: key for n, m in matrices.items() if (key := identity_of(m.tensor)) in quantized}
         self._narrow = {name for name, matrix in matrices.items() if matrix.dtype is not DType.FLOAT32}
-        # By identity: the names of the codes and the scales.
-        self._read: dict[object, tuple[str, str]] = {}
+        # By identity: the names of the codes, the scales and any offsets.
+        self._read: dict[object, list[str]] = {}
         self._quantized = quantized
 
     def graph(self) -> Graph:
@@ -85,12 +87,15 @@ class _Rewriter:
             if bound.name not in self._keys:
                 self._initializers.append(bound)
             elif (key := self._keys[bound.name]) not in self._read:
-                self._read[key] = names = bound.name, self._names.fresh(bound.name + SCALES)
-                for name, tensor, suffix in zip(names, self._quantized[key][:2], ("", SCALES), strict=True):
-                    slot = bound.slot and bound.slot + suffix
-                    self._initializers.append(
-                        Initializer(name, None if bound.tensor is None else tensor, slot)
-                    )
+                codes, scales, _, _, offsets = self._quantized[key]
+                for suffix, tensor in {"": codes, SCALES: scales, _OFFSETS: offsets}.items():
+                    if tensor is not None:
+                        name = self._names.fresh(bound.name + suffix) if suffix else bound.name
+                        self._read.setdefault(key, []).append(name)
+                        slot = bound.slot and bound.slot + suffix
+                        self._initializers.append(
+                            Initializer(name, None if bound.tensor is None else tensor, slot)
+                        )
         return map_nested(self._graph, self._rewritten).replace(initializers=self._initializers)
 
     def _rewritten(self, graph: Graph) -> Graph:
@@ -107,24 +112,25 @@ class _Rewriter:
         return graph.replace(nodes=nodes, value_info=[v for v in graph.value_info if v.name not in untyped])
 
     def _product(self, node: Node, key: object) -> Iterator[Node]:
-        codes, _, columns, bits = self._quantized[key]
-        sizes = {"N": codes.shape[0], "K": columns, "bits": bits, "block_size": GROUP}
-        inputs = node.inputs[0], *self._read[key]
-        product = self._like(node, "MatMulNBits", *inputs, **sizes, accuracy_level=INT8_ARITHMETIC)
-        nodes = [product._replace(domain=ENGINE_DOMAIN)]
+        (codes, scales, *offsets), x, nodes = self._read[key], node.inputs[0], list[Node]()
+        add, (stored, _, columns, bits, _) = self._adder(node, nodes), self._quantized[key]
+        sizes = {"N": stored.shape[0], "K": columns, "bits": bits, "block_size": GROUP}
+        y = add("MatMulNBits", x, codes, scales, **sizes, accuracy_level=INT8_ARITHMETIC)
+        nodes[-1] = nodes[-1]._replace(domain=ENGINE_DOMAIN)
+        if offsets:
+            # The engine's own zero points are whole, or else slow. So each offset meets its group's sum.
+            sums = add("MatMul", add("Reshape", x, np.array([-1, GROUP])), np.ones((GROUP, 1), np.float32))
+            sums = add("Reshape", sums, np.array([-1, columns // GROUP]))
+            shifts = add("Transpose", add("MatMul", *offsets, add("Transpose", sums)))
+            y = add("Add", y, add("Reshape", shifts, add("Shape", y), **self._exactly))
         if any(bias := node.inputs[2:]):
-            nodes.append(self._like(node, "Add", *product.outputs, *bias))
+            add("Add", y, *bias)
         yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
 
     def _lookup(self, node: Node, key: object) -> Iterator[Node]:
         """The engine's own operator wants the codes in another shape, and a tied table has only one."""
-        (codes, scales), ids, nodes = self._read[key], node.inputs[1], list[Node]()
-
-        def add(op_type: str, *inputs: Any, **attributes: Any) -> str | None:
-            nodes.append(self._like(node, op_type, *inputs, **attributes))
-            return nodes[-1].outputs[0]
-
-        _, _, columns, bits = self._quantized[key]
+        (codes, scales, *offsets), ids, nodes = self._read[key], node.inputs[1], list[Node]()
+        add, (_, _, columns, bits, _) = self._adder(node, nodes), self._quantized[key]
         # What each byte stands for: one number, or two with the low bits first.
         shifts = np.arange(0, 8, bits)
         numbers = (np.arange(256)[:, None] >> shifts) % (1 << bits) - (1 << bits - 1)
@@ -133,20 +139,35 @@ class _Rewriter:
         )
         blocks = add("Reshape", values, np.array([-1, GROUP]))
         scaled = add("Mul", blocks, add("Reshape", add("Gather", scales, ids), np.array([-1, 1])))
+        if offsets:
+            scaled = add("Add", scaled, add("Reshape", add("Gather", *offsets, ids), np.array([-1, 1])))
         shape = add("Concat", add("Shape", ids), np.array([columns + -columns % GROUP]), axis=0)
-        padded = add("Reshape", scaled, shape, **{"allowzero": 1} if self._opset >= 14 else {})
+        padded = add("Reshape", scaled, shape, **self._exactly)
         if columns % GROUP:
             add("Gather", padded, np.arange(columns), axis=-1)
         yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
 
-    def _like(self, origin: Node, op_type: str, *inputs: Any, **attributes: Any) -> Node:
-        """A new node from the same place. An input that is an array becomes a constant."""
-        names = tuple(self._constant(given) if isinstance(given, np.ndarray) else given for given in inputs)
-        converted = as_attributes(attributes)
-        outputs = (self._names.fresh(op_type.lower()),)
-        return Node(
-            op_type, names, outputs, converted, scope=origin.scope, source_location=origin.source_location
-        )
+    def _adder(self, origin: Node, nodes: list[Node]) -> Callable[..., str]:
+        """It appends a node from the same place, and gives its output. An array becomes a constant."""
+
+        def add(op_type: str, *inputs: Any, **attributes: Any) -> str:
+            names = tuple(
+                self._constant(given) if isinstance(given, np.ndarray) else given for given in inputs
+            )
+            output = self._names.fresh(op_type.lower())
+            nodes.append(
+                Node(
+                    op_type,
+                    names,
+                    (output,),
+                    as_attributes(attributes),
+                    scope=origin.scope,
+                    source_location=origin.source_location,
+                )
+            )
+            return output
+
+        return add
 
     def _constant(self, array: AnyTensor) -> str:
         self._initializers.append(Initializer(name := self._names.fresh("constant"), array))

@@ -10,18 +10,17 @@ from collections.abc import Iterable, Mapping
 
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph
-from fbmodel.ir.scaled_blocks import BITS
 from fbmodel.ir.tensors import identity_of
 from fbmodel.passes.matrices import WEIGHTS, is_product, matrices_of
 from fbmodel.passes.pieces import Rows
 
 # What each weight adds to the budget, scales included. Narrow models are hurt several times as much.
-_BITS, _NARROW_BITS, _NARROW_BELOW = 4.8, 6.0, 1024
-# A fifth bit buys the most accuracy, but is slower to decode than eight. So much is set aside for it.
+_BITS, _NARROW_BITS, _NARROW_BELOW = 4.92, 6.0, 1024
+# A fifth bit buys the most accuracy, but in Q5_0 is slower to decode than eight. So much is set aside for it.
 _NARROW_FIFTH_BITS = 0.3
 
 # An error in one weight, against one in an ordinary matrix.
-_OF_VALUES, _OF_LONE_READER = 4, 1.5
+_OF_VALUES, _OF_ATTENDED, _OF_LONE_READER = 4, 2.5, 1.5
 # The errors of a whole table, against those of an average matrix.
 _OF_TABLE = 8
 
@@ -37,15 +36,30 @@ def dtypes_for(matrices: Mapping[object, Rows], graphs: Iterable[Graph]) -> dict
     for graph in graphs:
         costs |= _costs(graph)
     narrow = sum(sizes[key] for key, matrix in matrices.items() if min(matrix.shape) < _NARROW_BELOW)
-    least = DType.Q4_0.block_bits / DType.Q4_0.block_size
-    spare = (_BITS - least) * sum(sizes.values()) + (_NARROW_BITS - _BITS) * narrow
-    dtypes = dict.fromkeys(matrices, DType.Q4_0)
-    for key in sorted(matrices, key=costs.__getitem__, reverse=True):
-        for dtype, set_aside in ((DType.Q8_0, _NARROW_FIFTH_BITS * narrow), (DType.Q5_0, 0)):
-            if (more := (BITS[dtype] - BITS[DType.Q4_0]) * sizes[key]) <= spare - set_aside:
-                dtypes[key], spare = dtype, spare - more
-                break
+    spare = (_BITS - _bits(DType.Q4_0)) * sum(sizes.values()) + (_NARROW_BITS - _BITS) * narrow
+    # The K-quants have a third less error in as many bits, where a row is made of whole blocks.
+    dtypes = {
+        key: DType.Q4_0 if matrix.columns % DType.Q4_K.block_size else DType.Q4_K
+        for key, matrix in matrices.items()
+    }
+
+    def widen(key: object, dtype: DType, set_aside: float = 0) -> None:
+        nonlocal spare
+        if 0 < (more := (_bits(dtype) - _bits(dtypes[key])) * sizes[key]) <= spare - set_aside:
+            dtypes[key], spare = dtype, spare - more
+
+    costliest = sorted(matrices, key=costs.__getitem__, reverse=True)
+    for key in costliest:
+        if dtypes[key] is DType.Q4_0:
+            widen(key, DType.Q8_0, _NARROW_FIFTH_BITS * narrow)
+        widen(key, DType.Q5_K if dtypes[key] is DType.Q4_K else DType.Q5_0)
+    for key in costliest:
+        widen(key, DType.Q8_0)
     return dtypes
+
+
+def _bits(dtype: DType) -> float:
+    return dtype.block_bits / dtype.block_size
 
 
 def _costs(graph: Graph) -> dict[object, float]:
@@ -64,14 +78,18 @@ def _costs(graph: Graph) -> dict[object, float]:
     *body, head = inputs
     total, done, values = sum(sizes[key] for key in body), 0, _values_of_attention(graph, keys)
     costs = {key: _OF_TABLE * total / len(body) / size for key, size in sizes.items()}
+    has_attended = False
     for key in body:
         place = (done + sizes[key] / 2) / total
         done += sizes[key]
         # Later layers absorb the errors of earlier ones, except those of the very first.
         cost = 1 + 8 * math.exp((place - 1) / 0.03) + 1.2 * math.exp(-place / 0.08)
         # Keys and values that several heads share are small beside the queries, and matter as much.
-        beside = readers[inputs[key]]
-        cost *= max(beside) / sizes[key] if len(beside) > 1 else _OF_LONE_READER
+        if len(beside := readers[inputs[key]]) > 1:
+            cost *= max(beside) / sizes[key]
+        else:
+            cost *= _OF_ATTENDED if has_attended else _OF_LONE_READER
+        has_attended = key in values or (has_attended and len(beside) > 1)
         costs[key] = cost * (_OF_VALUES if key in values else 1)
     # The head alone can cost almost half as much as all the others.
     return costs | {head: math.inf}

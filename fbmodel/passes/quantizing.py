@@ -17,6 +17,7 @@ from fbmodel.ir.graph import Graph, onnx_opset
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
 from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
 from fbmodel.passes.bypass import bypass
@@ -36,7 +37,8 @@ from fbmodel.passes.merging import adapter_tensors
 from fbmodel.passes.optimize import protected_modules
 from fbmodel.passes.pieces import Rows
 from fbmodel.passes.precision import dtypes_for
-from fbmodel.passes.rounding import GROUP, rounded
+from fbmodel.passes.rounding import rounded
+from fbmodel.passes.sample_text import sample_ids
 from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import (
@@ -162,8 +164,9 @@ def _as_blocks(model: Model, matrices: Mapping[object, Rows], limits: Limits) ->
     if not matrices:
         return {}
     methods, spreads = list(flat_methods(model, limits)), dict[object, Spread]()
+    text = sample_ids(model)
     for flat, state in methods:
-        spreads |= spreads_of(flat, state, matrices)
+        spreads |= spreads_of(flat, state, matrices, text)
     dtypes = dtypes_for(matrices, (flat.graph for flat, _ in methods))
     return {key: fitted(matrix, dtypes[key], spreads.get(key)) for key, matrix in matrices.items()}
 

@@ -5,24 +5,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbmodel.ir import scaled_blocks
-from fbmodel.ir.scaled_blocks import Codes
+from fbmodel.ir import k_blocks, scaled_blocks
+from fbmodel.ir.scaled_blocks import GROUP, Codes
 from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, stored_bytes
 from fbmodel.passes.pieces import Floats, Rows
 from fbmodel.storage import Bytes
 
-# This many numbers of a row share a scale.
-GROUP = 32
-_BLOCKS_AT_ONCE = 1 << 14
+# The types whose blocks can become such codes.
+BLOCK_BITS = scaled_blocks.BITS | k_blocks.BITS
+_NUMBERS_AT_ONCE = 1 << 19
 
 
 class Quantized(NamedTuple):
-    """`codes` is uint8 [rows, groups, bytes], with zero mid-range, and `scales` is [rows, groups]."""
+    """`codes` is uint8 [rows, groups, bytes], with zero mid-range, and `scales` is [rows, groups].
+
+    `offsets`, if there are any, are shaped as the scales, and each is added to the numbers of its group.
+    """
 
     codes: AnyTensor
     scales: AnyTensor
     columns: int
     bits: int
+    offsets: AnyTensor | None = None
 
 
 def rounded(matrix: Rows, bits: int) -> Quantized:
@@ -49,19 +53,34 @@ def rounded(matrix: Rows, bits: int) -> Quantized:
 
 
 def of_blocks(tensor: AnyTensor) -> Quantized:
-    """With the very same values. The engine has no codes of five bits, so those take eight."""
+    """With the same values. The engine has no codes of five bits, so those take eight."""
     dtype, (rows, columns), _ = info_of(tensor)
 
     def parts() -> Iterator[Bytes]:
-        blocks = stored_bytes(tensor).reshape(-1, dtype.block_bits // 8)
-        return (blocks[start : start + _BLOCKS_AT_ONCE] for start in range(0, len(blocks), _BLOCKS_AT_ONCE))
+        blocks, step = (
+            stored_bytes(tensor).reshape(-1, dtype.block_bits // 8),
+            _NUMBERS_AT_ONCE // dtype.block_size,
+        )
+        return (blocks[start : start + step] for start in range(0, len(blocks), step))
+
+    bits, middle = 4 if BLOCK_BITS[dtype] == 4 else 8, 1 << BLOCK_BITS[dtype] - 1
+    if dtype in scaled_blocks.BITS:
+        return _quantized(
+            (rows, columns),
+            bits,
+            lambda: (scaled_blocks.codes_of(part, dtype) for part in parts()),
+            lambda: map(scaled_blocks.scales_of, parts()),
+        )
+
+    def offsets() -> Iterator[Floats]:
+        return (middle * scales - minimums for scales, minimums in map(k_blocks.factors_of, parts()))
 
     return _quantized(
         (rows, columns),
-        4 if scaled_blocks.BITS[dtype] == 4 else 8,
-        lambda: (scaled_blocks.codes_of(part, dtype) for part in parts()),
-        lambda: map(scaled_blocks.scales_of, parts()),
-    )
+        bits,
+        lambda: (k_blocks.codes_of(part, dtype).view(np.int8) - np.int8(middle) for part in parts()),
+        lambda: (k_blocks.factors_of(part)[0] for part in parts()),
+    )._replace(offsets=StreamedTensor(np.float32, (rows, columns // GROUP), offsets))
 
 
 def _quantized(

@@ -12,14 +12,18 @@ from fbmodel.passes.weights import NothingToChangeError
 
 def shrunk(model: Model, dtype: Any, quantize: str | None, limits: Limits, keep: Sequence[str] = ()) -> Model:
     """With both, what is not quantized is cast. A cast to float32, which quantizing needs, comes first."""
+    check_keep(keep, quantize)
     if quantize is None:
-        if keep:
-            raise ValidationError("keep names matrices that quantizing leaves, and nothing is quantized")
         return casting.cast(model, dtype, limits=limits)
     if dtype == "float32":
         model = _cast_if_any(model, dtype, limits)
     model = quantizing.quantize(model, quantize, keep=keep, limits=limits)
     return model if dtype in (None, "float32") else _cast_if_any(model, dtype, limits)
+
+
+def check_keep(keep: Sequence[str], quantize: str | None) -> None:
+    if keep and not quantize:
+        raise ValidationError("keep names matrices that quantizing leaves, and nothing is quantized")
 
 
 def _cast_if_any(model: Model, dtype: Any, limits: Limits) -> Model:

@@ -1,7 +1,7 @@
 """A compiled method."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,10 +62,13 @@ class Executable:
         if out:
             self._signature.check_buffers(out)
             self._check.finish()
-        # The first run goes on beside the check of the weights. Only its answer waits.
+        return self._checked(self._run, feed, out)
+
+    def _checked(self, run: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+        """The first run goes on beside the check of the weights. Only its answer waits."""
         with FilesInUse(self._check.watches):
             try:
-                return self._run(feed, out)
+                return run(*arguments)
             finally:
                 self._check.finish()
 

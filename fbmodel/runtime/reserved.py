@@ -11,7 +11,6 @@ from fbmodel.interop.engine import engine
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.sequence import initial_state
 from fbmodel.runtime.stopping import run_options
-from fbmodel.storage.using import FilesInUse
 
 _LEAST_ROOM, _ALIGNMENT = 256, 64
 
@@ -33,12 +32,7 @@ class ReservedSequence:
 
     def run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
         """`length` is how much of the room is in use after this call."""
-        # As in `Executable.run`, the answer waits for the check of the weights.
-        with FilesInUse((check := self._executable._check).watches):
-            try:
-                return self._run(inputs, length)
-            finally:
-                check.finish()
+        return self._executable._checked(self._run, inputs, length)
 
     def _run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
         binding = self._binding

@@ -7,11 +7,11 @@ from fbmodel.ir.stored import BlockedTensor, RawBytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.aligning import weight_buffers
 from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.populating import populate_in_background
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature import Signature
 from fbmodel.storage.checking import Check
-from fbmodel.storage.mapping import populate_in_background
 
 
 def start(plan: Plan, request: CompileRequest) -> Executable:

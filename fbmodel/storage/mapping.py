@@ -1,11 +1,9 @@
 """Bring a local file into the address space, by mapping it or by reading it."""
 
-import _thread
-import contextlib
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -19,7 +17,6 @@ Bytes = NDArray[np.uint8]
 _PARALLEL_READ_BYTES = 16 << 20
 _PARALLEL_TOUCH_BYTES = 64 << 20  # Each piece starts the kernel's read-ahead anew.
 _READ_THREADS = 8
-_BRIDGED_BYTES = 1 << 20
 _COPIED_BYTES = 64 << 10
 
 
@@ -71,29 +68,6 @@ def _in_pieces(work: Callable[[int, int], None], size: int, piece: int) -> None:
 
         with ThreadPoolExecutor(_READ_THREADS) as pool:
             list(pool.map(lambda start: work(start, min(start + piece, size)), range(0, size, piece)))
-
-
-def populate_in_background(arrays: Sequence[NDArray[Any]]) -> None:
-    """Have another thread bring in the pages behind these contiguous arrays, and return at once."""
-    runs: list[list[int]] = []
-    for address, size in sorted((array.ctypes.data, array.nbytes) for array in arrays):
-        if runs and address - runs[-1][1] < _BRIDGED_BYTES:
-            runs[-1][1] = max(runs[-1][1], address + size)
-        else:
-            runs.append([address - address % mmap.PAGESIZE, address + size])
-    if sum(end - start for start, end in runs) < _PARALLEL_READ_BYTES or not (bring_in := system.populator()):
-        return
-    started = _thread.allocate_lock()
-
-    def populate(keep_mapped: object) -> None:
-        started.release()
-        for start, end in runs:
-            bring_in(start, end)
-
-    with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
-        started.acquire()
-        _thread.start_new_thread(populate, (arrays,))  # Importing `threading` takes a millisecond.
-        started.acquire()  # Or the engine would take the GIL first, and keep it.
 
 
 def are_equal(first: Bytes, second: Bytes) -> bool:

@@ -17,7 +17,6 @@ from typing import IO, Any
 
 # Without this flag Linux refuses a private mapping that is larger than memory.
 _MAP_NORESERVE = 0x4000
-_POPULATE_READ = 22
 _ACL = "system.posix_acl_access"
 _LOCK_POLL_SECONDS = 0.05
 _WINDOWS_REFUSES = (
@@ -275,14 +274,6 @@ def advise(mapping: mmap.mmap, advice: str) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(getattr(mmap, advice))
-
-
-def populator() -> Callable[[int, int], object] | None:
-    """What brings in the pages between two addresses, without the GIL. An older kernel does nothing."""
-    if sys.platform != "linux":
-        return None
-    madvise = c_function("madvise")
-    return lambda start, end: madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), _POPULATE_READ)
 
 
 @functools.cache

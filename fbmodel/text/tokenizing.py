@@ -1,5 +1,6 @@
 """Text to token ids, within a model's length limit."""
 
+import codecs
 import functools
 import hashlib
 import re
@@ -83,11 +84,11 @@ class Tokenizer:
         return self._backend(is_literal=True)
 
     def _backend(self, *, cut_at: int | None = None, is_literal: bool = False) -> Any:
-        text = self._settings.text(TOKENIZER)
+        stored = self._settings.model.assets.get(TOKENIZER, b"")
         # A stranger's file could forge a quicker hash, and so give another model its tokenizer.
-        key = hashlib.sha256((text or "").encode()).digest(), cut_at and (cut_at, self._side), is_literal
+        key = hashlib.sha256(stored).digest(), cut_at and (cut_at, self._side), is_literal
         if (shared := _backends.get(key)) is None:
-            backend = self._new_backend(text)
+            backend = self._new_backend(bytes(stored))
             backend.encode_special_tokens = is_literal
             if cut_at:
                 backend.enable_truncation(cut_at, direction=self._side)
@@ -96,12 +97,12 @@ class Tokenizer:
         self._held.append(shared)
         return shared.backend
 
-    def _new_backend(self, text: str | None) -> Any:
+    def _new_backend(self, stored: bytes) -> Any:
         library = require("tokenizers", "text")
         try:
-            backend = library.Tokenizer.from_str(text or "")
+            backend = library.Tokenizer.from_buffer(stored.removeprefix(codecs.BOM_UTF8))
         except Exception as error:  # The library raises a bare Exception.
-            problem = "is missing" if text is None else f"is no tokenizer ({error})"
+            problem = "is missing" if self._settings.text(TOKENIZER) is None else f"is no tokenizer ({error})"
             raise ValidationError(f"{self._settings.name}: the asset {TOKENIZER!r} {problem}") from None
         backend.no_padding()
         backend.no_truncation()

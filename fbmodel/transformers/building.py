@@ -15,6 +15,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
 from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
 from fbmodel.passes.casting import NARROW
+from fbmodel.passes.shrinking import check_keep
 from fbmodel.passes.spilling import spilled
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
@@ -31,13 +32,14 @@ from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference, some
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
 from fbmodel.transformers.decoders import Generation
-from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf
+from fbmodel.transformers.gguf_source import gguf_checkpoint
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
-from fbmodel.transformers.rebuilding import is_model_file, rebuilding
+from fbmodel.transformers.rebuilding import rebuilding
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.reporting import byte_counter, in_lines
+from fbmodel.transformers.sources import BUILT, GGUF, file_kind
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.trials import Tokens
 from fbmodel.transformers.weights import with_stored_weights
@@ -68,8 +70,7 @@ def build(
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
         raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
-    if keep and not quantize:
-        raise ValidationError("keep names matrices that are not to be quantized, so it needs quantize")
+    check_keep(keep, quantize)
     items = None if texts is None else as_items(texts)
     tell(f"Fetching {without_credentials(os.fspath(source))}")
     with FilesInUse(trusting=False):
@@ -89,16 +90,18 @@ def _from_any(
     tell: Callable[[str], None],
 ) -> Model:
     built = functools.partial(_built, tell=tell)
-    if is_model_file(source):
+    if (kind := file_kind(source, revision)) == BUILT:
         with rebuilding(source, revision) as again:
             return again.finished(built(again.checkpoint, task or again.task))
-    with _opened(source, revision) as checkpoint:
+    with _opened(source, revision, kind) as checkpoint:
         adapter = adapter_in(checkpoint)
         return tuned(adapter, base, task, _opened, built, tell) if adapter else built(checkpoint, task)
 
 
-def _opened(source: str | os.PathLike[str], revision: str | None) -> AbstractContextManager[Checkpoint]:
-    if is_gguf(source, revision):
+def _opened(
+    source: str | os.PathLike[str], revision: str | None, kind: str | None = None
+) -> AbstractContextManager[Checkpoint]:
+    if (kind or file_kind(source, revision)) == GGUF:
         return gguf_checkpoint(source, revision)
     return contextlib.nullcontext(Checkpoint.fetch(source, revision))
 

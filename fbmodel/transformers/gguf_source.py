@@ -3,19 +3,16 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import transformers
 
 from fbmodel.api import load
 from fbmodel.errors import UnsupportedFormatError, ValidationError
-from fbmodel.identification import identify
 from fbmodel.storage.scratch import scratch_folder
-from fbmodel.storage.urls import file_name, is_url, local_path, without_credentials
+from fbmodel.storage.urls import file_name, is_url, without_credentials
 from fbmodel.text.settings import GENERATION
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.gguf_config import config_of
@@ -23,8 +20,8 @@ from fbmodel.transformers.gguf_header import Header
 from fbmodel.transformers.gguf_tokenizer import Vocabulary
 from fbmodel.transformers.gguf_weights import Weights
 from fbmodel.transformers.loading import quiet
+from fbmodel.transformers.sources import location_of
 
-_HUB_FILE = re.compile(r"(hf://[^/@]+/[^/@]+)(@[^/]+)?(/.*[^/])")
 _SAMPLING = {
     "temp": "temperature",
     "top_p": "top_p",
@@ -33,20 +30,10 @@ _SAMPLING = {
 }
 
 
-def is_gguf(source: str | os.PathLike[str], revision: str | None = None) -> bool:
-    """By its content, wherever it lies. A repository of the hub is no file."""
-    location = _location(source, revision)
-    if location.startswith("hf://"):
-        is_file = bool(_HUB_FILE.fullmatch(location))
-    else:
-        is_file = is_url(location) or os.path.isfile(location)
-    return is_file and identify(location).kind == "gguf"
-
-
 @contextlib.contextmanager
 def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Iterator[Checkpoint]:
     """Its weights are views of the file, and outlast the block. A remote file goes into the cache."""
-    location = _location(source, revision)
+    location = location_of(source, revision)
     if revision is not None and not location.startswith("hf://"):
         raise ValidationError(f"{without_credentials(location)}: only a file on the hub has revisions")
     name, loaded = without_credentials(location) if is_url(location) else file_name(location), load(location)
@@ -76,13 +63,6 @@ def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
             facts={"source_format": "gguf", "license": terms},
             files=loaded._provenance().sources(),
         )
-
-
-def _location(source: str | os.PathLike[str], revision: str | None) -> str:
-    location = local_path(os.fspath(source))
-    if revision is not None and (parts := _HUB_FILE.fullmatch(location)):
-        return f"{parts[1]}@{quote(revision, safe='')}{parts[3]}"
-    return location
 
 
 def _header_of_model(name: str, metadata: Mapping[str, Any]) -> Header:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from transformers.models.auto.auto_factory import _get_model_class
 
 from fbmodel.api import load
 from fbmodel.errors import ValidationError
@@ -89,5 +90,4 @@ def _model_class(model: Model, name: str, config: Any, cls: Any) -> Any:
         return cls
     if type(config) not in mapping:
         raise ValidationError(f"{name}: {cls.__name__} has no class for the model type {config.model_type!r}")
-    classes = mapping[type(config)]
-    return classes[0] if isinstance(classes, tuple) else classes
+    return _get_model_class(config, mapping)

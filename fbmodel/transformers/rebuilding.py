@@ -15,9 +15,7 @@ from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata,
 from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG
 from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
 from fbmodel.formats.safetensors.built.weights import is_built, stages_of, strangers
-from fbmodel.identification import identify
 from fbmodel.ir.model import Model, loose_tensors
-from fbmodel.options import GraphDumpFormat
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import file_name, is_url, local_path
@@ -55,14 +53,6 @@ class Rebuild(NamedTuple):
         model = model.replace(tensors=tensors, metadata=metadata, assets=added | dict(model.assets))
         model._provenance = old._provenance
         return model
-
-
-def is_model_file(source: str | os.PathLike[str]) -> bool:
-    """Whether it is an .fbm file. A remote one must be named so, since a repository's name looks alike."""
-    if is_url(location := local_path(os.fspath(source))):
-        is_repository = location.startswith("hf://") and location.count("/") < 4
-        return not is_repository and file_name(location).lower().endswith(".fbm")
-    return os.path.isfile(location) and identify(location).format is GraphDumpFormat.FLATBUFFERS
 
 
 @contextlib.contextmanager

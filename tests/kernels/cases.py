@@ -6,7 +6,8 @@ import ml_dtypes
 import numpy as np
 
 from fbmodel import DType
-from fbmodel.runtime.kernels.operators import GROUP, Encoding
+from fbmodel.ir.scaled_blocks import GROUP
+from fbmodel.runtime.kernels.operators import Encoding
 from tests.support import optional
 
 FLOATS = {Encoding.FLOAT32: np.float32, Encoding.FLOAT16: np.float16, Encoding.BFLOAT16: ml_dtypes.bfloat16}

@@ -146,7 +146,9 @@ def test_other_providers_get_the_standard_graph(encoding, monkeypatch):
         lowered = lower(model, CompileRequest.of(providers=providers))
         operators = [node.op_type for node in lowered.graph.nodes]
         assert (
-            "MatMulNBits" in operators if encoding.name in ("Q4_0", "Q5_0", "Q8_0") else operators == standard
+            "MatMulNBits" in operators
+            if encoding.name in ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K")
+            else operators == standard
         )
         assert DOMAIN not in lowered.opsets
         assert all(fbmodel.DType.of(b.tensor.dtype).block_size == 1 for b in lowered.graph.initializers)

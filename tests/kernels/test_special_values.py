@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from fbmodel.runtime.kernels.operators import GROUP, Encoding
+from fbmodel.ir.scaled_blocks import GROUP
+from fbmodel.runtime.kernels.operators import Encoding
 from tests.kernels.cases import (
     FLOATS,
     GGUF_TYPES,

@@ -10,13 +10,14 @@ import pytest
 
 import fbmodel
 from fbmodel import DType, PackedTensor, ValidationError, passes
-from fbmodel.ir import scaled_blocks
+from fbmodel.ir import k_blocks, scaled_blocks
 from fbmodel.ir.tensors import identity_of
 from fbmodel.options import DEFAULT_LIMITS
 from fbmodel.passes import calibrating, fitting, precision, quantizing
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.pieces import Rows
 from fbmodel.passes.rounding import rounded
+from fbmodel.passes.sample_text import sample_ids
 from fbmodel.passes.shrinking import shrunk
 from tests.kernels.models import tied_model
 from tests.models import saved
@@ -46,10 +47,43 @@ def test_blocks_are_those_of_gguf_and_closer_than_its_own(dtype):
     assert not ours.unpack()[7].any()
 
 
+@pytest.mark.parametrize(("dtype", "plain"), [("q4_k", "q4_0"), ("q5_k", "q5_0")])
+def test_k_quants_are_those_of_gguf_and_closer_than_plain_blocks(dtype, plain):
+    gguf, values = optional("gguf"), random(0, 1100, 512)
+    values[7], values[8], values[9] = 0, 3, -3
+    values[10] += 5
+    values[11, :32] *= 20
+    ours = as_blocks(values, dtype)
+    theirs = gguf.dequantize(ours.data.reshape(1100, -1), gguf.GGMLQuantizationType[dtype.upper()])
+    np.testing.assert_array_equal(ours.unpack(), theirs, strict=True)
+    assert (
+        np.square(theirs - values).sum() < 0.8 * np.square(as_blocks(values, plain).unpack() - values).sum()
+    )
+    np.testing.assert_allclose(theirs[7:10], values[7:10], atol=0.05)
+    np.testing.assert_allclose(theirs[10], values[10], atol=0.6)
+
+
+def test_a_model_with_a_tokenizer_is_tried_on_text(monkeypatch):
+    optional("tokenizers")
+    tokenizer = bytes(fbmodel.load(GOLDEN / "v1-built-chat.fbm").assets["tokenizer.json"])
+    model, looked_up, look_up = (
+        lopsided().replace(assets={"tokenizer.json": tokenizer}),
+        [],
+        calibrating._looked_up,
+    )
+    monkeypatch.setattr(calibrating, "_looked_up", lambda *a: looked_up.append(a[1]) or look_up(*a))
+    passes.quantize(model, "int4")
+    assert len(ids := sample_ids(model)) > 512
+    assert looked_up[0].tolist() == [ids[:512]]
+    assert not sample_ids(model.replace(assets={"tokenizer.json": b"{"}))
+
+
 def lopsided(positions=None):
     """As in a real model, each input of the product has a large part that all of them share."""
     g = fbmodel.GraphBuilder()
-    x = g.Gather(g.parameter("table", random(0, 200, 256)), g.input("ids", "int64", ["batch", "length"]))
+    x = g.Gather(
+        g.parameter("table", random(0, 200, 256)), g.input("input_ids", "int64", ["batch", "length"])
+    )
     if positions:
         x = g.Add(x, g.Slice(g.constant(random(4, positions, 1)), [0], g.Shape(x, start=1, end=2)))
     x = g.Add(x, g.constant(10 * random(1, 256)))
@@ -142,18 +176,18 @@ def transformer(width, layers):
     return g.model()
 
 
-@pytest.mark.parametrize(("width", "budget"), [(512, precision._NARROW_BITS), (2048, precision._BITS)])
+@pytest.mark.parametrize(("width", "budget"), [(480, precision._NARROW_BITS), (2048, precision._BITS)])
 def test_the_budget_goes_to_values_the_last_layer_and_the_head(width, budget):
     model = transformer(width, 24)
     matrices = quantizing._matrices(model, FLOATS)
     chosen = precision.dtypes_for(
         matrices, (flat.graph for flat, _ in calibrating.flat_methods(model, DEFAULT_LIMITS))
     )
-    bits = {name: chosen[id(tensor)].block_bits / 32 for name, tensor in model.tensors.entries()}
+    bits = {name: precision._bits(chosen[id(tensor)]) for name, tensor in model.tensors.entries()}
     sizes = {name: math.prod(tensor.shape) for name, tensor in model.tensors.entries()}
     assert budget - 0.05 < np.average(list(bits.values()), weights=list(sizes.values())) <= budget + 0.001
     assert bits["classifier"] == 8.5
-    assert min(bits["v0"], bits["down23"]) > max(bits["q12"], bits["up12"]) == 4.5
+    assert min(bits["v0"], bits["o12"], bits["down23"]) > max(bits["q12"], bits["up12"]) == 4.5
 
 
 def test_any_name_of_a_matrix_keeps_it():
@@ -223,6 +257,21 @@ def test_blocks_stay_integers_in_an_export_and_without_the_kernel(dtype, monkeyp
     for prepare in (False, True):
         np.testing.assert_allclose(answer(small, prepare=prepare), expected, atol=0.01)
     fbmodel.verify(saved(small, prepare=True))
+
+
+@pytest.mark.parametrize("dtype", k_blocks.BITS)
+@pytest.mark.parametrize("rows", [0, 3])
+def test_k_quants_stay_integers_in_an_export_and_without_the_kernel(dtype, rows, monkeypatch, tmp_path):
+    blocks, ids, x = as_blocks(random(0, 40, 512) + 1, dtype), np.arange(rows), random(1, rows, 512)
+    model, table = tied_model(blocks), blocks.unpack()
+    fbmodel.save(model, path := str(tmp_path / "m.onnx"))
+    assert Path(path).stat().st_size < table.nbytes / 2
+    monkeypatch.setenv("FBMODEL_KERNELS", "none")
+    monkeypatch.setattr(PackedTensor, "unpack", lambda _: pytest.fail("it was widened"))
+    for run in (fbmodel.compile(model).run, fbmodel.load(path).graph_compile().run):
+        looked_up, product = (answers := run({"ids": ids, "x": x})).pop("rows"), *answers.values()
+        np.testing.assert_allclose(looked_up, table[ids], atol=1e-5)
+        np.testing.assert_allclose(product, x @ table.T, atol=0.6)
 
 
 def test_a_head_whose_blocks_are_small_is_exported(tmp_path):

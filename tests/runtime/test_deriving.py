@@ -335,7 +335,7 @@ def lowering_digest_of_all():
 
 
 # By LOWERING: with the kernel, and without. Once a lowering is released, its line stays as it is.
-PINNED = {1: ["12c80c2ab69ff97c", "1383e8caef181990"], 2: ["12c80c2ab69ff97c", "1383e8caef181990"]}
+PINNED = {n: ["12c80c2ab69ff97c", "1383e8caef181990"] for n in (1, 2, 3)}
 
 
 def test_the_lowering_changes_only_with_its_number(monkeypatch):

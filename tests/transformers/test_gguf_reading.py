@@ -12,8 +12,9 @@ torch, transformers = optional("torch"), optional("transformers")
 
 from fbmodel.text.settings import Task  # noqa: E402
 from fbmodel.transformers import build, describing  # noqa: E402
-from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf  # noqa: E402
+from fbmodel.transformers.gguf_source import gguf_checkpoint  # noqa: E402
 from fbmodel.transformers.loading import load_config, load_network  # noqa: E402
+from fbmodel.transformers.sources import file_kind  # noqa: E402
 from tests.transformers import gguf_files  # noqa: E402
 from tests.transformers.gguf_files import PROSE, USER_DEFINED, byte_level, sentencepiece, write_gguf  # noqa: E402
 
@@ -158,7 +159,7 @@ def test_what_cannot_be_followed_is_refused_by_name(architecture, keys, tensors,
 def test_a_file_is_known_by_its_content_and_must_be_whole(tmp_path):
     path = write_gguf(tmp_path / "sha256-0123", "llama")
     (other := tmp_path / "other.gguf").write_text("version https://git-lfs.github.com/spec/v1")
-    assert [is_gguf(source) for source in (path, other, tmp_path, "org/net", "hf://org/net")] == [
+    assert [file_kind(source) == "gguf" for source in (path, other, tmp_path, "org/net", "hf://org/net")] == [
         1,
         0,
         0,

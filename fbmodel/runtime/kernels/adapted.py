@@ -6,7 +6,7 @@ from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.graph import Graph, Node
 from fbmodel.ir.names import used_names
 from fbmodel.passes.matrices import attribute, is_plain
-from fbmodel.runtime.kernels.operators import DOMAIN, LINEAR, Encoding
+from fbmodel.runtime.kernels.operators import DOMAIN, LINEAR, Encoding, width_of
 
 ADAPTED_LINEAR = "AdaptedLinear"
 
@@ -46,7 +46,7 @@ def with_adapted_products(graph: Graph) -> Graph:
                 and is_part(down, transposed=True)
                 and is_part(up, transposed=False)
                 and down.attributes["encoding"] == up.attributes["encoding"]
-                and _width(up) == _width(base)
+                and width_of(up) == width_of(base)
             ):
                 joined.update(part.outputs[0] for part in (base, up, down))
                 node = base._replace(
@@ -60,7 +60,3 @@ def with_adapted_products(graph: Graph) -> Graph:
         nodes=[node for node in nodes if joined.isdisjoint(node.outputs)],
         value_info=[value for value in graph.value_info if value.name not in joined],
     )
-
-
-def _width(product: Node) -> object:
-    return attribute(product, "rows" if attribute(product, "transposed", 0) else "columns", None)

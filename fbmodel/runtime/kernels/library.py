@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from fbmodel.errors import ExecutionError
@@ -24,6 +25,7 @@ class _Loaded(NamedTuple):
 
     paths: list[str]
     fault: str = ""
+    populate: Callable[..., object] | None = None
 
 
 @functools.cache
@@ -31,15 +33,20 @@ def _loaded(file: str) -> _Loaded:
     if not os.path.exists(file):
         return _Loaded([], "it was not built; install fbmodel again where there is a C compiler")
     try:
-        names = ctypes.CDLL(file).fbmodel_paths  # ctypes never unloads a library.
+        names = (library := ctypes.CDLL(file)).fbmodel_paths  # ctypes never unloads a library.
     except (OSError, AttributeError) as error:
         return _Loaded([], f"it cannot be loaded ({error}); install fbmodel again")
     names.restype = ctypes.c_char_p
-    return _Loaded(names().decode().split())
+    return _Loaded(names().decode().split(), populate=getattr(library, "fbmodel_populate", None))
 
 
 def usable_paths() -> list[str]:
     return _loaded(LIBRARY).paths
+
+
+def populator() -> Callable[..., object] | None:
+    """The function of kernels/pages.c, which only Linux has."""
+    return _loaded(LIBRARY).populate
 
 
 def chosen_path() -> str | None:
@@ -47,7 +54,7 @@ def chosen_path() -> str | None:
     wanted = os.environ.get(VARIABLE, "").strip().lower()
     if wanted == "none":
         return None
-    paths, fault = _loaded(LIBRARY)
+    paths, fault, _ = _loaded(LIBRARY)
     if not wanted:
         return next(iter(paths), None)
     for name in (wanted, "avx512bw") if wanted == "avx512" else (wanted,):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.graph import Node
+from fbmodel.passes.matrices import attribute
 
 DOMAIN = "ai.fbmodel.kernels"
 LINEAR, LOOKUP = "Linear", "Lookup"
-# So many numbers of a row share a scale.
-GROUP = 32
 MAX_SIDE = 1 << 28
 
 
@@ -54,3 +54,8 @@ def attributes_of(form: Form, op_type: str, number: int) -> Attributes:
     if op_type != LINEAR:
         del values["rounded"]
     return Attributes({name: Attribute(AttributeKind.INT, int(value)) for name, value in values.items()})
+
+
+def width_of(product: Node) -> object:
+    """How many numbers one of our products gives for each row."""
+    return attribute(product, "rows" if attribute(product, "transposed", 0) else "columns", 0)

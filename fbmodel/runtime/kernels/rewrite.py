@@ -11,6 +11,7 @@ from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.names import NameSource, all_defined_names
+from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.stored import RawBytes
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.passes.folding import constants_of, nodes_over
@@ -29,13 +30,13 @@ from fbmodel.runtime.kernels.fallback import without_gguf_types
 from fbmodel.runtime.kernels.operators import (
     DOMAIN,
     ENCODING_OF,
-    GROUP,
     LINEAR,
     LOOKUP,
     MAX_SIDE,
     Encoding,
     Form,
     attributes_of,
+    width_of,
 )
 
 _AXES_AS_INPUT_SINCE = 13
@@ -166,13 +167,11 @@ class _Rewriter:
         if len(node.inputs) != 2 or not is_plain(node, "Add"):
             return False
         for result, bias in (node.inputs, node.inputs[::-1]):
-            if (product := self._unbiased.get(result)) and self._readers[result] == 1:
-                width = attribute(product, "rows" if attribute(product, "transposed", 0) else "columns", 0)
-                if self._lengths.get(bias) == width:
-                    # Its old self is dead, and goes with the other dead nodes.
-                    inputs = (*product.inputs[:3], bias)
-                    self._nodes.append(product._replace(inputs=inputs, outputs=node.outputs))
-                    return True
+            product = self._unbiased.get(result)
+            if product and self._readers[result] == 1 and self._lengths.get(bias) == width_of(product):
+                # Its old self is dead, and goes with the other dead nodes.
+                self._nodes.append(product._replace(inputs=(*product.inputs[:3], bias), outputs=node.outputs))
+                return True
         return False
 
     def _linear(

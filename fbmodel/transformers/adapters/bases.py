@@ -12,7 +12,6 @@ from pathlib import Path
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, UnsupportedFormatError, ValidationError
 from fbmodel.formats.folder import PREFERRED
-from fbmodel.identification import identify
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.passes.merging import ADAPTER
@@ -23,6 +22,7 @@ from fbmodel.transformers.adapters.config import CONFIG, MERGE_IT
 from fbmodel.transformers.adapters.reading import Adapter, adapter_in
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import load_config, task_of
+from fbmodel.transformers.sources import BUILT, file_kind
 from fbmodel.transformers.stages import has_pooling, network_folder
 from fbmodel.transformers.weights import stored_weights
 
@@ -42,7 +42,7 @@ def base_of(
 ) -> tuple[Model, str]:
     """Also its name, for messages."""
     base = base and local_path(base)
-    if base is not None and _is_built(base):
+    if base is not None and file_kind(base) == BUILT:
         model, name = load(base).model, without_credentials(base)
     elif base is None and _lies_with_its_base(adapter):
         name = adapter.name
@@ -70,14 +70,6 @@ def _lies_with_its_base(adapter: Adapter) -> bool:
     """On the hub the weights beside an adapter are often merged, and transformers passes over them too."""
     names_another = adapter.checkpoint.revision and adapter.config.base not in ("", adapter.name)
     return not names_another and adapter.has(*PREFERRED)
-
-
-def _is_built(base: str) -> bool:
-    is_repository = re.fullmatch(r"hf://[^/]+(/[^/]+)?/?", base)
-    return (
-        bool(os.path.isfile(base) or (is_url(base) and not is_repository))
-        and identify(base).kind == "fbmodel"
-    )
 
 
 def _opened_base(

@@ -16,7 +16,8 @@ pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 
 def test_its_parts_are_fetched_once_and_a_refused_file_never(hub, other_site):  # noqa: F811
     optional("transformers"), optional("torch")
-    from fbmodel.transformers.gguf_source import gguf_checkpoint, is_gguf
+    from fbmodel.transformers.gguf_source import gguf_checkpoint
+    from fbmodel.transformers.sources import file_kind
     from tests.transformers.gguf_files import write_gguf
 
     (store := hub.folder / f"store/{NEW}").mkdir()
@@ -33,8 +34,8 @@ def test_its_parts_are_fetched_once_and_a_refused_file_never(hub, other_site):  
     assert not list(Path(os.environ["FBMODEL_CACHE_DIR"]).rglob("*"))
 
     url = "hf://org/net/m-00001-of-00002.gguf"
-    assert is_gguf(url, NEW)
-    assert not is_gguf("hf://org/net/config.json")
+    assert file_kind(url, NEW) == "gguf"
+    assert file_kind("hf://org/net/config.json") != "gguf"
     with gguf_checkpoint(url, NEW) as remote, gguf_checkpoint(store / "m-00001-of-00002.gguf") as local:
         requests = len(other_site.requests)
         assert remote.name == f"hf://org/net@{NEW}/m-00001-of-00002.gguf"
