@@ -19,7 +19,7 @@ _OVERSHOOTS = np.linspace(-0.9, 1.0, 6, dtype=np.float32)[:, None, None]
 _BELOW, _ABOVE = np.array(list(itertools.product((-0.3, 0.1, 0.5), repeat=2)), np.float32).T[..., None, None]
 # Where nearly all of a group's cost is in one code, the fit says little, and leans to the plain scale.
 _LEANING = 0.01
-_LARGEST_SCALE = float(np.finfo(np.float16).max)
+_LARGEST_SCALE, _LEAST_SCALE = float(np.finfo(np.float16).max), 2.0**-24
 
 
 class ScaledGroups:
@@ -58,7 +58,10 @@ class GroupsWithMinimums:
         blocks = groups.reshape(-1, k_blocks.GROUPS, GROUP, rows)
         highest, lowest = blocks.max(axis=2, initial=0), blocks.min(axis=2, initial=0)
         largest = np.stack([(highest - lowest) / self._top, np.abs(lowest)], axis=1).max(axis=2)
-        self._units = _as_half(largest / k_blocks.LARGEST_MULTIPLE)
+        units = largest / k_blocks.LARGEST_MULTIPLE
+        # The last few values of float16 lie so far apart that rounding down would cut much off.
+        steps = np.ceil(units / _LEAST_SCALE)
+        self._units = _as_half(np.where(steps <= 8, steps * _LEAST_SCALE, units))
         self._codes = np.empty((rows, len(blocks), k_blocks.GROUPS, GROUP), np.uint8)
         self._multiples = np.empty((rows, len(blocks), 2, k_blocks.GROUPS), np.uint8)
 
@@ -80,13 +83,32 @@ class GroupsWithMinimums:
             minimums + 2 * mean
         )
         best = errors.argmin(axis=0), np.arange(numbers.shape[1])
-        scale, minimum = factors = np.stack([scales[best], minimums[best]])
-        codes: Floats = np.rint(_over(numbers + minimum, scale)).clip(0, self._top)
+        factors = np.stack([scales[best], minimums[best]])
+        if (lost := (factors == 0).any(axis=0)).any():
+            factors[:, lost] = self._rescued(numbers[:, lost], costs, units[:, lost], factors[:, lost])
+        scale, minimum = factors
+        codes = self._codes_for(numbers, scale, minimum)
         self._codes[:, block, place], self._multiples[:, block, :, place] = (
             codes.T,
             _multiples(factors, units).T,
         )
         return np.asarray(codes * scale - minimum)
+
+    def _rescued(self, numbers: Floats, costs: Floats, units: Floats, factors: Floats) -> Floats:
+        """Beside an outlier the units are so coarse that a factor rounds to zero. So try it rounded up."""
+        lowest, highest = numbers.min(axis=0, initial=0), numbers.max(axis=0, initial=0)
+        tried = [factors]
+        for minimum in (np.zeros_like(lowest), _multiples(-lowest, units[1], np.ceil) * units[1]):
+            scale = _multiples((highest + minimum) / self._top, units[0], np.ceil) * units[0]
+            tried.append(np.stack([scale, minimum]))
+        errors = [
+            costs @ np.square(self._codes_for(numbers, scale, minimum) * scale - minimum - numbers)
+            for scale, minimum in tried
+        ]
+        return np.asarray(np.choose(np.argmin(errors, axis=0), tried))
+
+    def _codes_for(self, numbers: Floats, scale: Floats, minimum: Floats) -> Floats:
+        return np.asarray(np.rint(_over(numbers + minimum, scale)).clip(0, self._top))
 
     def blocks(self) -> Bytes:
         return k_blocks.joined(
@@ -97,8 +119,8 @@ class GroupsWithMinimums:
         )
 
 
-def _multiples(numbers: Floats, units: Floats) -> Floats:
-    return np.asarray(np.rint(_over(numbers, units)).clip(0, k_blocks.LARGEST_MULTIPLE))
+def _multiples(numbers: Floats, units: Floats, whole: np.ufunc = np.rint) -> Floats:
+    return np.asarray(whole(_over(numbers, units)).clip(0, k_blocks.LARGEST_MULTIPLE))
 
 
 def _as_half(numbers: Floats) -> Floats:

@@ -63,6 +63,18 @@ def test_k_quants_are_those_of_gguf_and_closer_than_plain_blocks(dtype, plain):
     np.testing.assert_allclose(theirs[10], values[10], atol=0.6)
 
 
+@pytest.mark.parametrize("dtype", k_blocks.BITS)
+@pytest.mark.parametrize(
+    ("size", "outlier", "most"),
+    [(3e-5, 0, 0.08), (3e-6, 0, 0.08), (1, 1000, 0.4), (1, -300, 0.3), (1, 3e4, 1), (1, -3e4, 1)],
+)
+def test_k_quants_keep_tiny_rows_and_the_neighbours_of_an_outlier(dtype, size, outlier, most):
+    values = random(0, 64, 256) * np.float32(size)
+    values[:, 0] = outlier
+    errors = as_blocks(values, dtype).unpack() - values
+    assert np.linalg.norm(errors[:, 32:]) <= most * np.linalg.norm(values[:, 32:])
+
+
 def test_a_model_with_a_tokenizer_is_tried_on_text(monkeypatch):
     optional("tokenizers")
     tokenizer = bytes(fbmodel.load(GOLDEN / "v1-built-chat.fbm").assets["tokenizer.json"])
