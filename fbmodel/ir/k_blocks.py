@@ -38,7 +38,7 @@ def codes_of(blocks: Bytes, dtype: DType) -> Bytes:
     codes = np.concatenate([nibbles & 15, nibbles >> 4], axis=2).reshape(len(blocks), GROUPS, -1)
     if dtype is DType.Q5_K:
         codes |= (blocks[:, None, 16:48] >> _GROUP_NUMBERS & 1) << 4
-    return codes.reshape(len(blocks) * GROUPS, -1)
+    return np.asarray(codes, np.uint8).reshape(len(blocks) * GROUPS, -1)
 
 
 def factors_of(blocks: Bytes) -> NDArray[np.float32]:

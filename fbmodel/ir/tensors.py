@@ -95,7 +95,7 @@ class PackedTensor(_DescribedTensor):
             scales, minimums = k_blocks.factors_of(blocks)
             with np.errstate(all="ignore"):
                 numbers = k_blocks.codes_of(blocks, self.dtype) * scales - minimums
-            return numbers.reshape(self.shape)
+            return np.asarray(numbers).reshape(self.shape)
         if self.dtype in (DType.Q2_0, DType.Q8_1_F16):
             return packing.scaled_blocks(blocks, is_two_bit=self.dtype is DType.Q2_0).reshape(self.shape)
         if self.dtype is DType.Q1_0:
