@@ -330,12 +330,16 @@ def lowering_digest_of_all():
     # Not in blocks, since their fit depends on the order of a processor's sums.
     with mock.patch("fbmodel.passes.quantizing._LEAST_PEAK", np.inf):
         models += [fbmodel.load(BUILT["embedder"]).model, fbmodel.passes.quantize(counter(), "int4")]
-    models += [fbmodel.passes.cast(MODELS["chat"](), "bfloat16")]
+    models += [
+        fbmodel.passes.cast(MODELS["chat"](), "bfloat16"),
+        fbmodel.load(BUILT["chat"].with_stem("v1-built-from-gguf")).model,
+    ]
     return xxhash.xxh3_64_hexdigest("".join(map(lowering_digest, models)).encode())
 
 
 # By LOWERING: with the kernel, and without. Once a lowering is released, its line stays as it is.
-PINNED = {n: ["12c80c2ab69ff97c", "1383e8caef181990"] for n in (1, 2, 3)}
+PINNED = {n: ["12c80c2ab69ff97c", "1383e8caef181990"] for n in (1, 2)}
+PINNED[3] = ["2becda202faf961e", "b4e8a8035df7ba1a"]
 
 
 def test_the_lowering_changes_only_with_its_number(monkeypatch):
