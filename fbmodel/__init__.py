@@ -105,7 +105,7 @@ __all__ = [
 ]
 
 # A process that only loads pays for none of these.
-_SUBPACKAGES = ("passes", "serving", "text", "torch", "transformers")
+_SUBPACKAGES = ("passes", "serving", "speech", "text", "torch", "transformers", "vision")
 _ON_FIRST_USE = {
     "DumpResult": "fbmodel.serializer.dumper",
     "Executable": "fbmodel.runtime.executable",

@@ -1,29 +1,19 @@
 """TextModel: a built file, from text to its answer."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.api import compile, load
 from fbmodel.errors import ValidationError
-from fbmodel.ir.model import Model
-from fbmodel.runtime.executable import Executable
-from fbmodel.serializer.result import LoadResult
-from fbmodel.storage import Source
+from fbmodel.text.built import BuiltModel, Compiled
 from fbmodel.text.encoding import Encoder
-from fbmodel.text.settings import Settings, Task
+from fbmodel.text.settings import Medium, Task
 from fbmodel.text.tokenizing import Text, Tokenizer
 
 # Tokenized at a time, which bounds the memory for any number of texts.
 _TEXTS_AT_ONCE = 4096
-_CALLS = {
-    Task.EMBEDDING: ("embed",),
-    Task.CLASSIFICATION: ("classify", "rerank"),
-    Task.RANKING: ("rerank", "classify"),
-    Task.GENERATION: ("generate", "stream"),
-}
 
 
 class Rows(NamedTuple):
@@ -33,45 +23,36 @@ class Rows(NamedTuple):
     tokens: list[int]
 
 
-class TextModel:
+class TextModel(BuiltModel):
     """A file that `fbmodel build` made, compiled. Many threads may use it at once.
 
     `file` is anything that `load` takes, or a model that is loaded or in memory.
     """
 
-    def __init__(self, file: Source | LoadResult | Model, threads: int | None = None) -> None:
-        source = file if isinstance(file, LoadResult | Model) else load(file)
-        settings = (
-            Settings(source, "the model")
-            if isinstance(source, Model)
-            else Settings(source.model, source._name)
-        )
-        self._set_up(settings, lambda method: compile(source, method=method, threads=threads))
+    _MEDIUM = Medium.TEXT
+    _CALLS: ClassVar = {
+        Task.EMBEDDING: ("embed",),
+        Task.CLASSIFICATION: ("classify", "rerank"),
+        Task.RANKING: ("rerank", "classify"),
+        Task.GENERATION: ("generate", "stream"),
+        Task.ENTITIES: ("entities",),
+        Task.QUESTIONS: ("answer",),
+    }
 
-    @classmethod
-    def _compiled_by(cls, settings: Settings, compiled: Callable[[str], Executable]) -> "TextModel":
-        model = cls.__new__(cls)
-        model._set_up(settings, compiled)
-        return model
-
-    def _set_up(self, settings: Settings, compiled: Callable[[str], Executable]) -> None:
+    def _set_up(self, compiled: Compiled) -> None:
+        settings = self._settings
         generates = settings.task is Task.GENERATION
         # The engine first, so that another thread brings in the weights while the tokenizer loads.
         has_encoder = generates and settings.get("text.has_encoder", bool, False)
         encoder = compiled("encode") if has_encoder else None
         network = compiled("decode" if has_encoder else "forward")
-        self._settings, self._tokenizer = settings, Tokenizer(settings, truncates=not generates)
+        self._tokenizer = Tokenizer(settings, truncates=not generates)
         if generates:
             from fbmodel.text.generating import Generator
 
             self._generator = Generator(settings, self._tokenizer, encoder, network)
         else:
             self._encoder = Encoder(network, settings)
-
-    @property
-    def task(self) -> str:
-        """What it was built for, by the hub's name, such as "text-generation"."""
-        return self._settings.task.value
 
     def embed(
         self, texts: str | Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
@@ -137,13 +118,6 @@ class TextModel:
         self._require("stream")
         return iter(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
 
-    def _require(self, call: str) -> None:
-        if call not in (calls := _CALLS.get(self._settings.task, ())):
-            raise ValidationError(
-                f"{self._settings.name}: was built for {self.task}, so it cannot {call}; "
-                f"use {' or '.join(calls)}"
-            )
-
     def _prompt(self, name: str | None) -> str:
         prompts = self._settings.get("text.prompts", dict, {})
         if name is None:
@@ -176,9 +150,6 @@ class TextModel:
             parts.append(self._encoder.run(encodings, unpooled))
             tokens += map(len, encodings)
         return Rows(np.concatenate(parts), tokens)
-
-    def __repr__(self) -> str:
-        return f"<TextModel {self._settings.name!r}: {self.task}>"
 
 
 def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:

@@ -13,6 +13,17 @@ T = TypeVar("T")
 TOKENIZER, CHAT_TEMPLATE, GENERATION = "tokenizer.json", "chat_template.jinja", "generation_config.json"
 
 
+class Medium(enum.StrEnum):
+    """What a task takes, and the class that answers from it."""
+
+    TEXT = "fbmodel.text.TextModel"
+    IMAGE = "fbmodel.vision.ImageModel"
+    SPEECH = "fbmodel.speech.SpeechModel"
+
+
+_MODELS = {Medium.TEXT: "a text model", Medium.IMAGE: "an image model", Medium.SPEECH: "a speech model"}
+
+
 class Task(enum.StrEnum):
     """Named as on the hub."""
 
@@ -20,12 +31,25 @@ class Task(enum.StrEnum):
     CLASSIFICATION = "text-classification"
     RANKING = "text-ranking"
     GENERATION = "text-generation"
+    ENTITIES = "token-classification"
+    QUESTIONS = "question-answering"
     IMAGE_CLASSIFICATION = "image-classification"
     IMAGE_FEATURES = "image-feature-extraction"
+    SPEECH = "automatic-speech-recognition"
+
+    @property
+    def medium(self) -> Medium:
+        return (
+            Medium.SPEECH
+            if self is Task.SPEECH
+            else Medium.IMAGE
+            if self.startswith("image")
+            else Medium.TEXT
+        )
 
     @property
     def is_of_text(self) -> bool:
-        return not self.startswith("image")
+        return self.medium is Medium.TEXT
 
 
 def built_task(model: Model) -> Task | None:
@@ -38,18 +62,19 @@ def built_task(model: Model) -> Task | None:
 class Settings:
     """A user can edit any of them, so each is checked as it is read."""
 
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, medium: Medium = Medium.TEXT) -> None:
         self.model, self.name = model, name
-        task = built_task(model)
-        if task and not task.is_of_text:
-            raise ValidationError(f"{name}: was built for {task}, and takes pixel_values rather than text")
-        if task is None:
+        if (task := built_task(model)) is None:
             raise ValidationError(
-                f"{name}: is not a text model; make one from its checkpoint with `fbmodel build`"
+                f"{name}: is not {_MODELS[medium]}; make one from its checkpoint with `fbmodel build`"
+            )
+        if task.medium is not medium:
+            raise ValidationError(
+                f"{name}: was built for {task}, so it is not {_MODELS[medium]}; use {task.medium}"
             )
         self.task = task
         self.max_length = self.get("text.max_length", int, 0)
-        if self.max_length < 1:
+        if self.max_length < 1 and medium is not Medium.IMAGE:
             raise ValidationError(f"{name}: the metadata 'text.max_length' must be at least 1")
 
     def get(self, key: str, kind: type[T], default: T) -> T:

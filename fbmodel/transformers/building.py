@@ -25,13 +25,11 @@ from fbmodel.text.drift import shrunk_with_drift
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers import describing, encoders, stages
 from fbmodel.transformers.adapters.reading import adapter_in
 from fbmodel.transformers.adapters.tuning import tuned
 from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference, some
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
-from fbmodel.transformers.decoders import Generation
 from fbmodel.transformers.gguf_source import gguf_checkpoint
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
@@ -40,11 +38,23 @@ from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.reporting import byte_counter, in_lines
 from fbmodel.transformers.sources import BUILT, GGUF, file_kind
+from fbmodel.transformers.tasks import generation, images, sentences, spans, speech
+from fbmodel.transformers.tasks.draft import Draft, Family
 from fbmodel.transformers.tidying import tidied
-from fbmodel.transformers.trials import Tokens
 from fbmodel.transformers.weights import with_stored_weights
 
 _log = logging.getLogger("fbmodel")
+_FAMILIES: dict[Task, Family] = {
+    Task.EMBEDDING: sentences,
+    Task.CLASSIFICATION: sentences,
+    Task.RANKING: sentences,
+    Task.GENERATION: generation,
+    Task.ENTITIES: spans,
+    Task.QUESTIONS: spans,
+    Task.IMAGE_CLASSIFICATION: images,
+    Task.IMAGE_FEATURES: images,
+    Task.SPEECH: speech,
+}
 
 
 def build(
@@ -113,47 +123,27 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
     network, placeholders, weights, missing = loaded = load_network(checkpoint, config, task)
     metadata: dict[str, Any] = {"task": task.value, **checkpoint.provenance()}
     assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
+    family, draft = _FAMILIES[task], Draft(checkpoint, task, network, metadata, assets)
     with quiet():
         with checkpoint.failing_to(f"be built for {task}"):
             with placeholders.running(None):
-                recipe = _recipe(checkpoint, task, network, metadata, assets)
+                recipe = family.recipe(draft)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
             with placeholders.running(byte_counter(tell, "Running PyTorch on its weights", total)):
                 reference = Reference(network, recipe)
         if lacking := missing.intersection(reference.used):
             raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {task} needs")
         model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
-    if task is Task.GENERATION:
+    if task in (Task.GENERATION, Task.SPEECH):
         metadata["text.cache_in_place"] = fused
     if untrained := [name for name, _ in network.named_parameters(remove_duplicate=False) if name in missing]:
         metadata[UNTRAINED] = untrained
     model = model.replace(metadata=metadata, assets=assets)
     model._provenance = Provenance(None, checkpoint.files or {})
+    tell("Checking its answers against the reference's")
+    with quiet(), checkpoint.failing_to("be checked against its reference"):
+        family.check(draft, model)
     return model
-
-
-def _recipe(
-    checkpoint: Checkpoint, task: Task, network: Any, metadata: dict[str, Any], assets: dict[str, bytes]
-) -> Recipe:
-    """This adds the task's own metadata and assets."""
-    if task in (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION):
-        stages.refuse_stages(checkpoint)
-        metadata["labels"] = describing.labels(network.config)
-    if task is Task.RANKING and (count := network.config.num_labels) != 1:
-        raise ValidationError(f"{checkpoint.name}: has {count} labels, and {task} needs one")
-    if not task.is_of_text:
-        return encoders.for_images(network, checkpoint)
-    tokenizer = describing.load_tokenizer(checkpoint)
-    metadata |= describing.text_settings(checkpoint, task, network, tokenizer)
-    assets |= describing.text_assets(checkpoint, task, network, tokenizer)
-    tokens = Tokens(network, tokenizer, describing.pad_id(network, tokenizer), metadata["text.max_length"])
-    if task is Task.GENERATION:
-        return Generation(network, tokens)
-    if task is Task.EMBEDDING:
-        return encoders.for_embedding(
-            network, stages.load_stages(checkpoint), tokens, tokenizer.model_input_names
-        )
-    return encoders.for_classification(network, tokens, tokenizer.model_input_names)
 
 
 def _traced(

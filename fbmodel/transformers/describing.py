@@ -59,6 +59,8 @@ def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: A
     if task is Task.EMBEDDING or own.get("prompts"):
         settings["text.prompts"] = {"query": "", "document": ""} | (own.get("prompts") or {})
         settings["text.default_prompt"] = own.get("default_prompt_name") or ""
+    if task not in (Task.EMBEDDING, Task.CLASSIFICATION, Task.RANKING):
+        return settings
     if task is not Task.EMBEDDING and config.is_encoder_decoder:
         settings["text.end_id"] = int(config.eos_token_id)
     if task is not Task.EMBEDDING:

@@ -9,10 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fbmodel.errors import UnsupportedFormatError
 from fbmodel.ir.model import Model
 from fbmodel.torch.dimensions import Tried
-from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.recipes import Traced, compiled_for_check
 from fbmodel.transformers.trials import Tokens
 
@@ -69,22 +67,6 @@ def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> On
     return _of_text(classify, tokens, _has_types(network, names), False)
 
 
-def for_images(network: Any, checkpoint: Checkpoint) -> OneRun:
-    forward, random = network.forward, torch.Generator().manual_seed(0)
-    shape = getattr(network.config, "num_channels", 3), *_image_size(checkpoint, network.config)
-
-    def see(pixel_values: Tensor) -> dict[str, Tensor]:
-        outputs = forward(pixel_values=pixel_values, return_dict=True)
-        return {
-            name: outputs[name]
-            for name in ("logits", "last_hidden_state", "pooler_output")
-            if name in outputs
-        }
-
-    example, *trials = ({"pixel_values": torch.randn(batch, *shape, generator=random)} for batch in (2, 1, 3))
-    return OneRun(see, example, {0: "batch"}, trials)
-
-
 def _of_text(function: Callable[..., Any], tokens: Tokens, has_types: bool, has_pooling_mask: bool) -> OneRun:
     def inputs(batch: int, length: int) -> Inputs:
         ids, mask = tokens.texts(batch, min(length, tokens.max_length))
@@ -103,17 +85,3 @@ def _has_types(network: Any, names: Sequence[str]) -> bool:
 
 def _no_cache(forward: Callable[..., Any]) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in inspect.signature(forward).parameters else {}
-
-
-def _image_size(checkpoint: Checkpoint, config: Any) -> tuple[int, int]:
-    """The height and width that the checkpoint's preprocessor gives."""
-    settings = checkpoint.json("preprocessor_config.json")
-    crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    match crop or settings.get("size") or getattr(config, "image_size", None):
-        case int(side) | {"shortest_edge": int(side)}:
-            return side, side
-        case {"height": int(height), "width": int(width)} | [int(height), int(width)]:
-            return height, width
-    raise UnsupportedFormatError(
-        f"{checkpoint.name}: does not say how large its images are; save its preprocessor into its folder"
-    )

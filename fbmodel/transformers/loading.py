@@ -15,7 +15,7 @@ from transformers.models.auto.auto_factory import _get_model_class
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.formats.safetensors.built.weights import COMPUTED
 from fbmodel.ir.tensors import AnyTensor
-from fbmodel.text.settings import GENERATION, Task
+from fbmodel.text.settings import GENERATION, Medium, Task
 from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
@@ -29,12 +29,24 @@ _log = logging.getLogger("fbmodel")
 
 _BY_ARCHITECTURE = (
     (Task.CLASSIFICATION, auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES),
+    (Task.ENTITIES, auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES),
+    (Task.QUESTIONS, auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES),
+    (Task.SPEECH, auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
     (Task.IMAGE_CLASSIFICATION, auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES),
     (Task.GENERATION, auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
     (Task.GENERATION, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     (Task.IMAGE_FEATURES, auto.MODEL_FOR_IMAGE_MAPPING_NAMES),
     (Task.EMBEDDING, auto.MODEL_MAPPING_NAMES),
 )
+_INPUTS = {Medium.TEXT: "input_ids", Medium.IMAGE: "pixel_values", Medium.SPEECH: "input_features"}
+_AUTO_CLASSES = {
+    Task.CLASSIFICATION: "AutoModelForSequenceClassification",
+    Task.RANKING: "AutoModelForSequenceClassification",
+    Task.ENTITIES: "AutoModelForTokenClassification",
+    Task.QUESTIONS: "AutoModelForQuestionAnswering",
+    Task.IMAGE_CLASSIFICATION: "AutoModelForImageClassification",
+    Task.SPEECH: "AutoModelForSpeechSeq2Seq",
+}
 
 
 class Loaded(NamedTuple):
@@ -93,7 +105,7 @@ def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
             _log.warning("%s: loading changes its weights, so all are held in memory", checkpoint.name)
             placeholders = Placeholders(holding=True)
             network, report = _from_weights(checkpoint, config, task, weights, placeholders)
-    if network.main_input_name != ("input_ids" if task.is_of_text else "pixel_values"):
+    if network.main_input_name != _INPUTS[task.medium]:
         raise UnsupportedFormatError(
             f"{checkpoint.name}: takes {network.main_input_name}, so it cannot do {task}"
         )
@@ -185,10 +197,8 @@ def _auto_class(config: Any, task: Task) -> Any:
             if config.is_encoder_decoder
             else transformers.AutoModelForCausalLM
         )
-    if task in (Task.CLASSIFICATION, Task.RANKING):
-        return transformers.AutoModelForSequenceClassification
-    if task is Task.IMAGE_CLASSIFICATION:
-        return transformers.AutoModelForImageClassification
+    if task in _AUTO_CLASSES:
+        return getattr(transformers, _AUTO_CLASSES[task])
     is_half = task is Task.EMBEDDING and type(config) in auto.MODEL_FOR_TEXT_ENCODING_MAPPING
     return transformers.AutoModelForTextEncoding if is_half else transformers.AutoModel
 

@@ -1,0 +1,52 @@
+"""What the models of text, pictures and speech share: a built file's settings, and its compiled methods."""
+
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Self
+
+from fbmodel.api import compile, load
+from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.runtime.executable import Executable
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage import Source
+from fbmodel.text.settings import Medium, Settings, Task
+
+Compiled = Callable[[str], Executable]
+
+
+class BuiltModel:
+    _MEDIUM: ClassVar[Medium]
+    # The public calls that each task has.
+    _CALLS: ClassVar[Mapping[Task, tuple[str, ...]]]
+    _settings: Settings
+
+    def __init__(self, file: Source | LoadResult | Model, threads: int | None = None) -> None:
+        source = file if isinstance(file, LoadResult | Model) else load(file)
+        model, name = (source, "the model") if isinstance(source, Model) else (source.model, source._name)
+        self._settings = Settings(model, name, self._MEDIUM)
+        self._set_up(lambda method: compile(source, method=method, threads=threads))
+
+    @classmethod
+    def _compiled_by(cls, settings: Settings, compiled: Compiled) -> Self:
+        model = cls.__new__(cls)
+        model._settings = settings
+        model._set_up(compiled)
+        return model
+
+    def _set_up(self, compiled: Compiled) -> None:
+        raise NotImplementedError
+
+    @property
+    def task(self) -> str:
+        """What it was built for, by the hub's name, such as "text-generation"."""
+        return self._settings.task.value
+
+    def _require(self, call: str) -> None:
+        if call not in (calls := self._CALLS[self._settings.task]):
+            raise ValidationError(
+                f"{self._settings.name}: was built for {self.task}, so it cannot {call}; "
+                f"use {' or '.join(calls)}"
+            )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._settings.name!r}: {self.task}>"

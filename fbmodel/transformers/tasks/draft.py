@@ -1,0 +1,46 @@
+"""A build under way, as a family of tasks sees it."""
+
+from typing import Any, NamedTuple, Protocol
+
+from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.text.settings import Task
+from fbmodel.transformers import describing
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.recipes import Recipe
+from fbmodel.transformers.trials import Tokens
+
+
+class Draft(NamedTuple):
+    """`network` has placeholders for weights. `metadata` and `assets` become those of the file."""
+
+    checkpoint: Checkpoint
+    task: Task
+    network: Any
+    metadata: dict[str, Any]
+    assets: dict[str, bytes]
+
+    def describe_text(self) -> tuple[Any, Tokens]:
+        """Adds the tokenizer and its settings, and gives transformers' own, with tokens for the trials."""
+        tokenizer = describing.load_tokenizer(self.checkpoint)
+        about = self.checkpoint, self.task, self.network, tokenizer
+        self.metadata.update(describing.text_settings(*about))
+        self.assets.update(describing.text_assets(*about))
+        pad_id = describing.pad_id(self.network, tokenizer)
+        return tokenizer, Tokens(self.network, tokenizer, pad_id, self.metadata["text.max_length"])
+
+    def differs(self, reference: str, given: object, ours: object, theirs: object) -> ValidationError:
+        return ValidationError(
+            f"{self.checkpoint.name}: cannot be built, since for {given!r:.100} the file would give "
+            f"{ours!r:.150}, where {reference} gives {theirs!r:.150}"
+        )
+
+
+class Family(Protocol):
+    """A module of this package."""
+
+    def recipe(self, draft: Draft) -> Recipe:
+        """Refuses settings that cannot be followed, and adds the others to the draft."""
+
+    def check(self, draft: Draft, model: Model) -> None:
+        """Gives raw inputs to the finished model and to its reference, and raises if they differ."""
