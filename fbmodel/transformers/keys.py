@@ -23,8 +23,8 @@ class Keys(NamedTuple):
         }
         if unknown := [repr(key[:80]) for key in others if key not in self.fixed]:
             raise UnsupportedFormatError(
-                f"{checkpoint}: {file} has {some(unknown)}, which fbmodel does not know, and which may change "
-                "the answer; if it does not, remove it from a copy of the checkpoint"
+                f"{checkpoint}: {file} has {some(unknown)}, which fbmodel does not know, and which may "
+                "change the answer; if it does not, remove it from a copy of the checkpoint"
             )
         for key, value in others.items():
             if value not in list(self.fixed[key]):

@@ -1,1 +1,1 @@
-"""From a picture to an answer, with a file that `fbmodel build` made. Needs neither torch nor transformers."""
+"""From a picture to an answer, with a built file. Needs neither torch nor transformers."""
