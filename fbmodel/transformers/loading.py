@@ -47,6 +47,7 @@ _AUTO_CLASSES = {
     Task.IMAGE_CLASSIFICATION: "AutoModelForImageClassification",
     Task.SPEECH: "AutoModelForSpeechSeq2Seq",
 }
+_LOOKALIKE_HEADS = {"SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice"}
 
 
 class Loaded(NamedTuple):
@@ -97,7 +98,19 @@ def task_of(checkpoint: Checkpoint, config: Any) -> Task:
     )
 
 
+def _check_head(checkpoint: Checkpoint, config: Any, task: Task) -> None:
+    """These heads can have the same names and shapes, so one would load as another and give nonsense."""
+    architecture = next(iter(config.architectures or ()), "")
+    head, wanted = (name.rpartition("For")[2] for name in (architecture, _AUTO_CLASSES.get(task, "")))
+    if head != wanted and {head, wanted} <= _LOOKALIKE_HEADS:
+        raise ValidationError(
+            f"{checkpoint.name}: is a {architecture}, whose head was not trained for {task}; leave the task out, "
+            f"or name {Task.EMBEDDING}"
+        )
+
+
 def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
+    _check_head(checkpoint, config, task)
     weights = stored_weights(checkpoint, config)
     with checkpoint.failing_to(f"be loaded for {task}"), quiet():
         network, report = _from_weights(checkpoint, config, task, weights, placeholders := Placeholders())

@@ -172,6 +172,25 @@ def test_a_tensor_that_cannot_be_held_is_named_and_the_others_load(caplog, make,
 
 
 @every_form
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64"])
+def test_tensors_that_xla_saved_as_arrays_keep_their_names_and_types(protocol, zipped, dtype):
+    class OnXla:
+        def __reduce__(self):
+            return torch._utils._rebuild_device_tensor_from_numpy, (
+                values,
+                getattr(torch, dtype),
+                "xla:0",
+                False,
+            )
+
+    values = np.arange(6, dtype="i8" if dtype == "int64" else "f4").reshape(2, 3)
+    loaded = fbmodel.load(saved({"layer.weight": OnXla()}, protocol, zipped))
+    assert (list(loaded.tensors), dict(loaded.metadata)) == (["layer.weight"], {})
+    assert loaded.tensors["layer.weight"].dtype.name == dtype
+    np.testing.assert_array_equal(loaded.tensors["layer.weight"].astype("f4"), values)
+
+
+@every_form
 def test_a_training_checkpoint_with_objects_gives_its_weights_and_their_data(
     caplog, tmp_path, protocol, zipped
 ):

@@ -324,6 +324,19 @@ def test_a_decoder_that_cannot_take_a_step_is_refused_with_the_cause(tmp_path, k
         build(save_checkpoint(tmp_path, kind, "ForCausalLM", **changes))
 
 
+@pytest.mark.parametrize(
+    ("head", "task"),
+    [
+        ("ForTokenClassification", "text-classification"),
+        ("ForSequenceClassification", "token-classification"),
+        ("ForMultipleChoice", "text-ranking"),
+    ],
+)
+def test_a_head_is_not_taken_for_another_of_the_same_shape(tmp_path, head, task):
+    with pytest.raises(ValidationError, match=f"is a Bert{head}, whose head was not trained for {task}"):
+        build(save_checkpoint(tmp_path, "bert", head, num_hidden_layers=1), task)
+
+
 def test_a_model_that_cannot_be_traced_gets_a_short_error(tmp_path, capfd):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     folder = save_checkpoint(tmp_path, "llama", "ForCausalLM", num_hidden_layers=1, rope_parameters=rope)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fbmodel.errors import CorruptFileError, ValidationError
 from fbmodel.formats.pytorch.objects import CLASS, Children, Unknown, pairs_of
-from fbmodel.formats.pytorch.tensors import QUANTIZED, Tensors, unwrapped
+from fbmodel.formats.pytorch.tensors import QUANTIZED, Tensors, from_numpy, unwrapped
 from fbmodel.formats.pytorch.unpickling import Call, Members, Name, Pairs
 from fbmodel.formats.pytorch.values import is_constant, plain
 from fbmodel.formats.stored import Record
@@ -78,7 +78,9 @@ class _Walk:
                 if inner.function == QUANTIZED:
                     self._visit_children(name, _quantization(inner), depth)
                 return
-            if type(value := self._plain(value)) is Call:
+            if (array := from_numpy(inner, self.spend)) is not None:
+                value = array
+            elif type(value := self._plain(value)) is Call:
                 self._visit_object(path, value, depth)
                 return
         if type(value) is np.ndarray:

@@ -17,7 +17,7 @@ _WEIGHTS_ONLY = (
     r"torch\.((q?u?int|b?float|complex|bits)\d\w*|bool|per_(tensor|channel)_\w+)",
     r"torch\.(cuda\.)?(sparse\.)?[A-Z][A-Za-z0-9]*(Tensor|Storage)",
     r"torch\.storage\._?(Typed|Untyped)Storage",
-    r"torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|qtensor|(sparse|nested)_tensor"
+    r"torch\._utils\._rebuild_(tensor(_v[23])?|parameter(_with_state)?|qtensor|(sparse|nested|xla)_tensor"
     r"|meta_tensor_no_storage|wrapper_subclass|device_tensor_from_(numpy|cpu_tensor))",
     r"torch\._tensor\._rebuild_from_type(_v2)?",
 )

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import CorruptFileError
 from fbmodel.formats.pytorch.storages import Storage, Storages
 from fbmodel.formats.pytorch.unpickling import PERSISTENT, Call, Name, Pairs
+from fbmodel.formats.pytorch.values import Spend, plain
 from fbmodel.formats.stored import Located, Record, declared_info
 from fbmodel.formats.zip_member import Member
 from fbmodel.ir.dtypes import DType
@@ -30,6 +31,7 @@ _VIEWS = {f"{_REBUILD}tensor": 4, f"{_REBUILD}tensor_v2": 6, _WITH_DTYPE: 7, QUA
 # Each starts with the tensor.
 _WRAPPERS = {f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state", "torch.nn.parameter.Parameter"}
 _MOST_WRAPPERS = 4
+_FROM_NUMPY = (f"{_REBUILD}device_tensor_from_numpy", f"{_REBUILD}xla_tensor")
 # torch has no 4-bit elements. It counts pairs of them along the last axis, packed as ours are.
 _FLOAT4_PAIRS = "torch.float4_e2m1fn_x2"
 _DTYPES = {f"torch.{dtype}": dtype for dtype in DType if not dtype.is_packed} | {_FLOAT4_PAIRS: DType.UINT8}
@@ -52,6 +54,16 @@ def unwrapped(call: Call) -> Call:
         else:
             break
     return call
+
+
+def from_numpy(call: Call, spend: Spend) -> NDArray[Any] | None:
+    """XLA and its like saved a tensor inside the pickle, as an array that may be of a wider type."""
+    if type(call.function) is Name and call.function in _FROM_NUMPY and type(call.arguments) is tuple:
+        saved, stated, *_ = (*call.arguments, None, None)
+        if type(array := plain(saved, spend)) is np.ndarray and (dtype := _dtype(stated)):
+            with np.errstate(all="ignore"):
+                return array.astype(dtype.numpy, copy=False)
+    return None
 
 
 class Tensors:
