@@ -1,5 +1,6 @@
 """A sequence whose state has room to grow, and is updated where it lies."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,15 +51,41 @@ class ReservedSequence:
             name: value.numpy() for name, value in zip(self._results, binding.get_outputs(), strict=False)
         }
 
+    def select(self, rows: NDArray[np.intp], length: int) -> None:
+        """Row n goes on from where row `rows[n]` is. A state of one axis is not by row."""
+        by_row = {name: array for name, array in self._state.items() if array.ndim > 1}
+        if any(len(array) != len(rows) for array in by_row.values()):
+            shapes = {name: (len(rows), *array.shape[1:]) for name, array in by_row.items()}
+            state = _in_one_block(
+                {name: np.empty(shapes.get(name, old.shape), old.dtype) for name, old in self._state.items()}
+            )
+            for name in state.keys() - by_row.keys():
+                state[name][...] = self._state[name]
+            self._bind(state)
+            moved = np.arange(len(rows))
+        else:
+            moved = np.flatnonzero(rows != np.arange(len(rows)))
+        for name, old in by_row.items():
+            used = [slice(None if isinstance(dim, int) else length) for dim in self._shapes[name][1:]]
+            self._state[name][moved, *used] = old[rows[moved], *used]
+
     def _grow(self, inputs: Mapping[str, NDArray[Any]], room: int) -> None:
         state = _in_one_block(initial_state(self._signature, inputs, room))
+        for name, old in self._state.items():
+            state[name][tuple(map(slice, old.shape))] = old
+        self._bind(state)
+        self._room = room
+
+    def _bind(self, state: dict[str, NDArray[Any]]) -> None:
         for taken, given in self._signature.state:
-            if (old := self._state.get(taken)) is not None:
-                state[taken][tuple(map(slice, old.shape))] = old
             value = engine().OrtValue.ortvalue_from_numpy(state[taken])
             self._binding.bind_ortvalue_input(taken, value)
             self._binding.bind_ortvalue_output(given, value)
-        self._state, self._room = state, room
+        self._state = state
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, Any]:
+        return {value.name: getattr(value.type, "shape", ()) for value in self._signature.inputs}
 
 
 def _in_one_block(zeros: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:

@@ -3,8 +3,9 @@
 import datetime
 import itertools
 import json
+import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -18,12 +19,19 @@ from fbmodel.text.tokenizing import Tokenizer
 
 Messages = Sequence[Mapping[str, Any]]
 
+_REASONING = "reasoning_content", "thinking", "reasoning"
+
 
 class Chat:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         self._name, self._tokenizer, self._most_tokens = settings.name, tokenizer, settings.max_length
         if (source := settings.text(CHAT_TEMPLATE)) is None:
             raise ValidationError(f"{self._name}: has no chat template; give the prompt as one string")
+        others = settings.get("text.control_tokens", list, [])
+        added = tokenizer.backend.get_added_tokens_decoder().items()
+        self._controls = {token.content: n for n, token in added if token.special or token.content in others}
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # The options and helpers that checkpoints' templates are written for.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
@@ -50,45 +58,67 @@ class Chat:
             raise ValidationError(
                 'messages must be a list of dicts such as {"role": "user", "content": "Hi"}'
             )
-        tokenizer, mark, spelled = self._tokenizer, secrets.token_hex(16), list[object]()
-        most = self._most_tokens
+        # Digits outlast whatever a template does to a text, such as writing it as JSON.
+        mark, spelled, most = str(secrets.randbits(128)), itertools.count(1), self._most_tokens
+
+        def numbered(found: re.Match[str]) -> str:
+            if next(spelled) > most:
+                raise ValidationError(
+                    f"the prompt has over the {most:,} tokens that this model takes; shorten it"
+                )
+            return f"{mark}{self._controls[found[0]]}{mark}"
 
         def disguised(value: Any) -> Any:
-            """With `mark` around each special token's first character, only the template's own are found."""
             if isinstance(value, str):
-                spelled.extend(tokens := list(itertools.islice(tokenizer.special.finditer(value), most + 1)))
-                if len(spelled) > most:
-                    raise ValidationError(
-                        f"the prompt has over the {most:,} tokens that this model takes; shorten it"
-                    )
-                return (
-                    tokenizer.special.sub(lambda found: found[0].replace("", mark, 2), value)
-                    if tokens
-                    else value
-                )
+                return self._control.sub(numbered, value)
             if isinstance(value, Mapping):
-                return {key: disguised(item) for key, item in value.items()}
+                return {disguised(key): disguised(item) for key, item in value.items()}
             return list(map(disguised, value)) if isinstance(value, list | tuple) else value
 
-        text = self._rendered(disguised(list(messages)))
-        if not spelled:
-            return tokenizer.prompt(text, add_special_tokens=False)
-        ids = list[int]()
-        for position, part in enumerate(tokenizer.special.split(text)):
-            ids += (
-                [tokenizer.backend.token_to_id(part)]
-                if position % 2
-                else tokenizer.literal(part.replace(mark, ""))
-            )
+        text = self._rendered(disguised(list(map(_normalized, messages))))
+        first, *others = re.split(rf"{mark}([0-9]{{1,9}}?){mark}", text)
+        ids = self._encoded(first)
+        for token, after in zip(others[::2], others[1::2], strict=True):
             if len(ids) > most:  # It will be refused, and the rest could be millions.
                 break
+            ids += self._spelled_out(int(token)) + _midway(self._encoded, after)
         return ids
+
+    def _encoded(self, text: str) -> list[int]:
+        return self._tokenizer.prompt(text, add_special_tokens=False)
+
+    def _spelled_out(self, token: int) -> list[int]:
+        text = self._tokenizer.backend.id_to_token(token) or ""
+        # Some vocabularies have it as a word too.
+        if token in (ids := _midway(self._as_plain_text, text)):
+            return [part for character in text for part in _midway(self._as_plain_text, character)]
+        return ids
+
+    def _as_plain_text(self, text: str) -> list[int]:
+        backend = self._tokenizer.backend
+        text = backend.normalizer.normalize_str(text) if backend.normalizer else text
+        words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else [(text, None)]
+        return [token.id for word, _ in words for token in backend.model.tokenize(word)]
 
     def _rendered(self, messages: Messages) -> str:
         try:
             return self._template.render(self._variables, messages=messages)
         except Exception as error:  # A template is a stranger's program, and can raise anything.
             raise ValidationError(f"{self._name}: its chat template refused the messages: {error}") from None
+
+
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As transformers gives it to a template: with no None, and its reasoning under the usual names."""
+    kept = {key: value for key, value in message.items() if value is not None}
+    if (reasoning := next((kept[key] for key in _REASONING if key in kept), None)) is None:
+        return kept
+    return {"thinking": reasoning} | kept | {"reasoning_content": reasoning}
+
+
+def _midway(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Its tokens inside a text. At the start of one, SentencePiece would put a space before it."""
+    line, both = encode("\n"), encode("\n" + text)
+    return both[len(line) :] if both[: len(line)] == line else encode(text)
 
 
 def _refuse(reason: str) -> NoReturn:

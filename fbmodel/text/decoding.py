@@ -12,6 +12,8 @@ from fbmodel.runtime.reserved import ReservedSequence
 # Attention works through the masked half of a part too, and takes memory by its size. Smaller parts would
 # slow the products.
 _TOKENS_AT_ONCE = 256
+# An input of those decoders whose rotary positions depend on how long the whole text is.
+TEXT_LENGTH = "text_length"
 
 
 class Decoding:
@@ -23,10 +25,17 @@ class Decoding:
         self, decoder: Executable, context: dict[str, Any], *, in_place: bool, longest: int | None = None
     ) -> None:
         self._sequence = ReservedSequence(decoder, longest) if in_place else decoder.start()
-        self._context, self._length = context, 0
+        self._context, self._length, self._rows = context, 0, 1
+        self._takes_length = any(value.name == TEXT_LENGTH for value in decoder.inputs)
+        self._expected = 0
+
+    def expect(self, length: int) -> None:
+        """The tokens up to `length` will count as if they had come at once."""
+        self._expected = max(self._expected, length)
 
     def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """The logits of what follows."""
+        self.expect(self._length + len(tokens))
         for start in range(0, len(tokens), _TOKENS_AT_ONCE):
             logits: NDArray[np.float32] = self.step(
                 np.array([tokens[start : start + _TOKENS_AT_ONCE]], np.int64)
@@ -35,14 +44,26 @@ class Decoding:
 
     def step(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
         """The logits of each row. After its first step, a batch of several goes on by one token."""
-        self._length += ids.shape[1]
+        self._length, self._rows = self._length + ids.shape[1], len(ids)
         mask = np.ones((len(ids), self._length), np.int64)
         feed, sequence = {"input_ids": ids, "attention_mask": mask, **self._context}, self._sequence
+        if self._takes_length:
+            feed[TEXT_LENGTH] = np.array([max(self._length, self._expected)], np.int64)
         outputs = (
             sequence.run(feed, self._length) if isinstance(sequence, ReservedSequence) else sequence.run(feed)
         )
         logits: NDArray[np.float32] = outputs["logits"]
         return logits
+
+    def select(self, rows: NDArray[np.intp]) -> None:
+        """Row n goes on from where row `rows[n]` is. All rows must have the same context."""
+        if len(rows) != self._rows:
+            self._context = {name: array[rows] for name, array in self._context.items()}
+            self._rows = len(rows)
+        if isinstance(sequence := self._sequence, ReservedSequence):
+            sequence.select(rows, self._length)
+        elif state := sequence._state:
+            sequence._state = {name: part[rows] if part.ndim > 1 else part for name, part in state.items()}
 
 
 def encoded(encoder: Executable, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> dict[str, Any]:

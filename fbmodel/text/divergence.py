@@ -15,8 +15,8 @@ from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.text.every_position import with_every_position
+from fbmodel.text.rules import Rules
 from fbmodel.text.samples import OPENINGS, SENTENCES
-from fbmodel.text.sampling import Rules
 from fbmodel.text.subject import Subject, unlike
 from fbmodel.wording import counted
 

@@ -1,118 +1,111 @@
 """Choose the next token."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.errors import ExecutionError
 
 # Nearly always the top-p tokens are among this many, which spares sorting a whole vocabulary.
 _LIKELY_ENOUGH = 512
+# transformers takes the entropy for `top_h` from so many tokens.
+_TOP_H_TOKENS = 100
+
+Chances, Places = NDArray[np.float64], NDArray[np.intp]
 
 
-class Leanings(NamedTuple):
-    """Added to the logits: `bias` by token, less a penalty for a token made so far, and for each time."""
+class Sampler(NamedTuple):
+    """With transformers' names and defaults. Without `random` it takes the likeliest token."""
 
-    bias: Mapping[int, float]
-    presence_penalty: float
-    frequency_penalty: float
+    random: "np.random.Generator | None" = None
+    temperature: float = 1
+    top_h: float = 0
+    top_k: int = 50
+    top_p: float = 1
+    min_p: float = 0
+    typical_p: float = 1
+    epsilon_cutoff: float = 0
+    eta_cutoff: float = 0
 
-
-class Sampler:
-    """For one sequence."""
-
-    def __init__(
-        self,
-        temperature: float,
-        top_k: int | None,
-        top_p: float | None,
-        seed: int | None,
-        leanings: Leanings | None = None,
-    ) -> None:
-        if not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, not {temperature}")
-        if top_k is not None and (top_k < 0 or top_k != int(top_k)):
-            raise ValueError(f"top_k must be a whole number, with 0 for all tokens, not {top_k}")
-        if top_p is not None and not 0 <= top_p <= 1:
-            raise ValueError(f"top_p must be from 0 to 1, not {top_p}")
-        self._temperature, self._top_k = temperature, int(top_k or 0)
-        self._top_p = 1 if top_p is None else top_p
-        self._random = np.random.default_rng(seed) if temperature else None
-        self._leanings, self._counts = leanings, Counter[int]()
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], seed: int | None) -> "Sampler":
+        if not settings.get("do_sample") or settings.get("temperature") == 0:
+            return cls()
+        own = {key: settings[key] for key in cls._fields[1:] if key in settings}
+        return cls(np.random.default_rng(seed), **own)
 
     def choose(self, logits: NDArray[Any]) -> int:
-        if self._leanings is None:
-            return self._drawn(logits)
-        bias, presence, frequency = self._leanings
-        if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
-            raise ValidationError(f"a biased token must be from 0 to {len(logits) - 1:,}")
-        logits[list(bias)] += list(bias.values())
-        logits[list(self._counts)] -= [presence + frequency * count for count in self._counts.values()]
-        self._counts[token := self._drawn(logits)] += 1
-        return token
-
-    def _drawn(self, logits: NDArray[Any]) -> int:
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
-            raise ExecutionError("the model gave no finite score for the next token")
-        if self._random is None:
+        if not math.isfinite(logits[best := int(logits.argmax())]):
+            raise no_finite_score()
+        if self.random is None:
             return best
-        tokens = _largest(logits, self._top_k) if self._top_k else np.arange(len(logits))
+        tokens = self.allowed(logits)
+        return int(self.random.choice(tokens, p=self._chances(logits[tokens])))
+
+    def allowed(self, logits: NDArray[Any], least: int = 1) -> Places:
+        """The tokens that pass each filter in turn, by their ids. All but `top_h` keep `least` of them."""
+        tokens = np.arange(len(logits))
+        if self.top_h:
+            tokens = largest(logits, _TOP_H_TOKENS)
+            terms = _entropy_terms(self._chances(logits[tokens])).cumsum()
+            tokens = tokens[: max(int(np.searchsorted(terms, self.top_h * terms[-1], "right")), 1)]
+        if self.top_k and (count := max(self.top_k, least)) < len(tokens):
+            tokens = tokens[(scores := logits[tokens]) >= np.partition(scores, -count)[-count]]
+        for keep, value, idle in (
+            (_top_p, self.top_p, (1,)),
+            (_min_p, self.min_p, (0,)),
+            (_typical, self.typical_p, (1,)),
+            (_epsilon, self.epsilon_cutoff, (0, 1)),
+            (_eta, self.eta_cutoff, (0, 1)),
+        ):
+            if value not in idle:
+                tokens = tokens[keep(self._chances(logits[tokens]), value, least)]
+        return np.sort(tokens)
+
+    def _chances(self, logits: NDArray[Any]) -> Chances:
         with np.errstate(over="ignore"):
-            chances = np.exp((logits[tokens] - logits[best]).astype(np.float64) / self._temperature)
-        chances /= chances.sum()
-        if self._top_p < 1:
-            order = _largest(chances, _LIKELY_ENOUGH)
-            order = order if chances[order].sum() >= self._top_p else _largest(chances, len(chances))
-            order = order[: np.searchsorted(chances[order].cumsum(), self._top_p) + 1]
-            tokens, chances = tokens[order], chances[order] / chances[order].sum()
-        return int(self._random.choice(tokens, p=chances))
+            chances: Chances = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
+        return chances / float(chances.sum())
 
 
-def _largest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
+def no_finite_score() -> ExecutionError:
+    return ExecutionError("the model gave no finite score for the next token, or its settings allow none")
+
+
+def _top_p(chances: Chances, mass: float, least: int) -> Places:
+    order = largest(chances, max(_LIKELY_ENOUGH, least))
+    order = order if chances[order].sum() >= mass else largest(chances, len(chances))
+    return order[: max(int(np.searchsorted(chances[order].cumsum(), mass)) + 1, least)]
+
+
+def _min_p(chances: Chances, share: float, least: int) -> Places:
+    return _epsilon(chances, share * chances.max(), least)
+
+
+def _typical(chances: Chances, mass: float, least: int) -> Places:
+    with np.errstate(divide="ignore"):
+        distances = np.abs(np.log(chances) + _entropy_terms(chances).sum())
+    order = np.argsort(distances)
+    last = min(int(np.searchsorted(chances[order].cumsum(), mass)), len(order) - 1)
+    return order[: max(int((distances <= distances[order[last]]).sum()), least)]
+
+
+def _epsilon(chances: Chances, cutoff: float, least: int) -> Places:
+    return np.flatnonzero(chances >= min(cutoff, chances[largest(chances, least)[-1]]))
+
+
+def _eta(chances: Chances, cutoff: float, least: int) -> Places:
+    return _epsilon(chances, min(cutoff, cutoff**0.5 * math.exp(-_entropy_terms(chances).sum())), least)
+
+
+def _entropy_terms(chances: Chances) -> Chances:
+    return -chances * np.log(np.where(chances > 0, chances, 1))
+
+
+def largest(values: NDArray[Any], count: int) -> Places:
     """Their positions, the largest first."""
     positions = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
     return positions[np.argsort(-values[positions], kind="stable")]
-
-
-class Rules(NamedTuple):
-    """What a checkpoint's generation settings say of which tokens may come, under transformers' names."""
-
-    eos_token_id: Sequence[int] = ()
-    repetition_penalty: float = 1
-    no_repeat_ngram_size: int = 0
-    min_length: int = 0
-    min_new_tokens: int = 0
-    forced_bos_token_id: int | None = None
-    suppress_tokens: Sequence[int] = ()
-    begin_suppress_tokens: Sequence[int] = ()
-    bad_words_ids: Sequence[list[int]] = ()
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Rules":
-        rules = cls(**{key: settings[key] for key in cls._fields if key in settings})
-        return rules._replace(eos_token_id=np.atleast_1d(rules.eos_token_id).astype(int).tolist())
-
-    def apply(self, logits: NDArray[Any], tokens: list[int], made: int) -> None:
-        """`tokens` are all that the decoder has seen, of which it `made` the last."""
-        if self.repetition_penalty != 1:
-            seen = logits[tokens]
-            logits[tokens] = np.where(
-                seen < 0, seen * self.repetition_penalty, seen / self.repetition_penalty
-            )
-        banned = [*self.suppress_tokens, *(() if made else self.begin_suppress_tokens)]
-        if len(tokens) < self.min_length or made < self.min_new_tokens:
-            banned += self.eos_token_id
-        for *start, last in self.bad_words_ids:
-            if (tokens[-len(start) :] == start) if start else last not in self.eos_token_id:
-                banned.append(last)
-        if 0 < (size := self.no_repeat_ngram_size) <= len(tokens):
-            runs = np.lib.stride_tricks.sliding_window_view(tokens, size)
-            banned += runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1].tolist()
-        logits[[token for token in banned if token < len(logits)]] = -np.inf
-        if len(tokens) == 1 and self.forced_bos_token_id is not None:
-            logits[:] = np.where(np.arange(len(logits)) == self.forced_bos_token_id, 0, -np.inf)

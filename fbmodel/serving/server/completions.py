@@ -10,12 +10,12 @@ import msgspec
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.openai_requests import ChatRequest, CompletionRequest
 from fbmodel.text.generating import Generation, Generator
-from fbmodel.text.sampling import Leanings
+from fbmodel.text.rules import Leanings
 
 Body = dict[str, Any]
 
 # OpenAI's own default. A chat has none.
-_COMPLETION_TOKENS = 16
+_COMPLETION_TOKENS, _NO_LIMIT = 16, 2**62
 
 
 class Completion:
@@ -78,25 +78,19 @@ class Completion:
             emit(head | {"choices": [], "usage": self._usage()})
 
     def _generations(self, generator: Generator) -> Iterator[tuple[int, str, Generation]]:
-        asked, config, count = self._asked, generator.config, self._asked.n or 1
-        temperature = config.get("temperature", 1) if asked.temperature is None else asked.temperature
-        max_tokens = config.get("max_new_tokens", 2**62) if self._max_tokens is None else self._max_tokens
+        asked, count = self._asked, self._asked.n or 1
+        given = {name: getattr(asked, name) for name in ("temperature", "top_k", "top_p", "stop")}
         leanings = Leanings(asked.logit_bias or {}, asked.presence_penalty or 0, asked.frequency_penalty or 0)
         for index in range(self.choices):
-            prompt, seed = self._prompts[index // count], asked.seed
-            try:
-                generation = generator.start(
-                    prompt,
-                    max_tokens,
-                    temperature,
-                    asked.top_k,
-                    asked.top_p,
-                    None if seed is None else (seed + index % count) % 2**64,
-                    asked.stop,
-                    leanings if any(leanings) else None,
-                )
-            except (TypeError, ValueError) as error:
-                raise Invalid(f"the model's own generation settings cannot be used: {error}") from None
+            prompt = self._prompts[index // count]
+            generation = generator.start(
+                prompt,
+                leanings if any(leanings) else None,
+                _NO_LIMIT,
+                max_tokens=self._max_tokens,
+                seed=None if asked.seed is None else (asked.seed + index % count) % 2**64,
+                **given,
+            )
             yield index, prompt if self._echoes else "", generation
             self._prompt_tokens += 0 if index % count else generation.prompt_tokens
             self._new_tokens += generation.new_tokens

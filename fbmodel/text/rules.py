@@ -1,0 +1,119 @@
+"""What the settings of generation say of which tokens may come, and how likely each is."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+
+
+class Rules(NamedTuple):
+    """Under transformers' names, but for `prompt`, which the penalties of the encoder look at.
+
+    `max_length` is the most tokens that the decoder will have, with those that it starts from.
+    """
+
+    eos_token_id: Sequence[int] = ()
+    sequence_bias: Mapping[tuple[int, ...], float] = {}
+    repetition_penalty: float = 1
+    encoder_repetition_penalty: float = 1
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    min_length: int = 0
+    min_new_tokens: int | None = None
+    max_length: int = 0
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: Sequence[int] = ()
+    remove_invalid_values: bool = False
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    prompt: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Rules":
+        rules = cls(**{key: settings[key] for key in cls._fields if key in settings})
+        return rules._replace(eos_token_id=np.atleast_1d(rules.eos_token_id).astype(int).tolist())
+
+    def apply(self, logits: NDArray[Any], tokens: list[int], made: int) -> None:
+        """`tokens` are all that the decoder has seen, of which it `made` the last.
+
+        The order is that of transformers, and matters.
+        """
+        for run, bias in self.sequence_bias.items():
+            if _leads_to_last(tokens, run):
+                logits[run[-1]] += bias
+        _penalize(logits, self.prompt, 1 / self.encoder_repetition_penalty)
+        _penalize(logits, tokens, self.repetition_penalty)
+        logits[_within(logits, self._banned(tokens, made))] = -np.inf
+        if len(tokens) == 1 and self.forced_bos_token_id is not None:
+            _force(logits, [self.forced_bos_token_id])
+        if len(tokens) == self.max_length - 1 and self.forced_eos_token_id:
+            _force(logits, self.forced_eos_token_id)
+        if self.remove_invalid_values:
+            np.nan_to_num(logits, copy=False)
+        if (decay := self.exponential_decay_length_penalty) and made > decay[0]:
+            ends = [end for end in _within(logits, self.eos_token_id) if np.isfinite(logits[end])]
+            with np.errstate(over="ignore", invalid="ignore"):
+                growth = np.float32(np.float64(decay[1]) ** (made - decay[0]) - 1)
+                logits[ends] = np.nan_to_num(logits[ends] + np.abs(logits[ends]) * growth)
+        begins = made == (len(tokens) - made == 1 and self.forced_bos_token_id is not None)
+        suppressed = [*self.suppress_tokens, *(self.begin_suppress_tokens if begins else ())]
+        logits[_within(logits, suppressed)] = -np.inf
+
+    def _banned(self, tokens: list[int], made: int) -> list[int]:
+        banned = _repeating(tokens, tokens, self.no_repeat_ngram_size)
+        banned += _repeating(self.prompt, tokens, self.encoder_no_repeat_ngram_size)
+        for run in self.bad_words_ids:
+            if _leads_to_last(tokens, run) and (len(run) > 1 or run[0] not in self.eos_token_id):
+                banned.append(run[-1])
+        if len(tokens) < self.min_length if self.min_new_tokens is None else made < self.min_new_tokens:
+            banned += self.eos_token_id
+        return banned
+
+
+class Leanings(NamedTuple):
+    """Added to the logits: `bias` by token, less a penalty for a token made so far, and for each time."""
+
+    bias: Mapping[int, float]
+    presence_penalty: float
+    frequency_penalty: float
+
+    def apply(self, logits: NDArray[Any], made: Sequence[int]) -> None:
+        bias, presence, frequency = self
+        if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
+            raise ValidationError(f"a biased token must be from 0 to {len(logits) - 1:,}")
+        counts = Counter(made)
+        logits[list(bias)] += list(bias.values())
+        logits[list(counts)] -= [presence + frequency * count for count in counts.values()]
+
+
+def _within(logits: NDArray[Any], tokens: Sequence[int]) -> list[int]:
+    return [token for token in tokens if 0 <= token < len(logits)]
+
+
+def _leads_to_last(tokens: list[int], run: Sequence[int]) -> bool:
+    return len(run) == 1 or tokens[1 - len(run) :] == list(run[:-1])
+
+
+def _penalize(logits: NDArray[Any], tokens: Sequence[int], penalty: float) -> None:
+    if penalty != 1:
+        seen = logits[places := np.array(tokens, np.intp)]
+        logits[places] = np.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def _force(logits: NDArray[Any], tokens: Sequence[int]) -> None:
+    logits[:] = -np.inf
+    logits[list(tokens)] = 0
+
+
+def _repeating(earlier: Sequence[int], tokens: list[int], size: int) -> list[int]:
+    """Those that, after `tokens`, would end a run of `size` which `earlier` has."""
+    if not 0 < size <= min(len(earlier), len(tokens) + 1):
+        return []
+    runs = np.lib.stride_tricks.sliding_window_view(earlier, size)
+    return list(runs[(runs[:, :-1] == tokens[len(tokens) + 1 - size :]).all(axis=1), -1].tolist())

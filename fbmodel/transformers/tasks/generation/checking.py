@@ -1,0 +1,132 @@
+"""Give prompts to the finished file and to transformers' `generate`, both over a made-up network."""
+
+import copy
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from fbmodel.ir.model import Model
+from fbmodel.text.generating import Generator
+from fbmodel.text.settings import Settings
+from fbmodel.text.tokenizing import Tokenizer
+from fbmodel.transformers.describing import load_tokenizer
+from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.generation.keys import OF_SPEED
+from fbmodel.transformers.tasks.generation.stand_in import StandIn
+
+# A text runs to the checkpoint's own limit if that is no more than the second.
+_TOKENS, _MOST_TOKENS = 20, 160
+_WORDS = "It is n't , I 'm sure . é東"
+# Added to the end tokens' logits: a text that never ends, one that soon does, and one in between.
+_EAGERNESS = -30, 4, 0
+_SEED, _JITTER = 0, 0.01
+
+
+class _Case(NamedTuple):
+    prompt: Any
+    ids: list[int]
+    eagerness: float
+
+
+def check(draft: Draft, model: Model) -> None:
+    tokenizer = load_tokenizer(draft.checkpoint)
+    plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
+    settings = Settings(plain, draft.checkpoint.name)
+    sides = _Sides(draft.network, tokenizer, settings)
+    for (prompt, ids), eagerness in zip(_prompts(tokenizer), itertools.cycle(_EAGERNESS), strict=False):
+        if not 0 < len(ids) < settings.max_length:
+            continue
+        # A difference that a small change of the logits undoes was a tie within rounding.
+        answers = (sides.answers(_Case(prompt, ids, eagerness), jitter) for jitter in (0, _JITTER))
+        if (first := next(answers))[0] != first[1] and len({*next(answers)}) > 1:
+            raise draft.differs("transformers' generate, over a made-up network,", prompt, *first)
+
+
+def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
+    """Each with its tokens, as transformers gives them."""
+    end = tokenizer.eos_token or ""
+    for text in ("Hi", " So,  naïve\n東京都", f"One{end} two"):
+        yield text, tokenizer(text)["input_ids"]
+    turns = [("user", "Hi"), ("assistant", " Yes?\n"), ("user", "é")]
+    chats = [([{"role": role, "content": text, "name": None} for role, text in turns], {})]
+    if hasattr(tokenizer, "sanitize_control_tokens"):
+        chats.append(([{"role": "user", "content": f"a {end} b"}], {"sanitize_control_tokens": True}))
+    for messages, options in chats if tokenizer.chat_template else ():
+        try:
+            encoded = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **options)
+        except Exception:  # A template may refuse such messages in any way, and then has no answer to match.
+            continue
+        yield messages, encoded["input_ids"]
+
+
+class _Sides:
+    def __init__(self, network: Any, tokenizer: Any, settings: Settings) -> None:
+        self._network, self._tokenizer, self._settings = network, tokenizer, settings
+        self._own_tokenizer = Tokenizer(settings, truncates=False)
+        self._has_encoder = bool(network.config.is_encoder_decoder)
+        config = self._config = copy.deepcopy(network.generation_config)
+        for key in (*OF_SPEED, "cache_implementation", "num_return_sequences", "max_time"):
+            setattr(config, key, None)
+        config.use_cache = config.return_dict_in_generate = False
+        config.output_attentions = config.output_hidden_states = False
+        # transformers refuses a temperature of 0, which a GGUF file may have for sampling nothing.
+        config.do_sample = bool(config.do_sample) and config.temperature != 0
+        ends = [*np.atleast_1d(config.eos_token_id).tolist(), tokenizer.eos_token_id]
+        self._ends = [token for token in dict.fromkeys(ends) if token is not None]
+        config.eos_token_id = self._ends or None
+        stops = config.stop_strings or []
+        self._stops = [stops] if isinstance(stops, str) else stops
+        named = [*(config.suppress_tokens or ())[:4], *(config.begin_suppress_tokens or ())[:4]]
+        runs = [*(config.bad_words_ids or ())[:4], *(run for run, _ in (config.sequence_bias or [])[:4])]
+        self._favourites = [
+            *tokenizer.encode(_WORDS, add_special_tokens=False),
+            *named,
+            *itertools.chain(*runs),
+        ]
+
+    def answers(self, case: _Case, jitter: float) -> tuple[str, str]:
+        """The file's, and transformers'."""
+        size = self._network.config.get_text_config(decoder=True).vocab_size
+        favourites = [*self._favourites, *case.ids[-8:]]
+        stand_in = StandIn(size, len(self._tokenizer), favourites, self._ends, case.eagerness, jitter)
+        limit = self._limit(case)
+        encoder = stand_in.compiled("encode") if self._has_encoder else None
+        generator = Generator(self._settings, self._own_tokenizer, encoder, stand_in.compiled("decode"))
+        generator.config.pop("max_time", None)
+        ours = "".join(generator.start(case.prompt, seed=_SEED, **limit))
+        ids = torch.tensor([case.ids])
+        given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **limit}
+        if self._has_encoder:
+            hidden: Any = torch.zeros(*ids.shape, 1)
+            given["encoder_outputs"] = BaseModelOutput(last_hidden_state=hidden)
+        with (
+            stand_in.inside(self._network, case.ids, _SEED),
+            mock.patch.object(self._network, "generation_config", self._config),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            [tokens] = self._network.generate(**given, tokenizer=self._tokenizer).tolist()
+        return ours, self._text(case, tokens[1 if self._has_encoder else len(case.ids) :])
+
+    def _limit(self, case: _Case) -> dict[str, int]:
+        """Nothing, where the checkpoint's own limit is near."""
+        config, start = self._config, 1 if self._has_encoder else len(case.ids)
+        room = min(self._settings.max_length - start, _MOST_TOKENS)
+        own = (config.max_length or 0) - start if config.max_new_tokens is None else config.max_new_tokens
+        least = (config.min_length or 0) - start if config.min_new_tokens is None else config.min_new_tokens
+        return {} if 0 < own <= room else {"max_new_tokens": min(max(least, 0) + _TOKENS, room)}
+
+    def _text(self, case: _Case, new: list[int]) -> str:
+        """A file's answer has no end token and no stop string, and goes on from a prompt that is a string."""
+        decode = self._tokenizer.decode
+        new = new[:-1] if new[-1] in self._ends else new
+        text = decode(new, skip_special_tokens=True)
+        if isinstance(case.prompt, str) and not self._has_encoder:
+            before, whole = (decode(ids, skip_special_tokens=True) for ids in (case.ids, case.ids + new))
+            text = whole.removeprefix(before) if whole.startswith(before) else text
+        return str(text[: min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)])

@@ -1,0 +1,72 @@
+"""Rotary positions that have one set of frequencies for short texts, and another for long ones.
+
+transformers chooses by the last position of a call. A prompt is fed in parts, so the graph is told instead
+how long the whole text is.
+"""
+
+import contextlib
+import itertools
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from fbmodel.ir.model import Model
+from fbmodel.text.decoding import TEXT_LENGTH, Decoding
+from fbmodel.transformers.decoders import Generation
+from fbmodel.transformers.recipes import Traced, compiled_for_check
+
+
+def rotary_modules(network: Any) -> list[Any]:
+    return [module for module in network.modules() if getattr(module, "rope_type", None) == "longrope"]
+
+
+class LongRope:
+    def __init__(self, plain: Generation, modules: list[Any]) -> None:
+        self._plain, self._modules = plain, modules
+        self.trials, self.expected = plain.trials, plain.expected
+
+    def methods(self, fused: bool) -> dict[str, Traced]:
+        step, example = self._plain.methods(fused)["forward"]
+        choices = [(module, *_frequencies(module.config)) for module in self._modules]
+
+        def by_length(**inputs: Any) -> Any:
+            length = inputs.pop(TEXT_LENGTH)
+            with contextlib.ExitStack() as stack:
+                for module, most, short, long in choices:
+                    chosen = torch.where(length > most, long, short)
+                    stack.enter_context(mock.patch.dict(module._buffers, inv_freq=chosen))
+                    stack.enter_context(mock.patch.object(module, "rope_type", "default"))
+                return step(**inputs)
+
+        more = {
+            "kwargs": example["kwargs"] | {TEXT_LENGTH: torch.tensor([1])},
+            "dynamic_shapes": example["dynamic_shapes"] | {TEXT_LENGTH: {}},
+        }
+        return {"forward": Traced(by_length, {**example, **more})}
+
+    def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
+        decoder, answers = compiled_for_check(model), []
+        for trial in self.trials:
+            ids, mask, steps = trial.ids.numpy(), trial.mask.numpy(), []
+            sequence, decoding = decoder.start(), Decoding(decoder, {}, in_place=fused)
+            decoding.expect(length := trial.cuts[-1])
+            for start, end in itertools.pairwise([0, *trial.cuts]):
+                if len(ids) == 1:
+                    steps.append(decoding.feed(ids[0, start:end].tolist())[None].copy())
+                else:
+                    feed = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
+                    steps.append(sequence.run(feed | {TEXT_LENGTH: np.array([length])})["logits"])
+            answers.append(np.stack(steps, axis=1).reshape(len(ids) * len(steps), -1))
+        return answers
+
+
+def _frequencies(config: Any) -> tuple[int, Tensor, Tensor]:
+    """The most tokens of a short text, and the frequencies of short and long ones."""
+    most = config.rope_parameters["original_max_position_embeddings"]
+    short, long = (ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=n)[0] for n in (most, most + 1))
+    return most, short, long
