@@ -86,7 +86,7 @@ class BeamSearch(NamedTuple):
             noise = sampler.random.gumbel(size=self.num_beams * width)[: len(sums)]
             places = largest(sums + noise, each * self.num_beams)
             places = places[np.argsort(-sums[places], kind="stable")]
-        return [(float(sums[at]), *divmod(at, width)) for at in places.tolist() if sums[at] > -np.inf]
+        return [(float(sums[at]), at // width, at % width) for at in places.tolist() if sums[at] > -np.inf]
 
     def _is_over(self, best_going: float, worst_finished: float, length: int, most: int) -> bool:
         if self.early_stopping is True:

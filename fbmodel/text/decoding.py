@@ -26,7 +26,7 @@ class Decoding:
     ) -> None:
         self._sequence = ReservedSequence(decoder, longest) if in_place else decoder.start()
         self._context, self._length, self._rows = context, 0, 1
-        self._takes_length = any(value.name == TEXT_LENGTH for value in decoder.inputs)
+        self._takes_length = TEXT_LENGTH not in context and any(v.name == TEXT_LENGTH for v in decoder.inputs)
         self._expected = 0
 
     def expect(self, length: int) -> None:

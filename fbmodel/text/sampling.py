@@ -14,7 +14,8 @@ _LIKELY_ENOUGH = 512
 # transformers takes the entropy for `top_h` from so many tokens.
 _TOP_H_TOKENS = 100
 
-Chances, Places = NDArray[np.float64], NDArray[np.intp]
+Chances = NDArray[np.float64]
+Places = NDArray[np.intp]
 
 
 class Sampler(NamedTuple):

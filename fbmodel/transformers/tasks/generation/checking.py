@@ -54,7 +54,7 @@ def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
     for text in ("Hi", " So,  naïve\n東京都", f"One{end} two"):
         yield text, tokenizer(text)["input_ids"]
     turns = [("user", "Hi"), ("assistant", " Yes?\n"), ("user", "é")]
-    chats = [([{"role": role, "content": text, "name": None} for role, text in turns], {})]
+    chats: list[Any] = [([{"role": role, "content": text, "name": None} for role, text in turns], {})]
     if hasattr(tokenizer, "sanitize_control_tokens"):
         chats.append(([{"role": "user", "content": f"a {end} b"}], {"sanitize_control_tokens": True}))
     for messages, options in chats if tokenizer.chat_template else ():
@@ -113,7 +113,7 @@ class _Sides:
             [tokens] = self._network.generate(**given, tokenizer=self._tokenizer).tolist()
         return ours, self._text(case, tokens[1 if self._has_encoder else len(case.ids) :])
 
-    def _limit(self, case: _Case) -> dict[str, int]:
+    def _limit(self, case: _Case) -> dict[str, Any]:
         """Nothing, where the checkpoint's own limit is near."""
         config, start = self._config, 1 if self._has_encoder else len(case.ids)
         room = min(self._settings.max_length - start, _MOST_TOKENS)

@@ -5,7 +5,6 @@ how long the whole text is.
 """
 
 import contextlib
-import itertools
 from typing import Any
 from unittest import mock
 
@@ -16,8 +15,8 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fbmodel.ir.model import Model
-from fbmodel.text.decoding import TEXT_LENGTH, Decoding
-from fbmodel.transformers.decoders import Generation
+from fbmodel.text.decoding import TEXT_LENGTH
+from fbmodel.transformers.decoders import Generation, fed_in_parts
 from fbmodel.transformers.recipes import Traced, compiled_for_check
 
 
@@ -50,19 +49,11 @@ class LongRope:
         return {"forward": Traced(by_length, {**example, **more})}
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
-        decoder, answers = compiled_for_check(model), []
-        for trial in self.trials:
-            ids, mask, steps = trial.ids.numpy(), trial.mask.numpy(), []
-            sequence, decoding = decoder.start(), Decoding(decoder, {}, in_place=fused)
-            decoding.expect(length := trial.cuts[-1])
-            for start, end in itertools.pairwise([0, *trial.cuts]):
-                if len(ids) == 1:
-                    steps.append(decoding.feed(ids[0, start:end].tolist())[None].copy())
-                else:
-                    feed = {"input_ids": ids[:, start:end], "attention_mask": mask[:, :end]}
-                    steps.append(sequence.run(feed | {TEXT_LENGTH: np.array([length])})["logits"])
-            answers.append(np.stack(steps, axis=1).reshape(len(ids) * len(steps), -1))
-        return answers
+        decoder = compiled_for_check(model)
+        return [
+            fed_in_parts(decoder, trial, {TEXT_LENGTH: np.array(trial.cuts[-1:])}, fused)
+            for trial in self.trials
+        ]
 
 
 def _frequencies(config: Any) -> tuple[int, Tensor, Tensor]:
