@@ -67,9 +67,9 @@ class TracedCache(Cache):  # type: ignore[misc]
         return cls(layers=[TracedLayer(None, None, 0) for _ in range(layers)])
 
     @classmethod
-    def of_source(cls, source: Sequence[Sequence[Tensor]], mask: Tensor) -> "TracedCache":
+    def of_source(cls, source: Sequence[Sequence[Tensor]], batch: Any, length: Any) -> "TracedCache":
         """What an encoder gave, which no step adds to."""
-        _declare_sizes(source, *mask.shape)
+        _declare_sizes(source, batch, length)
         for keys, _ in source:
             setattr(keys, _AS_STORED, True)
         return cls(layers=[TracedLayer(keys, values, keys.shape[2]) for keys, values in source])
@@ -134,9 +134,11 @@ def _attend(
             key, value = (part.repeat_interleave(heads // part.shape[1], dim=1) for part in (key, value))
         if not hasattr(key, _AS_STORED):
             key, value = _joined(key), _joined(value)
-        [result] = _operator(
-            "MultiHeadAttention", [_joined(query), key, value, None, None, bias], attributes, shape
-        )
+        query = _joined(query)
+        if bias is None and isinstance(key.shape[0], int) and key.shape[0] == 1:
+            # As one row, all beams share one reading of the keys and values.
+            query = query.reshape(shape := [1, batch * length, heads * width])
+        [result] = _operator("MultiHeadAttention", [query, key, value, None, None, bias], attributes, shape)
     return result.view(batch, length, heads, width), None
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from transformers.cache_utils import DynamicCache, EncoderDecoderCache, LinearAt
 from transformers.modeling_outputs import BaseModelOutput
 
 from fbmodel.ir.model import Model
+from fbmodel.runtime.executable import Executable
 from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.attention import TracedCache
@@ -25,13 +27,13 @@ _LONGEST_TRIAL = 300
 _BATCH, _NEW, _PAST, _ROOM, _SOURCE = 2, 3, 4, 11, 9
 
 
-class _Trial(NamedTuple):
-    """`ids` are fed in parts that end at `cuts`. `source` is the encoder's ids and mask."""
+class Trial(NamedTuple):
+    """`ids` are fed in parts that end at `cuts`. `source` is the encoder's ids and mask, if it takes any."""
 
     ids: Tensor
     mask: Tensor
     cuts: list[int]
-    source: tuple[Tensor, Tensor]
+    source: tuple[Tensor, ...] = ()
 
 
 class Generation:
@@ -39,19 +41,16 @@ class Generation:
         self._network, self._forward, self._tokens = network, network.forward, tokens
         self._has_encoder = bool(network.config.is_encoder_decoder)
         self._takes = inspect.signature(network.forward).parameters
-        longest = min(_LONGEST_TRIAL, tokens.max_length)
-        # The engine lets only a single text go on by several tokens at once.
-        shapes = (3, [7, 8, 9, 10]), (1, [1, 2, 6, 7]), (1, [5, longest - 2, longest - 1, longest])
         self._cache = self._example_cache(*tokens.texts(_BATCH, _SOURCE))
-        self.trials = [self._trial(batch, cuts) for batch, cuts in shapes]
+        self.trials = [self._trial(batch, cuts) for batch, cuts in trial_shapes(tokens)]
 
-    def _trial(self, batch: int, cuts: list[int]) -> _Trial:
+    def _trial(self, batch: int, cuts: list[int]) -> Trial:
         ids, mask = self._tokens.texts(batch, cuts[-1], padding_first=True)
         if self._has_encoder:
             ids, mask = ids[:1].repeat(batch, 1), torch.ones_like(mask)
-        return _Trial(ids, mask, cuts, self._tokens.texts(batch, min(cuts[-1] + 3, self._tokens.max_length)))
+        return Trial(ids, mask, cuts, self._tokens.texts(batch, min(cuts[-1] + 3, self._tokens.max_length)))
 
-    def expected(self, trial: _Trial) -> Tensor:
+    def expected(self, trial: Trial) -> Tensor:
         """All at once and with no cache, so that it shares no mistake with what is traced."""
         if self._has_encoder:
             given = {
@@ -67,43 +66,20 @@ class Generation:
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
         decoder = compiled_for_check(model, "decode" if self._has_encoder else "forward")
         encoder, answers = compiled_for_check(model, "encode") if self._has_encoder else None, []
-        for ids, mask, cuts, source in self.trials:
-            context = encoded(encoder, source[0].numpy(), source[1].numpy()) if encoder else {}
-            parts = list(itertools.pairwise([0, *cuts]))
-            if len(ids) == 1:
-                decoding = Decoding(decoder, context, in_place=fused)
-                steps = [decoding.feed(ids[0, start:end].tolist())[None].copy() for start, end in parts]
-            else:
-                sequence = decoder.start()
-                feeds = (
-                    {"input_ids": ids[:, a:b].numpy(), "attention_mask": mask[:, :b].numpy()}
-                    for a, b in parts
-                )
-                steps = [sequence.run(feed | context)["logits"] for feed in feeds]
-            answers.append(np.stack(steps, axis=1).reshape(len(ids) * len(cuts), -1))
+        for trial in self.trials:
+            context = encoded(encoder, *(part.numpy() for part in trial.source)) if encoder else {}
+            answers.append(fed_in_parts(decoder, trial, context, fused))
         return answers
 
     def methods(self, fused: bool) -> dict[str, Traced]:
         source_ids, source_mask = self._tokens.texts(_BATCH, _SOURCE)
         own, cross = self._cache
-        ids, mask = (
-            self._tokens.texts(_BATCH, length, padding_first=True) for length in (_NEW, _PAST + _NEW)
-        )
-        room = _ROOM if fused else _PAST
-        past = [tuple(t.new_zeros(_BATCH, t.shape[1], room, t.shape[3]) for t in pair) for pair in own]
-        kwargs: dict[str, Any] = {"input_ids": ids[0], "attention_mask": mask[1], "past": past}
-        steps = [step for trial in self.trials for step in itertools.pairwise([0, *trial.cuts])]
-        batch = Tried.at("batch", (len(trial.ids) for trial in self.trials))
-        shapes: dict[str, Any] = {
-            "input_ids": {0: batch, 1: Tried.at("new", (end - start for start, end in steps))},
-            "attention_mask": {0: batch, 1: Tried.at("total", (end for _, end in steps))},
-            "past": [({0: batch, 2: Tried.at("past", (start for start, _ in steps))},) * 2] * len(past),
-        }
-        state = {f"past_{layer}_{n}": f"present_{layer}_{n}" for layer in range(len(past)) for n in (0, 1)}
-        example = {"kwargs": kwargs, "dynamic_shapes": shapes, "state": state}
+        example = step_example(self._tokens, self.trials, own, fused)
         if not self._has_encoder:
             return {"forward": Traced(lambda **inputs: self._step(fused, **inputs), example)}
-        kwargs |= {"encoder_attention_mask": source_mask, "cross": cross}
+        example["kwargs"] |= {"encoder_attention_mask": source_mask, "cross": cross}
+        shapes = example["dynamic_shapes"]
+        batch = shapes["input_ids"][0]
         length = Tried.at("source", (trial.source[0].shape[1] for trial in self.trials))
         shapes["encoder_attention_mask"] = axes = {0: batch, 1: length}
         shapes["cross"] = [({0: batch, 2: length},) * 2] * len(cross)
@@ -126,13 +102,13 @@ class Generation:
         if self._has_encoder:
             given = {"decoder_input_ids": ids[:, :1], "cache": EncoderDecoderCache(own, cross)}
         self._forward(input_ids=ids, attention_mask=mask, use_cache=True, **given)
-        return _pairs(own), [(keys.contiguous(), values.contiguous()) for keys, values in _pairs(cross)]
+        return pairs_in(own), [(keys.contiguous(), values.contiguous()) for keys, values in pairs_in(cross)]
 
     def _step(self, fused: bool, input_ids: Tensor, attention_mask: Tensor, past: Pairs) -> dict[str, Any]:
         cache = TracedCache.of_past(past, input_ids, attention_mask, fused=fused)
         given = self._positions(attention_mask, cache.get_seq_length()) | self._last_only()
         outputs = self._forward(input_ids=input_ids, attention_mask=attention_mask, cache=cache, **given)
-        return {"logits": outputs.logits[:, -1], "present": _pairs(cache)}
+        return {"logits": outputs.logits[:, -1], "present": pairs_in(cache)}
 
     def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
         """Of the decoder's first step, only its keys and values for the source are kept."""
@@ -145,7 +121,7 @@ class Generation:
             cache=cache,
             use_cache=True,
         )
-        return {"cross": _pairs(cache.cross_attention_cache)}
+        return {"cross": pairs_in(cache.cross_attention_cache)}
 
     def _step_after_encoder(
         self,
@@ -164,10 +140,10 @@ class Generation:
             encoder_outputs=BaseModelOutput(last_hidden_state=hidden),
             decoder_input_ids=input_ids,
             decoder_attention_mask=attention_mask,
-            cache=EncoderDecoderCache(own, TracedCache.of_source(cross, encoder_attention_mask)),
+            cache=EncoderDecoderCache(own, TracedCache.of_source(cross, *encoder_attention_mask.shape)),
             **self._last_only(),
         )
-        return {"logits": outputs.logits[:, -1], "present": _pairs(own)}
+        return {"logits": outputs.logits[:, -1], "present": pairs_in(own)}
 
     def _positions(self, mask: Tensor, start: Any) -> dict[str, Any]:
         """Padding before a text does not count."""
@@ -183,5 +159,41 @@ class Generation:
         )
 
 
-def _pairs(cache: Any) -> Pairs:
+def trial_shapes(tokens: Tokens) -> list[tuple[int, list[int]]]:
+    """Each trial's batch and cuts. The engine lets only a single text go on by several tokens at once."""
+    longest = min(_LONGEST_TRIAL, tokens.max_length)
+    return [(3, [7, 8, 9, 10]), (1, [1, 2, 6, 7]), (1, [5, longest - 2, longest - 1, longest])]
+
+
+def step_example(tokens: Tokens, trials: Sequence[Trial], own: Pairs, fused: bool) -> dict[str, Any]:
+    """What `capture` needs to trace a step. `own` shows the heads of each layer's keys and values."""
+    ids, mask = (tokens.texts(_BATCH, length, padding_first=True) for length in (_NEW, _PAST + _NEW))
+    room = _ROOM if fused else _PAST
+    past = [tuple(t.new_zeros(_BATCH, t.shape[1], room, t.shape[3]) for t in pair) for pair in own]
+    kwargs = {"input_ids": ids[0], "attention_mask": mask[1], "past": past}
+    steps = [step for trial in trials for step in itertools.pairwise([0, *trial.cuts])]
+    batch = Tried.at("batch", (len(trial.ids) for trial in trials))
+    shapes = {
+        "input_ids": {0: batch, 1: Tried.at("new", (end - start for start, end in steps))},
+        "attention_mask": {0: batch, 1: Tried.at("total", (end for _, end in steps))},
+        "past": [({0: batch, 2: Tried.at("past", (start for start, _ in steps))},) * 2] * len(past),
+    }
+    state = {f"past_{layer}_{n}": f"present_{layer}_{n}" for layer in range(len(past)) for n in (0, 1)}
+    return {"kwargs": kwargs, "dynamic_shapes": shapes, "state": state}
+
+
+def fed_in_parts(decoder: Executable, trial: Trial, context: dict[str, Any], fused: bool) -> NDArray[Any]:
+    """The logits at each cut, in rows."""
+    ids, mask, parts = trial.ids.numpy(), trial.mask.numpy(), list(itertools.pairwise([0, *trial.cuts]))
+    if len(ids) == 1:
+        decoding = Decoding(decoder, context, in_place=fused)
+        steps = [decoding.feed(ids[0, start:end].tolist())[None].copy() for start, end in parts]
+    else:
+        sequence = decoder.start()
+        feeds = ({"input_ids": ids[:, a:b], "attention_mask": mask[:, :b]} for a, b in parts)
+        steps = [sequence.run(feed | context)["logits"] for feed in feeds]
+    return np.stack(steps, axis=1).reshape(len(ids) * len(parts), -1)
+
+
+def pairs_in(cache: Any) -> Pairs:
     return [(layer.keys, layer.values) for layer in cache.layers]

@@ -1,0 +1,102 @@
+"""SpeechModel: a recording to its text, one window after another."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple
+
+from fbmodel.speech.audio import Audio, opened
+from fbmodel.speech.features import Extractor, Spectrogram
+from fbmodel.speech.timestamps import Span
+from fbmodel.speech.windows import Listener
+from fbmodel.text.built import BuiltModel, Compiled
+from fbmodel.text.settings import Medium, Task
+from fbmodel.text.tokenizing import Tokenizer
+
+SPECIAL_IDS = "text.special_ids"
+_SPELLED_TIME = re.compile(r"<\|\d+\.\d+\|>")
+
+
+class Segment(NamedTuple):
+    """Its times are in seconds, and `tokens` are those of its text."""
+
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+
+
+class Transcript(NamedTuple):
+    """`language` is a code such as "en", `language_name` is "english" then, and `duration` is in seconds."""
+
+    text: str
+    language: str
+    language_name: str
+    duration: float
+    segments: list[Segment]
+
+
+class SpeechModel(BuiltModel):
+    """A Whisper file that `fbmodel build` made, compiled. Many threads may use it at once.
+
+    `file` is anything that `load` takes, or a model that is loaded or in memory.
+    """
+
+    _MEDIUM = Medium.SPEECH
+    _CALLS: ClassVar = {Task.SPEECH: ("transcribe",)}
+
+    def _set_up(self, compiled: Compiled) -> None:
+        # The engine first, so that another thread brings in the weights while the tokenizer loads.
+        self._listener = Listener(self._settings, compiled("encode"), compiled("decode"))
+        self._extractor = Extractor(self._settings)
+        self._tokenizer = Tokenizer(self._settings, truncates=False)
+        self._special = self._settings.get(SPECIAL_IDS, list, [])
+
+    def transcribe(self, audio: Audio, language: str | None = None) -> str:
+        """What is said in a recording of any length, as transformers' pipeline gives it.
+
+        `audio` is a path, the bytes of a file, or `(samples, rate)`. `language` is a code such as "de" or a
+        name such as "German". Without it, the model tells the language from the first 30 seconds.
+        """
+        return self._transcript(audio, language).text
+
+    def _transcript(
+        self,
+        audio: Audio,
+        language: str | None = None,
+        *,
+        timed: bool = False,
+        most_seconds: float | None = None,
+    ) -> Transcript:
+        """Unless it is `timed`, a short recording is one segment. Asking for times can change the text.
+
+        One that is longer than `most_seconds` raises `LimitError` before the network runs.
+        """
+        listener, prompts = self._listener, self._listener.prompts
+        told, segments = prompts.language_token(language), list[Segment]()
+        with opened(audio, self._extractor.rate) as recording:
+            sound = Spectrogram(self._extractor, recording, most_seconds)
+            is_timed, heard = timed or sound.is_long or listener.always_times, listener.heard(sound.window(0))
+            prompt = listener.prompt(heard, told, is_timed)
+            start = number = 0
+            while start < sound.length:
+                if start:
+                    del heard  # A large model's keys and values for one window take 500 MB.
+                    heard = listener.heard(sound.window(start))
+                tokens = listener.tokens(heard, prompt, is_timed, number)
+                length = min(sound.length - start, self._extractor.window)
+                spans, advance = listener.timestamps.spans(tokens, length)
+                segments += self._segments(spans, start, sound.seconds)
+                start, number = start + advance, number + 1
+        text, code = "".join(segment.text for segment in segments), prompts.language_of(prompt)
+        return Transcript(text, code, prompts.name_of(code), sound.seconds, segments)
+
+    def _segments(self, spans: Sequence[Span], offset: int, duration: float) -> Iterator[Segment]:
+        """The model may name times in the silence that fills up a window."""
+        pace, first_time = self._extractor.hop / self._extractor.rate, self._listener.timestamps.zero
+        for span in spans:
+            tokens = [token for token in span.tokens if token < first_time and token not in self._special]
+            if text := _SPELLED_TIME.sub(
+                "", self._tokenizer.backend.decode(tokens, skip_special_tokens=False)
+            ):
+                start, end = (min(round((offset + frame) * pace, 2), duration) for frame in span[:2])
+                yield Segment(start, max(start, end), text, tokens)

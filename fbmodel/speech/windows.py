@@ -1,0 +1,96 @@
+"""Whisper's network at work: one window of sound to its tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.runtime.executable import Executable
+from fbmodel.speech.features import Frames
+from fbmodel.speech.prompts import Prompts
+from fbmodel.speech.timestamps import Timestamps
+from fbmodel.text.beams import BeamSearch
+from fbmodel.text.continuing import Continuations
+from fbmodel.text.decoding import Decoding
+from fbmodel.text.generation_settings import FOLLOWED, checked
+from fbmodel.text.rules import Rules
+from fbmodel.text.sampling import Sampler
+from fbmodel.text.settings import GENERATION, Settings
+
+# The decoder's keys and values for a window.
+Heard = dict[str, Any]
+
+# The pipeline's own, where the checkpoint is silent.
+_BEAMS, _NEW_TOKENS = 5, 256
+
+
+class _SharedDecoding(Decoding):
+    """All rows attend to a single copy of what was heard."""
+
+    def select(self, rows: NDArray[np.intp]) -> None:
+        self._rows = len(rows)
+        super().select(rows)
+
+
+class Listener:
+    def __init__(self, settings: Settings, encoder: Executable, decoder: Executable) -> None:
+        self._settings, self._encoder, self._decoder = settings, encoder, decoder
+        self._in_place, config = settings.get("text.cache_in_place", bool, False), settings.generation()
+        with self._blaming_settings():
+            self._config = {"num_beams": _BEAMS} | checked({key: config.get(key) for key in FOLLOWED})
+            self.prompts, self.always_times = Prompts(settings, config), bool(config.get("return_timestamps"))
+            [end], latest = self._config["eos_token_id"], config.get("max_initial_timestamp_index")
+            zero = int(config["no_timestamps_token_id"]) + 1
+            self.timestamps = Timestamps(zero, end, None if latest is None else int(latest))
+
+    def heard(self, features: Frames) -> Heard:
+        return self._encoder.run({"input_features": features})
+
+    def prompt(self, heard: Heard, language: int | None, is_timed: bool) -> list[int]:
+        with self._blaming_settings():
+            return self.prompts.tokens(language, is_timed, self._decoding(heard).feed)
+
+    def tokens(self, heard: Heard, prompt: list[int], is_timed: bool, earlier_windows: int) -> list[int]:
+        """Those after the prompt, without the end token."""
+        longest, end = self._longest(prompt, earlier_windows), self.timestamps.end_token
+        rules, search = Rules.of(self._config | {"max_length": longest}), BeamSearch.of(self._config)
+
+        def adjust(scores: NDArray[np.float32], tokens: list[int]) -> None:
+            with self._blaming_settings():
+                rules.apply(scores, tokens, len(tokens) - len(prompt))
+                if is_timed:
+                    self.timestamps.restrict(scores, tokens[len(prompt) :])
+
+        texts, most = Continuations(lambda: self._decoding(heard), prompt, 0), max(longest - len(prompt), 0)
+        if search.num_beams > 1:
+            new = search.best(texts, most, adjust, Sampler(), lambda new: new[-1] == end)
+        else:
+            new = []
+            while len(new) < most and new[-1:] != [end]:
+                adjust(logits := texts.logits()[0], texts.rows[0])
+                new.append(Sampler().choose(logits))
+                texts.extend([0], new[-1:])
+        return new[:-1] if new[-1:] == [end] else new
+
+    def _longest(self, prompt: list[int], earlier_windows: int) -> int:
+        config, positions = self._config, self._settings.max_length
+        if "max_new_tokens" in config or "max_length" not in config:
+            return min(len(prompt) + int(config.get("max_new_tokens", _NEW_TOKENS)), positions)
+        # transformers adds the prompt to this limit once more for each window.
+        return min(int(config["max_length"]) + len(prompt) * (earlier_windows + 1), positions)
+
+    def _decoding(self, heard: Heard) -> Decoding:
+        return _SharedDecoding(self._decoder, heard, in_place=self._in_place)
+
+    @contextmanager
+    def _blaming_settings(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+            problem = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValidationError(
+                f"{self._settings.name}: a bad value in {GENERATION!r}: {problem}"
+            ) from None

@@ -1,0 +1,126 @@
+"""Whisper's settings files: what each key means to a built file, and what that file keeps of them."""
+
+from typing import Any
+
+import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from fbmodel.errors import UnsupportedFormatError, ValidationError
+from fbmodel.formats.safetensors.built.settings import as_json
+from fbmodel.speech.features import PREPROCESSOR
+from fbmodel.speech.model import SPECIAL_IDS
+from fbmodel.speech.prompts import LANGUAGE_NAMES
+from fbmodel.speech.timestamps import FRAMES_PER_TIMESTAMP
+from fbmodel.text.generation_settings import SAMPLING
+from fbmodel.text.settings import GENERATION
+from fbmodel.transformers import describing
+from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.generation.keys import KEYS
+from fbmodel.transformers.trials import Tokens
+
+_PROCESSOR = "processor_config.json"
+_CLEANING = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+
+PROCESSOR_KEYS = Keys(followed={"feature_extractor", "audio_processor"}, idle={"processor_class"})
+FEATURE_KEYS = Keys(
+    followed={"chunk_length", "feature_size", "hop_length", "n_fft", "padding_value", "sampling_rate"},
+    # The library computes the first three anew, and the pipeline always asks for a mask, which goes unused.
+    idle={"mel_filters", "n_samples", "nb_max_frames", "return_attention_mask", "processor_class"},
+    fixed={"feature_extractor_type": ["WhisperFeatureExtractor"], "padding_side": ["right"], "dither": [0]},
+)
+_OF_WHISPER = (
+    "forced_decoder_ids",
+    "is_multilingual",
+    "lang_to_id",
+    "language",
+    "max_initial_timestamp_index",
+    "no_timestamps_token_id",
+    "return_timestamps",
+    "task",
+    "task_to_id",
+)
+_IDLE = (
+    # Whisper samples, or tries a window again, only at temperatures that a call gives.
+    *SAMPLING,
+    "do_sample",
+    "compression_ratio_threshold",
+    # Its encoder takes no tokens.
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+    # These are for the times of single words, and for a text that comes before the prompt.
+    "alignment_heads",
+    "num_frames",
+    "return_token_timestamps",
+    "prev_sot_token_id",
+    "prompt_condition_type",
+)
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "_detect_timestamp_from_logprob": (True,),
+    "condition_on_prev_tokens": (False,),
+    "force_bos_token_to_be_generated": (False,),
+    "force_unique_generate_call": (False,),
+    "forced_bos_token_id": (),
+    "logprob_threshold": (),
+    "max_time": (),
+    "no_speech_threshold": (),
+    "stop_strings": (),
+}
+GENERATION_KEYS = Keys(
+    followed={*KEYS.followed, *_OF_WHISPER} - {*_IDLE, *_FIXED},
+    idle={*KEYS.idle, *_IDLE},
+    fixed={**KEYS.fixed, **_FIXED},
+)
+
+
+def feature_extractor(checkpoint: Checkpoint) -> Any:
+    return transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
+
+
+def describe_features(draft: Draft) -> int:
+    """Gives the number of frames in a window."""
+    checkpoint, config = draft.checkpoint, draft.network.config
+    PROCESSOR_KEYS.check(processor := checkpoint.json(_PROCESSOR), checkpoint.name, _PROCESSOR)
+    nested = processor.get("feature_extractor", processor.get("audio_processor"))
+    if not (settings := nested or checkpoint.json(PREPROCESSOR)):
+        raise UnsupportedFormatError(
+            f"{checkpoint.name}: has no {PREPROCESSOR}; save its processor into its folder"
+        )
+    FEATURE_KEYS.check(settings, checkpoint.name, _PROCESSOR if nested else PREPROCESSOR)
+    extractor = feature_extractor(checkpoint)
+    made = extractor.feature_size, extractor.nb_max_frames
+    if made != (taken := (config.num_mel_bins, FRAMES_PER_TIMESTAMP * config.max_source_positions)):
+        raise ValidationError(
+            f"{checkpoint.name}: its feature_size and chunk_length give bands and frames of {made}, and its "
+            f"network takes {taken}; save the processor that it was trained with into its folder"
+        )
+    draft.assets[PREPROCESSOR] = extractor.to_json_string().encode()
+    return int(extractor.nb_max_frames)
+
+
+def describe_tokens(draft: Draft) -> Tokens:
+    network, tokenizer = draft.network, describing.load_tokenizer(draft.checkpoint)
+    if tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, _CLEANING, False):
+        Keys(fixed={_CLEANING: ()}).check({_CLEANING: True}, draft.checkpoint.name, "tokenizer_config.json")
+    draft.assets.update(describing.text_assets(draft.checkpoint, draft.task, network, tokenizer))
+    draft.metadata["text.max_length"] = longest = network.config.max_target_positions
+    draft.metadata[SPECIAL_IDS] = sorted(set(tokenizer.all_special_ids))
+    return Tokens(network, tokenizer, describing.pad_id(network, tokenizer), longest)
+
+
+def describe_generation(draft: Draft) -> None:
+    name, settings = draft.checkpoint.name, draft.network.generation_config.to_diff_dict()
+    # The file itself too, since transformers drops some keys as it reads.
+    GENERATION_KEYS.check(own := draft.checkpoint.json(GENERATION), name, GENERATION)
+    GENERATION_KEYS.check(settings, name, GENERATION if own else "config.json")
+    if "no_timestamps_token_id" not in settings:
+        raise UnsupportedFormatError(
+            f"{name}: its generation settings lack 'no_timestamps_token_id', which long recordings need; copy "
+            f"{GENERATION} from the Whisper model that it was trained from"
+        )
+    if settings.get("forced_decoder_ids") is None:
+        settings["forced_decoder_ids"] = getattr(draft.network.config, "forced_decoder_ids", None)
+    draft.assets[GENERATION] = as_json({key: value for key, value in settings.items() if value is not None})
+    codes = {token.strip("<|>") for token in settings.get("lang_to_id") or ["en"]}
+    draft.metadata[LANGUAGE_NAMES] = {name: code for name, code in TO_LANGUAGE_CODE.items() if code in codes}
