@@ -103,7 +103,7 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
     """An adapter often brings what its base lacks for the task: a classifier's head, or a pooling."""
     config, labels = load_config(checkpoint), _label_count(adapter)
     task = asked or _task_for(adapter, checkpoint, labels)
-    classifies = task in (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION)
+    classifies = task in (Task.CLASSIFICATION, Task.RANKING, Task.ENTITIES, Task.IMAGE_CLASSIFICATION)
     if not (classifies and labels) and not (
         has_pooling(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
     ):
@@ -161,6 +161,8 @@ def _task_for(adapter: Adapter, checkpoint: Checkpoint, labels: int) -> Task:
         own = task_of(checkpoint, config)
     if has_pooling(adapter.checkpoint):
         return Task.EMBEDDING
+    if own in (Task.ENTITIES, Task.QUESTIONS, Task.SPEECH) and own in tasks:
+        return own
     if labels and Task.CLASSIFICATION in tasks:
         if own and not own.is_of_text:
             return Task.IMAGE_CLASSIFICATION

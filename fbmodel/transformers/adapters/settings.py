@@ -76,7 +76,7 @@ def _config(adapter: Adapter, applied: Applied) -> Any:
             config.problem_type = own.get("problem_type")
         config.id2label, config.label2id = dict(enumerate(labels)), {n: i for i, n in enumerate(labels)}
         model.metadata["labels"] = labels
-        if Task(model.metadata["task"]).is_of_text and len(labels) > 1:
+        if model.metadata["task"] == Task.RANKING and len(labels) > 1:
             model.metadata["task"] = Task.CLASSIFICATION.value
     if config.to_json_string() != before:
         model.assets["config.json"] = config.to_json_string().encode()
