@@ -53,7 +53,7 @@ def opened(audio: Audio, rate: int) -> Iterator[Recording]:
             name, file = os.fspath(audio), stack.enter_context(open(audio, "rb"))
         else:
             raise ValidationError(
-                f"audio is a path, the bytes of a file, or a tuple (samples, rate), not {type(audio).__name__}"
+                f"audio is a path, the bytes of a file, or (samples, rate), not {type(audio).__name__}"
             )
         if not file.seekable():
             pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
@@ -77,11 +77,11 @@ def _as_rows(samples: ArrayLike) -> NDArray[Any]:
         raise ValidationError(f"the samples are no array of numbers ({error})") from None
     if array.dtype.kind != "f" and array.dtype.name not in ("uint8", "int16", "int32"):
         raise ValidationError(
-            f"samples are floats from -1 to 1, or int16, int32 or uint8 over their whole range, not {array.dtype}"
+            f"samples are floats from -1 to 1, or full-scale int16, int32 or uint8, not {array.dtype}"
         )
     if array.ndim not in (1, 2) or (array.ndim == 2 and min(array.shape) > _MOST_CHANNELS):
         raise ValidationError(
-            f"samples have one axis, or a second of up to {_MOST_CHANNELS} channels, not the shape {array.shape}"
+            f"samples have 1 axis, or 2 for up to {_MOST_CHANNELS} channels, not the shape {array.shape}"
         )
     if array.ndim == 1 or not array.size:
         return array.reshape(-1, 1)

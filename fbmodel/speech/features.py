@@ -129,7 +129,7 @@ def _regrouped(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
 
 
 def _mel_filters(bands: int, bins: int, rate: int) -> Iterator[tuple[slice, NDArray[np.float32]]]:
-    """Triangles of equal area on Slaney's scale, which is linear up to 15 mels at 1 kHz and then geometric."""
+    """Triangles of equal area on Slaney's scale: linear up to 15 mels at 1 kHz, and then geometric."""
     ratio = 6.4 ** (1 / 27)
     mels = np.linspace(0, 15 + math.log(_HIGHEST_HERTZ / 1000, ratio), bands + 2)
     corners = np.where(mels < 15, mels / 15, ratio ** (mels - 15)) * 1000

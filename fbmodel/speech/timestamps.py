@@ -41,9 +41,9 @@ class Timestamps(NamedTuple):
         else:
             scores[: self.end_token] = scores[zero : made[-1]] = -np.inf
         # The chance of a pause is spread over many neighbouring times, so they count together.
-        if (best := scores[zero:].max(initial=-np.inf)) > -np.inf:
-            if best + np.log(np.exp(scores[zero:] - best).sum()) > scores[:zero].max():
-                scores[:zero] = -np.inf
+        best = scores[zero:].max(initial=-np.inf)
+        if best > -np.inf and best + np.log(np.exp(scores[zero:] - best).sum()) > scores[:zero].max():
+            scores[:zero] = -np.inf
 
     def spans(self, tokens: Sequence[int], length: int) -> tuple[list[Span], int]:
         """The segments of a window of `length` frames, and where the next window starts.

@@ -3,8 +3,6 @@
 import json
 import string
 
-import numpy as np
-
 from tests.support import optional
 
 torch, transformers, tokenizers = map(optional, ("torch", "transformers", "tokenizers"))

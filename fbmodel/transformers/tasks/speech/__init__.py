@@ -13,8 +13,8 @@ __all__ = ["check", "recipe"]
 def recipe(draft: Draft) -> Recipe:
     if draft.network.config.model_type != "whisper":
         raise UnsupportedFormatError(
-            f"{draft.checkpoint.name}: is a {type(draft.network).__name__}, and of the models for speech only "
-            "Whisper can be built"
+            f"{draft.checkpoint.name}: is a {type(draft.network).__name__}, and of the models for speech "
+            "only Whisper can be built"
         )
     frames, tokens = describe_features(draft), describe_tokens(draft)
     describe_generation(draft)

@@ -39,7 +39,7 @@ class _Case(NamedTuple):
 
 
 class _Network(StandIn):
-    """It keeps the features of each window, and answers by how many there were, so rounding changes nothing."""
+    """It keeps each window's features, and answers by their count, so that rounding changes nothing."""
 
     def __init__(self, network: Any, tokenizer: Any, jitter: float) -> None:
         config, size = network.generation_config, network.config.vocab_size

@@ -116,8 +116,8 @@ def describe_generation(draft: Draft) -> None:
     GENERATION_KEYS.check(settings, name, GENERATION if own else "config.json")
     if "no_timestamps_token_id" not in settings:
         raise UnsupportedFormatError(
-            f"{name}: its generation settings lack 'no_timestamps_token_id', which long recordings need; copy "
-            f"{GENERATION} from the Whisper model that it was trained from"
+            f"{name}: its generation settings lack 'no_timestamps_token_id', which long recordings need; "
+            f"copy {GENERATION} from the Whisper model that it was trained from"
         )
     if settings.get("forced_decoder_ids") is None:
         settings["forced_decoder_ids"] = getattr(draft.network.config, "forced_decoder_ids", None)
