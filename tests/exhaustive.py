@@ -8,6 +8,11 @@ _BY_FILE = {
         "test_reranking",
         "test_image_features",
     ),
+    "transformers/test_generation.py": (
+        "test_a_real_summary_is_the_checkpoints_own[facebook/bart-large-cnn-None]",
+        "test_a_real_summary_is_the_checkpoints_own[google-t5/t5-small-summarization]",
+        "test_longrope_is_right_before_across_and_after_the_original_length[llama]",
+    ),
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (

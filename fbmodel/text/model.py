@@ -88,35 +88,43 @@ class TextModel(BuiltModel):
         self,
         prompt: str | Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
-        temperature: float = 0,
+        temperature: float | None = None,
         *,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        **settings: Any,
     ) -> str:
         """The text that follows a string, or the reply to a list of messages, each with a role and content.
 
-        It is greedy at a `temperature` of 0. It ends at an end token, before a `stop` string, after
-        `max_tokens`, or where the model's context ends. What is None is the checkpoint's own setting.
+        It ends at an end token, before a `stop` string, after `max_tokens`, or where the model's context
+        ends. `settings` are those of generation_config.json, such as `num_beams`. What is None or left out
+        is as the checkpoint sets it. At a `temperature` of 0 nothing is sampled.
         """
         self._require("generate")
-        return "".join(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
+        return "".join(
+            self.stream(
+                prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop, **settings
+            )
+        )
 
     def stream(
         self,
         prompt: str | Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
-        temperature: float = 0,
+        temperature: float | None = None,
         *,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        **settings: Any,
     ) -> Iterator[str]:
         """What `generate` gives, in pieces of whole characters, each as soon as it is known."""
         self._require("stream")
-        return iter(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
+        settings |= {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        return iter(self._generator.start(prompt, seed=seed, stop=stop, **settings))
 
     def _prompt(self, name: str | None) -> str:
         prompts = self._settings.get("text.prompts", dict, {})

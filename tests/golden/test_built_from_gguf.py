@@ -21,5 +21,5 @@ def test_it_answers_as_transformers_did():
     from fbmodel.text import TextModel
 
     # Its tokens for that GGUF file, each of which leads by far more than rounding can change. The second is
-    # a byte that makes no character.
-    assert TextModel(FILE).generate("harbour's boats came", max_tokens=5) == "\x15\ufffd's  The x"
+    # a byte that makes no character, and so spoils the byte before it too.
+    assert TextModel(FILE).generate("harbour's boats came", max_tokens=5) == "\ufffd\ufffd's  The x"

@@ -11,7 +11,7 @@ import pytest
 import fbmodel
 from fbmodel import ValidationError
 from fbmodel.text import TextModel
-from fbmodel.text.pieces import decoded, until
+from fbmodel.text.pieces import Detokenizer, until
 from fbmodel.text.sampling import Sampler
 from tests.support import ROOT, optional, program
 
@@ -103,16 +103,16 @@ def test_an_over_long_prompt_is_refused_and_a_long_one_ends_with_the_context(cha
     for prompt in ("x" * 600, "x " * 20_000_000, [{"role": "user", "content": "x" * 600}]):
         with pytest.raises(ValidationError, match="this model takes 599; shorten it"):
             chat.stream(prompt)
-    assert len(list(chat._generator.tokens([9] * 597, 50, Sampler(0, None, None, None)))) == 3
+    assert len(list(chat._generator.tokens([9] * 597, 50))) == 3
     assert (chat.generate("", 5), chat.generate("a", 0)) == (chat.generate("<s>", 5), "")
 
 
 def test_the_cache_grows_and_gives_what_one_that_is_copied_gives(chat):
-    copying, greedy = changed(CHAT, cache_in_place=False)._generator, Sampler(0, None, None, None)
-    for generator in (copying, growing := changed(CHAT)._generator):
-        generator._rules = generator._rules._replace(eos_token_id=[])
-    for prompt, count in (([7, 8], 300), (list(range(5, 255)) * 2 + [9] * 30, 20)):
-        assert list(growing.tokens(prompt, count, greedy)) == list(copying.tokens(prompt, count, greedy))
+    both = changed(CHAT, cache_in_place=False)._generator, chat._generator
+    long = list(range(5, 255)) * 2 + [9] * 30
+    for prompt, count, beams in (([7, 8], 300, 1), (long, 20, 1), ([7, 8], 270, 2), (long, 20, 3)):
+        copied, grown = (list(one.tokens(prompt, count, eos_token_id=[], num_beams=beams)) for one in both)
+        assert (grown, len(grown)) == (copied, count)
 
 
 def test_generations_are_independent_across_threads(chat):
@@ -135,6 +135,10 @@ def test_sampling_follows_its_seed_and_its_limits(chat):
         {"top_p": 2},
         {"max_tokens": -1},
         {"stop": ""},
+        {"num_beams": 65},
+        {"early_stopping": "soon"},
+        {"bad_words_ids": [[]]},
+        {"repetition_penalty": 0},
     ):
         with pytest.raises(ValueError, match=next(iter(bad))):
             chat.stream("a", **bad)
@@ -143,15 +147,17 @@ def test_sampling_follows_its_seed_and_its_limits(chat):
 @pytest.mark.parametrize(
     ("options", "chances"),
     [
-        ((1, None, None), [0.1, 0.4, 0.2, 0.3]),
-        ((0.5, None, None), np.array([1, 16, 4, 9]) / 30),
-        ((1, 2, None), [0, 4 / 7, 0, 3 / 7]),
-        ((1, None, 0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
+        ((1, 0, 1), [0.1, 0.4, 0.2, 0.3]),
+        ((0.5, 0, 1), np.array([1, 16, 4, 9]) / 30),
+        ((1, 2, 1), [0, 4 / 7, 0, 3 / 7]),
+        ((1, 0, 0.75), [0, 4 / 9, 2 / 9, 3 / 9]),
         ((1, 3, 0.75), [0, 4 / 7, 0, 3 / 7]),
     ],
 )
 def test_tokens_are_drawn_with_the_right_chances(options, chances):
-    sampler, logits = Sampler(*options, seed=0), np.log(np.array([0.1, 0.4, 0.2, 0.3], "f4"))
+    temperature, top_k, top_p = options
+    sampler = Sampler(np.random.default_rng(0), temperature, top_k=top_k, top_p=top_p)
+    logits = np.log(np.array([0.1, 0.4, 0.2, 0.3], "f4"))
     counts = np.bincount([sampler.choose(logits) for _ in range(4000)], minlength=4)
     np.testing.assert_allclose(counts / 4000, chances, atol=0.025)
 
@@ -159,8 +165,8 @@ def test_tokens_are_drawn_with_the_right_chances(options, chances):
 def test_pieces_are_whole_characters(chat):
     backend = chat._tokenizer.backend
     ids = backend.encode("é 東京🙂!").ids
-    assert list(decoded(backend, backend.encode("🙂" * 3).ids, ids)) == list("é 東京🙂!")
-    assert "".join(decoded(backend, [], ids[:-2])) == "é 東京"
+    assert list(Detokenizer(backend, {}, backend.encode("🙂" * 3).ids).pieces(ids)) == list("é 東京🙂!")
+    assert "".join(Detokenizer(backend, {}).pieces(ids[:-2])) == "é 東京\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +187,7 @@ def test_a_stream_is_the_same_text_and_ends_at_a_stop_or_an_end_token(chat):
     whole = ANSWERS["reply"]
     assert "".join(chat.stream(HELLO, 16)) == whole
     assert chat.generate(HELLO, 16, stop=whole[-2:]) == whole[: whole.index(whole[-2:])]
-    ids = list(chat._generator.tokens(chat._generator.prompt_ids(HELLO), 16, Sampler(0, None, None, None)))
+    ids = list(chat._generator.tokens(chat._generator.prompt_ids(HELLO), 16))
     settings = chat._settings.generation() | {"eos_token_id": [2, ids[2]]}
     ending = changed(CHAT, {"generation_config.json": json.dumps(settings).encode()})
     assert ending.generate(HELLO, 16) == chat._tokenizer.backend.decode(ids[:2]) != whole

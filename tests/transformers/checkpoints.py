@@ -112,7 +112,5 @@ def greedy(folder, prompt, count, **options):
 
 
 def generated_ids(text_model, prompt, count):
-    from fbmodel.text.sampling import Sampler
-
     generator = text_model._generator
-    return list(generator.tokens(generator.prompt_ids(prompt), count, Sampler(0, None, None, None)))
+    return list(generator.tokens(generator.prompt_ids(prompt), count, num_beams=1))

@@ -67,12 +67,10 @@ def generator(contender: str, model: str):
     """The first piece of its answer to QUESTION, and a function from a prompt's ids to their steps."""
     if contender == "fbmodel":
         from fbmodel.text import TextModel
-        from fbmodel.text.sampling import Sampler
 
         text = TextModel(model, THREADS)
         first = next(text.stream(QUESTION))
-        text._generator._rules = text._generator._rules._replace(eos_token_id=[])
-        return first, lambda ids: text._generator.tokens(ids, NEW_TOKENS + 1, Sampler(0, None, None, None))
+        return first, lambda ids: text._generator.tokens(ids, NEW_TOKENS + 1, eos_token_id=[])
     import onnxruntime_genai as genai
 
     network = genai.Model(model)

@@ -23,6 +23,7 @@ from fbmodel.transformers.adapters.probing import are_close
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
+from fbmodel.transformers.tasks.generation.keys import KEYS
 
 _VOCABULARIES = (
     TOKENIZER,
@@ -97,7 +98,8 @@ def _describe_text(adapter: Adapter, model: Model, config: Any) -> None:
     if adapter.has(CHAT_TEMPLATE):
         model.assets[CHAT_TEMPLATE] = (adapter.weights.parent / CHAT_TEMPLATE).read_bytes()
     if adapter.has(GENERATION):
-        settings = transformers.GenerationConfig.from_dict(_own_json(adapter, GENERATION))
+        KEYS.check(own := _own_json(adapter, GENERATION), adapter.name, GENERATION)
+        settings = transformers.GenerationConfig.from_dict(own)
         model.assets[GENERATION] = settings.to_json_string().encode()
     if stages.has_pooling(checkpoint):
         _check_stages(adapter, model)

@@ -169,7 +169,7 @@ def test_sampling_parameters_are_honoured(client, local):
 
     first, second = text(temperature=1.5, top_p=0.9, seed=7, n=2)
     assert first == local["chat"].generate(HELLO, 20, 1.5, top_p=0.9, seed=7) != second
-    assert text(temperature=None, seed=7) == [local["chat"].generate(HELLO, 20, 1, seed=7)]
+    assert text(temperature=None, seed=7) == text() != text(temperature=1, seed=7)
     assert text(temperature=2, extra_body={"top_k": 1}) == text()
     letter = local["chat"]._tokenizer.backend.decode([LETTER_A])
     assert text(logit_bias={LETTER_A: 100}) == [letter * 20]
