@@ -1,0 +1,104 @@
+"""ImageModel: a built file, from pictures to their labels or vectors."""
+
+import itertools
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from fbmodel.errors import ValidationError
+from fbmodel.text.built import BuiltModel, Compiled
+from fbmodel.text.settings import Medium, Task
+from fbmodel.vision.decoding import Picture, decoded
+from fbmodel.vision.preprocessing import Preprocessing
+
+CLASS_TOKEN = "image.class_token"
+
+# This bounds the network's memory for any number of pictures. Larger batches are no quicker on a CPU.
+_PIXELS_AT_ONCE, _PICTURES_AT_ONCE = 4 * 256 * 256, 32
+_ONE_PICTURE = str, os.PathLike, bytes, bytearray, memoryview, Image.Image
+
+
+class ImageModel(BuiltModel):
+    """An image model that `fbmodel build` made, compiled. Many threads may use it at once.
+
+    `file` is anything that `load` takes, or a model that is loaded or in memory. A picture is a path, the
+    bytes of a file, or a PIL image.
+    """
+
+    _MEDIUM = Medium.IMAGE
+    _CALLS: ClassVar = {Task.IMAGE_CLASSIFICATION: ("classify",), Task.IMAGE_FEATURES: ("embed",)}
+
+    def _set_up(self, compiled: Compiled) -> None:
+        settings = self._settings
+        self._preprocessing = Preprocessing.of(settings)
+        self._network = compiled("forward")
+        self._labels = [str(label) for label in settings.get("labels", list, [])]
+        try:
+            self._problem = json.loads(settings.text("config.json") or "{}").get("problem_type")
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise ValidationError(
+                f"{settings.name}: the asset 'config.json' is no JSON object ({error})"
+            ) from None
+
+    def classify(self, images: Picture | Iterable[Picture]) -> list[dict[str, float]]:
+        """For each picture, the probability of every label, the likeliest first."""
+        self._require("classify")
+        return [self._labelled(row) for outputs in self._runs(images) for row in outputs["logits"]]
+
+    def embed(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
+        """A row for each picture, or a vector for one that is in no list."""
+        self._require("embed")
+        if not (parts := [self._pooled(outputs) for outputs in self._runs(images)]):
+            return self.embed([Image.new("RGB", (1, 1))])[:0]
+        return parts[0][0] if isinstance(images, _ONE_PICTURE) else np.concatenate(parts)
+
+    def _runs(self, images: Any) -> Iterator[dict[str, NDArray[np.float32]]]:
+        """Only one picture at a time is held at its full size."""
+        if isinstance(images, _ONE_PICTURE):
+            images = [images]
+        elif isinstance(images, Mapping | np.ndarray) or not isinstance(images, Iterable):
+            raise ValidationError(
+                f"expected a path, bytes, a PIL image or a list of them, not {type(images).__name__}"
+            )
+        inputs = itertools.starmap(self._pixels, enumerate(images))
+        count = min(max(_PIXELS_AT_ONCE // math.prod(self._preprocessing.final_size), 1), _PICTURES_AT_ONCE)
+        while batch := list(itertools.islice(inputs, count)):
+            yield self._network.run({"pixel_values": np.stack(batch)})
+
+    def _pixels(self, position: int, picture: Picture) -> NDArray[np.float32]:
+        try:
+            return self._preprocessing.pixels(decoded(picture, self._preprocessing.check_size))
+        except ValidationError as error:
+            is_file = isinstance(picture, str | os.PathLike) and os.path.exists(picture)
+            subject = f"{picture!s}:" if is_file else f"picture {position}"
+            raise ValidationError(f"{subject} {error}") from error.__cause__
+
+    def _labelled(self, logits: NDArray[np.float32]) -> dict[str, float]:
+        if len(logits) != len(self._labels):
+            raise ValidationError(
+                f"{self._settings.name}: has {len(logits)} classes, and {len(self._labels)} labels"
+            )
+        scores = logits.astype(np.float64)
+        if self._problem != "regression":
+            is_alone = self._problem == "multi_label_classification" or len(scores) == 1
+            scores = np.exp(scores - (np.logaddexp(0, scores) if is_alone else np.logaddexp.reduce(scores)))
+        order, labelled = np.argsort(-logits, kind="stable"), dict[str, float]()
+        for index, score in zip(order.tolist(), scores[order].tolist(), strict=True):
+            # Two classes may have one name, as ImageNet's cranes do.
+            labelled.setdefault(self._labels[index], score)
+        return labelled
+
+    def _pooled(self, outputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
+        if (pooled := outputs.get("pooler_output")) is not None:
+            return pooled.reshape(len(pooled), -1).copy()
+        if (states := outputs["last_hidden_state"]).ndim == 4:
+            return np.asarray(states.mean(axis=(2, 3)))
+        has_class_token = self._settings.get(CLASS_TOKEN, bool, False)
+        # A copy, since a view would keep every position's state.
+        return states[:, 0].copy() if has_class_token else np.asarray(states.mean(axis=1))
