@@ -75,8 +75,9 @@ def _check_scans(file: IO[bytes]) -> None:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    # It changes no colour, and Pillow would warn of losing it.
-    image.info.pop("transparency", None)
+    # Pillow would drop a palette's shades of it too, but with a warning. It keeps one transparent colour.
+    if isinstance(image.info.get("transparency"), bytes):
+        del image.info["transparency"]
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

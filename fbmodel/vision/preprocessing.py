@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.settings import Settings
@@ -19,6 +19,7 @@ MOST_RESIZED_PIXELS = 4096 * 4096
 class Preprocessing(NamedTuple):
     """A size is a height and a width. docs/vision.md describes the fields."""
 
+    whiten: bool
     fit: str
     size: list[int]
     resample: str
@@ -61,7 +62,9 @@ class Preprocessing(NamedTuple):
             )
 
     def pixels(self, image: Image.Image) -> NDArray[np.float32]:
-        """Channels first."""
+        """Channels first. It may paint over the image, which is as large as any that is held."""
+        if self.whiten and image.info.get("transparency") is not None:
+            image.paste("white", mask=ImageOps.invert(image.convert("RGBA").getchannel("A")))
         if self.fit != "none":
             height, width = self._resized(image.height, image.width)
             image = image.resize((width, height), Image.Resampling[self.resample.upper()])
@@ -110,6 +113,7 @@ def _is_for_each_colour(value: Any) -> bool:
 
 
 _IS_USABLE: dict[str, Callable[[Any], bool]] = {
+    "whiten": lambda value: isinstance(value, bool),
     "fit": lambda value: value in ("none", "exact", "shortest_edge", "cover", "contain"),
     "size": _is_size,
     "resample": lambda value: value in [each.name.lower() for each in Image.Resampling],

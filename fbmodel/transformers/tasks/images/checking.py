@@ -9,16 +9,19 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from transformers.image_utils import load_image
 
 from fbmodel.ir.model import Model
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.recipes import compiled_for_check
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.images.processors import load_processor
+from fbmodel.vision.decoding import decoded
 from fbmodel.vision.model import ImageModel
-from fbmodel.vision.preprocessing import PREPROCESSING
+from fbmodel.vision.preprocessing import PREPROCESSING, Preprocessing
 
 _REFERENCE = "transformers' pipeline"
 # Of the largest value. One step of a colour is a hundred times as much.
@@ -77,6 +80,17 @@ def check(draft: Draft, model: Model) -> None:
                 _compare(draft, name, "a vector", np.asarray(answer), expected.numpy().ravel())
 
 
+def check_pixels(checkpoint: Checkpoint, config: Any, steps: Preprocessing) -> None:
+    """The first half of `check`, for where there is no network to make a pipeline of."""
+    processor, draft = (
+        load_processor(checkpoint, config),
+        Draft(checkpoint, Task.IMAGE_FEATURES, None, {}, {}),
+    )
+    for name, file in _files(*steps.final_size):
+        theirs = processor(load_image(Image.open(io.BytesIO(file))), return_tensors="pt")["pixel_values"]
+        _compare(draft, name, "pixels", steps.pixels(decoded(file, steps.check_size)), theirs[0].numpy())
+
+
 def _files(height: int, width: int) -> Iterator[tuple[str, bytes]]:
     """Of noise, which shows any other filter or offset."""
     random = np.random.default_rng(0)
@@ -85,7 +99,10 @@ def _files(height: int, width: int) -> Iterator[tuple[str, bytes]]:
         image = Image.fromarray(random.integers(0, 256, shape, np.uint8))
         exif, file = Image.Exif(), io.BytesIO()
         exif[ExifTags.Base.Orientation] = orientation
-        (image if mode == "RGBA" else image.convert("RGB").convert(mode)).save(file, kind, exif=exif)
+        if mode != "RGBA":
+            image = image.convert("RGB").convert(mode)
+        clear = {"transparency": image.getpixel((image.width // 2, image.height // 2))} if mode == "P" else {}
+        image.save(file, kind, exif=exif, **clear)
         yield f"a {image.width} by {image.height} {kind} in mode {mode}", file.getvalue()
 
 

@@ -5,15 +5,15 @@ from fbmodel.transformers.keys import Keys
 # A key that only some processors read is passed over for the others, as transformers does.
 PROCESSOR_KEYS = Keys(
     followed=(
-        *("image_processor_type", "feature_extractor_type"),
+        *("image_processor_type", "feature_extractor_type", "do_convert_rgb"),
         *("do_resize", "size", "default_to_square", "use_square_size", "resample", "crop_pct"),
         *("do_center_crop", "crop_size"),
         *("do_rescale", "rescale_factor", "rescale_offset"),
         *("do_normalize", "image_mean", "image_std", "include_top", "do_flip_channel_order"),
     ),
     idle=(
-        # The pipelines give a processor one PIL image, in RGB.
-        *("do_convert_rgb", "input_data_format", "disable_grouping", "device", "return_tensors"),
+        # The pipelines give a processor one PIL image.
+        *("input_data_format", "disable_grouping", "device", "return_tensors"),
         # For segmentation's targets, for models that also read text, and for do_pad.
         *("do_reduce_labels", "reduce_labels", "image_seq_length", "pad_size"),
         # Older versions saved these, and none reads them now.

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.images.keys import PROCESSOR_KEYS, TIMM_KEYS
 from fbmodel.transformers.timm_config import TIMM_TYPE
 from fbmodel.vision.preprocessing import Preprocessing, faulty_fields
@@ -40,16 +40,17 @@ def load_processor(checkpoint: Checkpoint, config: Any) -> Any:
         )
 
 
-def preprocessing_of(draft: Draft) -> tuple[int, Preprocessing | None]:
-    """The channels that the network takes, and the steps if the checkpoint has any."""
-    checkpoint, config = draft.checkpoint, draft.network.config
+def preprocessing_of(
+    checkpoint: Checkpoint, config: Any, assets: MutableMapping[str, bytes]
+) -> tuple[int, Preprocessing | None]:
+    """The network's channels, and the steps if the checkpoint has any. `assets` get their settings."""
     if config.model_type == TIMM_TYPE:
         TIMM_KEYS.check(config.pretrained_cfg, checkpoint.name, file := "pretrained_cfg")
         data = transformers.TimmWrapperImageProcessor(config.pretrained_cfg).data_config
         channels, steps = data["input_size"][0], _of_timm(data)
     else:
         channels, (file, settings) = getattr(config, "num_channels", 3), _settings(checkpoint)
-        if not settings:
+        if not checkpoint.path(file).is_file():
             return channels, None
         processor = load_processor(checkpoint, config)
         name = type(processor).__name__.removesuffix("Pil")
@@ -58,7 +59,7 @@ def preprocessing_of(draft: Draft) -> tuple[int, Preprocessing | None]:
         PROCESSOR_KEYS.check(settings, checkpoint.name, file)
         steps = _of_transformers(checkpoint, processor, family)
         if file != PREPROCESSOR:
-            draft.assets[PREPROCESSOR] = json.dumps(settings, indent=2).encode()
+            assets[PREPROCESSOR] = json.dumps(settings, indent=2).encode()
     if channels == 3 and (wrong := faulty_fields(steps._asdict())):
         raise _refusal(checkpoint, f"{file} comes to the {wrong[0]} {getattr(steps, wrong[0])!r:.80}, which")
     return channels, steps
@@ -100,7 +101,16 @@ def _of_transformers(checkpoint: Checkpoint, processor: Any, family: str) -> Pre
     resample = Image.Resampling(Image.Resampling.BILINEAR if (r := processor.resample) is None else r)
     order = "BGR" if family == "MobileViT" and processor.do_flip_channel_order else "RGB"
     return Preprocessing(
-        fit, size, resample.name.lower(), crops, "down", [0, 0, 0], order, scale.tolist(), offset.tolist()
+        whiten=bool(processor.do_convert_rgb),
+        fit=fit,
+        size=size,
+        resample=resample.name.lower(),
+        crops=crops,
+        rounding="down",
+        fill=[0, 0, 0],
+        order=order,
+        scale=scale.tolist(),
+        offset=offset.tolist(),
     )
 
 
@@ -139,7 +149,7 @@ def _of_timm(data: dict[str, Any]) -> Preprocessing:
     mean, std = _each_colour(data["mean"]), _each_colour(data["std"])
     fill = [round(255 * value) if mode == "border" else 0 for value in mean.tolist()]
     scale, offset = (1 / 255 / std).tolist(), (-mean / std).tolist()
-    return Preprocessing(fit, size, data["interpolation"], [crop], "even", fill, "RGB", scale, offset)
+    return Preprocessing(False, fit, size, data["interpolation"], [crop], "even", fill, "RGB", scale, offset)
 
 
 def _each_colour(values: Any) -> Any:

@@ -22,13 +22,13 @@ _OUTPUTS = "logits", "last_hidden_state", "pooler_output"
 
 def recipe(draft: Draft) -> Recipe:
     network = draft.network
-    stages.refuse_stages(draft.checkpoint)
     if draft.task is Task.IMAGE_CLASSIFICATION:
+        stages.refuse_stages(draft.checkpoint)
         draft.metadata["labels"] = describing.labels(network.config)
     else:
         _drop_untrained_pooler(draft)
         draft.metadata[CLASS_TOKEN] = any(n.endswith("cls_token") for n, _ in network.named_parameters())
-    channels, preprocessing = preprocessing_of(draft)
+    channels, preprocessing = preprocessing_of(draft.checkpoint, network.config, draft.assets)
     if preprocessing and channels == 3:
         draft.metadata[PREPROCESSING] = preprocessing._asdict()
     else:
