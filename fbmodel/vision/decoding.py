@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fbmodel.errors import FbmodelError, ValidationError
 from fbmodel.storage.urls import is_url
@@ -89,7 +89,7 @@ def _failing_clearly() -> Iterator[None]:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(f"more than {Image.MAX_IMAGE_PIXELS:,}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValidationError(
             f"is no {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} file; convert it to one of those"
         ) from None
