@@ -8,6 +8,12 @@ _BY_FILE = {
         "test_reranking",
         "test_image_features",
     ),
+    "transformers/test_images.py": (
+        "test_real_checkpoints",
+        "test_real_timm_resnet",
+        "test_embedders_with_a_pooler_and_without",
+        "test_timm_embedders_and_rebuilds",
+    ),
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (

@@ -104,6 +104,7 @@ SECTIONS = {
     "fbmodel.text": describe_module,
     "fbmodel.torch": describe_module,
     "fbmodel.transformers": describe_module,
+    "fbmodel.vision": describe_module,
     "mappings": describe_mappings,
     "commands": describe_commands,
 }
@@ -113,5 +114,7 @@ SECTIONS = {
 def test_the_public_surface_is_the_pinned_one(section):
     if section in ("fbmodel.torch", "fbmodel.transformers"):
         optional(section.removeprefix("fbmodel."))
+    if section == "fbmodel.vision":
+        optional("PIL")
     start = PINNED.index(f"# {section}") + 1
     assert list(SECTIONS[section](section)) == PINNED[start : PINNED.index("", start)]

@@ -20,6 +20,7 @@ from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.timm_config import TIMM_TYPE, check_timm_config, timm_task
 from fbmodel.transformers.weights import stored_weights
 
 # A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
@@ -73,6 +74,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.name}: has no config.json, so it is no transformers checkpoint"
         )
     with checkpoint.failing_to("read its config.json"), quiet():
+        check_timm_config(checkpoint)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise UnsupportedFormatError(f"{checkpoint.name}: is quantized already; build from the original")
@@ -83,6 +85,8 @@ def task_of(checkpoint: Checkpoint, config: Any) -> Task:
     if has_pooling(checkpoint):
         return Task.EMBEDDING
     architecture = next(iter(config.architectures or ()), "")
+    if config.model_type == TIMM_TYPE and not architecture:
+        return timm_task(config)
     for task, classes in _BY_ARCHITECTURE:
         names = classes.get(config.model_type, ())
         # T5WithLMHeadModel and the like are older names.

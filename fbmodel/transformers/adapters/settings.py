@@ -15,7 +15,7 @@ from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.passes.merging import ADAPTER
 from fbmodel.storage.scratch import scratch_folder
-from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
+from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Medium, Task
 from fbmodel.transformers import describing, stages
 from fbmodel.transformers.adapters.applying import Applied
 from fbmodel.transformers.adapters.methods import shape_of
@@ -23,6 +23,7 @@ from fbmodel.transformers.adapters.probing import are_close
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
+from fbmodel.transformers.tasks.images.adapting import adopt_processor
 
 _VOCABULARIES = (
     TOKENIZER,
@@ -49,6 +50,8 @@ def describe(adapter: Adapter, applied: Applied) -> None:
         config = _config(adapter, applied)
         if Task(model.metadata["task"]).is_of_text:
             _describe_text(adapter, model, config)
+        elif Task(model.metadata["task"]).medium is Medium.IMAGE:
+            adopt_processor(checkpoint, model, config)
     facts = checkpoint.provenance()
     model.metadata[ADAPTER] = facts.pop("source")
     model.metadata.update({f"{ADAPTER}.{key}": value for key, value in facts.items()})

@@ -27,6 +27,7 @@ from fbmodel.passes.merging import ADAPTER
 
 # These describe the graphs and the stored numbers, or are in the checkpoint's own files.
 _OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "source_format", UNTRAINED
+_SETTINGS = "text.", "image."
 
 
 class Unbuilt(NamedTuple):
@@ -70,7 +71,7 @@ def lost_by_building(old: Model, new: Model) -> list[str]:
 
 def other_metadata(model: Model) -> dict[str, Any]:
     """Where it came from, and whatever its users added."""
-    keys = (key for key in model.metadata if key not in _OF_THE_BUILD and not key.startswith("text."))
+    keys = (key for key in model.metadata if key not in _OF_THE_BUILD and not key.startswith(_SETTINGS))
     return {f"merged_{key}" if key.partition(".")[0] == ADAPTER else key: model.metadata[key] for key in keys}
 
 

@@ -56,10 +56,13 @@ def network_config(model: Model) -> dict[str, Any]:
     config.pop("auto_map", None)
     if labels := [str(label) for label in _setting(model, "labels", list)]:
         # transformers leaves out the labels if they are its two default ones.
-        if len(labels) != (count := len(config.get("id2label", range(2)))):
+        if len(labels) != (count := len(config.get("id2label", config.get("label_names", range(2))))):
             raise ValidationError(f"has {count} classes, and {len(labels)} labels; set the metadata 'labels'")
-        config["id2label"] = {str(n): label for n, label in enumerate(labels)}
-        config["label2id"] = {label: n for n, label in enumerate(labels)}
+        if config.get("model_type") == "timm_wrapper":
+            config["label_names"] = labels
+        else:
+            config["id2label"] = {str(n): label for n, label in enumerate(labels)}
+            config["label2id"] = {label: n for n, label in enumerate(labels)}
     if "text.activation" in model.metadata:
         problem = config.get("problem_type")
         implied = "sigmoid" if len(labels) == 1 or problem == _PROBLEMS["sigmoid"] else "softmax"
