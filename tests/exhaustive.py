@@ -13,6 +13,12 @@ _BY_FILE = {
         "test_a_real_summary_is_the_checkpoints_own[google-t5/t5-small-summarization]",
         "test_longrope_is_right_before_across_and_after_the_original_length[llama]",
     ),
+    "transformers/test_images.py": (
+        "test_real_checkpoints",
+        "test_real_timm_resnet",
+        "test_embedders_with_a_pooler_and_without",
+        "test_timm_embedders_and_rebuilds",
+    ),
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (
