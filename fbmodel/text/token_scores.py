@@ -1,0 +1,58 @@
+"""Run a model that gives numbers for each token."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.runtime.executable import Executable
+from fbmodel.text.windows import Input
+
+Scores = NDArray[np.float32]
+
+# So many are made ready and answered at a time, which bounds the memory for any text.
+WINDOWS_AT_ONCE = 256
+# More tokens at once outgrow the processor's cache, and gain nothing.
+_BATCH_TOKENS = 1024
+
+
+class TokenScorer:
+    """Only inputs of one length share a run, since some of these models, such as ConvBERT, see padding."""
+
+    def __init__(self, executable: Executable, name: str, outputs: Sequence[str]) -> None:
+        self._executable, self._name, self._outputs = executable, name, outputs
+        self._has_types = any(value.name == "token_type_ids" for value in executable.inputs)
+        if lacking := set(outputs) - {value.name for value in executable.outputs}:
+            raise ValidationError(f"{name}: has no output {min(lacking)!r}; build it again for its task")
+
+    def run(self, inputs: Sequence[Input]) -> list[Scores]:
+        """For each input, a row for each token, with the outputs side by side."""
+        by_length, scores = collections.defaultdict(list), {}
+        for position, each in enumerate(inputs):
+            by_length[len(each.ids)].append(position)
+        for length, positions in by_length.items():
+            size = max(_BATCH_TOKENS // length, 1)
+            for start in range(0, len(positions), size):
+                batch = positions[start : start + size]
+                scores.update(zip(batch, self._batch([inputs[position] for position in batch]), strict=True))
+        return [scores[position] for position in range(len(inputs))]
+
+    def _batch(self, inputs: Sequence[Input]) -> Scores:
+        ids = np.array([each.ids for each in inputs], np.int64)
+        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        if self._has_types:
+            feed["token_type_ids"] = np.array([each.type_ids for each in inputs], np.int64)
+        outputs = self._executable.run(feed)
+        if any(outputs[name].shape[:2] != ids.shape for name in self._outputs):
+            raise ValidationError(f"{self._name}: gives no row for each token; build it again for its task")
+        scores = np.dstack([outputs[name] for name in self._outputs])
+        if not np.isfinite(scores).all():
+            raise ValidationError(f"{self._name}: gives numbers that are not finite")
+        return scores.astype(np.float32, copy=False)
+
+
+def softmax(logits: NDArray[np.floating], axis: int) -> NDArray[np.floating]:
+    powers = np.exp(logits - logits.max(axis=axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=axis, keepdims=True))

@@ -1,0 +1,101 @@
+"""A text of any length as tokens, and as overlapping windows that a model can take."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.text.settings import Settings
+
+# A token, the characters that it stands for, and whether the tokenizer begins a word with it.
+TOKEN = np.dtype([("id", np.int64), ("start", np.int64), ("end", np.int64), ("opens_word", np.bool_)])
+Tokens = NDArray[np.void]
+
+# The library takes hundreds of bytes for a token, so it gets a long text in pieces. Each has a margin on both
+# sides, so that only a word longer than that could be split otherwise than in the whole text.
+_PIECE, _MARGIN = 1 << 15, 1 << 10
+_ANY_TEXT = "A text."
+
+
+class Input(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+class Frame:
+    """What stands around a text in a model's input: special tokens, and a text `before` or `after` it."""
+
+    def __init__(self, backend: Any, *, before: str | None = None, after: str | None = None) -> None:
+        texts = [_unicode(text) for text in (before, _ANY_TEXT, after) if text is not None]
+        encoding, wanted = backend.encode(*texts), int(before is not None)
+        places = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence == wanted]
+        if not places:
+            raise ValidationError(f"the model's tokenizer gives no token for {_ANY_TEXT!r}")
+        self.start, stop = places[0], places[-1] + 1
+        self._before = Input(encoding.ids[: self.start], encoding.type_ids[: self.start])
+        self._after = Input(encoding.ids[stop:], encoding.type_ids[stop:])
+        self._type_id = encoding.type_ids[self.start]
+
+    def __len__(self) -> int:
+        return len(self._before.ids) + len(self._after.ids)
+
+    def around(self, tokens: Tokens) -> Input:
+        return Input(
+            self._before.ids + tokens["id"].tolist() + self._after.ids,
+            self._before.type_ids + [self._type_id] * len(tokens) + self._after.type_ids,
+        )
+
+    def inside(self, tokens: Tokens) -> slice:
+        """Where they are in the input."""
+        return slice(self.start, self.start + len(tokens))
+
+
+def tokens_of(backend: Any, text: str, *, enough: int | None = None, from_end: bool = False) -> Tokens:
+    """Without special tokens. It may stop once it has `enough` of them, from the start or from the end."""
+    starts, pieces, count = range(0, len(text) or 1, _PIECE), [], 0
+    for start in reversed(starts) if from_end else starts:
+        pieces.append(_piece(backend, text, start))
+        count += len(pieces[-1])
+        if enough is not None and count >= enough:
+            break
+    return np.concatenate(pieces[::-1] if from_end else pieces)
+
+
+def _piece(backend: Any, text: str, start: int) -> Tokens:
+    first, stop = max(start - _MARGIN, 0), start + _PIECE
+    encoding = backend.encode(_unicode(text[first : stop + _MARGIN], first), add_special_tokens=False)
+    tokens = np.empty(len(encoding), TOKEN)
+    tokens["id"] = encoding.ids
+    tokens["start"], tokens["end"] = np.array(encoding.offsets, np.int64).reshape(-1, 2).T + first
+    tokens["opens_word"] = np.diff(encoding.word_ids, prepend=-1) != 0
+    # A space at the very end may be a token of no characters, after the last.
+    is_own = (tokens["start"] >= start) & ((tokens["start"] < stop) | (stop >= len(text)))
+    return tokens[is_own]
+
+
+def windows_of(tokens: Tokens, room: int, overlap: int, *, from_end: bool) -> Iterator[Tokens]:
+    """As the tokenizers library cuts them: the last may be short, and there is none of no tokens."""
+    for start in range(0, len(tokens), room - overlap):
+        stop = min(start + room, len(tokens))
+        yield tokens[len(tokens) - stop : len(tokens) - start] if from_end else tokens[start:stop]
+        if stop == len(tokens):
+            return
+
+
+def keeps_the_end(settings: Settings) -> bool:
+    return settings.get("text.truncation_side", str, "") == "left"
+
+
+def is_longer(backend: Any, text: str, most: int) -> bool:
+    """In tokens. No more of a huge text is read than it takes to tell."""
+    return len(tokens_of(backend, text, enough=most + 1)) > most
+
+
+def _unicode(text: str, position: int = 0) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValidationError(f"a text is not valid Unicode at character {position + error.start:,}") from None
+    return text

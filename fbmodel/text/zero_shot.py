@@ -1,0 +1,118 @@
+"""Labels that a model was not trained on: it is asked whether a text entails a sentence about each."""
+
+import itertools
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fbmodel.errors import ValidationError
+from fbmodel.text.encoding import Encoder
+from fbmodel.text.settings import Settings
+from fbmodel.text.token_scores import WINDOWS_AT_ONCE, softmax
+from fbmodel.text.tokenizing import Tokenizer
+from fbmodel.text.windows import Frame, Input, is_longer, keeps_the_end, tokens_of
+from fbmodel.wording import listed
+
+_TEMPLATE = "This example is {}."
+
+
+def entailment_of(classes: Sequence[Any]) -> int | None:
+    return next((n for n, name in enumerate(classes) if str(name).lower().startswith("entail")), None)
+
+
+class ZeroShot:
+    def __init__(self, settings: Settings, encoder: Encoder) -> None:
+        classes = settings.get("labels", list, [])
+        if len(classes) != encoder.width:
+            raise ValidationError(f"{settings.name}: has {encoder.width} classes, and {len(classes)} labels")
+        if (entailment := entailment_of(classes)) is None or len(classes) < 2:
+            raise ValidationError(
+                f"{settings.name}: has the classes {listed(map(str, classes))}, so it takes no labels; use an "
+                "entailment model, or if it is one, name that class 'entailment' in the metadata 'labels'"
+            )
+        self._entailment, self._contradiction = entailment, 0 if entailment else -1
+        self._most, self._from_end = settings.max_length, keeps_the_end(settings)
+        self._encoder, self._tokenizer = encoder, Tokenizer(settings, truncates=False)
+
+    def classify(
+        self, texts: Sequence[str], labels: Any, template: str | None, multi_label: bool, truncate: bool
+    ) -> list[dict[str, float]]:
+        labels, parts = _checked(labels), _parts(_TEMPLATE if template is None else template)
+        frames = [self._frame(label, parts) for label in labels]
+        if not truncate:
+            self._refuse_long(texts, self._most - max(map(len, frames)))
+        inputs, rows = self._inputs(texts, frames), [np.empty((0, self._encoder.width), np.float32)]
+        while batch := list(itertools.islice(inputs, WINDOWS_AT_ONCE)):
+            rows.append(self._encoder.run(batch))
+        logits = np.concatenate(rows).reshape(len(texts), len(labels), self._encoder.width)
+        if multi_label or len(labels) == 1:
+            scores = softmax(logits[..., [self._contradiction, self._entailment]], axis=2)[..., 1]
+        else:
+            scores = softmax(logits[..., self._entailment], axis=1)
+        return [{labels[i]: float(row[i]) for i in np.argsort(-row, kind="stable")} for row in scores]
+
+    def _frame(self, label: str, parts: Sequence[str]) -> Frame:
+        backend = self._tokenizer.backend
+        # Each place for the label takes a token, and a great many would make a huge sentence.
+        if len(parts) <= self._most and not is_longer(backend, label, self._most):
+            hypothesis = label.join(parts)
+            if not is_longer(backend, hypothesis, self._most):
+                frame = Frame(backend, after=hypothesis)
+                if len(frame) < self._most:
+                    return frame
+        raise ValidationError(
+            f"the sentence about {label[:40]!r} leaves none of the model's {self._most:,} tokens for a text; "
+            "shorten the label or the template"
+        )
+
+    def _refuse_long(self, texts: Sequence[str], room: int) -> None:
+        for position, text in enumerate(texts):
+            if is_longer(self._tokenizer.backend, text, room):
+                raise ValidationError(
+                    f"text {position} is too long: beside the longest label, the model's limit of "
+                    f"{self._most:,} tokens leaves it {room:,}; split it, or leave out truncate=False"
+                )
+
+    def _inputs(self, texts: Sequence[str], frames: Sequence[Frame]) -> Iterator[Input]:
+        """Only the text is ever cut, and not the sentence about the label."""
+        for text in texts:
+            tokens = tokens_of(self._tokenizer.backend, text, enough=self._most, from_end=self._from_end)
+            for frame in frames:
+                room = self._most - len(frame)
+                yield frame.around(tokens[-room:] if self._from_end else tokens[:room])
+
+
+def _checked(labels: Any) -> list[str]:
+    if isinstance(labels, str | bytes | Mapping) or not isinstance(labels, Iterable):
+        raise ValidationError(f"labels must be a list of strings, not {type(labels).__name__}")
+    seen: dict[str, None] = {}
+    for position, label in enumerate(labels):
+        if not isinstance(label, str) or not label.strip():
+            raise ValidationError(f"label {position} is {label!r:.40}; give a string that is not blank")
+        if label in seen:
+            raise ValidationError(f"the label {label[:40]!r} is given twice; give each once")
+        seen[label] = None
+    if not seen:
+        raise ValidationError("labels is empty; give at least one, or leave it out")
+    return list(seen)
+
+
+def _parts(template: Any) -> list[str]:
+    """What stands between the places for the label. `format` would let a stranger's template do much more."""
+    parts = [""]
+    try:
+        for literal, field, width, conversion in string.Formatter().parse(template):
+            parts[-1] += literal
+            if field not in (None, "", "0") or width or conversion:
+                raise ValueError
+            if field is not None:
+                parts.append("")
+        if len(parts) == 1:
+            raise ValueError
+    except (ValueError, TypeError):
+        raise ValidationError(
+            f"hypothesis_template must be a string with a plain {{}} for the label, such as {_TEMPLATE!r}"
+        ) from None
+    return parts

@@ -1,0 +1,36 @@
+"""Hold an entailment model's zero-shot labels against those of transformers' pipeline."""
+
+import math
+
+from fbmodel.ir.model import Model
+from fbmodel.text.zero_shot import entailment_of
+from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
+
+# All in lower case, since sentence-transformers' settings may ask for that, and the pipeline never reads them.
+_LABELS, _TEMPLATE = ["food", "law"], "on {}."
+
+
+def check_zero_shot(draft: Draft, model: Model) -> None:
+    """Does nothing for a classifier that has no class for entailment."""
+    classes, config = draft.metadata.get("labels", ()), draft.network.config
+    if entailment_of(classes) is None or len(classes) < 2:
+        return
+    # It takes a second to import, which other builds need not pay.
+    from transformers import ZeroShotClassificationPipeline
+
+    sides, numbers = Sides(draft, model), config.label2id or {}
+    if entailment_of(list(numbers)) is None:
+        # Many checkpoints name their classes only in id2label. The pipeline would guess the last one.
+        numbers = {name: number for number, name in enumerate(classes)}
+    *_, spelled, long = (text.lower() for text in sides.texts())
+    with replaced(config, label2id=numbers), sides.pipeline(ZeroShotClassificationPipeline) as pipeline:
+        for text in (spelled, long):
+            for multi_label in (False, True):
+                options = {"hypothesis_template": _TEMPLATE, "multi_label": multi_label}
+                [ours] = sides.ours.classify([text], labels=_LABELS, **options)
+                found = pipeline(text, candidate_labels=_LABELS, **options)
+                theirs = dict(zip(found["labels"], found["scores"], strict=True))
+                if not all(math.isclose(ours[label], theirs[label], abs_tol=TOLERANCE) for label in _LABELS):
+                    raise draft.differs("transformers' zero-shot pipeline", text, ours, theirs)
