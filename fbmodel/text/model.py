@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import ValidationError
 from fbmodel.text.built import BuiltModel, Compiled
 from fbmodel.text.encoding import Encoder
+from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
 from fbmodel.text.tokenizing import Text, Tokenizer
 
@@ -52,25 +53,32 @@ class TextModel(BuiltModel):
 
             self._generator = Generator(settings, self._tokenizer, encoder, network)
         else:
+            self._reader = Reader(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
 
     def embed(
-        self, texts: str | Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = True,
     ) -> NDArray[np.float32]:
-        """A row for each text, or a vector for one string. Text past the model's limit is cut off.
+        """A row for each text, or a vector for one string.
 
-        `prompt`, or the checkpoint's prompt named `prompt_name`, goes before each text.
+        `prompt`, or the checkpoint's prompt named `prompt_name`, goes before each text. A text past the
+        model's limit is cut, or refused if `truncate` is false.
         """
         self._require("embed")
-        rows = self._embedded(
-            _as_texts(texts), self._prompt(prompt_name) if prompt is None else prompt
-        ).values
+        rows = self._embedded(_as_texts(texts), self._prompt(prompt_name, prompt), truncate).values
         return rows[0] if isinstance(texts, str) else rows
 
-    def classify(self, texts: str | Iterable[str | Sequence[str]]) -> list[dict[str, float]]:
+    def classify(
+        self, texts: str | Iterable[str | Sequence[str]], *, truncate: bool = True
+    ) -> list[dict[str, float]]:
         """For each text or pair of texts, the probability of every label, the likeliest first."""
         self._require("classify")
-        scores = self._classified(_as_texts(texts, pairs=True))
+        scores = self._classified(_as_texts(texts, pairs=True), truncate)
         labels = self._settings.get("labels", list, [])
         if len(labels) != scores.shape[1]:
             raise ValidationError(
@@ -78,11 +86,11 @@ class TextModel(BuiltModel):
             )
         return [{labels[i]: float(row[i]) for i in np.argsort(-row, kind="stable")} for row in scores]
 
-    def rerank(self, query: str, documents: Iterable[str]) -> NDArray[np.float32]:
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = True) -> NDArray[np.float32]:
         """A score for each document, in their order. A higher one is a better match."""
         self._require("rerank")
         [query] = _as_texts([query])
-        return self._ranked([(query, text) for text in _as_texts(documents)]).values
+        return self._ranked([(query, text) for text in _as_texts(documents)], truncate).values
 
     def generate(
         self,
@@ -118,37 +126,28 @@ class TextModel(BuiltModel):
         self._require("stream")
         return iter(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
 
-    def _prompt(self, name: str | None) -> str:
-        prompts = self._settings.get("text.prompts", dict, {})
-        if name is None:
-            return str(prompts.get(self._settings.get("text.default_prompt", str, ""), ""))
-        if name not in prompts:
-            raise ValidationError(f"{self._settings.name}: has no prompt {name!r}; it has {list(prompts)}")
-        return str(prompts[name])
+    def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
+        return self._reader.prompt(name, text)
 
-    def _embedded(self, texts: Sequence[str], prompt: str) -> Rows:
-        unpooled = 0
-        if prompt:
-            [tokens] = self._tokenizer.batch([prompt])
-            unpooled = len(tokens) - sum(tokens.special_tokens_mask[-1:])
-        return self._rows([prompt + text for text in texts], unpooled)
+    def _embedded(self, texts: Sequence[str], prompt: Prompt, truncate: bool = True) -> Rows:
+        return self._rows(texts, prompt, truncate, self._reader.unpooled(prompt))
 
-    def _classified(self, texts: Sequence[Text]) -> NDArray[np.float32]:
-        return _activated(self._rows(texts).values, self._settings.get("text.activation", str, ""))
+    def _classified(self, texts: Sequence[Text], truncate: bool = True) -> NDArray[np.float32]:
+        logits = self._rows(texts, self._reader.prompt_to_classify(), truncate).values
+        return _activated(logits, self._settings.get("text.activation", str, ""))
 
-    def _ranked(self, pairs: Sequence[tuple[str, str]]) -> Rows:
+    def _ranked(self, pairs: Sequence[tuple[str, str]], truncate: bool = True) -> Rows:
         if (labels := len(self._settings.get("labels", list, []))) != 1:
             raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
-        prompt = self._prompt(None)
-        logits, tokens = self._rows([(prompt + query, text) for query, text in pairs])
+        logits, tokens = self._rows(pairs, self._prompt(None), truncate)
         return Rows(_activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0], tokens)
 
-    def _rows(self, texts: Sequence[Text], unpooled: int = 0) -> Rows:
+    def _rows(self, texts: Sequence[Text], prompt: Prompt, truncate: bool = True, unpooled: int = 0) -> Rows:
         parts, tokens = [], list[int]()
         for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE):
-            encodings = self._tokenizer.batch(texts[start : start + _TEXTS_AT_ONCE])
+            encodings = self._reader.read(texts[start : start + _TEXTS_AT_ONCE], prompt, truncate, start)
             parts.append(self._encoder.run(encodings, unpooled))
-            tokens += map(len, encodings)
+            tokens += (len(encoding.ids) for encoding in encodings)
         return Rows(np.concatenate(parts), tokens)
 
 

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import ValidationError, require
@@ -23,6 +23,8 @@ _MOST_CHARACTERS_PER_TOKEN, _ALWAYS_READ = 512, 1 << 17
 _SHORT_CHARACTERS = 4096
 # A character can be four tokens, and a token takes hundreds of bytes while it is made.
 _COUNTED_AT_ONCE = 1 << 15
+# So many characters after a cut, a text has the tokens that it would have without the cut.
+_OVERLAP = 512
 
 
 class _Shared:
@@ -36,17 +38,36 @@ _backends: "weakref.WeakValueDictionary[object, _Shared]" = weakref.WeakValueDic
 
 
 class Tokenizer:
-    """Safe to use from many threads. With `truncates`, an over-long text is cut, and otherwise refused."""
+    """Safe to use from many threads. With `truncates`, an over-long text is cut, and otherwise refused.
 
-    def __init__(self, settings: Settings, *, truncates: bool) -> None:
-        self._settings, self._most, self._truncates = settings, settings.max_length, truncates
+    `most` is a limit in place of the model's.
+    """
+
+    def __init__(self, settings: Settings, *, truncates: bool, most: int | None = None) -> None:
+        self._settings, self._most, self._truncates = settings, most or settings.max_length, truncates
         self._held: list[_Shared] = []
         self._side = "left" if settings.get("text.truncation_side", str, "") == "left" else "right"
         self.backend = self._backend(cut_at=self._most if truncates else None)
 
-    def batch(self, texts: Sequence[Text]) -> list["Encoding"]:
-        cut = [tuple(map(self._shortened, t)) if isinstance(t, tuple) else self._shortened(t) for t in texts]
-        return _encoded(self.backend, cut)
+    def batch(self, texts: Sequence[Text], *, add_special_tokens: bool = True) -> list["Encoding"]:
+        cut = [self._shortened_pair(*t) if isinstance(t, tuple) else self._shortened(t) for t in texts]
+        return _encoded(self.backend, cut, add_special_tokens)
+
+    def cuts(self, text: Text, kept: int, *, add_special_tokens: bool = True) -> bool:
+        """Whether `batch`, which gave `kept` tokens for it, left a part of it out."""
+        if self.shortened(text) != text:
+            return True
+        return kept >= self._most and len(self.whole(text, add_special_tokens=add_special_tokens)) > kept
+
+    def shortened(self, text: Text) -> Text:
+        """Without the far end of a huge text, which would be cut in any case."""
+        if isinstance(text, tuple):
+            return self._shortened(text[0]), self._shortened(text[1])
+        return self._shortened(text)
+
+    def whole(self, text: Text, *, add_special_tokens: bool) -> list[int]:
+        """However many tokens it has, so it is not for a huge text."""
+        return list(_encoded(self._uncut_backend, [text], add_special_tokens)[0].ids)
 
     def prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(_encoded(self.backend, [self._shortened(text)], add_special_tokens)[0].ids)
@@ -78,6 +99,48 @@ class Tokenizer:
                     return text[kept]
                 raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
         return _checked_text(text)
+
+    def _shortened_pair(self, first: str, second: str) -> tuple[str, str]:
+        """Two long texts share the room, and an odd token goes to the one with more, which must stay so."""
+        texts, kept = (first, second), [self._shortened(first), self._shortened(second)]
+        if (
+            tuple(kept) == texts
+            or (room := self._most - self.backend.num_special_tokens_to_add(True)) % 2 == 0
+        ):
+            return kept[0], kept[1]
+        counts = list(map(self._count, kept))
+        if min(counts) > room // 2:
+            longer = 0 if self._has_more_tokens(first, second) else 1
+            while counts[longer] <= counts[1 - longer] and (size := len(kept[longer])) < len(texts[longer]):
+                kept[longer] = (
+                    texts[longer][-2 * size :] if self._side == "left" else texts[longer][: 2 * size]
+                )
+                counts[longer] = self._count(_checked_text(kept[longer]))
+        return kept[0], kept[1]
+
+    def _has_more_tokens(self, first: str, second: str) -> bool:
+        """It reads little more of either than the shorter has."""
+        counts, totals = (self._counts_by_piece(first), self._counts_by_piece(second)), [0, 0]
+        while first != second:
+            behind = 0 if totals[0] <= totals[1] else 1
+            if (count := next(counts[behind], None)) is None:
+                return behind == 1
+            totals[behind] += count
+        return False
+
+    def _counts_by_piece(self, text: str) -> Iterator[int]:
+        """What a cut does to the tokens around it is counted in two pieces, once with each sign."""
+        for start in range(0, len(text), _COUNTED_AT_ONCE):
+            piece = _checked_text(text[start : start + _COUNTED_AT_ONCE + _OVERLAP])
+            overlap = piece[_COUNTED_AT_ONCE:]
+            yield self._count(piece) - self._count(overlap)
+
+    def _count(self, text: str) -> int:
+        return len(_encoded(self._uncut_backend, [text], False)[0])
+
+    @functools.cached_property
+    def _uncut_backend(self) -> Any:
+        return self._backend()
 
     @functools.cached_property
     def _literal_backend(self) -> Any:
