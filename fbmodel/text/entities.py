@@ -45,7 +45,9 @@ class Tagger:
         windows = (
             (position, tokens)
             for position, text in enumerate(texts)
-            for tokens in windows_of(tokens_of(self._backend, text), self._room, overlap, from_end=self._from_end)
+            for tokens in windows_of(
+                tokens_of(self._backend, text), self._room, overlap, from_end=self._from_end
+            )
         )
         while batch := list(itertools.islice(windows, WINDOWS_AT_ONCE)):
             scores = self._scorer.run([self._frame.around(tokens) for _, tokens in batch])

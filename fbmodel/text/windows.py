@@ -97,5 +97,7 @@ def _unicode(text: str, position: int = 0) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise ValidationError(f"a text is not valid Unicode at character {position + error.start:,}") from None
+        raise ValidationError(
+            f"a text is not valid Unicode at character {position + error.start:,}"
+        ) from None
     return text

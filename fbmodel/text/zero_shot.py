@@ -29,8 +29,8 @@ class ZeroShot:
             raise ValidationError(f"{settings.name}: has {encoder.width} classes, and {len(classes)} labels")
         if (entailment := entailment_of(classes)) is None or len(classes) < 2:
             raise ValidationError(
-                f"{settings.name}: has the classes {listed(map(str, classes))}, so it takes no labels; use an "
-                "entailment model, or if it is one, name that class 'entailment' in the metadata 'labels'"
+                f"{settings.name}: has the classes {listed(map(str, classes))}, so it takes no labels; use "
+                "an entailment model, or if it is one, name that class 'entailment' in the metadata 'labels'"
             )
         self._entailment, self._contradiction = entailment, 0 if entailment else -1
         self._most, self._from_end = settings.max_length, keeps_the_end(settings)
@@ -71,8 +71,8 @@ class ZeroShot:
         for position, text in enumerate(texts):
             if is_longer(self._tokenizer.backend, text, room):
                 raise ValidationError(
-                    f"text {position} is too long: beside the longest label, the model's limit of "
-                    f"{self._most:,} tokens leaves it {room:,}; split it, or leave out truncate=False"
+                    f"text {position} is too long for this model, which reads at most {room:,} tokens beside "
+                    "the longest label; shorten or split it, or let it be cut with truncate=True"
                 )
 
     def _inputs(self, texts: Sequence[str], frames: Sequence[Frame]) -> Iterator[Input]:

@@ -22,7 +22,9 @@ def check_entities(draft: Draft, model: Model) -> None:
     }
 
     class Pipeline(TokenClassificationPipeline):
-        def gather_pre_entities(self, text: str, ids: Any, scores: Any, offsets: Any, *rest: Any, **more: Any) -> Any:  # type: ignore[override]
+        def gather_pre_entities(
+            self, text: str, ids: Any, scores: Any, offsets: Any, *rest: Any, **more: Any
+        ) -> Any:  # type: ignore[override]
             offsets = sides.as_in_the_whole(text, offsets)
             return super().gather_pre_entities(text, ids, scores, offsets, *rest, **more)
 

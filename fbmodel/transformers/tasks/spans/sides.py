@@ -95,8 +95,13 @@ class Sides:
 
     def as_in_the_whole(self, text: str, offsets: Any) -> list[tuple[int, int]]:
         """RoBERTa's tokenizer leaves the space on a window's first token, which it takes off any other."""
-        whole = set(self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping)
+        whole = set(
+            self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+        )
         return [
-            next(filter(whole.__contains__, [(start, end), (start + 1, end), (start + 1, end + 1)]), (start, end))
+            next(
+                filter(whole.__contains__, [(start, end), (start + 1, end), (start + 1, end + 1)]),
+                (start, end),
+            )
             for start, end in np.asarray(offsets).tolist()
         ]

@@ -40,8 +40,8 @@ def recipe(draft: Draft) -> Recipe:
     tokenizer, tokens = draft.describe_text()
     if not tokenizer.is_fast:
         raise UnsupportedFormatError(
-            f"{checkpoint.name}: its {type(tokenizer).__name__} cannot tell where in a text a token is, which "
-            f"{draft.task} needs; save a tokenizer.json into its folder"
+            f"{checkpoint.name}: its {type(tokenizer).__name__} cannot tell where in a text a token is, "
+            f"which {draft.task} needs; save a tokenizer.json into its folder"
         )
     if draft.task is Task.ENTITIES:
         draft.metadata["labels"] = describing.labels(network.config)

@@ -8,7 +8,7 @@ from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
 
-# All in lower case, since sentence-transformers' settings may ask for that, and the pipeline never reads them.
+# In lower case, since sentence-transformers' settings may ask for that, and the pipeline never reads them.
 _LABELS, _TEMPLATE = ["food", "law"], "on {}."
 
 
