@@ -13,7 +13,8 @@ from tests.transformers.checkpoints import save_checkpoint, transformers, write_
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "S-X-Y", "NUM"]
 STORY = (
     "Marta Kowalczyk left Siemens in 2019, and opened a bakery near Lake Geneva. Her partner, Ibrahim "
-    "Diallo, came from Ouagadougou by way of New York.\nThe naïve café sells 東京 buns 🙂 to  Ajax's players. "
+    "Diallo, came from Ouagadougou by way of New York.\nThe naïve café sells 東京 buns 🙂 to  "
+    "Ajax's players. "
 )
 _LAST_WITH_QUESTIONS = "transformers==4.57.1", "huggingface_hub==0.36.0", "tokenizers==0.22.1"
 _ASKING = """
