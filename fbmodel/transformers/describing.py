@@ -13,10 +13,14 @@ from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG, as_json
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.scratch import scratch_folder
+from fbmodel.text.reading import ROLES
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
-from fbmodel.transformers.stages import network_folder, network_settings, stage_assets
+from fbmodel.transformers.sentence_files import SentenceFiles, network_folder
+from fbmodel.transformers.sentence_settings import activation_settings, message_settings
+from fbmodel.transformers.stages import stage_assets
+from fbmodel.transformers.tokenizer_keys import check_tokenizer_keys
 
 # A tokenizer that has no limit claims a huge one.
 _NO_LIMIT, _DEFAULT_LENGTH = 10**7, 2048
@@ -36,13 +40,15 @@ _NOT_SETTINGS = re.compile(
 )
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Any:
+def load_tokenizer(checkpoint: Checkpoint, task: Task = Task.GENERATION) -> Any:
+    """sentence-transformers has arguments of its own for it, for some tasks."""
     if checkpoint.tokenizer is not None:
         return checkpoint.tokenizer
+    folder, arguments = network_folder(checkpoint), SentenceFiles(checkpoint, task).arguments("tokenizer")
     with checkpoint.failing_to("load its tokenizer"), quiet():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            network_folder(checkpoint), trust_remote_code=False
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **arguments)
+        settings = checkpoint.json(str(folder.relative_to(checkpoint.folder)), TOKENIZER_CONFIG)
+        check_tokenizer_keys(settings, tokenizer, checkpoint.name, TOKENIZER_CONFIG)
     # Without any files, transformers makes a tokenizer of its special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
         raise UnsupportedFormatError(f"{checkpoint.name}: has no tokenizer; save one into its folder")
@@ -50,34 +56,39 @@ def load_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> dict[str, Any]:
-    config, own = network.config, checkpoint.json("config_sentence_transformers.json")
-    settings: dict[str, Any] = {"text.max_length": _max_length(checkpoint, task, network, tokenizer)}
+    config, files = network.config, SentenceFiles(checkpoint, task)
+    settings: dict[str, Any] = {"text.max_length": _max_length(files, network, tokenizer)}
     if task is Task.GENERATION:
         tokens = _special_tokens(tokenizer)
         return settings | {"text.special_tokens": tokens, "text.has_encoder": bool(config.is_encoder_decoder)}
     settings |= {"text.pad_id": pad_id(network, tokenizer), "text.truncation_side": tokenizer.truncation_side}
-    if task is Task.EMBEDDING or own.get("prompts"):
-        settings["text.prompts"] = {"query": "", "document": ""} | (own.get("prompts") or {})
-        settings["text.default_prompt"] = own.get("default_prompt_name") or ""
     if task not in (Task.EMBEDDING, Task.CLASSIFICATION, Task.RANKING):
         return settings
-    if task is not Task.EMBEDDING and config.is_encoder_decoder:
+    if task is Task.EMBEDDING or files.pipeline.get("prompts"):
+        prompts = dict.fromkeys(ROLES if task is Task.EMBEDDING else ()) | (
+            files.pipeline.get("prompts") or {}
+        )
+        settings["text.prompts"] = {name: prompt or "" for name, prompt in prompts.items()}
+        settings["text.default_prompt"] = files.pipeline.get("default_prompt_name") or ""
+    if messages := message_settings(files, config, tokenizer):
+        settings |= {"text.messages": messages, "text.special_tokens": _special_tokens(tokenizer)}
+    if task is Task.EMBEDDING:
+        lengths = {
+            role: most_tokens(network, n) for role in ROLES if (n := files.network.get(f"{role}_length"))
+        }
+        return settings | ({"text.role_lengths": lengths} if lengths and not files.forced_length else {})
+    if config.is_encoder_decoder and not files.stages:
         settings["text.end_id"] = int(config.eos_token_id)
-    if task is not Task.EMBEDDING:
-        independent = config.num_labels == 1 or config.problem_type == "multi_label_classification"
-        is_regression = config.problem_type == "regression"
-        settings["text.activation"] = "none" if is_regression else "sigmoid" if independent else "softmax"
-        settings["text.rank_activation"] = _rank_activation(checkpoint, config, own)
-    return settings
+    return settings | activation_settings(files, config)
 
 
 def text_assets(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> dict[str, bytes]:
     """Also those that only a folder made from the file needs, or a build of it for another task."""
-    lowers = task is not Task.GENERATION and network_settings(checkpoint).get("do_lower_case")
+    files = SentenceFiles(checkpoint, task)
     backend = _standalone(checkpoint, tokenizer)
     with checkpoint.failing_to("describe its tokenizer"):
         assets = {TOKENIZER_CONFIG: as_json(_tokenizer_config(network, tokenizer, backend))}
-    if lowers:
+    if files.network.get("do_lower_case"):
         steps = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), *steps])
     assets[TOKENIZER] = _with_joined_merges(backend.to_str()).encode()
@@ -89,7 +100,9 @@ def text_assets(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any
         return assets | {GENERATION: network.generation_config.to_json_string().encode()}
     if (settings := network_folder(checkpoint) / GENERATION).is_file():
         assets[GENERATION] = settings.read_bytes()
-    return assets | stage_assets(checkpoint, network, embeds=task is Task.EMBEDDING)
+    return assets | stage_assets(
+        files, network, message_settings(files, network.config, tokenizer).get("format")
+    )
 
 
 def _tokenizer_config(network: Any, tokenizer: Any, backend: Any) -> dict[str, Any]:
@@ -130,33 +143,31 @@ def pad_id(network: Any, tokenizer: Any) -> int:
     return next((token for token in candidates if isinstance(token, int) and token >= 0), 0)
 
 
-def _max_length(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: Any) -> int:
-    positions = getattr(network.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+def positions(network: Any) -> int:
+    """How many tokens it was made for."""
+    count = getattr(network.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
     table = getattr(getattr(network.base_model, "embeddings", None), "position_embeddings", None)
     # RoBERTa and its kin number their positions from after the padding token.
     if (skipped := getattr(table, "padding_idx", None)) is not None:
-        positions -= skipped + 1
-    positions, stated = positions if positions > 0 else _NO_LIMIT, tokenizer.model_max_length
-    if task is Task.GENERATION and positions < _NO_LIMIT:
-        return int(positions)
-    if task is not Task.GENERATION:
-        stated = network_settings(checkpoint).get("max_seq_length") or stated
-    return int(limit if (limit := min(positions, stated)) < _NO_LIMIT else _DEFAULT_LENGTH)
+        count -= skipped + 1
+    return int(count) if count > 0 else _NO_LIMIT
 
 
-def _rank_activation(checkpoint: Checkpoint, config: Any, own: dict[str, Any]) -> str:
-    """sentence-transformers has kept it in three places."""
-    name = (
-        own.get("activation_fn")
-        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(config, "sbert_ce_default_activation_function", None)
-        or "Sigmoid"
-    ).rpartition(".")[2]
-    if name not in ("Sigmoid", "Identity"):
-        raise UnsupportedFormatError(
-            f"{checkpoint.name}: its scores go through {name}, which cannot be built"
-        )
-    return "sigmoid" if name == "Sigmoid" else "none"
+def most_tokens(network: Any, stated: float) -> int:
+    """A stated limit, as far as the network can go. With no table of positions, that is past its own."""
+    config = network.config.get_text_config()
+    has_table = getattr(config, "position_biased_input", not getattr(config, "rope_parameters", None))
+    limit = min(stated, positions(network)) if has_table or stated >= _NO_LIMIT else stated
+    return int(limit if limit < _NO_LIMIT else _DEFAULT_LENGTH)
+
+
+def _max_length(files: SentenceFiles, network: Any, tokenizer: Any) -> int:
+    if files.task is Task.GENERATION and positions(network) < _NO_LIMIT:
+        return positions(network)
+    own = files.arguments("tokenizer").get("model_max_length") or files.network.get("max_seq_length")
+    return most_tokens(
+        network, files.forced_length or own or min(tokenizer.model_max_length, positions(network))
+    )
 
 
 def _standalone(checkpoint: Checkpoint, tokenizer: Any) -> Any:

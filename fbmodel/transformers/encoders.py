@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fbmodel.ir.model import Model
 from fbmodel.torch.dimensions import Tried
 from fbmodel.transformers.recipes import Traced, compiled_for_check
+from fbmodel.transformers.stages import pooled
 from fbmodel.transformers.trials import Tokens
 
 Inputs = dict[str, Tensor]
@@ -40,20 +41,40 @@ class OneRun(NamedTuple):
         return [np.concatenate([a.reshape(len(a), -1) for a in each.values()], axis=1) for each in outputs]
 
 
-def for_embedding(network: Any, stages: dict[str, nn.Module], tokens: Tokens, names: Sequence[str]) -> OneRun:
-    """`names` are those of the tokenizer's outputs."""
-    forward, (pooling, *later) = network.forward, stages.values()
+def for_stages(
+    network: Any, output: str, stages: dict[str, nn.Module], result: str, tokens: Tokens, names: Sequence[str]
+) -> OneRun:
+    """The network's `output` through the stages is the `result`. `names` are of the tokenizer's outputs."""
+    forward, later = network.forward, list(stages.values())
+    pooling = later.pop(0) if output == "last_hidden_state" else None
     for name, stage in stages.items():
         network.add_module(name, stage.eval())
 
-    def embed(**inputs: Tensor) -> dict[str, Tensor]:
+    def answer(**inputs: Tensor) -> dict[str, Tensor]:
         mask = inputs.pop("pooling_mask", inputs["attention_mask"])
-        vectors = pooling(forward(**inputs, **_no_cache(forward))[0], mask)
+        if pooling is not None:
+            rows = pooling(forward(**inputs, **_no_cache(forward))[0], mask)
+        elif output == "logits":
+            rows = _last_logits(network, inputs)
+        else:
+            rows = forward(**inputs, **_no_cache(forward), return_dict=True)[output]
         for stage in later:
-            vectors = stage(vectors)
-        return {"embeddings": vectors}
+            rows = stage(rows)
+        return {result: rows}
 
-    return _of_text(embed, tokens, _has_types(network, names), not pooling.includes_prompt)
+    has_pooling_mask = pooling is not None and not pooling.includes_prompt
+    return _of_text(answer, tokens, _has_types(network, names), has_pooling_mask)
+
+
+def _last_logits(network: Any, inputs: Inputs) -> Any:
+    """A causal model's own `forward` would compute those of every token, or of a short text's padding."""
+    hidden = network.base_model(**inputs, use_cache=False)[0]
+    last = pooled(hidden, inputs["attention_mask"].unsqueeze(-1).to(hidden.dtype), "lasttoken")
+    logits, cap = (
+        network.get_output_embeddings()(last),
+        getattr(network.config, "final_logit_softcapping", None),
+    )
+    return torch.tanh(logits / cap) * cap if cap else logits
 
 
 def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> OneRun:

@@ -1,12 +1,13 @@
-"""The stages that sentence-transformers puts after a network: pooling, dense layers and normalization."""
+"""The stages that sentence-transformers puts after a network, such as pooling and dense layers."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fbmodel.errors import UnsupportedFormatError
+from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.safetensors.built.settings import as_json
 from fbmodel.formats.safetensors.built.stages import (
     MODE_FLAGS,
@@ -14,13 +15,23 @@ from fbmodel.formats.safetensors.built.stages import (
     NETWORK,
     PIPELINE,
     listing,
+    message_config,
     pooling_config,
 )
+from fbmodel.text.settings import Task
 from fbmodel.torch.weights import state_dict
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.sentence_files import (
+    CROSS_ENCODER,
+    EMBEDDER,
+    SentenceFiles,
+    listed,
+    saved_as,
+    unknown_stage,
+)
+from fbmodel.transformers.sentence_files import network_folder as network_folder
+from fbmodel.transformers.sentence_keys import STAGES
 
-# The network's other settings say how to load it for the task that it was saved for.
-_OF_ANY_TASK = "max_seq_length", "do_lower_case"
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
 
 
@@ -35,10 +46,10 @@ class Pooling(nn.Module):
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         weights = mask.unsqueeze(-1).to(tokens.dtype)
-        return torch.cat([_pooled(tokens, weights, mode) for mode in self.modes], dim=-1)
+        return torch.cat([pooled(tokens, weights, mode) for mode in self.modes], dim=-1)
 
 
-def _pooled(tokens: Tensor, weights: Tensor, mode: str) -> Tensor:
+def pooled(tokens: Tensor, weights: Tensor, mode: str) -> Tensor:
     if mode == "max":
         return tokens.masked_fill(weights == 0, -torch.inf).amax(dim=1)
     if mode in ("cls", "lasttoken"):
@@ -55,9 +66,9 @@ class Dense(nn.Module):
         super().__init__()
         sizes = config["in_features"], config["out_features"]
         self.linear = nn.Linear(*sizes, bias=config.get("bias", True))
-        name = config.get("activation_function", "Tanh").rpartition(".")[2]
-        if name not in _ACTIVATIONS:
-            raise ValueError(f"the activation {name!r} is not known")
+        path = config.get("activation_function", "torch.nn.Tanh")
+        if (name := path.rpartition(".")[2]) not in _ACTIVATIONS or not path.startswith("torch."):
+            raise ValueError(f"the activation {path!r} is not known")
         self.activation_function = _ACTIVATIONS[name]()
         self.residual: nn.Module | None = None
         if config.get("use_residual"):
@@ -94,85 +105,118 @@ class Truncate(nn.Module):
         return x[:, : self.width]
 
 
-_LATER_STAGES = {kind.__name__: kind for kind in (Dense, LayerNorm, Normalize)}
+class LogitScore(nn.Module):
+    """A causal model's score: how much likelier one next token is than another, such as "yes" than "no"."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.true, self.false = config["true_token_id"], config.get("false_token_id")
+
+    def forward(self, logits: Tensor) -> Tensor:
+        score = logits[:, self.true : self.true + 1]
+        return score if self.false is None else score - logits[:, self.false : self.false + 1]
 
 
-def network_folder(checkpoint: Checkpoint) -> Path:
-    return checkpoint.path(next((path for kind, path in _listed(checkpoint) if kind == "Transformer"), ""))
+_VECTOR, _SCORES = "sentence_embedding", "scores"
+# Each kind of stage, with the names of what it takes and gives unless its config has others.
+_STAGES: dict[str, tuple[Callable[[dict[str, Any]], nn.Module], str, str | None]] = {
+    "Pooling": (Pooling, "token_embeddings", _VECTOR),
+    "LogitScore": (LogitScore, "causal_logits", _SCORES),
+    "Dense": (Dense, _VECTOR, None),
+    "LayerNorm": (LayerNorm, _VECTOR, None),
+    "Normalize": (Normalize, _VECTOR, None),
+}
 
 
 def has_pooling(checkpoint: Checkpoint) -> bool:
-    return any(kind == "Pooling" for kind, _ in _listed(checkpoint))
+    """Whether it is an embedder that lists one."""
+    return saved_as(checkpoint) != CROSS_ENCODER and any(kind == "Pooling" for kind, _ in listed(checkpoint))
 
 
-def load_stages(checkpoint: Checkpoint) -> dict[str, nn.Module]:
-    """By their folders' names, with the pooling first. A checkpoint that lists none is pooled by its mean."""
-    listed = [(kind, path) for kind, path in _listed(checkpoint)[1:] if kind != "Dropout"]
-    stages: dict[str, nn.Module] = {} if listed else {"1_Pooling": Pooling({})}
-    for kind, path in listed:
-        config = checkpoint.json(path, "config.json")
-        known = _LATER_STAGES if stages else {"Pooling": Pooling}
-        if kind not in known or config.get("module_input_name", "sentence_embedding") != "sentence_embedding":
-            raise _unknown_stage(checkpoint, kind)
+def task_of_stages(checkpoint: Checkpoint) -> Task | None:
+    """None if it is the network's to say."""
+    if saved_as(checkpoint) != CROSS_ENCODER:
+        takes_pooled = SentenceFiles(checkpoint, Task.EMBEDDING).network.get("module_output_name") == _VECTOR
+        return Task.EMBEDDING if takes_pooled or has_pooling(checkpoint) else None
+    dense = [checkpoint.json(path, "config.json") for kind, path in listed(checkpoint) if kind == "Dense"]
+    if dense and dense[-1].get("out_features") != 1:
+        return Task.CLASSIFICATION
+    return Task.RANKING if listed(checkpoint)[1:] else None
+
+
+def load_stages(checkpoint: Checkpoint, task: Task = Task.EMBEDDING) -> dict[str, nn.Module]:
+    """By their folders' names. Each takes what the one before gives, and the last gives the task's answer."""
+    if not (files := SentenceFiles(checkpoint, task)).are_read:
+        if task is Task.EMBEDDING:
+            return {"1_Pooling": Pooling({"pooling_mode": _default_pooling(checkpoint)})}
+        refuse_stages(checkpoint)
+        return {}
+    stages, given = dict[str, nn.Module](), files.handed_on
+    for kind, path in files.stages:
+        config = checkpoint.json(path, "config.json") if path else {}
+        if kind not in STAGES:
+            raise unknown_stage(checkpoint, kind)
         with checkpoint.failing_to(f"read its stage {path!r}"):
-            stages[_stage_name(len(stages) + 1, kind, path)] = stage = known[kind](config)
+            STAGES[kind].check(config, checkpoint.name, f"{path}/config.json")
+            if kind == "Dropout":
+                continue
+            make, takes, gives = _STAGES[kind]
+            is_first = takes != _VECTOR
+            has_rows = stages or files.output == "pooler_output"
+            if (config.get("module_input_name") or takes) != given or is_first == bool(has_rows):
+                raise unknown_stage(checkpoint, kind)
+            given = gives or config.get("module_output_name") or given
+            stages[_stage_name(len(stages) + 1, kind, path)] = stage = make(config)
             if stage.state_dict():
                 # A copy, since a checkpoint that was made of a built file is gone before its model is saved.
                 stage.load_state_dict(state_dict(checkpoint.path(path)))
-    if width := checkpoint.json(PIPELINE).get("truncate_dim"):
-        stages[f"{len(listed) + 2}_Truncate"] = Truncate(width)
+    if given != (wanted := _VECTOR if task is Task.EMBEDDING else _SCORES):
+        raise UnsupportedFormatError(
+            f"{checkpoint.name}: the stages in its {MODULES} end with {given!r}, and {task} needs {wanted!r}"
+        )
+    if task is Task.EMBEDDING and (width := files.pipeline.get("truncate_dim")):
+        stages[f"{len(stages) + 2}_Truncate"] = Truncate(width)
     return stages
 
 
-def network_settings(checkpoint: Checkpoint) -> Any:
-    return checkpoint.json(str(network_folder(checkpoint).relative_to(checkpoint.folder)), NETWORK)
+def score_count(stages: dict[str, nn.Module]) -> int:
+    widths = [stage.linear.out_features for stage in stages.values() if isinstance(stage, Dense)]
+    return widths[-1] if widths else 1
 
 
-def stage_assets(checkpoint: Checkpoint, network: Any, *, embeds: bool) -> dict[str, bytes]:
+def _default_pooling(checkpoint: Checkpoint) -> str:
+    """In a causal model, only the last token has seen the whole text."""
+    config = checkpoint.json(str(network_folder(checkpoint).relative_to(checkpoint.folder)), "config.json")
+    is_causal = next(iter(config.get("architectures") or ()), "").endswith("ForCausalLM")
+    return "lasttoken" if is_causal and config.get("is_causal", True) else "mean"
+
+
+def stage_assets(files: SentenceFiles, network: Any, message_format: str | None) -> dict[str, bytes]:
     """What sentence-transformers reads, but for weights, with the network moved to the top of the folder."""
-    listed, files = _listed(checkpoint), dict[str, Any]()
-    own = {PIPELINE: checkpoint.json(PIPELINE), NETWORK: network_settings(checkpoint)}
-    if embeds and len(listed) < 2:
-        own[PIPELINE]["model_type"] = "SentenceTransformer"
-        own[NETWORK] = {key: value for key, value in own[NETWORK].items() if key in _OF_ANY_TASK}
-        width = network.config.get_text_config().hidden_size
-        files = {MODULES: listing([("Pooling", "1_Pooling")])}
-        files["1_Pooling/config.json"] = pooling_config(width, ["mean"])
-    elif listed:
+    checkpoint, made = files.checkpoint, {PIPELINE: files.pipeline, NETWORK: files.stored_network()}
+    if files.are_read:
         # Dropout changes no answer.
-        kept = [(kind, path) for kind, path in listed[1:] if kind != "Dropout"]
+        kept = [(kind, path) for kind, path in files.stages if kind != "Dropout"]
         named = {_stage_name(n, kind, path): (kind, path) for n, (kind, path) in enumerate(kept, 1)}
-        files = {MODULES: listing((kind, name) for name, (kind, _) in named.items())}
         for name, (_, path) in named.items():
-            files[f"{name}/config.json"] = checkpoint.json(path, "config.json") if path else {}
-    return {name: as_json(content) for name, content in (files | own).items() if content}
+            made[f"{name}/config.json"] = checkpoint.json(path, "config.json") if path else {}
+        stages = [(kind, name) for name, (kind, _) in named.items()]
+    elif files.task is Task.EMBEDDING:
+        width, stages = network.config.get_text_config().hidden_size, [("Pooling", "1_Pooling")]
+        made["1_Pooling/config.json"] = pooling_config(width, [_default_pooling(checkpoint)])
+        made[PIPELINE] = {"model_type": EMBEDDER}
+        made[NETWORK] = message_config(message_format, embeds=True) if message_format else {}
+    else:
+        return {}
+    return {MODULES: as_json(listing(stages))} | {n: as_json(each) for n, each in made.items() if each}
 
 
 def _stage_name(position: int, kind: str, path: str) -> str:
-    return path.replace(".", "_").strip("/") or f"{position}_{kind}"
+    """A built file knows its stages from the network's own modules by this form."""
+    return name if STAGE.fullmatch(name := path.strip("/")) else f"{position}_{kind}"
 
 
 def refuse_stages(checkpoint: Checkpoint) -> None:
     """For the tasks whose answer is the network's own."""
-    for kind, _ in _listed(checkpoint)[1:]:
-        raise _unknown_stage(checkpoint, kind)
-
-
-def _unknown_stage(checkpoint: Checkpoint, kind: str) -> UnsupportedFormatError:
-    return UnsupportedFormatError(
-        f"{checkpoint.name}: modules.json has a stage {kind!r} that cannot be built there, and the model "
-        "would be wrong without it"
-    )
-
-
-def _listed(checkpoint: Checkpoint) -> list[tuple[str, str]]:
-    """Each stage's class name and folder. One from the repository's own code keeps its whole name."""
-    with checkpoint.failing_to("read its modules.json"):
-        listed = [
-            (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, stage["path"])
-            for stage in checkpoint.json(MODULES)
-            for kind in [stage["type"]]
-        ]
-    if listed and listed[0][0] != "Transformer":
-        raise _unknown_stage(checkpoint, listed[0][0])
-    return listed
+    for kind, _ in listed(checkpoint)[1:]:
+        raise unknown_stage(checkpoint, kind)

@@ -24,6 +24,7 @@ MODE_FLAGS = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
+_PACKAGES = {"LogitScore": "cross_encoder.modules"}
 # How often each of these operators lies on the way to a mode's result.
 _TELLING = "ReduceMax", "ReduceSum", "CumSum", "Equal", "Sqrt"
 _MODES = {
@@ -37,9 +38,14 @@ _MODES = {
 
 
 def listing(stages: Iterable[tuple[str, str]]) -> list[dict[str, Any]]:
-    """A modules.json for the network, and then each kind and folder. Every release knows these names."""
+    """A modules.json for the network, and then each kind and folder, by the names that most releases know."""
     return [
-        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        {
+            "idx": n,
+            "name": str(n),
+            "path": path,
+            "type": f"sentence_transformers.{_PACKAGES.get(kind, 'models')}.{kind}",
+        }
         for n, (kind, path) in enumerate([("Transformer", ""), *stages])
     ]
 
@@ -49,6 +55,14 @@ def pooling_config(width: int, modes: list[str], *, includes_prompt: bool = True
     fits_flags = modes == [mode for mode in MODE_FLAGS if mode in modes]
     chosen: Mapping[str, Any] = flags if fits_flags else {"pooling_mode": modes}
     return {"word_embedding_dimension": width, **chosen, "include_prompt": includes_prompt}
+
+
+def message_config(message_format: str, *, embeds: bool) -> dict[str, Any]:
+    """The settings of a network whose texts go through its chat template."""
+    output, name = ("last_hidden_state", "token_embeddings") if embeds else ("logits", "scores")
+    text = {"method": "forward", "method_output_name": output}
+    modalities = {"text": text, "message": text | {"format": message_format}}
+    return {"modality_config": modalities, "module_output_name": name}
 
 
 def derived_files(model: Model) -> dict[str, Any]:
