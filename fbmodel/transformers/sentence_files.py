@@ -9,6 +9,7 @@ from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
 from fbmodel.text.settings import Task
 from fbmodel.transformers import sentence_keys as keys
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.keys import Keys
 from fbmodel.transformers.tokenizer_keys import TOKENIZER_ARGUMENTS
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
@@ -129,7 +130,7 @@ class SentenceFiles:
                 for key, value in given.items()
                 if key.startswith("_") or key in keys.OF_OTHER_FILES
             }
-            keys.Keys().check(odd, self.checkpoint.name, self._file)
+            Keys().check(odd, self.checkpoint.name, self._file)
         else:
             TOKENIZER_ARGUMENTS.check(
                 given, self.checkpoint.name, f"{self._file}, among the {part}'s arguments,"

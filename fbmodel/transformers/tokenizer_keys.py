@@ -70,6 +70,9 @@ TOKENIZER_ARGUMENTS = Keys(_OF_TOKENS, (*_OF_A_CALL, *OF_LOADING), _FIXED)
 
 def check_tokenizer_keys(settings: Mapping[str, Any], tokenizer: Any, checkpoint: str, file: str) -> None:
     """Beyond the table, a tokenizer takes its class's arguments, its files, and tokens by any name."""
-    own = {name for cls in type(tokenizer).__mro__ for name in inspect.signature(cls.__init__).parameters}
-    own |= {key for key in settings if key.endswith(("_token", "_file"))} | {*tokenizer.vocab_files_names}
+    makers = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in type(tokenizer).__mro__))
+    own = {name for maker in makers for name in inspect.signature(maker).parameters}
+    own |= {key for key in settings if key.endswith(("_token", "_token_id", "_tokens_ids", "_file"))} | {
+        *tokenizer.vocab_files_names
+    }
     TOKENIZER._replace(followed={*TOKENIZER.followed, *own} - _FIXED.keys()).check(settings, checkpoint, file)

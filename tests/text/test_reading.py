@@ -1,5 +1,7 @@
 """What an embedder or a ranker reads of a text: its limit, and its prompts."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -70,3 +72,11 @@ def test_two_huge_texts_are_cut_as_if_they_were_read_whole(side, most):
     whole.enable_truncation(most, direction=side)
     for pair in ((text[:1500], text[:900]), (text[:900], text[:1500])):
         assert ours.batch([pair])[0].ids == whole.encode(*pair).ids
+
+
+def test_a_released_ranker_with_a_template_gives_its_references_scores():
+    optional("jinja2")
+    golden = ROOT / "tests/golden/v1-built-template-ranker.fbm"
+    expected = json.loads(golden.with_suffix(".json").read_text())
+    scores = TextModel(golden).rerank(expected["query"], expected["documents"])
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)

@@ -74,8 +74,9 @@ def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
             for given in (*_ODD, long) if named in (None, *ROLES) else (_DOCUMENT,):
                 features = theirs.preprocess([given], prompt=text, **role)
                 _compare_tokens(draft, name, ours, given, prompt, features)
-            if (unpooled := ours._reader.unpooled(prompt)) != features.get("prompt_length", 0):
-                raise draft.differs(name, text, f"{unpooled} tokens", f"{features.get('prompt_length', 0)}")
+            unpooled, expected = ours._reader.unpooled(prompt), features.get("prompt_length", 0)
+            if "pooling_mask" in ours._encoder._inputs and unpooled != expected:
+                raise draft.differs(name, text, f"{unpooled} tokens to leave out", expected)
         text = theirs._resolve_prompt(None, None) or next(filter(None, prompts.values()), "")
         with _running(draft):
             expected = theirs.encode([_DOCUMENT], prompt=text, show_progress_bar=False)
