@@ -15,7 +15,7 @@ from tests.transformers.spans import (
     pipeline_entities,
 )
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 LONG = " ".join([*SENTENCES, STORY, "The old lighthouse was built by Henrietta Okonkwo in 1874."])
 
 

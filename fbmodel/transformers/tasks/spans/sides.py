@@ -61,7 +61,7 @@ class Sides:
         settings = Settings(model, draft.checkpoint.name)
         settings.max_length = min(settings.max_length, _SHORT_LIMIT)
         self.ours = TextModel._compiled_by(settings, lambda method: cast(Executable, self._graph))
-        self.tokenizer = describing.load_tokenizer(draft.checkpoint)
+        self.tokenizer = describing.load_tokenizer(draft.checkpoint, draft.task)
         if self.tokenizer is draft.checkpoint.tokenizer:
             self.tokenizer = copy.deepcopy(self.tokenizer)
         self.limit = self.tokenizer.model_max_length = min(draft.metadata["text.max_length"], _SHORT_LIMIT)
