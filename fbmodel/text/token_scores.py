@@ -29,7 +29,7 @@ class TokenScorer:
 
     def run(self, inputs: Sequence[Input]) -> list[Scores]:
         """For each input, a row for each token, with the outputs side by side."""
-        by_length, scores = collections.defaultdict(list), {}
+        by_length, scores = collections.defaultdict(list), dict[int, Scores]()
         for position, each in enumerate(inputs):
             by_length[len(each.ids)].append(position)
         for length, positions in by_length.items():

@@ -5,6 +5,7 @@ from typing import Any
 
 from fbmodel.ir.model import Model
 from fbmodel.text.entities import MOST_OVERLAP
+from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
 
@@ -21,14 +22,14 @@ def check_entities(draft: Draft, model: Model) -> None:
         "stride": min(MOST_OVERLAP, (sides.limit - tokenizer.num_special_tokens_to_add()) // 2),
     }
 
-    class Pipeline(TokenClassificationPipeline):
-        def gather_pre_entities(
-            self, text: str, ids: Any, scores: Any, offsets: Any, *rest: Any, **more: Any
-        ) -> Any:  # type: ignore[override]
-            offsets = sides.as_in_the_whole(text, offsets)
-            return super().gather_pre_entities(text, ids, scores, offsets, *rest, **more)
+    def gather(text: str, ids: Any, scores: Any, offsets: Any, *rest: Any, **more: Any) -> Any:
+        offsets = sides.as_in_the_whole(text, offsets)
+        return type(pipeline).gather_pre_entities(pipeline, text, ids, scores, offsets, *rest, **more)
 
-    with sides.pipeline(Pipeline) as pipeline:
+    with (
+        sides.pipeline(TokenClassificationPipeline) as pipeline,
+        replaced(pipeline, gather_pre_entities=gather),
+    ):
         for text, entities in zip(texts, sides.ours.entities(texts), strict=True):
             ours = [entity[:4] for entity in entities]
             theirs = [

@@ -1,6 +1,7 @@
 """Hold an entailment model's zero-shot labels against those of transformers' pipeline."""
 
 import math
+from typing import Any
 
 from fbmodel.ir.model import Model
 from fbmodel.text.zero_shot import entailment_of
@@ -28,7 +29,7 @@ def check_zero_shot(draft: Draft, model: Model) -> None:
     with replaced(config, label2id=numbers), sides.pipeline(ZeroShotClassificationPipeline) as pipeline:
         for text in (spelled, long):
             for multi_label in (False, True):
-                options = {"hypothesis_template": _TEMPLATE, "multi_label": multi_label}
+                options: dict[str, Any] = {"hypothesis_template": _TEMPLATE, "multi_label": multi_label}
                 [ours] = sides.ours.classify([text], labels=_LABELS, **options)
                 found = pipeline(text, candidate_labels=_LABELS, **options)
                 theirs = dict(zip(found["labels"], found["scores"], strict=True))
