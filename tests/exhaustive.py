@@ -8,6 +8,7 @@ _BY_FILE = {
         "test_reranking",
         "test_image_features",
     ),
+    "transformers/test_real_spans.py": ("test_entities", "test_questions", "test_zero_shot_labels"),
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (

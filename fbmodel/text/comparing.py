@@ -4,13 +4,19 @@ from collections.abc import Iterable
 
 from fbmodel.errors import ValidationError
 from fbmodel.options import DEFAULT_LIMITS, Limits
-from fbmodel.text import agreement
+from fbmodel.text import agreement, span_agreement
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, Texts, as_items
 from fbmodel.text.divergence import divergence
 from fbmodel.text.settings import TOKENIZER, Task
 from fbmodel.text.subject import Comparable, Subject, unlike
 from fbmodel.wording import listed
+
+_MEASURES = {
+    Task.GENERATION: divergence,
+    Task.ENTITIES: span_agreement.of_taggers,
+    Task.QUESTIONS: span_agreement.of_answerers,
+}
 
 
 def compare(
@@ -33,15 +39,14 @@ def compared(reference: Subject, other: Subject, texts: Iterable[Item] | None) -
     if reference.task is not other.task:
         tasks = " and ".join(subject.task or "none" for subject in (reference, other))
         raise unlike(reference, other, f"the tasks that they were built for are {tasks}")
-    if reference.task in (Task.CLASSIFICATION, Task.IMAGE_CLASSIFICATION):
+    if reference.task in (Task.CLASSIFICATION, Task.ENTITIES, Task.IMAGE_CLASSIFICATION):
         _check_labels(reference, other)
     if texts is not None:
         require_text_model(reference)
     if reference.task is None or not reference.task.is_of_text:
         return agreement.of_graphs(reference, other)
     _check_tokens(reference, other)
-    measure = divergence if reference.task is Task.GENERATION else agreement.of_texts
-    return measure(reference, other, texts)
+    return _MEASURES.get(reference.task, agreement.of_texts)(reference, other, texts)
 
 
 def require_text_model(subject: Subject) -> None:

@@ -1,7 +1,8 @@
 """TextModel: a built file, from text to its answer."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,11 @@ from fbmodel.text.built import BuiltModel, Compiled
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
+from fbmodel.text.spans import Answer, Entity
 from fbmodel.text.tokenizing import Text, Tokenizer
+
+if TYPE_CHECKING:
+    from fbmodel.text.zero_shot import ZeroShot
 
 # Tokenized at a time, which bounds the memory for any number of texts.
 _TEXTS_AT_ONCE = 4096
@@ -47,11 +52,20 @@ class TextModel(BuiltModel):
         has_encoder = generates and settings.get("text.has_encoder", bool, False)
         encoder = compiled("encode") if has_encoder else None
         network = compiled("decode" if has_encoder else "forward")
-        self._tokenizer = Tokenizer(settings, truncates=not generates)
+        has_windows = settings.task in (Task.ENTITIES, Task.QUESTIONS)
+        self._tokenizer = Tokenizer(settings, truncates=not (generates or has_windows))
         if generates:
             from fbmodel.text.generating import Generator
 
             self._generator = Generator(settings, self._tokenizer, encoder, network)
+        elif settings.task is Task.ENTITIES:
+            from fbmodel.text.entities import Tagger
+
+            self._tagger = Tagger(settings, self._tokenizer, network)
+        elif settings.task is Task.QUESTIONS:
+            from fbmodel.text.questions import Answerer
+
+            self._answerer = Answerer(settings, self._tokenizer, network)
         else:
             self._reader = Reader(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
@@ -74,10 +88,25 @@ class TextModel(BuiltModel):
         return rows[0] if isinstance(texts, str) else rows
 
     def classify(
-        self, texts: str | Iterable[str | Sequence[str]], *, truncate: bool = True
+        self,
+        texts: str | Iterable[str | Sequence[str]],
+        *,
+        labels: Iterable[str] | None = None,
+        hypothesis_template: str | None = None,
+        multi_label: bool = False,
+        truncate: bool = True,
     ) -> list[dict[str, float]]:
-        """For each text or pair of texts, the probability of every label, the likeliest first."""
+        """For each text or pair of texts, the probability of every label, the likeliest first.
+
+        An entailment model takes any `labels`, each of which goes into the `{}` of `hypothesis_template`.
+        With `multi_label`, each is judged by itself, and their probabilities need not add up to 1.
+        """
         self._require("classify")
+        if labels is not None:
+            texts = _as_texts(texts)
+            return self._zero_shot.classify(texts, labels, hypothesis_template, multi_label, truncate)
+        if hypothesis_template is not None or multi_label:
+            raise ValidationError("hypothesis_template and multi_label are for labels of your own; give some")
         scores = self._classified(_as_texts(texts, pairs=True), truncate)
         labels = self._settings.get("labels", list, [])
         if len(labels) != scores.shape[1]:
@@ -91,6 +120,21 @@ class TextModel(BuiltModel):
         self._require("rerank")
         [query] = _as_texts([query])
         return self._ranked([(query, text) for text in _as_texts(documents)], truncate).values
+
+    def entities(self, texts: str | Iterable[str]) -> list[list[Entity]]:
+        """For each text, its named entities in order. A text of any length is read whole."""
+        self._require("entities")
+        return self._tagger.entities(_as_texts(texts))
+
+    def answer(self, question: str, context: str, *, align_to_words: bool = True) -> Answer:
+        """The part of `context` that best answers `question`. A context of any length is read whole.
+
+        With `align_to_words`, it is widened to whole words, as the tokenizer knows them.
+        """
+        self._require("answer")
+        if not (isinstance(question, str) and isinstance(context, str)):
+            raise ValidationError("the question and the context must each be one string")
+        return self._answerer.answer(question, context, align_to_words)
 
     def generate(
         self,
@@ -125,6 +169,12 @@ class TextModel(BuiltModel):
         """What `generate` gives, in pieces of whole characters, each as soon as it is known."""
         self._require("stream")
         return iter(self._generator.start(prompt, max_tokens, temperature, top_k, top_p, seed, stop))
+
+    @functools.cached_property
+    def _zero_shot(self) -> "ZeroShot":
+        from fbmodel.text.zero_shot import ZeroShot
+
+        return ZeroShot(self._settings, self._encoder)
 
     def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
         return self._reader.prompt(name, text)

@@ -21,7 +21,7 @@ EMBEDDING = "feature-extraction"
 UNTRAINED = "untrained"
 # Buffers that older versions of transformers saved, and that are now computed.
 COMPUTED = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|position_ids$|inv_freq$")
-_ANSWERS = {"logits", "embeddings", "last_hidden_state", "pooler_output"}
+_ANSWERS = {"logits", "start_logits", "embeddings", "last_hidden_state", "pooler_output"}
 
 
 def is_built(model: Model) -> bool:

@@ -1,15 +1,15 @@
 """Embedding, classifying and ranking texts."""
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
 from fbmodel.text.settings import Task
 from fbmodel.transformers import describing, encoders, sentence_keys, stages
 from fbmodel.transformers.keys import Keys
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.sentences.reference import check
-
-__all__ = ["check", "recipe"]
+from fbmodel.transformers.tasks.sentences import reference
+from fbmodel.transformers.tasks.spans import check_zero_shot
 
 
 def recipe(draft: Draft) -> Recipe:
@@ -31,6 +31,11 @@ def recipe(draft: Draft) -> Recipe:
     return encoders.for_stages(
         draft.network, files.output, later, result, tokens, tokenizer.model_input_names
     )
+
+
+def check(draft: Draft, model: Model) -> None:
+    reference.check(draft, model)
+    check_zero_shot(draft, model)
 
 
 def _check_config(draft: Draft) -> None:
