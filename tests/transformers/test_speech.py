@@ -119,10 +119,10 @@ def test_forced_tokens_in_an_older_config(built, folder, tmp_path):
 
 
 def test_the_processors_own_file_comes_first(built, folder, tmp_path):
-    nested = json.loads((folder / PREPROCESSOR).read_text()) | {"n_fft": 321, "padding_value": 0.25}
+    nested = json.loads((folder / PREPROCESSOR).read_text()) | {"n_fft": 320, "padding_value": 0.25}
     changed(folder, tmp_path, "processor_config.json", {"feature_extractor": nested})
     model = built_again(tmp_path, built)
-    assert json.loads(model.assets[PREPROCESSOR])["n_fft"] == 321
+    assert json.loads(model.assets[PREPROCESSOR])["n_fft"] == 320
     assert_agree(model, tmp_path, [0.7])
 
 

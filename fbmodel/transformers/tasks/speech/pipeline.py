@@ -50,6 +50,7 @@ class _Network(StandIn):
         # Only a few times are likely, which lie far apart, so that there are few windows.
         self._bias[[zero, *(zero + (size - zero) * tenths // 10 for tenths in (4, 5, 7, 9))]] = 2
         self._bias[[token for token in range(self._end + 1, zero) if token not in words]] = -5
+        self._untimed = zero - 1
         self.windows: list[NDArray[Any]] = []
 
     def hear(self, features: NDArray[Any]) -> NDArray[Any]:
@@ -61,6 +62,9 @@ class _Network(StandIn):
     def logits(self, source: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float32]:
         logits = super().logits(source, rows)
         logits[:, self._end] += _EAGERNESS_A_TOKEN * (rows.shape[1] - _USUAL_TOKENS)
+        if self._untimed in rows[0]:
+            # No rule orders the times then, and two of 0 would have the pipeline hear a window for ever.
+            logits[:, self._untimed + 1 :] = -1e3
         return logits
 
     def compiled(self, method: str) -> Any:
