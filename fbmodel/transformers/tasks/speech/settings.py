@@ -55,6 +55,8 @@ _IDLE = (
     "return_token_timestamps",
     "prev_sot_token_id",
     "prompt_condition_type",
+    # Its `generate` writes this for itself.
+    "_mask_length",
 )
 _FIXED: dict[str, tuple[Any, ...]] = {
     "_detect_timestamp_from_logprob": (True,),
