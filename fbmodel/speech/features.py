@@ -25,7 +25,7 @@ _SIZES = {
 _HIGHEST_HERTZ, _LEAST_POWER = 8000, 1e-10
 # In powers of ten below the loudest point of the whole recording.
 _DYNAMIC_RANGE = 8
-_FRAMES_AT_ONCE = 256
+_FRAMES_AT_ONCE = 512
 
 
 class Extractor:

@@ -40,7 +40,9 @@ class Listener:
         self._settings, self._encoder, self._decoder = settings, encoder, decoder
         self._in_place, config = settings.get("text.cache_in_place", bool, False), settings.generation()
         with self._blaming_settings():
-            self._config = {"num_beams": _BEAMS} | checked({key: config.get(key) for key in FOLLOWED})
+            self._config: dict[str, Any] = {"num_beams": _BEAMS} | checked(
+                {key: config.get(key) for key in FOLLOWED}
+            )
             self.prompts, self.always_times = Prompts(settings, config), bool(config.get("return_timestamps"))
             [end], latest = self._config["eos_token_id"], config.get("max_initial_timestamp_index")
             zero = int(config["no_timestamps_token_id"]) + 1

@@ -73,7 +73,7 @@ def test_memory_does_not_grow_with_the_length(model, tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(10) * 1.2 > peak(100)
+    assert peak(20) * 1.2 > peak(120)
 
 
 def test_a_segment_that_ends_at_once_does_not_hold_up_the_window():

@@ -25,7 +25,7 @@ LONG = (
 
 
 def spoken(path, text, voice, *options):
-    wav = subprocess.check_output([program("espeak-ng"), "--stdout", "-v", voice, "-s", "115", text])
+    wav = subprocess.check_output([program("espeak-ng"), "--stdout", "-v", voice, "-s", "95", text])
     subprocess.run(
         [program("ffmpeg"), "-loglevel", "error", "-i", "-", *options, path], input=wav, check=True
     )

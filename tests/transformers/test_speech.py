@@ -211,6 +211,12 @@ def test_a_stereo_file_of_another_rate(built, folder):
     assert SpeechModel(built).transcribe(wav) == pipeline(folder)(wav)["text"]
 
 
+def test_heads_too_narrow_for_the_fused_attention(tmp_path):
+    model = building.build(save_whisper(tmp_path, heads=4))
+    assert not model.metadata["text.cache_in_place"]
+    assert_agree(model, tmp_path)
+
+
 def test_back_to_a_folder_and_built_anew(built, tmp_path):
     fbmodel.save(built, file := tmp_path / "whisper.fbm")
     fbmodel.convert(file, f"{tmp_path}/back/")

@@ -29,9 +29,9 @@ GENERATION = ENDS | {
 }
 
 
-def save_whisper(folder, *, layers=2):
+def save_whisper(folder, *, layers=2, heads=2):
     torch.manual_seed(0)
-    sizes = {"ffn_dim": 16, "layers": layers, "attention_heads": 2}
+    sizes = {"ffn_dim": 16, "layers": layers, "attention_heads": heads}
     config = transformers.WhisperConfig(
         vocab_size=len(IDS),
         num_mel_bins=10,

@@ -148,10 +148,6 @@ class _Sides:
 
 def _sound(length: int) -> NDArray[np.float32]:
     """Bursts of noise that grow louder, so that the end sets the level of the silence between them."""
-    time = np.linspace(0, 1, length, dtype=np.float32)
-    return (
-        np.random.default_rng(0).standard_normal(length, np.float32)
-        * np.cos(18 * time).clip(0)
-        * (time + 0.1)
-        / 5
-    )
+    time = np.linspace(0, 1, length)
+    loudness = np.cos(18 * time).clip(0) * (time + 0.1) / 5
+    return np.asarray(np.random.default_rng(0).standard_normal(length) * loudness, np.float32)
