@@ -177,6 +177,7 @@ def test_the_tables_have_every_key_of_the_library():
     sources = whisper.generation_whisper, transformers.WhisperTimeStampLogitsProcessor
     keys = {a or b for source in sources for a, b in re.findall(read, inspect.getsource(source))}
     assert "max_initial_timestamp_index" in keys
+    keys.discard("json")  # The name of the file, in its messages.
     assert (keys | set(transformers.GenerationConfig().to_dict())) <= known(speech.settings.GENERATION_KEYS)
     extractor = transformers.WhisperFeatureExtractor
     keys = {*extractor().to_dict(), *inspect.signature(extractor).parameters} - {"kwargs"}
