@@ -172,9 +172,9 @@ def test_the_tables_have_every_key_of_the_library():
     def known(keys):
         return {*keys.followed, *keys.idle, *keys.fixed}
 
-    whisper = transformers.models.whisper
+    whisper = optional("transformers.models.whisper.generation_whisper")
     read = r"""generation_config(?:\.|, ["'])(\w+)|generate_config(?:\.|, ["'])(\w+)"""
-    sources = whisper.generation_whisper, transformers.WhisperTimeStampLogitsProcessor
+    sources = whisper, transformers.WhisperTimeStampLogitsProcessor
     keys = {a or b for source in sources for a, b in re.findall(read, inspect.getsource(source))}
     assert "max_initial_timestamp_index" in keys
     keys.discard("json")  # The name of the file, in its messages.
