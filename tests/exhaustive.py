@@ -8,6 +8,8 @@ _BY_FILE = {
         "test_reranking",
         "test_image_features",
     ),
+    "transformers/test_real_whisper.py": ("test_whisper_tiny",),
+    "transformers/test_speech.py": ("test_heads_too_narrow_for_the_fused_attention",),
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (

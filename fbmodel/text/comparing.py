@@ -7,7 +7,7 @@ from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.text import agreement
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, Texts, as_items
-from fbmodel.text.divergence import divergence
+from fbmodel.text.divergence import divergence, speech_divergence
 from fbmodel.text.settings import TOKENIZER, Task
 from fbmodel.text.subject import Comparable, Subject, unlike
 from fbmodel.wording import listed
@@ -37,6 +37,9 @@ def compared(reference: Subject, other: Subject, texts: Iterable[Item] | None) -
         _check_labels(reference, other)
     if texts is not None:
         require_text_model(reference)
+    if reference.task is Task.SPEECH:
+        _check_tokens(reference, other)
+        return speech_divergence(reference, other)
     if reference.task is None or not reference.task.is_of_text:
         return agreement.of_graphs(reference, other)
     _check_tokens(reference, other)

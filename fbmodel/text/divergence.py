@@ -25,6 +25,8 @@ Logits = NDArray[np.float32]
 # By the number of weights: how many tokens the reference writes after each opening.
 _STEPS = ((5e8, 128), (3e9, 64), (math.inf, 32))
 _OPENING_TOKENS = 4
+# Of a made-up spectrogram.
+_PATCH, _LONGEST_AXIS = 8, 12_000
 # These bound the keys and values, and the logits, that are held at a time.
 _WINDOW, _TOKENS_AT_ONCE, _SOURCE_WINDOW, _ROWS = 512, 128, 128, 8
 
@@ -44,6 +46,12 @@ def divergence(reference: Subject, other: Subject, texts: Iterable[Item] | None)
         return pair.result("that the reference wrote")
     pair.read(texts)
     return pair.result("of the given texts")
+
+
+def speech_divergence(reference: Subject, other: Subject) -> Comparison:
+    pair = _Pair(reference, other)
+    pair.listen()
+    return pair.result("that the reference wrote for a seeded random spectrogram")
 
 
 class _Pair:
@@ -85,6 +93,25 @@ class _Pair:
                 for subject, encoder, decoder in parts
             ]
             self._sample(decodings, np.array([start] * len(ids)), steps, may_end=True)
+
+    def listen(self) -> None:
+        """Whisper's encoder takes one window, which all rows of the decoder hear."""
+        encoders = [subject.compiled("encode") for subject in self._both]
+        shape, others = (list(getattr(encoder.inputs[0].type, "shape", None) or ()) for encoder in encoders)
+        if shape != others:
+            raise unlike(self._reference, self._other, f"their spectrograms are {shape} and {others}")
+        if len(shape) != 3 or not all(isinstance(size, int) and size <= _LONGEST_AXIS for size in shape[1:]):
+            raise ValidationError(f"{self._reference.name}: its encoder takes no window of sound")
+        # In patches, as the sounds of speech are.
+        patches = self._random.uniform(-0.7, 1, [1, *(size // _PATCH + 1 for size in shape[1:])])
+        features = patches.repeat(_PATCH, 1).repeat(_PATCH, 2)[:, : shape[1], : shape[2]].astype(np.float32)
+        steps = min(self._steps() // 4, self._longest - 1)
+        decodings = [
+            _decoding(subject, subject.compiled("decode"), encoder.run({"input_features": features}), steps)
+            for subject, encoder in zip(self._both, encoders, strict=True)
+        ]
+        start = np.full((_ROWS, 1), self._config.get("decoder_start_token_id", 0))
+        self._sample(decodings, start, steps, may_end=False)
 
     def read(self, texts: Iterable[Item]) -> None:
         """The first token of a window has nothing before it, and so is not scored."""

@@ -16,7 +16,7 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.model import TextModel
-from fbmodel.text.settings import Settings, built_task
+from fbmodel.text.settings import Medium, Settings, built_task
 from fbmodel.text.tokenizing import Tokenizer
 
 Comparable = Source | LoadResult | Model | TextModel
@@ -40,7 +40,7 @@ class Subject:
 
     @functools.cached_property
     def settings(self) -> Settings:
-        return Settings(self.model, self.name)
+        return Settings(self.model, self.name, self.task.medium if self.task else Medium.TEXT)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
