@@ -119,10 +119,10 @@ def test_forced_tokens_in_an_older_config(built, folder, tmp_path):
 
 
 def test_the_processors_own_file_comes_first(built, folder, tmp_path):
-    nested = json.loads((folder / PREPROCESSOR).read_text()) | {"n_fft": 321, "padding_value": 0.25}
+    nested = json.loads((folder / PREPROCESSOR).read_text()) | {"n_fft": 320, "padding_value": 0.25}
     changed(folder, tmp_path, "processor_config.json", {"feature_extractor": nested})
     model = built_again(tmp_path, built)
-    assert json.loads(model.assets[PREPROCESSOR])["n_fft"] == 321
+    assert json.loads(model.assets[PREPROCESSOR])["n_fft"] == 320
     assert_agree(model, tmp_path, [0.7])
 
 
@@ -172,14 +172,13 @@ def test_the_tables_have_every_key_of_the_library():
     def known(keys):
         return {*keys.followed, *keys.idle, *keys.fixed}
 
-    whisper = transformers.models.whisper
+    whisper = optional("transformers.models.whisper.generation_whisper")
     read = r"""generation_config(?:\.|, ["'])(\w+)|generate_config(?:\.|, ["'])(\w+)"""
-    sources = whisper.generation_whisper, transformers.WhisperTimeStampLogitsProcessor
+    sources = whisper, transformers.WhisperTimeStampLogitsProcessor
     keys = {a or b for source in sources for a, b in re.findall(read, inspect.getsource(source))}
     assert "max_initial_timestamp_index" in keys
-    assert (keys | set(transformers.GenerationConfig().to_dict())) - {"json"} <= known(
-        speech.settings.GENERATION_KEYS
-    )
+    keys.discard("json")  # The name of the file, in its messages.
+    assert (keys | set(transformers.GenerationConfig().to_dict())) <= known(speech.settings.GENERATION_KEYS)
     extractor = transformers.WhisperFeatureExtractor
     keys = {*extractor().to_dict(), *inspect.signature(extractor).parameters} - {"kwargs"}
     assert keys <= known(speech.settings.FEATURE_KEYS)
@@ -211,6 +210,12 @@ def test_a_stereo_file_of_another_rate(built, folder):
     program("ffmpeg")
     wav = as_wav(np.stack([warble(1.2, 44100), warble(1.2, 44100, pitch=700)], axis=1), 44100)
     assert SpeechModel(built).transcribe(wav) == pipeline(folder)(wav)["text"]
+
+
+def test_heads_too_narrow_for_the_fused_attention(tmp_path):
+    model = building.build(save_whisper(tmp_path, heads=4))
+    assert not model.metadata["text.cache_in_place"]
+    assert_agree(model, tmp_path)
 
 
 def test_back_to_a_folder_and_built_anew(built, tmp_path):
