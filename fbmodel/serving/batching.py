@@ -19,6 +19,7 @@ from fbmodel.serving.served import FORWARD, ServedModel
 from fbmodel.serving.store import log
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.model import Rows, TextModel
+from fbmodel.text.reading import Prompt
 from fbmodel.text.settings import Settings, Task, built_task
 
 Inputs = Mapping[str, Any]
@@ -110,7 +111,7 @@ def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
     return alone._replace(rows=rows)
 
 
-async def embedded(ticket: Ticket, texts: Sequence[str], prompt: str, limits: Scheduling) -> Rows:
+async def embedded(ticket: Ticket, texts: Sequence[str], prompt: Prompt, limits: Scheduling) -> Rows:
     model: TextModel = ticket.model
     limits.check_response(len(texts) * model._encoder.width * 4)
     return await _in_slices(

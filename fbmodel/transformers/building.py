@@ -123,7 +123,7 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
     network, placeholders, weights, missing = loaded = load_network(checkpoint, config, task)
     metadata: dict[str, Any] = {"task": task.value, **checkpoint.provenance()}
     assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
-    family, draft = _FAMILIES[task], Draft(checkpoint, task, network, metadata, assets)
+    family, draft = _FAMILIES[task], Draft(checkpoint, task, network, metadata, assets, placeholders)
     with quiet():
         with checkpoint.failing_to(f"be built for {task}"):
             with placeholders.running(None):

@@ -19,7 +19,8 @@ from fbmodel.text.settings import GENERATION, Medium, Task
 from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
-from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments
+from fbmodel.transformers.stages import network_folder, task_of_stages
 from fbmodel.transformers.weights import stored_weights
 
 # A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
@@ -73,15 +74,17 @@ def load_config(checkpoint: Checkpoint) -> Any:
             f"{checkpoint.name}: has no config.json, so it is no transformers checkpoint"
         )
     with checkpoint.failing_to("read its config.json"), quiet():
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, **config_arguments(checkpoint)
+        )
     if getattr(config, "quantization_config", None):
         raise UnsupportedFormatError(f"{checkpoint.name}: is quantized already; build from the original")
     return config
 
 
 def task_of(checkpoint: Checkpoint, config: Any) -> Task:
-    if has_pooling(checkpoint):
-        return Task.EMBEDDING
+    if listed := task_of_stages(checkpoint):
+        return listed
     architecture = next(iter(config.architectures or ()), "")
     for task, classes in _BY_ARCHITECTURE:
         names = classes.get(config.model_type, ())
@@ -110,6 +113,7 @@ def _check_head(checkpoint: Checkpoint, config: Any, task: Task) -> None:
 
 
 def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
+    task = SentenceFiles(checkpoint, task).network_task
     _check_head(checkpoint, config, task)
     weights = stored_weights(checkpoint, config)
     with checkpoint.failing_to(f"be loaded for {task}"), quiet():

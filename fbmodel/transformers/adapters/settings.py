@@ -39,7 +39,15 @@ _TOKENIZER_CONFIG, _PIPELINE_FILES = (
 )
 _OF_TOKENIZER = "text.special_tokens", "text.truncation_side"
 _OF_HEAD = ("text.activation",)
-_OF_PIPELINE = "text.max_length", "text.prompts", "text.default_prompt", "text.rank_activation"
+_OF_READING = "text.messages", "text.role_lengths"
+_OF_PIPELINE = (
+    *_OF_READING,
+    "text.max_length",
+    "text.prompts",
+    "text.default_prompt",
+    "text.rank_activation",
+    "text.special_tokens",
+)
 
 
 def describe(adapter: Adapter, applied: Applied) -> None:
@@ -119,6 +127,8 @@ def _describe_text(adapter: Adapter, model: Model, config: Any) -> None:
                 model.assets[name] = content
         if task is Task.GENERATION and not adapter.has(GENERATION):
             _end_at(model, tokenizer)
+    for key in set(_OF_READING).intersection(keys):
+        model.metadata.pop(key, None)
     model.metadata.update({key: settings[key] for key in keys if key in settings})
 
 

@@ -7,6 +7,7 @@ from fbmodel.ir.model import Model
 from fbmodel.text.settings import Task
 from fbmodel.transformers import describing
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.trials import Tokens
 
@@ -19,10 +20,11 @@ class Draft(NamedTuple):
     network: Any
     metadata: dict[str, Any]
     assets: dict[str, bytes]
+    placeholders: Placeholders
 
     def describe_text(self) -> tuple[Any, Tokens]:
         """Adds the tokenizer and its settings, and gives transformers' own, with tokens for the trials."""
-        tokenizer = describing.load_tokenizer(self.checkpoint)
+        tokenizer = describing.load_tokenizer(self.checkpoint, self.task)
         about = self.checkpoint, self.task, self.network, tokenizer
         self.metadata.update(describing.text_settings(*about))
         self.assets.update(describing.text_assets(*about))

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fbmodel.errors import ValidationError
-from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE, derived_files, listing
+from fbmodel.formats.safetensors.built.stages import (
+    MODULES,
+    NETWORK,
+    PIPELINE,
+    derived_files,
+    listing,
+    message_config,
+)
 from fbmodel.formats.safetensors.built.weights import EMBEDDING, is_built, main_dtype
 from fbmodel.ir.lazy_dict import LazyDict
 from fbmodel.ir.model import Model
@@ -118,6 +125,9 @@ def _add_pipeline(model: Model, files: dict[str, Any]) -> None:
         # Without a list of stages, a CrossEncoder reads no prompts.
         files[MODULES] = listing(())
         own["model_type"], network["transformer_task"] = "CrossEncoder", "sequence-classification"
+        if messages := _setting(model, "text.messages", dict):
+            network |= message_config(str(messages.get("format")), embeds=False)
+    network |= {f"{role}_length": n for role, n in _setting(model, "text.role_lengths", dict).items()}
     own["prompts"] = {str(name): str(prompt) for name, prompt in prompts.items()}
     own["default_prompt_name"] = default if default in prompts else None
     files[PIPELINE], files[NETWORK] = own, network | {"max_seq_length": _limit(model)}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fbmodel.errors import ValidationError
+from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.gguf.built import in_checkpoint_layout
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
@@ -17,6 +18,7 @@ from fbmodel.passes.weights import scales_of
 Tensors = dict[str, AnyTensor]
 
 EMBEDDING = "feature-extraction"
+_WITH_STAGES = EMBEDDING, "text-classification", "text-ranking"
 # The metadata that names the parameters which the checkpoint lacked. Their slots hold random numbers.
 UNTRAINED = "untrained"
 # Buffers that older versions of transformers saved, and that are now computed.
@@ -51,12 +53,13 @@ def check_usable(model: Model, *, keeps_blocks: bool = False) -> None:
 
 
 def stages_of(model: Model) -> dict[str, Module]:
-    """The modules of sentence-transformers, which a build puts after the network's own, the pooling first."""
-    if model.module is None or model.metadata.get("task") != EMBEDDING:
+    """The modules of sentence-transformers, which a build puts after the network's own."""
+    if model.module is None or model.metadata.get("task") not in _WITH_STAGES:
         return {}
     children = [(slot.name, slot.to_module()) for slot in model.module.slots() if slot.is_module]
     starts = [n for n, (_, child) in enumerate(children) if child.class_name == "Pooling"]
-    return dict(children[starts[-1] :]) if starts else {}
+    starts = starts[-1:] or [n for n, (name, _) in enumerate(children) if STAGE.fullmatch(name)]
+    return dict(children[starts[0] :]) if starts else {}
 
 
 def state_of(module: Module) -> Tensors:
