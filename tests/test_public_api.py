@@ -101,6 +101,7 @@ SECTIONS = {
     "fbmodel": describe_module,
     "fbmodel.passes": describe_module,
     "fbmodel.serving": describe_module,
+    "fbmodel.speech": describe_module,
     "fbmodel.text": describe_module,
     "fbmodel.torch": describe_module,
     "fbmodel.transformers": describe_module,

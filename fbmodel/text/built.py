@@ -1,7 +1,10 @@
 """What the models of text, pictures and speech share: a built file's settings, and its compiled methods."""
 
-from collections.abc import Callable, Mapping
-from typing import ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fbmodel.api import compile, load
 from fbmodel.errors import ValidationError
@@ -12,6 +15,14 @@ from fbmodel.storage import Source
 from fbmodel.text.settings import Medium, Settings, Task
 
 Compiled = Callable[[str], Executable]
+
+
+def by_label(labels: Sequence[str], scores: NDArray[Any]) -> dict[str, float]:
+    """The likeliest first. Of two classes with one name, as ImageNet's cranes have, that one counts."""
+    order, labelled = np.argsort(-scores, kind="stable"), dict[str, float]()
+    for index, score in zip(order.tolist(), scores[order].tolist(), strict=True):
+        labelled.setdefault(labels[index], score)
+    return labelled
 
 
 class BuiltModel:

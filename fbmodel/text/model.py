@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.built import BuiltModel, Compiled
+from fbmodel.text.built import BuiltModel, Compiled, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
@@ -113,7 +113,7 @@ class TextModel(BuiltModel):
             raise ValidationError(
                 f"{self._settings.name}: has {scores.shape[1]} classes, and {len(labels)} labels"
             )
-        return [{labels[i]: float(row[i]) for i in np.argsort(-row, kind="stable")} for row in scores]
+        return [by_label(labels, row) for row in scores]
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = True) -> NDArray[np.float32]:
         """A score for each document, in their order. A higher one is a better match."""

@@ -72,10 +72,6 @@ class Tokenizer:
     def prompt(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(_encoded(self.backend, [self._shortened(text)], add_special_tokens)[0].ids)
 
-    def literal(self, text: str) -> list[int]:
-        """Even what spells a special token is taken as plain text."""
-        return list(_encoded(self._literal_backend, [self._shortened(text)], False)[0].ids)
-
     @functools.cached_property
     def special(self) -> re.Pattern[str]:
         """Finds the special tokens, as its one group."""
@@ -142,17 +138,12 @@ class Tokenizer:
     def _uncut_backend(self) -> Any:
         return self._backend()
 
-    @functools.cached_property
-    def _literal_backend(self) -> Any:
-        return self._backend(is_literal=True)
-
-    def _backend(self, *, cut_at: int | None = None, is_literal: bool = False) -> Any:
+    def _backend(self, *, cut_at: int | None = None) -> Any:
         stored = self._settings.model.assets.get(TOKENIZER, b"")
         # A stranger's file could forge a quicker hash, and so give another model its tokenizer.
-        key = hashlib.sha256(stored).digest(), cut_at and (cut_at, self._side), is_literal
+        key = hashlib.sha256(stored).digest(), cut_at and (cut_at, self._side)
         if (shared := _backends.get(key)) is None:
             backend = self._new_backend(bytes(stored))
-            backend.encode_special_tokens = is_literal
             if cut_at:
                 backend.enable_truncation(cut_at, direction=self._side)
             # Another thread may have made one meanwhile.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fbmodel.errors import ValidationError
+from fbmodel.text.built import by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.settings import Settings
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, softmax
@@ -51,7 +52,7 @@ class ZeroShot:
             scores = softmax(logits[..., [self._contradiction, self._entailment]], axis=2)[..., 1]
         else:
             scores = softmax(logits[..., self._entailment], axis=1)
-        return [{labels[i]: float(row[i]) for i in np.argsort(-row, kind="stable")} for row in scores]
+        return [by_label(labels, row) for row in scores]
 
     def _frame(self, label: str, parts: Sequence[str]) -> Frame:
         backend = self._tokenizer.backend

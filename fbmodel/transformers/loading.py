@@ -19,7 +19,8 @@ from fbmodel.text.settings import GENERATION, Medium, Task
 from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
-from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments
+from fbmodel.transformers.stages import network_folder, task_of_stages
 from fbmodel.transformers.timm_config import TIMM_TYPE, check_timm_config, timm_task
 from fbmodel.transformers.weights import stored_weights
 
@@ -75,15 +76,17 @@ def load_config(checkpoint: Checkpoint) -> Any:
         )
     with checkpoint.failing_to("read its config.json"), quiet():
         check_timm_config(checkpoint)
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, **config_arguments(checkpoint)
+        )
     if getattr(config, "quantization_config", None):
         raise UnsupportedFormatError(f"{checkpoint.name}: is quantized already; build from the original")
     return config
 
 
 def task_of(checkpoint: Checkpoint, config: Any) -> Task:
-    if has_pooling(checkpoint):
-        return Task.EMBEDDING
+    if listed := task_of_stages(checkpoint):
+        return listed
     architecture = next(iter(config.architectures or ()), "")
     if config.model_type == TIMM_TYPE and not architecture:
         return timm_task(config)
@@ -108,12 +111,13 @@ def _check_head(checkpoint: Checkpoint, config: Any, task: Task) -> None:
     head, wanted = (name.rpartition("For")[2] for name in (architecture, _AUTO_CLASSES.get(task, "")))
     if head != wanted and {head, wanted} <= _LOOKALIKE_HEADS:
         raise ValidationError(
-            f"{checkpoint.name}: is a {architecture}, whose head was not trained for {task}; leave the task out, "
-            f"or name {Task.EMBEDDING}"
+            f"{checkpoint.name}: is a {architecture}, whose head was not trained for {task}; "
+            f"leave the task out, or name {Task.EMBEDDING}"
         )
 
 
 def load_network(checkpoint: Checkpoint, config: Any, task: Task) -> Loaded:
+    task = SentenceFiles(checkpoint, task).network_task
     _check_head(checkpoint, config, task)
     weights = stored_weights(checkpoint, config)
     with checkpoint.failing_to(f"be loaded for {task}"), quiet():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.built import BuiltModel, Compiled
+from fbmodel.text.built import BuiltModel, Compiled, by_label
 from fbmodel.text.settings import Medium, Task
 from fbmodel.vision.decoding import Picture, decoded
 from fbmodel.vision.preprocessing import Preprocessing
@@ -88,11 +88,7 @@ class ImageModel(BuiltModel):
         if self._problem != "regression":
             is_alone = self._problem == "multi_label_classification" or len(scores) == 1
             scores = np.exp(scores - (np.logaddexp(0, scores) if is_alone else np.logaddexp.reduce(scores)))
-        order, labelled = np.argsort(-logits, kind="stable"), dict[str, float]()
-        for index, score in zip(order.tolist(), scores[order].tolist(), strict=True):
-            # Two classes may have one name, as ImageNet's cranes do.
-            labelled.setdefault(self._labels[index], score)
-        return labelled
+        return by_label(self._labels, scores)
 
     def _pooled(self, outputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         if (pooled := outputs.get("pooler_output")) is not None:

@@ -44,7 +44,6 @@ def test_models_with_equal_tokenizers_share_one_until_the_last_is_gone():
 
     base, tuned = (fbmodel.text.TextModel(path, 1) for path in (BASE, TUNED))
     assert base._tokenizer.backend is tuned._tokenizer.backend
-    assert base._tokenizer.literal("<s>") == tuned._tokenizer.literal("<s>") != [1]
     assert tuned._tokenizer.prompt("<s>", add_special_tokens=False) == [1]
 
     model = fbmodel.load(BASE).model

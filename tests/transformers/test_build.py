@@ -284,7 +284,7 @@ def test_what_cannot_be_built_is_refused_with_the_cause(tmp_path, llama):
             r"stage 'own\.Dense'",
         ),
         (
-            spoiled(lambda f: edit_json(f / "config.json", architectures=["LlamaForQuestionAnswering"])),
+            spoiled(lambda f: edit_json(f / "config.json", architectures=["LlamaForMaskedLM"])),
             None,
             "--task",
         ),
