@@ -75,7 +75,9 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 )
 @_size_option("--working-memory", None, "For the runs of all models.  [default: half the memory / workers]")
 @_count_option("--max-run-tokens", _DEFAULT.max_run_tokens, "Most input_ids that must run together.")
-@_count_option("--max-texts", 16384, "Most texts in one request.")
+@_count_option("--max-texts", 16384, "Most texts or pictures in one request.")
+@_count_option("--max-characters", 1_000_000, "Most characters in one text to /v1/run.")
+@_seconds_option("--max-audio-seconds", 3600, "Refuse to transcribe a longer recording.")
 @_size_option("--max-transfer-size", "256MiB", "Room for bodies that are arriving, and as much for leaving.")
 @_count_option("--max-connections", None, "For each port.  [default: a third of the descriptors]")
 # Longer than the idle time of common load balancers, which would else reuse a closed connection.
@@ -103,8 +105,8 @@ def command(
 ) -> None:
     """Serve the .fbm file PATH, or all in the folder PATH.
 
-    Every model answers the Open Inference Protocol, over REST and gRPC, and text models answer OpenAI's
-    routes too. A model is compiled on its first request, and again when its file is replaced.
+    Every model answers the Open Inference Protocol, over REST and gRPC, and built models answer the routes
+    under /v1 too. A model is compiled on its first request, and again when its file is replaced.
     The limits are for each worker.
     """
     if (tls_cert is None) != (tls_key is None):

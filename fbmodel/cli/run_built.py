@@ -1,0 +1,112 @@
+"""`fbmodel run` with --text, --image or --audio: a built file does its task."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import click
+
+from fbmodel.cli.output import print_json, print_piece
+from fbmodel.cli.run_answers import print_answers
+from fbmodel.serializer.result import LoadResult
+from fbmodel.text import TextModel
+from fbmodel.text.settings import CHAT_TEMPLATE, Medium, Task, built_task
+
+Report = dict[str, Any]
+
+_FLAGS = {Medium.TEXT: "--text", Medium.IMAGE: "--image", Medium.SPEECH: "--audio"}
+
+
+class Asked(NamedTuple):
+    """`names` says what to call each of the `inputs`, which are texts, paths or the bytes of files."""
+
+    medium: Medium
+    inputs: Sequence[Any]
+    names: Sequence[str]
+    labels: Sequence[str]
+    language: str | None
+    truncate: bool
+    raw: bool
+    max_tokens: int | None
+    temperature: float | None
+    seed: int
+
+
+def answer(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> None:
+    if task := built_task(loaded.model):
+        _check_suits(asked, task)
+    if asked.medium is Medium.IMAGE:
+        report = _of_images(loaded, asked, threads)
+    elif asked.medium is Medium.SPEECH:
+        report = _of_speech(loaded, asked, threads, as_json)
+    elif task is Task.GENERATION:
+        report = _generated(loaded, asked, threads, as_json)
+    else:
+        report = _of_texts(TextModel(loaded, threads), asked)
+    if as_json:
+        print_json({"path": loaded._name, "task": task, **report})
+    else:
+        print_answers(report, asked.names)
+
+
+def _check_suits(asked: Asked, task: Task) -> None:
+    if task.medium is not asked.medium:
+        raise click.UsageError(f"this model was built for {task}; give it {_FLAGS[task.medium]}")
+    if task is not Task.GENERATION and (asked.raw or (asked.max_tokens, asked.temperature) != (None, None)):
+        raise click.UsageError(f"--max-tokens, --temperature and --raw are not for {task}")
+    if asked.labels and task not in (Task.CLASSIFICATION, Task.RANKING):
+        raise click.UsageError(f"--label is for an entailment model, and not for {task}")
+    if task is Task.RANKING and not asked.labels and len(asked.inputs) < 2:
+        raise click.UsageError("this model ranks documents; give the query as --text, and then each document")
+    if task is Task.QUESTIONS and len(asked.inputs) < 2:
+        raise click.UsageError(
+            "this model finds answers in a context; give the question as --text, and then each context"
+        )
+
+
+def _of_texts(model: TextModel, asked: Asked) -> Report:
+    texts, truncate = asked.inputs, asked.truncate
+    if model.task == Task.EMBEDDING:
+        return {"embeddings": model.embed(texts, truncate=truncate).tolist()}
+    if model.task == Task.ENTITIES:
+        return {"entities": [[entity._asdict() for entity in found] for found in model.entities(texts)]}
+    if model.task == Task.QUESTIONS:
+        return {"answers": [model.answer(texts[0], context)._asdict() for context in texts[1:]]}
+    if model.task == Task.RANKING and not asked.labels:
+        return {"scores": model.rerank(texts[0], texts[1:], truncate=truncate).tolist()}
+    return {"labels": model.classify(texts, labels=asked.labels or None, truncate=truncate)}
+
+
+def _generated(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> Report:
+    """Without JSON it prints each piece as it comes, and has nothing left to report."""
+    model, is_chat = TextModel(loaded, threads), CHAT_TEMPLATE in loaded.assets and not asked.raw
+    prompts = [[{"role": "user", "content": text}] if is_chat else text for text in asked.inputs]
+    streams = [model.stream(p, asked.max_tokens, asked.temperature, seed=asked.seed) for p in prompts]
+    if as_json:
+        return {"texts": ["".join(stream) for stream in streams]}
+    for stream in streams:
+        for piece in stream:
+            print_piece(piece)
+        print_piece("\n")
+    return {}
+
+
+def _of_images(loaded: LoadResult, asked: Asked, threads: int | None) -> Report:
+    from fbmodel.vision import ImageModel
+
+    model = ImageModel(loaded, threads)
+    if model.task == Task.IMAGE_FEATURES:
+        return {"embeddings": model.embed(asked.inputs).tolist()}
+    return {"labels": model.classify(asked.inputs)}
+
+
+def _of_speech(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> Report:
+    """Without JSON it prints each text as it comes, so that a bad file loses no earlier one."""
+    from fbmodel.speech import SpeechModel
+
+    model = SpeechModel(loaded, threads)
+    texts = (model.transcribe(audio, language=asked.language) for audio in asked.inputs)
+    if as_json:
+        return {"texts": list(texts)}
+    for text in texts:
+        print_piece(f"{text.strip()}\n")
+    return {}
