@@ -1,16 +1,17 @@
 """Which requests may share a run, and how they are joined and parted again."""
 
+import contextlib
 import fnmatch
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.errors import FbmodelError
+from fbmodel.errors import FbmodelError, ValidationError
 from fbmodel.ir.model import top_graphs
 from fbmodel.serving.lane import BATCH_TOKENS, Work
 from fbmodel.serving.scheduler import Ticket
@@ -19,13 +20,16 @@ from fbmodel.serving.served import FORWARD, ServedModel
 from fbmodel.serving.store import log
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.model import Rows, TextModel
+from fbmodel.text.reading import Prompt
 from fbmodel.text.settings import Settings, Task, built_task
 
+T = TypeVar("T")
 Inputs = Mapping[str, Any]
 Outputs = dict[str, Any]
 
 # Each finds one scale for all of its input, so a neighbour would change the answer.
 _SHARING_A_SCALE = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+_ONE_ROW_FOR_A_TEXT = (Task.EMBEDDING, Task.CLASSIFICATION, Task.RANKING)
 # Texts are tokenized only when they run, so that one which is refused costs nothing.
 _CHARACTERS_PER_TOKEN = 4
 # So a batch has 16 MiB of pixels or features.
@@ -47,7 +51,7 @@ class _Joining:
         self.address, self.encoder = address, None
         self.stacks = is_named or (task is not None and not task.is_of_text)
         self.was_searched, self.longest_text = False, 0
-        if task and task.is_of_text and task is not Task.GENERATION and len(model.outputs) == 1:
+        if task in _ONE_ROW_FOR_A_TEXT and len(model.outputs) == 1:
             try:
                 settings = Settings(model.loaded.model, address)
                 self.encoder, self.longest_text = Encoder(model._executable, settings), settings.max_length
@@ -110,17 +114,23 @@ def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
     return alone._replace(rows=rows)
 
 
-async def embedded(ticket: Ticket, texts: Sequence[str], prompt: str, limits: Scheduling) -> Rows:
+async def embedded(
+    ticket: Ticket, texts: Sequence[str], prompt: Prompt, limits: Scheduling, *, truncate: bool = True
+) -> Rows:
     model: TextModel = ticket.model
     limits.check_response(len(texts) * model._encoder.width * 4)
-    return await _in_slices(
-        ticket, texts, len, functools.partial(model._embedded, prompt=prompt), (model, prompt), limits
-    )
+    answer = functools.partial(model._embedded, prompt=prompt, truncate=truncate)
+    return await _in_slices(ticket, texts, len, answer, (model, prompt, truncate), limits, sorts=truncate)
 
 
-async def ranked(ticket: Ticket, pairs: Sequence[tuple[str, str]], limits: Scheduling) -> Rows:
+async def ranked(
+    ticket: Ticket, pairs: Sequence[tuple[str, str]], limits: Scheduling, *, truncate: bool = True
+) -> Rows:
     model: TextModel = ticket.model
-    return await _in_slices(ticket, pairs, lambda pair: sum(map(len, pair)), model._ranked, model, limits)
+    answer, kind = functools.partial(model._ranked, truncate=truncate), (model, truncate)
+    return await _in_slices(
+        ticket, pairs, lambda pair: sum(map(len, pair)), answer, kind, limits, sorts=truncate
+    )
 
 
 async def _in_slices(
@@ -130,30 +140,77 @@ async def _in_slices(
     answer: Callable[[list[Any]], Rows],
     kind: object,
     limits: Scheduling,
+    *,
+    sorts: bool,
 ) -> Rows:
-    """A request of many texts goes to the back of the queue after each slice, so that others get a turn."""
+    """A request of many texts goes to the back of the queue after each slice, so that others get a turn.
+
+    Only if it never `sorts` them can a refusal say which text it means.
+    """
 
     def run(slices: list[list[Any]]) -> list[Rows]:
         values, tokens = answer([text for part in slices for text in part])
         return [Rows(values[span], tokens[span]) for span in _spans(list(map(len, slices)))]
 
-    most = ticket.model._settings.max_length
-    # Past the model's limit, only the tokenizer has more to do.
-    sizes = [min(n // _CHARACTERS_PER_TOKEN + 2, most + n // 64) for n in map(characters, texts)]
+    sizes = [likely_tokens(n, ticket.model._settings.max_length) for n in map(characters, texts)]
     # Texts of like length need the least padding.
-    order, parts, start = sorted(range(len(texts)), key=sizes.__getitem__), [], 0
-    longest = limits.max_batch if limits.max_batch > 1 else Scheduling().max_batch
-    while start < len(order):
-        totals = list(itertools.accumulate(sizes[position] for position in order[start : start + longest]))
-        count = max(sum(total <= BATCH_TOKENS for total in totals), 1)
-        part, size = [texts[position] for position in order[start : start + count]], totals[count - 1]
-        parts.append(await ticket.run(Work(run, part, FORWARD, size, kind, count, size)))
-        start += count
+    order, parts = sorted(range(len(texts)), key=sizes.__getitem__ if sorts else None), []
+    for span, size in _slices([sizes[position] for position in order], limits):
+        part = [texts[position] for position in order[span]]
+        with _counting_from(0 if sorts else span.start):
+            parts.append(await ticket.run(Work(run, part, FORWARD, size, kind, len(part), size)))
     if len(texts) == 1:
         return Rows(*parts[0])
     places = np.argsort(order)
     values, tokens = (np.concatenate(column)[places] for column in zip(*parts, strict=True))
     return Rows(values, tokens.tolist())
+
+
+async def in_order(
+    ticket: Ticket,
+    items: Sequence[Any],
+    sizes: Sequence[int],
+    answer: Callable[[list[Any]], list[T]],
+    kind: object,
+    limits: Scheduling,
+) -> AsyncIterator[list[T]]:
+    """The answers of one slice after another. `sizes` are in tokens, and `kind` is as for `Work`."""
+
+    def run(slices: list[list[Any]]) -> list[list[T]]:
+        answers = answer([item for part in slices for item in part])
+        return [answers[span] for span in _spans(list(map(len, slices)))]
+
+    for span, size in _slices(sizes, limits):
+        with _counting_from(span.start):
+            answers = await ticket.run(Work(run, part := items[span], FORWARD, size, kind, len(part), size))
+        yield answers
+
+
+@contextlib.contextmanager
+def _counting_from(start: int) -> Iterator[None]:
+    """A model's refusal names a position in the slice that it was given."""
+    try:
+        yield
+    except ValidationError as error:
+        if not start:
+            raise
+        raise ValidationError(f"counting from input {start}: {error}") from None
+
+
+def likely_tokens(characters: int, most: int | None = None) -> int:
+    """Past the `most` that a model reads, only the tokenizer has more to do."""
+    tokens = characters // _CHARACTERS_PER_TOKEN + 2
+    return tokens if most is None else min(tokens, most + characters // 64)
+
+
+def _slices(sizes: Sequence[int], limits: Scheduling) -> Iterator[tuple[slice, int]]:
+    """Each fills a batch, and comes with its size."""
+    start, longest = 0, limits.max_batch if limits.max_batch > 1 else Scheduling().max_batch
+    while start < len(sizes):
+        totals = list(itertools.accumulate(sizes[start : start + longest]))
+        count = max(sum(total <= BATCH_TOKENS for total in totals), 1)
+        yield slice(start, start + count), totals[count - 1]
+        start += count
 
 
 def _one_by_one(model: ServedModel, requests: list[Inputs]) -> list[Outputs]:

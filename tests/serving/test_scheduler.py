@@ -116,7 +116,7 @@ def test_padding_that_is_not_the_tokenizers_own_is_left_as_it_is(folder):
 def test_texts_of_many_requests_share_runs_and_keep_their_order_and_prompt(folder):
     asked = [([text], "") for text in TEXTS] + [(TEXTS, "q: "), (TEXTS * 30, "")]
     calls = [lambda ticket, limits, a=a: batching.embedded(ticket, *a, limits) for a in asked]
-    results, runs = gathered(folder, "embedder", calls, Whole.TEXT)
+    results, runs = gathered(folder, "embedder", calls, Whole.BUILT)
     single = TextModel(folder / "embedder.fbm", threads=1)
     for (texts, prompt), rows in zip(asked, results, strict=True):
         expected = [single.embed(text, prompt=prompt) for text in texts]

@@ -106,7 +106,7 @@ def held_by_each(models: str, is_served: bool) -> float:
     store, held = ModelStore(models) if is_served else None, []
 
     def answer(name: object) -> None:
-        held.append(store._get(str(name), Whole.TEXT) if store else TextModel(f"{models}/{name}.fbm"))
+        held.append(store._get(str(name), Whole.BUILT) if store else TextModel(f"{models}/{name}.fbm"))
         held[-1].generate(PROMPT, 8)
 
     answer("base")

@@ -56,7 +56,7 @@ class Busy(Failure):
 
 
 class Unimplemented(Failure):
-    code = "UNIMPLEMENTED"
+    status, code = 501, "UNIMPLEMENTED"
 
 
 class NotReady(Failure):

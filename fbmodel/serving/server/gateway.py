@@ -13,8 +13,17 @@ from fbmodel.errors import ExecutionError, FbmodelError, LimitError, ValidationE
 from fbmodel.serving import meters
 from fbmodel.serving.lane import QueueFull
 from fbmodel.serving.scheduler import Scheduler, Ticket
-from fbmodel.serving.served import NoSuchPart, Part, ServedModel
-from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late, NotFound, NotReady, TooLarge
+from fbmodel.serving.served import LacksExtra, NoSuchPart, Part, ServedModel
+from fbmodel.serving.server.failures import (
+    Busy,
+    Failure,
+    Invalid,
+    Late,
+    NotFound,
+    NotReady,
+    TooLarge,
+    Unimplemented,
+)
 from fbmodel.serving.server.settings import Settings
 from fbmodel.serving.server.transfers import SMALL, Transfers
 from fbmodel.storage.watch import FileChangedError
@@ -104,6 +113,8 @@ class Gateway:
         if is_loaded and not isinstance(error, FileChangedError):
             is_of_request = isinstance(error, ExecutionError | ValidationError)
             return Invalid(str(error)) if is_of_request else Failure.of(error)
+        if isinstance(error, LacksExtra):
+            return Unimplemented(f"model {error}", "model")
         if isinstance(error, NoSuchPart):
             return NotFound(f"model {error}", "model")
         if isinstance(error, KeyError):

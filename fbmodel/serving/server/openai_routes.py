@@ -1,4 +1,4 @@
-"""The routes for text models, as the `openai` client expects them, and one for reranking."""
+"""The list of built models and the routes for text, as the `openai` client expects them, and reranking."""
 
 import asyncio
 import contextlib
@@ -18,26 +18,27 @@ from fbmodel.errors import FbmodelError
 from fbmodel.serving import batching
 from fbmodel.serving.lane import Work
 from fbmodel.serving.scheduler import Ticket
-from fbmodel.serving.served import Whole
 from fbmodel.serving.server import openai_requests as requests
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response, parsed_body
+from fbmodel.serving.server.admitting import (
+    CHAT,
+    EMBEDDINGS,
+    RERANK,
+    Admission,
+    admitted,
+    check_count,
+    check_route,
+)
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response
 from fbmodel.serving.server.completions import Body, Completion
 from fbmodel.serving.server.failures import Failure, Invalid
-from fbmodel.serving.server.gateway import Gateway, deadline_header, no_such_model
+from fbmodel.serving.server.gateway import Gateway, no_such_model
 from fbmodel.text.model import Rows
-from fbmodel.text.settings import Task, built_task
+from fbmodel.text.settings import built_task
 
 R = TypeVar("R", bound=requests.TextRequest)
-_Admission = contextlib.AbstractAsyncContextManager[Ticket]
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 504: "timeout"}
-_ROUTES = {
-    Task.EMBEDDING: "/v1/embeddings",
-    Task.CLASSIFICATION: "/v1/rerank",
-    Task.RANKING: "/v1/rerank",
-    Task.GENERATION: "/v1/chat/completions or /v1/completions",
-}
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -86,7 +87,7 @@ class OpenAiRoutes:
                 if fault and known
                 else store._from_index(name, built_task)
             )
-            if task and task.is_of_text:
+            if task:
                 created = store._identify(name).changed_ns // 10**9
                 return {
                     "id": name,
@@ -97,32 +98,27 @@ class OpenAiRoutes:
                 }
         return None
 
-    async def _read(self, request: Request, kind: type[R]) -> tuple[R, _Admission]:
-        gateway = self._gateway
-        most = gateway.settings.max_texts
-        asked, nbytes = await parsed_body(request, gateway, lambda body: requests.parsed(body, kind, most))
-        timeout = deadline_header(header(request, b"request-timeout"))
-        return asked, gateway.request(asked.model, Whole.TEXT, "rest", nbytes, timeout)
+    async def _read(self, request: Request, kind: type[R]) -> tuple[R, Admission]:
+        most = self._gateway.settings.max_texts
+        return await admitted(self._gateway, request, lambda body: requests.parsed(body, kind, most))
 
-    def _check(self, ticket: Ticket, like: Task, texts: int, parameter: str) -> None:
-        settings = ticket.model._settings
-        if _ROUTES[settings.task] != _ROUTES[like]:
-            message = f"model {settings.name!r} was built for {settings.task}; use {_ROUTES[settings.task]}"
-            raise Invalid(message, "model")
-        if not texts:
-            raise Invalid(f"{parameter} must not be an empty list", parameter)
-        if texts > self._gateway.settings.max_texts:
-            raise requests.too_many_texts(self._gateway.settings.max_texts)
+    def _check(self, ticket: Ticket, route: str, texts: int, parameter: str) -> None:
+        check_route(ticket, route)
+        check_count(self._gateway, texts, parameter)
 
     async def _embed(self, request: Request) -> Response:
         asked, admission = await self._read(request, requests.EmbeddingRequest)
         texts = [asked.input] if isinstance(asked.input, str) else asked.input
         async with admission as ticket:
-            self._check(ticket, Task.EMBEDDING, len(texts), "input")
+            self._check(ticket, EMBEDDINGS, len(texts), "input")
             if asked.dimensions not in (None, width := ticket.model._encoder.width):
                 raise Invalid(f"this model gives {width} dimensions, and no other number", "dimensions")
             rows = await batching.embedded(
-                ticket, texts, ticket.model._prompt(asked.prompt_name), self._limits
+                ticket,
+                texts,
+                ticket.model._prompt(asked.prompt_name),
+                self._limits,
+                truncate=asked.truncate is not False,
             )
             return await self._gateway.aside(rows.values.nbytes, self._embeddings, asked, rows)
 
@@ -144,8 +140,9 @@ class OpenAiRoutes:
         asked, admission = await self._read(request, requests.RerankRequest)
         texts = [document if isinstance(document, str) else document.text for document in asked.documents]
         async with admission as ticket:
-            self._check(ticket, Task.RANKING, len(texts), "documents")
-            scores, tokens = await batching.ranked(ticket, [(asked.query, t) for t in texts], self._limits)
+            self._check(ticket, RERANK, len(texts), "documents")
+            pairs, truncate = [(asked.query, text) for text in texts], asked.truncate is not False
+            scores, tokens = await batching.ranked(ticket, pairs, self._limits, truncate=truncate)
         results = [
             {"index": index, "relevance_score": float(scores[index])}
             | ({"document": {"text": texts[index]}} if asked.return_documents else {})
@@ -166,11 +163,11 @@ class OpenAiRoutes:
             return json_response(await self._generate(ticket, completion, whole))
 
     async def _generate(self, ticket: Ticket, completion: Completion, make: Callable[[Any], Any]) -> Any:
-        self._check(ticket, Task.GENERATION, completion.choices, "prompt")
+        self._check(ticket, CHAT, completion.choices, "prompt")
         return await ticket.run(Work(lambda generators: list(map(make, generators)), ticket.model._generator))
 
     async def _stream(
-        self, completion: Completion, admission: _Admission, scope: Scope, receive: Receive, send: Send
+        self, completion: Completion, admission: Admission, scope: Scope, receive: Receive, send: Send
     ) -> None:
         """The run never waits for the client, so a slow reader holds no place in the queue."""
         events, loop = asyncio.Queue[bytes | None](), asyncio.get_running_loop()

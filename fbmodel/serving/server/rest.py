@@ -12,7 +12,9 @@ from fbmodel.serving.server.bodies import header, json_response
 from fbmodel.serving.server.failures import Failure
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.openai_routes import OpenAiRoutes, error_body
+from fbmodel.serving.server.run_route import run_route
 from fbmodel.serving.server.tensor_routes import TensorRoutes
+from fbmodel.serving.server.transcriptions import transcription_route
 
 # A load balancer's probes carry no key.
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
@@ -24,7 +26,9 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class RestApp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._openai = Router(OpenAiRoutes(gateway).routes())
+        self._openai = Router(
+            [*OpenAiRoutes(gateway).routes(), transcription_route(gateway), run_route(gateway)]
+        )
         self._others = Router([*TensorRoutes(gateway).routes(), Route("/metrics", self._metrics)])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -29,6 +29,8 @@ class Settings(NamedTuple):
     max_transfer_size: int
     max_connections: int
     max_texts: int
+    max_characters: int
+    max_audio_seconds: float
     client_timeout: float
     grace: float
 

@@ -76,6 +76,7 @@ def _import_stacks(settings: Settings) -> None:
     for package in (
         "httptools",
         "msgspec",
+        "python_multipart",
         "starlette",
         "uvicorn",
         "uvloop",

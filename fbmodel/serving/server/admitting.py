@@ -1,0 +1,58 @@
+"""What the routes of built models share: reading a request, its admission, and which route has which task."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from starlette.requests import Request
+
+from fbmodel.serving.scheduler import Ticket
+from fbmodel.serving.served import Whole
+from fbmodel.serving.server.bodies import header, parsed_body
+from fbmodel.serving.server.failures import Invalid
+from fbmodel.serving.server.gateway import Gateway, deadline_header
+from fbmodel.serving.server.openai_requests import too_many_texts
+from fbmodel.text.settings import Settings, Task
+
+EMBEDDINGS, RERANK, CHAT = "/v1/embeddings", "/v1/rerank", "/v1/chat/completions or /v1/completions"
+TRANSCRIPTIONS, RUN = "/v1/audio/transcriptions", "/v1/run"
+
+_OWN_ROUTES = {Task.EMBEDDING: EMBEDDINGS, Task.GENERATION: CHAT, Task.SPEECH: TRANSCRIPTIONS}
+
+Admission = contextlib.AbstractAsyncContextManager[Ticket]
+
+
+class _ForModel(Protocol):
+    model: str
+
+
+R = TypeVar("R", bound=_ForModel)
+
+
+async def admitted(
+    gateway: Gateway, request: Request, parse: Callable[[bytearray], R]
+) -> tuple[R, Admission]:
+    asked, nbytes = await parsed_body(request, gateway, parse)
+    timeout = deadline_header(header(request, b"request-timeout"))
+    return asked, gateway.request(asked.model, Whole.BUILT, "rest", nbytes, timeout)
+
+
+def check_route(ticket: Ticket, route: str) -> None:
+    settings: Settings = ticket.model._settings
+    if route not in (routes := _routes_of(settings)):
+        raise Invalid(
+            f"model {settings.name!r} was built for {settings.task}; use {' or '.join(routes)}", "model"
+        )
+
+
+def check_count(gateway: Gateway, count: int, parameter: str) -> None:
+    if not count:
+        raise Invalid(f"{parameter} must not be an empty list", parameter)
+    if count > gateway.settings.max_texts:
+        raise too_many_texts(gateway.settings.max_texts)
+
+
+def _routes_of(settings: Settings) -> tuple[str, ...]:
+    if settings.task in (Task.CLASSIFICATION, Task.RANKING) and len(settings.get("labels", list, [])) == 1:
+        return RERANK, RUN
+    return (_OWN_ROUTES.get(settings.task, RUN),)

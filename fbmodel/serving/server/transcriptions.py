@@ -1,0 +1,104 @@
+"""`/v1/audio/transcriptions`, as the `openai` client expects it."""
+
+import dataclasses
+import functools
+import re
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fbmodel.errors import LimitError
+from fbmodel.serving.lane import Work
+from fbmodel.serving.server.admitting import TRANSCRIPTIONS, admitted, check_route
+from fbmodel.serving.server.bodies import ChunkedResponse, header
+from fbmodel.serving.server.failures import Invalid, TooLarge
+from fbmodel.serving.server.forms import read_form
+from fbmodel.serving.server.gateway import Gateway
+from fbmodel.serving.server.transcripts import EVENTS, FORMATS, Format
+
+# The values that change nothing, beside the empty one. `user` may have any.
+_IDLE = {
+    "temperature": r"0+\.?0*|\.0+",
+    "timestamp_granularities": "segment",
+    "chunking_strategy": "auto",
+    "user": "(?s).*",
+}
+_FOLLOWED = ("model", "file", "language", "response_format", "stream")
+
+
+@dataclasses.dataclass
+class _Asked:
+    model: str
+    audio: bytes
+    language: str | None
+    format: Format
+
+
+def transcription_route(gateway: Gateway) -> Route:
+    return Route(TRANSCRIPTIONS, functools.partial(_transcribe, gateway), methods=["POST"])
+
+
+async def _transcribe(gateway: Gateway, request: Request) -> Response:
+    parse = functools.partial(_parsed, header(request, b"content-type"))
+    asked, admission = await admitted(gateway, request, parse)
+    async with admission as ticket:
+        check_route(ticket, TRANSCRIPTIONS)
+        model, longest = ticket.model, gateway.settings.max_audio_seconds
+
+        def written(audio: bytes) -> bytes:
+            heard = model._transcript(
+                audio, asked.language, timed=asked.format.is_timed, most_seconds=longest
+            )
+            return asked.format.write(heard)
+
+        try:
+            body = await ticket.run(Work(lambda recordings: list(map(written, recordings)), asked.audio))
+        except LimitError:
+            raise TooLarge(
+                f"the recording is longer than the limit of {longest:g} seconds; "
+                "send it in parts, or raise the server's --max-audio-seconds",
+                "file",
+            ) from None
+        gateway.scheduler.limits.check_response(len(body))
+    return ChunkedResponse(gateway, [body], {"content-type": asked.format.media_type})
+
+
+def _parsed(content_type: str | None, body: bytearray) -> _Asked:
+    fields, audio = _followed(read_form(content_type, body))
+    if "model" not in fields:
+        raise Invalid("the form lacks 'model'", "model")
+    if audio is None:
+        raise Invalid(
+            "the form lacks 'file', which must be an uploaded file, as in `curl -F file=@a.wav`", "file"
+        )
+    if (name := fields.get("response_format", "json")) not in FORMATS:
+        raise Invalid(f"response_format must be one of {', '.join(FORMATS)}", "response_format")
+    stream = fields.get("stream", "false").lower()
+    if stream != "false" and (stream != "true" or FORMATS[name].is_timed):
+        raise Invalid("stream must be false, or true with a response_format of json or text", "stream")
+    return _Asked(
+        fields["model"], audio, fields.get("language"), EVENTS if stream == "true" else FORMATS[name]
+    )
+
+
+def _followed(parts: list[tuple[str, str | bytes]]) -> tuple[dict[str, str], bytes | None]:
+    """The fields that bear on the answer, and the file."""
+    found: dict[str, str | bytes] = {}
+    for spelled, value in parts:
+        # Clients send a list as `name[]`, and an object as `name[key]`.
+        name = "language" if (given := spelled.partition("[")[0][:100]) == "languages" else given
+        if value == "" or (isinstance(value, str) and re.fullmatch(_IDLE.get(name, ""), value)):
+            continue
+        if name not in _FOLLOWED:
+            what = "this value of " * (name in _IDLE)
+            raise Invalid(f"{what}the parameter {name!r} is not supported here; leave it out", name)
+        if name in found:
+            raise Invalid(f"only one {name} may be given", given)
+        found[name] = value
+    audio = found.pop("file", None)
+    try:
+        fields = {name: value if isinstance(value, str) else value.decode() for name, value in found.items()}
+    except UnicodeError:
+        raise Invalid("only 'file' may be anything but text") from None
+    return fields, audio if isinstance(audio, bytes) else None
