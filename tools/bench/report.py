@@ -41,6 +41,7 @@ PACKAGES = {
     "bases": ("onnxruntime", "tokenizers"),
     "building": ("torch", "transformers"),
     "text": ("onnxruntime", "tokenizers", "sentence-transformers", "onnxruntime-genai"),
+    "tasks": ("onnxruntime", "torch", "transformers", "pillow", "av", "faster-whisper", "ctranslate2"),
     "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
     "quality": ("onnxruntime", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),

@@ -15,6 +15,7 @@ from tools.bench import (
     quality,
     remote,
     server,
+    tasks,
     text,
     view,
 )
@@ -71,6 +72,8 @@ FASTER = [
         for kind in ("float32", "int4")
         for n in text.CONTEXTS
     ),
+    *((tasks.FIRST.format(name), (tasks.REFERENCE,), 5) for name in tasks.WORKLOADS),
+    *((tasks.FURTHER.format(name), (tasks.REFERENCE,), 1) for name in tasks.WORKLOADS),
     *((checkpoints.OPEN.format(name), (checkpoints.SAFE,), 5) for name in checkpoints.WORKLOADS),
     *((checkpoints.START.format(name), (checkpoints.SAFE,), 10) for name in checkpoints.WORKLOADS),
     (server.START, (server.EARLIER,), 3),

@@ -1,0 +1,126 @@
+"""Pictures, speech, spans and summaries from the raw input, beside the library that a checkpoint is for."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tools.bench import tasks_inputs as inputs
+from tools.bench.measure import child_environment, isolated, keep_best
+
+WORKER = Path(__file__).with_name("tasks_worker.py")
+FIRST, FURTHER = "process start to first result: {}", "each further result: {}"
+OURS, REFERENCE, WHISPER = "fbmodel", "reference", "Whisper"
+FASTER_WHISPER = {"faster-whisper": "float32", "faster-whisper, int8": "int8"}
+_SCORE_TOLERANCE = 1e-3
+
+
+class Workload(NamedTuple):
+    """`apart` names a folder of the environment with packages that only this workload may see."""
+
+    checkpoint: str
+    task: str
+    inputs: Callable[[Path], list[str]]
+    library: str = "transformers"
+    apart: str | None = None
+
+
+WORKLOADS = {
+    "ViT": Workload("google/vit-base-patch16-224", "image-classification", inputs.pictures),
+    "ResNet-18": Workload("timm/resnet18.a1_in1k", "image-classification", inputs.pictures, "timm", "timm"),
+    WHISPER: Workload("openai/whisper-tiny", "automatic-speech-recognition", inputs.recordings),
+    "entities": Workload("dslim/bert-base-NER", "token-classification", inputs.news),
+    "questions": Workload(
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "question-answering",
+        inputs.articles,
+        apart="transformers4",
+    ),
+    "zero-shot": Workload("facebook/bart-large-mnli", "zero-shot-classification", inputs.news),
+    "summary": Workload("facebook/bart-large-cnn", "summarization", inputs.few_articles),
+}
+
+
+def measure(folder: Path, rounds: int, only: list[str]) -> dict:
+    made, results = folder / "tasks", {}
+    os.environ["FBMODEL_CACHE_DIR"] = str(made / "cache")
+    for name in [name for name in WORKLOADS if name in only or not only]:
+        shutil.rmtree(made, ignore_errors=True)
+        made.mkdir()
+        _measure(results, name, made, rounds)
+        shutil.rmtree(made)
+    return results
+
+
+def _measure(results: dict, name: str, made: Path, rounds: int) -> None:
+    from huggingface_hub import snapshot_download
+
+    workload, answers = WORKLOADS[name], {}
+    checkpoint = snapshot_download(
+        workload.checkpoint, allow_patterns=["*.json", "*.txt", "model.safetensors"]
+    )
+    models = {OURS: made / "model.fbm", REFERENCE: checkpoint}
+    build = [sys.executable, "-m", "fbmodel", "build", checkpoint, models[OURS], "--prepare"]
+    # An older transformers is only for the reference.
+    needed = workload.apart if workload.library == workload.apart else None
+    subprocess.run(build, env=_environment(needed), stdout=subprocess.DEVNULL, check=True)
+    for peer, precision in FASTER_WHISPER.items() if name == WHISPER else ():
+        models[peer] = isolated(convert_whisper, checkpoint, made / precision, precision)
+    given = isolated(make_inputs, name, made)
+    os.sync()
+    for turn in range(2 * rounds):
+        for contender, model in models.items():
+            library, apart = (
+                (workload.library, workload.apart) if contender == REFERENCE else (contender, None)
+            )
+            asked = given if turn < rounds else given[:1]
+            seconds, report = _work(apart, library, workload.task, model, json.dumps(asked))
+            keep_best(results, FIRST.format(name), contender, seconds)
+            if turn < rounds:
+                keep_best(results, FURTHER.format(name), contender, report["seconds"])
+                answers[contender] = report["answers"]
+        _check_agree(answers[OURS], answers[REFERENCE])
+    for peer in answers.keys() & FASTER_WHISPER:
+        same = sum(ours == theirs for ours, theirs in zip(answers[OURS], answers[peer], strict=True))
+        print(f"{peer} gives the reference's text for {same} of {len(given)} recordings", file=sys.stderr)
+
+
+def make_inputs(name: str, folder: str) -> list[str]:
+    return WORKLOADS[name].inputs(Path(folder))
+
+
+def convert_whisper(checkpoint: str, folder: str, precision: str) -> str:
+    from ctranslate2.converters import TransformersConverter
+
+    converter = TransformersConverter(checkpoint, copy_files=["tokenizer.json", "preprocessor_config.json"])
+    return converter.convert(folder, quantization=precision)
+
+
+def _environment(apart: str | None) -> dict[str, str]:
+    paths = [apart and str(Path(sys.prefix, apart)), os.environ.get("PYTHONPATH")]
+    return child_environment({"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"})
+
+
+def _work(apart: str | None, *arguments: object) -> tuple[float, dict]:
+    """The seconds until its first answer, and its report."""
+    command, environment = [sys.executable, "-P", WORKER, *map(str, arguments)], _environment(apart)
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        seconds, report = time.perf_counter() - start, process.stdout.read()
+    assert process.returncode == 0, command
+    return seconds, json.loads(report)
+
+
+def _check_agree(ours: list, theirs: list) -> None:
+    for our, their in zip(map(dict, ours), map(dict, theirs), strict=True):
+        assert their, "the reference found nothing"
+        assert our.keys() == their.keys(), (our, their)
+        np.testing.assert_allclose([our[key] for key in their], list(their.values()), 0, _SCORE_TOLERANCE)
