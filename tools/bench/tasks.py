@@ -14,16 +14,22 @@ import numpy as np
 
 from tools.bench import tasks_inputs as inputs
 from tools.bench.measure import child_environment, isolated, keep_best
+from tools.bench.tasks_worker import import_torchvision
 
 WORKER = Path(__file__).with_name("tasks_worker.py")
 FIRST, FURTHER = "process start to first result: {}", "each further result: {}"
 OURS, REFERENCE, WHISPER = "fbmodel", "reference", "Whisper"
 FASTER_WHISPER = {"faster-whisper": "float32", "faster-whisper, int8": "int8"}
 _SCORE_TOLERANCE = 1e-3
+# Each would change what the other workloads import, so it is installed in a folder of its own.
+_APART = {
+    "timm": ("timm==1.0.32", "torchvision==0.28.0"),
+    "transformers 4": ("transformers==4.57.1", "huggingface_hub==0.36.0", "tokenizers==0.22.1"),
+}
 
 
 class Workload(NamedTuple):
-    """`apart` names a folder of the environment with packages that only this workload may see."""
+    """`apart` names the packages that its reference needs beside the environment's."""
 
     checkpoint: str
     task: str
@@ -41,7 +47,7 @@ WORKLOADS = {
         "distilbert/distilbert-base-cased-distilled-squad",
         "question-answering",
         inputs.articles,
-        apart="transformers4",
+        apart="transformers 4",
     ),
     "zero-shot": Workload("facebook/bart-large-mnli", "zero-shot-classification", inputs.news),
     "summary": Workload("facebook/bart-large-cnn", "summarization", inputs.few_articles),
@@ -67,19 +73,16 @@ def _measure(results: dict, name: str, made: Path, rounds: int) -> None:
         workload.checkpoint, allow_patterns=["*.json", "*.txt", "model.safetensors"]
     )
     models = {OURS: made / "model.fbm", REFERENCE: checkpoint}
-    build = [sys.executable, "-m", "fbmodel", "build", checkpoint, models[OURS], "--prepare"]
-    # An older transformers is only for the reference.
-    needed = workload.apart if workload.library == workload.apart else None
-    subprocess.run(build, env=_environment(needed), stdout=subprocess.DEVNULL, check=True)
+    packages = _installed(made.parent, workload.apart) if workload.apart else None
+    is_timm = workload.library == "timm"
+    isolated(build, checkpoint, models[OURS], is_timm, variables=_variables(packages if is_timm else None))
     for peer, precision in FASTER_WHISPER.items() if name == WHISPER else ():
         models[peer] = isolated(convert_whisper, checkpoint, made / precision, precision)
     given = isolated(make_inputs, name, made)
     os.sync()
     for turn in range(2 * rounds):
         for contender, model in models.items():
-            library, apart = (
-                (workload.library, workload.apart) if contender == REFERENCE else (contender, None)
-            )
+            library, apart = (workload.library, packages) if contender == REFERENCE else (contender, None)
             asked = given if turn < rounds else given[:1]
             seconds, report = _work(apart, library, workload.task, model, json.dumps(asked))
             keep_best(results, FIRST.format(name), contender, seconds)
@@ -90,6 +93,14 @@ def _measure(results: dict, name: str, made: Path, rounds: int) -> None:
     for peer in answers.keys() & FASTER_WHISPER:
         same = sum(ours == theirs for ours, theirs in zip(answers[OURS], answers[peer], strict=True))
         print(f"{peer} gives the reference's text for {same} of {len(given)} recordings", file=sys.stderr)
+
+
+def build(checkpoint: str, target: str, is_timm: bool) -> None:
+    from fbmodel.cli import main
+
+    if is_timm:
+        import_torchvision()
+    assert not main(["build", checkpoint, target, "--prepare"], standalone_mode=False)
 
 
 def make_inputs(name: str, folder: str) -> list[str]:
@@ -103,14 +114,23 @@ def convert_whisper(checkpoint: str, folder: str, precision: str) -> str:
     return converter.convert(folder, quantization=precision)
 
 
-def _environment(apart: str | None) -> dict[str, str]:
-    paths = [apart and str(Path(sys.prefix, apart)), os.environ.get("PYTHONPATH")]
-    return child_environment({"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"})
+def _installed(folder: Path, name: str) -> Path:
+    """They are kept between runs."""
+    if not (target := folder / name).is_dir():
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
+        subprocess.run([*install, *_APART[name]], check=True)
+    return target
 
 
-def _work(apart: str | None, *arguments: object) -> tuple[float, dict]:
+def _variables(packages: Path | None) -> dict[str, str]:
+    paths = filter(None, [packages, os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
+
+
+def _work(packages: Path | None, *arguments: object) -> tuple[float, dict]:
     """The seconds until its first answer, and its report."""
-    command, environment = [sys.executable, "-P", WORKER, *map(str, arguments)], _environment(apart)
+    command = [sys.executable, "-P", WORKER, *map(str, arguments)]
+    environment = child_environment(_variables(packages))
     start = time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         process.stdout.readline()

@@ -4,6 +4,7 @@ INPUTS is a JSON list. It prints a first line as soon as it has answered the fir
 nothing that it does not need by then. An answer is a list of pairs, each a text and its score.
 """
 
+import importlib
 import json
 import sys
 import time
@@ -82,7 +83,20 @@ def _samples(path: str):
         return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(32768)
 
 
+def import_torchvision() -> None:
+    """PyPI's lacks its compiled operators beside a CPU build of torch. No workload calls them."""
+    import torch
+
+    try:
+        importlib.import_module("torchvision")
+    except RuntimeError:
+        for operator in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{operator}", "(Tensor a, Tensor b, float c) -> Tensor")
+        importlib.import_module("torchvision")
+
+
 def timm(task: str, folder: str):
+    import_torchvision()
     import timm
     import torch
     from PIL import Image
