@@ -49,7 +49,8 @@ def test_entities_and_answers_are_printed_inert(cli):
     [found] = TextModel(GOLDEN["entities"]).entities([text])
     asked = "run", GOLDEN["entities"], "--text", text
     assert cli.json(*asked)["entities"] == [[entity._asdict() for entity in found]]
-    assert len(lines := cli.lines(*asked)) == 1 + len(found) > 1
+    lines = cli.lines(*asked)
+    assert len(lines) == 1 + len(found) > 1
     answer = TextModel(GOLDEN["questions"]).answer(QUESTION, text)
     asked = "run", GOLDEN["questions"], "--text", QUESTION, "--text", text
     assert cli.json(*asked)["answers"] == [answer._asdict()]

@@ -174,7 +174,8 @@ def test_subtitles_keep_their_form_whatever_is_said():
         "1\n00:00:00,000 --> 00:00:01,500\na b -- > <c>\n\n2\n01:00:00,000 --> 01:02:03,040\né\n\n"
     )
     assert transcripts.FORMATS["vtt"].write(heard).decode() == (
-        "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\na b --&gt; &lt;c&gt;\n\n01:00:00.000 --> 01:02:03.040\né\n\n"
+        "WEBVTT\n\n00:00:00.000 --> 00:00:01.500\na b --&gt; &lt;c&gt;\n\n"
+        "01:00:00.000 --> 01:02:03.040\né\n\n"
     )
 
 
