@@ -221,7 +221,7 @@ def test_a_parameter_that_asks_for_nothing_is_accepted(client):
         ({"dimensions": 3}, "BadRequestError", "dimensions"),
         ({"extra_body": {"prompt_name": "nope"}}, "BadRequestError", "no prompt 'nope'"),
         ({"model": "chat"}, "BadRequestError", "/v1/chat/completions"),
-        ({"model": "double"}, "NotFoundError", "not a text model"),
+        ({"model": "double"}, "NotFoundError", "takes only tensors"),
         ({"model": "../nope"}, "NotFoundError", "does not exist"),
         ({"model": "damaged"}, "InternalServerError", "is not ready"),
     ],
