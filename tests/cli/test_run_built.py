@@ -35,7 +35,7 @@ def test_pictures_come_from_files_and_standard_input(cli, tmp_path):
 
 def test_speech_comes_from_files_and_standard_input(cli, tmp_path):
     optional("av")
-    (tmp_path / "a.wav").write_bytes(sound := recording(0.5))
+    (tmp_path / "a.wav").write_bytes(sound := recording(0.7))
     model = optional("fbmodel.speech").SpeechModel(GOLDEN["speech"])
     assert piped(sound, GOLDEN["speech"], "--audio", "-")["texts"] == [model.transcribe(sound)]
     asked = "run", GOLDEN["speech"], "--audio", "a.wav"
