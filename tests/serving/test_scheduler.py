@@ -15,6 +15,7 @@ from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Whole
 from fbmodel.text import TextModel
+from fbmodel.text.reading import Prompt
 from tests.serving.models import BUILT, ENDLESS, WIDTH, save_looping, save_onnx_text, save_scaling, turns
 from tests.support import optional
 
@@ -115,7 +116,10 @@ def test_padding_that_is_not_the_tokenizers_own_is_left_as_it_is(folder):
 
 def test_texts_of_many_requests_share_runs_and_keep_their_order_and_prompt(folder):
     asked = [([text], "") for text in TEXTS] + [(TEXTS, "q: "), (TEXTS * 30, "")]
-    calls = [lambda ticket, limits, a=a: batching.embedded(ticket, *a, limits) for a in asked]
+    calls = [
+        lambda ticket, limits, a=a: batching.embedded(ticket, a[0], Prompt(a[1], is_plain=True), limits)
+        for a in asked
+    ]
     results, runs = gathered(folder, "embedder", calls, Whole.BUILT)
     single = TextModel(folder / "embedder.fbm", threads=1)
     for (texts, prompt), rows in zip(asked, results, strict=True):
