@@ -61,7 +61,7 @@ def transformers(task: str, folder: str):
         "image-classification": lambda file: [
             (found["label"], found["score"]) for found in pipeline(file, top_k=BEST_LABELS)
         ],
-        "automatic-speech-recognition": lambda file: [(pipeline(_samples(file), num_beams=1)["text"], 1)],
+        "automatic-speech-recognition": lambda file: [(pipeline(_samples(file))["text"], 1)],
         "token-classification": lambda text: [
             (f"{found['entity_group']} {found['start']}:{found['end']}", float(found["score"]))
             for found in pipeline(text, aggregation_strategy="simple")
@@ -116,7 +116,7 @@ def timm(task: str, folder: str):
 
 
 def faster_whisper(folder: str, precision: str):
-    """With the checkpoint's own greedy search, which is also its quickest."""
+    """With five beams, as the pipeline and the built file have."""
     # Its converter imports these if they are installed. Whoever only transcribes has neither.
     sys.modules.update(dict.fromkeys(("torch", "transformers")))
     from faster_whisper import WhisperModel
@@ -124,7 +124,7 @@ def faster_whisper(folder: str, precision: str):
     model = WhisperModel(folder, "cpu", compute_type=precision, cpu_threads=THREADS)
 
     def transcribe(file: str) -> list:
-        segments, _ = model.transcribe(file, beam_size=1, temperature=0, without_timestamps=True)
+        segments, _ = model.transcribe(file, beam_size=5, temperature=0, without_timestamps=True)
         return [("".join(segment.text for segment in segments), 1)]
 
     return transcribe
