@@ -49,7 +49,7 @@ class _Joining:
         task = built_task(model.loaded.model) if model.method == FORWARD else None
         is_named = any(address == pattern or fnmatch.fnmatchcase(address, pattern) for pattern in patterns)
         self.address, self.encoder = address, None
-        self.stacks = is_named or (task is not None and not task.is_of_text)
+        self.stacks = is_named or task not in (None, Task.GENERATION, *_ONE_ROW_FOR_A_TEXT)
         self.was_searched, self.longest_text = False, 0
         if task in _ONE_ROW_FOR_A_TEXT and len(model.outputs) == 1:
             try:

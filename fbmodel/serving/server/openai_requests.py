@@ -41,6 +41,7 @@ class EmbeddingRequest(TextRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
+    truncate: bool | None = None
 
 
 class Document(msgspec.Struct, forbid_unknown_fields=True):
@@ -52,6 +53,7 @@ class RerankRequest(TextRequest, kw_only=True):
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=1)] | None = None
     return_documents: bool | None = None
+    truncate: bool | None = None
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):

@@ -13,14 +13,14 @@ from fbmodel.transformers.trials import Tokens
 
 
 class Draft(NamedTuple):
-    """`network` has placeholders for weights. `metadata` and `assets` become those of the file."""
+    """`network` may have `placeholders` for weights. `metadata` and `assets` become those of the file."""
 
     checkpoint: Checkpoint
     task: Task
     network: Any
     metadata: dict[str, Any]
     assets: dict[str, bytes]
-    placeholders: Placeholders
+    placeholders: Placeholders | None = None
 
     def describe_text(self) -> tuple[Any, Tokens]:
         """Adds the tokenizer and its settings, and gives transformers' own, with tokens for the trials."""

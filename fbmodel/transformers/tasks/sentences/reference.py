@@ -162,7 +162,7 @@ def _tokenizer_of(draft: Draft) -> Callable[..., Any]:
 
 
 def _running(draft: Draft) -> contextlib.AbstractContextManager[Any]:
-    return draft.placeholders.running(lambda count: None)
+    return draft.placeholders.running(lambda count: None) if draft.placeholders else contextlib.nullcontext()
 
 
 def _compare_tokens(
