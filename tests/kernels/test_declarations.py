@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.runtime.kernels import operators
 from tests.kernels.drivers import output_of
 from tests.support import ROOT, program, unavailable
@@ -29,7 +30,7 @@ def test_engine_h_agrees_with_the_engines_header(tmp_path):
 
 def test_operators_py_agrees_with_the_c():
     numbers = {encoding.name: encoding.value for encoding in operators.Encoding}
-    numbers |= {"ENCODINGS": len(numbers), "GROUP": operators.GROUP, "MAX_SIDE": operators.MAX_SIDE}
+    numbers |= {"ENCODINGS": len(numbers), "GROUP": GROUP, "MAX_SIDE": operators.MAX_SIDE}
     claims = [f'_Static_assert({name} == {number}, "{name} differs");' for name, number in numbers.items()]
     source = "\n".join(['#include "operator.c"', *claims])
     assert output_of(program("cc"), "-fsyntax-only", "-I", KERNELS, "-xc", "-", input=source) == ""
