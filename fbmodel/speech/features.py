@@ -1,7 +1,6 @@
 """Whisper's log-mel spectrogram, of a recording of any length."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterable, Iterator
 
@@ -32,8 +31,8 @@ class Extractor:
     """The model hears `window` frames at a time, each of which is `hop` samples after the one before."""
 
     def __init__(self, settings: Settings) -> None:
+        config = settings.json(PREPROCESSOR)
         try:
-            config = json.loads(settings.text(PREPROCESSOR) or "{}")
             for key, allowed in _SIZES.items():
                 if type(config.get(key)) is not int or config[key] not in allowed:
                     raise ValueError(f"{key} must be from {allowed[0]:,} to {allowed[-1]:,}")
@@ -41,7 +40,7 @@ class Extractor:
             self.rate, seconds, self._span, self.hop, self.bands = (int(config[key]) for key in _SIZES)
             if not self.hop <= self._span < seconds * self.rate:
                 raise ValueError("n_fft must lie between hop_length and the samples of a chunk")
-        except (TypeError, ValueError, AttributeError, RecursionError) as error:
+        except (TypeError, ValueError) as error:
             raise ValidationError(f"{settings.name}: a bad value in {PREPROCESSOR!r}: {error}") from None
         self.window_samples = seconds * self.rate
         self.window = self.window_samples // self.hop

@@ -38,7 +38,7 @@ class _SharedDecoding(Decoding):
 class Listener:
     def __init__(self, settings: Settings, encoder: Executable, decoder: Executable) -> None:
         self._settings, self._encoder, self._decoder = settings, encoder, decoder
-        self._in_place, config = settings.get("text.cache_in_place", bool, False), settings.generation()
+        self._in_place, config = settings.get("text.cache_in_place", bool, False), settings.json(GENERATION)
         with self._blaming_settings():
             self._config: dict[str, Any] = {"num_beams": _BEAMS} | checked(
                 {key: config.get(key) for key in FOLLOWED}

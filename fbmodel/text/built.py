@@ -17,6 +17,17 @@ from fbmodel.text.settings import Medium, Settings, Task
 Compiled = Callable[[str], Executable]
 
 
+def softmax(logits: NDArray[np.floating], axis: int) -> NDArray[Any]:
+    powers = np.exp(logits - logits.max(axis=axis, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=axis, keepdims=True))
+
+
+def activated(logits: NDArray[np.floating], activation: str) -> NDArray[Any]:
+    if activation == "softmax":
+        return softmax(logits, -1)
+    return np.asarray(np.exp(-np.logaddexp(0, -logits))) if activation == "sigmoid" else logits
+
+
 def by_label(labels: Sequence[str], scores: NDArray[Any]) -> dict[str, float]:
     """The likeliest first. Of two classes with one name, as ImageNet's cranes have, that one counts."""
     order, labelled = np.argsort(-scores, kind="stable"), dict[str, float]()

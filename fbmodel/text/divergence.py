@@ -17,6 +17,7 @@ from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.text.every_position import with_every_position
 from fbmodel.text.rules import Rules
 from fbmodel.text.samples import OPENINGS, SENTENCES
+from fbmodel.text.settings import GENERATION
 from fbmodel.text.subject import Subject, unlike
 from fbmodel.wording import counted
 
@@ -60,7 +61,7 @@ class _Pair:
     def __init__(self, reference: Subject, other: Subject) -> None:
         self._reference, self._other = self._both = reference, other
         self._longest = min(subject.settings.max_length for subject in self._both)
-        self._config = reference.settings.generation()
+        self._config = reference.settings.json(GENERATION)
         self._random = np.random.default_rng(0)
         self._count, self._agreed, self._kl, self._surprise = 0, 0, 0.0, np.zeros(2)
 

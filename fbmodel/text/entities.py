@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
+from fbmodel.text.built import softmax
 from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Entity
-from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer, softmax
+from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
 from fbmodel.text.tokenizing import Tokenizer
 from fbmodel.text.windows import Frame, Tokens, keeps_the_end, tokens_of, windows_of
 

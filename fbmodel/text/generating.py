@@ -1,7 +1,6 @@
 """Generation by a decoder, or by an encoder and a decoder."""
 
 import functools
-import json
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -57,13 +56,13 @@ class Generator:
         self._encoder, self._decoder = encoder, decoder
         self._in_place = settings.get("text.cache_in_place", bool, False)
         self._restart_after = settings.get("text.restart_after", int, 0)
-        self.config = settings.generation()
+        self.config = settings.json(GENERATION)
         ends = self._checked({"eos_token_id": self.config.get("eos_token_id", [])})["eos_token_id"]
         # A model that was tuned to chat may end its turns with a token that only its tokenizer names.
         named = backend.token_to_id(str(settings.get("text.special_tokens", dict, {}).get("eos_token", "")))
         self.config["eos_token_id"] = ends if named is None or named in ends else [*ends, named]
         self._special = {n: t.content for n, t in backend.get_added_tokens_decoder().items() if t.special}
-        own = self._json("tokenizer_config.json")
+        own = settings.json("tokenizer_config.json")
         self._cleans_spaces = bool(own.get("clean_up_tokenization_spaces")) and (
             type(backend.model).__name__ != "BPE" or bool(own.get(CLEANS_AFTER_BPE))
         )
@@ -173,7 +172,7 @@ class Generator:
             raise ValidationError(f"{self._settings.name}: a bad value in {GENERATION!r}: {error}") from None
 
     def _of_task(self, task: str) -> dict[str, Any]:
-        tasks = self._json("config.json").get("task_specific_params")
+        tasks = self._settings.json("config.json").get("task_specific_params")
         tasks = (
             {name: v for name, v in tasks.items() if isinstance(v, dict)} if isinstance(tasks, dict) else {}
         )
@@ -187,14 +186,6 @@ class Generator:
                 "give the others as arguments"
             )
         return dict(tasks[task])
-
-    def _json(self, asset: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._settings.text(asset) or "{}").items())
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise ValidationError(
-                f"{self._settings.name}: the asset {asset!r} is no JSON object ({error})"
-            ) from None
 
     @functools.cached_property
     def _chat(self) -> "Chat":

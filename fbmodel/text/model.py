@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.built import BuiltModel, Compiled, by_label
+from fbmodel.text.built import BuiltModel, Compiled, activated, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
@@ -192,13 +192,13 @@ class TextModel(BuiltModel):
 
     def _classified(self, texts: Sequence[Text], truncate: bool = True) -> NDArray[np.float32]:
         logits = self._rows(texts, self._reader.prompt_to_classify(), truncate).values
-        return _activated(logits, self._settings.get("text.activation", str, ""))
+        return activated(logits, self._settings.get("text.activation", str, ""))
 
     def _ranked(self, pairs: Sequence[tuple[str, str]], truncate: bool = True) -> Rows:
         if (labels := len(self._settings.get("labels", list, []))) != 1:
             raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
         logits, tokens = self._rows(pairs, self._prompt(None), truncate)
-        return Rows(_activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0], tokens)
+        return Rows(activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0], tokens)
 
     def _rows(self, texts: Sequence[Text], prompt: Prompt, truncate: bool = True, unpooled: int = 0) -> Rows:
         parts, tokens = [], list[int]()
@@ -223,9 +223,3 @@ def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:
         elif not isinstance(item, str):
             raise ValidationError(f"text {position} is {type(item).__name__}, and not a string")
     return items
-
-
-def _activated(logits: NDArray[np.float32], activation: str) -> NDArray[np.float32]:
-    if activation == "softmax":
-        return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)))
-    return np.asarray(np.exp(-np.logaddexp(0, -logits))) if activation == "sigmoid" else logits

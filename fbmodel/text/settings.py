@@ -95,10 +95,9 @@ class Settings:
         except UnicodeDecodeError:
             raise ValidationError(f"{self.name}: the asset {asset!r} is not UTF-8; save it as that") from None
 
-    def generation(self) -> dict[str, Any]:
+    def json(self, asset: str) -> dict[str, Any]:
+        """Empty if there is none, and without the keys that are null."""
         try:
-            return {key: v for key, v in json.loads(self.text(GENERATION) or "{}").items() if v is not None}
+            return {key: v for key, v in json.loads(self.text(asset) or "{}").items() if v is not None}
         except (ValueError, AttributeError, RecursionError) as error:
-            raise ValidationError(
-                f"{self.name}: the asset {GENERATION!r} is no JSON object ({error})"
-            ) from None
+            raise ValidationError(f"{self.name}: the asset {asset!r} is no JSON object ({error})") from None

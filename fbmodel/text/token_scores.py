@@ -51,8 +51,3 @@ class TokenScorer:
         if not np.isfinite(scores).all():
             raise ValidationError(f"{self._name}: gives numbers that are not finite")
         return scores.astype(np.float32, copy=False)
-
-
-def softmax(logits: NDArray[np.floating], axis: int) -> NDArray[np.floating]:
-    powers = np.exp(logits - logits.max(axis=axis, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=axis, keepdims=True))

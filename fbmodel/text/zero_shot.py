@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.built import by_label
+from fbmodel.text.built import by_label, softmax
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.settings import Settings
-from fbmodel.text.token_scores import WINDOWS_AT_ONCE, softmax
+from fbmodel.text.token_scores import WINDOWS_AT_ONCE
 from fbmodel.text.tokenizing import Tokenizer
 from fbmodel.text.windows import Frame, Input, is_longer, keeps_the_end, tokens_of
 from fbmodel.wording import listed

@@ -1,10 +1,10 @@
 """ImageModel: a built file, from pictures to their labels or vectors."""
 
+import contextlib
 import itertools
-import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.built import BuiltModel, Compiled, by_label
+from fbmodel.text.built import BuiltModel, Compiled, activated, by_label
 from fbmodel.text.settings import Medium, Task
 from fbmodel.vision.decoding import Picture, decoded
 from fbmodel.vision.preprocessing import Preprocessing
@@ -39,12 +39,7 @@ class ImageModel(BuiltModel):
         self._preprocessing = Preprocessing.of(settings)
         self._network = compiled("forward")
         self._labels = [str(label) for label in settings.get("labels", list, [])]
-        try:
-            self._problem = json.loads(settings.text("config.json") or "{}").get("problem_type")
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise ValidationError(
-                f"{settings.name}: the asset 'config.json' is no JSON object ({error})"
-            ) from None
+        self._problem = settings.json("config.json").get("problem_type")
 
     def classify(self, images: Picture | Iterable[Picture]) -> list[dict[str, float]]:
         """For each picture, the probability of every label, the likeliest first."""
@@ -73,22 +68,26 @@ class ImageModel(BuiltModel):
 
     def _pixels(self, position: int, picture: Picture) -> NDArray[np.float32]:
         try:
-            return self._preprocessing.pixels(decoded(picture, self._preprocessing.check_size))
+            with self._size_check() as check:
+                return self._preprocessing.pixels(decoded(picture, check))
         except ValidationError as error:
             is_file = isinstance(picture, str | os.PathLike) and os.path.exists(picture)
             subject = f"{picture!s}:" if is_file else f"picture {position}"
             raise ValidationError(f"{subject} {error}") from error.__cause__
+
+    @contextlib.contextmanager
+    def _size_check(self) -> Iterator[Callable[[int, int], None]]:
+        """It lasts for as long as one picture is held at its full size."""
+        yield self._preprocessing.check_size
 
     def _labelled(self, logits: NDArray[np.float32]) -> dict[str, float]:
         if len(logits) != len(self._labels):
             raise ValidationError(
                 f"{self._settings.name}: has {len(logits)} classes, and {len(self._labels)} labels"
             )
-        scores = logits.astype(np.float64)
-        if self._problem != "regression":
-            is_alone = self._problem == "multi_label_classification" or len(scores) == 1
-            scores = np.exp(scores - (np.logaddexp(0, scores) if is_alone else np.logaddexp.reduce(scores)))
-        return by_label(self._labels, scores)
+        is_alone = self._problem == "multi_label_classification" or len(logits) == 1
+        activation = "none" if self._problem == "regression" else "sigmoid" if is_alone else "softmax"
+        return by_label(self._labels, activated(logits.astype(np.float64), activation))
 
     def _pooled(self, outputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         if (pooled := outputs.get("pooler_output")) is not None:

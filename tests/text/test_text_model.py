@@ -188,7 +188,7 @@ def test_a_stream_is_the_same_text_and_ends_at_a_stop_or_an_end_token(chat):
     assert "".join(chat.stream(HELLO, 16)) == whole
     assert chat.generate(HELLO, 16, stop=whole[-2:]) == whole[: whole.index(whole[-2:])]
     ids = list(chat._generator.tokens(chat._generator.prompt_ids(HELLO), 16))
-    settings = chat._settings.generation() | {"eos_token_id": [2, ids[2]]}
+    settings = chat._settings.json("generation_config.json") | {"eos_token_id": [2, ids[2]]}
     ending = changed(CHAT, {"generation_config.json": json.dumps(settings).encode()})
     assert ending.generate(HELLO, 16) == chat._tokenizer.backend.decode(ids[:2]) != whole
 
