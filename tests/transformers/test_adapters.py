@@ -181,7 +181,7 @@ def test_its_own_tokenizer_template_and_settings_count(place, adapter):
     ("changes", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type IA3"),
-        ({"task_type": "TOKEN_CLS"}, "task_type TOKEN_CLS"),
+        ({"task_type": "QUESTION_ANS"}, "task_type QUESTION_ANS"),
         ({"task_type": "SEQ_CLS"}, r"is for text-classification, and .* was built for text-generation"),
         *(
             ({"init_lora_weights": s}, f"init_lora_weights is {s}")
@@ -334,6 +334,14 @@ def test_a_classifier_whose_head_only_the_adapter_has(tmp_path):
     fbmodel.save(build(tmp_path / "base"), tmp_path / "two.fbm")
     assert_close(our_logits(model := build(tmp_path / "five", base=tmp_path / "two.fbm")), expected)
     assert sorted(fbmodel.text.TextModel(model).classify("a text")[0]) == list("abcde")
+
+
+def test_a_tagger_whose_head_only_the_adapter_has(tmp_path):
+    save_checkpoint(tmp_path / "base", "bert", "ForMaskedLM", num_hidden_layers=1)
+    network = network_of(tmp_path / "base", "ForTokenClassification", num_labels=3)
+    expected = peft_logits(save_adapter(tmp_path / "lora", network, task_type="TOKEN_CLS"))
+    assert_close(our_logits(model := build(tmp_path / "lora"))[:, -1], expected)
+    assert (model.metadata["task"], len(model.metadata["labels"])) == ("token-classification", 3)
 
 
 def test_an_embedder_gets_the_pooling_that_is_beside_its_adapter(tmp_path):

@@ -32,7 +32,7 @@ def test_generation(tmp_path, kind, is_fused):
     folder = save_checkpoint(tmp_path, kind, "ForSeq2SeqLM" if kind == "bart" else "ForCausalLM")
     loaded = built(folder)
     assert ("GroupQueryAttention" in operators(loaded)) == is_fused
-    expected, _ = greedy(folder, TEXTS[0], 24, forced_eos_token_id=None)
+    expected, _ = greedy(folder, TEXTS[0], 24)
     assert generated_ids(TextModel(loaded), TEXTS[0], 24) == expected
     if kind != "bart":
         sequence = loaded.graph_compile().start()
