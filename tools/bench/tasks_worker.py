@@ -64,7 +64,7 @@ def transformers(task: str, folder: str):
         "automatic-speech-recognition": lambda file: [(pipeline(_samples(file))["text"], 1)],
         "token-classification": lambda text: [
             (f"{found['entity_group']} {found['start']}:{found['end']}", float(found["score"]))
-            for found in pipeline(text, aggregation_strategy="simple")
+            for found in pipeline(text, aggregation_strategy="first")
         ],
         "question-answering": lambda text: [
             ((found := pipeline(question=QUESTION, context=text))["answer"], found["score"])
