@@ -51,8 +51,8 @@ def spreads_of(
     """By identity, for those of the `wanted` matrices that a run reaches with enough rows."""
     spreads = dict[object, Spread]()
     for length in (min(len(text), _TEXT_LENGTH), *_LENGTHS) if text else _LENGTHS:
-        if missing := {key: matrix for key, matrix in wanted.items() if key not in spreads}:
-            spreads |= _Trial(flat, wanted, text).run(missing.keys(), state, length)
+        if missing := wanted.keys() - spreads.keys():
+            spreads |= _Trial(flat, wanted, text).run(missing, state, length)
     return spreads
 
 

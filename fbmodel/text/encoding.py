@@ -11,7 +11,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.text.settings import Settings
 
 # More tokens at once outgrow the processor's cache, and gain nothing.
-_BATCH_TOKENS = 1024
+BATCH_TOKENS = 1024
 # Padding may add this share to a batch, and a few tokens more, which cost less than another run.
 _PADDING_SHARE, _FREE_PADDING = 0.03, 16
 
@@ -64,7 +64,7 @@ def _batches(lengths: Sequence[int], kinds: Sequence[int]) -> Iterator[list[int]
     batch, tokens = list[int](), 0
     for row in sorted(range(len(lengths)), key=lambda row: (kinds[row], -lengths[row])):
         padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        most = min(_BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING)
+        most = min(BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING)
         if batch and (padded > most or kinds[row] != kinds[batch[0]]):
             yield batch
             batch, tokens = [], 0

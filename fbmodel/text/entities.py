@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.built import softmax
+from fbmodel.text.corpus import batches
 from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Entity
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
@@ -50,7 +51,7 @@ class Tagger:
                 tokens_of(self._backend, text), self._room, overlap, from_end=self._from_end
             )
         )
-        while batch := list(itertools.islice(windows, WINDOWS_AT_ONCE)):
+        for batch in batches(windows, WINDOWS_AT_ONCE):
             scores = self._scorer.run([self._frame.around(tokens) for _, tokens in batch])
             for (position, tokens), logits in zip(batch, scores, strict=True):
                 if (count := logits.shape[1]) != len(self._tags):

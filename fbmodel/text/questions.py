@@ -1,6 +1,5 @@
 """Extractive questions: the part of a context that answers, as the pipeline of transformers 4 chooses it."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.built import softmax
+from fbmodel.text.corpus import batches
 from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Answer
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
@@ -49,7 +49,7 @@ class Answerer:
         # After a long question the pipeline's windows would hardly move on.
         overlap = min(MOST_OVERLAP, self._window // 2, room * 7 // 8)
         windows = windows_of(whole, room, overlap, from_end=self._from_end)
-        while batch := list(itertools.islice(windows, WINDOWS_AT_ONCE)):
+        for batch in batches(windows, WINDOWS_AT_ONCE):
             inputs = list(map(frame.around, batch))
             for tokens, given, logits in zip(batch, inputs, self._scorer.run(inputs), strict=True):
                 # A window without the answer puts its weight on this token, and so yields to the others.

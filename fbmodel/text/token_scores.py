@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
+from fbmodel.text.encoding import BATCH_TOKENS
 from fbmodel.text.windows import Input
 
 Scores = NDArray[np.float32]
 
 # So many are made ready and answered at a time, which bounds the memory for any text.
 WINDOWS_AT_ONCE = 256
-# More tokens at once outgrow the processor's cache, and gain nothing.
-_BATCH_TOKENS = 1024
 
 
 class TokenScorer:
@@ -33,7 +32,7 @@ class TokenScorer:
         for position, each in enumerate(inputs):
             by_length[len(each.ids)].append(position)
         for length, positions in by_length.items():
-            size = max(_BATCH_TOKENS // length, 1)
+            size = max(BATCH_TOKENS // length, 1)
             for start in range(0, len(positions), size):
                 batch = positions[start : start + size]
                 scores.update(zip(batch, self._batch([inputs[position] for position in batch]), strict=True))

@@ -1,6 +1,5 @@
 """Labels that a model was not trained on: it is asked whether a text entails a sentence about each."""
 
-import itertools
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.built import by_label, softmax
+from fbmodel.text.corpus import batches
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.settings import Settings
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE
@@ -45,7 +45,7 @@ class ZeroShot:
         if not truncate:
             self._refuse_long(texts, self._most - max(map(len, frames)))
         inputs, rows = self._inputs(texts, frames), [np.empty((0, self._encoder.width), np.float32)]
-        while batch := list(itertools.islice(inputs, WINDOWS_AT_ONCE)):
+        for batch in batches(inputs, WINDOWS_AT_ONCE):
             rows.append(self._encoder.run(batch))
         logits = np.concatenate(rows).reshape(len(texts), len(labels), self._encoder.width)
         if multi_label or len(labels) == 1:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.built import BuiltModel, Compiled, activated, by_label
+from fbmodel.text.corpus import batches
 from fbmodel.text.settings import Medium, Task
 from fbmodel.vision.decoding import Picture, decoded
 from fbmodel.vision.preprocessing import Preprocessing
@@ -63,7 +64,7 @@ class ImageModel(BuiltModel):
             )
         inputs = itertools.starmap(self._pixels, enumerate(images))
         count = min(max(_PIXELS_AT_ONCE // math.prod(self._preprocessing.final_size), 1), _PICTURES_AT_ONCE)
-        while batch := list(itertools.islice(inputs, count)):
+        for batch in batches(inputs, count):
             yield self._network.run({"pixel_values": np.stack(batch)})
 
     def _pixels(self, position: int, picture: Picture) -> NDArray[np.float32]:
