@@ -1,11 +1,12 @@
 """The texts of one generation as its decoder sees them: a single one, or its beams."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.text.decoding import Decoding
+from fbmodel.text.sampling import Sampler
 
 
 class Continuations:
@@ -34,6 +35,21 @@ class Continuations:
         for row, token in zip(self.rows, tokens, strict=True):
             row.append(token)
         self.made += 1
+
+    def one_by_one(
+        self,
+        most: int,
+        adjust: Callable[[NDArray[np.float32], list[int]], None],
+        sampler: Sampler,
+        ends: Callable[[list[int]], bool],
+    ) -> Iterator[int]:
+        """The new tokens of a single text, as they come. The arguments are those of a beam search."""
+        new = list[int]()
+        while len(new) < most and not (new and ends(new)):
+            adjust(logits := self.logits()[0], self.rows[0])
+            new.append(sampler.choose(logits))
+            yield new[-1]
+            self.extend([0], new[-1:])
 
     def _read_anew(self) -> NDArray[np.float32]:
         decoding = self._decoding = self._begin()

@@ -33,17 +33,22 @@ class Generation:
     """Iterate once, over it for the text in pieces, or over `tokens`. The counts are final after that."""
 
     def __init__(
-        self, prompt_tokens: int, most_tokens: int, tokens: Iterator[int], text: Detokenizer
+        self, prompt_tokens: int, most_tokens: int, made: Iterator[int], rules: Rules, text: Detokenizer
     ) -> None:
-        self.prompt_tokens, self.new_tokens, self.was_cut_short = prompt_tokens, 0, False
-        self._most_tokens, self.tokens, self._text = most_tokens, tokens, text
+        self.prompt_tokens, self.new_tokens, self.was_cut_short = prompt_tokens, 0, True
+        self._most_tokens, self._made, self._rules, self._text = most_tokens, made, rules, text
 
     def __iter__(self) -> Iterator[str]:
-        met_stop = yield from self._text.pieces(self._counted())
-        self.was_cut_short = not met_stop and self.new_tokens >= self._most_tokens
+        if (yield from self._text.pieces(self.tokens())):
+            self.was_cut_short = False
 
-    def _counted(self) -> Iterator[int]:
-        for token in self.tokens:
+    def tokens(self) -> Iterator[int]:
+        """Without the end token."""
+        for token in self._made:
+            if token in self._rules.eos_token_id:
+                is_last = self.new_tokens + 1 == self._most_tokens
+                self.was_cut_short = is_last and token in self._rules.forced_eos_token_id
+                return
             self.new_tokens += 1
             yield token
 
@@ -88,7 +93,7 @@ class Generator:
     def tokens(self, ids: list[int], max_tokens: int, **given: Any) -> Iterator[int]:
         """The new ones after `ids`, with nothing sampled."""
         settings = self._merged(self.config, checked(given | {"max_tokens": max_tokens, "temperature": 0}))
-        return self._started(ids, settings, Sampler(), True, None, max_tokens).tokens
+        return self._started(ids, settings, Sampler(), True, None, max_tokens).tokens()
 
     def prompt_ids(self, prompt: "str | Messages", settings: Mapping[str, Any] | None = None) -> list[int]:
         if isinstance(prompt, str):
@@ -116,40 +121,37 @@ class Generator:
     ) -> Generation:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
+        if start[0] < 0:
+            raise ValidationError(f"a setting names a first token that the model lacks: {start[0]}")
         most = min(_most_tokens(settings, len(start), default_tokens), self._settings.max_length - len(start))
         rules = Rules.of(settings | {"prompt": ids, "max_length": len(start) + most})
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
         text = Detokenizer(
             self._tokenizer.backend, self._special, context, stops, cleans_spaces=self._cleans_spaces
         )
-        deadline = time.monotonic() + settings.get("max_time", math.inf)
 
         def adjust(logits: NDArray[np.float32], row: list[int]) -> None:
             try:
                 rules.apply(logits, row, len(row) - len(start))
-            except (IndexError, OverflowError) as error:
+            except IndexError as error:
                 raise ValidationError(f"a setting names a token that the model lacks: {error}") from None
             if leanings:
                 leanings.apply(logits, row[len(start) :])
 
-        def ends(new: list[int]) -> bool:
-            return new[-1] in rules.eos_token_id or text.has_stop(new) or time.monotonic() > deadline
-
         def made() -> Iterator[int]:
-            texts, new = self._continuations(ids, start), list[int]()
+            # From here, since a stream may be read long after it was asked for.
+            deadline = time.monotonic() + settings.get("max_time", math.inf)
+
+            def ends(new: list[int]) -> bool:
+                return new[-1] in rules.eos_token_id or text.has_stop(new) or time.monotonic() > deadline
+
+            texts = self._continuations(ids, start)
             if (search := BeamSearch.of(settings)).num_beams > 1:
                 yield from search.best(texts, most, adjust, sampler, ends)
-                return
-            while len(new) < most and not (new and ends(new)):
-                adjust(logits := texts.logits()[0], texts.rows[0])
-                new.append(sampler.choose(logits))
-                yield new[-1]
-                texts.extend([0], new[-1:])
+            else:
+                yield from texts.one_by_one(most, adjust, sampler, ends)
 
-        tokens = (token for token in made() if token not in rules.eos_token_id)
-        # An end that was forced is one at the limit.
-        is_forced = any(token in rules.eos_token_id for token in rules.forced_eos_token_id)
-        return Generation(len(ids), most - is_forced, tokens, text)
+        return Generation(len(ids), most, made(), rules, text)
 
     def _continuations(self, ids: list[int], start: list[int]) -> Continuations:
         context = {}

@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+T = TypeVar("T", bound=NamedTuple)
 
 # Each beam has keys and values of its own.
 MOST_BEAMS = 64
@@ -28,12 +30,17 @@ def _number(description: str, holds: Callable[[Any], bool], kind: type = float) 
     return _Kind(description, lambda value: kind(_where(value, abs(value) < math.inf and holds(value))))
 
 
+def _token(value: Any) -> int:
+    """Some checkpoints have -1 for a token that they lack."""
+    return operator.index(_where(value, abs(value) < 2**31))
+
+
 def _tokens(value: Any) -> list[int]:
-    return [operator.index(token) for token in (value if np.iterable(value) else [value])]
+    return list(map(_token, value if np.iterable(value) else [value]))
 
 
 def _run(value: Any) -> tuple[int, ...]:
-    tokens = tuple(map(operator.index, value))
+    tokens = tuple(map(_token, value))
     return tuple(_where(tokens, min(tokens) >= 0))
 
 
@@ -56,7 +63,7 @@ _COUNT = _number("a whole number, 0 or more", lambda n: n >= 0 and n == int(n), 
 _POSITIVE = _number("more than 0", lambda x: x > 0)
 _SHARE = _number("from 0 to 1", lambda x: 0 <= x <= 1)
 _FLAG = _Kind("true or false", lambda value: bool(_where(value, value in (True, False))))
-_TOKEN, _TOKENS = _Kind("a token's id", operator.index), _Kind("a token's id or a list of them", _tokens)
+_TOKEN, _TOKENS = _Kind("a token's id", _token), _Kind("a token's id or a list of them", _tokens)
 _STRINGS = _Kind("a string or a list of strings, and none may be empty", _strings)
 
 # These bear only on sampling.
@@ -101,3 +108,9 @@ def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
         except (TypeError, ValueError, OverflowError):
             raise ValueError(f"{name} must be {FOLLOWED[key].description}, not {value!r:.80}") from None
     return result
+
+
+def filled(kind: type[T], settings: Mapping[str, Any]) -> T:
+    """With those of the settings that it has a field for."""
+    make: Callable[..., T] = kind
+    return make(**{key: settings[key] for key in kind._fields if key in settings})

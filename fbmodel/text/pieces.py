@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 _BROKEN = "\ufffd"
-_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>")
+_BYTE, _LATER_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>"), re.compile("<0x[89ABab].>")
 # What `clean_up_tokenization_spaces` takes the spaces from, in its order.
 _SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 # No text has these code points, so each can stand for a special token.
@@ -49,15 +49,23 @@ class Detokenizer:
                 return bool(end.value)
 
     def has_stop(self, tokens: Sequence[int]) -> bool:
-        """Whether the last of these new tokens may have completed one."""
+        """Whether the last of these new tokens completed one."""
         if not self._stops:
             return False
-        runs = itertools.groupby(tokens[-self._reach :], self._marks.get)
+        first = max(len(tokens) - self._reach, 0)
+        # A cut inside a character would spoil the bytes after it.
+        for _ in range(min(first, 3)):
+            first -= bool(_LATER_BYTE.fullmatch(self._backend.id_to_token(tokens[first]) or ""))
+        # The last few are quick to decode, but may give another text without those before them.
+        return self._spell_stop(tokens[first:]) and self._spell_stop(tokens)
+
+    def _spell_stop(self, tokens: Sequence[int]) -> bool:
+        runs = itertools.groupby(tokens, self._marks.get)
         parts = (
             mark * len(list(run)) if mark else self._after(self._context, list(run)) for mark, run in runs
         )
         text = "".join(self._cleaned(parts))
-        # A character that the reach cuts in two is not really broken.
+        # The last character may yet be completed.
         return any(stop in text for stop in self._stops if _BROKEN not in stop)
 
     def _decoded(self, tokens: Iterable[int]) -> Iterator[str]:

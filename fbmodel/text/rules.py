@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
+from fbmodel.text.generation_settings import filled
 
 
 class Rules(NamedTuple):
@@ -36,7 +37,7 @@ class Rules(NamedTuple):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Rules":
-        rules = cls(**{key: settings[key] for key in cls._fields if key in settings})
+        rules = filled(cls, settings)
         return rules._replace(eos_token_id=np.atleast_1d(rules.eos_token_id).astype(int).tolist())
 
     def apply(self, logits: NDArray[Any], tokens: list[int], made: int) -> None:
@@ -61,7 +62,8 @@ class Rules(NamedTuple):
             with np.errstate(over="ignore", invalid="ignore"):
                 growth = np.float32(np.float64(decay[1]) ** (made - decay[0]) - 1)
                 logits[ends] = np.nan_to_num(logits[ends] + np.abs(logits[ends]) * growth)
-        begins = made == (len(tokens) - made == 1 and self.forced_bos_token_id is not None)
+        first_was_forced = len(tokens) - made == 1 and self.forced_bos_token_id is not None
+        begins = made == (1 if first_was_forced else 0)
         suppressed = [*self.suppress_tokens, *(self.begin_suppress_tokens if begins else ())]
         logits[_within(logits, suppressed)] = -np.inf
 
@@ -107,6 +109,8 @@ def _penalize(logits: NDArray[Any], tokens: Sequence[int], penalty: float) -> No
 
 
 def _force(logits: NDArray[Any], tokens: Sequence[int]) -> None:
+    if min(tokens) < 0:
+        raise IndexError(min(tokens))
     logits[:] = -np.inf
     logits[list(tokens)] = 0
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError
+from fbmodel.text.generation_settings import filled
 
 # Nearly always the top-p tokens are among this many, which spares sorting a whole vocabulary.
 _LIKELY_ENOUGH = 512
@@ -35,8 +36,7 @@ class Sampler(NamedTuple):
     def of(cls, settings: Mapping[str, Any], seed: int | None) -> "Sampler":
         if not settings.get("do_sample") or settings.get("temperature") == 0:
             return cls()
-        own = {key: settings[key] for key in cls._fields[1:] if key in settings}
-        return cls(np.random.default_rng(seed), **own)
+        return filled(cls, {**settings, "random": np.random.default_rng(seed)})
 
     def choose(self, logits: NDArray[Any]) -> int:
         if not math.isfinite(logits[best := int(logits.argmax())]):

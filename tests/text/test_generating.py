@@ -2,6 +2,7 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,6 +71,17 @@ def test_a_stop_string_may_spell_a_special_token(stop, expected):
     assert streamed(backend, tokens, (), [stop]) == expected
 
 
+@pytest.mark.parametrize(
+    ("backend", "text", "stop"),
+    [(unigram, "a ' s b b b b b b b b", " s"), (byte_fallback, "🙂\n", "\n"), (byte_fallback, "東京X", "X")],
+)
+def test_a_stop_is_seen_just_when_the_whole_text_has_it(backend, text, stop):
+    backend = backend()
+    tokens, detokenizer = backend.encode(text).ids, Detokenizer(backend, {}, (), [stop], cleans_spaces=True)
+    for end in range(1, len(tokens) + 1):
+        assert detokenizer.has_stop(tokens[:end]) == (end == len(tokens) and text.endswith(stop))
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generation_ends_at_a_special_stop_and_at_the_tokenizers_end_token(chat, beams):
     first = next(chat._generator.tokens(chat._generator.prompt_ids("a"), 1))
@@ -96,9 +108,16 @@ def test_lengths_count_as_in_transformers(chat):
     assert "".join(made := short._generator.start("abc")) == chat.generate("abc", 6)
     assert made.was_cut_short
     assert short.generate("abc", 20) == chat.generate("abc", max_new_tokens=19)
-    assert chat.generate("abc", 50, max_time=1e-9) == chat.generate("abc", 1)
     with pytest.raises(ValidationError, match="max_length ends a text at 10; give max_tokens"):
         short.stream("a" * 10)
+
+
+def test_max_time_runs_from_the_first_token_and_cuts_a_text_short(chat, monkeypatch):
+    clock = iter(range(10**6))
+    monkeypatch.setattr("fbmodel.text.generating.time", SimpleNamespace(monotonic=clock.__next__))
+    first, second = (chat._generator.start("abc", max_time=4.5) for _ in range(2))
+    assert "".join(first) == "".join(second) == chat.generate("abc", 5)
+    assert (second.new_tokens, second.was_cut_short) == (5, True)
 
 
 def test_a_tasks_settings_and_prefix_are_followed_when_it_is_named(chat):
@@ -116,8 +135,11 @@ def test_an_unknown_key_is_passed_over_in_a_file_and_refused_as_an_argument(chat
     for bad in ({"beams": 2}, {"max_tokens": 1, "max_new_tokens": 2}):
         with pytest.raises(TypeError, match=[*bad][-1]):
             chat.stream("a", **bad)
-    with pytest.raises(ValidationError, match="a token that the model lacks"):
-        chat.generate("a", forced_bos_token_id=10**6)
+    for bad in ({"forced_bos_token_id": 10**6}, {"forced_eos_token_id": -1}, {"bos_token_id": -1}):
+        with pytest.raises(ValidationError, match="token that the model lacks"):
+            chat.generate("", 1, **{"bos_token_id": 1} | bad)
+    with pytest.raises(ValueError, match="eos_token_id must be a token's id"):
+        chat.stream("a", eos_token_id=10**30)
     for beams in (1, 2):
         with pytest.raises(fbmodel.ExecutionError, match="allow none"):
             chat.generate("a", suppress_tokens=range(259), num_beams=beams)
