@@ -39,8 +39,7 @@ class Chat:
         environment.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
             value, ensure_ascii=ensure_ascii, **options
         )
-        self._variables = {"tools": None, "documents": None, "add_generation_prompt": True}
-        self._variables |= settings.get("text.special_tokens", dict, {})
+        self._variables = {"tools": None, "documents": None} | settings.get("text.special_tokens", dict, {})
         helpers = {
             "raise_exception": _refuse,
             "strftime_now": lambda form: datetime.datetime.now().strftime(form),
@@ -75,7 +74,7 @@ class Chat:
                 return {disguised(key): disguised(item) for key, item in value.items()}
             return list(map(disguised, value)) if isinstance(value, list | tuple) else value
 
-        text = self._rendered(disguised(list(map(_normalized, messages))))
+        text = self.rendered(disguised(list(map(_normalized, messages))), {"add_generation_prompt": True})
         first, *others = re.split(rf"{mark}([0-9]{{1,9}}?){mark}", text)
         ids = self._encoded(first)
         for token, after in zip(others[::2], others[1::2], strict=True):
@@ -100,9 +99,9 @@ class Chat:
         words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else [(text, None)]
         return [token.id for word, _ in words for token in backend.model.tokenize(word)]
 
-    def _rendered(self, messages: Messages) -> str:
+    def rendered(self, messages: Messages, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(self._variables, messages=messages)
+            return self._template.render({**self._variables, **variables}, messages=messages)
         except Exception as error:  # A template is a stranger's program, and can raise anything.
             raise ValidationError(f"{self._name}: its chat template refused the messages: {error}") from None
 

@@ -14,13 +14,11 @@ _FILLERS = "0", "1 2 3 4"
 
 class Messages:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
-        self._name, self._tokenizer = settings.name, tokenizer
-        self._template = Chat(settings, tokenizer)._template
+        self._chat, self._tokenizer = Chat(settings, tokenizer), tokenizer
         own = settings.get("text.messages", dict, {})
         if not isinstance(variables := own.get("variables", {}), dict):
-            raise ValidationError(f"{self._name}: the 'variables' of 'text.messages' must be a dict")
-        self._variables = {"tools": None, "documents": None, "add_generation_prompt": False}
-        self._variables |= settings.get("text.special_tokens", dict, {}) | variables
+            raise ValidationError(f"{settings.name}: the 'variables' of 'text.messages' must be a dict")
+        self._variables = {"add_generation_prompt": False} | variables
         self._is_flat, self._restores = own.get("format") == "flat", own.get("restore_suffix", True)
 
     def rendered(self, text: Text, prompt: str, role: str | None) -> str:
@@ -32,12 +30,7 @@ class Messages:
             {"role": speaker, "content": said if self._is_flat else [{"type": "text", "text": said}]}
             for speaker, said in turns
         ]
-        try:
-            return self._template.render(
-                ({"task": role} if role else {}) | self._variables, messages=messages
-            )
-        except Exception as error:  # A template is a stranger's program, and can raise anything.
-            raise ValidationError(f"{self._name}: its chat template refused the text: {error}") from None
+        return self._chat.rendered(messages, ({"task": role} if role else {}) | self._variables)
 
     def suffix(self, is_pair: bool, prompt: str, role: str | None) -> list[int]:
         """The template's last tokens. A text that was cut gets them back, since the model answers there."""
