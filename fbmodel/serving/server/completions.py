@@ -14,7 +14,7 @@ from fbmodel.text.rules import Leanings
 
 Body = dict[str, Any]
 
-# OpenAI's own default. A chat has none.
+# Where neither the request nor the checkpoint has a limit: OpenAI's own. A chat has none.
 _COMPLETION_TOKENS, _NO_LIMIT = 16, 2**62
 
 
@@ -39,7 +39,7 @@ class Completion:
             self._max_tokens, self._echoes = next(iter(limits), None), False
         else:
             self._prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-            self._max_tokens = _COMPLETION_TOKENS if asked.max_tokens is None else asked.max_tokens
+            self._max_tokens = asked.max_tokens
             self._echoes = bool(asked.echo)
         self.choices = len(self._prompts) * (asked.n or 1)
 
@@ -86,7 +86,7 @@ class Completion:
             generation = generator.start(
                 prompt,
                 leanings if any(leanings) else None,
-                _NO_LIMIT,
+                _NO_LIMIT if self._is_chat else _COMPLETION_TOKENS,
                 max_tokens=self._max_tokens,
                 seed=None if asked.seed is None else (asked.seed + index % count) % 2**64,
                 **given,

@@ -163,6 +163,16 @@ def test_completions(client, local):
     assert streamed == expected
 
 
+def test_a_completion_is_as_long_and_as_random_as_its_checkpoint_says(server, client):
+    model = fbmodel.load(BUILT["chat"]).model
+    model.assets["generation_config.json"] = b'{"max_length": 34, "do_sample": false, "temperature": 5}'
+    fbmodel.save(model, server.folder / "limited.fbm")
+    answer = client.completions.create(model="limited", prompt="Once")
+    (server.folder / "limited.fbm").unlink()
+    greedy = TextModel(model, threads=1).generate("Once", 30, temperature=0)
+    assert (answer.usage.total_tokens, answer.choices[0].text) == (34, greedy)
+
+
 def test_sampling_parameters_are_honoured(client, local):
     def text(**options):
         return [choice.message.content for choice in chat(client, max_tokens=20, **options).choices]
