@@ -107,6 +107,15 @@ def test_each_setting_is_followed_and_a_file_that_lacks_it_fails_the_check(netwo
         generation.check(draft, without(model, GENERATION, [*settings][-1]))
 
 
+def test_a_file_that_reads_a_prompt_otherwise_fails_the_check_though_its_text_is_empty(networks):
+    draft, model = drafted(*networks["llama"], {"sequence_bias": [[[2], 99.0]]})
+    generation.check(draft, model)
+    stored = json.loads(model.assets["tokenizer.json"]) | {"normalizer": {"type": "NFD"}}
+    model.assets["tokenizer.json"] = json.dumps(stored).encode()
+    with pytest.raises(ValidationError, match=r"naïve.*where transformers' tokenizer"):
+        generation.check(draft, model)
+
+
 def test_every_key_of_transformers_is_in_the_table():
     keys = generation.KEYS
     assert vars(transformers.GenerationConfig()).keys() <= {*keys.followed, *keys.idle, *keys.fixed}

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ _TOKENS, _MOST_TOKENS = 20, 160
 _WORDS = "It is n't , I 'm sure . é東"
 # Added to the end tokens' logits: a text that never ends, one that soon does, and one in between.
 _EAGERNESS = -30, 4, 0
-_SEED, _JITTER = 0, 0.01
+_SEED, _JITTERS = 0, (0.01, 0.02)
 
 
 class _Case(NamedTuple):
@@ -38,14 +39,14 @@ def check(draft: Draft, model: Model) -> None:
     tokenizer = load_tokenizer(draft.checkpoint)
     plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
     settings = Settings(plain, draft.checkpoint.name)
-    sides = _Sides(draft.network, tokenizer, settings)
+    sides = _Sides(draft, tokenizer, settings)
     for (prompt, ids), eagerness in zip(_prompts(tokenizer), itertools.cycle(_EAGERNESS), strict=False):
         if not 0 < len(ids) < settings.max_length:
             continue
+        ours, theirs = sides.answers(case := _Case(prompt, ids, eagerness), 0)
         # A difference that a small change of the logits undoes was a tie within rounding.
-        answers = (sides.answers(_Case(prompt, ids, eagerness), jitter) for jitter in (0, _JITTER))
-        if (first := next(answers))[0] != first[1] and len({*next(answers)}) > 1:
-            raise draft.differs("transformers' generate, over a made-up network,", prompt, *first)
+        if ours != theirs and all(operator.ne(*sides.answers(case, jitter)) for jitter in _JITTERS):
+            raise draft.differs("transformers' generate, over a made-up network,", prompt, ours, theirs)
 
 
 def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
@@ -66,8 +67,9 @@ def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
 
 
 class _Sides:
-    def __init__(self, network: Any, tokenizer: Any, settings: Settings) -> None:
-        self._network, self._tokenizer, self._settings = network, tokenizer, settings
+    def __init__(self, draft: Draft, tokenizer: Any, settings: Settings) -> None:
+        network = self._network = draft.network
+        self._draft, self._tokenizer, self._settings = draft, tokenizer, settings
         self._own_tokenizer = Tokenizer(settings, truncates=False)
         self._has_encoder = bool(network.config.is_encoder_decoder)
         config = self._config = copy.deepcopy(network.generation_config)
@@ -99,6 +101,9 @@ class _Sides:
         encoder = stand_in.compiled("encode") if self._has_encoder else None
         generator = Generator(self._settings, self._own_tokenizer, encoder, stand_in.compiled("decode"))
         generator.config.pop("max_time", None)
+        # A text that ends at once would hide a difference in these.
+        if (own_ids := generator.prompt_ids(case.prompt)) != case.ids:
+            raise self._draft.differs("transformers' tokenizer", case.prompt, own_ids, case.ids)
         ours = "".join(generator.start(case.prompt, seed=_SEED, **limit))
         ids = torch.tensor([case.ids])
         given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **limit}
