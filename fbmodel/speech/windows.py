@@ -67,14 +67,8 @@ class Listener:
                     self.timestamps.restrict(scores, tokens[len(prompt) :])
 
         texts, most = Continuations(lambda: self._decoding(heard), prompt, 0), max(longest - len(prompt), 0)
-        if search.num_beams > 1:
-            new = search.best(texts, most, adjust, Sampler(), lambda new: new[-1] == end)
-        else:
-            new = []
-            while len(new) < most and new[-1:] != [end]:
-                adjust(logits := texts.logits()[0], texts.rows[0])
-                new.append(Sampler().choose(logits))
-                texts.extend([0], new[-1:])
+        choose = search.best if search.num_beams > 1 else Continuations.one_by_one
+        new = list(choose(texts, most, adjust, Sampler(), lambda new: new[-1] == end))
         return new[:-1] if new[-1:] == [end] else new
 
     def _longest(self, prompt: list[int], earlier_windows: int) -> int:

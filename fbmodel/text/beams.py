@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.text.continuing import Continuations
+from fbmodel.text.generation_settings import filled
 from fbmodel.text.sampling import Sampler, largest, no_finite_score
 
 Scores = NDArray[np.float32]
@@ -23,7 +24,7 @@ class BeamSearch(NamedTuple):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "BeamSearch":
-        return cls(**{key: settings[key] for key in cls._fields if key in settings})
+        return filled(cls, settings)
 
     def best(
         self,

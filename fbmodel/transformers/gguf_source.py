@@ -87,8 +87,8 @@ def _generation(header: Header, vocabulary: Vocabulary) -> dict[str, Any]:
         for theirs, ours in _SAMPLING.items()
         if (key := f"general.sampling.{theirs}") in header
     }
-    if top_k := max(header.count("general.sampling.top_k", 0, least=-1), 0):
-        settings["top_k"] = top_k
+    if (key := "general.sampling.top_k") in header:
+        settings["top_k"] = max(header.count(key, 0, least=-1), 0)
     return settings | {
         # transformers refuses to save a setting for sampling without this.
         "do_sample": bool(settings.keys() - {"repetition_penalty"}),

@@ -108,6 +108,12 @@ def test_the_end_of_a_turn_ends_an_answer_and_a_tag_of_html_does_not(tmp_path):
     assert checkpoint.provenance() == {"source": "m.gguf", "license": "mit", "source_format": "gguf"}
 
 
+def test_sampling_from_all_tokens_is_not_taken_for_no_setting(tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "llama", {"general.sampling.top_k": 0})
+    with gguf_checkpoint(path) as checkpoint:
+        assert json.loads(checkpoint.path("generation_config.json").read_text())["top_k"] == 0
+
+
 def test_texts_stay_as_short_as_the_first_rope_factors_hold_for(tmp_path, caplog):
     with gguf_checkpoint(write_gguf(tmp_path / "m.gguf", "phi3", LONGROPE, tensors=LONG)) as checkpoint:
         assert load_config(checkpoint).max_position_embeddings == 256
