@@ -21,6 +21,8 @@ Provider = str | tuple[str, dict[str, Any]]
 
 CPU = "CPUExecutionProvider"
 ENGINE_DOMAIN = "com.microsoft"
+# An input that only a decoder's lowered graph has: for each row, the zeros in its mask that its state lacks.
+PADDING = "fbmodel.padding"
 
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 _FATAL_ONLY = 4

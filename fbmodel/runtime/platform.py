@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fbmodel.ir.graph import Graph
 
 # Raise it with every change to the plan that a graph gives, or `verify` would refuse earlier plans.
-LOWERING = 3
+LOWERING = 4
 
 # The engine's own domain for convolutions over blocked channels.
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"

@@ -1,6 +1,6 @@
 """Beam search, which finds the text that transformers' finds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,10 +35,22 @@ class BeamSearch(NamedTuple):
         ends: Callable[[list[int]], bool],
     ) -> list[int]:
         """The new tokens. `adjust` changes the scores after a row, and `ends` says if new tokens are all."""
+        *_, best = self.steps(texts, most, adjust, sampler, ends)
+        return best
+
+    def steps(
+        self,
+        texts: Continuations,
+        most: int,
+        adjust: Callable[[Scores, list[int]], None],
+        sampler: Sampler,
+        ends: Callable[[list[int]], bool],
+    ) -> Iterator[list[int]]:
+        """Nothing after each step, and at last what `best` gives."""
         count, totals = self.num_beams, np.zeros(1, np.float32)
         finished: list[tuple[float, list[int]]] = []
         for length in range(1, most + 1):
-            scores = _normalized(texts.logits())
+            scores = normalized(texts.logits())
             for row, tokens in zip(scores, texts.rows, strict=True):
                 adjust(row, tokens)
             going: list[tuple[float, int, int]] = []
@@ -60,9 +72,10 @@ class BeamSearch(NamedTuple):
             sums, parents, chosen = zip(*going, strict=True)
             texts.extend(parents, chosen)
             totals = np.array(sums, np.float32)
+            yield []
         if most and not finished:
             raise no_finite_score()
-        return finished[0][1] if most else []
+        yield finished[0][1] if most else []
 
     def _candidates(self, scores: Scores, totals: Scores, sampler: Sampler) -> list[tuple[float, int, int]]:
         """The total, row and token of each, the best first. There are enough even if all beams can end."""
@@ -78,7 +91,7 @@ class BeamSearch(NamedTuple):
                     kept, row[:] = row[allowed].astype(np.float64) / sampler.temperature, -np.inf
                     row[allowed] = np.maximum(kept, np.where(np.isfinite(kept), np.finfo("f4").min, kept))
                 if self.renormalize_logits:
-                    _normalized(row)
+                    normalized(row)
             sums = (scores + totals[:, None]).ravel()
         if sampler.random is None:
             places = largest(sums, each * self.num_beams)
@@ -96,7 +109,7 @@ class BeamSearch(NamedTuple):
         return bool(best_going / hoped**self.length_penalty <= worst_finished)
 
 
-def _normalized(logits: Scores) -> Scores:
+def normalized(logits: Scores) -> Scores:
     """Makes them the logarithms of the probabilities."""
     with np.errstate(invalid="ignore"):
         logits -= logits.max(axis=-1, keepdims=True)

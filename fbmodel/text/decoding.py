@@ -11,7 +11,7 @@ from fbmodel.runtime.reserved import ReservedSequence
 
 # Attention works through the masked half of a part too, and takes memory by its size. Smaller parts would
 # slow the products.
-_TOKENS_AT_ONCE = 256
+TOKENS_AT_ONCE = 256
 # An input of those decoders whose rotary positions depend on how long the whole text is.
 TEXT_LENGTH = "text_length"
 
@@ -36,9 +36,9 @@ class Decoding:
     def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
         """The logits of what follows."""
         self.expect(self._length + len(tokens))
-        for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+        for start in range(0, len(tokens), TOKENS_AT_ONCE):
             logits: NDArray[np.float32] = self.step(
-                np.array([tokens[start : start + _TOKENS_AT_ONCE]], np.int64)
+                np.array([tokens[start : start + TOKENS_AT_ONCE]], np.int64)
             )[0]
         return logits
 

@@ -2,65 +2,69 @@
 
 import functools
 import math
-import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.beams import BeamSearch
+from fbmodel.text.choosing import Chooser, Constraint
 from fbmodel.text.continuing import Continuations
 from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.text.generation import Generation, Order
 from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked
 from fbmodel.text.pieces import Detokenizer
 from fbmodel.text.rules import Leanings, Rules
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
+from fbmodel.text.stepping.decoder import Decoder
+from fbmodel.text.stepping.memory import KeyValueMemory, common_memory
+from fbmodel.text.stepping.steps import Steps
 from fbmodel.text.tokenizing import Tokenizer
 
 if TYPE_CHECKING:
     from fbmodel.text.chat import Chat, Messages
 
-_DEFAULT_MAX_TOKENS = 256
 # Without this too, transformers cleans up no spaces after a BPE tokenizer.
 CLEANS_AFTER_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
-class Generation:
-    """Iterate once, over it for the text in pieces, or over `tokens`. The counts are final after that."""
+class Extras(NamedTuple):
+    """What is no setting of transformers'. Only generations of one `owner` share keys and values.
 
-    def __init__(
-        self, prompt_tokens: int, most_tokens: int, made: Iterator[int], rules: Rules, text: Detokenizer
-    ) -> None:
-        self.prompt_tokens, self.new_tokens, self.was_cut_short = prompt_tokens, 0, True
-        self._most_tokens, self._made, self._rules, self._text = most_tokens, made, rules, text
+    `default_tokens` is the limit where neither the caller nor the checkpoint has one.
+    """
 
-    def __iter__(self) -> Iterator[str]:
-        if (yield from self._text.pieces(self.tokens())):
-            self.was_cut_short = False
+    leanings: Leanings | None = None
+    default_tokens: int = 256
+    owner: Hashable = None
+    top_logprobs: int | None = None
+    constraint: Constraint | None = None
 
-    def tokens(self) -> Iterator[int]:
-        """Without the end token."""
-        for token in self._made:
-            if token in self._rules.eos_token_id:
-                is_last = self.new_tokens + 1 == self._most_tokens
-                self.was_cut_short = is_last and token in self._rules.forced_eos_token_id
-                return
-            self.new_tokens += 1
-            yield token
+
+_NO_EXTRAS = Extras()
 
 
 class Generator:
     def __init__(
-        self, settings: Settings, tokenizer: Tokenizer, encoder: Executable | None, decoder: Executable
+        self,
+        settings: Settings,
+        tokenizer: Tokenizer,
+        encoder: Executable | None,
+        decoder: Executable,
+        memory: KeyValueMemory | None = None,
     ) -> None:
         self._settings, self._tokenizer, backend = settings, tokenizer, tokenizer.backend
         self._encoder, self._decoder = encoder, decoder
         self._in_place = settings.get("text.cache_in_place", bool, False)
         self._restart_after = settings.get("text.restart_after", int, 0)
+        stepped = Decoder(decoder, in_place=self._in_place)
+        self.steps = Steps(stepped, memory or common_memory(), settings.max_length, self._restart_after)
+        # Without a restart, long rotary positions leave keys and values that depend on how a text was read.
+        is_plain = not stepped.takes_length or self._restart_after > 0
+        self._can_share = encoder is None and bool(stepped.layout) and is_plain
         self.config = settings.json(GENERATION)
         ends = self._checked({"eos_token_id": self.config.get("eos_token_id", [])})["eos_token_id"]
         # A model that was tuned to chat may end its turns with a token that only its tokenizer names.
@@ -75,8 +79,7 @@ class Generator:
     def start(
         self,
         prompt: "str | Messages",
-        leanings: Leanings | None = None,
-        default_tokens: int = _DEFAULT_MAX_TOKENS,
+        extras: Extras = _NO_EXTRAS,
         /,
         *,
         seed: int | None = None,
@@ -88,12 +91,12 @@ class Generator:
         settings = self._merged(self.config | of_task, checked(given))
         is_text = isinstance(prompt, str)
         ids = self.prompt_ids(f"{of_task.get('prefix') or ''}{prompt}" if is_text else prompt, settings)
-        return self._started(ids, settings, Sampler.of(settings, seed), is_text, leanings, default_tokens)
+        return self._started(ids, settings, Sampler.of(settings, seed), is_text, extras)
 
     def tokens(self, ids: list[int], max_tokens: int, **given: Any) -> Iterator[int]:
         """The new ones after `ids`, with nothing sampled."""
         settings = self._merged(self.config, checked(given | {"max_tokens": max_tokens, "temperature": 0}))
-        return self._started(ids, settings, Sampler(), True, None, max_tokens).tokens()
+        return self._started(ids, settings, Sampler(), True, _NO_EXTRAS).tokens()
 
     def prompt_ids(self, prompt: "str | Messages", settings: Mapping[str, Any] | None = None) -> list[int]:
         if isinstance(prompt, str):
@@ -116,42 +119,30 @@ class Generator:
         settings: dict[str, Any],
         sampler: Sampler,
         continues_text: bool,
-        leanings: Leanings | None,
-        default_tokens: int,
+        extras: Extras,
     ) -> Generation:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
         if start[0] < 0:
             raise ValidationError(f"a setting names a first token that the model lacks: {start[0]}")
-        most = min(_most_tokens(settings, len(start), default_tokens), self._settings.max_length - len(start))
+        most = min(
+            _most_tokens(settings, len(start), extras.default_tokens), self._settings.max_length - len(start)
+        )
         rules = Rules.of(settings | {"prompt": ids, "max_length": len(start) + most})
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
         text = Detokenizer(
             self._tokenizer.backend, self._special, context, stops, cleans_spaces=self._cleans_spaces
         )
-
-        def adjust(logits: NDArray[np.float32], row: list[int]) -> None:
-            try:
-                rules.apply(logits, row, len(row) - len(start))
-            except IndexError as error:
-                raise ValidationError(f"a setting names a token that the model lacks: {error}") from None
-            if leanings:
-                leanings.apply(logits, row[len(start) :])
-
-        def made() -> Iterator[int]:
-            # From here, since a stream may be read long after it was asked for.
-            deadline = time.monotonic() + settings.get("max_time", math.inf)
-
-            def ends(new: list[int]) -> bool:
-                return new[-1] in rules.eos_token_id or text.has_stop(new) or time.monotonic() > deadline
-
-            texts = self._continuations(ids, start)
-            if (search := BeamSearch.of(settings)).num_beams > 1:
-                yield from search.best(texts, most, adjust, sampler, ends)
-            else:
-                yield from texts.one_by_one(most, adjust, sampler, ends)
-
-        return Generation(len(ids), most, made(), rules, text)
+        search = BeamSearch.of(settings)
+        if search.num_beams > 1 and (extras.constraint or extras.top_logprobs is not None):
+            raise ValidationError(
+                "a beam search cannot follow a schema or give log probabilities; set num_beams to 1"
+            )
+        is_alone = search.num_beams > 1 or not self._can_share
+        alone = functools.partial(self._continuations, ids, start) if is_alone else None
+        order = Order(ids, start, most, settings.get("max_time", math.inf), extras.owner, search, alone)
+        chooser = Chooser(len(start), rules, sampler, extras.leanings, extras.constraint, extras.top_logprobs)
+        return Generation(order, chooser, text, self.steps)
 
     def _continuations(self, ids: list[int], start: list[int]) -> Continuations:
         context = {}

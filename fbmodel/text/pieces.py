@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _BROKEN = "\ufffd"
@@ -28,7 +28,7 @@ class Detokenizer:
         *,
         cleans_spaces: bool = False,
     ) -> None:
-        self._backend, self._special, self._cleans_spaces = backend, special, cleans_spaces
+        self._backend, self._special = backend, special
         self._context = self._context_for(prompt)
         spelled = [token for token, text in special.items() if any(text in stop for stop in stops)]
         spelled.sort(key=lambda token: -len(special[token]))
@@ -36,17 +36,22 @@ class Detokenizer:
         self._stops = list({*stops, *map(self._marked, stops)})
         # A token has at least a byte, and the clean-up takes at most two spaces for a character.
         self._reach = 3 * max((len(stop.encode(errors="replace")) for stop in stops), default=0) + 1
+        self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
+        self._last, self._held, self._given = self._context, list[int](), 0
+        self._cleaners = [_Replacer(spaced, spaced.strip()) for spaced in _SPACED if cleans_spaces]
+        self._until = Until(self._stops)
 
-    def pieces(self, tokens: Iterable[int]) -> Generator[str, None, bool]:
-        """Each is whole characters. Returns whether there was a stop string."""
-        pieces = until(self._cleaned(self._decoded(tokens)), self._stops)
-        unmarked = dict.fromkeys(map(ord, self._marks.values()))
-        while True:
-            try:
-                if piece := next(pieces).translate(unmarked):
-                    yield piece
-            except StopIteration as end:
-                return bool(end.value)
+    @property
+    def has_stopped(self) -> bool:
+        return self._until.was_found
+
+    def add(self, token: int) -> str:
+        """The whole characters that are certain now."""
+        return self._passed_on(self._decoded(token), is_last=False)
+
+    def finish(self) -> str:
+        """What was held back."""
+        return self._passed_on(self._unsaid(), is_last=True)
 
     def has_stop(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these new tokens completed one."""
@@ -64,26 +69,36 @@ class Detokenizer:
         parts = (
             mark * len(list(run)) if mark else self._after(self._context, list(run)) for mark, run in runs
         )
-        text = "".join(self._cleaned(parts))
+        text = "".join(parts)
+        for cleaner in self._cleaners:
+            text = text.replace(cleaner.old, cleaner.new)
         # The last character may yet be completed.
         return any(stop in text for stop in self._stops if _BROKEN not in stop)
 
-    def _decoded(self, tokens: Iterable[int]) -> Iterator[str]:
-        context, held, given = self._context, list[int](), 0
-        for token in tokens:
-            if token in self._marks:
-                yield self._after(context, held)[given:] + self._marks[token]
-                context, held, given = self._context_for([*context, *held]), [], 0
-            if token in self._special or (spelling := self._backend.id_to_token(token)) is None:
-                continue
-            held.append(token)
-            # With SentencePiece, a byte that makes no character spoils all the bytes next to it.
-            if _BYTE.fullmatch(spelling):
-                continue
-            text = self._after(context, held)
-            yield (whole := text.removesuffix(_BROKEN))[given:]
-            context, held, given = (held, [], 0) if whole == text else (context, held, len(whole))
-        yield self._after(context, held)[given:]
+    def _passed_on(self, text: str, *, is_last: bool) -> str:
+        for cleaner in self._cleaners:
+            text = cleaner.add(text, is_last=is_last)
+        return self._until.add(text, is_last=is_last).translate(self._unmarked)
+
+    def _decoded(self, token: int) -> str:
+        if token in self._marks:
+            text = self._unsaid() + self._marks[token]
+            self._last, self._held, self._given = self._context_for([*self._last, *self._held]), [], 0
+            return text
+        if token in self._special or (spelling := self._backend.id_to_token(token)) is None:
+            return ""
+        self._held.append(token)
+        # With SentencePiece, a byte that makes no character spoils all the bytes next to it.
+        if _BYTE.fullmatch(spelling):
+            return ""
+        if (text := self._unsaid()).endswith(_BROKEN):
+            self._given += len(text) - 1
+            return text[:-1]
+        self._last, self._held, self._given = self._held, [], 0
+        return text
+
+    def _unsaid(self) -> str:
+        return self._after(self._last, self._held)[self._given :]
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
         decode = self._backend.decode
@@ -100,44 +115,39 @@ class Detokenizer:
                 return [token]
         return []
 
-    def _cleaned(self, pieces: Iterable[str]) -> Iterable[str]:
-        for spaced in _SPACED if self._cleans_spaces else ():
-            pieces = _replaced(pieces, spaced, spaced.strip())
-        return pieces
-
     def _marked(self, stop: str) -> str:
         for token, mark in self._marks.items():
             stop = stop.replace(self._special[token], mark)
         return stop
 
 
-def until(pieces: Iterable[str], stops: Sequence[str]) -> Generator[str, None, bool]:
-    """Text that could be the start of a stop string waits until it is known not to be.
+class Until:
+    """Passes text on up to the first of `stops`. What could be the start of one waits until that is known."""
 
-    Returns whether there was one.
-    """
-    held, found = "", list[int]()
-    for piece in pieces:
-        held += piece
-        if found := [position for stop in stops if (position := held.find(stop)) >= 0]:
-            held = held[: min(found)]
-            break
-        if safe := _safe(held, stops):
-            yield held[:safe]
-            held = held[safe:]
-    if held:
-        yield held
-    return bool(found)
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held, self.was_found = stops, "", False
+
+    def add(self, text: str, *, is_last: bool = False) -> str:
+        if self.was_found:
+            return ""
+        text = self._held + text
+        if found := [position for stop in self._stops if (position := text.find(stop)) >= 0]:
+            self.was_found = True
+            return text[: min(found)]
+        safe = len(text) if is_last else _safe(text, self._stops)
+        self._held = text[safe:]
+        return text[:safe]
 
 
-def _replaced(pieces: Iterable[str], old: str, new: str) -> Iterator[str]:
-    held = ""
-    for piece in pieces:
-        *parts, last = (held + piece).split(old)
-        safe = _safe(last, [old])
-        yield new.join([*parts, last[:safe]])
-        held = last[safe:]
-    yield held
+class _Replacer:
+    def __init__(self, old: str, new: str) -> None:
+        self.old, self.new, self._held = old, new, ""
+
+    def add(self, text: str, *, is_last: bool) -> str:
+        *parts, last = (self._held + text).split(self.old)
+        safe = len(last) if is_last else _safe(last, [self.old])
+        self._held = last[safe:]
+        return self.new.join([*parts, last[:safe]])
 
 
 def _safe(text: str, sought: Sequence[str]) -> int:

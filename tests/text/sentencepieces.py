@@ -29,3 +29,7 @@ def unigram():
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     backend.add_special_tokens(SPECIAL)
     return backend
+
+
+def pieces_of(detokenizer, tokens):
+    return list(filter(None, [*map(detokenizer.add, tokens), detokenizer.finish()]))

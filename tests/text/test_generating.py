@@ -11,7 +11,7 @@ from fbmodel import ValidationError
 from fbmodel.text import TextModel
 from fbmodel.text.pieces import Detokenizer
 from tests.support import ROOT, optional
-from tests.text.sentencepieces import SPECIAL, byte_fallback, decoders, unigram
+from tests.text.sentencepieces import SPECIAL, byte_fallback, decoders, pieces_of, unigram
 
 for package in ("onnxruntime", "jinja2"):
     optional(package)
@@ -32,7 +32,7 @@ def chat():
 
 
 def streamed(backend, tokens, *arguments):
-    return "".join(Detokenizer(backend, SPECIAL_IDS, *arguments).pieces(tokens))
+    return "".join(pieces_of(Detokenizer(backend, SPECIAL_IDS, *arguments), tokens))
 
 
 @pytest.mark.parametrize("kind", ["bytes", "fallback", "unigram", "wordpiece", "suffix"])

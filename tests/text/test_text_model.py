@@ -11,9 +11,10 @@ import pytest
 import fbmodel
 from fbmodel import ValidationError
 from fbmodel.text import TextModel
-from fbmodel.text.pieces import Detokenizer, until
+from fbmodel.text.pieces import Detokenizer, Until
 from fbmodel.text.sampling import Sampler
 from tests.support import ROOT, optional, program
+from tests.text.sentencepieces import pieces_of
 
 for package in ("onnxruntime", "tokenizers", "jinja2"):
     optional(package)
@@ -165,8 +166,8 @@ def test_tokens_are_drawn_with_the_right_chances(options, chances):
 def test_pieces_are_whole_characters(chat):
     backend = chat._tokenizer.backend
     ids = backend.encode("é 東京🙂!").ids
-    assert list(Detokenizer(backend, {}, backend.encode("🙂" * 3).ids).pieces(ids)) == list("é 東京🙂!")
-    assert "".join(Detokenizer(backend, {}).pieces(ids[:-2])) == "é 東京\ufffd"
+    assert pieces_of(Detokenizer(backend, {}, backend.encode("🙂" * 3).ids), ids) == list("é 東京🙂!")
+    assert "".join(pieces_of(Detokenizer(backend, {}), ids[:-2])) == "é 東京\ufffd"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,8 @@ def test_pieces_are_whole_characters(chat):
     ],
 )
 def test_nothing_from_a_stop_string_on_is_given(pieces, stops, expected):
-    assert list(until(pieces, stops)) == expected
+    until = Until(stops)
+    assert list(filter(None, [*map(until.add, pieces), until.add("", is_last=True)])) == expected
 
 
 def test_a_stream_is_the_same_text_and_ends_at_a_stop_or_an_end_token(chat):

@@ -11,7 +11,7 @@ from fbmodel import UnsupportedFormatError, ValidationError
 from fbmodel.text import TextModel
 from fbmodel.text.pieces import Detokenizer
 from tests.support import ROOT, hub_folder
-from tests.text.sentencepieces import SPECIAL, byte_fallback, unigram
+from tests.text.sentencepieces import SPECIAL, byte_fallback, pieces_of, unigram
 from tests.transformers.checkpoints import TEMPLATE, byte_tokenizer, save_checkpoint, torch, transformers
 
 # isort: split
@@ -166,7 +166,7 @@ def test_cleaned_pieces_add_up_to_transformers_decoding():
     pool = [backend.token_to_id(token) for token in ("▁", "▁", "▁'", "▁n", "▁t", "▁.", "<s>", *"'nts.m")]
     for _ in range(1000):
         tokens = draw.choices(pool, k=10)
-        pieces = Detokenizer(backend, dict(enumerate(SPECIAL)), cleans_spaces=True).pieces(tokens)
+        pieces = pieces_of(Detokenizer(backend, dict(enumerate(SPECIAL)), cleans_spaces=True), tokens)
         assert "".join(pieces) == tokenizer.decode(tokens, skip_special_tokens=True)
 
 

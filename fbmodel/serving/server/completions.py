@@ -9,7 +9,8 @@ import msgspec
 
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.openai_requests import ChatRequest, CompletionRequest
-from fbmodel.text.generating import Generation, Generator
+from fbmodel.text.generating import Extras, Generator
+from fbmodel.text.generation import Generation
 from fbmodel.text.rules import Leanings
 
 Body = dict[str, Any]
@@ -85,8 +86,9 @@ class Completion:
             prompt = self._prompts[index // count]
             generation = generator.start(
                 prompt,
-                leanings if any(leanings) else None,
-                _NO_LIMIT if self._is_chat else _COMPLETION_TOKENS,
+                Extras(
+                    leanings if any(leanings) else None, _NO_LIMIT if self._is_chat else _COMPLETION_TOKENS
+                ),
                 max_tokens=self._max_tokens,
                 seed=None if asked.seed is None else (asked.seed + index % count) % 2**64,
                 **given,

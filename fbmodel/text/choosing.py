@@ -1,0 +1,60 @@
+"""From the logits of one generation to its next token."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ValidationError
+from fbmodel.text.beams import normalized
+from fbmodel.text.rules import Leanings, Rules
+from fbmodel.text.sampling import Sampler, largest
+
+
+class Constraint(Protocol):
+    """What one text must look like. It follows that text, token by token."""
+
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        """Make those of the tokens that cannot come next minus infinity."""
+
+    def advance(self, token: int) -> None: ...
+
+
+class Chances(NamedTuple):
+    """Logarithms of the model's own probabilities: of the `chosen` token, and of the `likeliest` by id."""
+
+    chosen: float
+    likeliest: dict[int, float]
+
+
+class Chooser(NamedTuple):
+    """The decoder begins with `start` tokens. With `top_logprobs`, each choice comes with its chances."""
+
+    start: int
+    rules: Rules
+    sampler: Sampler
+    leanings: Leanings | None = None
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None
+
+    def adjust(self, logits: NDArray[np.float32], row: list[int]) -> None:
+        """`row` has all the tokens that the decoder has seen."""
+        try:
+            self.rules.apply(logits, row, len(row) - self.start)
+        except IndexError as error:
+            raise ValidationError(f"a setting names a token that the model lacks: {error}") from None
+        if self.leanings:
+            self.leanings.apply(logits, row[self.start :])
+
+    def choose(self, logits: NDArray[np.float32], row: list[int]) -> tuple[int, Chances | None]:
+        own = None if self.top_logprobs is None else normalized(logits.copy())
+        self.adjust(logits, row)
+        if self.constraint:
+            self.constraint.restrict(logits)
+        token = self.sampler.choose(logits)
+        if self.constraint:
+            self.constraint.advance(token)
+        if own is None:
+            return token, None
+        likeliest = largest(own, self.top_logprobs).tolist() if self.top_logprobs else []
+        return token, Chances(float(own[token]), {other: float(own[other]) for other in likeliest})

@@ -1,0 +1,102 @@
+"""Run a decoder on keys and values that the caller keeps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ExecutionError
+from fbmodel.interop.engine import PADDING, engine
+from fbmodel.ir.dtypes import DType
+from fbmodel.ir.tensor_type import TensorType
+from fbmodel.runtime.executable import Executable
+from fbmodel.runtime.stopping import run_options
+from fbmodel.text.decoding import TEXT_LENGTH
+from fbmodel.text.stepping.keys_values import KeysValues, Layout
+
+Logits = NDArray[np.float32]
+
+
+class Decoder:
+    """`layout` is empty if its state is of another kind. With `in_place`, it writes over its state."""
+
+    def __init__(self, executable: Executable, *, in_place: bool) -> None:
+        self._executable, self._in_place = executable, in_place
+        types = {value.name: value.type for value in executable.inputs}
+        self.takes_length = TEXT_LENGTH in types
+        self._outputs = dict(executable._signature.state) if types else {}
+        # A state of one axis counts the tokens so far.
+        self._counts = [name for name in self._outputs if len(_shape(types.get(name))) == 1]
+        heads = {name: _heads(types.get(name)) for name in self._outputs if name not in self._counts}
+        self.layout: Layout = (
+            {name: pair for name, pair in heads.items() if pair} if all(heads.values()) else {}
+        )
+        self.shares_steps = (
+            in_place
+            and bool(self.layout)
+            and any(value.name == PADDING for value in executable._session.get_overridable_initializers())
+        )
+
+    def step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
+        """Add `ids` to the first rows of `store`, which have `lengths`, and give the logits that follow.
+
+        `whole` is how long the longest will be once all its known tokens are read.
+        """
+        past = max(lengths)
+        padding = past - np.array(lengths, np.int64)
+        mask = (np.arange(past + ids.shape[1]) >= padding[:, None]).astype(np.int64)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        inputs |= dict.fromkeys(self._counts, np.array([past], np.int64))
+        if self.takes_length:
+            inputs[TEXT_LENGTH] = np.array([whole], np.int64)
+        if len(lengths) > 1:
+            inputs[PADDING] = padding
+        if not self._in_place:
+            return self._by_copy(store, inputs, past)
+        logits: Logits = self._executable._checked(self._where_it_lies, store, inputs)["logits"]
+        return logits
+
+    def _where_it_lies(self, store: KeysValues, inputs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            binding = self._binding(store, len(inputs["input_ids"]))
+            binding.bind_output("logits")
+            for name, array in inputs.items():
+                binding.bind_cpu_input(name, array)
+            self._executable._session.run_with_iobinding(binding, run_options.get())
+        except Exception as error:  # The engine's errors share no base class.
+            raise ExecutionError(f"the model failed on these inputs: {error}") from error
+        logits = binding.get_outputs()[0].numpy()
+        # Or the binding would keep them, and with them a part of the engine's memory.
+        binding.bind_output("logits")
+        return {"logits": logits}
+
+    def _binding(self, store: KeysValues, rows: int) -> Any:
+        if store.bound[0] != rows:
+            binding = self._executable._session.io_binding()
+            binding.bind_output("logits")
+            for name, array in store.arrays.items():
+                value = engine().OrtValue.ortvalue_from_numpy(array[:rows])
+                binding.bind_ortvalue_input(name, value)
+                binding.bind_ortvalue_output(self._outputs[name], value)
+            store.bound = rows, binding
+        return store.bound[1]
+
+    def _by_copy(self, store: KeysValues, inputs: dict[str, Any], past: int) -> Logits:
+        outputs = self._executable.run(inputs | {name: a[:, :, :past] for name, a in store.arrays.items()})
+        for name, array in store.arrays.items():
+            present = outputs[self._outputs[name]]
+            array[:, :, past : present.shape[2]] = present[:, :, past:]
+        logits: Logits = outputs["logits"]
+        return logits
+
+
+def _shape(of: object) -> Sequence[Any]:
+    return (of.shape or ()) if isinstance(of, TensorType) else ()
+
+
+def _heads(of: Any) -> tuple[int, int] | None:
+    match _shape(of):
+        case [str(), int(heads), str(), int(width)] if of.dtype is DType.FLOAT32 and min(heads, width) > 0:
+            return heads, width
+    return None

@@ -1,0 +1,51 @@
+"""The work of one generation, as the steps see it."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+from fbmodel.text.stepping.decoder import Logits
+from fbmodel.text.stepping.keys_values import Claim, Place
+
+
+class Job:
+    """`end` is called once, on the thread that steps, with the error if there was one."""
+
+    def __init__(self, end: Callable[[Exception | None], None]) -> None:
+        self.end, self.is_cancelled, self.cached_tokens = end, False, 0
+
+
+class Text(Job):
+    """One that can share steps, and keys and values with those of the same `owner`.
+
+    `choose` gives the next token, or None at the end. The first `read` tokens are at `place`.
+    """
+
+    def __init__(
+        self,
+        prompt: list[int],
+        owner: Hashable,
+        choose: Callable[[Logits], int | None],
+        end: Callable[[Exception | None], None],
+    ) -> None:
+        super().__init__(end)
+        self.tokens, self.owner, self.choose = prompt.copy(), owner, choose
+        self.place: Place | None = None
+        self.read, self.has_begun = 0, False
+        self.scope: Hashable = None
+        # Another text that is reading the start of this one, and how many tokens the two have in common.
+        self.follows: tuple[Text, int] | None = None
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.read
+
+
+class Solo(Job):
+    """One that keeps its own state, such as a beam search.
+
+    `steps` takes a step each time, after it has said for how many tokens that step needs memory.
+    """
+
+    def __init__(self, steps: Iterator[int], end: Callable[[Exception | None], None]) -> None:
+        super().__init__(end)
+        self.steps, self.needs = steps, next(steps)
+        self.claim: Claim | None = None

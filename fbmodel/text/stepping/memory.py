@@ -1,0 +1,107 @@
+"""The limits on keys and values, which several models may share."""
+
+import functools
+import itertools
+import threading
+import weakref
+from collections.abc import Hashable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fbmodel.errors import ExecutionError, LimitError
+from fbmodel.runtime.cores import usable_memory
+from fbmodel.storage.system import after_fork
+from fbmodel.text.stepping.keys_values import Claim, Place
+
+_PROMPT_CACHE = 2 << 30
+# Each prompt is compared with all of them.
+_MOST_REMEMBERED = 256
+_clock = itertools.count()
+
+
+class MemoryInUse(ExecutionError):
+    """Other generations hold the memory, so a later try may succeed."""
+
+
+class Known:
+    """Tokens, whose keys and values are at `place` from its `start` on. Only their `scope` may use them."""
+
+    def __init__(self, scope: Hashable, tokens: NDArray[np.int64], place: Place) -> None:
+        self.scope, self.tokens, self.place = scope, tokens, place
+        self.touch()
+
+    def touch(self) -> None:
+        self.last_use = next(_clock)
+
+
+class KeyValueMemory:
+    """All keys and values take at most `limit` bytes, and those of finished texts at most `prompt_cache`.
+
+    The defaults are for one of so many `processes`. Hold `lock` to use `remembered`.
+    """
+
+    def __init__(self, prompt_cache: int | None = None, limit: int | None = None, processes: int = 1) -> None:
+        for name, value, least in (("prompt_cache", prompt_cache, 0), ("key_value_memory", limit, 1)):
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise ValueError(f"{name} must be a number of bytes, {least} or more, and not {value!r}")
+        share = usable_memory() // processes
+        self.limit = limit or max(share // 2, prompt_cache or 0)
+        self.prompt_cache = min(_PROMPT_CACHE, share // 8) if prompt_cache is None else prompt_cache
+        self.lock = threading.RLock()
+        # By the model, with which they go.
+        self.remembered: weakref.WeakKeyDictionary[object, list[Known]] = weakref.WeakKeyDictionary()
+        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+
+    @property
+    def used(self) -> int:
+        with self.lock:
+            return sum(claim.nbytes for claim in self._claims)
+
+    def claim(self, nbytes: int) -> Claim | None:
+        """Finished texts are forgotten to make room, if that can help."""
+        with self.lock:
+            if self.used - self._cached() + nbytes > self.limit:
+                return None
+            while self.used + nbytes > self.limit:
+                if not self._forget_oldest():
+                    return None
+            self._claims.add(claim := Claim(nbytes))
+            return claim
+
+    def trim(self) -> None:
+        with self.lock:
+            while self._cached() > self.prompt_cache:
+                self._forget_oldest()
+            for texts in self.remembered.values():
+                while len(texts) > _MOST_REMEMBERED:
+                    texts.remove(min(texts, key=lambda text: text.last_use))
+
+    def lack(self, nbytes: int) -> ExecutionError | LimitError:
+        """What to raise for a claim that failed, and cannot wait."""
+        if nbytes <= self.limit:
+            return MemoryInUse("other generations hold all the memory for keys and values")
+        return LimitError(
+            f"this text's keys and values take {nbytes:,} bytes, and the limit is {self.limit:,}; "
+            "shorten it, or raise key_value_memory, which is --key-value-memory to the server"
+        )
+
+    def _cached(self) -> int:
+        return sum(text.place.store.claim.nbytes for texts in self.remembered.values() for text in texts)
+
+    def _forget_oldest(self) -> bool:
+        if not (lists := list(filter(None, self.remembered.values()))):
+            return False
+        oldest = [(min(texts, key=lambda text: text.last_use), texts) for texts in lists]
+        text, texts = min(oldest, key=lambda pair: pair[0].last_use)
+        texts.remove(text)
+        return True
+
+
+@functools.cache
+def common_memory() -> KeyValueMemory:
+    """For all the models of this process that were given no limits of their own."""
+    return KeyValueMemory()
+
+
+after_fork(common_memory.cache_clear)

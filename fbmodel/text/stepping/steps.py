@@ -1,0 +1,235 @@
+"""One model's generations, which advance in rounds: a token for each, and a piece of the unread prompts."""
+
+import collections
+import threading
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from fbmodel.errors import ExecutionError
+from fbmodel.text.decoding import TOKENS_AT_ONCE
+from fbmodel.text.stepping.batch import Batch
+from fbmodel.text.stepping.decoder import Decoder
+from fbmodel.text.stepping.jobs import Job, Solo, Text
+from fbmodel.text.stepping.keys_values import Place
+from fbmodel.text.stepping.memory import KeyValueMemory, Known
+from fbmodel.text.stepping.prompt_cache import PromptCache, common_length
+
+MOST_AT_ONCE = 16
+# So much of the prompts is read between two tokens of the others.
+_TOKENS_BETWEEN_STEPS = 64
+# For fewer tokens in common, it is not worth waiting until another text has read them.
+_WORTH_WAITING = 16
+
+
+class Steps:
+    """It has no thread of its own: whoever waits in `run_until` does the work of all.
+
+    Phi-3's keys and values change once a text has more than `restart_after` tokens.
+    """
+
+    def __init__(self, decoder: Decoder, memory: KeyValueMemory, longest: int, restart_after: int) -> None:
+        self.most_at_once = MOST_AT_ONCE
+        self._decoder, self._restart_after = decoder, restart_after
+        self._cache = PromptCache(memory, decoder.layout, longest)
+        self._batch = Batch(self._cache)
+        self._waiting: collections.deque[Job] = collections.deque()
+        self._running: list[Job] = []
+        self._changed, self._is_stepping = threading.Condition(), False
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def submit(self, job: Job) -> None:
+        """From any thread. To cancel it, set its `is_cancelled`."""
+        self._waiting.append(job)
+
+    def run_until(self, is_done: Callable[[], object]) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: is_done() or not self._is_stepping)
+                if is_done():
+                    return
+                self._is_stepping = True
+            try:
+                self._round()
+            except BaseException as error:
+                self._abandon(error)
+                if not isinstance(error, Exception):
+                    raise
+            finally:
+                with self._changed:
+                    self._is_stepping = False
+                    self._changed.notify_all()
+
+    def _round(self) -> None:
+        """Prompts come last, so that a first token is not kept waiting for the second."""
+        for job in [job for job in self._running if job.is_cancelled]:
+            self._end(job)
+        self._admit()
+        for job in self._running.copy():
+            if isinstance(job, Solo):
+                self._advance(job)
+        self._take_steps()
+        self._read_prompts()
+
+    def _admit(self) -> None:
+        for text in self._texts():
+            if text.follows and not self._is_reading(*text.follows):
+                self._running.remove(text)
+                self._waiting.appendleft(text)
+                text.follows = None
+        while self._waiting and len(self._running) < self.most_at_once:
+            self._running.append(job := self._waiting.popleft())
+            if job.is_cancelled:
+                self._end(job)
+            elif not (self._settle(job) if isinstance(job, Text) else self._claim(job)):
+                if len(self._running) > 1:
+                    self._waiting.appendleft(self._running.pop())
+                    return
+                self._end(job, self._lack(job))
+
+    def _settle(self, text: Text) -> bool:
+        """Give it a place with all that is known of it, or a text to wait for. False for want of memory."""
+        text.scope, tokens = self._scope_of(text), np.array(text.tokens[:-1], np.int64)
+        running = []
+        for other in self._texts():
+            if other.place and other.scope == text.scope:
+                same = common_length(theirs := np.array(other.tokens, np.int64), tokens)
+                if same > other.read and same >= min(other.read + _WORTH_WAITING, len(tokens)):
+                    text.follows = other, same
+                    return True
+                running.append(Known(other.scope, theirs[: other.read], other.place))
+        if not (found := self._cache.recall(text.scope, text.tokens, running)):
+            return False
+        text.place, text.read = found
+        if not text.has_begun:
+            text.cached_tokens, text.has_begun = text.read, True
+        return True
+
+    def _take_steps(self) -> None:
+        batch = self._batch
+        texts = [t for t in self._texts() if t.read and t.unread == 1 and self._has_room(t)]
+        if self._decoder.shares_steps and len(texts) > 1:
+            for text in texts:
+                if text not in batch.texts and self._is_long(text) == self._is_long(
+                    (batch.texts or texts)[0]
+                ):
+                    batch.add(text)
+        alone = [[text] for text in texts if text not in batch.texts]
+        for group in filter(None, [batch.texts.copy(), *alone]):
+            self._feed(group, 1)
+
+    def _read_prompts(self) -> None:
+        """In turn, so that a short one need not wait for a long one."""
+        readers = [text for text in self._texts() if text.place and (text.unread > 1 or not text.read)]
+        others = sum(not getattr(job, "follows", None) for job in self._running) - len(readers)
+        left = _TOKENS_BETWEEN_STEPS if others else TOKENS_AT_ONCE
+        for position, text in enumerate(readers):
+            # A small piece would cost all the reading of the weights too.
+            if position and text.unread > left:
+                break
+            self._running.remove(text)
+            self._running.append(text)
+            self._feed([text], count := min(text.unread, left))
+            left -= count
+
+    def _feed(self, texts: Sequence[Text], count: int) -> None:
+        assert texts[0].place
+        ids = np.array([text.tokens[text.read : text.read + count] for text in texts], np.int64)
+        whole = max(len(text.tokens) for text in texts)
+        try:
+            logits = self._decoder.step(texts[0].place.store, ids, [text.read for text in texts], whole)
+        except Exception as error:
+            for text in reversed(texts):
+                self._end(text, error)
+            return
+        ended: list[tuple[Text, Exception | None]] = []
+        for text, row in zip(texts, logits, strict=True):
+            text.read += count
+            try:
+                if text.unread:
+                    continue
+                if (token := text.choose(row)) is None:
+                    ended.append((text, None))
+                else:
+                    text.tokens.append(token)
+            except Exception as error:
+                ended.append((text, error))
+        for text, outcome in ended:
+            self._end(text, outcome)
+
+    def _has_room(self, text: Text) -> bool:
+        """For its next token. If there is none to be had, it waits, and is later read again."""
+        assert text.place
+        length, batch = len(text.tokens), self._batch
+        if text.scope == self._scope_of(text):
+            if length <= text.place.store.room or (
+                text in batch.texts and batch.make_room(len(batch.texts), length)
+            ):
+                return True
+            if store := self._cache.new_store(self._cache.room_for(length)):
+                Place(store).fill(text.place, 0, text.read)
+                if text in batch.texts:
+                    batch.remove(text)
+                text.place = Place(store)
+                return True
+        self._let_go(text, is_sound=True)
+        self._waiting.appendleft(text)
+        self._running.remove(text)
+        return False
+
+    def _advance(self, job: Solo) -> None:
+        try:
+            if not self._claim(job):
+                raise self._lack(job)
+            job.needs = next(job.steps)
+        except StopIteration:
+            self._end(job)
+        except Exception as error:
+            self._end(job, error)
+
+    def _claim(self, job: Job) -> bool:
+        assert isinstance(job, Solo)
+        if not job.claim or job.claim.nbytes < job.needs * self._cache.token_bytes:
+            job.claim = None
+            job.claim = self._cache.memory.claim(job.needs * self._cache.token_bytes)
+        return job.claim is not None
+
+    def _lack(self, job: Job) -> Exception:
+        tokens = len(job.tokens) if isinstance(job, Text) else getattr(job, "needs", 0)
+        return self._cache.memory.lack(tokens * self._cache.token_bytes)
+
+    def _end(self, job: Job, error: Exception | None = None) -> None:
+        if isinstance(job, Text):
+            self._let_go(job, is_sound=error is None)
+        elif isinstance(job, Solo):
+            job.steps, job.claim = iter(()), None
+        self._running.remove(job)
+        job.end(error)
+
+    def _let_go(self, text: Text, *, is_sound: bool) -> None:
+        if text.place and is_sound:
+            self._cache.remember(text.scope, text.tokens[: text.read], text.place)
+        if text in self._batch.texts:
+            self._batch.remove(text)
+        text.place, text.read, text.follows = None, 0, None
+
+    def _abandon(self, cause: BaseException) -> None:
+        """After an interrupt or a lack of memory in the middle of a round, no text's state can be trusted."""
+        self._batch = Batch(self._cache)
+        for job in self._running.copy():
+            self._end(job, cause if isinstance(cause, Exception) else ExecutionError("it was interrupted"))
+
+    def _texts(self) -> list[Text]:
+        return [job for job in self._running if isinstance(job, Text)]
+
+    def _is_reading(self, text: Text, until: int) -> bool:
+        return text.place is not None and text.read < until
+
+    def _is_long(self, text: Text) -> bool:
+        return 0 < self._restart_after < len(text.tokens)
+
+    def _scope_of(self, text: Text) -> Hashable:
+        return text.owner, self._is_long(text)
