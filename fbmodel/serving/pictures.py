@@ -4,8 +4,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from fbmodel.errors import ExecutionError
-from fbmodel.runtime.stopping import run_options
+from fbmodel.runtime.stopping import raise_if_stopped
 from fbmodel.vision.model import ImageModel
 
 _LARGE_PIXELS = 4096 * 4096
@@ -21,8 +20,7 @@ class ServedImageModel(ImageModel):
             self._preprocessing.check_size(height, width)
             if height * width > _LARGE_PIXELS:
                 held.enter_context(_decoding_large)
-            if (options := run_options.get()) and options.terminate:
-                raise ExecutionError("the run was stopped")
+            raise_if_stopped()
 
         with contextlib.ExitStack() as held:
             yield admit

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.errors import LimitError, ValidationError
+from fbmodel.errors import ValidationError
 from fbmodel.speech.audio import RATES, Recording, Samples
 from fbmodel.text.settings import Settings
 
@@ -73,11 +73,15 @@ class Extractor:
 
 
 class Spectrogram:
-    """Its floor depends on all of the recording, so a long one is read twice, and never held."""
+    """Its floor depends on all of the recording, so a long one is read twice, and never held.
 
-    def __init__(self, extractor: Extractor, recording: Recording, most_seconds: float | None) -> None:
-        self._extractor, self._recording = extractor, recording
-        self._most_samples = math.inf if most_seconds is None else most_seconds * extractor.rate
+    During the first reading, `on_read` is given the seconds so far, and may raise to end it.
+    """
+
+    def __init__(
+        self, extractor: Extractor, recording: Recording, on_read: Callable[[float], None] | None = None
+    ) -> None:
+        self._extractor, self._recording, self._on_read = extractor, recording, on_read
         self._samples, self.length, loudest, kept = 0, 0, -math.inf, []
         for frames in extractor.frames(self._padded()):
             if not np.isfinite(frames).all():
@@ -105,9 +109,8 @@ class Spectrogram:
         extractor, name = self._extractor, self._recording.name
         for block in self._recording.blocks():
             self._samples += len(block)
-            if self._samples > self._most_samples:
-                most = self._most_samples / extractor.rate
-                raise LimitError(f"{name}: is longer than the limit of {most:,g} seconds; split it")
+            if self._on_read:
+                self._on_read(self._samples / extractor.rate)
             yield block
         if not self._samples:
             raise ValidationError(f"{name}: has no samples")

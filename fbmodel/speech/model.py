@@ -1,7 +1,7 @@
 """SpeechModel: a recording to its text, one window after another."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar, NamedTuple
 
 from fbmodel.speech.audio import Audio, opened
@@ -65,16 +65,18 @@ class SpeechModel(BuiltModel):
         language: str | None = None,
         *,
         timed: bool = False,
-        most_seconds: float | None = None,
+        on_read: Callable[[float], None] | None = None,
+        on_text: Callable[[str], None] | None = None,
     ) -> Transcript:
         """Unless it is `timed`, a short recording is one segment. Asking for times can change the text.
 
-        One that is longer than `most_seconds` raises `LimitError` before the network runs.
+        Before the network runs, `on_read` is given the seconds that have been decoded so far. After each
+        window, `on_text` is given all the text so far.
         """
         listener, prompts = self._listener, self._listener.prompts
         told, segments = prompts.language_token(language), list[Segment]()
         with opened(audio, self._extractor.rate) as recording:
-            sound = Spectrogram(self._extractor, recording, most_seconds)
+            sound = Spectrogram(self._extractor, recording, on_read)
             is_timed, heard = timed or sound.is_long or listener.always_times, listener.heard(sound.window(0))
             prompt = listener.prompt(heard, told, is_timed)
             start = number = 0
@@ -87,8 +89,10 @@ class SpeechModel(BuiltModel):
                 spans, advance = listener.timestamps.spans(tokens, length)
                 segments += self._segments(spans, start, sound.seconds)
                 start, number = start + advance, number + 1
-        text, code = "".join(segment.text for segment in segments), prompts.language_of(prompt)
-        return Transcript(text, code, prompts.name_of(code), sound.seconds, segments)
+                if on_text:
+                    on_text(_text_of(segments))
+        code = prompts.language_of(prompt)
+        return Transcript(_text_of(segments), code, prompts.name_of(code), sound.seconds, segments)
 
     def _segments(self, spans: Sequence[Span], offset: int, duration: float) -> Iterator[Segment]:
         """The model may name times in the silence that fills up a window."""
@@ -100,3 +104,7 @@ class SpeechModel(BuiltModel):
             ):
                 start, end = (min(round((offset + frame) * pace, 2), duration) for frame in span[:2])
                 yield Segment(start, max(start, end), text, tokens)
+
+
+def _text_of(segments: Sequence[Segment]) -> str:
+    return "".join(segment.text for segment in segments)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.errors import LimitError, ValidationError
+from fbmodel.errors import ValidationError
 from fbmodel.speech import SpeechModel
 from fbmodel.speech.audio import opened
 from fbmodel.speech.features import Spectrogram
@@ -52,11 +52,12 @@ def test_a_transcript_says_what_the_server_needs(model):
     assert times[-1] <= 5.3
 
 
-def test_a_recording_past_the_limit_is_refused_before_the_rest_is_read(model):
-    endless = np.broadcast_to(np.float32(0), 10**12), 16000
-    with pytest.raises(LimitError, match="limit of 3 seconds"):
-        model._transcript(endless, most_seconds=3)
-    assert model._transcript((warble(3), 16000), most_seconds=3).duration == 3
+def test_the_text_is_told_after_each_window(model):
+    texts = []
+    whole = model._transcript((warble(5.3), 16000), on_text=texts.append).text
+    assert len(set(texts)) > 2
+    assert all(map(whole.startswith, texts))
+    assert texts[-1] == whole
 
 
 def test_memory_does_not_grow_with_the_length(model, tmp_path):
@@ -67,7 +68,7 @@ def test_memory_does_not_grow_with_the_length(model, tmp_path):
         tracemalloc.start()
         try:
             with opened(path, 16000) as recording:
-                sound = Spectrogram(model._extractor, recording, None)
+                sound = Spectrogram(model._extractor, recording)
                 assert all(sound.window(start).any() for start in range(0, seconds * 100, 150))
             return tracemalloc.get_traced_memory()[1]
         finally:

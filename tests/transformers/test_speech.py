@@ -133,7 +133,7 @@ def test_features_of_the_real_sizes(bands, seconds, built):
     options = {"truncation": False, "padding": "longest"} if seconds > 30 else {}
     expected = theirs(warble(seconds), sampling_rate=16000, **options)["input_features"]
     with opened((warble(seconds), 16000), 16000) as recording:
-        sound = Spectrogram(Extractor(Settings(model, "", Medium.SPEECH)), recording, None)
+        sound = Spectrogram(Extractor(Settings(model, "", Medium.SPEECH)), recording)
         assert sound.length == expected.shape[2]
         for start in range(0, sound.length, 2222):
             part = expected[..., start : start + 3000]
@@ -147,6 +147,7 @@ def test_features_of_the_real_sizes(bands, seconds, built):
         (SETTINGS, "novel_setting", 1),
         (SETTINGS, "condition_on_prev_tokens", True),
         (SETTINGS, "no_speech_threshold", 0.6),
+        (SETTINGS, "logprob_threshold", -1.0),
         (SETTINGS, "no_timestamps_token_id", None),
         (PREPROCESSOR, "novel_setting", 1),
         (PREPROCESSOR, "dither", 0.1),

@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fbmodel.errors import LimitError
+from fbmodel.runtime.stopping import raise_if_stopped
 from fbmodel.serving.lane import Work
+from fbmodel.serving.scheduler import Ticket
 from fbmodel.serving.server.admitting import TRANSCRIPTIONS, admitted, check_route
 from fbmodel.serving.server.bodies import ChunkedResponse, header
+from fbmodel.serving.server.events import Emit, EventStream
 from fbmodel.serving.server.failures import Invalid, TooLarge
 from fbmodel.serving.server.forms import read_form
 from fbmodel.serving.server.gateway import Gateway
-from fbmodel.serving.server.transcripts import EVENTS, FORMATS, Format
+from fbmodel.serving.server.transcripts import FORMATS, Events, Format
 
 # The values that change nothing, beside the empty one. `user` may have any.
 _IDLE = {
@@ -33,35 +37,56 @@ class _Asked:
     audio: bytes
     language: str | None
     format: Format
+    stream: bool
 
 
 def transcription_route(gateway: Gateway) -> Route:
     return Route(TRANSCRIPTIONS, functools.partial(_transcribe, gateway), methods=["POST"])
 
 
-async def _transcribe(gateway: Gateway, request: Request) -> Response:
+async def _transcribe(gateway: Gateway, request: Request) -> Response | EventStream:
     parse = functools.partial(_parsed, header(request, b"content-type"))
     asked, admission = await admitted(gateway, request, parse)
+    if asked.stream:
+        return EventStream(gateway, admission, functools.partial(_stream, gateway, asked))
     async with admission as ticket:
-        check_route(ticket, TRANSCRIPTIONS)
-        model, longest = ticket.model, gateway.settings.max_audio_seconds
-
-        def written(audio: bytes) -> bytes:
-            heard = model._transcript(
-                audio, asked.language, timed=asked.format.is_timed, most_seconds=longest
-            )
-            return asked.format.write(heard)
-
-        try:
-            body = await ticket.run(Work(lambda recordings: list(map(written, recordings)), asked.audio))
-        except LimitError:
-            raise TooLarge(
-                f"the recording is longer than the limit of {longest:g} seconds; "
-                "send it in parts, or raise the server's --max-audio-seconds",
-                "file",
-            ) from None
+        body = await _heard(gateway, ticket, asked, asked.format.write)
         gateway.scheduler.limits.check_response(len(body))
     return ChunkedResponse(gateway, [body], {"content-type": asked.format.media_type})
+
+
+async def _stream(gateway: Gateway, asked: _Asked, ticket: Ticket, emit: Emit) -> None:
+    events = Events(emit)
+    await _heard(gateway, ticket, asked, events.done, events.grown)
+
+
+async def _heard(
+    gateway: Gateway,
+    ticket: Ticket,
+    asked: _Asked,
+    finish: Callable[[Any], Any],
+    on_text: Callable[[str], None] | None = None,
+) -> Any:
+    """What `finish` gives for the transcript. Both functions are called on the run's thread."""
+    check_route(ticket, TRANSCRIPTIONS)
+    on_read = functools.partial(_check_reading, gateway.settings.max_audio_seconds)
+    hear = functools.partial(
+        ticket.model._transcript, timed=asked.format.is_timed, on_read=on_read, on_text=on_text
+    )
+    return await ticket.run(
+        Work(lambda recordings: [finish(hear(each, asked.language)) for each in recordings], asked.audio)
+    )
+
+
+def _check_reading(longest: float, seconds: float) -> None:
+    """A small file can take minutes to decode, and the engine, which stops a run, has no part in that."""
+    raise_if_stopped()
+    if seconds > longest:
+        raise TooLarge(
+            f"the recording is longer than the limit of {longest:g} seconds; "
+            "send it in parts, or raise the server's --max-audio-seconds",
+            "file",
+        )
 
 
 def _parsed(content_type: str | None, body: bytearray) -> _Asked:
@@ -77,9 +102,7 @@ def _parsed(content_type: str | None, body: bytearray) -> _Asked:
     stream = fields.get("stream", "false").lower()
     if stream != "false" and (stream != "true" or FORMATS[name].is_timed):
         raise Invalid("stream must be false, or true with a response_format of json or text", "stream")
-    return _Asked(
-        fields["model"], audio, fields.get("language"), EVENTS if stream == "true" else FORMATS[name]
-    )
+    return _Asked(fields["model"], audio, fields.get("language"), FORMATS[name], stream == "true")
 
 
 def _followed(parts: list[tuple[str, str | bytes]]) -> tuple[dict[str, str], bytes | None]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from fbmodel.serving.server.bodies import JSON
+from fbmodel.serving.server.events import Emit
 
 if TYPE_CHECKING:
     from fbmodel.speech.model import Segment, Transcript
@@ -29,10 +30,19 @@ def _verbose(heard: "Transcript") -> bytes:
     return msgspec.json.encode(head | _summary(heard) | {"segments": segments})
 
 
-def _events(heard: "Transcript") -> bytes:
-    text = heard.text.strip()
-    events = {"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text}
-    return b"".join(b"data: %b\n\n" % data for data in (*map(msgspec.json.encode, events), b"[DONE]"))
+class Events:
+    """Those of a stream. Its deltas add up to the text that the other formats give."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit, self._sent = emit, 0
+
+    def grown(self, text: str) -> None:
+        if delta := text.strip()[self._sent :]:
+            self._sent += len(delta)
+            self._emit({"type": "transcript.text.delta", "delta": delta})
+
+    def done(self, heard: "Transcript") -> None:
+        self._emit({"type": "transcript.text.done", "text": heard.text.strip()})
 
 
 def _srt(heard: "Transcript") -> bytes:
@@ -70,4 +80,3 @@ FORMATS = {
     "srt": Format(_srt, _TEXT, is_timed=True),
     "vtt": Format(_vtt, "text/vtt; charset=utf-8", is_timed=True),
 }
-EVENTS = Format(_events, "text/event-stream; charset=utf-8")
