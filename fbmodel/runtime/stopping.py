@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
+from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import engine
 
 if TYPE_CHECKING:
@@ -12,6 +13,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 run_options: "ContextVar[RunOptions | None]" = ContextVar("run_options", default=None)
+
+
+def raise_if_stopped() -> None:
+    """For long work outside the engine."""
+    if (options := run_options.get()) and options.terminate:
+        raise ExecutionError("the run was stopped")
 
 
 class Stopper:

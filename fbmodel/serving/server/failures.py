@@ -1,8 +1,12 @@
 """Every way in which a request can fail, as each protocol and the metrics tell it."""
 
 import logging
+from typing import Any
 
 log = logging.getLogger("fbmodel.serving")
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 504: "timeout"}
 
 
 class Failure(Exception):
@@ -65,3 +69,11 @@ class NotReady(Failure):
 
 class Late(Failure):
     status, code, outcome = 504, "DEADLINE_EXCEEDED", "timed_out"
+
+
+def error_body(failure: Failure) -> dict[str, Any]:
+    """As OpenAI's clients read it."""
+    status = failure.status
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    code = "model_not_found" if (status, failure.parameter) == (404, "model") else _ERROR_CODES.get(status)
+    return {"error": {"message": str(failure), "type": kind, "param": failure.parameter, "code": code}}

@@ -12,7 +12,6 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from fbmodel.errors import FbmodelError
 from fbmodel.serving import batching
@@ -30,23 +29,13 @@ from fbmodel.serving.server.admitting import (
 )
 from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response
 from fbmodel.serving.server.completions import Body, Completion
-from fbmodel.serving.server.failures import Failure, Invalid
+from fbmodel.serving.server.events import Emit, EventStream
+from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.gateway import Gateway, no_such_model
 from fbmodel.text.model import Rows
 from fbmodel.text.settings import built_task
 
 R = TypeVar("R", bound=requests.TextRequest)
-
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 504: "timeout"}
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
-
-def error_body(failure: Failure) -> Body:
-    status = failure.status
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "model_not_found" if (status, failure.parameter) == (404, "model") else _ERROR_CODES.get(status)
-    return {"error": {"message": str(failure), "type": kind, "param": failure.parameter, "code": code}}
 
 
 class OpenAiRoutes:
@@ -157,7 +146,7 @@ class OpenAiRoutes:
         asked, admission = await self._read(request, kind)
         completion = Completion(asked)
         if asked.stream:
-            return functools.partial(self._stream, completion, admission)
+            return EventStream(self._gateway, admission, functools.partial(self._stream, completion))
         async with admission as ticket:
             whole = functools.partial(completion.whole, check_size=self._limits.check_response)
             return json_response(await self._generate(ticket, completion, whole))
@@ -166,42 +155,5 @@ class OpenAiRoutes:
         self._check(ticket, CHAT, completion.choices, "prompt")
         return await ticket.run(Work(lambda generators: list(map(make, generators)), ticket.model._generator))
 
-    async def _stream(
-        self, completion: Completion, admission: Admission, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        """The run never waits for the client, so a slow reader holds no place in the queue."""
-        events, loop = asyncio.Queue[bytes | None](), asyncio.get_running_loop()
-        made = sent = 0
-
-        def emit(event: Body) -> None:
-            nonlocal made
-            made += len(data := msgspec.json.encode(event))
-            self._limits.check_response(made - sent)
-            loop.call_soon_threadsafe(events.put_nowait, data)
-
-        async def generate() -> None:
-            try:
-                async with admission as ticket:
-                    await self._generate(ticket, completion, functools.partial(completion.stream, emit=emit))
-            finally:
-                events.put_nowait(None)
-
-        async def write(data: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
-
-        generating = asyncio.create_task(generate())
-        try:
-            if (event := await events.get()) is None:
-                await generating
-            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-            while event is not None:
-                await write(event)
-                sent += len(event)
-                event = await events.get()
-            try:
-                await generating
-            except Failure as failure:
-                await write(msgspec.json.encode(error_body(failure)))
-            await write(b"[DONE]", more=False)
-        finally:
-            generating.cancel()
+    async def _stream(self, completion: Completion, ticket: Ticket, emit: Emit) -> None:
+        await self._generate(ticket, completion, functools.partial(completion.stream, emit=emit))

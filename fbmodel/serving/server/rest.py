@@ -9,9 +9,9 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from fbmodel.serving.server.bodies import header, json_response
-from fbmodel.serving.server.failures import Failure
+from fbmodel.serving.server.failures import Failure, error_body
 from fbmodel.serving.server.gateway import Gateway
-from fbmodel.serving.server.openai_routes import OpenAiRoutes, error_body
+from fbmodel.serving.server.openai_routes import OpenAiRoutes
 from fbmodel.serving.server.run_route import run_route
 from fbmodel.serving.server.tensor_routes import TensorRoutes
 from fbmodel.serving.server.transcriptions import transcription_route

@@ -157,8 +157,9 @@ def test_transcriptions_in_every_format(client):
     answer = transcribe(client, temperature=0, prompt="", timestamp_granularities=["segment"])
     assert openai.types.audio.Transcription.model_validate(answer.to_dict()).text == text
     assert transcribe(client, response_format="text") == f"{text}\n"
-    delta, done = transcribe(client, stream=True)
-    assert delta.delta == done.text == text
+    *deltas, done = transcribe(client, stream=True, file=("a.wav", long := recording(4.9)))
+    assert len(deltas) > 2
+    assert "".join(event.delta for event in deltas) == done.text == model.transcribe(long).strip()
     verbose = transcribe(client, response_format="verbose_json", languages=["de"])
     assert (verbose.language, verbose.duration) == ("german", pytest.approx(0.7, abs=0.01))
     assert [(s.start, s.end, s.text, s.tokens) for s in verbose.segments] == timed.segments
@@ -199,11 +200,12 @@ def test_what_cannot_be_followed_is_refused_by_name(client, options):
     assert caught.value.param == next(iter(options))
 
 
-def test_bad_recordings_are_refused(client):
+@pytest.mark.parametrize("stream", [False, True])
+def test_bad_recordings_are_refused(client, stream):
     with pytest.raises(openai.BadRequestError, match="cannot be read as sound"):
-        transcribe(client, file=("a.wav", b"no sound"))
+        transcribe(client, file=("a.wav", b"no sound"), stream=stream)
     with pytest.raises(openai.APIStatusError, match=r"413.*--max-audio-seconds"):
-        transcribe(client, file=("a.wav", recording(6)))
+        transcribe(client, file=("a.wav", recording(6)), stream=stream)
 
 
 def test_bad_forms_are_refused(server):
