@@ -50,8 +50,14 @@ class Tokenizer:
         self.backend = self._backend(cut_at=self._most if truncates else None)
 
     def batch(self, texts: Sequence[Text], *, add_special_tokens: bool = True) -> list["Encoding"]:
-        cut = [self._shortened_pair(*t) if isinstance(t, tuple) else self._shortened(t) for t in texts]
-        return _encoded(self.backend, cut, add_special_tokens)
+        long = {
+            n: self._long_pair(*text, add_special_tokens)
+            for n, text in enumerate(texts)
+            if isinstance(text, tuple) and min(map(len, text)) > self._most // 2 and self._truncates
+        }
+        others = [self.shortened(text) for n, text in enumerate(texts) if n not in long]
+        encodings = iter(_encoded(self.backend, others, add_special_tokens))
+        return [long[n] if n in long else next(encodings) for n in range(len(texts))]
 
     def cuts(self, text: Text, kept: int, *, add_special_tokens: bool = True) -> bool:
         """Whether `batch`, which gave `kept` tokens for it, left a part of it out."""
@@ -96,23 +102,18 @@ class Tokenizer:
                 raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
         return _checked_text(text)
 
-    def _shortened_pair(self, first: str, second: str) -> tuple[str, str]:
-        """Two long texts share the room, and an odd token goes to the one with more, which must stay so."""
-        texts, kept = (first, second), [self._shortened(first), self._shortened(second)]
-        if (
-            tuple(kept) == texts
-            or (room := self._most - self.backend.num_special_tokens_to_add(True)) % 2 == 0
-        ):
-            return kept[0], kept[1]
-        counts = list(map(self._count, kept))
-        if min(counts) > room // 2:
-            longer = 0 if self._has_more_tokens(first, second) else 1
-            while counts[longer] <= counts[1 - longer] and (size := len(kept[longer])) < len(texts[longer]):
-                kept[longer] = (
-                    texts[longer][-2 * size :] if self._side == "left" else texts[longer][: 2 * size]
-                )
-                counts[longer] = self._count(_checked_text(kept[longer]))
-        return kept[0], kept[1]
+    def _long_pair(self, first: str, second: str, add_special_tokens: bool) -> "Encoding":
+        """Cut by the library's rule. Left to itself, it keeps every pair of the pieces that it cuts off."""
+        alone = self._shortened(first), ("", self._shortened(second))
+        parts = [_encoded(self.backend, [text], False)[0] for text in alone]
+        room = max(self._most - add_special_tokens * self.backend.num_special_tokens_to_add(True), 0)
+        # Two long texts share the room, and an odd token goes to the one that has more in all.
+        is_open = room % 2 and min(map(len, parts)) >= self._most
+        first_has_more = self._has_more_tokens(first, second) if is_open else len(parts[0]) > len(parts[1])
+        longer, shorter = parts if first_has_more else reversed(parts)
+        shorter.truncate(room // 2, direction=self._side)
+        longer.truncate(room - len(shorter), direction=self._side)
+        return self.backend.post_process(*parts, add_special_tokens=add_special_tokens)
 
     def _has_more_tokens(self, first: str, second: str) -> bool:
         """It reads little more of either than the shorter has."""
