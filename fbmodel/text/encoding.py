@@ -43,8 +43,6 @@ class Encoder:
     def run(self, encodings: Sequence[Tokens], unpooled: int = 0) -> NDArray[np.float32]:
         """A row for each, in order. A model may leave its first `unpooled` tokens out of its pooling."""
         ids = [encoding.ids for encoding in encodings]
-        if [] in ids:
-            raise ValidationError(f"text {ids.index([])} is empty, and this model needs at least one token")
         rows = np.empty((len(ids), self.width), np.float32)
         for batch in _batches(list(map(len, ids)), [row.count(self._end_id) for row in ids]):
             lengths = np.array([len(ids[row]) for row in batch])

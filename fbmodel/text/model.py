@@ -204,8 +204,12 @@ class TextModel(BuiltModel):
         parts, tokens = [], list[int]()
         for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE):
             encodings = self._reader.read(texts[start : start + _TEXTS_AT_ONCE], prompt, truncate, start)
-            parts.append(self._encoder.run(encodings, unpooled))
             tokens += (len(encoding.ids) for encoding in encodings)
+            if 0 in tokens[start:]:
+                raise ValidationError(
+                    f"text {tokens.index(0)} is empty, and this model needs at least one token"
+                )
+            parts.append(self._encoder.run(encodings, unpooled))
         return Rows(np.concatenate(parts), tokens)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.encoding import Tokens
-from fbmodel.text.settings import Settings
+from fbmodel.text.settings import MODULES, Settings
 from fbmodel.text.tokenizing import Text, Tokenizer
 
 if TYPE_CHECKING:
@@ -17,11 +17,15 @@ ROLES = "query", "document"
 
 
 class Prompt(NamedTuple):
-    """How to read a text. With `is_plain`, it goes through no chat template."""
+    """How to read a text. With `is_plain`, it goes through no chat template.
+
+    With `as_pipeline`, a pair whose second text is empty is its first text alone.
+    """
 
     text: str = ""
     role: str | None = None
     is_plain: bool = False
+    as_pipeline: bool = False
 
 
 class _Tokens(NamedTuple):
@@ -39,6 +43,8 @@ class Reader:
 
     def prompt(self, name: str | None, text: str | None = None) -> Prompt:
         """The given text, or else the checkpoint's prompt of that name, or else its default."""
+        if not (isinstance(name, str | None) and isinstance(text, str | None)):
+            raise ValidationError("prompt and prompt_name must each be one string, or None")
         role, is_plain = name if name in ROLES else None, not self._template
         if text is not None:
             return Prompt(text, role, is_plain)
@@ -49,18 +55,22 @@ class Reader:
         if name not in prompts:
             raise ValidationError(f"{self._settings.name}: has no prompt {name!r}; it has {list(prompts)}")
         # An empty prompt has a meaning beside one that is not, as for documents where only queries have one.
-        others = [prompts.get("document")] if name == "query" else prompts.values()
+        useful = [other for other, prompt in prompts.items() if prompt]
+        has_meaning = any(other in ROLES for other in useful) if role else bool(useful)
+        if name == "document" and {"passage", "corpus"}.intersection(useful):
+            has_meaning = False  # The documents do have one, by another name.
         knows_roles = role and (self._lengths or self._template.get("takes_role"))
-        if not (prompts[name] or default or any(others) or knows_roles):
+        if not (prompts[name] or default or has_meaning or knows_roles):
             raise ValidationError(
                 f"{self._settings.name}: its prompt {name!r} is empty, so naming it would do nothing; "
+                f"{f'name one of {useful}, ' if useful else ''}"
                 "leave the name out, or if the model's card asks for a prefix such as 'query: ', "
                 "give that as the prompt"
             )
         return Prompt(str(prompts[name] or ""), role, is_plain)
 
     def prompt_to_classify(self) -> Prompt:
-        prompt = self.prompt(None)
+        prompt = self.prompt(None)._replace(as_pipeline=MODULES not in self._settings.model.assets)
         return prompt._replace(is_plain=True) if self._template.get("only_to_rank") else prompt
 
     def unpooled(self, prompt: Prompt) -> int:
@@ -79,10 +89,12 @@ class Reader:
         for text in texts:
             if not prompt.is_plain:
                 framed.append(self._messages.rendered(tokenizer.shortened(text), prompt.text, prompt.role))
+            elif not isinstance(text, tuple):
+                framed.append(prompt.text + text)
+            elif prompt.as_pipeline and not text[1]:
+                framed.append(prompt.text + text[0])
             else:
-                framed.append(
-                    (prompt.text + text[0], text[1]) if isinstance(text, tuple) else prompt.text + text
-                )
+                framed.append((prompt.text + text[0], text[1]))
         encodings = tokenizer.batch(framed, add_special_tokens=prompt.is_plain)
         for n in () if truncate else range(len(texts)):
             was_shortened = not prompt.is_plain and tokenizer.shortened(texts[n]) != texts[n]

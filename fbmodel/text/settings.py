@@ -11,6 +11,8 @@ from fbmodel.ir.model import Model
 T = TypeVar("T")
 
 TOKENIZER, CHAT_TEMPLATE, GENERATION = "tokenizer.json", "chat_template.jinja", "generation_config.json"
+# The asset of a model that sentence-transformers reads by its own settings.
+MODULES = "modules.json"
 
 
 class Medium(enum.StrEnum):

@@ -139,7 +139,8 @@ def labels(config: Any) -> list[str]:
 
 
 def pad_id(network: Any, tokenizer: Any) -> int:
-    candidates = getattr(network.config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+    own = getattr(network.config.get_text_config(), "pad_token_id", None)
+    candidates = own, tokenizer.pad_token_id, tokenizer.eos_token_id
     return next((token for token in candidates if isinstance(token, int) and token >= 0), 0)
 
 

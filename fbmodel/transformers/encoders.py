@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fbmodel.ir.model import Model
 from fbmodel.torch.dimensions import Tried
+from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.recipes import Traced, compiled_for_check
 from fbmodel.transformers.stages import pooled
 from fbmodel.transformers.trials import Tokens
@@ -68,22 +69,27 @@ def for_stages(
 
 def _last_logits(network: Any, inputs: Inputs) -> Any:
     """A causal model's own `forward` would compute those of every token, or of a short text's padding."""
-    hidden = network.base_model(**inputs, use_cache=False)[0]
-    last = pooled(hidden, inputs["attention_mask"].unsqueeze(-1).to(hidden.dtype), "lasttoken")
-    logits, cap = (
-        network.get_output_embeddings()(last),
-        getattr(network.config, "final_logit_softcapping", None),
-    )
+    logits = network.get_output_embeddings()(_last_hidden(network, inputs))
+    cap = getattr(network.config, "final_logit_softcapping", None)
     return torch.tanh(logits / cap) * cap if cap else logits
 
 
+def _last_hidden(network: Any, inputs: Inputs) -> Tensor:
+    hidden = network.base_model(**inputs, use_cache=False)[0]
+    return pooled(hidden, inputs["attention_mask"].unsqueeze(-1).to(hidden.dtype), "lasttoken")
+
+
 def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> OneRun:
-    forward = network.forward
-    # A decoder finds each text's last token by this.
-    network.config.pad_token_id = tokens.pad_id
+    """A decoder's head finds each text's last token as the last that is not the config's padding token."""
+    forward, config = network.forward, network.config.get_text_config()
+    # Without one it takes a lone text's very last, which may be the end token that the file pads with.
+    by_mask = getattr(config, "pad_token_id", None) != tokens.pad_id and hasattr(network, "score")
 
     def classify(**inputs: Tensor) -> dict[str, Tensor]:
-        return {"logits": forward(**inputs, **_no_cache(forward), return_dict=True).logits}
+        if by_mask:
+            return {"logits": network.score(_last_hidden(network, inputs))}
+        with replaced(config, pad_token_id=tokens.pad_id):
+            return {"logits": forward(**inputs, **_no_cache(forward), return_dict=True).logits}
 
     return _of_text(classify, tokens, _has_types(network, names), False)
 

@@ -43,20 +43,22 @@ def message_settings(files: SentenceFiles, config: Any, tokenizer: Any) -> dict[
     }
 
 
+def saved_activation(files: SentenceFiles, config: Any) -> str:
+    """Its class's path, or nothing. sentence-transformers has kept it in three places."""
+    return str(
+        files.pipeline.get("activation_fn")
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or ""
+    )
+
+
 def activation_settings(files: SentenceFiles, config: Any) -> dict[str, str]:
-    """Labels get the pipeline's, unless a saved CrossEncoder has its own for them."""
+    """Labels get the pipeline's, unless CrossEncoder saved one of its own for them."""
     is_single = config.num_labels == 1
     independent = is_single or config.problem_type == "multi_label_classification"
     of_labels = "none" if config.problem_type == "regression" else "sigmoid" if independent else "softmax"
-    if not (is_single or files.are_read):
-        return {"text.activation": of_labels}
-    # sentence-transformers has kept it in three places.
-    in_config = (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-    paths = (
-        files.pipeline.get("activation_fn"),
-        in_config or getattr(config, "sbert_ce_default_activation_function", None),
-    )
-    path = next(filter(None, paths), "torch.nn.Sigmoid" if is_single else "torch.nn.Identity")
+    path = saved_activation(files, config) or ("torch.nn.Sigmoid" if is_single else "torch.nn.Identity")
     own = _ACTIVATIONS.get(path.rpartition(".")[2]) if path.startswith("torch.") else None
     if own is None or (is_single and own == "softmax"):
         why = "which would make each of them 1" if own else "which cannot be built"

@@ -48,6 +48,12 @@ def test_a_prompt_that_would_do_nothing_is_refused_by_name():
     other = TextModel(changed("embedder", prompts={"query": "find ", "document": ""}, default_prompt=""))
     np.testing.assert_array_equal(other.embed("a", prompt_name="document"), e5.embed("a"))
     np.testing.assert_array_equal(other.embed("a", prompt_name="query"), e5.embed("a", prompt="find "))
+    prompts = {"query": "find ", "document": "", "passage": "keep "}
+    with pytest.raises(ValidationError, match=r"'document' is empty.*name one of \['query', 'passage'\]"):
+        TextModel(changed("embedder", prompts=prompts, default_prompt="")).embed("a", prompt_name="document")
+    for wrong in ({"prompt": ["find "]}, {"prompt_name": ["query"]}):
+        with pytest.raises(ValidationError, match="must each be one string"):
+            other.embed("a", **wrong)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -69,9 +75,13 @@ def test_two_huge_texts_are_cut_as_if_they_were_read_whole(side, most):
         first, second = (len(whole.encode(part, add_special_tokens=False)) for part in pair)
         [tokens] = ours.batch([pair])
         assert (len(tokens), tokens.sequence_ids.count(0)) == (most, room // 2 + room % 2 * (first > second))
+        assert len(tokens.overflowing) < 16
     whole.enable_truncation(most, direction=side)
-    for pair in ((text[:1500], text[:900]), (text[:900], text[:1500])):
-        assert ours.batch([pair])[0].ids == whole.encode(*pair).ids
+    sizes = 0, 7, 11, 12, 13, 15, 20, 24, 25, 26, 40, 200
+    pairs = [(text[:a], text[5 : 5 + b]) for a in sizes for b in sizes]
+    pairs += [(text[:1500], text[:900]), (text[:900], text[:1500]), ("a" + " " * 30, text[:900])]
+    for mine, theirs in zip(ours.batch(pairs), whole.encode_batch(pairs), strict=True):
+        assert (mine.ids, mine.type_ids) == (theirs.ids, theirs.type_ids)
 
 
 def test_a_released_ranker_with_a_template_gives_its_references_scores():

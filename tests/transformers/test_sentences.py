@@ -207,6 +207,23 @@ def test_a_classifier_with_an_activation_and_a_default_prompt(classifier, tmp_pa
     assert_follows(edited(classifier, tmp_path / "m", {PIPELINE: own}), scores, "classifier")
 
 
+def test_an_activation_that_only_the_config_of_a_classifier_names(classifier, tmp_path):
+    config = {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Sigmoid"}}
+    folder = edited(classifier.parent / "bare", tmp_path / "m", {"config.json": config})
+    np.testing.assert_allclose(scores(build(folder, like="classifier")), scores(folder), atol=2e-4)
+
+
+def test_a_decoder_without_a_padding_token_classifies_by_its_very_last_token(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_labels": 3, "pad_token_id": None}
+    plain = save_checkpoint(tmp_path / "plain", "llama", "ForSequenceClassification", **sizes)
+    folder = edited(plain, tmp_path / "m", {"tokenizer_config.json": {"pad_token": None}})
+    # The pipeline also reads a pair with an empty second text as one text.
+    given = [*TEXTS[:2], {"text": "a", "text_pair": "b"}, {"text": "a", "text_pair": ""}]
+    theirs = transformers.pipeline("text-classification", str(folder))(given, top_k=None)
+    ours = TextModel(build(folder, like="decoder")).classify([*TEXTS[:2], ("a", "b"), ("a", "")])
+    assert ours == [pytest.approx({each["label"]: each["score"] for each in row}, abs=1e-4) for row in theirs]
+
+
 def test_an_old_tokenizer_with_its_many_idle_keys(bert, tmp_path):
     old = {"name_or_path": "old", "special_tokens_map_file": "/gone.json", "full_tokenizer_file": None}
     old |= {"do_basic_tokenize": True, "max_length": 128, "stride": 0, "truncation_strategy": "longest_first"}

@@ -25,7 +25,7 @@ from fbmodel.text.tokenizing import Text
 from fbmodel.transformers.describing import most_tokens, positions
 from fbmodel.transformers.recipes import compiled_for_check
 from fbmodel.transformers.sentence_files import SentenceFiles, network_folder
-from fbmodel.transformers.sentence_settings import is_plain_ranker
+from fbmodel.transformers.sentence_settings import is_plain_ranker, saved_activation
 from fbmodel.transformers.tasks.draft import Draft
 
 _QUERY, _DOCUMENT = "Where is Zürich?", "It's 2 km EAST of the lake."
@@ -39,17 +39,20 @@ def check(draft: Draft, model: Model) -> None:
     settings = Settings(model, draft.checkpoint.name)
     ours = TextModel._compiled_by(settings, lambda method: compiled_for_check(model, method))
     long = _past_the_limit(ours)
-    pairs = [(_QUERY, _ODD[1]), ("", "a"), (_QUERY, long), (long, _DOCUMENT), (f"Longer, {long}", long)]
-    is_listed = SentenceFiles(draft.checkpoint, draft.task).are_read
+    pairs = [(_QUERY, _ODD[1]), ("", "a"), ("a", "")]
+    pairs += [(_QUERY, long), (long, _DOCUMENT), (f"Longer, {long}", long)]
+    files, config = SentenceFiles(draft.checkpoint, draft.task), draft.network.config
     with torch.no_grad():
         if draft.task is Task.EMBEDDING:
             _check_embedder(draft, ours, long)
-        elif is_listed:
+        elif files.are_read:
             _check_cross_encoder(draft, ours, [*_ODD, long, *pairs], classifies=True)
         else:
-            _check_pipeline(draft, ours, [*_ODD, long, *pairs])
-            if is_plain_ranker(draft.network.config):
-                _check_cross_encoder(draft, ours, pairs, classifies=False)
+            # Earlier releases of CrossEncoder saved no stages, and only config.json tells of them.
+            own = config.num_labels > 1 and saved_activation(files, config).endswith(("Sigmoid", "Softmax"))
+            _check_pipeline(draft, ours, [*_ODD, long, *pairs], classifies=not own)
+            if own or is_plain_ranker(config):
+                _check_cross_encoder(draft, ours, pairs, classifies=own)
 
 
 def _past_the_limit(ours: TextModel) -> str:
@@ -86,7 +89,8 @@ def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
 def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
     name, pair = "CrossEncoder", (_QUERY, _DOCUMENT)
     with _loaded(draft, name) as theirs:
-        if not classifies and theirs[0].input_formatter.pair_roles_failure():
+        is_bare = not SentenceFiles(draft.checkpoint, draft.task).are_read
+        if is_bare and theirs[0].input_formatter.pair_roles_failure():
             # It refuses every pair if a plain classifier's chat template is only for chats.
             theirs[0].modality_config.pop("message", None)
         for given in texts:
@@ -95,6 +99,8 @@ def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, cla
         with _running(draft):
             as_they_are = {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}
             logits = theirs.predict([pair], show_progress_bar=False, **as_they_are).reshape(1, -1)
+    # An activation can flatten a difference away.
+    _compare(draft, name, pair, ours._rows([pair], ours._prompt(None)).values, logits.numpy(), 1)
     if ranks := logits.shape[1] == 1:
         _compare(
             draft, name, pair, ours.rerank(pair[0], [pair[1]]), theirs.activation_fn(logits)[0].numpy(), 1
@@ -110,7 +116,7 @@ def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, cla
         _compare(draft, name, pair, ours._classified([pair]), scores, 1)
 
 
-def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any]) -> None:
+def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
     folder = network_folder(draft.checkpoint)
     tokenizer = draft.checkpoint.tokenizer or transformers.AutoTokenizer.from_pretrained(
         folder, trust_remote_code=False
@@ -122,9 +128,12 @@ def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any]) -> None:
         given = {"text": text[0], "text_pair": text[1]} if isinstance(text, tuple) else text
         features = theirs.preprocess(given, **cut)
         _compare_tokens(draft, _PIPELINE, ours, text, ours._reader.prompt_to_classify(), features)
-    with _running(draft):
-        [labels] = theirs([_DOCUMENT], top_k=None, **cut)
-    _compare_labels(draft, _PIPELINE, ours, _DOCUMENT, labels)
+    if classifies:
+        # A decoder's head looks for the last token, which may be the one that the file pads with.
+        text = _DOCUMENT + (tokenizer.eos_token or "")
+        with _running(draft):
+            [labels] = theirs([text], top_k=None, **cut)
+        _compare_labels(draft, _PIPELINE, ours, text, labels)
 
 
 @contextlib.contextmanager
