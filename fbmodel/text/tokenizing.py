@@ -104,8 +104,7 @@ class Tokenizer:
 
     def _long_pair(self, first: str, second: str, add_special_tokens: bool) -> "Encoding":
         """Cut by the library's rule. Left to itself, it keeps every pair of the pieces that it cuts off."""
-        alone = self._shortened(first), ("", self._shortened(second))
-        parts = [_encoded(self.backend, [text], False)[0] for text in alone]
+        parts = [_encoded(self.backend, [self._shortened(text)], False)[0] for text in (first, second)]
         room = max(self._most - add_special_tokens * self.backend.num_special_tokens_to_add(True), 0)
         # Two long texts share the room, and an odd token goes to the one that has more in all.
         is_open = room % 2 and min(map(len, parts)) >= self._most
