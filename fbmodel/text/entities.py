@@ -52,7 +52,7 @@ class Tagger:
             )
         )
         for batch in batches(windows, WINDOWS_AT_ONCE):
-            scores = self._scorer.run([self._frame.around(tokens) for _, tokens in batch])
+            scores = self._scorer.run([self._frame.around(tokens["id"].tolist()) for _, tokens in batch])
             for (position, tokens), logits in zip(batch, scores, strict=True):
                 if (count := logits.shape[1]) != len(self._tags):
                     raise ValidationError(f"{self._name}: has {count} classes, and {len(self._tags)} labels")

@@ -50,7 +50,7 @@ class Answerer:
         overlap = min(MOST_OVERLAP, self._window // 2, room * 7 // 8)
         windows = windows_of(whole, room, overlap, from_end=self._from_end)
         for batch in batches(windows, WINDOWS_AT_ONCE):
-            inputs = list(map(frame.around, batch))
+            inputs = [frame.around(tokens["id"].tolist()) for tokens in batch]
             for tokens, given, logits in zip(batch, inputs, self._scorer.run(inputs), strict=True):
                 # A window without the answer puts its weight on this token, and so yields to the others.
                 may_be_chosen = np.equal(given.ids, self._no_answer_id)

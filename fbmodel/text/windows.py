@@ -1,5 +1,6 @@
 """A text of any length as tokens, and as overlapping windows that a model can take."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,14 +38,16 @@ class Frame:
         self._before = Input(encoding.ids[: self.start], encoding.type_ids[: self.start])
         self._after = Input(encoding.ids[stop:], encoding.type_ids[stop:])
         self._type_id = encoding.type_ids[self.start]
+        # With a few words inside. A backend that truncates has cut nothing if this is under its limit.
+        self.least_length = len(encoding)
 
     def __len__(self) -> int:
         return len(self._before.ids) + len(self._after.ids)
 
-    def around(self, tokens: Tokens) -> Input:
+    def around(self, ids: list[int]) -> Input:
         return Input(
-            self._before.ids + tokens["id"].tolist() + self._after.ids,
-            self._before.type_ids + [self._type_id] * len(tokens) + self._after.type_ids,
+            self._before.ids + ids + self._after.ids,
+            self._before.type_ids + [self._type_id] * len(ids) + self._after.type_ids,
         )
 
     def inside(self, tokens: Tokens) -> slice:
@@ -52,15 +55,13 @@ class Frame:
         return slice(self.start, self.start + len(tokens))
 
 
-def tokens_of(backend: Any, text: str, *, enough: int | None = None, from_end: bool = False) -> Tokens:
-    """Without special tokens. It may stop once it has `enough` of them, from the start or from the end."""
-    starts, pieces, count = range(0, len(text) or 1, _PIECE), [], 0
-    for start in reversed(starts) if from_end else starts:
-        pieces.append(_piece(backend, text, start))
-        count += len(pieces[-1])
-        if enough is not None and count >= enough:
-            break
-    return np.concatenate(pieces[::-1] if from_end else pieces)
+def tokens_of(backend: Any, text: str) -> Tokens:
+    """Without special tokens."""
+    return np.concatenate(list(_pieces(backend, text)))
+
+
+def _pieces(backend: Any, text: str) -> Iterator[Tokens]:
+    return (_piece(backend, text, start) for start in range(0, len(text) or 1, _PIECE))
 
 
 def _piece(backend: Any, text: str, start: int) -> Tokens:
@@ -90,7 +91,7 @@ def keeps_the_end(settings: Settings) -> bool:
 
 def is_longer(backend: Any, text: str, most: int) -> bool:
     """In tokens. No more of a huge text is read than it takes to tell."""
-    return len(tokens_of(backend, text, enough=most + 1)) > most
+    return any(count > most for count in itertools.accumulate(map(len, _pieces(backend, text))))
 
 
 def _unicode(text: str, position: int = 0) -> str:

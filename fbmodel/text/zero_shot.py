@@ -13,7 +13,7 @@ from fbmodel.text.encoding import Encoder
 from fbmodel.text.settings import Settings
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Input, is_longer, keeps_the_end, tokens_of
+from fbmodel.text.windows import Frame, Input, keeps_the_end
 from fbmodel.wording import listed
 
 _TEMPLATE = "This example is {}."
@@ -35,7 +35,8 @@ class ZeroShot:
             )
         self._entailment, self._contradiction = entailment, 0 if entailment else -1
         self._most, self._from_end = settings.max_length, keeps_the_end(settings)
-        self._encoder, self._tokenizer = encoder, Tokenizer(settings, truncates=False)
+        # One that truncates shares the model's own backend, and another would take as long again to load.
+        self._encoder, self._tokenizer = encoder, Tokenizer(settings, truncates=True)
 
     def classify(
         self, texts: Sequence[str], labels: Any, template: str | None, multi_label: bool, truncate: bool
@@ -55,22 +56,21 @@ class ZeroShot:
         return [by_label(labels, row) for row in scores]
 
     def _frame(self, label: str, parts: Sequence[str]) -> Frame:
-        backend = self._tokenizer.backend
         # Each place for the label takes a token, and a great many would make a huge sentence.
-        if len(parts) <= self._most and not is_longer(backend, label, self._most):
+        if len(parts) <= self._most and self._fits(label, self._most - 1):
             hypothesis = label.join(parts)
-            if not is_longer(backend, hypothesis, self._most):
-                frame = Frame(backend, after=hypothesis)
-                if len(frame) < self._most:
+            if self._fits(hypothesis, self._most - 1):
+                frame = Frame(self._tokenizer.backend, after=hypothesis)
+                if frame.least_length < self._most:
                     return frame
         raise ValidationError(
-            f"the sentence about {label[:40]!r} leaves none of the model's {self._most:,} tokens for a text; "
-            "shorten the label or the template"
+            f"the sentence about {label[:40]!r} leaves too few of the model's {self._most:,} tokens for a "
+            "text; shorten the label or the template"
         )
 
     def _refuse_long(self, texts: Sequence[str], room: int) -> None:
         for position, text in enumerate(texts):
-            if is_longer(self._tokenizer.backend, text, room):
+            if not self._fits(text, room):
                 raise ValidationError(
                     f"text {position} is too long for this model, which reads at most {room:,} tokens beside "
                     "the longest label; shorten or split it, or let it be cut with truncate=True"
@@ -79,10 +79,18 @@ class ZeroShot:
     def _inputs(self, texts: Sequence[str], frames: Sequence[Frame]) -> Iterator[Input]:
         """Only the text is ever cut, and not the sentence about the label."""
         for text in texts:
-            tokens = tokens_of(self._tokenizer.backend, text, enough=self._most, from_end=self._from_end)
+            ids = self._ids(text)
             for frame in frames:
                 room = self._most - len(frame)
-                yield frame.around(tokens[-room:] if self._from_end else tokens[:room])
+                yield frame.around(ids[-room:] if self._from_end else ids[:room])
+
+    def _fits(self, text: str, room: int) -> bool:
+        """`room` must be under the model's limit."""
+        return self._tokenizer.shortened(text) == text and len(self._ids(text)) <= room
+
+    def _ids(self, text: str) -> list[int]:
+        """Up to the model's limit."""
+        return list(self._tokenizer.batch([text], add_special_tokens=False)[0].ids)
 
 
 def _checked(labels: Any) -> list[str]:

@@ -183,6 +183,32 @@ def test_zero_shot_labels_are_the_pipelines(judge, labels, options):
     assert [list(row.values()) for row in ours] == [pytest.approx(row["scores"], abs=1e-4) for row in theirs]
 
 
+def test_the_sentence_about_a_label_is_whole_or_refused(judge):
+    classify = transformers.pipeline("zero-shot-classification", str(judge[0]), device=-1)
+    model, refused = TextModel(judge[2]), 0
+    for label in ("x" * length for length in range(66, 80)):
+        try:
+            [ours] = model.classify([STORY], labels=[label])
+        except ValidationError:
+            refused += 1
+        else:
+            assert [ours[label]] == pytest.approx(classify(STORY, [label])["scores"], abs=1e-5)
+    assert 0 < refused < 14
+
+
+def test_zero_shot_labels_load_no_second_tokenizer(judge):
+    model = TextModel(judge[2])
+    assert model._zero_shot._tokenizer.backend is model._tokenizer.backend
+
+
+def test_the_check_takes_class_numbers_that_are_written_as_text(spans, judge, monkeypatch):
+    _, draft, model = judge
+    monkeypatch.setattr(draft.network.config, "label2id", {name: str(n) for n, name in enumerate(CLASSES)})
+    spans.check_zero_shot(draft, model)
+    with pytest.raises(ValidationError, match="the file would give"):
+        spans.check_zero_shot(draft, changed(model, labels=CLASSES[::-1]))
+
+
 def test_bad_labels_and_long_texts_are_refused(judge):
     model = TextModel(judge[2])
     room = 96 - 3 - len("This example is sport.")

@@ -25,6 +25,8 @@ def check_zero_shot(draft: Draft, model: Model) -> None:
     if entailment_of(list(numbers)) is None:
         # Many checkpoints name their classes only in id2label. The pipeline would guess the last one.
         numbers = {name: number for number, name in enumerate(classes)}
+    # Some write the numbers as text, on which the pipeline would fail.
+    numbers = {name: int(number) for name, number in numbers.items()}
     *_, spelled, long = (text.lower() for text in sides.texts())
     with replaced(config, label2id=numbers), sides.pipeline(ZeroShotClassificationPipeline) as pipeline:
         for text in (spelled, long):
