@@ -19,12 +19,12 @@ from fbmodel.wording import counted
 
 Rows = NDArray[np.float64]
 
-_WINDOW, _TEXTS_AT_ONCE = 512, 256
+_WINDOW, TEXTS_AT_ONCE = 512, 256
 _RANKED_TOGETHER, _QUERY_CHARACTERS = 4, 48
 _TRIALS, _MOST_TRIAL_ELEMENTS = 8, 1 << 26
 
 
-class _Tally:
+class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, tuple[float, int]] = {}
         self._extremes: dict[str, float] = {}
@@ -33,7 +33,7 @@ class _Tally:
         total, count = self._sums.get(figure, (0.0, 0))
         self._sums[figure] = total + float(values.sum()), count + values.size
 
-    def add_gap(self, first: Rows, second: Rows) -> None:
+    def add_gap(self, first: NDArray[np.floating], second: NDArray[np.floating]) -> None:
         self._extremes["gap"] = float(np.abs(first - second).max(initial=self._extremes.get("gap", 0)))
 
     def add_cosines(self, first: Rows, second: Rows) -> None:
@@ -43,19 +43,23 @@ class _Tally:
         self.add("cosine", cosines)
         self._extremes["least_cosine"] = float(cosines.min(initial=self._extremes.get("least_cosine", 1)))
 
-    def result(self, count: int, inputs: str) -> Comparison:
+    def result(self, count: int, inputs: str, kind: type[Comparison] = Comparison) -> Comparison:
         figures: dict[str, Any] = {name: total / size for name, (total, size) in self._sums.items() if size}
         figures.update(self._extremes)
-        return Comparison(count, inputs, **figures)
+        return kind(count, inputs, **figures)
+
+
+def window_for(reference: Subject, other: Subject, most: int = _WINDOW) -> int:
+    """In tokens, so that neither model cuts a text."""
+    return min(most, reference.settings.max_length, other.settings.max_length)
 
 
 def of_texts(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    both, tally, count = (reference, other), _Tally(), 0
-    most = min(_WINDOW, *(subject.settings.max_length for subject in both))
+    both, most, tally, count = (reference, other), window_for(reference, other), Tally(), 0
     if reference.task is Task.RANKING:
         return _of_rankers(reference, other, texts, most)
     given = windows(SENTENCES if texts is None else texts, reference.tokenizer, most, by_line=True)
-    for batch in batches(given, _TEXTS_AT_ONCE):
+    for batch in batches(given, TEXTS_AT_ONCE):
         count += len(batch)
         if reference.task is Task.EMBEDDING:
             first, second = (subject.finite(subject.text_model.embed(batch)) for subject in both)
@@ -75,7 +79,7 @@ def of_texts(reference: Subject, other: Subject, texts: Iterable[Item] | None) -
 
 
 def _of_rankers(reference: Subject, other: Subject, texts: Iterable[Item] | None, most: int) -> Comparison:
-    tally, count = _Tally(), 0
+    tally, count = Tally(), 0
     # The rest is for the query.
     given = None if texts is None else windows(texts, reference.tokenizer, most * 3 // 4, by_line=True)
     for queries, documents in TOPICS if given is None else _as_topics(given):
@@ -98,7 +102,7 @@ def _as_topics(texts: Iterator[str]) -> Iterator[tuple[Sequence[str], Sequence[s
 
 def of_graphs(reference: Subject, other: Subject) -> Comparison:
     """For image models, and graphs of which only the inputs' types are known."""
-    runs, tally = (reference.compiled(), other.compiled()), _Tally()
+    runs, tally = (reference.compiled(), other.compiled()), Tally()
     for side in ("inputs", "outputs"):
         first_names, second_names = (sorted(value.name for value in getattr(run, side)) for run in runs)
         if first_names != second_names:

@@ -1,9 +1,12 @@
 """Compare two models that point into a text: taggers by their tags, and answerers by their answers."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 
+from fbmodel.errors import ValidationError
+from fbmodel.text.agreement import TEXTS_AT_ONCE, Tally, window_for
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.questions import LONGEST_WINDOW, best_answer
@@ -18,7 +21,7 @@ _NAMING = (
     "Ajax beat Real Madrid, and the Dutch fans sang all the way to Amsterdam.",
     "Dr. Chen of St Mary's Hospital prescribed 20 mg of omeprazole.",
 )
-_WINDOW, _TEXTS_AT_ONCE, _QUESTION_TOKENS = 512, 256, 12
+_QUESTION_TOKENS = 12
 
 
 class _OfAnswers(Comparison):
@@ -27,41 +30,39 @@ class _OfAnswers(Comparison):
 
 
 def of_taggers(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    most = min(_WINDOW, reference.settings.max_length, other.settings.max_length)
+    most, tally, count = window_for(reference, other), Tally(), 0
     given = windows(SENTENCES + _NAMING if texts is None else texts, reference.tokenizer, most, by_line=True)
-    count, same, gap = 0, 0, 0.0
-    for batch in batches(given, _TEXTS_AT_ONCE):
+    for batch in batches(given, TEXTS_AT_ONCE):
         first, second = (
-            [row for *_, rows in subject.text_model._tagger.probabilities(batch) for row in rows]
+            [rows for *_, rows in subject.text_model._tagger.probabilities(batch)]
             for subject in (reference, other)
         )
-        _require_same_tokens(reference, other, len(first), len(second))
-        if first:
-            count += len(first)
-            same += int((np.argmax(first, axis=1) == np.argmax(second, axis=1)).sum())
-            gap = max(gap, float(np.abs(np.subtract(first, second)).max()))
-    inputs = f"{counted(count, 'token')} of {'sample' if texts is None else 'given'} texts"
-    return Comparison(count, inputs, top1=same / count if count else None, gap=gap)
+        _require_same_tokens(reference, other, first, second)
+        for ours, theirs in zip(first, second, strict=True):
+            count += len(ours)
+            tally.add("top1", ours.argmax(axis=1) == theirs.argmax(axis=1))
+            tally.add_gap(ours, theirs)
+    _require_some(count)
+    return tally.result(count, f"{counted(count, 'token')} of {'sample' if texts is None else 'given'} texts")
 
 
 def of_answerers(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    count, same, gap = 0, 0, 0.0
-    answerers = reference.text_model._answerer, other.text_model._answerer
+    answerers, tally, count = (reference.text_model._answerer, other.text_model._answerer), Tally(), 0
     for question, context in _questions(reference, other, texts):
         first, second = (list(one.probabilities(question, context)) for one in answerers)
-        ours, theirs = (np.concatenate([rows for _, rows in each]) for each in (first, second))
-        _require_same_tokens(reference, other, len(ours), len(theirs))
+        ours, theirs = ([rows for _, rows in each] for each in (first, second))
+        _require_same_tokens(reference, other, ours, theirs)
         count += 1
-        same += best_answer(context, first).text == best_answer(context, second).text
-        gap = max(gap, float(np.abs(ours - theirs).max()))
+        tally.add("top1", np.array(best_answer(context, first).text == best_answer(context, second).text))
+        tally.add_gap(np.concatenate(ours), np.concatenate(theirs))
+    _require_some(count)
     inputs = f"{counted(count, 'question')} about {'sample' if texts is None else 'given'} texts"
-    return _OfAnswers(count, inputs, top1=same / count if count else None, gap=gap)
+    return tally.result(count, inputs, _OfAnswers)
 
 
 def _questions(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Iterator[tuple[str, str]]:
     """The start of a given text is the question about it. Each pair fits one window of both models."""
-    most = min(LONGEST_WINDOW, reference.settings.max_length, other.settings.max_length)
-    tokenizer = reference.tokenizer
+    most, tokenizer = window_for(reference, other, LONGEST_WINDOW), reference.tokenizer
 
     def start(text: str, tokens: int) -> str:
         return next(windows([text], tokenizer, tokens, by_line=False))
@@ -77,6 +78,17 @@ def _questions(reference: Subject, other: Subject, texts: Iterable[Item] | None)
             yield start(context, min(_QUESTION_TOKENS, most // 3)), context
 
 
-def _require_same_tokens(reference: Subject, other: Subject, first: int, second: int) -> None:
-    if first != second:
-        raise unlike(reference, other, f"they read the same texts as {first:,} and {second:,} tokens")
+def _require_some(count: int) -> None:
+    if not count:
+        raise ValidationError(
+            "the tokenizer finds no token in the texts; give others, or none for the default"
+        )
+
+
+def _require_same_tokens(
+    reference: Subject, other: Subject, first: Sequence[Sized], second: Sequence[Sized]
+) -> None:
+    """`first` and `second` have each window's rows."""
+    for ours, theirs in itertools.zip_longest(map(len, first), map(len, second), fillvalue=0):
+        if ours != theirs:
+            raise unlike(reference, other, f"they read the same text as {ours:,} and {theirs:,} tokens")

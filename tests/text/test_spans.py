@@ -66,13 +66,12 @@ def test_no_word_of_a_long_text_is_passed_over(side, monkeypatch):
 
 
 @pytest.mark.parametrize("path", [TAGGER, RANKER])
-@pytest.mark.parametrize("from_end", [False, True])
-def test_pieces_have_the_tokens_of_the_whole_text(path, from_end, monkeypatch):
+def test_pieces_have_the_tokens_of_the_whole_text(path, monkeypatch):
     monkeypatch.setattr(windows, "_PIECE", 37)
     monkeypatch.setattr(windows, "_MARGIN", 20)
     backend = tokenizers.Tokenizer.from_buffer(bytes(fbmodel.load(path).model.assets["tokenizer.json"]))
     whole = backend.encode(STORY * 3, add_special_tokens=False)
-    ours = windows.tokens_of(backend, STORY * 3, from_end=from_end)
+    ours = windows.tokens_of(backend, STORY * 3)
     assert ours["id"].tolist() == whole.ids
     assert ours[["start", "end"]].tolist() == whole.offsets
     assert (np.cumsum(ours["opens_word"]) - 1).tolist() == whole.word_ids
@@ -131,6 +130,12 @@ def test_two_files_are_compared(path, figure):
     opposite = compare(model, other)
     assert opposite.top1 < 0.5
     assert opposite.gap > 0.01
+
+
+@pytest.mark.parametrize("path", [TAGGER, ANSWERER])
+def test_texts_without_a_token_show_no_agreement(path):
+    with pytest.raises(ValidationError, match="no token"):
+        compare(path, path, ["\x01\x02"])
 
 
 def test_taggers_with_other_labels_are_not_compared():
