@@ -1,6 +1,5 @@
 """Which requests may share a run, and how they are joined and parted again."""
 
-import contextlib
 import fnmatch
 import functools
 import itertools
@@ -51,10 +50,12 @@ class _Joining:
         self.address, self.encoder = address, None
         self.stacks = is_named or task not in (None, Task.GENERATION, *_ONE_ROW_FOR_A_TEXT)
         self.was_searched, self.longest_text = False, 0
-        if task in _ONE_ROW_FOR_A_TEXT and len(model.outputs) == 1:
+        if task and task.is_of_text and task is not Task.GENERATION:
             try:
                 settings = Settings(model.loaded.model, address)
-                self.encoder, self.longest_text = Encoder(model._executable, settings), settings.max_length
+                self.longest_text = settings.max_length
+                if task in _ONE_ROW_FOR_A_TEXT and len(model.outputs) == 1:
+                    self.encoder = Encoder(model._executable, settings)
             except FbmodelError as error:
                 self.give_up(str(error))
         shapes = [getattr(value.type, "shape", None) for value in model.inputs + model.outputs]
@@ -143,27 +144,19 @@ async def _in_slices(
     *,
     sorts: bool,
 ) -> Rows:
-    """A request of many texts goes to the back of the queue after each slice, so that others get a turn.
+    """Only if it never `sorts` the texts can a refusal say which one it means."""
 
-    Only if it never `sorts` them can a refusal say which text it means.
-    """
-
-    def run(slices: list[list[Any]]) -> list[Rows]:
-        values, tokens = answer([text for part in slices for text in part])
-        return [Rows(values[span], tokens[span]) for span in _spans(list(map(len, slices)))]
+    def with_tokens(part: list[Any]) -> list[tuple[NDArray[np.float32], int]]:
+        return list(zip(*answer(part), strict=True))
 
     sizes = [likely_tokens(n, ticket.model._settings.max_length) for n in map(characters, texts)]
     # Texts of like length need the least padding.
-    order, parts = sorted(range(len(texts)), key=sizes.__getitem__ if sorts else None), []
-    for span, size in _slices([sizes[position] for position in order], limits):
-        part = [texts[position] for position in order[span]]
-        with _counting_from(0 if sorts else span.start):
-            parts.append(await ticket.run(Work(run, part, FORWARD, size, kind, len(part), size)))
-    if len(texts) == 1:
-        return Rows(*parts[0])
-    places = np.argsort(order)
-    values, tokens = (np.concatenate(column)[places] for column in zip(*parts, strict=True))
-    return Rows(values, tokens.tolist())
+    order = sorted(range(len(texts)), key=sizes.__getitem__ if sorts else None)
+    texts, sizes = [texts[n] for n in order], [sizes[n] for n in order]
+    parts = in_order(ticket, texts, sizes, with_tokens, kind, limits, as_sent=not sorts)
+    rows = dict(zip(order, [row async for part in parts for row in part], strict=True))
+    values, tokens = zip(*map(rows.__getitem__, range(len(rows))), strict=True)
+    return Rows(np.array(values), list(tokens))
 
 
 async def in_order(
@@ -173,28 +166,27 @@ async def in_order(
     answer: Callable[[list[Any]], list[T]],
     kind: object,
     limits: Scheduling,
+    *,
+    as_sent: bool = True,
 ) -> AsyncIterator[list[T]]:
-    """The answers of one slice after another. `sizes` are in tokens, and `kind` is as for `Work`."""
+    """The answers of one slice after another. Each goes to the back of the queue, so that others get a turn.
+
+    `sizes` are in tokens, and `kind` is as for `Work`. `as_sent` says that the order is the client's own.
+    """
 
     def run(slices: list[list[Any]]) -> list[list[T]]:
         answers = answer([item for part in slices for item in part])
         return [answers[span] for span in _spans(list(map(len, slices)))]
 
     for span, size in _slices(sizes, limits):
-        with _counting_from(span.start):
+        try:
             answers = await ticket.run(Work(run, part := items[span], FORWARD, size, kind, len(part), size))
+        except ValidationError as error:
+            if not (as_sent and span.start):
+                raise
+            # A model's refusal names a position in the slice that it was given.
+            raise ValidationError(f"counting from input {span.start}: {error}") from None
         yield answers
-
-
-@contextlib.contextmanager
-def _counting_from(start: int) -> Iterator[None]:
-    """A model's refusal names a position in the slice that it was given."""
-    try:
-        yield
-    except ValidationError as error:
-        if not start:
-            raise
-        raise ValidationError(f"counting from input {start}: {error}") from None
 
 
 def likely_tokens(characters: int, most: int | None = None) -> int:

@@ -17,6 +17,7 @@ from fbmodel.serving.served import Whole
 from fbmodel.text import TextModel
 from fbmodel.text.reading import Prompt
 from tests.serving.models import BUILT, ENDLESS, WIDTH, save_looping, save_onnx_text, save_scaling, turns
+from tests.serving.tasks import GOLDEN
 from tests.support import optional
 
 for package in ("onnxruntime", "tokenizers"):
@@ -103,6 +104,24 @@ def test_a_built_model_is_batched_unasked_whatever_the_lengths(folder, name):
     results, runs = ran(folder, name, requests)
     assert_as_single(folder / f"{name}.fbm", requests, results)
     assert runs == 2
+
+
+@pytest.mark.parametrize("name", ["entities", "questions"])
+def test_tensors_for_a_span_model_are_stacked_by_shape_and_parted(folder, name):
+    def typed(*lengths, **options):
+        inputs = tokens(*lengths, **options)
+        inputs["input_ids"] %= 60
+        return inputs | {"token_type_ids": np.zeros_like(inputs["input_ids"])}
+
+    shutil.copy(GOLDEN[name], folder / "m.fbm")
+    requests = [typed(5), typed(9), typed(9, 4, seed=1), typed(6), typed(2, width=9)]
+    for asked, runs in ((requests, 3), ([typed(*[64] * 65)], 2)):
+        results, made = ran(folder, "m", asked)
+        assert_as_single(GOLDEN[name], asked, results)
+        assert made == runs
+    # Its own longest text is always allowed.
+    longest = [typed(fbmodel.load(GOLDEN[name]).metadata["text.max_length"])]
+    assert_as_single(GOLDEN[name], longest, ran(folder, "m", longest, max_run_tokens=8)[0])
 
 
 def test_padding_that_is_not_the_tokenizers_own_is_left_as_it_is(folder):
