@@ -20,7 +20,7 @@ from fbmodel.text.settings import Task
 # What a picture counts as, so that a batch has 16.
 _PICTURE_TOKENS = 256
 _CLASSIFY_OPTIONS = "labels", "hypothesis_template", "multi_label", "truncate"
-_OPTIONS = "question", "top_k", *_CLASSIFY_OPTIONS
+_OPTIONS = "question", "align_to_words", "top_k", *_CLASSIFY_OPTIONS
 
 
 class RunRequest(requests.TextRequest, kw_only=True):
@@ -28,6 +28,7 @@ class RunRequest(requests.TextRequest, kw_only=True):
     # msgspec reads these from base64. As bytes, none can be taken for a path.
     images: list[bytes] | None = None
     question: str | None = None
+    align_to_words: bool | None = None
     labels: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)] | None = None
     hypothesis_template: str | None = None
     multi_label: bool | None = None
@@ -45,7 +46,8 @@ def _entities(model: Any, asked: RunRequest, texts: list[Any]) -> Iterable[Any]:
 
 
 def _answers(model: Any, asked: RunRequest, texts: list[Any]) -> Iterable[Any]:
-    return (model.answer(asked.question, context)._asdict() for context in texts)
+    aligns = asked.align_to_words is not False
+    return (model.answer(asked.question, context, align_to_words=aligns)._asdict() for context in texts)
 
 
 def _classified_images(model: Any, asked: RunRequest, images: list[Any]) -> Iterable[Any]:
@@ -75,7 +77,7 @@ _CALLS = {
     Task.RANKING: _CLASSIFYING,
     # These read the whole text, whatever `truncate` allows.
     Task.ENTITIES: _Call(_entities, "entities", ("texts",), ("truncate",)),
-    Task.QUESTIONS: _Call(_answers, "answers", ("texts", "question"), ("truncate",)),
+    Task.QUESTIONS: _Call(_answers, "answers", ("texts", "question"), ("truncate", "align_to_words")),
     Task.IMAGE_CLASSIFICATION: _Call(_classified_images, "labels", ("images",), ("top_k",)),
     Task.IMAGE_FEATURES: _Call(_embedded_images, "embeddings", ("images",)),
 }
