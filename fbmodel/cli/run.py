@@ -122,5 +122,7 @@ def command(
 
 
 def _standard_input(*, is_text: bool) -> str | bytes:
+    if sys.stdin is None:
+        raise click.UsageError("standard input is closed")
     content = sys.stdin.buffer.read()
     return content.decode("utf-8-sig", "surrogateescape") if is_text else content

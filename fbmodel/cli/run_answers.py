@@ -10,7 +10,7 @@ from fbmodel.wording import inert
 _SHOWN_CHARACTERS, _SHOWN_VALUES, _SHOWN_LABELS = 60, 6, 5
 
 
-def print_answers(report: Mapping[str, Any], names: Sequence[str]) -> None:
+def print_answers(report: Mapping[str, Any], names: Sequence[str], *, has_own_labels: bool) -> None:
     """`names` has one for each input. Of scores and answers, the first is the query or question."""
     shown = [inert(name, _SHOWN_CHARACTERS) for name in names]
     for name, vector in zip(shown, report.get("embeddings", ()), strict=False):
@@ -18,7 +18,7 @@ def print_answers(report: Mapping[str, Any], names: Sequence[str]) -> None:
         print_line(Styled(name, "bold"), "  ", Styled(f"float32[{len(vector)}]", "cyan"), f"  [{values}]")
     for name, labels in zip(shown, report.get("labels", ()), strict=False):
         print_line(Styled(name, "bold"))
-        likeliest = itertools.islice(labels.items(), _SHOWN_LABELS)
+        likeliest = itertools.islice(labels.items(), None if has_own_labels else _SHOWN_LABELS)
         print_table(([str(label), f"{p:.4f}"] for label, p in likeliest), "<>", "  ")
     for name, entities in zip(shown, report.get("entities", ()), strict=False):
         print_line(Styled(name, "bold"))

@@ -7,6 +7,7 @@ import click
 
 from fbmodel.cli.output import print_json, print_piece
 from fbmodel.cli.run_answers import print_answers
+from fbmodel.ir.model import Model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.text import TextModel
 from fbmodel.text.settings import CHAT_TEMPLATE, Medium, Task, built_task
@@ -45,7 +46,17 @@ def answer(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool)
     if as_json:
         print_json({"path": loaded._name, "task": task, **report})
     else:
-        print_answers(report, asked.names)
+        print_answers(report, asked.names, has_own_labels=bool(asked.labels))
+
+
+def check_takes_tensors(model: Model, method: str) -> None:
+    """A file with an encoder and a decoder has no `forward`."""
+    methods = list(model.module.methods) if model.module else []
+    if method == "forward" and method not in methods and (task := built_task(model)):
+        raise click.UsageError(
+            f"this model was built for {task}; give it {_FLAGS[task.medium]}, or run one of {methods} on "
+            "tensors with --method"
+        )
 
 
 def _check_suits(asked: Asked, task: Task) -> None:
@@ -53,9 +64,9 @@ def _check_suits(asked: Asked, task: Task) -> None:
         raise click.UsageError(f"this model was built for {task}; give it {_FLAGS[task.medium]}")
     if task is not Task.GENERATION and (asked.raw or (asked.max_tokens, asked.temperature) != (None, None)):
         raise click.UsageError(f"--max-tokens, --temperature and --raw are not for {task}")
-    if asked.labels and task not in (Task.CLASSIFICATION, Task.RANKING):
+    if asked.labels and task is not Task.CLASSIFICATION:
         raise click.UsageError(f"--label is for an entailment model, and not for {task}")
-    if task is Task.RANKING and not asked.labels and len(asked.inputs) < 2:
+    if task is Task.RANKING and len(asked.inputs) < 2:
         raise click.UsageError("this model ranks documents; give the query as --text, and then each document")
     if task is Task.QUESTIONS and len(asked.inputs) < 2:
         raise click.UsageError(
@@ -71,7 +82,7 @@ def _of_texts(model: TextModel, asked: Asked) -> Report:
         return {"entities": [[entity._asdict() for entity in found] for found in model.entities(texts)]}
     if model.task == Task.QUESTIONS:
         return {"answers": [model.answer(texts[0], context)._asdict() for context in texts[1:]]}
-    if model.task == Task.RANKING and not asked.labels:
+    if model.task == Task.RANKING:
         return {"scores": model.rerank(texts[0], texts[1:], truncate=truncate).tolist()}
     return {"labels": model.classify(texts, labels=asked.labels or None, truncate=truncate)}
 

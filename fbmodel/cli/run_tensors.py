@@ -15,6 +15,7 @@ from fbmodel.cli.output import (
     progress_bar,
     reporting_beside,
 )
+from fbmodel.errors import ValidationError
 from fbmodel.inspection.output_files import check_replaceable
 from fbmodel.inspection.trial_inputs import read_inputs
 from fbmodel.inspection.trial_outputs import describe, flattened, save_arrays
@@ -45,7 +46,13 @@ def run_once(
         if target is not None:
             check_elsewhere(loaded._state()[1], target)
         start = time.perf_counter()
-        executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
+        try:
+            executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
+        except ValidationError:
+            from fbmodel.cli.run_built import check_takes_tensors
+
+            check_takes_tensors(loaded.model, method)
+            raise
         compile_seconds = time.perf_counter() - start
         if target is not None:
             check_replaceable(target, loaded.model, outputs, files)

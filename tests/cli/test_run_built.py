@@ -59,11 +59,19 @@ def test_entities_and_answers_are_printed_inert(cli):
     assert "".join(lines).isprintable()
 
 
+def test_a_closed_standard_input_is_named(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(["run", str(GOLDEN["entities"]), "--text", "-"], standalone_mode=False) == 2
+    assert "is closed" in capsys.readouterr().err
+
+
 def test_labels_of_the_users_own(cli):
     save_entailment("m.fbm")
     labels = [part for topic in TOPICS for part in ("--label", topic)]
     expected = TextModel("m.fbm").classify([CONTEXT], labels=TOPICS)
     assert cli.json("run", "m.fbm", "--text", CONTEXT, *labels)["labels"] == expected
+    shown = cli.lines("run", "m.fbm", "--text", CONTEXT, *(f"--label={letter}" for letter in "abcdefg"))
+    assert sorted(line.split()[0] for line in shown[1:]) == list("abcdefg")
 
 
 @pytest.mark.parametrize("name", ["embedder", "ranker", "classifier"])
@@ -78,9 +86,11 @@ def test_a_long_text_is_refused_on_request(cli, name):
     ("name", "arguments", "remedy"),
     [
         ("images", ["--text", "a"], "give it --image"),
+        ("speech", [], "give it --audio"),
         ("speech", ["--image", "a"], "give it --audio"),
         ("entities", ["--audio", "a"], "give it --text"),
         ("entities", ["--text", "a", "--label", "b"], "entailment"),
+        ("ranker", ["--text", "a", "--label", "b"], "entailment"),
         ("questions", ["--text", "a"], "then each context"),
         ("images", ["--image", "a", "--audio", "a"], "only one of"),
         ("images", ["--image", "-", "--image", "-"], "only once"),
