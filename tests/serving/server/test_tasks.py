@@ -98,6 +98,9 @@ def test_entities_and_answers_cover_long_texts(server):
     model = TextModel(GOLDEN["questions"])
     answers = run(server, "questions", question=QUESTION, texts=texts)["answers"]
     assert answers == close_to(model.answer(QUESTION, text) for text in texts)
+    pieces = run(server, "questions", question=QUESTION, texts=texts, align_to_words=False)["answers"]
+    assert pieces == close_to(model.answer(QUESTION, text, align_to_words=False) for text in texts)
+    assert pieces != answers
 
 
 def test_pictures_are_classified(server):
