@@ -30,7 +30,7 @@ _BY_FILE = {
         "test_embedding[modernbert]",
         "test_embedding[mpnet]",
         "test_generation[bloom-False]",
-        "test_generation[gemma2-True]",
+        "test_generation[qwen3-True]",
         "test_generation[mixtral-True]",
         "test_images[convnext-]",
         "test_texts_with_more_end_tokens_do_not_disturb_their_neighbours",

@@ -8,11 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.model import Model
+from fbmodel.serializer.result import LoadResult
+from fbmodel.storage import Source
 from fbmodel.text.built import BuiltModel, Compiled, activated, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
 from fbmodel.text.spans import Answer, Entity
+from fbmodel.text.stepping.memory import KeyValueMemory
 from fbmodel.text.tokenizing import Text, Tokenizer
 
 if TYPE_CHECKING:
@@ -32,7 +36,9 @@ class Rows(NamedTuple):
 class TextModel(BuiltModel):
     """A file that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded or in memory.
+    `file` is anything that `load` takes, or a model that is loaded or in memory. A generator remembers
+    prompts in `prompt_cache` bytes, and all its keys and values take at most `key_value_memory`. With
+    neither, it shares the process's default limits with its other models.
     """
 
     _MEDIUM = Medium.TEXT
@@ -44,6 +50,20 @@ class TextModel(BuiltModel):
         Task.ENTITIES: ("entities",),
         Task.QUESTIONS: ("answer",),
     }
+
+    _memory: KeyValueMemory | None = None
+
+    def __init__(
+        self,
+        file: Source | LoadResult | Model,
+        threads: int | None = None,
+        *,
+        prompt_cache: int | None = None,
+        key_value_memory: int | None = None,
+    ) -> None:
+        if prompt_cache is not None or key_value_memory is not None:
+            self._memory = KeyValueMemory(prompt_cache, key_value_memory)
+        super().__init__(file, threads)
 
     def _set_up(self, compiled: Compiled) -> None:
         settings = self._settings
@@ -57,7 +77,7 @@ class TextModel(BuiltModel):
         if generates:
             from fbmodel.text.generating import Generator
 
-            self._generator = Generator(settings, self._tokenizer, encoder, network)
+            self._generator = Generator(settings, self._tokenizer, encoder, network, self._memory)
         elif settings.task is Task.ENTITIES:
             from fbmodel.text.entities import Tagger
 

@@ -340,6 +340,7 @@ def lowering_digest_of_all():
 # By LOWERING: with the kernel, and without. Once a lowering is released, its line stays as it is.
 PINNED = {n: ["12c80c2ab69ff97c", "1383e8caef181990"] for n in (1, 2)}
 PINNED[3] = ["2becda202faf961e", "b4e8a8035df7ba1a"]
+PINNED[4] = ["967ae0ac423ebb09", "2d177f7428d51263"]
 
 
 def test_the_lowering_changes_only_with_its_number(monkeypatch):

@@ -114,7 +114,7 @@ def test_lengths_count_as_in_transformers(chat):
 
 def test_max_time_runs_from_the_first_token_and_cuts_a_text_short(chat, monkeypatch):
     clock = iter(range(10**6))
-    monkeypatch.setattr("fbmodel.text.generating.time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr("fbmodel.text.generation.time", SimpleNamespace(monotonic=clock.__next__))
     first, second = (chat._generator.start("abc", max_time=4.5) for _ in range(2))
     assert "".join(first) == "".join(second) == chat.generate("abc", 5)
     assert (second.new_tokens, second.was_cut_short) == (5, True)

@@ -59,7 +59,9 @@ def one_round(generator):
 
 
 def finished(generator, *prompts, tokens=4, owner=None, **settings):
-    made = [generator.start(p, Extras(owner=owner), max_tokens=tokens, **ENDLESS, **settings) for p in prompts]
+    made = [
+        generator.start(p, Extras(owner=owner), max_tokens=tokens, **ENDLESS, **settings) for p in prompts
+    ]
     for generation in made:
         generation.begin()
     generator.steps.run_until(lambda: generator.steps.is_idle)
@@ -76,9 +78,17 @@ def memory_of(generator):
 
 @pytest.mark.parametrize(
     ("seed", "limits"),
-    [(0, {}), (1, {"prompt_cache": 700}), (2, {"limit": 1500}), (3, {"limit": 620}), (4, {"in_place": False})],
+    [
+        (0, {}),
+        (1, {"prompt_cache": 700}),
+        (2, {"limit": 1500}),
+        (3, {"limit": 620}),
+        (4, {"in_place": False}),
+    ],
 )
-def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(chat, generator, shapes, seed, limits):
+def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(
+    chat, generator, shapes, seed, limits
+):
     draw, shared, asked, cancelled = random.Random(seed), generator(**limits), [], set()
     shared.steps.most_at_once, prompts, memory = 11, [letters(200)], memory_of(shared)
     while len(asked) < 50 or not shared.steps.is_idle:
@@ -88,7 +98,9 @@ def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(chat, ge
             settings = {"max_tokens": draw.choice([1, 9, 40, 170]), **ENDLESS}
             settings |= draw.choice([{}, {}, {"temperature": 1, "seed": len(asked)}])
             for _ in range(draw.choice([1, 1, 3])):
-                asked.append((generation := shared.start(prompt, Extras(top_logprobs=0), **settings), prompt, settings))
+                asked.append(
+                    (generation := shared.start(prompt, Extras(top_logprobs=0), **settings), prompt, settings)
+                )
                 generation.begin()
         if asked and draw.random() < 0.03:
             cancelled.add(generation := draw.choice(asked[-8:])[0])
@@ -96,7 +108,7 @@ def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(chat, ge
         one_round(shared)
         assert memory.used <= memory.limit
     assert memory.used <= memory.prompt_cache
-    assert (max(shapes)[0] > 1) == limits.get("in_place", True)
+    assert (max(shapes)[0] > 1) == (limits not in ({"in_place": False}, {"limit": 620}))
     assert sum(generation.cached_tokens for generation, _, _ in asked) > 500
     for generation, prompt, settings in asked:
         alone = list(chat._generator.start(prompt, Extras(top_logprobs=0), **settings).pieces())
@@ -113,7 +125,7 @@ def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(chat, ge
 def test_a_text_alone_has_the_logits_of_the_stored_graph(chat):
     generator = chat._generator
     ids, plain = generator.prompt_ids(letters(300)), Decoding(generator._decoder, {}, in_place=False)
-    for token in generator.tokens(ids, 200, **ENDLESS):
+    for token in generator.tokens(ids, 200, suppress_tokens=[], **ENDLESS):
         assert token == plain.feed(ids).argmax()
         ids = [token]
 

@@ -2,6 +2,10 @@
 
 import string
 
+import numpy as np
+
+from fbmodel.text import TextModel
+from fbmodel.text.generating import Extras
 from tests.support import optional
 
 torch, transformers, tokenizers = map(optional, ("torch", "transformers", "tokenizers"))
@@ -109,6 +113,26 @@ def greedy(folder, prompt, count, **options):
     ends = options.get("eos_token_id", network.generation_config.eos_token_id)
     ids = ids[:-1] if ids[-1] in (ends if isinstance(ends, list) else [ends]) else ids
     return ids, tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def check_together(loaded, prompts, count):
+    """In shared steps, and from remembered prompts, each has the chances that it has alone and afresh."""
+
+    def begun(generator, prompt):
+        generation = generator.start(prompt, Extras(top_logprobs=0), max_tokens=count, eos_token_id=[])
+        generation.begin()
+        return generation
+
+    shared, fresh = (TextModel(loaded, 1, prompt_cache=size)._generator for size in (1 << 30, 0))
+    made = [begun(shared, prompt) for prompt in prompts]
+    shared.steps.run_until(lambda: shared.steps.is_idle)
+    for prompt, together in zip(prompts, made, strict=True):
+        alone, again = begun(fresh, prompt), begun(shared, prompt)
+        for generator in (fresh, shared):
+            generator.steps.run_until(lambda steps=generator.steps: steps.is_idle)
+        chances = [[p.chances.chosen for p in one.news if p.chances] for one in (alone, together, again)]
+        assert len(chances[0]) == count
+        np.testing.assert_allclose(chances[1:], [chances[0]] * 2, atol=1e-3)
 
 
 def generated_ids(text_model, prompt, count):

@@ -7,7 +7,15 @@ import fbmodel
 from fbmodel.text import TextModel
 from tests.models import saved
 from tests.support import optional
-from tests.transformers.checkpoints import TEXTS, generated_ids, greedy, save_checkpoint, torch, transformers
+from tests.transformers.checkpoints import (
+    TEXTS,
+    check_together,
+    generated_ids,
+    greedy,
+    save_checkpoint,
+    torch,
+    transformers,
+)
 
 pytestmark = pytest.mark.heavy
 sentence_transformers = optional("sentence_transformers")
@@ -35,6 +43,8 @@ def test_generation(tmp_path, kind, is_fused):
     expected, _ = greedy(folder, TEXTS[0], 24)
     assert generated_ids(TextModel(loaded), TEXTS[0], 24) == expected
     if kind != "bart":
+        assert TextModel(loaded)._generator.steps._decoder.shares_steps == is_fused
+        check_together(loaded, ["a", "one, two, three, four", "one, two, three, and then some more"], 24)
         sequence = loaded.graph_compile().start()
         sequence.run({"input_ids": [[5, 6]], "attention_mask": [[1, 1]]})
         with pytest.raises(fbmodel.ExecutionError, match="must cover the past tokens"):

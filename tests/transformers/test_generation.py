@@ -12,7 +12,14 @@ from fbmodel.text import TextModel
 from fbmodel.text.pieces import Detokenizer
 from tests.support import ROOT, hub_folder
 from tests.text.sentencepieces import SPECIAL, byte_fallback, pieces_of, unigram
-from tests.transformers.checkpoints import TEMPLATE, byte_tokenizer, save_checkpoint, torch, transformers
+from tests.transformers.checkpoints import (
+    TEMPLATE,
+    byte_tokenizer,
+    check_together,
+    save_checkpoint,
+    torch,
+    transformers,
+)
 
 # isort: split
 from fbmodel.text.settings import GENERATION, Task
@@ -235,7 +242,9 @@ def test_longrope_is_right_before_across_and_after_the_original_length(tmp_path,
     changes = {"max_position_embeddings": 560, "rope_parameters": rope} | (original if kind == "phi3" else {})
     folder = save_checkpoint(tmp_path, kind, "ForCausalLM", **changes)
     network = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    ours, tokenizer = TextModel(fbmodel.transformers.build(folder), 1), byte_tokenizer(frames=False)
+    model = fbmodel.transformers.build(folder)
+    ours, tokenizer = TextModel(model, 1), byte_tokenizer(frames=False)
+    check_together(model, [("abcdefg" * 50)[:length] for length in (9, 270, 274, 290, 300)], 16)
     for length, beams in ((9, 1), (274, 1), (274, 3), (280, 1), (281, 1), (400, 2)):
         prompt = "".join(random.Random(length).choices("abcdefgh ", k=length))
         settings = {"max_new_tokens": 16, "min_new_tokens": 16, "num_beams": beams}

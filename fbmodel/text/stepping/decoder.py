@@ -62,7 +62,7 @@ class Decoder:
             binding = self._binding(store, len(inputs["input_ids"]))
             binding.bind_output("logits")
             for name, array in inputs.items():
-                binding.bind_cpu_input(name, array)
+                binding.bind_ortvalue_input(name, engine().OrtValue.ortvalue_from_numpy(array))
             self._executable._session.run_with_iobinding(binding, run_options.get())
         except Exception as error:  # The engine's errors share no base class.
             raise ExecutionError(f"the model failed on these inputs: {error}") from error
