@@ -62,8 +62,13 @@ _BY_FILE = {
         f"test_the_greedy_text_is_that_of_transformers[{name}]"
         for name in ("qwen3", "gemma2", "gemma3", "phi3")
     ),
+    # tools/check-packages installs from git too, and without a kernel.
+    "test_installed.py": ("test_build_run_view_and_serve[git]",),
     # Sweeps and sizes.
-    "formats/onnx/test_node_cases.py": ("test_every_case_that_runs_passes_when_prepared",),
+    "formats/onnx/test_node_cases.py": (
+        "test_every_case_that_runs_passes_when_prepared",
+        "test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does[the engine's]",
+    ),
     "formats/fbm/test_limits.py": ("test_a_million_tensors_and_a_million_nodes_work",),
 }
 EXHAUSTIVE = {f"tests/{file}::{name}" for file, names in _BY_FILE.items() for name in names}

@@ -74,6 +74,7 @@ def assert_old_then_new(outcomes, old, new):
     assert (outcomes[0], outcomes[-1]) == (old, new)
 
 
+@pytest.mark.heavy
 @forks
 @pytest.mark.parametrize(("old", "new"), [(2, 2), (3, 2), (0, 2), (2, 0)])
 def test_a_kill_while_shards_are_replaced(killed, old, new):
@@ -137,6 +138,7 @@ def fill(folder):
     fbmodel.save(arrays, f"{folder}/", assets=ASSETS, max_shard_size=48)
 
 
+@pytest.mark.heavy
 @forks
 @pytest.mark.slow
 @pytest.mark.parametrize("inside", ["", "/new"])

@@ -9,6 +9,9 @@ from fbmodel.runtime.kernels.library import VARIABLE, usable_paths
 from tests.kernels.drivers import FENCED, Driver, built_once, for_arm, with_sanitizers
 from tests.support import program
 
+# No Python runs there, so repeating them on another would show nothing new.
+IN_A_DRIVER = [pytest.mark.slow, pytest.mark.heavy]
+
 
 @pytest.fixture(params=usable_paths())
 def path(request, monkeypatch):
@@ -29,8 +32,8 @@ def arm(tmp_path_factory):
 @pytest.fixture(
     params=[
         *(f"engine-{name}" for name in usable_paths()),
-        *(pytest.param(f"sanitized-{name}", marks=pytest.mark.slow) for name in usable_paths()),
-        *(pytest.param(f"arm-{name}", marks=pytest.mark.slow) for name in ("neon", "portable")),
+        *(pytest.param(f"sanitized-{name}", marks=IN_A_DRIVER) for name in usable_paths()),
+        *(pytest.param(f"arm-{name}", marks=IN_A_DRIVER) for name in ("neon", "portable")),
     ]
 )
 def kernel(request, monkeypatch):

@@ -11,7 +11,7 @@ from tests.kernels.cases import SWEPT, check, random_products
 from tests.kernels.drivers import Driver, output_of
 from tests.support import ROOT, optional, program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.kernels.cases import KINDS, generator, random_product
 from tests.kernels.drivers import FENCED, Driver, output_of
 from tests.support import ROOT, optional, program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.heavy]
 optional("onnxruntime")
 
 

@@ -83,6 +83,7 @@ def test_two_replicas_answer_rightly_from_one_prepared_copy(tmp_path):
     environment |= {
         "PYTHONPATH": str(ROOT),
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # Beside other tests, its workers would wait minutes for a core.
         "AWS_EC2_METADATA_DISABLED": "true",
     }
     # Not in tmp_path, which is too long for a Unix socket's name.

@@ -18,6 +18,7 @@ MUTATIONS = max(int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 15, 100
 FIELDS = ("bases", "borrowed", "borrowed_names", "base_headers", "tensors")
 
 
+@pytest.mark.heavy
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["single", "gguf"])
 def test_no_flipped_byte_of_the_base_changes_the_model(tmp_path, form):

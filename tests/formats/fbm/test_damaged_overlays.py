@@ -14,6 +14,7 @@ from tests.serving.models import flipped, replace
 MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 5
 
 
+@pytest.mark.heavy
 def test_verify_catches_every_flipped_byte_of_the_overlay_and_of_what_it_borrows(tmp_path):
     overlay, base = overlay_pair(tmp_path), tmp_path / "base.fbm"
     extents = fbmodel.load(overlay)._state()[1].contents.base.extents()

@@ -80,7 +80,9 @@ def runs(loaded, case):
     return passes(lambda feed: list(run(feed).values()), case)
 
 
-def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cases, monkeypatch):
+@pytest.mark.parametrize("kernels", ["", "none"], ids=["ours", "the engine's"])
+def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cases, monkeypatch, kernels):
+    monkeypatch.setenv("FBMODEL_KERNELS", kernels)
     changed, failed, passed = [], [], 0
     for case in cases:
         loaded = through_fbm(case)
@@ -90,10 +92,8 @@ def test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does(cas
             changed.append(case.name)
         if plain_engine_passes(case):
             passed += 1
-            for kernels in ("", "none"):
-                monkeypatch.setenv("FBMODEL_KERNELS", kernels)
-                if not runs(loaded, case):
-                    failed.append((case.name, kernels))
+            if not runs(loaded, case):
+                failed.append(case.name)
     assert (changed, failed) == ([], [])
     assert len(cases) >= 2228
     assert passed >= 1578

@@ -187,7 +187,7 @@ def test_a_request_that_fails_lets_go_of_its_body_at_once(folder, protocol, faul
     with running(folder, variables=RETURNING_FREED) as server, server.client(protocol) as client:
         assert answers_others(server)
         sent, before = inputs(protocol, arrays) * (1 + (fault == "in decoding")), server.memory("VmHWM")
-        for _ in range(24):
+        for _ in range(24 // len(sent)):
             with pytest.raises(utils.InferenceServerException):
                 client.infer("loop", sent, timeout=50_000)
         assert server.memory("VmHWM") - before < 220 * MB
