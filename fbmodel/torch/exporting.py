@@ -1,5 +1,6 @@
 """Run PyTorch's ONNX exporter, and gather what it knows about the flat graph that it makes."""
 
+import functools
 import logging
 import re
 import warnings
@@ -12,6 +13,7 @@ import onnx_ir as ir
 import sympy
 import torch
 from onnx_ir.passes.common import InlinePass, LiftConstantsToInitializersPass, RemoveUnusedNodesPass
+from onnxscript import TracedOnnxFunction
 from torch.export import ExportedProgram
 from torch.export._patches import (
     register_gru_while_loop_decomposition,
@@ -31,6 +33,8 @@ from fbmodel.torch.signatures import root_signature
 from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments, result_name
 
 _FRAME = re.compile(r'File "(?!<eval_with_key)([^"]+)", line (\d+)')
+# Each export would parse the source of the exporter's hundreds of functions again, which takes half a second.
+_PARSED_ONCE = property(functools.cache(vars(TracedOnnxFunction)["function_ir"].__get__))
 
 
 class FlatExport(NamedTuple):
@@ -63,6 +67,7 @@ def export(
     facts = given_facts(module) if isinstance(module, ExportedProgram) else []
     with (
         _quiet_exporter(),
+        mock.patch.object(TracedOnnxFunction, "function_ir", _PARSED_ONCE),
         watching_decisions(recorder) as decisions,
         _keeping_checked(facts, decisions.taken),
     ):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import unavailable
+from tests.support import ROOT, unavailable
 from tests.transformers.checkpoints import save_checkpoint, transformers, write_vocabulary
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "S-X-Y", "NUM"]
@@ -16,7 +16,6 @@ STORY = (
     "Diallo, came from Ouagadougou by way of New York.\nThe naïve café sells 東京 buns 🙂 to  "
     "Ajax's players. "
 )
-_LAST_WITH_QUESTIONS = "transformers==4.57.1", "huggingface_hub==0.36.0", "tokenizers==0.22.1"
 _ASKING = """
 import json, sys, transformers
 ask = transformers.pipeline("question-answering", sys.argv[1], device=-1)
@@ -54,7 +53,7 @@ def assert_same_entities(ours, theirs):
 
 def install_transformers_4(folder):
     command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", folder]
-    done = subprocess.run([*command, *_LAST_WITH_QUESTIONS], capture_output=True, text=True)
+    done = subprocess.run([*command, "--group", "transformers-4"], cwd=ROOT, capture_output=True, text=True)
     return unavailable(f"cannot install transformers 4: {done.stderr}") if done.returncode else folder
 
 

@@ -21,15 +21,10 @@ FIRST, FURTHER = "process start to first result: {}", "each further result: {}"
 OURS, REFERENCE, WHISPER = "fbmodel", "reference", "Whisper"
 FASTER_WHISPER = {"faster-whisper": "float32", "faster-whisper, int8": "int8"}
 _SCORE_TOLERANCE = 1e-3
-# Each would change what the other workloads import, so it is installed in a folder of its own.
-_APART = {
-    "timm": ("timm==1.0.32", "torchvision==0.28.0"),
-    "transformers 4": ("transformers==4.57.1", "huggingface_hub==0.36.0", "tokenizers==0.22.1"),
-}
 
 
 class Workload(NamedTuple):
-    """`apart` names the packages that its reference needs beside the environment's."""
+    """`apart` names the dependency group that its reference needs beside the environment."""
 
     checkpoint: str
     task: str
@@ -40,14 +35,16 @@ class Workload(NamedTuple):
 
 WORKLOADS = {
     "ViT": Workload("google/vit-base-patch16-224", "image-classification", inputs.pictures),
-    "ResNet-18": Workload("timm/resnet18.a1_in1k", "image-classification", inputs.pictures, "timm", "timm"),
+    "ResNet-18": Workload(
+        "timm/resnet18.a1_in1k", "image-classification", inputs.pictures, "timm", "timm-reference"
+    ),
     WHISPER: Workload("openai/whisper-tiny", "automatic-speech-recognition", inputs.recordings),
     "entities": Workload("dslim/bert-base-NER", "token-classification", inputs.news),
     "questions": Workload(
         "distilbert/distilbert-base-cased-distilled-squad",
         "question-answering",
         inputs.articles,
-        apart="transformers 4",
+        apart="transformers-4",
     ),
     "zero-shot": Workload("facebook/bart-large-mnli", "zero-shot-classification", inputs.news),
     "summary": Workload("facebook/bart-large-cnn", "summarization", inputs.few_articles),
@@ -118,7 +115,7 @@ def _installed(folder: Path, name: str) -> Path:
     """They are kept between runs."""
     if not (target := folder / name).is_dir():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
-        subprocess.run([*install, *_APART[name]], check=True)
+        subprocess.run([*install, "--group", f"{WORKER.parents[2]}/pyproject.toml:{name}"], check=True)
     return target
 
 
