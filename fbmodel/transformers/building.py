@@ -38,23 +38,12 @@ from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
 from fbmodel.transformers.reporting import byte_counter, in_lines
 from fbmodel.transformers.sources import BUILT, GGUF, file_kind
-from fbmodel.transformers.tasks import generation, images, sentences, spans, speech
-from fbmodel.transformers.tasks.draft import Draft, Family
+from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.families import FAMILIES, check_answers
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.weights import with_stored_weights
 
 _log = logging.getLogger("fbmodel")
-_FAMILIES: dict[Task, Family] = {
-    Task.EMBEDDING: sentences,
-    Task.CLASSIFICATION: sentences,
-    Task.RANKING: sentences,
-    Task.GENERATION: generation,
-    Task.ENTITIES: spans,
-    Task.QUESTIONS: spans,
-    Task.IMAGE_CLASSIFICATION: images,
-    Task.IMAGE_FEATURES: images,
-    Task.SPEECH: speech,
-}
 
 
 def build(
@@ -123,11 +112,11 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
     network, placeholders, weights, missing = loaded = load_network(checkpoint, config, task)
     metadata: dict[str, Any] = {"task": task.value, **checkpoint.provenance()}
     assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
-    family, draft = _FAMILIES[task], Draft(checkpoint, task, network, metadata, assets, placeholders)
+    draft = Draft(checkpoint, task, network, metadata, assets, placeholders)
     with quiet():
         with checkpoint.failing_to(f"be built for {task}"):
             with placeholders.running(None):
-                recipe = family.recipe(draft)
+                recipe = FAMILIES[task].recipe(draft)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
             with placeholders.running(byte_counter(tell, "Running PyTorch on its weights", total)):
                 reference = Reference(network, recipe)
@@ -140,9 +129,7 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
         metadata[UNTRAINED] = untrained
     model = model.replace(metadata=metadata, assets=assets)
     model._provenance = Provenance(None, checkpoint.files or {})
-    tell("Checking its answers against the reference's")
-    with quiet(), checkpoint.failing_to("be checked against its reference"):
-        family.check(draft, model)
+    check_answers(draft, model, tell)
     return model
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
@@ -142,11 +143,7 @@ def _from_weights(
     placeholders: Placeholders,
 ) -> tuple[Any, dict[str, Any]]:
     """What an Auto class does with a folder. It cannot take weights that are at hand."""
-    if type(config) not in (classes := _auto_class(config, task)._model_mapping):
-        raise ValueError(f"transformers has no such model of the type {config.model_type!r}")
-    cls = _get_model_class(config, classes)
-    if cls.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()
+    cls, config = _network_class(config, task)
     state = {name: placeholders.of(tensor) for name, tensor in weights.items()}
     with (
         # Its threads would not see that these are placeholders.
@@ -169,6 +166,35 @@ def _from_weights(
             checkpoint.amend(network, placeholders.of)
     _fix_frequencies(network)
     return network, report
+
+
+def hollow_network(checkpoint: Checkpoint, task: Task) -> tuple[Any, Placeholders]:
+    """One whose weights are all zero and take no memory, for where only its settings and shapes matter."""
+    placeholders, config = Placeholders(), load_config(checkpoint)
+    cls, config = _network_class(config, SentenceFiles(checkpoint, task).network_task)
+    with torch.device("meta"):
+        network = cls._from_config(config, dtype=torch.float32, **KERNEL_CHOICES)
+    # The libraries put their inputs where the weights are, so none may stay on the meta device.
+    for module in network.modules():
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            zeros = placeholders.of(np.broadcast_to(np.float32(0), tuple(parameter.shape)))
+            module._parameters[name] = torch.nn.Parameter(zeros, requires_grad=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            module._buffers[name] = torch.zeros((), dtype=buffer.dtype).expand(buffer.shape)
+    if cls.can_generate():
+        network.generation_config = _generation_config(checkpoint)
+    _fix_frequencies(network)
+    return network.eval(), placeholders
+
+
+def _network_class(config: Any, task: Task) -> tuple[Any, Any]:
+    """Also the part of the config that it takes."""
+    if type(config) not in (classes := _auto_class(config, task)._model_mapping):
+        raise ValueError(f"transformers has no such model of the type {config.model_type!r}")
+    cls = _get_model_class(config, classes)
+    return cls, config.get_text_config() if cls.config_class is config.sub_configs.get(
+        "text_config"
+    ) else config
 
 
 def _fix_frequencies(network: Any) -> None:

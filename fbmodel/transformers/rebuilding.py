@@ -79,10 +79,10 @@ def rebuilding(source: str | os.PathLike[str], revision: str | None = None) -> I
                 save(stage_files[file], path)
             else:
                 path.write_bytes(files[file])
-        yield Rebuild(checkpoint._replace(tokenizer=_plain_tokenizer(checkpoint, old)), old)
+        yield Rebuild(checkpoint._replace(tokenizer=plain_tokenizer(checkpoint, old)), old)
 
 
-def _plain_tokenizer(checkpoint: Checkpoint, old: Model) -> Any:
+def plain_tokenizer(checkpoint: Checkpoint, old: Model) -> Any:
     """None unless it is of no model's class. AutoTokenizer may choose one, which splits texts otherwise."""
     if not is_built(old) or TOKENIZER not in old.assets:
         return None

@@ -14,7 +14,8 @@ from fbmodel.cli import main
 from fbmodel.errors import FbmodelError, LimitError, UnsupportedFormatError, ValidationError
 from fbmodel.passes.merging import ADAPTER_SLOTS, floats, merged_weights
 from fbmodel.text.decoding import Decoding, encoded
-from tests.support import optional
+from tests.support import ROOT, optional
+from tests.transformers import whisper
 from tests.transformers.adapters import (
     IDS,
     assert_close,
@@ -175,6 +176,27 @@ def test_its_own_tokenizer_template_and_settings_count(place, adapter):
     transformers.GenerationConfig(max_new_tokens=3).save_pretrained(adapter)
     settings = json.loads(build(adapter, base=place / "chat.fbm").assets["generation_config.json"])
     assert settings["max_new_tokens"] == 3
+
+
+def test_a_template_in_an_older_tokenizer_config_goes_before_the_bases(place, adapter):
+    byte_tokenizer(frames=False).save_pretrained(adapter)
+    (adapter / "chat_template.jinja").unlink()
+    path, template = adapter / "tokenizer_config.json", "{{ messages[0].content }}?"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"chat_template": template}))
+    assert build(adapter, base=place / "chat.fbm").assets["chat_template.jinja"] == template.encode()
+
+
+@pytest.mark.parametrize("source", ["adapter", "built file"])
+def test_a_file_that_would_answer_otherwise_than_generate_is_refused(place, monkeypatch, source):
+    generator = fbmodel.text.generating.Generator
+    ids = generator.prompt_ids
+    monkeypatch.setattr(generator, "prompt_ids", lambda *args, **options: [1, *ids(*args, **options)])
+    golden = ROOT / "tests/golden/v1-built-chat.fbm"
+    given = (
+        {"source": place / "qv", "base": place / "chat.fbm"} if source == "adapter" else {"source": golden}
+    )
+    with pytest.raises(ValidationError, match="for 'Hi' the file would give"):
+        build(**given)
 
 
 @pytest.mark.parametrize(
@@ -359,6 +381,70 @@ def test_an_embedder_gets_the_pooling_that_is_beside_its_adapter(tmp_path):
         build(tmp_path / "lora", base=tmp_path / "mean.fbm")
     expected = library.SentenceTransformer(str(tmp_path / "lora"), device="cpu").encode(TEXTS)
     assert_close(fbmodel.text.TextModel(build(tmp_path / "lora")).embed(TEXTS), expected)
+
+
+def test_an_adapters_settings_for_sentences_are_followed_or_refused(tmp_path):
+    library, peft = optional("sentence_transformers"), optional("peft")
+    save_checkpoint(tmp_path / "bert", "bert", "", num_hidden_layers=1)
+    reference = library.SentenceTransformer(str(tmp_path / "bert"), device="cpu")
+    reference.append(library.sentence_transformer.modules.Dense(32, 128))
+    reference.save(str(tmp_path / "base"), create_model_card=False)
+    fbmodel.save(plain := build(tmp_path / "base"), base := tmp_path / "base.fbm")
+    reference.add_adapter(peft.LoraConfig(target_modules=["query"], init_lora_weights=False))
+    reference.prompts, reference.default_prompt_name = {"query": "Find: "}, "query"
+    reference.save(str(lora := tmp_path / "lora"), create_model_card=False)
+    assert_close(fbmodel.text.TextModel(build(lora, base=base)).embed(TEXTS), reference.encode(TEXTS))
+
+    for settings, message in [
+        ({"sharpen": 2}, "has 'sharpen'"),
+        ({"config_args": {"hidden_act": "relu"}}, "another 'hidden_act'"),
+    ]:
+        (lora / "sentence_bert_config.json").write_text(json.dumps(settings))
+        with pytest.raises(FbmodelError, match=message):
+            build(lora, base=base)
+
+    # Without a pipeline of its own it has its base's, whose dense stage is quantized too.
+    (lora / "modules.json").unlink()
+    fbmodel.save(smaller := fbmodel.passes.quantize(plain, "int8"), tmp_path / "int8.fbm")
+    assert smaller.tensors["2_Dense.linear.weight"].dtype != np.float32
+    ours = fbmodel.text.TextModel(build(lora, base=tmp_path / "int8.fbm")).embed(TEXTS)
+    assert_close(ours, reference.encode(TEXTS, prompt=""), 0.1)
+
+
+@pytest.mark.parametrize(
+    "kind", ["embedder", "ranker", "template-ranker", "questions", "images", "from-gguf"]
+)
+def test_each_task_is_checked_and_an_adapter_with_its_bases_settings_changes_none(tmp_path, kind):
+    old = fbmodel.load(base := ROOT / f"tests/golden/v1-built-{kind}.fbm")
+    network = fbmodel.transformers.from_pretrained(base)
+    layer = next(name for name, module in network.named_modules() if isinstance(module, torch.nn.Linear))
+    save_adapter(tmp_path, network, target_modules=[layer])
+    for assets in ((), old.assets.keys() - {"config.json"}):
+        for asset in assets:
+            (tmp_path / asset).parent.mkdir(exist_ok=True)
+            (tmp_path / asset).write_bytes(old.assets[asset])
+        model = build(tmp_path, base=base, progress=(steps := []).append)
+        assert steps[-1] == "Checking its answers against the reference's"
+        assert {key: model.metadata[key] for key in old.metadata} == dict(old.metadata)
+
+
+def test_a_whisper_adapter_brings_its_generation_settings(tmp_path):
+    base, lora = ROOT / "tests/golden/v1-built-speech.fbm", tmp_path / "lora"
+    tuned = save_adapter(lora, fbmodel.transformers.from_pretrained(base), target_modules=QV)
+    configure(lora, task_type="SEQ_2_SEQ_LM")
+    settings = json.loads(fbmodel.load(base).assets["generation_config.json"]) | {"language": "de"}
+    (lora / "generation_config.json").write_text(json.dumps(settings := settings | {"max_length": 7}))
+    fbmodel.convert(base, f"{tmp_path}/merged/")
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    shutil.copy(lora / "generation_config.json", tmp_path / "merged")
+    sound = np.random.default_rng(0).standard_normal(8000, np.float32)
+    ours = fbmodel.speech.SpeechModel(model := build(lora, base=base)).transcribe((sound, 16_000))
+    assert ours == whisper.pipeline(tmp_path / "merged")(sound)["text"]
+    assert json.loads(model.assets["generation_config.json"])["language"] == "de"
+
+    (lora / "preprocessor_config.json").write_text('{"dither": 0.5}')
+    with pytest.raises(UnsupportedFormatError, match="sets 'dither'"):
+        build(lora, base=base)
 
 
 def test_converting_a_folder_with_a_base_and_an_adapter_keeps_both(place, adapter, tmp_path, caplog):

@@ -19,11 +19,13 @@ from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import is_url, local_path, without_credentials
 from fbmodel.text.settings import Task, built_task
 from fbmodel.transformers.adapters.config import CONFIG, MERGE_IT
+from fbmodel.transformers.adapters.folders import PIPELINE_FILES, copy_pipeline
 from fbmodel.transformers.adapters.reading import Adapter, adapter_in
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import load_config, task_of
+from fbmodel.transformers.sentence_files import listed, network_folder
 from fbmodel.transformers.sources import BUILT, file_kind
-from fbmodel.transformers.stages import has_pooling, network_folder
+from fbmodel.transformers.stages import task_of_stages
 from fbmodel.transformers.weights import stored_weights
 
 # These find a source by its name and revision, and build that for a task.
@@ -32,7 +34,6 @@ Builder = Callable[[Checkpoint, Task | None], Model]
 
 _HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|classification_head|pooler)\.")
 _LABELLERS = "score", "classifier", "classifier.out_proj", "classification_head.out_proj", "classifier.1"
-_PIPELINE_FILES = "modules.json", "sentence_*_config.json", "config_sentence_transformers.json", "[0-9]*_*"
 # What a copy of a model adds to its name.
 _COPY_MARKS = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
 
@@ -105,15 +106,14 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
     task = asked or _task_for(adapter, checkpoint, labels)
     classifies = task in (Task.CLASSIFICATION, Task.RANKING, Task.ENTITIES, Task.IMAGE_CLASSIFICATION)
     if not (classifies and labels) and not (
-        has_pooling(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
+        listed(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
     ):
         return built(checkpoint, task)
     weights = dict(stored_weights(checkpoint, config))
     with scratch_folder() as name:
         folder = Path(name)
-        _copy_pipeline(adapter.checkpoint, folder)
-        (inner := network_folder(amended := checkpoint._replace(folder=folder))).mkdir(exist_ok=True)
-        _copy_settings(network_folder(checkpoint), inner)
+        copy_pipeline(adapter.checkpoint, amended := checkpoint._replace(folder=folder))
+        _copy_settings(network_folder(checkpoint), inner := network_folder(amended))
         for paper, content in checkpoint.papers().items():
             (folder / paper).write_bytes(content)
         if classifies and labels:
@@ -127,16 +127,8 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
 def _copy_settings(source: Path, target: Path) -> None:
     for path in source.iterdir():
         is_setting = path.suffix in (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
-        if is_setting and path.is_file() and not any(map(path.match, _PIPELINE_FILES)):
+        if is_setting and path.is_file() and not any(map(path.match, PIPELINE_FILES)):
             shutil.copyfile(path, target / path.name)
-
-
-def _copy_pipeline(adapter: Checkpoint, target: Path) -> None:
-    for path in (path for pattern in _PIPELINE_FILES for path in adapter.folder.glob(pattern)):
-        if path.is_file():
-            shutil.copyfile(path, target / path.name)
-        elif path != network_folder(adapter):
-            shutil.copytree(path, target / path.name, copy_function=shutil.copyfile)
 
 
 def _head_of(adapter: Adapter) -> dict[str, AnyTensor]:
@@ -159,8 +151,8 @@ def _task_for(adapter: Adapter, checkpoint: Checkpoint, labels: int) -> Task:
     own = None
     with contextlib.suppress(UnsupportedFormatError):
         own = task_of(checkpoint, config)
-    if has_pooling(adapter.checkpoint):
-        return Task.EMBEDDING
+    if of_stages := task_of_stages(adapter.checkpoint):
+        return of_stages
     if own in (Task.ENTITIES, Task.QUESTIONS, Task.SPEECH) and own in tasks:
         return own
     if labels and Task.CLASSIFICATION in tasks:
@@ -178,9 +170,8 @@ def _check_kind(adapter: Adapter, model: Model, name: str, asked: Task | None) -
         raise ValidationError(f"{name}: is no built model; make the base with `fbmodel build`")
     if ADAPTER in model.metadata:
         raise _second_adapter(adapter, name)
-    tasks = (
-        (asked,) if asked else (Task.EMBEDDING,) if has_pooling(adapter.checkpoint) else adapter.config.tasks
-    )
+    wanted = asked or task_of_stages(adapter.checkpoint)
+    tasks = (wanted,) if wanted else adapter.config.tasks
     if task not in tasks:
         raise ValidationError(
             f"{adapter.name}: is for {tasks[0]}, and {name} was built for {task}; "

@@ -56,7 +56,7 @@ _REFUSED = {
 _HARMLESS_STARTS = True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"
 _TASKS = {
     "CAUSAL_LM": (Task.GENERATION,),
-    "SEQ_2_SEQ_LM": (Task.GENERATION,),
+    "SEQ_2_SEQ_LM": (Task.GENERATION, Task.SPEECH),
     "SEQ_CLS": (Task.CLASSIFICATION, Task.RANKING, Task.IMAGE_CLASSIFICATION),
     "TOKEN_CLS": (Task.ENTITIES,),
     "FEATURE_EXTRACTION": (Task.EMBEDDING, Task.IMAGE_FEATURES),

@@ -14,7 +14,7 @@ from fbmodel.ir.tensors import AnyTensor, info_of, to_array
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.transformers.adapters.config import CONFIG, LoraConfig
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.stages import network_folder
+from fbmodel.transformers.sentence_files import network_folder
 
 # In the order in which peft looks for them.
 WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"

@@ -1,19 +1,20 @@
 """From an adapter to its base's model, with two small products beside each adapted one."""
 
+import contextlib
 import os
 from collections.abc import Callable
 
-from fbmodel.api import compile
-from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.passes.validation import validate
 from fbmodel.storage.provenance import Provenance, statuses_of
-from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Task
 from fbmodel.transformers.adapters.applying import applied
 from fbmodel.transformers.adapters.bases import Builder, Opener, base_of
+from fbmodel.transformers.adapters.checking import check, check_stages
+from fbmodel.transformers.adapters.folders import tuned_checkpoint
 from fbmodel.transformers.adapters.reading import Adapter
-from fbmodel.transformers.adapters.settings import describe
+from fbmodel.transformers.adapters.settings import described, note_origin, tuned_config
+from fbmodel.transformers.loading import quiet
 
 
 def tuned(
@@ -28,10 +29,13 @@ def tuned(
     plain, name = base_of(adapter, None if base is None else os.fspath(base), task, opened, built)
     tell(f"Adding the adapter to {name}")
     result = applied(adapter, plain, name)
-    describe(adapter, result)
     validate(model := result.model)
-    if result.resized:
-        _try(adapter, model)
+    with contextlib.ExitStack() as stack:
+        with adapter.checkpoint.failing_to("be described"), quiet():
+            check_stages(adapter, model, tuned_config(adapter, result))
+            draft = described(adapter, result, stack.enter_context(tuned_checkpoint(adapter, model)))
+            note_origin(adapter, model)
+        check(adapter, result, draft, tell)
     folder = adapter.weights.parent
     read = statuses_of(map(str, [folder, adapter.weights, *folder.glob("*.json"), *folder.glob("*.jinja")]))
     # The tuned file is no more readable than either.
@@ -39,22 +43,3 @@ def tuned(
         None, {**(plain._provenance.sources() if plain._provenance else {}), **read}
     )
     return model
-
-
-def _try(adapter: Adapter, model: Model) -> None:
-    """The old number of tokens or labels may be written into a graph."""
-    task = Task(model.metadata["task"])
-    try:
-        if not task.is_of_text:
-            compile(model)
-        elif task is Task.GENERATION:
-            TextModel(model).generate("a", 1)
-        elif task is Task.EMBEDDING:
-            TextModel(model).embed("a")
-        else:
-            TextModel(model).classify("a")
-    except ExecutionError as error:
-        raise ValidationError(
-            f"{adapter.name}: has another number of tokens or labels than its base, whose graph cannot "
-            f"follow that ({error}); resize the base's checkpoint, and build that first"
-        ) from error
