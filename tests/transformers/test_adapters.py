@@ -186,17 +186,22 @@ def test_a_template_in_an_older_tokenizer_config_goes_before_the_bases(place, ad
     assert build(adapter, base=place / "chat.fbm").assets["chat_template.jinja"] == template.encode()
 
 
-@pytest.mark.parametrize("source", ["adapter", "built file"])
-def test_a_file_that_would_answer_otherwise_than_generate_is_refused(place, monkeypatch, source):
+@pytest.mark.parametrize("kind", ["adapter", "built file", "GGUF"])
+def test_a_file_that_would_answer_otherwise_than_generate_is_refused(place, tmp_path, monkeypatch, kind):
     generator = fbmodel.text.generating.Generator
     ids = generator.prompt_ids
     monkeypatch.setattr(generator, "prompt_ids", lambda *args, **options: [1, *ids(*args, **options)])
-    golden = ROOT / "tests/golden/v1-built-chat.fbm"
-    given = (
-        {"source": place / "qv", "base": place / "chat.fbm"} if source == "adapter" else {"source": golden}
-    )
+    source, base = place / "qv", place / "chat.fbm"
+    if kind == "built file":
+        source, base = ROOT / "tests/golden/v1-built-chat.fbm", None
+    elif kind == "GGUF":
+        files = optional("tests.transformers.gguf_files")
+        source, base = (
+            files.write_gguf(tmp_path / "m.gguf", "gpt2", vocabulary=files.byte_level(), layers=1),
+            None,
+        )
     with pytest.raises(ValidationError, match="for 'Hi' the file would give"):
-        build(**given)
+        build(source, base=base)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from fbmodel.transformers.sentence_files import SentenceFiles, listed
 from fbmodel.transformers.sentence_settings import activation_settings
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.families import FAMILIES
+from fbmodel.transformers.timm_config import TIMM_TYPE
 
 # A family leaves these out where they do not apply.
 _OPTIONAL = "text.messages", "text.role_lengths", "text.control_tokens", "text.no_answer_id"
@@ -73,6 +74,8 @@ def tuned_config(adapter: Adapter, applied: Applied) -> Any:
         own = _own_json(adapter, "config.json")
         is_new_head = "problem_type" in own or len(labels) != config.num_labels
         config.id2label, config.label2id = dict(enumerate(labels)), {n: i for i, n in enumerate(labels)}
+        if config.model_type == TIMM_TYPE:
+            config.label_names = labels
         model.metadata["labels"] = labels
         if model.metadata["task"] == Task.RANKING and len(labels) > 1:
             model.metadata["task"] = Task.CLASSIFICATION.value
@@ -88,7 +91,8 @@ def tuned_config(adapter: Adapter, applied: Applied) -> Any:
 
 
 def _labels(adapter: Adapter, count: int, of_base: list[str]) -> list[str]:
-    own = _own_json(adapter, "config.json").get("id2label") or {}
+    config = _own_json(adapter, "config.json")
+    own = config.get("id2label") or {str(n): name for n, name in enumerate(config.get("label_names") or ())}
     if len(own) == count:
         return [str(own[str(index)]) for index in range(count)]
     return of_base if len(of_base) == count else [f"LABEL_{index}" for index in range(count)]
