@@ -56,6 +56,9 @@ _BY_FILE = {
         "test_an_encoder_and_a_decoder_with_more_tokens",
         "test_an_image_classifier_with_a_new_head_and_the_names_of_an_older_transformers",
         "test_an_embedder_gets_the_pooling_that_is_beside_its_adapter",
+        "test_a_file_that_would_answer_otherwise_than_generate_is_refused[built file]",
+        "test_a_file_that_would_answer_otherwise_than_generate_is_refused[GGUF]",
+        "test_each_task_is_checked_and_an_adapter_with_its_bases_settings_changes_none",
         "test_a_checkpoints_folder_as_the_base_and_a_file_that_borrows_from_one",
     ),
     "transformers/test_gguf_build.py": tuple(

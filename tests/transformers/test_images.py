@@ -241,7 +241,7 @@ def test_timm_checkpoints_and_the_gap_to_torchvision(tmp_path):
 
 
 def test_timm_embedders_and_rebuilds(tmp_path):
-    with_timm(tmp_path, "embedder", "rebuilt")
+    with_timm(tmp_path, "embedder", "rebuilt", "adapted")
 
 
 @pytest.mark.heavy

@@ -27,6 +27,7 @@ from fbmodel.transformers import build, from_pretrained
 from fbmodel.transformers.tasks.images.keys import PROCESSOR_KEYS, TIMM_KEYS
 from fbmodel.transformers.tasks.images.processors import FAMILIES
 from fbmodel.vision import ImageModel
+from tests.transformers.adapters import save_adapter
 from tests.transformers.images import FILES, assert_same_labels, assert_same_vectors, pixel_gap, steps_of
 from tests.vision.pictures import encoded, of_every_kind, scene
 
@@ -130,6 +131,19 @@ def rebuilt(folder):
         own = timm.create_model(f"local-dir:{folder}/for-timm", pretrained=True).eval()
         np.testing.assert_allclose(own(pixels), logits, atol=1e-4)
         np.testing.assert_allclose(from_pretrained(folder / "m.fbm")(pixels).logits, logits, atol=1e-4)
+
+
+def adapted(folder):
+    """peft wraps timm's own network here, which names no base, and gives it a head of other labels."""
+    checkpoint = saved(folder / "base", "vit_tiny_patch16_224", VIT, 2)
+    network = timm.create_model(f"local-dir:{checkpoint}", pretrained=True)
+    network.reset_classifier(3)
+    tuned = save_adapter(folder / "lora", network, target_modules=["qkv", "fc1"], modules_to_save=["head"])
+    (folder / "lora/config.json").write_text('{"label_names": ["a", "b", "c"]}')
+    model, pixels = build(folder / "lora", base=checkpoint), torch.randn(2, 3, 32, 32)
+    logits = fbmodel.compile(model).run({"pixel_values": pixels.numpy()})["logits"]
+    np.testing.assert_allclose(logits, tuned(pixels).detach(), atol=1e-4)
+    assert sorted(ImageModel(model).classify(FILES)[0]) == ["a", "b", "c"]
 
 
 def real(folder):

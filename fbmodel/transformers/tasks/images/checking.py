@@ -9,19 +9,16 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
-from transformers.image_utils import load_image
 
 from fbmodel.ir.model import Model
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.recipes import compiled_for_check
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.images.processors import load_processor
-from fbmodel.vision.decoding import decoded
 from fbmodel.vision.model import ImageModel
-from fbmodel.vision.preprocessing import PREPROCESSING, Preprocessing
+from fbmodel.vision.preprocessing import PREPROCESSING
 
 _REFERENCE = "transformers' pipeline"
 # Of the largest value. One step of a colour is a hundred times as much.
@@ -78,17 +75,6 @@ def check(draft: Draft, model: Model) -> None:
                 _compare_labels(draft, name, cast(dict[str, float], answer[0]), expected)
             elif "pooler_output" in recorder.outputs:  # Without it, the pipeline pools nothing.
                 _compare(draft, name, "a vector", np.asarray(answer), expected.numpy().ravel())
-
-
-def check_pixels(checkpoint: Checkpoint, config: Any, steps: Preprocessing) -> None:
-    """The first half of `check`, for where there is no network to make a pipeline of."""
-    processor, draft = (
-        load_processor(checkpoint, config),
-        Draft(checkpoint, Task.IMAGE_FEATURES, None, {}, {}),
-    )
-    for name, file in _files(*steps.final_size):
-        theirs = processor(load_image(Image.open(io.BytesIO(file))), return_tensors="pt")["pixel_values"]
-        _compare(draft, name, "pixels", steps.pixels(decoded(file, steps.check_size)), theirs[0].numpy())
 
 
 def _files(height: int, width: int) -> Iterator[tuple[str, bytes]]:
