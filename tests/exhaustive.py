@@ -56,14 +56,22 @@ _BY_FILE = {
         "test_an_encoder_and_a_decoder_with_more_tokens",
         "test_an_image_classifier_with_a_new_head_and_the_names_of_an_older_transformers",
         "test_an_embedder_gets_the_pooling_that_is_beside_its_adapter",
+        "test_a_file_that_would_answer_otherwise_than_generate_is_refused[built file]",
+        "test_a_file_that_would_answer_otherwise_than_generate_is_refused[GGUF]",
+        "test_each_task_is_checked_and_an_adapter_with_its_bases_settings_changes_none",
         "test_a_checkpoints_folder_as_the_base_and_a_file_that_borrows_from_one",
     ),
     "transformers/test_gguf_build.py": tuple(
         f"test_the_greedy_text_is_that_of_transformers[{name}]"
         for name in ("qwen3", "gemma2", "gemma3", "phi3")
     ),
+    # tools/check-packages installs from git too, and without a kernel.
+    "test_installed.py": ("test_build_run_view_and_serve[git]",),
     # Sweeps and sizes.
-    "formats/onnx/test_node_cases.py": ("test_every_case_that_runs_passes_when_prepared",),
+    "formats/onnx/test_node_cases.py": (
+        "test_every_case_that_runs_passes_when_prepared",
+        "test_every_case_comes_back_equal_and_runs_wherever_the_plain_engine_does[the engine's]",
+    ),
     "formats/fbm/test_limits.py": ("test_a_million_tensors_and_a_million_nodes_work",),
 }
 EXHAUSTIVE = {f"tests/{file}::{name}" for file, names in _BY_FILE.items() for name in names}
