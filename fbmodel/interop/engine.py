@@ -23,6 +23,8 @@ CPU = "CPUExecutionProvider"
 ENGINE_DOMAIN = "com.microsoft"
 # An input that only a decoder's lowered graph has: for each row, the zeros in its mask that its state lacks.
 PADDING = "fbmodel.padding"
+# There, the first size of an input whose one row may serve a whole batch.
+SOURCES = "fbmodel.sources"
 
 _TELEMETRY_OFF = "ORT_DISABLE_TELEMETRY"
 _FATAL_ONLY = 4

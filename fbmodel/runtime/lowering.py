@@ -23,12 +23,12 @@ from fbmodel.passes.flatten import flat_model, hoist
 from fbmodel.passes.folding import constant_value
 from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
+from fbmodel.runtime.attention import with_lean_attention
 from fbmodel.runtime.kernels.adapted import with_adapted_products
 from fbmodel.runtime.kernels.fallback import with_engine_products, without_gguf_types
 from fbmodel.runtime.kernels.library import chosen_path
 from fbmodel.runtime.kernels.operators import DOMAIN
 from fbmodel.runtime.kernels.rewrite import with_our_operators
-from fbmodel.runtime.ragged import with_ragged_rows
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.signature import Signature
 from fbmodel.runtime.uses import uses_of
@@ -109,8 +109,8 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
         state=tuple(pair for pair in method.state.items() if pair[0] in taken and pair[1] in given),
     )
     graph, opsets = without_shadowing(graph), flat.opsets
-    if signature.state and request.provider_names == [CPU]:
-        graph = with_ragged_rows(graph, onnx_opset(opsets), dict(signature.state))
+    if request.provider_names == [CPU]:
+        graph = with_lean_attention(graph, onnx_opset(opsets), dict(signature.state))
     has_kernel = request.provider_names == [CPU] and chosen_path() is not None
     if request.rounds and not has_kernel:
         from fbmodel.passes.engine_products import with_blocks_for_engine  # Most starts need not wait for it.

@@ -27,14 +27,6 @@ Heard = dict[str, Any]
 _BEAMS, _NEW_TOKENS = 5, 256
 
 
-class _SharedDecoding(Decoding):
-    """All rows attend to a single copy of what was heard."""
-
-    def select(self, rows: NDArray[np.intp]) -> None:
-        self._rows = len(rows)
-        super().select(rows)
-
-
 class Listener:
     def __init__(self, settings: Settings, encoder: Executable, decoder: Executable) -> None:
         self._settings, self._encoder, self._decoder = settings, encoder, decoder
@@ -79,7 +71,7 @@ class Listener:
         return min(int(config["max_length"]) + len(prompt) * (earlier_windows + 1), positions)
 
     def _decoding(self, heard: Heard) -> Decoding:
-        return _SharedDecoding(self._decoder, heard, in_place=self._in_place)
+        return Decoding(self._decoder, heard, in_place=self._in_place)
 
     @contextmanager
     def _blaming_settings(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fbmodel.interop.engine import SOURCES
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.reserved import ReservedSequence
 
@@ -28,6 +29,8 @@ class Decoding:
         self._context, self._length, self._rows = context, 0, 1
         self._takes_length = TEXT_LENGTH not in context and any(v.name == TEXT_LENGTH for v in decoder.inputs)
         self._expected = 0
+        taken = decoder._session.get_inputs() if context and decoder.inputs else ()
+        self._for_all_rows = {value.name for value in taken if value.shape[:1] in ([1], [SOURCES])}
 
     def expect(self, length: int) -> None:
         """The tokens up to `length` will count as if they had come at once."""
@@ -58,7 +61,10 @@ class Decoding:
     def select(self, rows: NDArray[np.intp]) -> None:
         """Row n goes on from where row `rows[n]` is. All rows must have the same context."""
         if len(rows) != self._rows:
-            self._context = {name: array[rows] for name, array in self._context.items()}
+            self._context = {
+                name: array if name in self._for_all_rows else array[rows]
+                for name, array in self._context.items()
+            }
             self._rows = len(rows)
         if isinstance(sequence := self._sequence, ReservedSequence):
             sequence.select(rows, self._length)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.bench.generation import MODELS
 from tools.bench.generation_worker import START
-from tools.bench.measure import evict, keep_best, python, read_plainly
+from tools.bench.measure import keep_best, python, warm
 from tools.bench.models import smollm_folder
 
 WHOLE = "fbmodel, whole file"
@@ -55,10 +55,7 @@ def contest(model: str, built: Path, rounds: int) -> dict:
     ):
         python("fbmodel", "convert", overlay, whole := built.with_stem("whole"), *options)
         os.sync()
-        for path in (overlay, whole, *weights):
-            # What a writer or a mapping left in the page cache is quicker or slower to map.
-            evict(path)
-            read_plainly(path)
+        warm(overlay, whole, *weights)
         for state in states:
             contenders = {"fbmodel": overlay, WHOLE: whole}
             _first_tokens(results, FIRST.format(model, state), contenders, rounds, state != UNCHECKED)

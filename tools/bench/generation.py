@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tools.bench import llama_build, llama_files, llama_tools, processors, reading
 from tools.bench.generation_worker import LONG, SHORT, START, THREADS
-from tools.bench.measure import evict, isolated, keep_best, python, read_plainly
+from tools.bench.measure import isolated, keep_best, python, warm
 from tools.bench.models import reference_prose, smollm_folder
 from tools.bench.routes import PREPARED, UNPREPARED
 
@@ -108,10 +108,7 @@ def _contenders(place: Path, workload: Workload, variables: dict[str, str]) -> l
     base = ("--base", theirs) if workload.precision == Q4_K_M else ()
     python("fbmodel", "convert", ours, prepared, "--prepare", *base, variables=variables)
     os.sync()
-    for path in (prepared, ours, theirs):
-        # What a writer or a mapping left in the page cache is quicker or slower to map.
-        evict(path)
-        read_plainly(path)
+    warm(prepared, ours, theirs)
     # llama.cpp has no other layout for bfloat16, so there is nothing to repack.
     repacking = [()] if workload.precision == BFLOAT16 else [(), ("--repack",)]
     peers = [Contender(PEER, theirs, (*one, *other)) for one in repacking for other in [(), ("--flash",)]]

@@ -74,6 +74,13 @@ def read_plainly(path: Path) -> None:
             pass
 
 
+def warm(*paths: Path) -> None:
+    """Fill the page cache anew. What a writer or a mapping left there is quicker or slower to map."""
+    for path in paths:
+        evict(path)
+        read_plainly(path)
+
+
 def memory(process: int | str, field: str) -> int:
     """A field of smaps_rollup, such as Pss or Anonymous, in bytes."""
     lines = Path(f"/proc/{process}/smaps_rollup").read_text().splitlines()

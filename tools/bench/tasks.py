@@ -1,5 +1,6 @@
 """Pictures, speech, spans and summaries from the raw input, beside the library that a checkpoint is for."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tools.bench import tasks_inputs as inputs
-from tools.bench.measure import child_environment, isolated, keep_best
+from tools.bench.measure import child_environment, isolated, keep_best, read_plainly, warm
 from tools.bench.tasks_worker import import_torchvision
 
 WORKER = Path(__file__).with_name("tasks_worker.py")
@@ -77,10 +78,15 @@ def _measure(results: dict, name: str, made: Path, rounds: int) -> None:
         models[peer] = isolated(convert_whisper, checkpoint, made / precision, precision)
     given = isolated(make_inputs, name, made)
     os.sync()
+    files = {c: [f for f in (Path(m), *Path(m).glob("*")) if f.is_file()] for c, m in models.items()}
+    warm(*itertools.chain(*files.values()))
     for turn in range(2 * rounds):
         for contender, model in models.items():
             library, apart = (workload.library, packages) if contender == REFERENCE else (contender, None)
             asked = given if turn < rounds else given[:1]
+            # Some systems drop the pages that have been idle during the other's run.
+            for file in files[contender]:
+                read_plainly(file)
             seconds, report = _work(apart, library, workload.task, model, json.dumps(asked))
             keep_best(results, FIRST.format(name), contender, seconds)
             if turn < rounds:

@@ -28,7 +28,7 @@ class PromptCache:
 
     def new_store(self, room: int, rows: int = 1) -> KeysValues | None:
         claim = self.memory.claim(rows * room * self.token_bytes)
-        return claim and KeysValues(self._layout, rows, room, claim)
+        return KeysValues(self._layout, rows, room, claim) if claim else None
 
     def recall(
         self, scope: Hashable, prompt: list[int], running: Sequence[Known]
@@ -39,7 +39,7 @@ class PromptCache:
                 return found
             # What it would have copied from may have been in the way.
             store = self.new_store(self.room_for(len(prompt)))
-            return store and (Place(store), 0)
+            return (Place(store), 0) if store else None
 
     def remember(self, scope: Hashable, text: list[int], place: Place) -> None:
         """As much of its start as the budget holds. A place with a store to itself may be kept as it is."""
