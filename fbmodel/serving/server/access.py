@@ -1,5 +1,6 @@
 """API keys and TLS."""
 
+import hashlib
 import hmac
 import os
 import re
@@ -40,11 +41,26 @@ class ApiKeys:
         return bool(self._keys)
 
     def check(self, authorization: str) -> None:
-        scheme, _, given = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer":
+        scheme, given = _credentials(authorization)
+        if scheme != "bearer":
             raise Unauthorized("this server needs an API key; send the header 'Authorization: Bearer KEY'")
-        if not any(hmac.compare_digest(given.strip().encode(), key) for key in self._keys):
+        if not any(hmac.compare_digest(given, key) for key in self._keys):
             raise Unauthorized("the API key is wrong")
+
+
+def caller(authorization: str, salt: str | None) -> tuple[bytes, ...]:
+    """Equal for requests that may share remembered prompts, whether or not this server checks the key.
+
+    It outlasts the request, and so holds neither the key nor a salt of any length.
+    """
+    parts = _credentials(authorization)[1], (salt or "").encode()
+    return tuple(hashlib.sha256(part).digest() for part in parts)
+
+
+def _credentials(authorization: str) -> tuple[str, bytes]:
+    """A header of one word has no scheme."""
+    scheme, _, given = authorization.strip().partition(" ")
+    return scheme.lower(), (given.strip() or (scheme if scheme.lower() != "bearer" else "")).encode()
 
 
 class Certificate:

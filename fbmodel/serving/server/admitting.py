@@ -14,7 +14,8 @@ from fbmodel.serving.server.gateway import Gateway, deadline_header
 from fbmodel.serving.server.openai_requests import too_many_texts
 from fbmodel.text.settings import Settings, Task
 
-EMBEDDINGS, RERANK, CHAT = "/v1/embeddings", "/v1/rerank", "/v1/chat/completions or /v1/completions"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+CHAT = "/v1/chat/completions, /v1/responses or /v1/completions"
 TRANSCRIPTIONS, RUN = "/v1/audio/transcriptions", "/v1/run"
 
 _OWN_ROUTES = {Task.EMBEDDING: EMBEDDINGS, Task.GENERATION: CHAT, Task.SPEECH: TRANSCRIPTIONS}

@@ -1,110 +1,140 @@
-"""Generation, in the shapes of OpenAI's completions and chat completions."""
+"""An answer in the shapes of OpenAI's completions and chat completions, whole or streamed."""
 
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from fbmodel.serving.server.failures import Invalid
-from fbmodel.serving.server.openai_requests import ChatRequest, CompletionRequest
-from fbmodel.text.generating import Extras, Generator
-from fbmodel.text.generation import Generation
-from fbmodel.text.rules import Leanings
-
-Body = dict[str, Any]
-
-# Where neither the request nor the checkpoint has a limit: OpenAI's own. A chat has none.
-_COMPLETION_TOKENS, _NO_LIMIT = 16, 2**62
+from fbmodel.serving.server.choices import Parts, Reason, Usage, new_call_id
+from fbmodel.serving.server.completion_requests import ChatRequest, CompletionRequest
+from fbmodel.serving.server.events import Emit
+from fbmodel.serving.server.generation_requests import Json
+from fbmodel.serving.server.logprobs import ChatLogprobs, TextLogprobs, Token
+from fbmodel.text.tool_calls import CallPiece
 
 
-class Completion:
-    """The answer to one request. Its choices are made one after the other, on a run's thread."""
-
-    def __init__(self, asked: CompletionRequest | ChatRequest) -> None:
-        self._asked, self._is_chat = asked, isinstance(asked, ChatRequest)
-        self._head = {
+class _Completion:
+    def __init__(self, asked: CompletionRequest | ChatRequest, has_logprobs: bool) -> None:
+        self._is_chat, self._has_logprobs = isinstance(asked, ChatRequest), has_logprobs
+        self._echoes = isinstance(asked, CompletionRequest) and bool(asked.echo)
+        chat = "chat.completion.chunk" if asked.stream else "chat.completion"
+        self._head: Json = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": asked.model,
         }
-        if asked.stream_options is not None and not asked.stream:
-            raise Invalid("stream_options is only for a request with stream: true", "stream_options")
-        self._prompt_tokens = self._new_tokens = 0
-        if isinstance(asked, ChatRequest):
-            self._prompts: Sequence[Any] = [[message.for_template() for message in asked.messages]]
-            limits = {asked.max_tokens, asked.max_completion_tokens} - {None}
-            if len(limits) > 1:
-                raise Invalid("max_tokens and max_completion_tokens differ; give only one", "max_tokens")
-            self._max_tokens, self._echoes = next(iter(limits), None), False
-        else:
-            self._prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-            self._max_tokens = asked.max_tokens
-            self._echoes = bool(asked.echo)
-        self.choices = len(self._prompts) * (asked.n or 1)
+        self._logprobs: dict[int, ChatLogprobs | TextLogprobs] = {}
 
-    def whole(self, generator: Generator, check_size: Callable[[int], None]) -> Body:
-        choices, nbytes = [], 0
-        for index, echo, generation in self._generations(generator):
-            text = echo + "".join(generation)
-            check_size(nbytes := nbytes + len(msgspec.json.encode(text)))
-            message = {"role": "assistant", "content": text, "refusal": None}
-            choices.append(
-                _choice(index, {"message": message} if self._is_chat else {"text": text}, generation)
-            )
-        kind = "chat.completion" if self._is_chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
-
-    def stream(self, generator: Generator, emit: Callable[[Body], object]) -> None:
-        head = self._head | {"object": "chat.completion.chunk" if self._is_chat else "text_completion"}
-        with_usage = self._asked.stream_options and self._asked.stream_options.include_usage
-
-        def send(index: int, delta: dict[str, str], ended: Generation | None = None) -> None:
-            content: Body = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
-            emit(
-                head | {"choices": [_choice(index, content, ended)]} | ({"usage": None} if with_usage else {})
-            )
-
-        for index, echo, generation in self._generations(generator):
-            opening = {"role": "assistant"}
-            if echo:
-                send(index, {"content": echo})
-            # Nothing is sent before the first piece, so that a request which fails there gets its status.
-            for piece in generation:
-                send(index, opening | {"content": piece})
-                opening = {}
-            send(index, opening and opening | {"content": ""}, generation)
-        if with_usage:
-            emit(head | {"choices": [], "usage": self._usage()})
-
-    def _generations(self, generator: Generator) -> Iterator[tuple[int, str, Generation]]:
-        asked, count = self._asked, self._asked.n or 1
-        given = {name: getattr(asked, name) for name in ("temperature", "top_k", "top_p", "stop")}
-        leanings = Leanings(asked.logit_bias or {}, asked.presence_penalty or 0, asked.frequency_penalty or 0)
-        for index in range(self.choices):
-            prompt = self._prompts[index // count]
-            generation = generator.start(
-                prompt,
-                Extras(
-                    leanings if any(leanings) else None, _NO_LIMIT if self._is_chat else _COMPLETION_TOKENS
-                ),
-                max_tokens=self._max_tokens,
-                seed=None if asked.seed is None else (asked.seed + index % count) % 2**64,
-                **given,
-            )
-            yield index, prompt if self._echoes else "", generation
-            self._prompt_tokens += 0 if index % count else generation.prompt_tokens
-            self._new_tokens += generation.new_tokens
-
-    def _usage(self) -> Body:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._new_tokens,
-            "total_tokens": self._prompt_tokens + self._new_tokens,
-        }
+    def begin(self, index: int, prompt: Any) -> None:
+        if self._has_logprobs:
+            self._logprobs[index] = ChatLogprobs() if self._is_chat else TextLogprobs(prompt)
 
 
-def _choice(index: int, content: Body, ended: Generation | None) -> Body:
-    reason = ended and ("length" if ended.was_cut_short else "stop")
-    return {"index": index, **content, "logprobs": None, "finish_reason": reason}
+class WholeCompletion(_Completion):
+    def __init__(
+        self, asked: CompletionRequest | ChatRequest, has_logprobs: bool, check_size: Callable[[int], None]
+    ) -> None:
+        super().__init__(asked, has_logprobs)
+        self._check_size, self._nbytes = check_size, 0
+        self._parts: dict[int, list[str | CallPiece]] = {}
+        self._choices: dict[int, Json] = {}
+
+    def begin(self, index: int, prompt: Any) -> None:
+        super().begin(index, prompt)
+        self._parts[index] = [prompt] if self._echoes else []
+
+    def add(self, index: int, parts: Parts, token: Token | None) -> None:
+        self._parts[index] += parts
+        if token:
+            self._count(self._logprobs[index].add(token))
+
+    def end(self, index: int, reason: Reason) -> None:
+        parts = self._parts.pop(index)
+        text = "".join(part for part in parts if isinstance(part, str))
+        self._count(len(said := msgspec.json.encode(_message(text, parts) if self._is_chat else text)))
+        logprobs = self._logprobs.pop(index).take() if self._has_logprobs else None
+        content = {"message" if self._is_chat else "text": msgspec.Raw(said)}
+        self._choices[index] = _choice(index, content, logprobs, reason)
+
+    def finish(self, usage: Usage) -> Json:
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        return self._head | {"choices": choices, "usage": _usage(usage)}
+
+    def _count(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        self._check_size(self._nbytes)
+
+
+class StreamedCompletion(_Completion):
+    def __init__(self, asked: CompletionRequest | ChatRequest, has_logprobs: bool, emit: Emit) -> None:
+        super().__init__(asked, has_logprobs)
+        self._emit = emit
+        if asked.stream_options and asked.stream_options.include_usage:
+            self._head["usage"] = None
+
+    def begin(self, index: int, prompt: Any) -> None:
+        """In a chunk of its own, since the `openai` client counts a first one's log probabilities twice."""
+        super().begin(index, prompt)
+        if self._is_chat:
+            self._send(index, {"role": "assistant", "content": ""})
+        elif self._echoes:
+            self._send(index, {"content": prompt})
+
+    def add(self, index: int, parts: Parts, token: Token | None) -> None:
+        logprobs = None
+        if token:
+            self._logprobs[index].add(token)
+            logprobs = self._logprobs[index].take()
+        for part in parts or [""]:
+            delta = {"content": part} if isinstance(part, str) else {"tool_calls": [_call_delta(part)]}
+            self._send(index, delta, logprobs)
+            logprobs = None
+
+    def end(self, index: int, reason: Reason) -> None:
+        self._logprobs.pop(index, None)
+        self._send(index, {}, None, reason)
+
+    def finish(self, usage: Usage) -> None:
+        if "usage" in self._head:
+            self._emit(self._head | {"choices": [], "usage": _usage(usage)})
+
+    def _send(
+        self, index: int, delta: Json, logprobs: Json | None = None, reason: Reason | None = None
+    ) -> None:
+        content = {"delta": delta} if self._is_chat else {"text": delta.get("content", "")}
+        self._emit(self._head | {"choices": [_choice(index, content, logprobs, reason)]})
+
+
+def _choice(index: int, content: Json, logprobs: Json | None, reason: Reason | None) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _message(text: str, parts: Parts) -> Json:
+    pieces: dict[int, list[CallPiece]] = {}
+    for part in parts:
+        if not isinstance(part, str):
+            pieces.setdefault(part.index, []).append(part)
+    message = {"role": "assistant", "content": text, "refusal": None}
+    calls = [_call(own[0].name, "".join(piece.arguments for piece in own)) for own in pieces.values()]
+    return {**message, "content": text or None, "tool_calls": calls} if calls else message
+
+
+def _call(name: str | None, arguments: str) -> Json:
+    return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _call_delta(piece: CallPiece) -> Json:
+    more = {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **(more if piece.name is None else _call(piece.name, piece.arguments))}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.new,
+        "total_tokens": usage.prompt + usage.new,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+    }

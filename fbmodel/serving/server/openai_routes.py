@@ -15,11 +15,10 @@ from starlette.routing import Route
 
 from fbmodel.errors import FbmodelError
 from fbmodel.serving import batching
-from fbmodel.serving.lane import Work
 from fbmodel.serving.scheduler import Ticket
 from fbmodel.serving.server import openai_requests as requests
+from fbmodel.serving.server.access import caller
 from fbmodel.serving.server.admitting import (
-    CHAT,
     EMBEDDINGS,
     RERANK,
     Admission,
@@ -27,11 +26,16 @@ from fbmodel.serving.server.admitting import (
     check_count,
     check_route,
 )
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse, json_response
-from fbmodel.serving.server.completions import Body, Completion
+from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response
+from fbmodel.serving.server.choices import Answer, Choices
+from fbmodel.serving.server.completion_requests import ChatRequest, CompletionRequest
+from fbmodel.serving.server.completions import StreamedCompletion, WholeCompletion
 from fbmodel.serving.server.events import Emit, EventStream
-from fbmodel.serving.server.failures import Invalid
+from fbmodel.serving.server.failures import Invalid, NotFound
 from fbmodel.serving.server.gateway import Gateway, no_such_model
+from fbmodel.serving.server.generation_requests import GenerationRequest, Json
+from fbmodel.serving.server.response_requests import NO_STATE, ResponseRequest
+from fbmodel.serving.server.responses import ResponseAnswer
 from fbmodel.text.model import Rows
 from fbmodel.text.settings import built_task
 
@@ -46,11 +50,13 @@ class OpenAiRoutes:
         posted: dict[str, Callable[[Request], Awaitable[Any]]] = {
             "embeddings": self._embed,
             "rerank": self._rerank,
-            "completions": functools.partial(self._complete, requests.CompletionRequest),
-            "chat/completions": functools.partial(self._complete, requests.ChatRequest),
+            "completions": functools.partial(self._complete, CompletionRequest),
+            "chat/completions": functools.partial(self._complete, ChatRequest),
+            "responses": self._respond,
         }
         return [
             *(Route(f"/v1/{path}", endpoint, methods=["POST"]) for path, endpoint in posted.items()),
+            Route("/v1/responses/{rest:path}", _kept_response, methods=["GET", "POST", "DELETE"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
         ]
@@ -66,7 +72,7 @@ class OpenAiRoutes:
             raise no_such_model(name)
         return json_response(card)
 
-    def _card(self, name: str) -> Body | None:
+    def _card(self, name: str) -> Json | None:
         """From the file's index, so that a list loads no model, or from the old version that serves."""
         store = self._gateway.store
         with contextlib.suppress(FbmodelError, OSError, KeyError):
@@ -140,20 +146,42 @@ class OpenAiRoutes:
         head = {"id": f"rerank-{uuid.uuid4().hex}", "model": asked.model}
         return json_response(head | {"results": results, "usage": {"total_tokens": sum(tokens)}})
 
-    async def _complete(
-        self, kind: type[requests.CompletionRequest | requests.ChatRequest], request: Request
-    ) -> Any:
+    async def _complete(self, kind: type[CompletionRequest | ChatRequest], request: Request) -> Any:
         asked, admission = await self._read(request, kind)
-        completion = Completion(asked)
+        choices = _choices(request, asked)
+
+        def answer(emit: Emit | None) -> Answer:
+            if emit:
+                return StreamedCompletion(asked, choices.has_logprobs, emit)
+            return WholeCompletion(asked, choices.has_logprobs, self._limits.check_response)
+
+        return await self._generate(asked, admission, choices, answer)
+
+    async def _respond(self, request: Request) -> Any:
+        asked, admission = await self._read(request, ResponseRequest)
+        answer = functools.partial(ResponseAnswer, asked, self._limits.check_response)
+        return await self._generate(asked, admission, _choices(request, asked), answer)
+
+    async def _generate(
+        self,
+        asked: GenerationRequest,
+        admission: Admission,
+        choices: Choices,
+        answer: Callable[[Emit | None], Answer],
+    ) -> Response | EventStream:
+        def run(ticket: Ticket, emit: Emit | None) -> Awaitable[Json | None]:
+            return choices.answer(self._gateway, ticket, answer(emit))
+
         if asked.stream:
-            return EventStream(self._gateway, admission, functools.partial(self._stream, completion))
+            return EventStream(self._gateway, admission, run, named=isinstance(asked, ResponseRequest))
         async with admission as ticket:
-            whole = functools.partial(completion.whole, check_size=self._limits.check_response)
-            return json_response(await self._generate(ticket, completion, whole))
+            self._limits.check_response(len(body := msgspec.json.encode(await run(ticket, None))))
+        return ChunkedResponse(self._gateway, [body], {"content-type": JSON})
 
-    async def _generate(self, ticket: Ticket, completion: Completion, make: Callable[[Any], Any]) -> Any:
-        self._check(ticket, CHAT, completion.choices, "prompt")
-        return await ticket.run(Work(lambda generators: list(map(make, generators)), ticket.model._generator))
 
-    async def _stream(self, completion: Completion, ticket: Ticket, emit: Emit) -> None:
-        await self._generate(ticket, completion, functools.partial(completion.stream, emit=emit))
+def _choices(request: Request, asked: GenerationRequest) -> Choices:
+    return Choices(asked, caller(header(request, b"authorization") or "", asked.cache_salt))
+
+
+async def _kept_response(request: Request) -> Response:
+    raise NotFound(f"{request.url.path[:100]} is not served: {NO_STATE}")

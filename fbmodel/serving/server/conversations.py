@@ -1,0 +1,81 @@
+"""What a chat and a request for a response have in common: messages, tools and the template's variables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from fbmodel.serving.server.failures import Invalid
+from fbmodel.serving.server.generation_requests import Json
+from fbmodel.serving.server.openai_requests import Strict
+
+Mode = Literal["none", "auto", "required"]
+
+MOST_MESSAGES = 100_000
+# Every value in JSON comes after one of these marks. No model reads so many.
+_MARKS, _MOST_MARKS = (b",", b"[", b"{"), 1_000_000
+
+UNSUPPORTED = {
+    **dict.fromkeys(("add_generation_prompt", "include_reasoning"), (True,)),
+    **dict.fromkeys(("continue_final_message", "add_special_tokens", "echo"), (False,)),
+    "chat_template": (),
+    "documents": ([],),
+    "reasoning_format": ("none", "auto"),
+}
+
+
+class _Part(Strict, kw_only=True, tag_field="type"):
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+
+
+class TextPart(_Part, tag="text"):
+    text: str
+
+
+class RefusalPart(_Part, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
+def check_size(body: bytearray) -> None:
+    """A schema or a call's arguments may be any JSON, which takes many times its size once it is read."""
+    if len(body) > _MOST_MARKS and sum(map(body.count, _MARKS)) > _MOST_MARKS:
+        raise Invalid(f"the request has over {_MOST_MARKS:,} commas and brackets; shorten it")
+
+
+def message(role: str, content: str | Sequence[TextPart | RefusalPart] | None, **others: Any) -> Json:
+    """For a template. Those know the developer by its older name, and many fail without a content."""
+    text = content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+    given = {name: value for name, value in others.items() if value}
+    return {"role": "system" if role == "developer" else role, "content": text, **given}
+
+
+def call(identifier: str | None, name: str, arguments: str | Json) -> Json:
+    head = {"id": identifier} if identifier else {}
+    return head | {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def function(name: str, **others: Any) -> Json:
+    """A tool, or with only its name the choice of one."""
+    given = {key: value for key, value in others.items() if value is not None}
+    return {"type": "function", "function": {"name": name, **given}}
+
+
+def only(tools: Sequence[Json], allowed: Iterable[str]) -> list[Json]:
+    names = set(allowed)
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise Invalid(
+            f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools", "tool_choice"
+        )
+    return [tool for tool in tools if tool["function"]["name"] in names]
+
+
+def variables(given: Json | None, effort: str | None, parameter: str) -> Json:
+    """Templates agree on a name for turning reasoning off, but on none for its amount."""
+    if effort not in (None, "none"):
+        raise Invalid(
+            f'{parameter} may only have the effort "none" here; '
+            "give the variables of this model's template in chat_template_kwargs",
+            parameter,
+        )
+    return ({"enable_thinking": False} if effort else {}) | (given or {})
