@@ -2,7 +2,6 @@
 
 import itertools
 import secrets
-import string
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -12,10 +11,9 @@ from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.generation_requests import GenerationRequest, Json
 from fbmodel.serving.server.logprobs import Token
 from fbmodel.text.generating import Generator
-from fbmodel.text.generation import Generation
-from fbmodel.text.tool_calls import CallPiece
+from fbmodel.text.replies import Replying
+from fbmodel.text.tool_calls import CallPiece, Part
 
-Parts = Sequence[str | CallPiece]
 Reason = Literal["stop", "length", "tool_calls"]
 
 # Each generation has its own lists of its prompt's tokens, so only so many are made at a time.
@@ -24,12 +22,22 @@ _MOST_CHOICES, _MOST_TOKENS, _STARTED_AT_ONCE = 64, 1 << 18, 16
 _BYTES_PER_PIECE = 256
 
 
+class Thought(NamedTuple):
+    """A piece of the reasoning that came before a call or a schema's JSON."""
+
+    text: str
+
+
+Parts = Sequence[str | CallPiece | Thought]
+
+
 class Usage(NamedTuple):
     """A prompt counts once, however many choices it has."""
 
     prompt: int = 0
     cached: int = 0
     new: int = 0
+    reasoning: int = 0
 
 
 class Answer(Protocol):
@@ -47,15 +55,26 @@ class Answer(Protocol):
 
 
 class _Choice:
-    def __init__(self, index: int, prompt: Any, generation: Generation) -> None:
+    def __init__(self, index: int, prompt: Any, generation: Replying) -> None:
         self.index, self.prompt, self.generation = index, prompt, generation
         self.has_called = self.has_ended = False
+        self.reasoning_tokens = self._thought = 0
+
+    def parts(self, text: str | None) -> Parts:
+        """What the text of a piece brings, or with None the end."""
+        if (reader := self.generation.reader) is None:
+            return [text] if text else []
+        self.reasoning_tokens += text is not None and reader.part is Part.REASONING
+        parts = reader.finish() if text is None else reader.add(text)
+        self.has_called = reader.calls > 0
+        thought, self._thought = reader.reasoning[self._thought :], len(reader.reasoning)
+        return [Thought(thought), *parts] if thought else parts
 
 
 class Choices:
     def __init__(self, asked: GenerationRequest, owner: Hashable) -> None:
         self._asked, self._extras = asked, asked.extras()._replace(owner=owner)
-        asked.check(self._extras)
+        asked.check_can_end(self._extras)
         self.has_logprobs = self._extras.top_logprobs is not None
         self._wave: list[_Choice] = []
         self._has_begun = False
@@ -81,6 +100,7 @@ class Choices:
                 usage.prompt + sum(one.prompt_tokens for one in firsts),
                 usage.cached + sum(one.cached_tokens for one in firsts),
                 usage.new + sum(one.new_tokens for one in generations),
+                usage.reasoning + sum(choice.reasoning_tokens for choice in self._wave),
             )
             done += len(generations)
         return answer.finish(usage)
@@ -103,7 +123,7 @@ class Choices:
 
     def _pass_on(self, answer: Answer, token_bytes: Callable[[int], bytes]) -> None:
         for choice in self._wave:
-            generation, reader = choice.generation, choice.generation.reader
+            generation = choice.generation
             # Looked at first, since the thread that steps may add a last piece and end meanwhile.
             ends = generation.is_over and not (generation.error or choice.has_ended)
             # Not sooner, so that a stream which fails before its first piece gets its status.
@@ -114,20 +134,15 @@ class Choices:
             while generation.news:
                 text, token, chances = generation.news.popleft()
                 chosen = Token.of(token, chances, token_bytes) if chances and token is not None else None
-                _add(answer, choice, reader.add(text) if reader else [text], chosen)
+                if (parts := choice.parts(text)) or chosen:
+                    answer.add(choice.index, parts, chosen)
             if ends:
-                _add(answer, choice, reader.finish() if reader else (), None)
+                if parts := choice.parts(None):
+                    answer.add(choice.index, parts, None)
                 reason: Reason = "tool_calls" if choice.has_called else "stop"
                 choice.has_ended = True
                 answer.end(choice.index, "length" if generation.was_cut_short else reason)
 
 
-def _add(answer: Answer, choice: _Choice, parts: Parts, token: Token | None) -> None:
-    if (parts := [part for part in parts if part != ""]) or token:
-        choice.has_called = choice.has_called or not all(isinstance(part, str) for part in parts)
-        answer.add(choice.index, parts, token)
-
-
 def new_call_id() -> str:
-    """Mistral's templates take back only nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    return f"call_{secrets.token_hex(12)}"

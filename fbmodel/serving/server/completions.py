@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from fbmodel.serving.server.choices import Parts, Reason, Usage, new_call_id
+from fbmodel.serving.server.choices import Parts, Reason, Thought, Usage, new_call_id
 from fbmodel.serving.server.completion_requests import ChatRequest, CompletionRequest
 from fbmodel.serving.server.events import Emit
 from fbmodel.serving.server.generation_requests import Json
@@ -39,7 +39,7 @@ class WholeCompletion(_Completion):
     ) -> None:
         super().__init__(asked, has_logprobs)
         self._check_size, self._nbytes = check_size, 0
-        self._parts: dict[int, list[str | CallPiece]] = {}
+        self._parts: dict[int, list[str | CallPiece | Thought]] = {}
         self._choices: dict[int, Json] = {}
 
     def begin(self, index: int, prompt: Any) -> None:
@@ -89,8 +89,7 @@ class StreamedCompletion(_Completion):
             self._logprobs[index].add(token)
             logprobs = self._logprobs[index].take()
         for part in parts or [""]:
-            delta = {"content": part} if isinstance(part, str) else {"tool_calls": [_call_delta(part)]}
-            self._send(index, delta, logprobs)
+            self._send(index, _delta(part), logprobs)
             logprobs = None
 
     def end(self, index: int, reason: Reason) -> None:
@@ -115,9 +114,11 @@ def _choice(index: int, content: Json, logprobs: Json | None, reason: Reason | N
 def _message(text: str, parts: Parts) -> Json:
     pieces: dict[int, list[CallPiece]] = {}
     for part in parts:
-        if not isinstance(part, str):
+        if isinstance(part, CallPiece):
             pieces.setdefault(part.index, []).append(part)
     message = {"role": "assistant", "content": text, "refusal": None}
+    if reasoning := "".join(part.text for part in parts if isinstance(part, Thought)):
+        message["reasoning_content"] = reasoning
     calls = [_call(own[0].name, "".join(piece.arguments for piece in own)) for own in pieces.values()]
     return {**message, "content": text or None, "tool_calls": calls} if calls else message
 
@@ -126,9 +127,15 @@ def _call(name: str | None, arguments: str) -> Json:
     return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _call_delta(piece: CallPiece) -> Json:
-    more = {"function": {"arguments": piece.arguments}}
-    return {"index": piece.index, **(more if piece.name is None else _call(piece.name, piece.arguments))}
+def _delta(part: str | CallPiece | Thought) -> Json:
+    if isinstance(part, str):
+        return {"content": part}
+    if isinstance(part, Thought):
+        return {"reasoning_content": part.text}
+    call = (
+        {"function": {"arguments": part.arguments}} if part.name is None else _call(part.name, part.arguments)
+    )
+    return {"tool_calls": [{"index": part.index, **call}]}
 
 
 def _usage(usage: Usage) -> Json:

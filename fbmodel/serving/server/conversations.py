@@ -43,14 +43,26 @@ def check_size(body: bytearray) -> None:
         raise Invalid(f"the request has over {_MOST_MARKS:,} commas and brackets; shorten it")
 
 
-def message(role: str, content: str | Sequence[TextPart | RefusalPart] | None, **others: Any) -> Json:
+Content = str | Sequence[TextPart | RefusalPart] | None
+
+
+def text_of(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+
+
+def message(role: str, content: Content, **others: Any) -> Json:
     """For a template. Those know the developer by its older name, and many fail without a content."""
-    text = content if isinstance(content, str) else "\n".join(part.text for part in content or ())
     given = {name: value for name, value in others.items() if value}
-    return {"role": "system" if role == "developer" else role, "content": text, **given}
+    return {"role": "system" if role == "developer" else role, "content": text_of(content), **given}
 
 
 def call(identifier: str | None, name: str, arguments: str | Json) -> Json:
+    """The arguments of a call that was cut short are no JSON, and so reach the template as a string."""
+    if arguments and isinstance(arguments, str):
+        try:
+            msgspec.json.decode(arguments, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            arguments = msgspec.json.encode(arguments).decode()
     head = {"id": identifier} if identifier else {}
     return head | {"type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -114,6 +114,8 @@ class GenerationRequest(TextRequest, kw_only=True):
             given["eos_token_id"] = [*(() if self.ignore_eos else end_tokens), *(self.stop_token_ids or ())]
         return given
 
-    def check(self, extras: Extras) -> None:
-        if self.ignore_eos and (extras.schema is not None or (extras.tools and extras.tool_choice != "none")):
-            raise Invalid("JSON and tool calls must be able to end; leave out ignore_eos", "ignore_eos")
+    def check_can_end(self, extras: Extras) -> None:
+        is_guided = extras.schema is not None or (extras.tools and extras.tool_choice != "none")
+        for name in ("ignore_eos", "min_tokens"):
+            if is_guided and getattr(self, name):
+                raise Invalid(f"JSON and calls of tools must be able to end; leave out {name}", name)

@@ -25,6 +25,7 @@ _NEEDED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("output",),
+    "reasoning": ("content",),
 }
 
 
@@ -38,7 +39,11 @@ class OutputText(TextPart, tag="output_text"):
     parsed: Any = None
 
 
-_Content = str | list[InputText | OutputText | TextPart | RefusalPart] | None
+class ReasoningText(TextPart, tag="reasoning_text"):
+    pass
+
+
+_Content = str | list[InputText | OutputText | ReasoningText | TextPart | RefusalPart] | None
 
 
 class _MaybeAsync(Strict, kw_only=True):
@@ -59,7 +64,9 @@ class Caller(Strict):
 class Item(_MaybeAsync):
     """One class for all kinds, since a message need not say its `type`."""
 
-    type: Literal["message", "function_call", "function_call_output", "item_reference"] | None = None
+    type: (
+        Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] | None
+    ) = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: _Content = None
     call_id: str | None = None
@@ -68,6 +75,8 @@ class Item(_MaybeAsync):
     output: _Content = None
     caller: Caller | None = None
     namespace: None = None
+    encrypted_content: None = None
+    summary: Any = None
     id: Any = None
     status: Any = None
     phase: Any = None
@@ -132,7 +141,7 @@ class Text(Strict):
 
 
 class Reasoning(Strict):
-    """A response has no items of reasoning, and so none to sum up or to carry over."""
+    """Reasoning is given whole, and the template decides how much of the earlier turns' it shows."""
 
     effort: str | None = None
     mode: Literal["standard"] | None = None
@@ -231,7 +240,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
 
 
 def _messages(items: Sequence[Item]) -> list[Json]:
-    """A turn's calls are items of their own here, and a template has them in the turn's message."""
+    """A turn's reasoning and calls are items of their own, and a template has them in its message."""
     messages: list[Json] = []
     for item in items:
         last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
@@ -244,8 +253,11 @@ def _messages(items: Sequence[Item]) -> list[Json]:
             messages.append(
                 conversations.message("tool", item.output, tool_call_id=item.call_id, name=item.name)
             )
-        elif item.role == "assistant" and last and "tool_calls" in last:
-            last["content"] += conversations.message(item.role, item.content)["content"]
+        elif item.type == "reasoning":
+            thought = conversations.text_of(item.content)
+            messages.append(conversations.message("assistant", None, reasoning_content=thought))
+        elif item.role == "assistant" and last and ("tool_calls" in last or not last["content"]):
+            last["content"] += conversations.text_of(item.content)
         else:
             messages.append(conversations.message(item.role or "", item.content, name=item.name))
     return messages

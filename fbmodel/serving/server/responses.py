@@ -1,4 +1,4 @@
-"""An answer in the shape of OpenAI's responses: a list of items, each a message or a call of a function."""
+"""An answer in the shape of OpenAI's responses: a list of items, each a message, a call or reasoning."""
 
 import time
 import uuid
@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from fbmodel.serving.server.choices import Parts, Reason, Usage, new_call_id
+from fbmodel.serving.server.choices import Parts, Reason, Thought, Usage, new_call_id
 from fbmodel.serving.server.events import Emit
 from fbmodel.serving.server.generation_requests import Json
 from fbmodel.serving.server.logprobs import Token
@@ -56,8 +56,11 @@ class ResponseAnswer:
             if isinstance(part, str):
                 self._add_text(part)
                 continue
-            # A call has no place for them.
+            # Only a message has a place for them.
             del self._logprobs[self._sent_logprobs :]
+            if isinstance(part, Thought):
+                self._add_thought(part.text)
+                continue
             if part.name is not None:
                 self._open("fc", type="function_call", call_id=new_call_id(), name=part.name, arguments="")
             if part.arguments:
@@ -78,7 +81,7 @@ class ResponseAnswer:
             # OpenAI counts the writes that it charges for.
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens": usage.new,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.new,
         }
         self._send(self._response["status"], response=self._response)
@@ -90,6 +93,13 @@ class ResponseAnswer:
         self._pieces.append(text)
         logprobs, self._sent_logprobs = self._logprobs[self._sent_logprobs :], len(self._logprobs)
         self._send_of_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+
+    def _add_thought(self, text: str) -> None:
+        if self._item is None or self._item["type"] != "reasoning":
+            self._open("rs", type="reasoning", summary=[], content=[])
+            self._send_of_item("content_part.added", content_index=0, part=_thought_part(""))
+        self._pieces.append(text)
+        self._send_of_item("reasoning_text.delta", content_index=0, delta=text)
 
     def _open_message(self) -> None:
         self._open("msg", type="message", role="assistant", content=[])
@@ -109,6 +119,10 @@ class ResponseAnswer:
             item["content"] = [part := _text_part(text, logprobs)]
             self._send_of_item("output_text.done", content_index=0, text=text, logprobs=logprobs)
             self._send_of_item("content_part.done", content_index=0, part=part)
+        elif item["type"] == "reasoning":
+            item["content"] = [part := _thought_part(text)]
+            self._send_of_item("reasoning_text.done", content_index=0, text=text)
+            self._send_of_item("content_part.done", content_index=0, part=part)
         else:
             item["arguments"] = text
             self._send_of_item("function_call_arguments.done", name=item["name"], arguments=text)
@@ -122,6 +136,10 @@ class ResponseAnswer:
     def _send(self, kind: str, **fields: Any) -> None:
         if self._emit:
             self._emit({"type": f"response.{kind}", **fields})
+
+
+def _thought_part(text: str) -> Json:
+    return {"type": "reasoning_text", "text": text}
 
 
 def _text_part(text: str, logprobs: list[msgspec.Raw]) -> Json:

@@ -8,6 +8,7 @@ import pytest
 
 import fbmodel
 from fbmodel.text import TextModel
+from fbmodel.text.decoding import Decoding
 from tests.serving.models import BUILT, save_scaling
 from tests.serving.server.running import eventually, running
 from tests.support import optional
@@ -110,15 +111,22 @@ def test_chat_whole_and_streamed(client, local):
         local["chat"].generate(HELLO, 12),
         len(local["chat"]._generator.prompt_ids(HELLO)),
     )
-    whole = chat(client, max_completion_tokens=12)
+    whole = chat(client, max_completion_tokens=12, extra_body={"cache_salt": "whole"})
     type(whole).model_validate(whole.to_dict())
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
     assert whole.usage.to_dict() == {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": 12,
         "total_tokens": prompt_tokens + 12,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
-    *chunks, last = chat(client, max_tokens=12, stream=True, stream_options={"include_usage": True})
+    *chunks, last = chat(
+        client,
+        max_tokens=12,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"cache_salt": "streamed"},
+    )
     for chunk in chunks:
         type(chunk).model_validate(chunk.to_dict())
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
@@ -193,11 +201,14 @@ def test_sampling_parameters_are_honoured(client, local):
 @pytest.mark.parametrize(
     ("options", "parameter"),
     [
-        ({"logprobs": True}, "logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p"),
-        ({"extra_body": {"stream": False}, "stream_options": {}}, "stream_options"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object", "schema": {"type": "colour"}}}, None),
+        ({"response_format": {"type": "json_object"}, "extra_body": {"ignore_eos": True}}, "ignore_eos"),
+        ({"tool_choice": "required"}, None),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"extra_body": {"mirostat": 2}}, "mirostat"),
         ({"temperature": -1}, "temperature"),
         ({"stop": [""]}, "stop"),
         ({"messages": []}, "messages"),
@@ -218,8 +229,102 @@ def test_what_cannot_be_honoured_is_refused(client, options, parameter, stream):
 def test_a_parameter_that_asks_for_nothing_is_accepted(client):
     plain = {"logprobs": False, "tools": [], "response_format": {"type": "text"}, "audio": None, "user": "u"}
     assert chat(client, max_tokens=1, **plain).usage.completion_tokens == 1
-    with pytest.raises(openai.BadRequestError, match="logprobs"):
-        client.completions.create(model="chat", prompt="a", logprobs=0)
+    harmless = {"metadata": {"a": "b"}, "prompt_cache_key": "k", "safety_identifier": "s", "store": True}
+    part = {"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}
+    harmless |= {"messages": [{"role": "user", "content": [part]}], "tool_choice": "auto"}
+    answer = chat(client, max_tokens=8, stream_options={"include_obfuscation": False}, **harmless)
+    assert answer.choices == chat(client, max_tokens=8).choices
+
+
+def test_the_parameters_of_other_servers_are_honoured(client, local):
+    def text(**options):
+        return (
+            chat(client, max_tokens=20, temperature=2, seed=3, extra_body=options).choices[0].message.content
+        )
+
+    for options in ({"min_p": 0.5}, {"typical_p": 0.3}, {"repetition_penalty": 3}, {"top_k": -1}):
+        own = {name: max(value, 0) for name, value in options.items()}
+        assert text(**options) == local["chat"].generate(HELLO, 20, 2, seed=3, **own) != text()
+
+    def made(bias, **options):
+        return chat(client, logit_bias=bias, extra_body={"max_tokens": 9} | options).usage.completion_tokens
+
+    assert (made({END: 100}), made({END: 100}, min_tokens=4), made({END: 100}, ignore_eos=True)) == (0, 4, 9)
+    assert (
+        made({LETTER_A: 100}, stop_token_ids=[LETTER_A]) == made({END: 100}, stop_token_ids=[LETTER_A]) == 0
+    )
+    endless = client.completions.create(model="chat", prompt="a" * 570, max_tokens=-1, logit_bias={END: -100})
+    assert endless.usage.total_tokens == 600
+
+
+def test_a_prompt_is_remembered_only_for_its_own_key_and_salt(client):
+    def cached(key, salt=None):
+        usage = chat(
+            client.with_options(api_key=key), max_tokens=1, n=3, extra_body={"cache_salt": salt}
+        ).usage
+        return usage.prompt_tokens_details.cached_tokens / (usage.prompt_tokens - 1)
+
+    callers = [("one",), ("two",), ("one", "salt"), ("two", "salt"), ("onesalt",)]
+    assert [cached(*caller) for caller in callers * 2] == [0] * 5 + [1] * 5
+
+
+def test_log_probabilities_are_those_of_the_model(client, local):
+    generator = local["chat"]._generator
+    ids = generator.prompt_ids("Once")
+    ids += generator.tokens(ids, 6)
+    logits = [
+        Decoding(generator._decoder, {}, in_place=True).step(np.array([ids[:n]]))[0]
+        for n in range(len(ids) - 6, len(ids))
+    ]
+    expected = [np.sort(row - np.logaddexp.reduce(row))[::-1][:3] for row in logits]
+    asked = {"model": "chat", "prompt": "Once", "max_tokens": 6, "temperature": 0, "logprobs": 3}
+    [whole] = client.completions.create(**asked).choices
+    tops = [sorted(top.values(), reverse=True)[:3] for top in whole.logprobs.top_logprobs]
+    np.testing.assert_allclose(tops, expected, atol=1e-4)
+    chosen = [(row - np.logaddexp.reduce(row))[token] for row, token in zip(logits, ids[-6:], strict=True)]
+    np.testing.assert_allclose(whole.logprobs.token_logprobs, chosen, atol=1e-4)
+    assert (whole.logprobs.tokens, whole.logprobs.text_offset) == (list(whole.text), list(range(4, 10)))
+    chunks = [chunk.choices[0].logprobs for chunk in client.completions.create(**asked, stream=True)]
+    assert [(c.tokens, c.text_offset) for c in chunks if c] == [
+        ([t], [n]) for n, t in enumerate(whole.text, 4)
+    ]
+    with pytest.raises(openai.BadRequestError, match="echo or logprobs"):
+        client.completions.create(**asked, echo=True)
+
+
+def test_a_chat_has_log_probabilities_whole_and_streamed(client):
+    asked = {"max_tokens": 8, "logprobs": True, "top_logprobs": 2, "n": 2, "seed": 1, "temperature": 1}
+    whole = chat(client, **asked)
+    type(whole).model_validate(whole.to_dict())
+    with client.chat.completions.stream(model="chat", messages=HELLO, **asked) as stream:
+        streamed = stream.get_final_completion()
+    for one, other in zip(whole.choices, streamed.choices, strict=True):
+        ours, theirs = one.logprobs.content, other.logprobs.content
+        assert bytes(byte for entry in ours for byte in entry.bytes).decode() == one.message.content
+        assert [(e.token, len(e.top_logprobs)) for e in theirs] == [(e.token, 2) for e in ours]
+        np.testing.assert_allclose([e.logprob for e in theirs], [e.logprob for e in ours], atol=1e-4)
+
+
+def test_many_choices_run_together_and_keep_their_order(client, local):
+    asked = {
+        "model": "chat",
+        "prompt": ["Once", "Twice"],
+        "n": 40,
+        "seed": 5,
+        "temperature": 2,
+        "max_tokens": 3,
+    }
+    expected = [local["chat"].generate(p, 3, 2, seed=5 + n) for p in asked["prompt"] for n in range(40)]
+    answer = client.completions.create(**asked)
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(expected))
+    assert answer.usage.prompt_tokens == sum(
+        len(local["chat"]._generator.prompt_ids(p)) for p in asked["prompt"]
+    )
+    order = [
+        chunk.choices[0].index
+        for chunk in chat(client, n=2, max_tokens=300, logit_bias={END: -100}, stream=True)
+    ]
+    assert order[2:] != sorted(order[2:])
 
 
 @pytest.mark.parametrize(
