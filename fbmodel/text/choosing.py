@@ -17,7 +17,8 @@ class Constraint(Protocol):
     def restrict(self, logits: NDArray[np.float32]) -> None:
         """Make those of the tokens that cannot come next minus infinity."""
 
-    def advance(self, token: int) -> None: ...
+    def advance(self, token: int) -> bool:
+        """False if it cannot come next after all. Another is then chosen."""
 
 
 class Chances(NamedTuple):
@@ -52,8 +53,9 @@ class Chooser(NamedTuple):
         if self.constraint:
             self.constraint.restrict(logits)
         token = self.sampler.choose(logits)
-        if self.constraint:
-            self.constraint.advance(token)
+        while self.constraint and not self.constraint.advance(token):
+            logits[token] = -np.inf
+            token = self.sampler.choose(logits)
         if own is None:
             return token, None
         likeliest = largest(own, self.top_logprobs).tolist() if self.top_logprobs else []

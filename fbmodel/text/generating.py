@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,12 +10,15 @@ import numpy as np
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.beams import BeamSearch
-from fbmodel.text.choosing import Chooser, Constraint
+from fbmodel.text.call_forms import CallForm, learned
+from fbmodel.text.choosing import Chooser
 from fbmodel.text.continuing import Continuations
 from fbmodel.text.decoding import Decoding, encoded
-from fbmodel.text.generation import Generation, Order
+from fbmodel.text.generation import Order
 from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked
+from fbmodel.text.guiding import Guide, GuidedText, Outline
 from fbmodel.text.pieces import Detokenizer
+from fbmodel.text.replies import Replying
 from fbmodel.text.rules import Leanings, Rules
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
@@ -23,12 +26,21 @@ from fbmodel.text.stepping.decoder import Decoder
 from fbmodel.text.stepping.memory import KeyValueMemory, common_memory
 from fbmodel.text.stepping.steps import Steps
 from fbmodel.text.tokenizing import Tokenizer
+from fbmodel.text.tool_calls import Thinking
+from fbmodel.text.tools import Tools, offered
+from fbmodel.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from fbmodel.text.chat import Chat, Messages
 
 # Without this too, transformers cleans up no spaces after a BPE tokenizer.
 CLEANS_AFTER_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+# These could end a schema's text or a call too early, or keep it from ending.
+_AGAINST_GRAMMARS = (
+    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_beams", "stop_strings"),
+)
+_AROUND_REASONING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class Extras(NamedTuple):
@@ -41,7 +53,11 @@ class Extras(NamedTuple):
     default_tokens: int = 256
     owner: Hashable = None
     top_logprobs: int | None = None
-    constraint: Constraint | None = None
+    schema: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    template_variables: Mapping[str, Any] | None = None
 
 
 _NO_EXTRAS = Extras()
@@ -83,26 +99,61 @@ class Generator:
         /,
         *,
         seed: int | None = None,
+        **given: Any,
+    ) -> Replying:
+        """Whatever is wrong with the request is raised at once, and not by the first piece."""
+        return self.start_many(prompt, extras, [seed], **given)[0]
+
+    def start_many(
+        self,
+        prompt: "str | Messages",
+        extras: Extras,
+        seeds: Sequence[int | None],
+        /,
+        *,
         task: str | None = None,
         **given: Any,
-    ) -> Generation:
-        """Whatever is wrong with the request is raised at once, and not by the first piece."""
-        of_task = {} if task is None else self._of_task(task)
-        settings = self._merged(self.config | of_task, checked(given))
-        is_text = isinstance(prompt, str)
-        ids = self.prompt_ids(f"{of_task.get('prefix') or ''}{prompt}" if is_text else prompt, settings)
-        return self._started(ids, settings, Sampler.of(settings, seed), is_text, extras)
+    ) -> list[Replying]:
+        """One for each seed. The prompt is tokenized once, and a schema compiled once."""
+        of_task, given = {} if task is None else self._of_task(task), checked(given)
+        own = self.config | of_task
+        tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
+        if is_guided := bool(tools) or extras.schema is not None:
+            own = {key: value for key, value in own.items() if key not in _AGAINST_GRAMMARS}
+        settings = self._merged(own, given)
+        if is_text := isinstance(prompt, str):
+            if tools or extras.template_variables:
+                raise ValidationError("tools and a template's variables need messages, and not a string")
+            prompt = f"{of_task.get('prefix') or ''}{prompt}"
+        form = self._call_form if tools else None
+        ids = self.prompt_ids(prompt, settings, tools, extras.template_variables)
+        outline = None
+        if is_guided:
+            thinking = None if is_text else self._thinking(ids)
+            outline = Outline.of(self._vocabulary, extras.schema, tools, form, thinking)
+            self._check_guided(settings, outline.is_forced)
+        samplers = (Sampler.of(settings, seed) for seed in seeds)
+        return [self._started(ids, settings, sampler, is_text, extras, outline) for sampler in samplers]
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._vocabulary.bytes_of(token)
 
     def tokens(self, ids: list[int], max_tokens: int, **given: Any) -> Iterator[int]:
         """The new ones after `ids`, with nothing sampled."""
         settings = self._merged(self.config, checked(given | {"max_tokens": max_tokens, "temperature": 0}))
         return self._started(ids, settings, Sampler(), True, _NO_EXTRAS).tokens()
 
-    def prompt_ids(self, prompt: "str | Messages", settings: Mapping[str, Any] | None = None) -> list[int]:
+    def prompt_ids(
+        self,
+        prompt: "str | Messages",
+        settings: Mapping[str, Any] | None = None,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         if isinstance(prompt, str):
             ids = self._tokenizer.prompt(prompt, add_special_tokens=True)
         elif isinstance(prompt, list | tuple):
-            ids = self._chat.prompt(prompt)
+            ids = self._chat.prompt(prompt, tools and tools.shown, variables)
         else:
             raise ValidationError(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
         if not ids and "bos_token_id" not in (settings or self.config):
@@ -120,7 +171,8 @@ class Generator:
         sampler: Sampler,
         continues_text: bool,
         extras: Extras,
-    ) -> Generation:
+        outline: Outline | None = None,
+    ) -> Replying:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
         if start[0] < 0:
@@ -130,19 +182,45 @@ class Generator:
         )
         rules = Rules.of(settings | {"prompt": ids, "max_length": len(start) + most})
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
-        text = Detokenizer(
-            self._tokenizer.backend, self._special, context, stops, cleans_spaces=self._cleans_spaces
-        )
+        guide, backend = None, self._tokenizer.backend
+        if outline:
+            guide = Guide(outline, rules.eos_token_id)
+            text: Detokenizer = GuidedText(outline, guide, context, () if outline.is_forced else stops)
+        else:
+            text = Detokenizer(backend, self._special, context, stops, cleans_spaces=self._cleans_spaces)
         search = BeamSearch.of(settings)
-        if search.num_beams > 1 and (extras.constraint or extras.top_logprobs is not None):
-            raise ValidationError(
-                "a beam search cannot follow a schema or give log probabilities; set num_beams to 1"
-            )
+        if search.num_beams > 1 and extras.top_logprobs is not None:
+            raise ValidationError("a beam search cannot give log probabilities; set num_beams to 1")
         is_alone = search.num_beams > 1 or not self._can_share
         alone = functools.partial(self._continuations, ids, start) if is_alone else None
         order = Order(ids, start, most, settings.get("max_time", math.inf), extras.owner, search, alone)
-        chooser = Chooser(len(start), rules, sampler, extras.leanings, extras.constraint, extras.top_logprobs)
-        return Generation(order, chooser, text, self.steps)
+        chooser = Chooser(len(start), rules, sampler, extras.leanings, guide, extras.top_logprobs)
+        generation = Replying(order, chooser, text, self.steps)
+        generation.reader = outline.reader() if outline else None
+        return generation
+
+    def _check_guided(self, settings: dict[str, Any], is_forced: bool) -> None:
+        # A special token is never inside JSON, and a stop string in free text cuts no call.
+        stops = is_forced and {*settings.get("stop_strings", ())} - {*self._special.values()}
+        asked = settings | {"num_beams": settings.get("num_beams", 1) > 1, "stop_strings": stops}
+        asked["forced_bos_token_id"] = "forced_bos_token_id" in settings
+        if name := next((key for key in _AGAINST_GRAMMARS if asked.get(key)), None):
+            raise ValidationError(
+                f"{name.removesuffix('_strings')} cannot be followed together with a schema or a call of a "
+                "tool; leave it out"
+            )
+        if not settings["eos_token_id"]:
+            raise ValidationError(
+                "a schema or a call of a tool must be able to end; leave out ignore_eos, or give eos_token_id"
+            )
+
+    def _thinking(self, ids: list[int]) -> Thinking | None:
+        """None if the model does not reason, or the template has closed its reasoning."""
+        end = self._vocabulary.decode(ids[-24:]).rstrip()
+        for opening, closing in _AROUND_REASONING:
+            if (opening in self._chat.source or closing in self._chat.source) and not end.endswith(closing):
+                return Thinking(opening, closing, end.endswith(opening))
+        return None
 
     def _continuations(self, ids: list[int], start: list[int]) -> Continuations:
         context = {}
@@ -179,6 +257,18 @@ class Generator:
                 "give the others as arguments"
             )
         return dict(tasks[task])
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._tokenizer.backend, self._settings.name)
+
+    @functools.cached_property
+    def _call_form(self) -> CallForm:
+        def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+            return self._chat.conversation(messages, {"tools": tools, "add_generation_prompt": False})
+
+        ends = [self._special.get(token, "") for token in self.config["eos_token_id"]]
+        return learned(render, ends, self._settings.name)
 
     @functools.cached_property
     def _chat(self) -> "Chat":

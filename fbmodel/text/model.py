@@ -166,6 +166,11 @@ class TextModel(BuiltModel):
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_variables: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> str:
         """The text that follows a string, or the reply to a list of messages, each with a role and content.
@@ -173,13 +178,21 @@ class TextModel(BuiltModel):
         It ends at an end token, before a `stop` string, after `max_tokens`, or where the model's context
         ends. `settings` are those of generation_config.json, such as `num_beams`. What is None or left out
         is as the checkpoint sets it. At a `temperature` of 0 nothing is sampled.
+
+        With a JSON `schema`, the text satisfies it, unless it is cut short. With `tools`, the string also has
+        the model's `tool_calls`, and the `message` to add to the conversation.
         """
         self._require("generate")
-        return "".join(
-            self.stream(
-                prompt, max_tokens, temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop, **settings
-            )
+        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop, "schema": schema}
+        settings |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        pieces: list[Any] = list(
+            self.stream(prompt, max_tokens, temperature, template_variables=template_variables, **settings)
         )
+        if tools is None:
+            return "".join(pieces)
+        from fbmodel.text.replies import Reply
+
+        return Reply("".join(pieces), pieces[-1].tool_calls, pieces[-1].reasoning)
 
     def stream(
         self,
@@ -191,12 +204,32 @@ class TextModel(BuiltModel):
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_variables: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Iterator[str]:
-        """What `generate` gives, in pieces of whole characters, each as soon as it is known."""
+        """What `generate` gives, in pieces of whole characters, each as soon as it is known.
+
+        With `tools`, each piece has `tool_calls`. The calls come in the last, which has no text.
+        """
         self._require("stream")
+        from fbmodel.text.generating import Extras
+
+        extras = Extras(
+            schema=schema,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_variables=template_variables,
+        )
         settings |= {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        return iter(self._generator.start(prompt, seed=seed, stop=stop, **settings))
+        generation = self._generator.start(prompt, extras, seed=seed, stop=stop, **settings)
+        if tools is None:
+            return generation.contents()
+        return generation.replies(needs_call=tool_choice not in (None, "auto", "none"))
 
     @functools.cached_property
     def _zero_shot(self) -> "ZeroShot":
