@@ -2,18 +2,26 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.runtime.working_memory import SharedArena, is_lack_of_memory
 from fbmodel.serving import meters
+from fbmodel.serving.generating import Stepper
 from fbmodel.serving.pace import Pace
 from fbmodel.serving.scheduling import Scheduling
+
+if TYPE_CHECKING:
+    from fbmodel.text.generation import Generation
+    from fbmodel.text.stepping.steps import Steps
+
+T = TypeVar("T")
 
 # A longer batch gains nothing, and keeps others waiting.
 BATCH_TOKENS = 4096
@@ -21,6 +29,8 @@ BATCH_TOKENS = 4096
 _STUCK_SECONDS, _STUCK_FACTOR = 1, 4
 # A longer queue would answer no more requests, and answer them all at the last moment.
 _HEADROOM = 1.25
+# More would only fight the event loop for the interpreter's lock, and with one a huge prompt stops all.
+_PREPARED_AT_ONCE = 2
 
 
 class QueueFull(Exception):
@@ -113,15 +123,17 @@ class Lane:
     def __init__(
         self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena
     ) -> None:
-        self._limits, self._threads, self._meter, self._arena = limits, threads, meter, arena
+        self._limits, self._threads, self.meter, self._arena = limits, threads, meter, arena
         self._requests = self._bytes = self._running_jobs = 0
         self._alone = _Queue(limits.runs_at_once)
         self._together = _Queue(min(limits.cores, limits.runs_at_once))
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
+        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._steppers: dict[Steps, Stepper] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not self._requests and not self._running_jobs
+        return not (self._requests or self._running_jobs or self._steppers)
 
     @property
     def is_full(self) -> bool:
@@ -158,6 +170,45 @@ class Lane:
             elif job.run:
                 self._stop_if_unwanted(job.run)
 
+    async def prepare(self, function: Callable[[], T]) -> T:
+        await self._preparing.acquire()
+        outcome = asyncio.get_running_loop().create_future()
+
+        def finish(result: object) -> None:
+            self._preparing.release()
+            if not outcome.done():
+                (outcome.set_exception if isinstance(result, Exception) else outcome.set_result)(result)
+
+        self.in_thread(function, finish)
+        return cast(T, await outcome)
+
+    async def generate(
+        self, steps: "Steps", generations: Sequence["Generation"], on_news: Callable[[], object] | None
+    ) -> None:
+        if steps not in self._steppers:
+            steps.most_at_once = self._limits.max_runs or steps.most_at_once
+            self._steppers[steps] = Stepper(steps, self, functools.partial(self._forget, steps))
+        await self._steppers[steps].generate(generations, on_news)
+
+    def in_thread(self, function: Callable[[], object], then: Callable[[Any], object]) -> None:
+        """`then` gets its result or its error, on the event loop."""
+        loop = asyncio.get_running_loop()
+
+        def execute() -> None:
+            try:
+                loop.call_soon_threadsafe(then, function())
+            except BaseException as error:  # A panic in a Rust library is no `Exception`.
+                loop.call_soon_threadsafe(then, self.explained(error))
+
+        self._threads.submit(execute)
+
+    def count_running(self, requests: int) -> None:
+        self._count(running_jobs=requests)
+
+    def _forget(self, steps: "Steps") -> None:
+        """Or a replaced model would never go."""
+        del self._steppers[steps]
+
     def _depth(self) -> int:
         return max(self._requests - self._running_jobs, 0)
 
@@ -165,7 +216,7 @@ class Lane:
         self._requests += requests
         self._bytes += nbytes
         self._running_jobs += running_jobs
-        self._meter[meters.DEPTH] = self._depth()
+        self.meter[meters.DEPTH] = self._depth()
 
     def _stop_if_unwanted(self, run: _Run) -> None:
         """Whoever has left a batch that is stuck may be the one whose input has no end."""
@@ -215,25 +266,18 @@ class Lane:
         for job in jobs:
             queue.remove(job)
             if not job.was_tried:
-                meters.WAIT.observe(self._meter, run.began - job.arrived)
+                meters.WAIT.observe(self.meter, run.began - job.arrived)
             job.run, job.was_tried = run, True
         self._count(running_jobs=len(jobs))
         if queue is self._together:
             usual = self._paces[run.work.method].seconds(run.size)
             run.patience = loop.call_later(max(_STUCK_SECONDS, _STUCK_FACTOR * usual), self._set_aside, run)
+        self.in_thread(
+            lambda: run.stopper.call(lambda: run.work.run([job.work.item for job in jobs])),
+            functools.partial(self._finish, run),
+        )
 
-        def finish(outcome: Sequence[Any] | Exception) -> None:
-            loop.call_soon_threadsafe(self._finish, run, outcome)
-
-        def execute() -> None:
-            try:
-                finish(run.stopper.call(lambda: run.work.run([job.work.item for job in jobs])))
-            except BaseException as error:  # A panic in a Rust library is no `Exception`.
-                finish(self._explained(error))
-
-        self._threads.submit(execute)
-
-    def _explained(self, error: BaseException) -> Exception:
+    def explained(self, error: BaseException) -> Exception:
         """On the run's thread. One that lacked memory gives back what it took, since others lack it too."""
         if not is_lack_of_memory(error):
             return error if isinstance(error, Exception) else RuntimeError(error)
@@ -263,9 +307,9 @@ class Lane:
         seconds = time.monotonic() - run.began
         lacked_company = run.work.kind is not None and len(run.jobs) == 1
         self._paces[run.work.method].add(run.size, seconds, is_as_under_load=not lacked_company)
-        meters.BATCH.observe(self._meter, len(run.jobs))
-        self._meter[meters.RUN_SECONDS] += seconds * len(run.jobs)
-        self._meter[meters.ROWS] += sum(job.work.rows for job in run.jobs)
+        meters.BATCH.observe(self.meter, len(run.jobs))
+        self.meter[meters.RUN_SECONDS] += seconds * len(run.jobs)
+        self.meter[meters.ROWS] += sum(job.work.rows for job in run.jobs)
 
     def _requeue(self, jobs: list[_Job], most_company: int) -> None:
         for job in reversed(jobs):

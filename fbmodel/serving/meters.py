@@ -48,6 +48,7 @@ class Histogram:
 
 REQUESTS = {key: next(_columns) for key in itertools.product(_PROTOCOLS, _OUTCOMES)}
 FAULTS = {key: next(_columns) for key in itertools.product(_STATES, CAUSES.values())}
+TOKENS = {kind: next(_columns) for kind in ("prompt", "cached", "new")}
 SECONDS, WAIT, BATCH = Histogram(_TIMES), Histogram(_TIMES), Histogram((1, 2, 4, 8, 16, 32, 64, 128))
 FAILED_SECONDS, RUN_SECONDS, ROWS, DEPTH, LAST_ANSWER = itertools.islice(_columns, 5)
 # These are of the whole worker, and kept in the meter without a name.

@@ -6,9 +6,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from fbmodel.runtime.working_memory import shared_arena
 from fbmodel.serving import meters
@@ -17,6 +17,11 @@ from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Part
 from fbmodel.serving.store import ModelStore
+
+if TYPE_CHECKING:
+    from fbmodel.text.generation import Generation
+
+T = TypeVar("T")
 
 # Loading is mostly waiting, for the disk or for the worker that prepares.
 _LOADING_THREADS = 16
@@ -54,6 +59,20 @@ class Ticket:
 
     async def run(self, work: Work) -> Any:
         return await self._lane.run(work, self._deadline)
+
+    async def prepare(self, function: Callable[[], T]) -> T:
+        """Call it in a thread. It is for work in Python that is no run, such as rendering a prompt."""
+        return await self._lane.prepare(function)
+
+    async def generate(
+        self, generations: Sequence["Generation"], on_news: Callable[[], object] | None = None
+    ) -> None:
+        """Returns once all are over. The first error, which may be that of `on_news`, cancels the others.
+
+        `on_news` is called on the event loop when any has new pieces, or has ended.
+        """
+        if generations:
+            await self._lane.generate(self.model._generator.steps, generations, on_news)
 
 
 class Scheduler:

@@ -27,6 +27,7 @@ from fbmodel.serving.server.failures import (
 from fbmodel.serving.server.settings import Settings
 from fbmodel.serving.server.transfers import SMALL, Transfers
 from fbmodel.storage.watch import FileChangedError
+from fbmodel.text.stepping.memory import MemoryInUse
 
 T = TypeVar("T")
 
@@ -104,7 +105,7 @@ class Gateway:
         return str(error).replace(os.path.join(self.store.directory, ""), "")
 
     def _failure(self, name: str, error: Exception, *, is_loaded: bool) -> Failure:
-        if isinstance(error, QueueFull):
+        if isinstance(error, QueueFull | MemoryInUse):
             return Busy(f"model {name!r} is busy, as {error}; try again shortly")
         if isinstance(error, TimeoutError):
             return Late(f"model {name!r} could not answer before the request's deadline")

@@ -35,6 +35,7 @@ class _Workers(Collector):
     def collect(self) -> Iterator[Metric]:
         labels = ["model", "protocol", "outcome"]
         requests = CounterMetricFamily("fbmodel_requests", "Inference requests.", labels=labels)
+        tokens = CounterMetricFamily("fbmodel_tokens", "Tokens of generations.", labels=["model", "kind"])
         depth = GaugeMetricFamily("fbmodel_queue_depth", "Requests that are waiting.", labels=["model"])
         faults = GaugeMetricFamily(
             "fbmodel_model_faults",
@@ -48,9 +49,12 @@ class _Workers(Collector):
             for key, column in meters.REQUESTS.items():
                 if values[column]:
                     requests.add_metric([model, *key], values[column])
+            if values[meters.TOKENS["prompt"]]:
+                for kind, column in meters.TOKENS.items():
+                    tokens.add_metric([model, kind], values[column])
             if model:
                 depth.add_metric([model], values[meters.DEPTH])
-        yield from (requests, depth, faults)
+        yield from (requests, tokens, depth, faults)
         for name, (histogram, meaning) in _HISTOGRAMS.items():
             yield self._histogram(HistogramMetricFamily(name, meaning, labels=["model"]), histogram)
         for name, (column, meaning) in _OF_WORKERS.items():
