@@ -2,6 +2,7 @@
 
 import enum
 import importlib.util
+import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -9,9 +10,10 @@ from fbmodel.formats.origin import Origin
 from fbmodel.ir.graph import Value
 from fbmodel.ir.model import Model
 from fbmodel.serializer.result import LoadResult
-from fbmodel.text.built import BuiltModel
+from fbmodel.text.built import BuiltModel, FromStore
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Medium, Settings, built_task
+from fbmodel.text.stepping.memory import KeyValueMemory
 
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
@@ -26,6 +28,8 @@ class Whole(enum.Enum):
     """Asked for in place of a method."""
 
     BUILT = enum.auto()
+    # The method of a caller who names none, which is only known once the file is open.
+    DEFAULT = enum.auto()
 
 
 # The name of a root method, or the whole file as a model of text, pictures or speech.
@@ -50,6 +54,12 @@ def main_part(model: Model) -> Part:
         return Whole.BUILT
     methods = methods_of(model)
     return FORWARD if FORWARD in methods or not methods else methods[0]
+
+
+def default_method(model: Model) -> str:
+    """A built encoder and decoder have no `forward`."""
+    methods = methods_of(model)
+    return "encode" if FORWARD not in methods and "encode" in methods and built_task(model) else FORWARD
 
 
 def has_part(model: Model, part: Part) -> bool:
@@ -96,11 +106,40 @@ def _class_for(medium: Medium) -> type[BuiltModel]:
     return TextModel
 
 
-class ServedModel:
+class _Version:
+    """What is compiled from one file, each thing once. It holds no `ServedModel`, which would be a cycle."""
+
+    def __init__(
+        self, name: str, model: Model, origin: Origin, compiler: Compiler, memory: KeyValueMemory | None
+    ) -> None:
+        self.name, self.model, self.loaded = name, model, LoadResult(model, origin)
+        self._origin, self._compiler, self._memory = origin, compiler, memory
+        self.executables: dict[str, Executable] = {}
+        self._lock = threading.RLock()
+        self.whole: BuiltModel | None = None
+
+    def executable(self, method: str) -> "Executable":
+        if method not in self.executables:
+            with self._lock:
+                if method not in self.executables:
+                    self.executables[method] = self._compiler(self.model, self._origin, method)
+        return self.executables[method]
+
+    def built(self, medium: Medium) -> BuiltModel:
+        if self.whole is None or self.whole._MEDIUM is not medium:
+            settings = Settings(self.model, self.name, medium)  # It refuses any medium but the file's.
+            with self._lock:
+                if self.whole is None:
+                    self.whole = _class_for(medium)._compiled_by(settings, self.executable, self._memory)
+        return self.whole
+
+
+class ServedModel(FromStore):
     """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
 
     `version` is the file's content hash, and `loaded` gives its metadata and assets.
     `prepared` says whether all of its large weights run in place, and so are shared between processes.
+    `TextModel`, `ImageModel` and `SpeechModel` take one, and compile nothing twice.
     """
 
     name: str
@@ -109,13 +148,13 @@ class ServedModel:
     loaded: LoadResult
     prepared: bool
 
-    def __init__(self, name: str, method: str, loaded: LoadResult, executable: "Executable") -> None:
-        self.name = name
+    def __init__(self, version: _Version, method: str) -> None:
+        self._version, self._executable = version, version.executable(method)
+        self.name = version.name
         self.method = method
-        self.version = str(loaded.content_hash)
-        self.loaded = loaded
-        self.prepared = executable._runs_in_place
-        self._executable = executable
+        self.version = str(version.loaded.content_hash)
+        self.loaded = version.loaded
+        self.prepared = self._executable._runs_in_place
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -129,36 +168,48 @@ class ServedModel:
         """The same as `Executable.run`."""
         return self._executable.run(inputs, out)
 
+    def _built(self, medium: Medium) -> BuiltModel:
+        return self._version.built(medium)
+
     def __repr__(self) -> str:
         return f"<ServedModel {self.name!r}, version {self.version}>"
 
 
 class ServedFile:
-    """Each method is compiled once, whether it is asked for itself or for the built model."""
+    """The parts of one version that a store has been asked for."""
 
-    def __init__(self, name: str, model: Model, origin: Origin, compiler: Compiler) -> None:
-        self._name, self._model, self._origin, self._compiler = name, model, origin, compiler
-        self.loaded = LoadResult(model, origin)
+    def __init__(
+        self, name: str, model: Model, origin: Origin, compiler: Compiler, memory: KeyValueMemory | None
+    ) -> None:
+        self._name, self._model, self._default = name, model, default_method(model)
+        self._version = _Version(name, model, origin, compiler, memory)
+        self._methods: dict[str, ServedModel] = {}
+        self.loaded = self._version.loaded
         self.version = str(self.loaded.content_hash)
-        self.parts: dict[Part, Any] = {}
+
+    def in_use(self) -> list[Part]:
+        return [*self._version.executables, *[Whole.BUILT] * (self._version.whole is not None)]
+
+    def at_hand(self, part: Part) -> Any:
+        """None if it is yet to be compiled."""
+        if part is Whole.BUILT:
+            return self._version.whole
+        return self.compiled(part) if self._method(part) in self._version.executables else None
 
     def check_has(self, part: Part) -> None:
         """A file without `forward` is rather one that cannot be compiled, and the compiler says why."""
         if part is Whole.BUILT:
             if lack := _why_not_whole(self._model, self._name):
                 raise lack
-        elif part != FORWARD and part not in (methods := methods_of(self._model)):
+        elif part not in (FORWARD, Whole.DEFAULT) and part not in (methods := methods_of(self._model)):
             raise NoSuchPart(f"{self._name!r} has no method {part!r:.100}; it has {methods}")
 
     def compiled(self, part: Part) -> Any:
-        """Call it from one thread at a time."""
-        if part not in self.parts:
-            if part is Whole.BUILT:
-                medium = task.medium if (task := built_task(self._model)) else Medium.TEXT
-                self.parts[part] = _class_for(medium)._compiled_by(
-                    Settings(self._model, self._name, medium), lambda m: self.compiled(m)._executable
-                )
-            else:
-                executable = self._compiler(self._model, self._origin, part)
-                self.parts[part] = ServedModel(self._name, part, self.loaded, executable)
-        return self.parts[part]
+        if part is Whole.BUILT:
+            return self._version.built(task.medium if (task := built_task(self._model)) else Medium.TEXT)
+        if (method := self._method(part)) not in self._methods:
+            self._methods.setdefault(method, ServedModel(self._version, method))
+        return self._methods[method]
+
+    def _method(self, part: Part) -> str:
+        return part if isinstance(part, str) else self._default

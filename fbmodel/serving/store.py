@@ -23,17 +23,27 @@ from fbmodel.runtime.compiling import compile_model
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving.residents import Resident, Residents
-from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, has_part, main_part, methods_of
+from fbmodel.serving.served import (
+    FORWARD,
+    Part,
+    ServedFile,
+    ServedModel,
+    Whole,
+    has_part,
+    main_part,
+    methods_of,
+)
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
 from fbmodel.storage.system import after_fork, can_name, descriptor_limit
-
-if TYPE_CHECKING:
-    from fbmodel.runtime.executable import Executable
 from fbmodel.storage.urls import refuse_url
 from fbmodel.storage.using import FilesInUse
 from fbmodel.storage.watch import FileChangedError
+from fbmodel.text.stepping.memory import KeyValueMemory
+
+if TYPE_CHECKING:
+    from fbmodel.runtime.executable import Executable
 
 SUFFIX = ".fbm"
 DEFAULT_MAX_MODELS = 64
@@ -66,6 +76,7 @@ class ModelStore:
     It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes. A base
     counts once. With `prepare`, an unprepared model with convolutions is planned in the cache. With `key`,
     the path of a public key, only signed files are served, each from a private copy and with no cache.
+    `prompt_cache` and `key_value_memory` are as for `TextModel`, but for all its generators together.
     """
 
     def __init__(
@@ -78,6 +89,8 @@ class ModelStore:
         prepare: bool = True,
         limits: Limits = DEFAULT_LIMITS,
         key: Location | None = None,
+        prompt_cache: int | None = None,
+        key_value_memory: int | None = None,
     ) -> None:
         refuse_url(directory)
         self.directory = os.path.abspath(directory)
@@ -102,10 +115,18 @@ class ModelStore:
             PublicKey(key := read_key(key))  # A bad key should stop the start, not every model.
         self._compiler = functools.partial(_compiled, self._request, prepare and key is None)
         self._config = GraphLoadConfig(limits=limits, key=key)
-        self._start_empty()
+        self._memory_limits = prompt_cache, key_value_memory
+        self._divide_among(1)
         _stores.add(self)
 
+    def _divide_among(self, processes: int) -> None:
+        """So many share the machine, and so its memory by default. Call it before the first use."""
+        self._processes = processes
+        self._start_empty()
+
     def _start_empty(self) -> None:
+        has_own = self._memory_limits != (None, None) or self._processes > 1
+        self._memory = KeyValueMemory(*self._memory_limits, self._processes) if has_own else None
         self._residents = Residents(self._budget, self._max_models)
         # By name, and by the part that failed. None stands for a file that cannot be opened.
         self._refused: dict[str, dict[Part | None, _Refusal]] = {}
@@ -127,12 +148,14 @@ class ModelStore:
         """
         return self._residents.sizes()
 
-    def get(self, name: str, method: str = FORWARD) -> ServedModel:
+    def get(self, name: str, method: str | None = None) -> ServedModel:
         """The newest sound version of a model's root method. Raises `KeyError` if there is no such thing.
 
-        As on the wire, `name` may be "NAME:METHOD", unless a file has that whole name.
+        The method is by default `forward`, or `encode` for a built encoder and decoder. As on the wire,
+        `name` may be "NAME:METHOD", unless a file has that whole name.
         """
-        served: ServedModel = self._get(*(self._split(name) if method == FORWARD else (name, method)))
+        stem, named = self._split(name) if method in (None, FORWARD) else (name, method)
+        served: ServedModel = self._get(stem, Whole.DEFAULT if method is None and stem == name else named)
         return served
 
     def _split(self, address: str) -> tuple[str, str]:
@@ -154,7 +177,7 @@ class ModelStore:
         file, known = self._identify(name), self._residents.use(name)
         # One caller waits for a replacement to compile. The old version answers the others meanwhile.
         if known and (known.state.is_current(file) or ((lock := self._loading.get(name)) and lock.locked())):
-            return known.file.parts.get(part)
+            return known.file.at_hand(part)
         return None
 
     def _refresh(self, name: str, part: Part) -> Any:
@@ -164,11 +187,11 @@ class ModelStore:
         if known and not self._config.key and any(itertools.starmap(was_written_over, known.held.items())):
             self._residents.drop(name)
             known, is_current = None, False
-        old = known.file.parts.get(part) if known else None
+        old = known.file.at_hand(part) if known else None
         if old and is_current:
             return old
         # A replacement has to do all that the old version is used for.
-        in_use = list(known.file.parts) if known and not is_current else []
+        in_use = known.file.in_use() if known and not is_current else []
         if refusal := self._refusal(name, [part, *in_use], file):
             if old:
                 return old
@@ -198,7 +221,8 @@ class ModelStore:
                     self._reserve(reserved, name, {state.file, *filter(None, state.bases.values())})
                 model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
                 held = {file.place: file.identity for file in origin.files if file.identity}
-                (served := ServedFile(name, model, origin, self._compiler)).check_has(part)
+                served = ServedFile(name, model, origin, self._compiler, self._memory)
+                served.check_has(part)
                 if self._config.key is None:
                     self._reserve(reserved, name, held.values())
             with self._remembering_refusal(name, part, state):
@@ -247,10 +271,10 @@ class ModelStore:
         is_old = known is not None and not known.state.is_current(file)
         errors = {part: refusal.error for part, refusal in refusals.items() if refusal.state.is_current(file)}
         if known and not is_old:
-            errors = {part: error for part, error in errors.items() if part not in known.file.parts}
+            errors = {part: error for part, error in errors.items() if not known.file.at_hand(part)}
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
-            if FORWARD in errors and not (known and FORWARD in known.file.parts):
+            if FORWARD in errors and not (known and known.file.at_hand(FORWARD)):
                 methods = self._from_index(name, methods_of)
                 if methods and FORWARD not in methods:
                     del errors[FORWARD]
@@ -274,7 +298,7 @@ class ModelStore:
     def _likeliest_part(self, name: str) -> Part:
         """If the file cannot even be opened, any will show why."""
         known = self._residents.peek(name)
-        in_use = list(known.file.parts) if known else []
+        in_use = known.file.in_use() if known else []
 
         def likeliest(model: Model) -> Part:
             return next((part for part in in_use if has_part(model, part)), main_part(model))

@@ -38,7 +38,7 @@ class Transcript(NamedTuple):
 class SpeechModel(BuiltModel):
     """A Whisper file that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded or in memory.
+    `file` is anything that `load` takes, or a model that is loaded, in memory or from a `ModelStore`.
     """
 
     _MEDIUM = Medium.SPEECH

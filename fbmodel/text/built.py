@@ -13,6 +13,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.settings import Medium, Settings, Task
+from fbmodel.text.stepping.memory import KeyValueMemory
 
 Compiled = Callable[[str], Executable]
 
@@ -36,22 +37,40 @@ def by_label(labels: Sequence[str], scores: NDArray[Any]) -> dict[str, float]:
     return labelled
 
 
+class FromStore:
+    """The base of `ServedModel`, which lies in a higher layer."""
+
+    def _built(self, medium: Medium) -> "BuiltModel":
+        """The one that all callers of this version share."""
+        raise NotImplementedError
+
+
 class BuiltModel:
     _MEDIUM: ClassVar[Medium]
     # The public calls that each task has.
     _CALLS: ClassVar[Mapping[Task, tuple[str, ...]]]
     _settings: Settings
+    _memory: KeyValueMemory | None = None
 
-    def __init__(self, file: Source | LoadResult | Model, threads: int | None = None) -> None:
+    def __init__(self, file: Source | LoadResult | Model | FromStore, threads: int | None = None) -> None:
+        if isinstance(file, FromStore):
+            if threads is not None or self._memory is not None:
+                raise ValueError(
+                    "a model from a store has the store's threads and memory; give those to the ModelStore"
+                )
+            vars(self).update(vars(file._built(self._MEDIUM)))
+            return
         source = file if isinstance(file, LoadResult | Model) else load(file)
         model, name = (source, "the model") if isinstance(source, Model) else (source.model, source._name)
         self._settings = Settings(model, name, self._MEDIUM)
         self._set_up(lambda method: compile(source, method=method, threads=threads))
 
     @classmethod
-    def _compiled_by(cls, settings: Settings, compiled: Compiled) -> Self:
+    def _compiled_by(
+        cls, settings: Settings, compiled: Compiled, memory: KeyValueMemory | None = None
+    ) -> Self:
         model = cls.__new__(cls)
-        model._settings = settings
+        model._settings, model._memory = settings, memory
         model._set_up(compiled)
         return model
 

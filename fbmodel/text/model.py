@@ -11,7 +11,7 @@ from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
-from fbmodel.text.built import BuiltModel, Compiled, activated, by_label
+from fbmodel.text.built import BuiltModel, Compiled, FromStore, activated, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
 from fbmodel.text.settings import Medium, Task
@@ -36,9 +36,9 @@ class Rows(NamedTuple):
 class TextModel(BuiltModel):
     """A file that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded or in memory. A generator remembers
-    prompts in `prompt_cache` bytes, and all its keys and values take at most `key_value_memory`. With
-    neither, it shares the process's default limits with its other models.
+    `file` is anything that `load` takes, or a model that is loaded, in memory or from a `ModelStore`. A
+    generator remembers prompts in `prompt_cache` bytes, and all its keys and values take at most
+    `key_value_memory`. With neither, it shares the default limits with the process's other models.
     """
 
     _MEDIUM = Medium.TEXT
@@ -51,11 +51,9 @@ class TextModel(BuiltModel):
         Task.QUESTIONS: ("answer",),
     }
 
-    _memory: KeyValueMemory | None = None
-
     def __init__(
         self,
-        file: Source | LoadResult | Model,
+        file: Source | LoadResult | Model | FromStore,
         threads: int | None = None,
         *,
         prompt_cache: int | None = None,

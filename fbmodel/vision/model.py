@@ -28,8 +28,8 @@ _ONE_PICTURE = str, os.PathLike, bytes, bytearray, memoryview, Image.Image
 class ImageModel(BuiltModel):
     """An image model that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded or in memory. A picture is a path, the
-    bytes of a file, or a PIL image.
+    `file` is anything that `load` takes, or a model that is loaded, in memory or from a `ModelStore`. A
+    picture is a path, the bytes of a file, or a PIL image.
     """
 
     _MEDIUM = Medium.IMAGE
