@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,11 @@ from fbmodel.storage.using import FilesInUse
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
+
+# A server's way to make a run once it is that model's turn at the cores.
+in_turn: ContextVar[Callable[[Callable[[], dict[str, Any]]], dict[str, Any]] | None] = ContextVar(
+    "in_turn", default=None
+)
 
 
 class Executable:
@@ -68,7 +74,8 @@ class Executable:
         """The first run goes on beside the check of the weights. Only its answer waits."""
         with FilesInUse(self._check.watches):
             try:
-                return run(*arguments)
+                when_due = in_turn.get()
+                return when_due(lambda: run(*arguments)) if when_due else run(*arguments)
             finally:
                 self._check.finish()
 

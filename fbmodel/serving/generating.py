@@ -97,8 +97,9 @@ class Stepper:
         best = None
         for request in self._waiting:
             if request.is_wanted and (best is None or len(request.running) < len(best.running)):
-                if not (best := request).running:
-                    break
+                best = request
+            if best and not best.running:
+                break
         return best
 
     def _begin(self, request: _Request) -> None:
@@ -119,11 +120,11 @@ class Stepper:
             request.end(error)
 
     def _take_steps(self) -> None:
-        usual, self._steps.take_step = getattr(self._steps, "take_step", None), self._take_step
+        self._steps.take_step = self._take_step
         try:
             self._steps.run_until(lambda: self._steps.is_idle)
         finally:
-            self._steps.take_step = usual
+            self._steps.take_step = None
 
     def _after_steps(self, _: object) -> None:
         """If the thread failed, the steps have told those that were running."""
@@ -155,7 +156,8 @@ class Stepper:
 
     def _pass_on_news(self) -> None:
         self._is_told = False
-        news = [self._news.popleft() for _ in range(len(self._news))]
+        if not (news := [self._news.popleft() for _ in range(len(self._news))]):
+            return
         for request, generation in news:
             if generation.is_over and generation in request.running:
                 self._finish(request, generation)

@@ -16,6 +16,7 @@ from fbmodel.serving import meters
 from fbmodel.serving.generating import Stepper
 from fbmodel.serving.pace import Pace
 from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.turns import Share
 
 if TYPE_CHECKING:
     from fbmodel.text.generation import Generation
@@ -121,9 +122,10 @@ class Lane:
     """Nothing waits for company: a batch is whatever came while the cores were busy with the one before."""
 
     def __init__(
-        self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena
+        self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena, share: Share
     ) -> None:
         self._limits, self._threads, self.meter, self._arena = limits, threads, meter, arena
+        self._share = share
         self._requests = self._bytes = self._running_jobs = 0
         self._alone = _Queue(limits.runs_at_once)
         self._together = _Queue(min(limits.cores, limits.runs_at_once))
@@ -172,15 +174,18 @@ class Lane:
 
     async def prepare(self, function: Callable[[], T]) -> T:
         await self._preparing.acquire()
-        outcome = asyncio.get_running_loop().create_future()
+        outcome: asyncio.Future[T] | None = asyncio.get_running_loop().create_future()
 
-        def finish(result: object) -> None:
+        def finish(result: Any) -> None:
             self._preparing.release()
-            if not outcome.done():
+            if outcome is not None and not outcome.done():
                 (outcome.set_exception if isinstance(result, Exception) else outcome.set_result)(result)
 
         self.in_thread(function, finish)
-        return cast(T, await outcome)
+        try:
+            return await cast("asyncio.Future[T]", outcome)
+        finally:
+            outcome = None  # An error's traceback holds this frame.
 
     async def generate(
         self, steps: "Steps", generations: Sequence["Generation"], on_news: Callable[[], object] | None
@@ -196,7 +201,7 @@ class Lane:
 
         def execute() -> None:
             try:
-                loop.call_soon_threadsafe(then, function())
+                loop.call_soon_threadsafe(then, self._share.call(function))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 loop.call_soon_threadsafe(then, self.explained(error))
 

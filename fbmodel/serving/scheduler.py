@@ -17,6 +17,7 @@ from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Part
 from fbmodel.serving.store import ModelStore
+from fbmodel.serving.turns import Cores, Share
 
 if TYPE_CHECKING:
     from fbmodel.text.generation import Generation
@@ -84,6 +85,7 @@ class Scheduler:
         self._loaders = ThreadPoolExecutor(_LOADING_THREADS)
         # Each lane limits its own runs. A limit on all would let one model take every thread.
         self._runners = ThreadPoolExecutor(sys.maxsize)
+        self._cores = Cores(self.limits.cores)
         self._lanes: dict[str, Lane] = {}
         self._loads: dict[str, tuple[Part, asyncio.Future[Any]]] = {}
         self._tidying: asyncio.Task[None] | None = None
@@ -95,7 +97,8 @@ class Scheduler:
         """Raises `KeyError` or `QueueFull`. The ticket holds its place, and so must be entered at once."""
         model, self._was_used = self.store._at_hand(name, part), True
         if (lane := self._lanes.get(name)) is None:
-            lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name), self._arena)
+            meter, share = self.meters.of(name), Share(self._cores)
+            lane = self._lanes[name] = Lane(self.limits, self._runners, meter, self._arena, share)
         if (longest := self.limits.timeout) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
         return Ticket(model, lambda: self._loaded(name, part), lane, nbytes, timeout)

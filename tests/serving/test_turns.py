@@ -1,0 +1,130 @@
+"""The order of turns at the cores, with runs that take made-up time."""
+
+import heapq
+import itertools
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fbmodel.serving import turns
+from fbmodel.serving.turns import LONGEST_GAP, LONGEST_TURN, Cores, Rota, Share
+
+SECONDS = 6
+
+
+class Model:
+    """Each client asks for a run, and for the next when `gap` has passed after it."""
+
+    def __init__(self, run, gap, clients=1, start=0, until=math.inf):
+        self.run, self.gap, self.clients, self.start, self.until = run, gap, clients, start, until
+        self.share, self.waits = Share(None), []
+        self.share.usual_run = min(run, LONGEST_TURN)
+
+    @property
+    def kept(self):
+        """Of the rate that it has alone."""
+        return len(self.waits) / (self.clients * (SECONDS - self.start) / (self.run + self.gap))
+
+
+def play(*models, places=1):
+    """Gives the most models that ran at once."""
+    rota, order, events, most, now = Rota(places), itertools.count(), [], 0, 0
+
+    def at(time, action):
+        heapq.heappush(events, (time, next(order), action))
+
+    def ask(model):
+        def end():
+            rota.end(turn, now)
+            if now < model.until:
+                at(now + model.gap, lambda: ask(model))
+
+        turn, asked = rota.ask(model.share, now), now
+        turn.wake = lambda: (model.waits.append(now - asked), at(now + model.run, end))
+
+    for model in models:
+        for _ in range(model.clients):
+            at(model.start, lambda model=model: ask(model))
+    again = math.inf
+    while (now := min(events[0][0], again)) < SECONDS:
+        if events[0][0] == now:
+            heapq.heappop(events)[2]()
+        again = rota.advance(now)
+        most = max(most, sum(bool(model.share.running) for model in models))
+    return most
+
+
+@pytest.mark.parametrize("step", [0.014, 0.04, 0.09])
+@pytest.mark.parametrize(("run", "gap"), [(0.004, 0.001), (0.004, 0.01), (0.03, 0.0005)])
+def test_an_embedder_and_generations_each_keep_about_half(step, run, gap):
+    assert play(generator := Model(step, 0.001), embedder := Model(run, gap)) == 1
+    assert min(embedder.kept, generator.kept) > 0.47
+    assert max(embedder.waits) <= max(step, run) + step + 0.002
+
+
+def test_many_runs_of_one_model_get_it_no_more_of_the_time():
+    assert play(generator := Model(0.02, 0.001), Model(0.01, 0.001, clients=8)) == 1
+    assert 0.47 < generator.kept < 0.55
+
+
+def test_a_model_that_is_alone_never_waits():
+    play(model := Model(0.02, 0.001, clients=8))
+    assert set(model.waits) == {0}
+
+
+def test_a_rare_request_waits_for_one_step_and_the_cores_do_not_wait_for_it():
+    play(generator := Model(0.02, 0.001), rare := Model(0.004, 3 * LONGEST_GAP))
+    assert max(rare.waits) <= 0.0201
+    assert max(generator.waits) <= 0.0041
+
+
+def test_models_of_short_runs_fill_each_others_gaps():
+    play(*(models := [Model(0.002, 0.003), Model(0.002, 0.003)]))
+    assert min(model.kept for model in models) > 0.99
+
+
+def test_a_run_without_end_holds_the_others_up_once():
+    play(Model(math.inf, 0, clients=4), other := Model(0.004, 0.001, start=0.01))
+    assert other.waits[0] <= LONGEST_TURN
+    assert set(other.waits[1:]) == {0}
+
+
+def test_time_alone_is_neither_owed_nor_saved_up():
+    early, late = Model(0.02, 0.001), Model(0.02, 0.001, start=SECONDS / 2)
+    play(early, late)
+    assert max(early.waits + late.waits) < 0.05
+
+
+def test_models_run_side_by_side_where_there_are_cores_for_all():
+    models = [Model(0.02, 0.001), Model(0.004, 0.001)]
+    assert play(*models, places=2) == 2
+    assert {wait for model in models for wait in model.waits} == {0}
+    assert play(*(models := [Model(0.02, 0.001) for _ in range(4)]), places=2) == 2
+    assert min(model.kept for model in models) > 0.47
+
+
+def test_threads_of_different_models_never_run_together_and_all_get_their_turns(monkeypatch):
+    monkeypatch.setattr(turns, "LONGEST_TURN", 600)
+    monkeypatch.setattr(turns, "SHORTEST_TURN", 0)
+    cores, inside = Cores(1), []
+
+    def run(share):
+        inside.append(share)
+        threading.Event().wait(0.0002)
+        company = set(inside)
+        inside.remove(share)
+        return company == {share}
+
+    def client(share):
+        return all(share.in_turn(lambda: run(share)) for _ in range(50))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(client, [Share(cores) for _ in range(3)] * 2))
+
+
+def test_a_thread_goes_on_beside_a_run_that_is_stuck():
+    cores = Cores(1)
+    stuck = cores.wait_for_turn(Share(cores))
+    assert cores.wait_for_turn(Share(cores)).began >= stuck.began + LONGEST_TURN
