@@ -15,7 +15,9 @@ from fbmodel.serving.server.origins import Origins
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
+from fbmodel.storage.cache import parse_size
 from fbmodel.storage.system import CAN_FORK
+from fbmodel.text.stepping.steps import MOST_AT_ONCE
 from fbmodel.wording import counted
 
 _PORT = click.IntRange(0, 65535)
@@ -63,7 +65,11 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
 @_count_option("--threads", None, "Threads for one run.  [default: cores / workers]")
 @click.option("--batch", multiple=True, metavar="NAME", help="Also batch this model, or pattern. Repeatable.")
 @_count_option("--max-batch", _DEFAULT.max_batch, "Most rows in a batch. 1 turns batching off.")
-@_count_option("--max-runs", None, f"Most runs of one model at once.  [default: {LEAST_RUNS} or more]")
+@_count_option(
+    "--max-runs",
+    None,
+    f"Most runs, or generations, of one model at once.  [default: {LEAST_RUNS} or more, and {MOST_AT_ONCE}]",
+)
 @_count_option("--max-queue", _DEFAULT.max_queue, "Most requests that wait for one model.")
 @_size_option(
     "--max-queue-bytes", f"{_DEFAULT.max_queue_bytes >> 30}GiB", "Most bytes in one model's requests."
@@ -74,6 +80,15 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
     "--max-response-size", None, "Refuse to give larger answers.  [default: 256MiB, or less in little memory]"
 )
 @_size_option("--working-memory", None, "For the runs of all models.  [default: half the memory / workers]")
+@_size_option(
+    "--key-value-memory", None, "For the keys and values of all texts.  [default: half the memory / workers]"
+)
+@click.option(
+    "--prompt-cache",
+    type=parse_size,
+    metavar="SIZE",
+    help="How much of that finished texts keep. 0 is none.  [default: 2GiB, or less in little memory]",
+)
 @_count_option("--max-run-tokens", _DEFAULT.max_run_tokens, "Most input_ids that must run together.")
 @_count_option("--max-texts", 16384, "Most texts or pictures in one request.")
 @_count_option("--max-characters", 1_000_000, "Most characters in one text to /v1/run.")
@@ -135,6 +150,7 @@ def command(
         **taken(Settings._fields),
     )
     store = ModelStore(directory, threads=threads or (cores if workers > 1 else None), **options)
+    store._divide_among(workers)
     logging.basicConfig(format="%(asctime)s [%(process)d] %(levelname)s %(message)s")
     logging.getLogger("fbmodel").setLevel(logging.INFO)
 
