@@ -6,9 +6,9 @@ import math
 import os
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from fbmodel.runtime.working_memory import shared_arena
 from fbmodel.serving import meters
@@ -17,6 +17,12 @@ from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Part
 from fbmodel.serving.store import ModelStore
+from fbmodel.serving.turns import Cores, Share
+
+if TYPE_CHECKING:
+    from fbmodel.text.generation import Generation
+
+T = TypeVar("T")
 
 # Loading is mostly waiting, for the disk or for the worker that prepares.
 _LOADING_THREADS = 16
@@ -55,6 +61,20 @@ class Ticket:
     async def run(self, work: Work) -> Any:
         return await self._lane.run(work, self._deadline)
 
+    async def prepare(self, function: Callable[[], T]) -> T:
+        """Call it in a thread. It is for work in Python that is no run, such as rendering a prompt."""
+        return await self._lane.prepare(function)
+
+    async def generate(
+        self, generations: Sequence["Generation"], on_news: Callable[[], object] | None = None
+    ) -> None:
+        """Returns once all are over. The first error, which may be that of `on_news`, cancels the others.
+
+        `on_news` is called on the event loop when any has new pieces, or has ended.
+        """
+        if generations:
+            await self._lane.generate(self.model._generator.steps, generations, on_news)
+
 
 class Scheduler:
     """Use it from one event loop. To cancel a request's task stops its run inside the engine."""
@@ -65,6 +85,7 @@ class Scheduler:
         self._loaders = ThreadPoolExecutor(_LOADING_THREADS)
         # Each lane limits its own runs. A limit on all would let one model take every thread.
         self._runners = ThreadPoolExecutor(sys.maxsize)
+        self._cores = Cores(self.limits.cores)
         self._lanes: dict[str, Lane] = {}
         self._loads: dict[str, tuple[Part, asyncio.Future[Any]]] = {}
         self._tidying: asyncio.Task[None] | None = None
@@ -76,7 +97,8 @@ class Scheduler:
         """Raises `KeyError` or `QueueFull`. The ticket holds its place, and so must be entered at once."""
         model, self._was_used = self.store._at_hand(name, part), True
         if (lane := self._lanes.get(name)) is None:
-            lane = self._lanes[name] = Lane(self.limits, self._runners, self.meters.of(name), self._arena)
+            meter, share = self.meters.of(name), Share(self._cores)
+            lane = self._lanes[name] = Lane(self.limits, self._runners, meter, self._arena, share)
         if (longest := self.limits.timeout) is not None:
             timeout = longest if timeout is None else min(timeout, longest)
         return Ticket(model, lambda: self._loaded(name, part), lane, nbytes, timeout)
