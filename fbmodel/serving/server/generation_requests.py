@@ -4,7 +4,7 @@ The tables hold OpenAI's parameters, and those that the clients of vLLM and llam
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -26,7 +26,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)] | None
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
 
-_AS_THEY_ARE = "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "stop"
+_AS_THEY_ARE = "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "num_beams", "stop"
 _OWN_SCHEMAS = "guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"
 
 
@@ -69,6 +69,8 @@ class GenerationRequest(TextRequest, kw_only=True):
     top_k: Limit = None
     min_p: _Share = None
     typical_p: _Share = None
+    # It turns off a checkpoint's beam search, which gives no log probabilities.
+    num_beams: Literal[1] | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[list[_Token], Meta(max_length=64)] | None = None

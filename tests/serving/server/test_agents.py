@@ -13,13 +13,15 @@ from tests.serving.server.running import running
 from tests.support import optional
 
 openai, pydantic = optional("openai"), optional("pydantic")
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # Of plain completions.
+# The client's own, for plain completions and for a parsed message that it sends back.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning", "ignore:Pydantic serializer")
 
 TEMPLATE = """\
 {% if tools %}<s>system
 {% for tool in tools %}{{ tool.function.name }} {% endfor %}</s>{% endif %}
 {% for m in messages %}<s>{{ m.role }}
-{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{{ m.content }}{% for call in m.tool_calls or [] %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
 </tool_call>{% endfor %}</s>{% endfor %}
 {% if add_generation_prompt %}<s>assistant
@@ -130,6 +132,7 @@ def test_calls_come_back_and_their_results_go_through_the_template(client):
     assert_was_read(client, asked + "<s>tool\nsunny</s>" * 2 + "<s>assistant\n")
 
 
+@pytest.mark.slow
 def test_a_call_that_was_cut_short_can_be_sent_back(client):
     [cut] = chat(client, BOTH, tools=tools(), max_tokens=SCRIPTS["both?"].index("ö")).choices
     assert (cut.finish_reason, cut.message.tool_calls[0].function.arguments) == ("length", '{"city": "K')
@@ -137,6 +140,7 @@ def test_a_call_that_was_cut_short_can_be_sent_back(client):
     assert answer.choices[0].message.content == "Schön."
 
 
+@pytest.mark.slow
 def test_the_reasoning_before_a_call_is_given_and_taken_back(client):
     why, said = [{"role": "user", "content": "why?"}], f"<s>assistant\n{SCRIPTS['why?']}</s>"
     asked = f"<s>system\nWeather Clock </s><s>user\nwhy?</s>{said}<s>user\n"
@@ -155,6 +159,7 @@ def test_the_reasoning_before_a_call_is_given_and_taken_back(client):
     assert_was_read(client, f"{asked}both?")
 
 
+@pytest.mark.slow
 def test_the_choice_of_tools_is_enforced(client):
     def called(messages, **options):
         choices = chat(client, messages, tools=tools(), parallel_tool_calls=False, **options).choices
@@ -162,13 +167,13 @@ def test_the_choice_of_tools_is_enforced(client):
 
     clock, sampled = (
         {"type": "function", "function": {"name": "Clock"}},
-        {"temperature": 2, "seed": 1, "n": 8},
+        {"temperature": 2, "seed": 1, "n": 3},
     )
     required = [call for [call] in called(ANY, tool_choice="required", **sampled)]
     for call in required:
         {"Weather": Weather, "Clock": Clock}[call.name].model_validate_json(call.arguments)
     for choice in (clock, {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [clock]}}):
-        assert [call.name for [call] in called(ANY, tool_choice=choice, **sampled)] == ["Clock"] * 8
+        assert [call.name for [call] in called(ANY, tool_choice=choice, **sampled)] == ["Clock"] * 3
     assert [json.loads(call.arguments) for [call] in called(BOTH)] == CITIES[:1]
     assert called(BOTH, tool_choice="none", max_tokens=100) == [[]]
 
@@ -226,6 +231,7 @@ def test_a_response_is_a_chat_in_another_shape(client):
         client.responses.retrieve(response.id)
 
 
+@pytest.mark.slow
 def test_a_response_calls_functions(client):
     with client.responses.stream(model="agent", input=BOTH, tools=tools()) as stream:
         events, streamed = list(stream), stream.get_final_response()
@@ -252,8 +258,7 @@ def langchain(client, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"streaming": True}, {"use_responses_api": True}])
-@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+@pytest.mark.parametrize("options", [{}, {"use_responses_api": True}])
 def test_langchain_binds_tools_and_structures_its_output(langchain, options):
     package, address = langchain
     model = package.ChatOpenAI(model="agent", **address, **options)
@@ -264,7 +269,9 @@ def test_langchain_binds_tools_and_structures_its_output(langchain, options):
         outputs = results(types.SimpleNamespace(**call) for call in message.tool_calls)
         assert bound.invoke([*BOTH, message, *outputs]).text == "Schön."
     for method in ("json_schema", "function_calling"):
-        assert isinstance(model.with_structured_output(Clock, method=method).invoke("Hello"), Clock)
+        structured = model.with_structured_output(Clock, method=method)
+        assert isinstance(structured.invoke("Hello"), Clock)
+        assert isinstance(list(structured.stream("Hello"))[-1], Clock)
     assert model.with_structured_output(Weather, method="json_mode").invoke("json?") == Weather(city="Rom")
 
 

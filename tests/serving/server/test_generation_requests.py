@@ -99,6 +99,7 @@ def test_what_asks_for_nothing_changes_nothing_and_the_rest_is_refused_by_name(k
                 read(kind, **{name: value})
             assert caught.value.parameter == name
     assert meaning(kind, repeat_penalty=1.0, seed=-1) == plain
+    assert read(kind, num_beams=1).settings([2])["num_beams"] == 1
 
 
 def test_a_response_and_a_chat_mean_the_same():

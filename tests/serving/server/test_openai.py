@@ -1,5 +1,6 @@
 """The stock `openai` client, against what `TextModel` gives in this process."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -297,7 +298,7 @@ def test_a_chat_has_log_probabilities_whole_and_streamed(client):
     whole = chat(client, **asked)
     type(whole).model_validate(whole.to_dict())
     with client.chat.completions.stream(model="chat", messages=HELLO, **asked) as stream:
-        streamed = stream.get_final_completion()
+        streamed = stream.until_done().current_completion_snapshot
     for one, other in zip(whole.choices, streamed.choices, strict=True):
         ours, theirs = one.logprobs.content, other.logprobs.content
         assert bytes(byte for entry in ours for byte in entry.bytes).decode() == one.message.content
@@ -305,6 +306,7 @@ def test_a_chat_has_log_probabilities_whole_and_streamed(client):
         np.testing.assert_allclose([e.logprob for e in theirs], [e.logprob for e in ours], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_many_choices_run_together_and_keep_their_order(client, local):
     asked = {
         "model": "chat",
@@ -362,6 +364,20 @@ def test_a_stream_ends_with_its_client_or_its_deadline(server, client):
     with pytest.raises(openai.APIError, match="deadline"):
         list(stream)
     eventually(lambda: not server.is_computing())
+
+
+@pytest.mark.slow
+def test_a_streamed_response_raises_the_error_that_ends_it(server, client):
+    model = fbmodel.load(BUILT["chat"]).model
+    # After two letters, no token is left.
+    others = [token for token in range(259) if token != LETTER_A]
+    stuck = {"suppress_tokens": others, "bad_words_ids": [[LETTER_A] * 3]}
+    model.assets["generation_config.json"] = json.dumps(stuck).encode()
+    fbmodel.save(model, server.folder / "stuck.fbm")
+    stream = client.responses.create(model="stuck", input="Hello", stream=True, extra_body={"min_tokens": 9})
+    (server.folder / "stuck.fbm").unlink()
+    with pytest.raises(openai.APIError, match="no finite score"):
+        list(stream)
 
 
 def test_a_replaced_text_model_answers_with_its_new_settings(server, client, local):
