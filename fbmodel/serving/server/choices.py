@@ -10,8 +10,7 @@ from fbmodel.serving.server.admitting import CHAT, check_count, check_route
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.generation_requests import GenerationRequest, Json
 from fbmodel.serving.server.logprobs import Token
-from fbmodel.text.generating import Generator
-from fbmodel.text.replies import Replying
+from fbmodel.text.generating import Generator, Replying
 from fbmodel.text.tool_calls import CallPiece, Part
 
 Reason = Literal["stop", "length", "tool_calls"]
