@@ -10,15 +10,12 @@ import numpy as np
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.beams import BeamSearch
-from fbmodel.text.call_forms import CallForm, learned
 from fbmodel.text.choosing import Chooser
 from fbmodel.text.continuing import Continuations
 from fbmodel.text.decoding import Decoding, encoded
-from fbmodel.text.generation import Order
+from fbmodel.text.generation import Generation, Order
 from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked
-from fbmodel.text.guiding import Guide, GuidedText, Outline
 from fbmodel.text.pieces import Detokenizer
-from fbmodel.text.replies import Replying
 from fbmodel.text.rules import Leanings, Rules
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
@@ -26,21 +23,17 @@ from fbmodel.text.stepping.decoder import Decoder
 from fbmodel.text.stepping.memory import KeyValueMemory, common_memory
 from fbmodel.text.stepping.steps import Steps
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.tool_calls import Thinking
-from fbmodel.text.tools import Tools, offered
-from fbmodel.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from fbmodel.text.call_forms import CallForm
     from fbmodel.text.chat import Chat, Messages
+    from fbmodel.text.outlining import Outline
+    from fbmodel.text.tool_calls import CallReader
+    from fbmodel.text.tools import Tools
+    from fbmodel.text.vocabulary import Vocabulary
 
 # Without this too, transformers cleans up no spaces after a BPE tokenizer.
 CLEANS_AFTER_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-# These could end a schema's text or a call too early, or keep it from ending.
-_AGAINST_GRAMMARS = (
-    *("min_length", "min_new_tokens", "forced_bos_token_id", "forced_eos_token_id"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_beams", "stop_strings"),
-)
-_AROUND_REASONING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
 class Extras(NamedTuple):
@@ -61,6 +54,12 @@ class Extras(NamedTuple):
 
 
 _NO_EXTRAS = Extras()
+
+
+class Replying(Generation):
+    """With a schema or tools it has a `reader`, which its text must go through."""
+
+    reader: "CallReader | None" = None
 
 
 class Generator:
@@ -116,22 +115,26 @@ class Generator:
     ) -> list[Replying]:
         """One for each seed. The prompt is tokenized once, and a schema compiled once."""
         of_task, given = {} if task is None else self._of_task(task), checked(given)
-        own = self.config | of_task
-        tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
-        if is_guided := bool(tools) or extras.schema is not None:
-            own = {key: value for key, value in own.items() if key not in _AGAINST_GRAMMARS}
-        settings = self._merged(own, given)
+        own, tools, outline = self.config | of_task, None, None
+        if extras.tools is not None or extras.tool_choice is not None:
+            from fbmodel.text.tools import offered
+
+            tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
         if is_text := isinstance(prompt, str):
             if tools or extras.template_variables:
                 raise ValidationError("tools and a template's variables need messages, and not a string")
             prompt = f"{of_task.get('prefix') or ''}{prompt}"
-        form = self._call_form if tools else None
-        ids = self.prompt_ids(prompt, settings, tools, extras.template_variables)
-        outline = None
-        if is_guided:
-            thinking = None if is_text else self._thinking(ids)
-            outline = Outline.of(self._vocabulary, extras.schema, tools, form, thinking)
-            self._check_guided(settings, outline.is_forced)
+        if tools or extras.schema is not None:
+            from fbmodel.text.outlining import AGAINST_GRAMMARS, Outline, thinking_after
+
+            settings = self._merged({key: own[key] for key in own if key not in AGAINST_GRAMMARS}, given)
+            form = self._call_form if tools else None
+            ids = self.prompt_ids(prompt, settings, tools, extras.template_variables)
+            thinking = None if is_text else thinking_after(ids, self._chat, self._vocabulary)
+            outline = Outline.of(self._vocabulary, extras.schema, tools, form, thinking, settings)
+        else:
+            settings = self._merged(own, given)
+            ids = self.prompt_ids(prompt, settings, None, extras.template_variables)
         samplers = (Sampler.of(settings, seed) for seed in seeds)
         return [self._started(ids, settings, sampler, is_text, extras, outline) for sampler in samplers]
 
@@ -147,7 +150,7 @@ class Generator:
         self,
         prompt: "str | Messages",
         settings: Mapping[str, Any] | None = None,
-        tools: Tools | None = None,
+        tools: "Tools | None" = None,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
         if isinstance(prompt, str):
@@ -171,7 +174,7 @@ class Generator:
         sampler: Sampler,
         continues_text: bool,
         extras: Extras,
-        outline: Outline | None = None,
+        outline: "Outline | None" = None,
     ) -> Replying:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
@@ -184,6 +187,8 @@ class Generator:
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
         guide, backend = None, self._tokenizer.backend
         if outline:
+            from fbmodel.text.guiding import Guide, GuidedText
+
             guide = Guide(outline, rules.eos_token_id)
             text: Detokenizer = GuidedText(outline, guide, context, () if outline.is_forced else stops)
         else:
@@ -198,29 +203,6 @@ class Generator:
         generation = Replying(order, chooser, text, self.steps)
         generation.reader = outline.reader() if outline else None
         return generation
-
-    def _check_guided(self, settings: dict[str, Any], is_forced: bool) -> None:
-        # A special token is never inside JSON, and a stop string in free text cuts no call.
-        stops = is_forced and {*settings.get("stop_strings", ())} - {*self._special.values()}
-        asked = settings | {"num_beams": settings.get("num_beams", 1) > 1, "stop_strings": stops}
-        asked["forced_bos_token_id"] = "forced_bos_token_id" in settings
-        if name := next((key for key in _AGAINST_GRAMMARS if asked.get(key)), None):
-            raise ValidationError(
-                f"{name.removesuffix('_strings')} cannot be followed together with a schema or a call of a "
-                "tool; leave it out"
-            )
-        if not settings["eos_token_id"]:
-            raise ValidationError(
-                "a schema or a call of a tool must be able to end; leave out ignore_eos, or give eos_token_id"
-            )
-
-    def _thinking(self, ids: list[int]) -> Thinking | None:
-        """None if the model does not reason, or the template has closed its reasoning."""
-        end = self._vocabulary.decode(ids[-24:]).rstrip()
-        for opening, closing in _AROUND_REASONING:
-            if (opening in self._chat.source or closing in self._chat.source) and not end.endswith(closing):
-                return Thinking(opening, closing, end.endswith(opening))
-        return None
 
     def _continuations(self, ids: list[int], start: list[int]) -> Continuations:
         context = {}
@@ -259,11 +241,15 @@ class Generator:
         return dict(tasks[task])
 
     @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def _vocabulary(self) -> "Vocabulary":
+        from fbmodel.text.vocabulary import Vocabulary
+
         return Vocabulary(self._tokenizer.backend, self._settings.name)
 
     @functools.cached_property
-    def _call_form(self) -> CallForm:
+    def _call_form(self) -> "CallForm":
+        from fbmodel.text.call_forms import learned
+
         def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
             return self._chat.conversation(messages, {"tools": tools, "add_generation_prompt": False})
 

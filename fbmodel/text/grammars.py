@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any
 
 from fbmodel.errors import ValidationError, require
@@ -57,7 +58,7 @@ def _arguments(function: dict[str, Any], tools: Tools, budget: Budget, checker: 
     if schema in ({}, _ANY_OBJECT | {"properties": {}}):
         schema = _NO_ARGUMENTS
     try:
-        rule = _json(_ANY_OBJECT | enforceable(schema, what, budget), _IN_CALLS)
+        rule = _json(enforceable(_ANY_OBJECT | schema, what, budget), _IN_CALLS)
         if checker:
             _compiled(f"start: {rule}", what, checker)
     except ValidationError as error:
@@ -96,6 +97,8 @@ def _compiled(rules: str, what: str, vocabulary: Vocabulary) -> Any:
     limits = library.LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
     matcher = library.LLMatcher(tokenizer, _HEAD + rules, log_level=0, limits=limits)
     if problems := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        if re.match("panic|.* too (big|large)", problems):
+            raise TooLarge(what, "too much to compile")
         raise _Uncompiled(f"{what} cannot be enforced: {reason(problems)}")
     return matcher
 
@@ -104,4 +107,7 @@ def reason(error: str) -> str:
     """llguidance's own words, without the grammar that it quotes."""
     if "oneOf constraints" in error:
         return "the options of a 'oneOf' may overlap; use 'anyOf'"
-    return error[:300]
+    if pattern := re.search(r"regex parse error:\s*([^\n]{0,80}).*?\nerror: ([^\n]*)", error, re.DOTALL):
+        return f"the pattern {pattern[1]!r}: {pattern[2]}"
+    own = re.split(r"\n +(?:while processing|\d+ \|)", error)[0]
+    return re.sub(r"^at \S+: (failed to compile JSON schema: )?", "", own)[:300]

@@ -3,56 +3,20 @@
 import codecs
 import copy
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.text import grammars
-from fbmodel.text.call_forms import CallForm
+from fbmodel.text.outlining import Outline
 from fbmodel.text.pieces import Detokenizer, Until
-from fbmodel.text.tool_calls import CallReader, Part, Thinking
-from fbmodel.text.tools import Tools
-from fbmodel.text.vocabulary import Vocabulary
+from fbmodel.text.tool_calls import Part
 
 # For each byte of a mask, the most that the logits of its eight tokens may be.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
-
-
-class Outline(NamedTuple):
-    """What the replies to one request may be. It `is_forced` if free text is none of those.
-
-    A reply must satisfy one of the `matchers`. It is read by a `reader`, and without the `hidden` tokens.
-    """
-
-    vocabulary: Vocabulary
-    matchers: list[Any]
-    is_forced: bool
-    thinking: Thinking | None
-    hidden: dict[int, str]
-    reader: Callable[[], CallReader]
-
-    @classmethod
-    def of(
-        cls,
-        vocabulary: Vocabulary,
-        schema: Any,
-        tools: Tools | None,
-        form: CallForm | None,
-        thinking: Thinking | None,
-    ) -> "Outline":
-        is_required = bool(tools and tools.is_required)
-        matchers = [grammars.of_calls(tools, form, vocabulary)] if tools and form else []
-        if schema is not None and not is_required:
-            matchers.append(grammars.of_schema(schema, vocabulary))
-        marks = [*(form or ()), *(thinking[:2] if thinking else ())]
-        shown = {marker for text in marks for marker in vocabulary.parts(text or "")[1::2]}
-        hidden = {token: text for token, text in vocabulary.special.items() if text not in shown}
-        names = tools.functions if tools else ()
-        reader = functools.partial(CallReader, form, names, thinking, is_json=schema is not None)
-        return cls(vocabulary, matchers, is_required or schema is not None, thinking, hidden, reader)
 
 
 class Guide:

@@ -227,9 +227,13 @@ class TextModel(BuiltModel):
         )
         settings |= {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         generation = self._generator.start(prompt, extras, seed=seed, stop=stop, **settings)
+        if tools is None and schema is None:
+            return iter(generation)
+        from fbmodel.text.replies import contents, replies
+
         if tools is None:
-            return generation.contents()
-        return generation.replies(needs_call=tool_choice not in (None, "auto", "none"))
+            return contents(generation)
+        return replies(generation, needs_call=tool_choice not in (None, "auto", "none"))
 
     @functools.cached_property
     def _zero_shot(self) -> "ZeroShot":

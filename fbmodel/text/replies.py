@@ -1,4 +1,4 @@
-"""A generation whose text may have calls, and what a Python user gets of it."""
+"""What a Python user gets of a generation that has a schema or tools."""
 
 import json
 import secrets
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.generation import Generation
+from fbmodel.text.generating import Replying
 from fbmodel.text.tool_calls import CallPiece, CallReader, Part
 from fbmodel.text.tools import ID_LENGTH
 
@@ -29,44 +29,42 @@ class Reply(str):
         return {"role": "assistant", "content": str(self)} | {key: v for key, v in others.items() if v}
 
 
-class Replying(Generation):
-    """If it has a `reader`, its text must go through that."""
+def contents(generation: Replying) -> Iterator[str]:
+    return (part for part in _parts(generation) if isinstance(part, str))
 
-    reader: CallReader | None = None
 
-    def contents(self) -> Iterator[str]:
-        return (part for part in self._parts() if isinstance(part, str))
+def replies(generation: Replying, *, needs_call: bool) -> Iterator[Reply]:
+    """Each piece of content, and at last one with no text that has the calls and the reasoning."""
+    names, arguments = list[str](), list[list[str]]()
+    for part in _parts(generation):
+        if isinstance(part, str):
+            yield Reply(part)
+            continue
+        if part.name:
+            names.append(part.name)
+            arguments.append([])
+        arguments[-1].append(part.arguments)
+    reader = generation.reader or CallReader(None)
+    if (needs_call or reader.opening) and not reader.has_whole_calls:
+        raise _cut_short(generation, "its call was whole")
+    yield Reply("", map(_call, names, map("".join, arguments)), reader.reasoning.strip())
 
-    def replies(self, *, needs_call: bool) -> Iterator[Reply]:
-        """Each piece of content, and at last one with no text that has the calls and the reasoning."""
-        names, arguments = list[str](), list[list[str]]()
-        for part in self._parts():
-            if isinstance(part, str):
-                yield Reply(part)
-                continue
-            if part.name:
-                names.append(part.name)
-                arguments.append([])
-            arguments[-1].append(part.arguments)
-        reader = self.reader or CallReader(None)
-        if (needs_call or reader.opening) and not reader.has_whole_calls:
-            raise self._cut_short("its call was whole")
-        yield Reply("", map(_call, names, map("".join, arguments)), reader.reasoning.strip())
 
-    def _parts(self) -> Iterator[str | CallPiece]:
-        if self.reader is None:
-            yield from self
-            return
-        for text in self:
-            yield from self.reader.add(text)
-        yield from self.reader.finish()
-        if self.was_cut_short and self.reader.part is Part.REASONING:
-            raise self._cut_short("the model's reasoning was over")
+def _parts(generation: Replying) -> Iterator[str | CallPiece]:
+    if (reader := generation.reader) is None:
+        yield from generation
+        return
+    for text in generation:
+        yield from reader.add(text)
+    yield from reader.finish()
+    if generation.was_cut_short and reader.part is Part.REASONING:
+        raise _cut_short(generation, "the model's reasoning was over")
 
-    def _cut_short(self, before: str) -> ValidationError:
-        return ValidationError(
-            f"the reply was cut short after {self.new_tokens:,} tokens, before {before}; raise max_tokens"
-        )
+
+def _cut_short(generation: Replying, before: str) -> ValidationError:
+    return ValidationError(
+        f"the reply was cut short after {generation.new_tokens:,} tokens, before {before}; raise max_tokens"
+    )
 
 
 def _call(name: str, arguments: str) -> dict[str, Any]:

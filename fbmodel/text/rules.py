@@ -1,6 +1,5 @@
 """What the settings of generation say of which tokens may come, and how likely each is."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -50,7 +49,7 @@ class Rules(NamedTuple):
                 logits[run[-1]] += bias
         _penalize(logits, self.prompt, 1 / self.encoder_repetition_penalty)
         _penalize(logits, tokens, self.repetition_penalty)
-        logits[_within(logits, self._banned(tokens, made))] = -np.inf
+        _ban(logits, self._banned(tokens, made))
         if len(tokens) == 1 and self.forced_bos_token_id is not None:
             _force(logits, [self.forced_bos_token_id])
         if len(tokens) == self.max_length - 1 and self.forced_eos_token_id:
@@ -64,8 +63,7 @@ class Rules(NamedTuple):
                 logits[ends] = np.nan_to_num(logits[ends] + np.abs(logits[ends]) * growth)
         first_was_forced = len(tokens) - made == 1 and self.forced_bos_token_id is not None
         begins = made == (1 if first_was_forced else 0)
-        suppressed = [*self.suppress_tokens, *(self.begin_suppress_tokens if begins else ())]
-        logits[_within(logits, suppressed)] = -np.inf
+        _ban(logits, [*self.suppress_tokens, *(self.begin_suppress_tokens if begins else ())])
 
     def _banned(self, tokens: list[int], made: int) -> list[int]:
         banned = _repeating(tokens, tokens, self.no_repeat_ngram_size)
@@ -89,13 +87,20 @@ class Leanings(NamedTuple):
         bias, presence, frequency = self
         if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
             raise ValidationError(f"a biased token must be from 0 to {len(logits) - 1:,}")
-        counts = Counter(made)
-        logits[list(bias)] += list(bias.values())
-        logits[list(counts)] -= [presence + frequency * count for count in counts.values()]
+        if bias:
+            logits[list(bias)] += list(bias.values())
+        if presence or frequency:
+            tokens, counts = np.unique(np.array(made, np.intp), return_counts=True)
+            logits[tokens] -= presence + frequency * counts
 
 
 def _within(logits: NDArray[Any], tokens: Sequence[int]) -> list[int]:
     return [token for token in tokens if 0 <= token < len(logits)]
+
+
+def _ban(logits: NDArray[Any], tokens: Sequence[int]) -> None:
+    if tokens:
+        logits[_within(logits, tokens)] = -np.inf
 
 
 def _leads_to_last(tokens: list[int], run: Sequence[int]) -> bool:

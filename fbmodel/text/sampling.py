@@ -12,6 +12,8 @@ from fbmodel.text.generation_settings import filled
 
 # Nearly always the top-p tokens are among this many, which spares sorting a whole vocabulary.
 _LIKELY_ENOUGH = 512
+# A vocabulary is searched and summed in this many groups, so that little is done for each token.
+_GROUPS = 1024
 # transformers takes the entropy for `top_h` from so many tokens.
 _TOP_H_TOKENS = 100
 
@@ -43,18 +45,28 @@ class Sampler(NamedTuple):
             raise no_finite_score()
         if self.random is None:
             return best
-        tokens = self.allowed(logits)
-        return int(self.random.choice(tokens, p=self._chances(logits[tokens])))
+        tokens = self._filtered(logits, 1)
+        place = _drawn(self._weights(logits if tokens is None else logits[tokens]), self.random.random())
+        return place if tokens is None else int(tokens[place])
 
     def allowed(self, logits: NDArray[Any], least: int = 1) -> Places:
         """The tokens that pass each filter in turn, by their ids. All but `top_h` keep `least` of them."""
-        tokens = np.arange(len(logits))
+        tokens = self._filtered(logits, least)
+        return np.arange(len(logits)) if tokens is None else tokens
+
+    def _filtered(self, logits: NDArray[Any], least: int) -> Places | None:
+        """None stands for all, which spares copying a whole vocabulary."""
+        tokens: Places | None = None
         if self.top_h:
             tokens = largest(logits, _TOP_H_TOKENS)
             terms = _entropy_terms(self._chances(logits[tokens])).cumsum()
             tokens = tokens[: max(int(np.searchsorted(terms, self.top_h * terms[-1], "right")), 1)]
-        if self.top_k and (count := max(self.top_k, least)) < len(tokens):
-            tokens = tokens[(scores := logits[tokens]) >= np.partition(scores, -count)[-count]]
+        if self.top_k:
+            kept = _top_k(logits if tokens is None else logits[tokens], max(self.top_k, least))
+            tokens = kept if tokens is None else tokens[kept]
+        # A schema often leaves only a few.
+        if tokens is None and 2 * np.count_nonzero(possible := logits > -np.inf) < len(logits):
+            tokens = np.flatnonzero(possible)
         for keep, value, idle in (
             (_top_p, self.top_p, (1,)),
             (_min_p, self.min_p, (0,)),
@@ -63,23 +75,71 @@ class Sampler(NamedTuple):
             (_eta, self.eta_cutoff, (0, 1)),
         ):
             if value not in idle:
-                tokens = tokens[keep(self._chances(logits[tokens]), value, least)]
-        return np.sort(tokens)
+                kept = keep(self._chances(logits if tokens is None else logits[tokens]), value, least)
+                tokens = kept if tokens is None else tokens[kept]
+        return None if tokens is None else np.sort(tokens)
 
     def _chances(self, logits: NDArray[Any]) -> Chances:
-        with np.errstate(over="ignore"):
-            chances: Chances = np.exp((logits.astype(np.float64) - logits.max()) / self.temperature)
-        return chances / float(chances.sum())
+        chances = self._weights(logits)
+        chances *= 1 / chances.sum()
+        return chances
+
+    def _weights(self, logits: NDArray[Any]) -> Chances:
+        weights: Chances = np.subtract(logits, logits.max(), dtype=np.float64)
+        if self.temperature != 1:
+            with np.errstate(over="ignore"):
+                weights /= self.temperature
+        return np.exp(weights, out=weights)
 
 
 def no_finite_score() -> ExecutionError:
     return ExecutionError("the model gave no finite score for the next token, or its settings allow none")
 
 
+def _drawn(weights: Chances, share: float) -> int:
+    """The first place where their running sum passes that `share` of the whole."""
+    size = max(len(weights) // _GROUPS, 256)
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), size)).cumsum()
+    group = _passing(sums, sought := share * sums[-1])
+    within = weights[group * size :][:size].cumsum()
+    return group * size + _passing(within, sought - (sums[group - 1] if group else 0))
+
+
+def _passing(sums: Chances, sought: float) -> int:
+    """Should rounding leave all below it, the last that adds anything."""
+    return int(min(sums.searchsorted(sought, "right"), sums.searchsorted(sums[-1])))
+
+
+def _top_k(logits: NDArray[Any], count: int) -> Places:
+    """With all that tie for the last place, unless they have no chance."""
+    places = _contenders(logits, count)
+    if len(places) <= count:
+        return places
+    return places[(scores := logits[places]) >= np.partition(scores, -count)[-count]]
+
+
+def _contenders(values: NDArray[Any], count: int) -> Places:
+    """A few places, in order, that have all the `count` largest but for minus infinity."""
+    floor = np.finfo(values.dtype).min
+    if 2 * count <= _GROUPS <= len(values):
+        # So many groups have a value that reaches it.
+        peaks = values[: len(values) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+        floor = max(floor, np.partition(peaks, -count)[-count])
+    return np.flatnonzero(values >= floor)
+
+
 def _top_p(chances: Chances, mass: float, least: int) -> Places:
-    order = largest(chances, max(_LIKELY_ENOUGH, least))
-    order = order if chances[order].sum() >= mass else largest(chances, len(chances))
-    return order[: max(int(np.searchsorted(chances[order].cumsum(), mass)) + 1, least)]
+    places = _contenders(chances, max(_LIKELY_ENOUGH, least))
+    if (among := chances[places]).sum() < mass:
+        # All below this are together no more than what is left out.
+        places = np.flatnonzero(chances >= min((1 - mass) / len(chances), among.min()))
+        among = chances[places]
+    # Sorting values is many times quicker than sorting places.
+    falling = np.sort(among)[::-1]
+    count = min(max(int(falling.cumsum().searchsorted(mass)) + 1, least), len(falling))
+    is_kept = among > falling[count - 1]
+    is_kept[np.flatnonzero(among == falling[count - 1])[: count - np.count_nonzero(is_kept)]] = True
+    return places[np.flatnonzero(is_kept)]
 
 
 def _min_p(chances: Chances, share: float, least: int) -> Places:
@@ -108,5 +168,8 @@ def _entropy_terms(chances: Chances) -> Chances:
 
 def largest(values: NDArray[Any], count: int) -> Places:
     """Their positions, the largest first."""
-    positions = np.argpartition(-values, count)[:count] if count < len(values) else np.arange(len(values))
+    if len(positions := _contenders(values, count)) < count:
+        positions = np.arange(len(values))
+    if count < len(positions):
+        positions = positions[np.sort(np.argpartition(-values[positions], count)[:count])]
     return positions[np.argsort(-values[positions], kind="stable")]

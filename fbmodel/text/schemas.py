@@ -1,9 +1,10 @@
 """A stranger's JSON schema to one that llguidance enforces in full, and compiles in little time."""
 
+import copy
+import dataclasses
 import json
-import math
 import urllib.parse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from fbmodel.errors import ValidationError
@@ -11,8 +12,10 @@ from fbmodel.errors import ValidationError
 MOST_CHARACTERS = 1 << 20
 # llguidance recurses into each level, and once more for each property and item.
 MOST_DEPTH, MOST_PROPERTIES, MOST_ITEMS = 100, 1000, 2000
-# In all the schemas of a request: as they are written, and with every $ref and combination multiplied out.
-MOST_PARTS, MOST_EXPANDED = 10_000, 200_000
+# llguidance keeps each number as a float.
+LARGEST_NUMBER = 2**53
+# In all the schemas of a request. That much work takes about half a second.
+MOST_PARTS, MOST_WORK = 10_000, 200_000
 
 _UNENFORCED = {
     *("not", "if", "contains", "uniqueItems", "propertyNames", "unevaluatedItems", "unevaluatedProperties"),
@@ -53,43 +56,69 @@ def as_json(value: Any, what: str) -> Any:
 class Budget:
     """What the schemas of one request have used."""
 
-    parts = expanded = 0
+    parts = work = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cost:
+    """Bounds on what llguidance makes of a schema: so many `parts`, with so much more `work` for them.
+
+    Where two schemas both apply, each part of one may be copied for each part of the other.
+    """
+
+    parts: int = 0
+    work: int = 0
+
+    def __add__(self, other: "_Cost") -> "_Cost":
+        return _Cost(self.parts + other.parts, self.work + other.work)
+
+    def __mul__(self, other: "_Cost") -> "_Cost":
+        work = self.work * other.parts + self.parts * other.work
+        return _Cost(min(self.parts * other.parts, MOST_WORK + 1), min(work, MOST_WORK + 1))
 
 
 def enforceable(schema: Any, what: str, budget: Budget) -> dict[str, Any]:
     """All that satisfies the result satisfies `schema`. It has no keyword that llguidance would pass over."""
-    return _Rewriter(schema, what, budget).rewritten()
+    trial = _Rewriter(schema, what, copy.copy(budget), repeats=False)
+    trial.rewritten()
+    return _Rewriter(schema, what, budget, repeats=trial.copies).rewritten()
 
 
 class _Rewriter:
-    """Each step gives a schema, and a bound on its size once llguidance has multiplied it out."""
+    """Each step gives a schema, and its cost. With `repeats`, a definition costs at each $ref to it.
 
-    def __init__(self, root: Any, what: str, budget: Budget) -> None:
+    It notes whether llguidance `copies` definitions, which it does to combine them with other keywords.
+    """
+
+    def __init__(self, root: Any, what: str, budget: Budget, *, repeats: bool) -> None:
+        self._repeats, self.copies = repeats, False
         self._root, self._what, self._budget = root, what, budget
         self._numbers: dict[str, str] = {}
-        self._definitions: dict[str, tuple[Any, int]] = {}
+        self._definitions: dict[str, tuple[Any, _Cost]] = {}
         self._open_objects: list[dict[str, Any]] = []
-        self._combines = False
+        self._combines, self._counts_keys, self._widest = False, False, 0
 
     def rewritten(self) -> dict[str, Any]:
-        top, size = self._reference("#", 0)
-        self._budget.expanded += size
-        self._limit(self._budget.expanded, MOST_EXPANDED, "parts once its $ref and allOf are multiplied out")
+        top, cost = self._reference("#", 0)
+        # To count optional keys, llguidance writes an object out once for each.
+        self._budget.work += cost.work + cost.parts * (1 + self._counts_keys * self._widest**2 // 40)
+        if self._budget.work > MOST_WORK:
+            raise TooLarge(self._what, "too much to compile, once its $ref and allOf are multiplied out")
         # Nobody wants made-up keys. But in a combination, another part may name them.
         for schema in () if self._combines else self._open_objects:
             schema["additionalProperties"] = False
         return {"$ref": top, "$defs": {number: schema for number, (schema, _) in self._definitions.items()}}
 
-    def _schema(self, given: Any, depth: int) -> tuple[Any, int]:
+    def _schema(self, given: Any, depth: int) -> tuple[Any, _Cost]:
         self._budget.parts += 1
         self._limit(self._budget.parts, MOST_PARTS, "parts")
         self._limit(depth, MOST_DEPTH, "levels")
         if isinstance(given, bool):
-            return given, 1
+            return given, _Cost(1)
         if not isinstance(given, dict):
             raise ValidationError(f"{self._what} has {given!r:.80} where a schema must be")
         schema: dict[str, Any] = {}
-        own, factors = 1, []
+        own, factors = _Cost(1), list[_Cost]()
         for key, value in given.items():
             if key in _UNENFORCED and (key, value) not in _IDLE:
                 raise self._refusal(key)
@@ -97,39 +126,52 @@ class _Rewriter:
                 raise self._refusal(key, " below its top")
             if key in _PLAIN:
                 schema[key] = self._plain(key, value)
-                own += len(str(value)) // 100
+                own += _Cost(0, _work(key, schema[key]))
             elif key in _NAMED_CHILDREN:
-                self._limit(len(self._typed(key, value, dict)), MOST_PROPERTIES, "properties in one object")
-                children, sizes = self._schemas(list(value.values()), depth)
+                self._note_keys(self._typed(key, value, dict))
+                children, costs = self._schemas(list(value.values()), depth)
                 schema[key] = dict(zip(value, children, strict=True))
-                own += sum(sizes) + sum(map(len, value)) // 100
+                own = sum(costs, own + _Cost(0, _work(key, value)))
             elif key in _CHILDREN:
-                children, sizes = self._schemas(value if isinstance(value, list) else [value], depth)
+                children, costs = self._schemas(value if isinstance(value, list) else [value], depth)
                 schema[key] = children if isinstance(value, list) else children[0]
-                own += sum(sizes)
-            elif key in ("allOf", "anyOf", "oneOf"):
-                options = self._typed(key, value, list)
-                schema[key], sizes = self._schemas(
-                    list(map(self._resolvable, options)) if key == "oneOf" else options, depth
-                )
-                factors += sizes if key == "allOf" else [sum(sizes)]
-                self._combines |= key == "oneOf"
-            elif key in ("const", "enum"):
-                schema[key] = value
-                factors.append(self._literal_size(key, value, depth))
-            elif key == "$ref":
-                schema[key], size = self._reference(self._typed(key, value, str), depth + 1)
-                factors.append(size)
-        self._combines |= len(factors) + bool(schema.keys() & {*_NAMED_CHILDREN, *_CHILDREN, "required"}) > 1
-        self._combines |= bool(factors) and "minProperties" in schema
+                own = sum(costs, own)
+            elif key in ("allOf", "anyOf", "oneOf", "const", "enum", "$ref"):
+                schema[key], costs = self._combined(key, value, depth)
+                factors += costs
+        has_own = bool(schema.keys() & {*_NAMED_CHILDREN, *_CHILDREN, "required", "minProperties"})
+        self._combines |= len(factors) + has_own > 1
+        self.copies |= self._combines or (
+            len(schema) > 1 and bool(schema.keys() & {"$ref", "anyOf", "allOf"})
+        )
+        self._counts_keys |= "minProperties" in schema or "maxProperties" in schema
         self._amend(schema)
         for factor in factors:
-            own = min(own * max(factor, 1), MOST_EXPANDED + 1)
+            own *= factor
         return schema, own
 
-    def _schemas(self, given: list[Any], depth: int) -> tuple[list[Any], list[int]]:
+    def _schemas(self, given: list[Any], depth: int) -> tuple[list[Any], list[_Cost]]:
         pairs = [self._schema(one, depth + 1) for one in given]
-        return [schema for schema, _ in pairs], [size for _, size in pairs]
+        return [schema for schema, _ in pairs], [cost for _, cost in pairs]
+
+    def _combined(self, key: str, value: Any, depth: int) -> tuple[Any, list[_Cost]]:
+        """A keyword that applies further schemas to the same value, and the cost of each."""
+        if key == "$ref":
+            pointer, cost = self._reference(self._typed(key, value, str), depth + 1)
+            return pointer, [cost]
+        if key in ("const", "enum"):
+            return value, [self._literal(key, value, depth)]
+        if not (options := self._typed(key, value, list)):
+            raise ValidationError(f"{self._what} has an empty {key!r}")
+        if key == "allOf":
+            return self._schemas(options, depth)
+        options, costs = self._schemas(
+            list(map(self._resolvable, options)) if key == "oneOf" else options, depth
+        )
+        cost = sum(costs, _Cost())
+        if key == "oneOf":
+            self._combines, cost = True, cost + _Cost(0, cost.parts**2 // 200)
+        return options, [cost]
 
     def _amend(self, schema: dict[str, Any]) -> None:
         required = set(schema.get("required", ()))
@@ -148,7 +190,7 @@ class _Rewriter:
 
     def _plain(self, key: str, value: Any) -> Any:
         if key == "required":
-            self._limit(len(self._typed(key, value, list)), MOST_PROPERTIES, "properties in one object")
+            self._note_keys(self._typed(key, value, list))
             return [self._typed(key, name, str) for name in value]
         if key in _COUNTS:
             count = self._typed(key, int(value) if isinstance(value, float) and not value % 1 else value, int)
@@ -158,24 +200,28 @@ class _Rewriter:
                 self._limit(count, MOST_ITEMS, f"for {key}")
             # llguidance writes a rule for each.
             return min(count, MOST_ITEMS)
-        if key == "multipleOf":
-            self._literal_size(key, value, 0)
-        elif isinstance(value, int) and key in _LOWER + _UPPER and not _is_a_float(value):
-            if abs(value) > 1e300:
+        if key in (*_LOWER, *_UPPER) and isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
+            if (value > 0) == (key in _LOWER):
                 raise self._refusal(key, " with so large a number")
-            return math.nextafter(value, math.inf if key in _LOWER else -math.inf)
+            return LARGEST_NUMBER if value > 0 else -LARGEST_NUMBER
+        if key == "multipleOf":
+            self._literal(key, value, 0)
         return value
 
-    def _literal_size(self, key: str, value: Any, depth: int) -> int:
+    def _literal(self, key: str, value: Any, depth: int) -> _Cost:
         self._limit(depth, MOST_DEPTH, "levels")
-        if isinstance(value, int) and not _is_a_float(value):
+        if isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
             raise self._refusal(key, " with so large a number")
         if isinstance(value, dict):
-            self._limit(len(value), MOST_PROPERTIES, "properties in one object")
-            value = [*value, *value.values()]
+            self._note_keys(value)
+            return self._literal(key, list(value.values()), depth) + _Cost(0, _work("properties", value))
         if isinstance(value, list):
-            return 1 + sum(self._literal_size(key, item, depth + 1) for item in value)
-        return 1 + len(str(value)) // 100
+            return sum((self._literal(key, item, depth + 1) for item in value), _Cost(1))
+        return _Cost(1, 3 + len(str(value)) // 100)
+
+    def _note_keys(self, keys: Sized) -> None:
+        self._widest = max(self._widest, len(keys))
+        self._limit(len(keys), MOST_PROPERTIES, "properties in one object")
 
     def _resolvable(self, option: Any) -> Any:
         """To tell options apart, llguidance looks into a $ref only if a type stands before it."""
@@ -185,13 +231,14 @@ class _Rewriter:
                 return {"type": target["type"]} | option
         return option
 
-    def _reference(self, pointer: str, depth: int) -> tuple[str, int]:
-        if pointer not in self._numbers:
+    def _reference(self, pointer: str, depth: int) -> tuple[str, _Cost]:
+        if is_new := pointer not in self._numbers:
             number = self._numbers[pointer] = str(len(self._numbers))
             self._definitions[number] = self._schema(self._target(pointer), depth)
         number = self._numbers[pointer]
         # One that is not defined yet leads back to itself.
-        return f"#/$defs/{number}", self._definitions.get(number, (None, 1))[1]
+        counts = is_new or (self._repeats and number in self._definitions)
+        return f"#/$defs/{number}", self._definitions[number][1] if counts else _Cost(1)
 
     def _target(self, pointer: str) -> Any:
         first, *steps = urllib.parse.unquote(pointer).split("/")
@@ -219,6 +266,15 @@ class _Rewriter:
         return ValidationError(f"{self._what} has {key!r}{how}, which cannot be enforced; leave it out")
 
 
-def _is_a_float(number: int) -> bool:
-    """llguidance keeps every number as one."""
-    return abs(number) <= 2**53
+def _work(key: str, value: Any) -> int:
+    """What a keyword takes to compile, as measured, in units of about 2 microseconds."""
+    match key:
+        case "pattern" | "format":
+            return 200 + 5 * len(str(value))
+        case "patternProperties":
+            return sum(_work("pattern", pattern) for pattern in value) * len(value)
+        case "properties" | "required":
+            return len(value) ** 2 // 20 + sum(map(len, value)) // 100
+        case "minItems" | "maxItems":
+            return int(value) // 4
+    return len(str(value)) // 100
