@@ -91,7 +91,7 @@ class Chat:
             return list(map(disguised, value)) if isinstance(value, list | tuple) else value
 
         try:
-            turns = disguised(list(map(_normalized, messages)))
+            turns = disguised([self._whole(_normalized(message)) for message in messages])
             variables = disguised({**variables, "tools": tools, "add_generation_prompt": True})
         except RecursionError:
             raise ValidationError("the messages, tools or variables are nested too deeply") from None
@@ -104,6 +104,19 @@ class Chat:
             spelling = self._control_texts.get(int(token), "")
             ids += self._spelled_out(spelling, int(token)) + _midway(self._encoded, after)
         return ids
+
+    def _whole(self, message: dict[str, Any]) -> dict[str, Any]:
+        """A template may join the parts of a content. If they spell a token between them, they become one."""
+        if not isinstance(parts := message.get("content"), list | tuple):
+            return message
+        is_text = [isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts]
+        texts = [part["text"] for part in itertools.compress(parts, is_text)]
+        if len(texts) < 2 or not self._control.search(
+            "".join(self._control.sub("\0", text).strip() for text in texts)
+        ):
+            return message
+        others = [part for part, has_text in zip(parts, is_text, strict=True) if not has_text]
+        return message | {"content": [*others, {"type": "text", "text": "".join(texts)}]}
 
     def _encoded(self, text: str) -> list[int]:
         """The template spells its tokens exactly. Others, such as a full-width one, come of normalizing."""

@@ -55,7 +55,8 @@ def _arguments(function: dict[str, Any], tools: Tools, budget: Budget, checker: 
     what, schema = f"the schema of the tool {function['name']!r}", function.get("parameters") or {}
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ValidationError(f'{what} must be a dict whose "type" is "object"')
-    if schema in ({}, _ANY_OBJECT | {"properties": {}}):
+    said = {key for key, value in schema.items() if value not in ({}, []) or key == "additionalProperties"}
+    if not schema or ("properties" in schema and said <= {"type", "title", "description", "$schema"}):
         schema = _NO_ARGUMENTS
     try:
         rule = _json(enforceable(_ANY_OBJECT | schema, what, budget), _IN_CALLS)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 import urllib.parse
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -182,6 +183,8 @@ class _Rewriter:
             schema.pop("additionalItems", None)
         elif "prefixItems" in schema:
             raise self._refusal("prefixItems", " beside a list of items")
+        _include(schema, *_LOWER, 1)
+        _include(schema, *_UPPER, -1)
         if schema.get("format") in ("date", "date-time"):
             schema.setdefault("allOf", []).append({"pattern": _REAL_DAY})
         is_open = not schema.keys() & {"additionalProperties", "patternProperties", "minProperties"}
@@ -200,7 +203,7 @@ class _Rewriter:
                 self._limit(count, MOST_ITEMS, f"for {key}")
             # llguidance writes a rule for each.
             return min(count, MOST_ITEMS)
-        if key in (*_LOWER, *_UPPER) and isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
+        if key in (*_LOWER, *_UPPER) and abs(self._typed(key, value, int, float, bool)) > LARGEST_NUMBER:
             if (value > 0) == (key in _LOWER):
                 raise self._refusal(key, " with so large a number")
             return LARGEST_NUMBER if value > 0 else -LARGEST_NUMBER
@@ -253,8 +256,8 @@ class _Rewriter:
             raise ValidationError(f"{self._what} has a $ref to {pointer!r:.80}, which it lacks") from None
         return target
 
-    def _typed(self, key: str, value: Any, kind: type) -> Any:
-        if type(value) is not kind:
+    def _typed(self, key: str, value: Any, *kinds: type) -> Any:
+        if type(value) not in kinds:
             raise ValidationError(f"{self._what} has a bad value for {key!r}: {value!r:.80}")
         return value
 
@@ -266,6 +269,17 @@ class _Rewriter:
         return ValidationError(f"{self._what} has {key!r}{how}, which cannot be enforced; leave it out")
 
 
+def _include(schema: dict[str, Any], inclusive: str, exclusive: str, inwards: int) -> None:
+    """Move an exclusive bound a little inwards. llguidance lets 0 pass for a number in (0, 0.5]."""
+    bound = schema.pop(exclusive, False)
+    # In draft 4 it is a flag.
+    if isinstance(bound, bool):
+        bound = schema.get(inclusive) if bound else None
+    if bound is not None:
+        inside = bound + inwards * max(1e-12, math.ulp(bound))
+        schema[inclusive] = (max if inwards > 0 else min)(inside, schema.get(inclusive, inside))
+
+
 def _work(key: str, value: Any) -> int:
     """What a keyword takes to compile, as measured, in units of about 2 microseconds."""
     match key:
@@ -275,6 +289,8 @@ def _work(key: str, value: Any) -> int:
             return sum(_work("pattern", pattern) for pattern in value) * len(value)
         case "properties" | "required":
             return len(value) ** 2 // 20 + sum(map(len, value)) // 100
+        case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
+            return 25
         case "minItems" | "maxItems":
             return int(value) // 4
     return len(str(value)) // 100
