@@ -12,6 +12,7 @@ from fbmodel.serving.server.bodies import header, json_response
 from fbmodel.serving.server.failures import Failure, error_body
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.openai_routes import OpenAiRoutes
+from fbmodel.serving.server.origins import Origins
 from fbmodel.serving.server.run_route import run_route
 from fbmodel.serving.server.tensor_routes import TensorRoutes
 from fbmodel.serving.server.transcriptions import transcription_route
@@ -33,15 +34,19 @@ class RestApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # The router then raises its errors, and does not answer them in plain text.
+        path = _own_path(scope)
         try:
-            self._gateway.settings.origins.check(scope["headers"])
-            if (keys := self._gateway.settings.keys) and scope["path"] not in _OPEN_PATHS:
+            self._origins(scope).check(scope["headers"])
+            if (keys := self._gateway.settings.keys) and path not in _OPEN_PATHS:
                 keys.check(header(Request(scope), b"authorization") or "")
-            await (self._openai if scope["path"].startswith(_OPENAI) else self._others)(scope, receive, send)
+            await (self._openai if path.startswith(_OPENAI) else self._others)(scope, receive, send)
         except ClientDisconnect:
             pass
         except Exception as error:
-            await _error_response(scope["path"], error)(scope, receive, send)
+            await error_response(scope, error)(scope, receive, send)
+
+    def _origins(self, scope: Scope) -> Origins:
+        return self._gateway.settings.origins
 
     async def _metrics(self, request: Request) -> Response:
         def response() -> Response:
@@ -53,12 +58,18 @@ class RestApp:
         return await asyncio.to_thread(response)
 
 
-def _error_response(path: str, error: Exception) -> Response:
+def _own_path(scope: Scope) -> str:
+    """Without the prefix under which Ray serves the routes."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+def error_response(scope: Scope, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         failure, headers = Failure(error.detail), error.headers
         failure.status = error.status_code
     else:
         failure = Failure.of(error)
         headers = _HEADERS.get(failure.status)
-    body = error_body(failure) if path.startswith(_OPENAI) else {"error": str(failure)}
+    body = error_body(failure) if _own_path(scope).startswith(_OPENAI) else {"error": str(failure)}
     return json_response(body, failure.status, headers)
