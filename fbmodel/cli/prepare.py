@@ -12,10 +12,13 @@ from fbmodel.cli.credentials import concealed
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
+from fbmodel.formats.origin import Origin
+from fbmodel.ir.model import Model
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.runtime.compiling import compile_ahead
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
+from fbmodel.serving.served import FORWARD
 from fbmodel.serving.store import SUFFIX, ModelStore
 from fbmodel.storage import cache
 from fbmodel.wording import size
@@ -23,33 +26,33 @@ from fbmodel.wording import size
 
 @click.command("prepare")
 @click.argument("models", nargs=-1, required=True, type=LOCATION)
-@click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to prepare.")
+@click.option("--method", metavar="PATH", help="The method.  [default: forward, or else all of the root's]")
 @click.option("--output", "outputs", multiple=True, metavar="NAME", help="Just this output. Repeatable.")
 @limits_option
 @json_option
 def command(
-    models: tuple[str, ...], method: str, outputs: tuple[str, ...], limits: Limits, as_json: bool
+    models: tuple[str, ...], method: str | None, outputs: tuple[str, ...], limits: Limits, as_json: bool
 ) -> None:
     """Save plans for MODELS in the cache, so that all workers on this machine start sooner.
 
     The files stay as they are. To make one that holds its own plans, use `fbmodel convert --prepare`.
     A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
     """
-    request = CompileRequest.of(outputs or None, method)
     reports, failures = [], []
     for location in _expanded(models):
         try:
             with progress_bar(f"Preparing {location}", measured=False):
-                report = _prepare(location, request, limits)
+                made = _prepare(location, method, outputs, limits)
         except (FbmodelError, OSError) as error:
             failures.append(error)
-            report = {"status": "failed", "error": message(error)}
+            made = [{"status": "failed", "error": message(error)}]
             is_named = concealed(location) in message(error)
             complain(message(error) if is_named else f"{location}: {message(error)}")
         else:
-            if not as_json:
-                print_line(Styled(location, "bold"), f": {_outcome(report)}")
-        reports.append({"path": location} | report)
+            for report in [] if as_json else made:
+                which = f", {report['method']}" if len(made) > 1 else ""
+                print_line(Styled(location, "bold"), f"{which}: {_outcome(report)}")
+        reports += [{"path": location} | report for report in made]
     if as_json:
         print_json(reports)
     if failures:
@@ -73,10 +76,23 @@ def _expanded(models: tuple[str, ...]) -> Iterator[str]:
         yield from [os.path.join(location, name + SUFFIX) for name in names] or [location]
 
 
-def _prepare(location: str, request: CompileRequest, limits: Limits) -> dict[str, Any]:
+def _prepare(
+    location: str, method: str | None, outputs: tuple[str, ...], limits: Limits
+) -> list[dict[str, Any]]:
+    """An encoder and a decoder have no `forward`. With outputs, it is the methods that have those."""
+    model, origin = open_model(location, None, GraphLoadConfig(limits=limits))
+    methods = [FORWARD if method is None else method]
+    if method is None and model.module and FORWARD not in (own := model.module.methods):
+        gives = {name: {value.name for value in own[name].graph.outputs} for name in own}
+        methods = [name for name in own if gives[name].issuperset(outputs)] or methods
+    return [_report(model, origin, CompileRequest.of(outputs or None, name)) for name in methods]
+
+
+def _report(model: Model, origin: Origin, request: CompileRequest) -> dict[str, Any]:
     start = time.perf_counter()
-    entry, is_new = compile_ahead(*open_model(location, None, GraphLoadConfig(limits=limits)), request)
+    entry, is_new = compile_ahead(model, origin, request)
     return {
+        "method": request.method,
         "status": "prepared" if is_new else "up to date",
         "entry": entry,
         "bytes": os.path.getsize(entry) if entry else 0,

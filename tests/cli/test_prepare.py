@@ -1,6 +1,7 @@
 """`fbmodel prepare` and `fbmodel cache`, and what `fbmodel serve` refuses before it starts."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import fbmodel
 from tests.runtime.plans import needs_blocks
 from tests.serving.models import X, cache_files, cache_folder, cache_is_mapped, factor_of, save_scaling
+from tests.serving.tasks import GOLDEN
 
 
 @pytest.fixture
@@ -39,6 +41,19 @@ def test_prepare_saves_no_matrix_and_no_plan_that_the_file_has(cli):
         [Path(report["entry"])],
         True,
     )
+
+
+def test_prepare_takes_both_methods_of_an_encoder_and_decoder(cli):
+    shutil.copy(GOLDEN["speech"], "whisper.fbm")
+    assert cli.lines("prepare", "whisper.fbm")[0].startswith("whisper.fbm, encode: prepared in ")
+    reports = cli.json("prepare", "whisper.fbm")
+    assert [(r["method"], r["status"]) for r in reports] == [
+        ("encode", "up to date"),
+        ("decode", "up to date"),
+    ]
+    assert sorted(Path(report["entry"]) for report in reports) == cache_files()
+    assert [r["method"] for r in cli.json("prepare", "whisper.fbm", "--output", "logits")] == ["decode"]
+    assert "forward" in cli.json("prepare", "whisper.fbm", "--method", "forward", status=5)[0]["error"]
 
 
 def test_prepare_goes_on_past_a_failure(cli, models, damaged):
