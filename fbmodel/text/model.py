@@ -14,7 +14,7 @@ from fbmodel.storage import Source
 from fbmodel.text.built import BuiltModel, Compiled, FromStore, activated, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
-from fbmodel.text.settings import Medium, Task
+from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.text.spans import Answer, Entity
 from fbmodel.text.stepping.memory import KeyValueMemory
 from fbmodel.text.tokenizing import Text, Tokenizer
@@ -87,6 +87,8 @@ class TextModel(BuiltModel):
         else:
             self._reader = Reader(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
+            # Made on first use, and then once for all who have this model from a store.
+            self._made_zero_shot = functools.cache(functools.partial(_zero_shot, settings, self._encoder))
 
     def embed(
         self,
@@ -196,11 +198,9 @@ class TextModel(BuiltModel):
         settings |= {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
         return iter(self._generator.start(prompt, seed=seed, stop=stop, **settings))
 
-    @functools.cached_property
+    @property
     def _zero_shot(self) -> "ZeroShot":
-        from fbmodel.text.zero_shot import ZeroShot
-
-        return ZeroShot(self._settings, self._encoder)
+        return self._made_zero_shot()
 
     def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
         return self._reader.prompt(name, text)
@@ -229,6 +229,12 @@ class TextModel(BuiltModel):
                 )
             parts.append(self._encoder.run(encodings, unpooled))
         return Rows(np.concatenate(parts), tokens)
+
+
+def _zero_shot(settings: Settings, encoder: Encoder) -> "ZeroShot":
+    from fbmodel.text.zero_shot import ZeroShot
+
+    return ZeroShot(settings, encoder)
 
 
 def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:
