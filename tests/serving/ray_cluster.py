@@ -76,6 +76,7 @@ def check_handle(handle, folder):
 def check_busy_model(handle, folder):
     """It has more calls than Ray's usual places, and none is refused. Both replicas take them."""
     ask(handle, "loop", turns(1)).result()
+    time.sleep(0.5)  # Until the router has heard which one has it.
     stuck = [ask(handle, "loop", turns(ENDLESS)) for _ in range(140)]
 
     def has_spread():
@@ -92,6 +93,12 @@ def check_busy_model(handle, folder):
 
 
 def check_routes(folder):
+    def both_share_one_prepared_copy():
+        outputs = json.loads(answer("/ai/v2/models/b/infer", tensor("x", X["x"]))[1])["outputs"]
+        assert {output["name"]: output["data"][0] for output in outputs} == {"y": 2, "z": -4}
+        return processes_that_map(os.environ["FBMODEL_CACHE_DIR"]) == 2
+
+    eventually(both_share_one_prepared_copy)
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{PORT}/ai/v1", api_key=KEY, max_retries=0)
     assert {model.id for model in client.models.list()} == {"chat", "embedder", "entities", "speech"}
     messages = [{"role": "user", "content": "Hello"}]
@@ -111,19 +118,13 @@ def check_routes(folder):
     [ours] = TextModel(folder / "entities.fbm", 1).entities(CONTEXT)
     assert [entity["start"] for entity in found] == [entity.start for entity in ours] != []
 
-    def both_share_one_prepared_copy():
-        outputs = json.loads(answer("/ai/v2/models/b/infer", tensor("x", X["x"]))[1])["outputs"]
-        assert {output["name"]: output["data"][0] for output in outputs} == {"y": 2, "z": -4}
-        return processes_that_map(os.environ["FBMODEL_CACHE_DIR"]) == 2
-
-    eventually(both_share_one_prepared_copy)
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, check=lambda error: error.code == "model_not_found"):
         client.embeddings.create(model="missing", input="a")
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):
         client.with_options(api_key="wrong").models.list()
 
 
-def check_guards():
+def check_guards(folder):
     paths = "/ai/v2/health/ready", "/ai/v2/models", "/ai/metrics"
     assert [answer(path, headers={})[0] for path in paths] == [200, 401, 401]
     for header, value, status in (
@@ -139,9 +140,7 @@ def check_guards():
     headers = KEYED | {"x-request-disconnect-disabled": "?1"}
     for name, its_headers in (("left", KEYED), ("gone", headers)):
         leaving = sent(f"/ai/v2/models/{name}/infer", tensor("n", turns(ENDLESS)["n"]), its_headers)
-        eventually(
-            lambda name=name: f'queue_wait_seconds_count{{model="{name}"}}' in answer("/ai/metrics")[1]
-        )
+        eventually(lambda name=name: processes_that_map(folder / f"{name}.fbm"))
         leaving.close()
         eventually(lambda name=name: f'model="{name}",outcome="cancelled"' in answer("/ai/metrics")[1])
 
@@ -182,7 +181,7 @@ def main(folder, scratch):
     handle = serve.run(routed.options(num_replicas=2).bind(folder), route_prefix="/ai")
     check_handle(handle, folder)
     check_routes(folder)
-    check_guards()
+    check_guards(folder)
     check_busy_model(handle, folder)
 
     sizes = {"working_memory": 64 << 20, "max_response_size": 1 << 20}

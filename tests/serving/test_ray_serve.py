@@ -38,4 +38,4 @@ def test_two_replicas_answer_by_handle_and_over_http(tmp_path):
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "all is well" in done.stdout
-    assert len(cache_files()) == 2  # Only convolutions need an entry.
+    assert len(cache_files()) == 4  # Only b, c and the two methods of Whisper have convolutions.

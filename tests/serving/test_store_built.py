@@ -13,6 +13,7 @@ from fbmodel.serving import ModelStore
 from fbmodel.serving import store as store_module
 from fbmodel.speech import SpeechModel
 from fbmodel.text import TextModel
+from fbmodel.text.stepping.decoder import Decoder
 from tests.serving.models import BUILT, save_scaling
 from tests.serving.tasks import GOLDEN, TOPICS, picture, save_entailment
 from tests.support import optional
@@ -73,6 +74,16 @@ def test_all_callers_share_one_compilation_and_its_prompts(store, compiles):
     assert chatted(store.get("chat")) == (expected, 0)
     assert chatted(store.get("chat")) == (expected, len(models[0]._generator.prompt_ids(PROMPT)) - 1)
     assert compiles == ["forward"]
+
+
+def test_only_callers_with_one_salt_share_prompts(store, monkeypatch):
+    read, step = [], Decoder.step
+    monkeypatch.setattr(Decoder, "step", lambda *given: read.append(given[2].size) or step(*given))
+    for salt in ("anna", "tom", None, "anna", "tom", None):
+        TextModel(store.get("chat")).generate(PROMPT, 1, cache_salt=salt)
+    assert read == [len(TextModel(store.get("chat"))._generator.prompt_ids(PROMPT))] * 3 + [1] * 3
+    with pytest.raises(fbmodel.ValidationError, match="cache_salt must be a string"):
+        TextModel(store.get("chat")).generate(PROMPT, cache_salt=7)
 
 
 def test_an_encoder_and_a_decoder_need_no_forward(store, compiles):
