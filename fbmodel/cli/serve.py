@@ -12,6 +12,7 @@ from fbmodel.runtime.cores import usable_cores
 from fbmodel.serving.scheduling import LEAST_RUNS, Scheduling
 from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys, Certificate
 from fbmodel.serving.server.origins import Origins
+from fbmodel.serving.server.request_limits import RequestLimits
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
@@ -22,7 +23,7 @@ from fbmodel.wording import counted
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)
-_DEFAULT = Scheduling()
+_DEFAULT, _REQUESTS = Scheduling(), RequestLimits()
 _YEAR = 365 * 24 * 3600
 
 
@@ -36,7 +37,7 @@ def _size_option(name: str, default: str | None, meaning: str) -> Callable[..., 
     return click.option(name, type=byte_count, metavar="SIZE", default=default, help=meaning)
 
 
-def _seconds_option(name: str, default: int | None, meaning: str) -> Callable[..., Any]:
+def _seconds_option(name: str, default: float | None, meaning: str) -> Callable[..., Any]:
     return click.option(name, type=_seconds, metavar="SECONDS", default=default, help=meaning)
 
 
@@ -75,7 +76,7 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
     "--max-queue-bytes", f"{_DEFAULT.max_queue_bytes >> 30}GiB", "Most bytes in one model's requests."
 )
 @_seconds_option("--timeout", None, "The deadline of every request.")
-@_size_option("--max-request-size", "64MiB", "Refuse larger ones.")
+@_size_option("--max-request-size", f"{_REQUESTS.max_request_size >> 20}MiB", "Refuse larger ones.")
 @_size_option(
     "--max-response-size", None, "Refuse to give larger answers.  [default: 256MiB, or less in little memory]"
 )
@@ -90,13 +91,18 @@ def _count_option(name: str, default: int | None, meaning: str) -> Callable[...,
     help="How much of that finished texts keep. 0 is none.  [default: 2GiB, or less in little memory]",
 )
 @_count_option("--max-run-tokens", _DEFAULT.max_run_tokens, "Most input_ids that must run together.")
-@_count_option("--max-texts", 16384, "Most texts or pictures in one request.")
-@_count_option("--max-characters", 1_000_000, "Most characters in one text to /v1/run.")
-@_seconds_option("--max-audio-seconds", 3600, "Refuse to transcribe a longer recording.")
-@_size_option("--max-transfer-size", "256MiB", "Room for bodies that are arriving, and as much for leaving.")
+@_count_option("--max-texts", _REQUESTS.max_texts, "Most texts or pictures in one request.")
+@_count_option("--max-characters", _REQUESTS.max_characters, "Most characters in one text to /v1/run.")
+@_seconds_option(
+    "--max-audio-seconds", _REQUESTS.max_audio_seconds, "Refuse to transcribe a longer recording."
+)
+@_size_option(
+    "--max-transfer-size",
+    f"{_REQUESTS.max_transfer_size >> 20}MiB",
+    "Room for bodies that are arriving, and as much for leaving.",
+)
 @_count_option("--max-connections", None, "For each port.  [default: a third of the descriptors]")
-# Longer than the idle time of common load balancers, which would else reuse a closed connection.
-@_seconds_option("--client-timeout", 75, "Drop a client that keeps the server waiting.")
+@_seconds_option("--client-timeout", _REQUESTS.client_timeout, "Drop a client that keeps the server waiting.")
 @_seconds_option("--grace", 30, "Time for requests to finish when the server stops.")
 @_size_option("--memory-budget", None, "Most bytes of models in a worker, as 8GB.")
 @_count_option("--max-models", DEFAULT_MAX_MODELS, "Most models in a worker.")

@@ -73,6 +73,7 @@ class Generation:
                     yield self.news.popleft()
         finally:
             self.cancel()
+            self._steps.end_cancelled()
         if self.error:
             try:
                 raise self.error

@@ -171,6 +171,7 @@ class TextModel(BuiltModel):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         **settings: Any,
     ) -> str:
         """The text that follows a string, or the reply to a list of messages, each with a role and content.
@@ -180,14 +181,14 @@ class TextModel(BuiltModel):
         is as the checkpoint sets it. At a `temperature` of 0 nothing is sampled.
 
         With a JSON `schema`, the text satisfies it, unless it is cut short. With `tools`, the string also has
-        the model's `tool_calls`, and the `message` to add to the conversation.
+        the model's `tool_calls`, and the `message` to add to the conversation. Only calls with the same
+        `cache_salt` share remembered prompts.
         """
         self._require("generate")
         settings |= {"top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop, "schema": schema}
         settings |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
-        pieces: list[Any] = list(
-            self.stream(prompt, max_tokens, temperature, template_variables=template_variables, **settings)
-        )
+        settings |= {"template_variables": template_variables, "cache_salt": cache_salt}
+        pieces: list[Any] = list(self.stream(prompt, max_tokens, temperature, **settings))
         if tools is None:
             return "".join(pieces)
         from fbmodel.text.replies import Reply
@@ -209,6 +210,7 @@ class TextModel(BuiltModel):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         **settings: Any,
     ) -> Iterator[str]:
         """What `generate` gives, in pieces of whole characters, each as soon as it is known.
@@ -216,9 +218,12 @@ class TextModel(BuiltModel):
         With `tools`, each piece has `tool_calls`. The calls come in the last, which has no text.
         """
         self._require("stream")
+        if not isinstance(cache_salt, str | None):
+            raise ValidationError(f"cache_salt must be a string, not {type(cache_salt).__name__}")
         from fbmodel.text.generating import Extras
 
         extras = Extras(
+            owner=cache_salt,
             schema=schema,
             tools=tools,
             tool_choice=tool_choice,

@@ -59,14 +59,32 @@ class Steps:
                 if not isinstance(error, Exception):
                     raise
             finally:
-                with self._changed:
-                    self._is_stepping = False
-                    self._changed.notify_all()
+                self._stop_stepping()
+
+    def end_cancelled(self) -> None:
+        """They hold memory until the next round, which may never come. It waits for no other thread."""
+        while any(job.is_cancelled for job in self._running.copy()):
+            with self._changed:
+                if self._is_stepping:
+                    return
+                self._is_stepping = True
+            try:
+                self._end_cancelled()
+            finally:
+                self._stop_stepping()
+
+    def _stop_stepping(self) -> None:
+        with self._changed:
+            self._is_stepping = False
+            self._changed.notify_all()
+
+    def _end_cancelled(self) -> None:
+        for job in [job for job in self._running if job.is_cancelled]:
+            self._end(job)
 
     def _round(self) -> None:
         """Prompts come last, so that a first token is not kept waiting for the second."""
-        for job in [job for job in self._running if job.is_cancelled]:
-            self._end(job)
+        self._end_cancelled()
         self._admit()
         for job in self._running.copy():
             if isinstance(job, Solo):
