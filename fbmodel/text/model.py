@@ -14,7 +14,7 @@ from fbmodel.storage import Source
 from fbmodel.text.built import BuiltModel, Compiled, FromStore, activated, by_label
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.reading import Prompt, Reader
-from fbmodel.text.settings import Medium, Task
+from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.text.spans import Answer, Entity
 from fbmodel.text.stepping.memory import KeyValueMemory
 from fbmodel.text.tokenizing import Text, Tokenizer
@@ -87,6 +87,8 @@ class TextModel(BuiltModel):
         else:
             self._reader = Reader(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
+            # Made on first use, and then once for all who have this model from a store.
+            self._made_zero_shot = functools.cache(functools.partial(_zero_shot, settings, self._encoder))
 
     def embed(
         self,
@@ -169,6 +171,7 @@ class TextModel(BuiltModel):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         **settings: Any,
     ) -> str:
         """The text that follows a string, or the reply to a list of messages, each with a role and content.
@@ -178,14 +181,14 @@ class TextModel(BuiltModel):
         is as the checkpoint sets it. At a `temperature` of 0 nothing is sampled.
 
         With a JSON `schema`, the text satisfies it, unless it is cut short. With `tools`, the string also has
-        the model's `tool_calls`, and the `message` to add to the conversation.
+        the model's `tool_calls`, and the `message` to add to the conversation. Only calls with the same
+        `cache_salt` share remembered prompts.
         """
         self._require("generate")
         settings |= {"top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop, "schema": schema}
         settings |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
-        pieces: list[Any] = list(
-            self.stream(prompt, max_tokens, temperature, template_variables=template_variables, **settings)
-        )
+        settings |= {"template_variables": template_variables, "cache_salt": cache_salt}
+        pieces: list[Any] = list(self.stream(prompt, max_tokens, temperature, **settings))
         if tools is None:
             return "".join(pieces)
         from fbmodel.text.replies import Reply
@@ -207,6 +210,7 @@ class TextModel(BuiltModel):
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
         template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
         **settings: Any,
     ) -> Iterator[str]:
         """What `generate` gives, in pieces of whole characters, each as soon as it is known.
@@ -214,9 +218,12 @@ class TextModel(BuiltModel):
         With `tools`, each piece has `tool_calls`. The calls come in the last, which has no text.
         """
         self._require("stream")
+        if not isinstance(cache_salt, str | None):
+            raise ValidationError(f"cache_salt must be a string, not {type(cache_salt).__name__}")
         from fbmodel.text.generating import Extras
 
         extras = Extras(
+            owner=cache_salt,
             schema=schema,
             tools=tools,
             tool_choice=tool_choice,
@@ -233,11 +240,9 @@ class TextModel(BuiltModel):
             return contents(generation)
         return replies(generation, needs_call=tool_choice not in (None, "auto", "none"))
 
-    @functools.cached_property
+    @property
     def _zero_shot(self) -> "ZeroShot":
-        from fbmodel.text.zero_shot import ZeroShot
-
-        return ZeroShot(self._settings, self._encoder)
+        return self._made_zero_shot()
 
     def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
         return self._reader.prompt(name, text)
@@ -266,6 +271,12 @@ class TextModel(BuiltModel):
                 )
             parts.append(self._encoder.run(encodings, unpooled))
         return Rows(np.concatenate(parts), tokens)
+
+
+def _zero_shot(settings: Settings, encoder: Encoder) -> "ZeroShot":
+    from fbmodel.text.zero_shot import ZeroShot
+
+    return ZeroShot(settings, encoder)
 
 
 def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:
