@@ -14,11 +14,14 @@ from tools.bench import processors
 from tools.bench.measure import child_environment
 
 PACKAGE, VERSION = "llama-cpp-python", "0.3.38"
-_LIBRARY_ONLY = (
+_SETTINGS = (
     *("CMAKE_BUILD_TYPE=Release", "BUILD_SHARED_LIBS=ON"),
     # So that each copy of the libraries finds its own neighbours.
     *("CMAKE_BUILD_WITH_INSTALL_RPATH=ON", "CMAKE_INSTALL_RPATH=$ORIGIN"),
-    *(f"LLAMA_BUILD_{part}=OFF" for part in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP")),
+    *(f"LLAMA_BUILD_{part}=ON" for part in ("COMMON", "TOOLS", "SERVER")),
+    *(f"LLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")),
+    # So that the build downloads nothing, and the server has no TLS to download with.
+    *(f"LLAMA_{part}=OFF" for part in ("BUILD_UI", "USE_PREBUILT_UI", "CONNECT", "LLGUIDANCE", "OPENSSL")),
 )
 _AVX2_FEATURES = ("SSE42", "AVX", "AVX2", "BMI2", "FMA", "F16C")
 
@@ -28,10 +31,16 @@ def built(folder: Path, cpu: str) -> dict[str, str]:
     place, only_avx2 = folder / f"{PACKAGE}-{VERSION}", cpu != processors.own()
     package, libraries = _package(place), place / ("avx2" if only_avx2 else "native")
     if not libraries.exists():
-        print(f"Building {libraries}, which takes minutes.", file=sys.stderr)
-        _compile(source(folder), place / "build", only_avx2)
-        shutil.copytree(place / "build/bin", libraries, symlinks=True)
+        _compile(source(folder), "llama", libraries, only_avx2)
     return {"LLAMA_CPP_LIB_PATH": str(libraries), "BENCH_LLAMA_BINDINGS": str(package / "llama_cpp")}
+
+
+def server(folder: Path) -> Path:
+    """The program `llama-server`, with all that this processor has. It too is kept between runs."""
+    programs = folder / f"{PACKAGE}-{VERSION}" / "server"
+    if not programs.exists():
+        _compile(source(folder), "llama-server", programs, only_avx2=False)
+    return programs / "llama-server"
 
 
 def source(folder: Path) -> Path:
@@ -56,11 +65,14 @@ def _keep_tile_config(file: Path) -> None:
     file.write_text(text.replace(load, f'__asm__ volatile("" : : "m"(tc)); {load}'))
 
 
-def _compile(tree: Path, build: Path, only_avx2: bool) -> None:
-    """Both kinds share the folder `build`, so the second compiles only ggml's CPU library."""
+def _compile(tree: Path, target: str, kept: Path, only_avx2: bool) -> None:
+    """All kinds share the folder `build`, so a later one compiles only what differs."""
+    print(f"Building {kept}, which takes minutes.", file=sys.stderr)
+    build = kept.with_name("build")
     processor = [f"GGML_NATIVE={not only_avx2}", *(f"GGML_{name}={only_avx2}" for name in _AVX2_FEATURES)]
-    _run("cmake", "-S", tree, "-B", build, *(f"-D{setting}" for setting in (*_LIBRARY_ONLY, *processor)))
-    _run("cmake", "--build", build, "--target", "llama", "--parallel", os.cpu_count())
+    _run("cmake", "-S", tree, "-B", build, *(f"-D{setting}" for setting in (*_SETTINGS, *processor)))
+    _run("cmake", "--build", build, "--target", target, "--parallel", os.cpu_count())
+    shutil.copytree(build / "bin", kept, symlinks=True)
 
 
 def _run(*command: object) -> None:

@@ -30,7 +30,11 @@ def posted(path: str, body: dict, *headers: str) -> bytes:
     return "\r\n".join([*head, f"Content-Length: {len(content)}", "", ""]).encode() + content
 
 
-class _Client(asyncio.Protocol):
+def gotten(path: str) -> bytes:
+    return f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+
+
+class Client(asyncio.Protocol):
     def connection_made(self, transport) -> None:
         self.transport, self._parser, self._reply = transport, httptools.HttpResponseParser(self), None
 
@@ -57,8 +61,8 @@ class _Client(asyncio.Protocol):
             self._reply.set_result(Reply(self._sent, time.perf_counter() - self._sent, status, self._body))
 
 
-async def _connected(port: int) -> _Client:
-    return (await asyncio.get_running_loop().create_connection(_Client, "127.0.0.1", port))[1]
+async def connected(port: int, kind: type[Client] = Client) -> Client:
+    return (await asyncio.get_running_loop().create_connection(kind, "127.0.0.1", port))[1]
 
 
 def first_answer(port: int, request: bytes) -> Reply:
@@ -67,7 +71,7 @@ def first_answer(port: int, request: bytes) -> Reply:
     async def main() -> Reply:
         while True:
             try:
-                client = await _connected(port)
+                client = await connected(port)
             except ConnectionError:
                 await asyncio.sleep(0.005)
                 continue
@@ -84,7 +88,7 @@ def in_turn(port: int, requests: list[bytes], clients: int, seconds: float) -> l
     start, replies = time.perf_counter() + WARM_UP, []
 
     async def keep_asking(stream: Iterator[bytes]) -> None:
-        client = await _connected(port)
+        client = await connected(port)
         while time.perf_counter() < start + seconds:
             reply = await client.ask(next(stream))
             assert reply.status == 200, reply
@@ -109,7 +113,7 @@ def at_rate(
         try:
             while idle and idle[-1].transport.is_closing():
                 idle.pop()
-            client = idle.pop() if idle else await _connected(port)
+            client = idle.pop() if idle else await connected(port)
             async with asyncio.timeout(30):
                 status = (await client.ask(request)).status
             idle.append(client)

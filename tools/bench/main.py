@@ -11,6 +11,7 @@ from tools.bench import (
     bases,
     budgets,
     building,
+    chat,
     checkpoints,
     checks,
     generation,
@@ -48,6 +49,7 @@ SECTIONS = {
     "generation": generation,
     "quality": quality,
     "server": server,
+    "chat": chat,
     "view": view,
     "budgets": budgets,
 }

@@ -15,12 +15,13 @@ MINILM_REPO = "Xenova/all-MiniLM-L6-v2"
 PROMPT = "The capital of France is"
 _SMOLLM_REVISIONS = {
     "135M": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "360M": "a10cc1512eabd3dde888204e902eca88bddb4951",
     "1.7B": "31b70e2e869a7173562077fd711b654946d38674",
 }
 
 
 def smollm_folder(size: str) -> Path:
-    """The checkpoint of SmolLM2-135M-Instruct or SmolLM2-1.7B-Instruct, as it was when first measured."""
+    """The checkpoint of the SmolLM2-Instruct of that size, as it was when first measured."""
     from huggingface_hub import snapshot_download
 
     repo, files = f"HuggingFaceTB/SmolLM2-{size}-Instruct", ["*.json", "*.txt", "*.safetensors", "README.md"]

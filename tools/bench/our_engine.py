@@ -8,8 +8,10 @@ import fbmodel.formats.fbm.plan_reader
 import fbmodel.runtime.compiling
 import fbmodel.text.generating  # noqa: F401
 from fbmodel.text import TextModel
-from fbmodel.text.decoding import Decoding
 from tools.bench.processors import check_kernel
+
+# More than any row takes.
+_MOST_TOKENS = 1000
 
 
 class Ours:
@@ -18,7 +20,8 @@ class Ours:
         self._threads = threads
 
     def start(self, path: str, prompt: str) -> str:
-        self._model = TextModel(path, self._threads)
+        # Prompts are repeated, and each has to be read.
+        self._model = TextModel(path, self._threads, prompt_cache=0)
         self._pieces = self._model.stream(prompt)
         return next(self._pieces)
 
@@ -27,13 +30,17 @@ class Ours:
 
     def restart(self, length: int) -> None:
         """As for each prompt of a TextModel, the first `feed` pays for new keys and values."""
-        self._pieces, self._decoding = None, Decoding(self._model._generator._decoder, {}, in_place=True)
+        self._pieces = self._tokens = None
 
     def feed(self, ids: list[int]) -> int:
-        return int(self._decoding.feed(ids).argmax())
+        """By the steps that a TextModel takes. After the prompt, `ids` is the token that it chose itself."""
+        if self._tokens is None:
+            self._tokens = self._model._generator.tokens(ids, _MOST_TOKENS, eos_token_id=[])
+        return next(self._tokens)
 
     def wipe_state(self) -> int:
-        state = self._decoding._sequence._state.values()
+        [text] = self._model._generator.steps._running
+        state = text.place.store.arrays.values()
         for array in state:
             array.fill(0)
         return sum(array.nbytes for array in state)

@@ -11,6 +11,7 @@ from tools.bench import (
     adapters,
     bases,
     building,
+    chat,
     checks,
     generation,
     llama_build,
@@ -45,6 +46,7 @@ PACKAGES = {
     "generation": ("onnxruntime", "tokenizers", llama_build.PACKAGE),
     "quality": ("onnxruntime", llama_build.PACKAGE),
     "server": ("onnxruntime", "mosec", "uvicorn"),
+    "chat": ("onnxruntime", "llguidance", llama_build.PACKAGE),
     "view": ("netron",),
     "budgets": (),
 }
@@ -74,6 +76,8 @@ HEADLINES = {
         for precision in generation.PRECISIONS
     },
     server.SENTENCE: "Time for each sentence that MiniLM embeds for 32 clients over HTTP",
+    chat.TURN.format("360M"): "First token of a chat's next turn after 1,800 tokens, SmolLM2-360M",
+    chat.MANY.format("360M"): "Time for each token that eight clients get over HTTP, SmolLM2-360M",
 }
 # These rows have no peer, or are held against a target of their own.
 UNRANKED = (
@@ -87,6 +91,7 @@ UNRANKED = (
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
     *(text_models.TOKEN.format("int8", context) for context in text_models.CONTEXTS),
     *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),
+    *(row.partition(":")[0] for row in (chat.EMBEDDING, chat.BESIDE)),
     *(row.format("") for row in (view.WRITE, view.SIZE, view.OPEN, view.USE)),
 )
 

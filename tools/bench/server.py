@@ -1,24 +1,20 @@
 """`fbmodel serve` under load from another process, beside mosec and the first release's server."""
 
 import base64
-import contextlib
 import json
 import os
-import resource
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from tools.bench import against, models, routes, text
+from tools.bench.launching import Setup, allow_many_connections, running, serving
 from tools.bench.load import at_rate, first_answer, in_turn, posted
 from tools.bench.measure import ROOT, child_environment, isolated, keep_best, memory
 
@@ -36,32 +32,12 @@ GROWTH = "overload: most memory in the last 45 s"
 MEMORY = f"memory, {WORKERS} workers: {models.MATMUL}"
 
 
-class Setup(NamedTuple):
-    """`tree` is where its fbmodel is imported from."""
-
-    command: list
-    tree: Path = ROOT
-    variables: tuple = ()
-
-
-class Running(NamedTuple):
-    port: int
-    pid: int
-    started: float
-
-    def pids(self) -> list[int]:
-        return [self.pid, *(child.pid for child in psutil.Process(self.pid).children(recursive=True))]
-
-    def memory(self) -> int:
-        return sum(memory(pid, "Pss") for pid in self.pids())
-
-
 def measure(folder: Path, rounds: int, only: list[str]) -> dict:
     made, results = folder / "server", {}
     shutil.rmtree(made, ignore_errors=True)
     (made / "models").mkdir(parents=True)
     os.environ["FBMODEL_CACHE_DIR"] = str(made / "cache")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_connections()
     against.extract(RELEASE, made / "release")
     if not only or models.MINILM in only:
         _embedding(results, models.served(folder, [models.MINILM])[models.MINILM], made, rounds)
@@ -74,8 +50,7 @@ def measure(folder: Path, rounds: int, only: list[str]) -> dict:
 
 
 def _ours(made: Path, *options: object, tree: Path = ROOT) -> Setup:
-    ports = "--grpc-port", 0, "--http-port"
-    return Setup(["fbmodel", "serve", made / "models", *options, *ports], tree)
+    return serving(made / "models", *options, tree=tree)
 
 
 def _peer(made: Path, model: Path, *options: object, **settings: int) -> Setup:
@@ -93,20 +68,6 @@ def _peer(made: Path, model: Path, *options: object, **settings: int) -> Setup:
     return Setup(command, variables=(("BENCH_MOSEC", described),))
 
 
-@contextlib.contextmanager
-def _running(setup: Setup) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command, started = [sys.executable, "-m", *map(str, setup.command), str(port)], time.perf_counter()
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    environment = child_environment(dict(setup.variables))
-    with subprocess.Popen(command, cwd=setup.tree, env=environment, **quiet) as process:
-        try:
-            yield Running(port, process.pid, started)
-        finally:
-            process.terminate()
-
-
 def _fbmodel(tree: Path, *arguments: object) -> None:
     command = [sys.executable, "-m", "fbmodel", *map(str, arguments)]
     subprocess.run(command, cwd=tree, env=child_environment(), check=True, capture_output=True)
@@ -121,7 +82,7 @@ def _tensors(name: str, arrays: dict) -> bytes:
     return posted(f"/v2/models/{name}/infer", {"inputs": inputs})
 
 
-def _texts(texts: list[str]) -> list[bytes]:
+def embedding_requests(texts: list[str]) -> list[bytes]:
     return [
         posted("/v1/embeddings", {"model": "minilm", "input": t, "encoding_format": "base64"}) for t in texts
     ]
@@ -147,7 +108,8 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
     isolated(routes.write_prepacked, exported, prepacked := made / "prepacked.onnx")
     os.sync()
     prose = text.prose()[: text.SENTENCES]
-    sentences, queries = _texts(prose), _texts([" ".join(sentence.split()[:6]) for sentence in prose])
+    sentences = embedding_requests(prose)
+    queries = embedding_requests([" ".join(sentence.split()[:6]) for sentence in prose])
     starts = [
         (OURS, _ours(made), sentences[0]),
         (
@@ -159,7 +121,7 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
     ]
     answers = {}
     for name, setup, request in starts * 3 * rounds:
-        with _running(setup) as server:
+        with running(setup) as server:
             answers[name] = json.loads(first_answer(server.port, request).body)
             keep_best(results, START, name, time.perf_counter() - server.started)
     ours, theirs = (base64.b64decode(answers[name]["data"][0]["embedding"]) for name in (OURS, PEER))
@@ -179,7 +141,7 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
         )
     ]
     for name, setup in setups * rounds:
-        with _running(setup) as server:
+        with running(setup) as server:
             first_answer(server.port, sentences[0])
             keep_best(results, LONE, name, _latency(server.port, sentences[:40]))
             keep_best(results, QUERY, name, _time_for_each(server.port, queries))
@@ -193,7 +155,7 @@ def _embedding(results: dict, exported: Path, made: Path, rounds: int) -> None:
 
 def _overload(results: dict, name: str, setup: Setup, requests: list[bytes]) -> None:
     """All get the same rate, which goes by our capacity."""
-    with _running(setup) as server:
+    with running(setup) as server:
         first_answer(server.port, requests[0])
         if name == OURS:
             capacity = min(
@@ -224,7 +186,7 @@ def _trivial(results: dict, made: Path, rounds: int) -> None:
     fbmodel.save(g.model(), made / "models/trivial.fbm")
     requests = [_tensors("trivial", {"x": np.ones((1, 16), "f4")})]
     for name, tree in [(OURS, ROOT), (EARLIER, made / "release")] * rounds:
-        with _running(_ours(made, tree=tree)) as server:
+        with running(_ours(made, tree=tree)) as server:
             first_answer(server.port, requests[0])
             keep_best(results, TRIVIAL_LONE, name, _latency(server.port, requests))
             keep_best(results, TRIVIAL_MANY, name, _time_for_each(server.port, requests))
@@ -237,7 +199,7 @@ def _workers(results: dict, place: Path, made: Path) -> None:
     for name, tree in ((OURS, ROOT), (EARLIER, made / "release")):
         _fbmodel(ROOT, "convert", place / "model.fbm", path, *["--prepare"] * (name == OURS))
         _fbmodel(tree, "prepare", path)
-        with _running(_ours(made, "--workers", WORKERS, tree=tree)) as server:
+        with running(_ours(made, "--workers", WORKERS, tree=tree)) as server:
             first_answer(server.port, request)
             while sum(memory(pid, "Rss") > weights for pid in server.pids()) < WORKERS:
                 in_turn(server.port, [request], 4 * WORKERS, 1)

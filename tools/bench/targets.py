@@ -8,6 +8,8 @@ from tools.bench import (
     adapters,
     bases,
     building,
+    chat,
+    chat_sides,
     checkpoints,
     checks,
     generation,
@@ -163,6 +165,7 @@ def outcomes(results: dict) -> Iterator[Outcome]:
     yield from _latency_outcomes(results)
     yield from _building_outcomes(results)
     yield from _generation_outcomes(results)
+    yield from _chat_outcomes(results)
     yield from itertools.starmap(Outcome, quality.outcomes(results))
     for row, values in results.items():
         if row.startswith("unprepared compile"):
@@ -275,6 +278,29 @@ def _beside_llama(results: dict, row: str, factor: float) -> Outcome:
     return Outcome(
         f"{row}, at least {factor:.3g}x as fast as {generation.PEER}", f"{ratio:.3g}x", ratio >= factor
     )
+
+
+def _chat_outcomes(results: dict) -> Iterator[Outcome]:
+    for model in (model for model in chat.MODELS if chat.TURN.format(model) in results):
+        for task, other, label, factor in (
+            (chat.TURN, chat_sides.NO_CACHE, "without the cache", 10),
+            (chat.TURN, chat_sides.PEER, chat_sides.PEER, 1),
+            (chat.MANY, chat.ONE_CLIENT, "one client", 2.5),
+            (chat.MANY, chat_sides.PEER, chat_sides.PEER, 1),
+        ):
+            ratio = results[row := task.format(model)][other] / results[row]["fbmodel"]
+            yield Outcome(f"{row}, at least {factor}x as fast as {label}", f"{ratio:.3g}x", ratio >= factor)
+        for task, other, label, factor in (
+            (chat.LONE, chat_sides.LIBRARY, "TextModel", 1.05),
+            (chat.SCHEMA, chat.NO_SCHEMA, "that without one", 1.15),
+        ):
+            ratio = results[row := task.format(model)]["fbmodel"] / results[row][other]
+            yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.3f}x", ratio <= factor)
+        for row in (chat.EMBEDDING.format(model, clients) for clients in chat.EMBEDDING_CLIENTS):
+            share = results[row][chat.NO_CHATS] / results[row]["fbmodel"]
+            yield Outcome(f"{row}, at least 40% of the rate without them", f"{share:.1%}", share >= 0.4)
+        wait, most = results[row := chat.HEALTH.format(model)]["fbmodel"], results[row]["limit"]
+        yield Outcome(f"{row}, at most {most * 1e3:.0f} ms", f"{wait * 1e3:.0f} ms", wait <= most)
 
 
 def is_peer(contender: str) -> bool:
