@@ -100,13 +100,15 @@ def write_tunes(place: str, targets: str, precision: str) -> int:
 def held_by_each(models: str, is_served: bool) -> float:
     """The growth of the proportional set size, in a process where the base answers already."""
     from fbmodel.serving import ModelStore
-    from fbmodel.serving.served import Whole
     from fbmodel.text import TextModel
 
-    store, held = ModelStore(models) if is_served else None, []
+    # Remembered prompts have a budget of their own, whatever the number of adapters.
+    store, held = ModelStore(models, prompt_cache=0) if is_served else None, []
 
     def answer(name: object) -> None:
-        held.append(store._get(str(name), Whole.BUILT) if store else TextModel(f"{models}/{name}.fbm"))
+        held.append(
+            TextModel(store.get(str(name))) if store else TextModel(f"{models}/{name}.fbm", prompt_cache=0)
+        )
         held[-1].generate(PROMPT, 8)
 
     answer("base")

@@ -1,6 +1,7 @@
 """What the clients of the chat benchmarks say, with exact counts of tokens."""
 
 import json
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,8 @@ PERSON = {
     "remark": {"type": "string"},
 }
 _EARLIER_TURNS = 10
+# A little more than the template adds to a message. The last one makes up the count.
+_TEMPLATE_TOKENS = 8
 
 
 class Prompt(NamedTuple):
@@ -58,7 +61,7 @@ class Prompts:
     def conversation(self, tokens: int) -> tuple[dict, ...]:
         """It has so many tokens with those of the template."""
         roles = ["user", "assistant"] * _EARLIER_TURNS
-        messages = [self._message(role, tokens // len(roles) // 2) for role in roles[:-1]]
+        messages = [self._message(role, tokens // len(roles) - _TEMPLATE_TOKENS) for role in roles[:-1]]
         spare = tokens - self._length([*messages, self._message(roles[-1], 1)])
         messages.append(self._message(roles[-1], 1 + spare))
         assert self._length(messages) == tokens
@@ -72,8 +75,9 @@ class Prompts:
         raise AssertionError("the prose has no more words to begin with")
 
     def _new_starts(self) -> Iterator[int]:
-        seen = set()
-        for start, word in enumerate(self._words):
+        seen, words = set(), list(enumerate(self._words))
+        random.Random(0).shuffle(words)
+        for start, word in words:
             if word.isalpha() and (first := self._ids(word)[0]) not in seen:
                 seen.add(first)
                 yield start
