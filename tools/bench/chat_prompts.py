@@ -33,7 +33,7 @@ class Prompt(NamedTuple):
 
     def request(self, new_tokens: int, *, schema: bool = False) -> bytes:
         body = {"model": "chat", "messages": self.messages, "max_tokens": new_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body |= {"ignore_eos": not schema, "stream": True, "stream_options": {"include_usage": True}}
         if schema:
             people = _object({"people": {"type": "array", "items": _object(PERSON), "minItems": 12}})
             described = {"name": "people", "strict": True, "schema": people}
