@@ -60,7 +60,9 @@ def started(folder: Path, made: Path, model: str, template: str) -> Iterator[Sid
             options = [
                 *("--model", theirs, "--chat-template-file", template_file, "--flash-attn", flash),
                 *("--threads", THREADS, "--parallel", SLOTS, "--ctx-size", SLOTS * _SLOT_TOKENS),
-                *("--cache-prompt", "--offline", "--no-ui", "--host", "127.0.0.1", "--port"),
+                # Its slots keep their prompts. To copy idle ones as well would only cost it time and memory.
+                *("--cache-prompt", "--no-cache-idle-slots"),
+                *("--offline", "--no-ui", "--host", "127.0.0.1", "--port"),
             ]
             server = start(Setup(options, program=(program,)), "/health")
             return Side(PEER, server, (theirs,), f"flash attention {flash}")
