@@ -16,12 +16,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
+from fbmodel.serving.server.pacing import FullCollections, Pacer
 from fbmodel.serving.server.settings import Settings
 
 _MOST_HEADER_BYTES, _MOST_UNSENT_BYTES = 64 << 10, 512 << 10
 # A connection that has only just come, or been answered, is about to be used.
 _FRESH_SECONDS = 1
 _RETRY_SECONDS = 0.05
+# In one pass of the event loop, which a health check has to wait for. More requests begin than connections,
+# so that a burst of new clients leaves room for those that were there before.
+_SOCKETS_AT_ONCE, _CONNECTIONS_AT_ONCE, _REQUESTS_AT_ONCE = 512, 3, 6
+# Until so many have come lately, sockets are taken one in a pass, which spreads them over the workers.
+_BURST = 32
+_CROWD = 256
 
 
 class Connection(HttpToolsProtocol):
@@ -50,7 +57,8 @@ class Connection(HttpToolsProtocol):
         self.waits_for_client(False)
         if task := self.task:
             self.task = None
-            task.cancel()
+            # A handshake must end now, or its socket would stay open.
+            self._owner.leaving.call(task.cancel) if self.transport else task.cancel()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -81,6 +89,46 @@ class Connection(HttpToolsProtocol):
         self.waits_for_client(self.task is None)
 
 
+class Arrival:
+    """A socket until its turn to become a connection, which takes several times as long as to accept it."""
+
+    def __init__(self, owner: "Connections", accepted: socket.socket) -> None:
+        self._owner, self._socket = owner, accepted
+        owner.arriving.add(self)
+
+    def look(self) -> None:
+        """A health check begins with GET, and does not wait."""
+        try:
+            first = self._socket.recv(3, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            if self not in self._owner.idle:
+                self._owner.idle[self] = time.monotonic()
+                asyncio.get_running_loop().add_reader(self._socket.fileno(), self.look)
+            return
+        except OSError:
+            first = b""
+        self._stop_watching()
+        if not first:
+            self.abort()
+        elif first == b"GET":
+            self._connect()
+        else:
+            self._owner.connecting.call(self._connect)
+
+    def abort(self) -> None:
+        self._stop_watching()
+        self._owner.arriving.remove(self)
+        self._socket.close()
+
+    def _connect(self) -> None:
+        self._owner.arriving.remove(self)
+        self._owner.connect(self._socket)
+
+    def _stop_watching(self) -> None:
+        if self._owner.idle.pop(self, None) is not None:
+            asyncio.get_running_loop().remove_reader(self._socket.fileno())
+
+
 class Connections:
     def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings) -> None:
         self._app, self._listener, self._settings = app, listener, settings
@@ -97,23 +145,41 @@ class Connections:
         logging.getLogger("uvicorn.access").propagate = False
         self.state = ServerState()
         self.open: set[Connection] = set()
+        self.arriving: set[Arrival] = set()
         # Those that wait for their client, and since when, the longest first.
-        self.idle: dict[Connection, float] = {}
+        self.idle: dict[Connection | Arrival, float] = {}
+        self.connecting, self._asking = Pacer(_CONNECTIONS_AT_ONCE), Pacer(_REQUESTS_AT_ONCE)
+        self.leaving, self._newcomers = Pacer(_REQUESTS_AT_ONCE), 0
+        self._collections = FullCollections()
         self.sweep()
         self._accepting = asyncio.create_task(self._accept())
 
+    @property
+    def _count(self) -> int:
+        return len(self.open) + len(self.arriving)
+
     def sweep(self) -> None:
+        self._collections.postpone(self._count > _CROWD)
+        self._newcomers //= 2
         self.state.default_headers = [(b"date", email.utils.formatdate(usegmt=True).encode())]
         while self._drop_one_idle_for(self._settings.client_timeout):
             pass
+
+    def connect(self, accepted: socket.socket) -> None:
+        self.open.add(connection := Connection(self))
+        connection.waits_for_client()
+        connection.task = asyncio.create_task(self._connect(connection, accepted))
 
     async def close(self) -> None:
         """Returns once every request that was accepted has been answered."""
         self._accepting.cancel()
         await asyncio.wait([self._accepting])
         self._listener.close()
-        while self.open:
+        while self._count:
             await asyncio.sleep(_RETRY_SECONDS)
+            for arrival in list(self.arriving):
+                if arrival in self.idle and time.monotonic() - self.idle[arrival] > _FRESH_SECONDS:
+                    arrival.abort()
             for connection in list(self.open):
                 if connection.cycle:
                     connection.shutdown()
@@ -123,25 +189,30 @@ class Connections:
                     connection.abort()
 
     async def _accept(self) -> None:
-        loop = asyncio.get_running_loop()
         self._listener.setblocking(False)
         # Or the system takes megabytes at a time, and a slow reader looks like one that has stopped.
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT_BYTES)
         while True:
-            if len(self.open) >= self._settings.max_connections and not self._drop_one_idle_for(
-                _FRESH_SECONDS
-            ):
+            if self._count >= self._settings.max_connections and not self._drop_one_idle_for(_FRESH_SECONDS):
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             try:
-                accepted, _ = await loop.sock_accept(self._listener)
+                accepted = await self._next_socket()
             except OSError:  # Most likely no descriptor is free.
                 self._drop_one_idle_for(_FRESH_SECONDS)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            self.open.add(connection := Connection(self))
-            connection.waits_for_client()
-            connection.task = asyncio.create_task(self._connect(connection, accepted))
+            Arrival(self, accepted).look()
+            if self._count == _CROWD + 1:
+                self._collections.postpone(True)
+
+    async def _next_socket(self) -> socket.socket:
+        """A burst is taken from the system quickly, since a health check may be behind it."""
+        self._newcomers += 1
+        if self._newcomers > _BURST and self._newcomers % _SOCKETS_AT_ONCE:
+            with contextlib.suppress(BlockingIOError):
+                return self._listener.accept()[0]
+        return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
 
     async def _connect(self, connection: Connection, accepted: socket.socket) -> None:
         context = self._settings.certificate.context if self._settings.certificate else None
@@ -162,7 +233,10 @@ class Connections:
         connection.waits_for_client(False)
         # A request is cancelled when its client leaves, and there is then no one to tell.
         with contextlib.suppress(asyncio.CancelledError):
-            await self._app(scope, receive, send)
+            if scope["method"] != "GET":
+                await self._asking.wait()
+            if connection in self.open:
+                await self._app(scope, receive, send)
         if connection.task is task:
             connection.task = None
             connection.waits_for_client()

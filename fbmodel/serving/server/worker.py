@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
@@ -18,6 +19,8 @@ from fbmodel.serving.server.settings import Settings
 from fbmodel.serving.store import ModelStore, log
 
 _SWEEP_SECONDS = 0.5
+# After each call of the system, the event loop waits so long for a thread that is busy in Python.
+_SWITCH_SECONDS = 0.0005
 
 
 def run(
@@ -61,4 +64,5 @@ def run(
         # An orderly exit would wait for every thread, and one may be in a node that has no end.
         os._exit(0)
 
+    sys.setswitchinterval(_SWITCH_SECONDS)
     uvloop.run(serve())
