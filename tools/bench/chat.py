@@ -14,7 +14,7 @@ import jiter
 from tools.bench import chat_load, chat_sides, server, text
 from tools.bench.chat_load import Answer
 from tools.bench.chat_prompts import PERSON, Prompt, Prompts
-from tools.bench.chat_sides import LIVE, NO_CACHE, OURS, SLOTS, Side, Sides
+from tools.bench.chat_sides import LIVE, NO_CACHE, OURS, PEER, SLOTS, Side, Sides
 from tools.bench.launching import allow_many_connections
 from tools.bench.measure import keep_best, read_plainly
 from tools.bench.models import smollm_folder
@@ -28,7 +28,7 @@ ONE_CLIENT, NO_SCHEMA, NO_CHATS = "fbmodel, one client", "fbmodel, no schema", "
 
 TURN = f"first token after {HISTORY:,} of conversation: {{}}"
 LONE, MANY = "time for each token, one client: {}", f"time for each token, {CLIENTS} clients: {{}}"
-SCHEMA = "each further token, with a schema: {}"
+SCHEMA, MASKED = "time for each token, with a schema: {}", "each further token, with a schema: {}"
 EMBEDDING = f"time for each embedding beside {CLIENTS} chats: {{}}, {{}} at once"
 BESIDE = f"time for each token of {CLIENTS} chats beside embeddings: {{}}, {{}} at once"
 HEALTH, MEMORY = f"longest wait for health in a burst of {BURST:,}: {{}}", "private memory of the server: {}"
@@ -95,7 +95,11 @@ class Contest:
                 [answer] = self._ask(side, prompts[schema], schema=schema)
                 if schema:
                     _check_people(answer.text)
-                self._note(SCHEMA.format(self._model), side, (answer.ended - answer.began) / (NEW_TOKENS - 1))
+                self._note(SCHEMA.format(self._model), side, _time_for_each([answer]))
+                # The peer may begin with a code fence that it does not send, so its first token is not seen.
+                if side.name != PEER:
+                    further = (answer.ended - answer.began) / (NEW_TOKENS - 1)
+                    self._note(MASKED.format(self._model), side, further)
 
     def _many_clients(self, turns: int) -> None:
         for order in _orders([self._sides.ours._replace(name=ONE_CLIENT), *self._servers], turns):

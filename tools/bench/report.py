@@ -91,7 +91,7 @@ UNRANKED = (
     *(text_models.SIMILARITY, text_models.PERPLEXITY, text_models.SIZE.format("")),
     *(text_models.TOKEN.format("int8", context) for context in text_models.CONTEXTS),
     *(server.TRIVIAL_MANY, server.GROWTH, server.MEMORY, remote.FETCHED),
-    *(row.partition(":")[0] for row in (chat.EMBEDDING, chat.BESIDE)),
+    *(row.partition(":")[0] for row in (chat.MASKED, chat.EMBEDDING, chat.BESIDE)),
     *(row.format("") for row in (view.WRITE, view.SIZE, view.OPEN, view.USE)),
 )
 

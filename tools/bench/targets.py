@@ -292,7 +292,7 @@ def _chat_outcomes(results: dict) -> Iterator[Outcome]:
             yield Outcome(f"{row}, at least {factor}x as fast as {label}", f"{ratio:.3g}x", ratio >= factor)
         for task, other, label, factor in (
             (chat.LONE, chat_sides.LIBRARY, "TextModel", 1.05),
-            (chat.SCHEMA, chat.NO_SCHEMA, "that without one", 1.15),
+            (chat.MASKED, chat.NO_SCHEMA, "that without one", 1.15),
         ):
             ratio = results[row := task.format(model)]["fbmodel"] / results[row][other]
             yield Outcome(f"{row}, at most {factor}x {label}", f"{ratio:.3f}x", ratio <= factor)
