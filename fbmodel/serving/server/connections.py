@@ -62,6 +62,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # Each holds this in a cycle, and to collect those of a burst would stop the loop.
+        self.app_state.clear()
+        self.cycle = self.scope = None  # type: ignore[assignment]
         self.forget()
 
     def data_received(self, data: bytes) -> None:
