@@ -4,7 +4,7 @@ The tables hold OpenAI's parameters, and those that the clients of vLLM and llam
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
@@ -26,7 +26,7 @@ _Share = Annotated[float, Meta(ge=0, le=1)] | None
 _Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Token = Annotated[int, Meta(ge=0, lt=2**31)]
 
-_AS_THEY_ARE = "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "stop"
+_AS_THEY_ARE = "temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "num_beams", "stop"
 _OWN_SCHEMAS = "guided_json", "guided_choice", "guided_regex", "guided_grammar", "structured_outputs"
 
 
@@ -69,6 +69,8 @@ class GenerationRequest(TextRequest, kw_only=True):
     top_k: Limit = None
     min_p: _Share = None
     typical_p: _Share = None
+    # It turns off a checkpoint's beam search, which gives no log probabilities.
+    num_beams: Literal[1] | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[list[_Token], Meta(max_length=64)] | None = None
@@ -114,6 +116,8 @@ class GenerationRequest(TextRequest, kw_only=True):
             given["eos_token_id"] = [*(() if self.ignore_eos else end_tokens), *(self.stop_token_ids or ())]
         return given
 
-    def check(self, extras: Extras) -> None:
-        if self.ignore_eos and (extras.schema is not None or (extras.tools and extras.tool_choice != "none")):
-            raise Invalid("JSON and tool calls must be able to end; leave out ignore_eos", "ignore_eos")
+    def check_can_end(self, extras: Extras) -> None:
+        is_guided = extras.schema is not None or (extras.tools and extras.tool_choice != "none")
+        for name in ("ignore_eos", "min_tokens"):
+            if is_guided and getattr(self, name):
+                raise Invalid(f"JSON and calls of tools must be able to end; leave out {name}", name)
