@@ -21,6 +21,8 @@ LONGEST_TURN = 0.1
 LONGEST_GAP = 0.015
 # Runs that usually take less than this take no turns, since handing one over would cost as much.
 SHORTEST_TURN = 0.001
+# Beside runs of twice their length, short ones pay less for their time, since those leave the caches cold.
+_PRICE_OF_SHORT_RUNS = 0.8
 _WEIGHT_OF_LATEST = 0.25
 
 
@@ -35,7 +37,7 @@ class Turn:
 
 
 class Share:
-    """One model's account. `used` is the time for which it has kept a core from the others."""
+    """One model's account. `used` is the time of its turns, and of the short gaps between them."""
 
     def __init__(self, cores: "Cores") -> None:
         self._cores = cores
@@ -43,7 +45,6 @@ class Share:
         self.ended = -math.inf
         # Two, so that one pause of a client does not cost it a turn.
         self.gaps = collections.deque([math.inf], maxlen=2)
-        self.awaited_since = math.inf
         self.running: list[Turn] = []
         self.waiting: collections.deque[Turn] = collections.deque()
 
@@ -83,9 +84,9 @@ class Rota:
 
     def ask(self, share: Share, now: float) -> Turn:
         if not share.running and not share.waiting:
-            share.gaps.append(now - share.ended)
-            share.used += max(min(now, share.ended + LONGEST_GAP) - share.awaited_since, 0)
-            share.awaited_since = math.inf
+            share.gaps.append(gap := now - share.ended)
+            # In a short one it chose tokens or answered a client, or the cores waited for it.
+            share.used += self._price(share) * gap if gap < LONGEST_GAP else 0
         self._charge(share, now)
         share.used = max(share.used, self._level)
         share.waiting.append(turn := Turn(share))
@@ -122,15 +123,16 @@ class Rota:
         ends += _ends(asking, now)
         if len(ends) + len(awaited) < self._places:
             return now
-        if len(ends) < self._places:
-            for share in awaited:
-                share.awaited_since = min(share.awaited_since, now)
         return min(ends + [share.ended + LONGEST_GAP for share in awaited])
 
     def _charge(self, share: Share, now: float) -> None:
         since, share.charged_until = share.charged_until, now
         spans = [max(min(now, turn.began + LONGEST_TURN) - since, 0) for turn in share.running]
-        share.used += min(sum(spans), self._places * max(spans, default=0))
+        share.used += self._price(share) * min(sum(spans), self._places * max(spans, default=0))
+
+    def _price(self, share: Share) -> float:
+        is_short = any(other.usual_run > 2 * share.usual_run for other in self._active)
+        return _PRICE_OF_SHORT_RUNS if is_short else 1
 
 
 def _ends(share: Share, now: float) -> list[float]:

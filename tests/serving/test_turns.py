@@ -60,13 +60,13 @@ def play(*models, places=1):
 @pytest.mark.parametrize(("run", "gap"), [(0.004, 0.001), (0.004, 0.01), (0.03, 0.0005)])
 def test_an_embedder_and_generations_each_keep_about_half(step, run, gap):
     assert play(generator := Model(step, 0.001), embedder := Model(run, gap)) == 1
-    assert min(embedder.kept, generator.kept) > 0.47
+    assert min(embedder.kept, generator.kept) > 0.43
     assert max(embedder.waits) <= max(step, run) + step + 0.002
 
 
 def test_many_runs_of_one_model_get_it_no_more_of_the_time():
     assert play(generator := Model(0.02, 0.001), Model(0.01, 0.001, clients=8)) == 1
-    assert 0.47 < generator.kept < 0.55
+    assert 0.43 < generator.kept < 0.55
 
 
 def test_a_model_that_is_alone_never_waits():

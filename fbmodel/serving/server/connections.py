@@ -25,7 +25,7 @@ _FRESH_SECONDS = 1
 _RETRY_SECONDS = 0.05
 # In one pass of the event loop, which a health check has to wait for. More requests begin than connections,
 # so that a burst of new clients leaves room for those that were there before.
-_SOCKETS_AT_ONCE, _CONNECTIONS_AT_ONCE, _REQUESTS_AT_ONCE = 512, 3, 6
+_SOCKETS_AT_ONCE, _CONNECTIONS_AT_ONCE, _REQUESTS_AT_ONCE = 192, 2, 4
 # Until so many have come lately, sockets are taken one in a pass, which spreads them over the workers.
 _BURST = 32
 _CROWD = 256
@@ -66,6 +66,12 @@ class Connection(HttpToolsProtocol):
         self.app_state.clear()
         self.cycle = self.scope = None  # type: ignore[assignment]
         self.forget()
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """A crowd may leave at once. TLS does not let a connection stay until its turn."""
+        if is_plain := self.scheme == "http":
+            self._owner.leaving.call(self.transport.close)
+        return is_plain
 
     def data_received(self, data: bytes) -> None:
         was_in_headers = self._header_bytes is not None
@@ -212,7 +218,8 @@ class Connections:
     async def _next_socket(self) -> socket.socket:
         """A burst is taken from the system quickly, since a health check may be behind it."""
         self._newcomers += 1
-        if self._newcomers > _BURST and self._newcomers % _SOCKETS_AT_ONCE:
+        may_hurry = self._newcomers > _BURST or self._settings.workers == 1
+        if may_hurry and self._newcomers % _SOCKETS_AT_ONCE:
             with contextlib.suppress(BlockingIOError):
                 return self._listener.accept()[0]
         return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
