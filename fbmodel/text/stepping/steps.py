@@ -3,6 +3,7 @@
 import collections
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class Steps:
 
     def __init__(self, decoder: Decoder, memory: KeyValueMemory, longest: int, restart_after: int) -> None:
         self.most_at_once = MOST_AT_ONCE
+        # A server's way to take a step for some jobs, which it stops once they are all cancelled.
+        self.take_step: Callable[[Sequence[Job], Callable[[], Any]], Any] | None = None
         self._decoder, self._restart_after = decoder, restart_after
         self._cache = PromptCache(memory, decoder.layout, longest)
         self._batch = Batch(self._cache)
@@ -139,11 +142,13 @@ class Steps:
         assert texts[0].place
         ids = np.array([text.tokens[text.read : text.read + count] for text in texts], np.int64)
         whole = max(len(text.tokens) for text in texts)
+        store, lengths = texts[0].place.store, [text.read for text in texts]
         try:
-            logits = self._decoder.step(texts[0].place.store, ids, [text.read for text in texts], whole)
+            logits = self._step_for(texts, lambda: self._decoder.step(store, ids, lengths, whole))
         except Exception as error:
             for text in reversed(texts):
-                self._end(text, error)
+                # A step that was stopped has not touched what was read before, so that is remembered.
+                self._end(text, None if text.is_cancelled else error)
             return
         ended: list[tuple[Text, Exception | None]] = []
         for text, row in zip(texts, logits, strict=True):
@@ -159,6 +164,9 @@ class Steps:
                 ended.append((text, error))
         for text, outcome in ended:
             self._end(text, outcome)
+
+    def _step_for(self, jobs: Sequence[Job], step: Callable[[], Any]) -> Any:
+        return self.take_step(jobs, step) if self.take_step else step()
 
     def _has_room(self, text: Text) -> bool:
         """For its next token. If there is none to be had, it waits, and is later read again."""
@@ -184,7 +192,7 @@ class Steps:
         try:
             if not self._claim(job):
                 raise self._lack(job)
-            job.needs = next(job.steps)
+            job.needs = self._step_for([job], lambda: next(job.steps))
         except StopIteration:
             self._end(job)
         except Exception as error:
