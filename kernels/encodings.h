@@ -145,15 +145,18 @@ INLINE void widen_integers(Encoding encoding, Place place, Floats numbers[GROUP_
         __builtin_convertvector(load_bytes((const uint8_t *)&codes + v * LANES), Floats) * scale;
 }
 
+// One vector of a group.
+INLINE Floats widen_floats(Encoding encoding, Place place, int v) {
+    const uint8_t *at = place.data + v * group_bytes(encoding) / GROUP_VECTORS;
+    return encoding == FLOAT32   ? LOAD(Floats, at)
+           : encoding == FLOAT16 ? load_halves(at)
+                                 : (Floats)(load_shorts(at) << 16);
+}
+
 INLINE void widen_group(Encoding encoding, Place place, Floats numbers[GROUP_VECTORS]) {
     if (is_intricate(encoding)) return widen_intricate(encoding, place.data, place.group, numbers);
     if (is_integer(encoding)) return widen_integers(encoding, place, numbers);
-    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
-        const uint8_t *at = place.data + v * group_bytes(encoding) / GROUP_VECTORS;
-        numbers[v] = encoding == FLOAT32   ? LOAD(Floats, at)
-                     : encoding == FLOAT16 ? load_halves(at)
-                                           : (Floats)(load_shorts(at) << 16);
-    }
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) numbers[v] = widen_floats(encoding, place, v);
 }
 
 __attribute__((cold, noinline)) static const uint8_t *pad(uint8_t padded[4 * GROUP], const uint8_t *data,

@@ -38,12 +38,24 @@ INLINE void float_pass(Encoding encoding, int rows, const Product *p, Pass pass)
     EACH_STREAM starts[s] = place_of(encoding, &p->weight, pass.columns[s], 0);
     EACH_STREAM EACH_ROW sums[s][row] = (Floats){0};
     for (int64_t group = 0; group < depth / GROUP; group++, x += GROUP, pass.ahead += pass.lag) {
-        EACH_STREAM {
-            Floats weights[GROUP_VECTORS];
-            read_ahead(encoding, further(encoding, starts[s], group), 1, pass.ahead);
-            widen_group(encoding, further(encoding, starts[s], group), weights);
-            UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) EACH_ROW sums[s][row] =
-                multiply_add(weights[v], LOAD(Floats, x + row * depth + v * LANES), sums[s][row]);
+        EACH_STREAM read_ahead(encoding, further(encoding, starts[s], group), 1, pass.ahead);
+        if (is_integer(encoding)) {
+            EACH_STREAM {
+                Floats weights[GROUP_VECTORS];
+                widen_group(encoding, further(encoding, starts[s], group), weights);
+                UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) EACH_ROW sums[s][row] =
+                    multiply_add(weights[v], LOAD(Floats, x + row * depth + v * LANES), sums[s][row]);
+            }
+            continue;
+        }
+        // All streams use each vector of x, or loading it would set the pace.
+        UNROLLED for (int v = 0; v < GROUP_VECTORS; v++) {
+            Floats xs[PASS_ROWS];
+            EACH_ROW xs[row] = LOAD(Floats, x + row * depth + v * LANES);
+            EACH_STREAM {
+                Floats weights = widen_floats(encoding, further(encoding, starts[s], group), v);
+                EACH_ROW sums[s][row] = multiply_add(weights, xs[row], sums[s][row]);
+            }
         }
     }
     EACH_STREAM EACH_ROW put_sum(p, pass.row + row, pass.columns[s], sums[s][row]);
@@ -147,7 +159,8 @@ INLINE void block_pass(Encoding encoding, int rows, int first, const Product *p,
 INLINE int pass_rows(Encoding encoding, bool rounded) {
     return is_integer(encoding) && !rounded                  ? 1
            : FLOAT_ROWS * TILE_VECTORS > STREAMS * PASS_ROWS ? PASS_ROWS
-                                                             : 2;
+           : rounded                                         ? 2
+                                                             : 3;
 }
 
 INLINE void any_pass(Encoding encoding, bool rounded, int rows, const Product *p, const void *x, Pass pass) {
@@ -174,6 +187,10 @@ INLINE void stream_encoded(Encoding encoding, bool rounded, const Product *p, co
             int64_t left = least(p->rows - row, at_once);
             pass.row = row;
             if (left == 4) any_pass(encoding, rounded, 4, p, x, pass);
+            if (left == 3 && at_once == 3) {
+                any_pass(encoding, rounded, 3, p, x, pass);
+                continue;
+            }
             if (left & 2) any_pass(encoding, rounded, 2, p, x, pass);
             pass.row += left & 2;
             if (left & 1) any_pass(encoding, rounded, 1, p, x, pass);

@@ -1,6 +1,7 @@
 """Create the session that a request asks for. Never imports onnx."""
 
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from fbmodel.errors import ExecutionError
@@ -13,13 +14,20 @@ from fbmodel.runtime.working_memory import shrink_common_arena_after, use_common
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession, SessionOptions
 
+# On the CPU, the fused sum and norm take five times as long as the two apart.
+SLOWING_OPTIMIZERS = ("SkipLayerNormFusion",)
 
-def session_options(request: CompileRequest, *, rewrite: bool) -> "SessionOptions":
-    """With `rewrite`, the engine may change the graph as it likes."""
+
+def session_options(
+    request: CompileRequest, *, rewrite: bool, disabled: Collection[str] = ()
+) -> "SessionOptions":
+    """With `rewrite`, the engine may change the graph with all its optimizers but the `disabled` ones."""
     threads = request.threads or default_threads()
     options = confined_options(rewrite=rewrite, threads=threads)
     if request.provider_names == [CPU]:
         add_operators(options, threads or os.cpu_count() or 1)
+        names = ";".join([*SLOWING_OPTIMIZERS, *disabled])
+        options.add_session_config_entry("optimization.disable_specified_optimizers", names)
     # From the second run on, it would lay out a second room for activations, and one more for each new shape.
     options.enable_mem_pattern = request.provider_names != [CPU]
     if request.is_served:

@@ -1,5 +1,7 @@
 """Run a model that gives one row for each text, on texts of like length together."""
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -12,8 +14,8 @@ from fbmodel.text.settings import Settings
 
 # More tokens at once outgrow the processor's cache, and gain nothing.
 BATCH_TOKENS = 1024
-# Padding may add this share to a batch, and a few tokens more, which cost less than another run.
-_PADDING_SHARE, _FREE_PADDING = 0.03, 16
+# Reading the weights for another run takes as long as about so many tokens.
+_RUN_TOKENS = 14
 
 
 class Tokens(Protocol):
@@ -59,17 +61,37 @@ class Encoder:
 
 def _batches(lengths: Sequence[int], kinds: Sequence[int]) -> Iterator[list[int]]:
     """Positions of one kind, the longest first."""
-    batch, tokens = list[int](), 0
-    for row in sorted(range(len(lengths)), key=lambda row: (kinds[row], -lengths[row])):
-        padded = (len(batch) + 1) * lengths[batch[0]] if batch else 0
-        most = min(BATCH_TOKENS, (tokens + lengths[row]) * (1 + _PADDING_SHARE) + _FREE_PADDING)
-        if batch and (padded > most or kinds[row] != kinds[batch[0]]):
-            yield batch
-            batch, tokens = [], 0
-        batch.append(row)
-        tokens += lengths[row]
-    if batch:
-        yield batch
+    order = sorted(range(len(lengths)), key=lambda row: (kinds[row], -lengths[row]))
+    for _, alike in itertools.groupby(order, kinds.__getitem__):
+        rows = list(alike)
+        for start, end in itertools.pairwise(_cheapest_cuts([lengths[row] for row in rows])):
+            runs = _runs(end - start, lengths[rows[start]])
+            cuts = (start + (end - start) * run // runs for run in range(runs + 1))
+            yield from (rows[first:last] for first, last in itertools.pairwise(cuts))
+
+
+def _cheapest_cuts(lengths: Sequence[int]) -> list[int]:
+    """Where to part texts of falling lengths, so that their padding and their runs together cost least."""
+    places = [0, *(at for at in range(1, len(lengths)) if lengths[at] < lengths[at - 1]), len(lengths)]
+    # For the texts before each place: their least cost, and the last cut among them.
+    best = {0: (0, 0)}
+    for count, end in enumerate(places[1:], start=1):
+        choices = []
+        for start in map(places.__getitem__, reversed(range(count))):
+            # Another cut would cost less than such padding.
+            if lengths[start] - lengths[end - 1] > _RUN_TOKENS:
+                break
+            cost = (end - start) * lengths[start] + _RUN_TOKENS * _runs(end - start, lengths[start])
+            choices.append((best[start][0] + cost, start))
+        best[end] = min(choices)
+    cuts = [len(lengths)]
+    while cuts[-1]:
+        cuts.append(best[cuts[-1]][1])
+    return cuts[::-1]
+
+
+def _runs(texts: int, length: int) -> int:
+    return math.ceil(texts / max(BATCH_TOKENS // max(length, 1), 1))
 
 
 def _padded(rows: Sequence[Sequence[int]], mask: NDArray[Any], filler: int) -> NDArray[np.int64]:

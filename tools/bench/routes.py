@@ -101,6 +101,8 @@ def fill_cache(place: str, model: str) -> None:
 def write_prepacked(place: str, model: str) -> None:
     import onnxruntime
 
+    from fbmodel.runtime.session import SLOWING_OPTIMIZERS
+
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = model, 3
     for name, value in (
@@ -109,4 +111,8 @@ def write_prepacked(place: str, model: str) -> None:
         ("save_external_prepacked_constant_initializers", "1"),
     ):
         options.add_session_config_entry(f"session.{name}", value)
+    # The peer gains by this as we do.
+    options.add_session_config_entry(
+        "optimization.disable_specified_optimizers", ";".join(SLOWING_OPTIMIZERS)
+    )
     onnxruntime.InferenceSession(f"{place}/model.onnx", options, ["CPUExecutionProvider"])

@@ -46,7 +46,7 @@ def optimized_by_engine(
         initializers=[bound for bound in graph.initializers if bound.name not in withheld],
     )
     serialized, weights = method._replace(graph=shown).serialized()
-    options = session_options(request._replace(threads=1), rewrite=True)
+    options = session_options(request._replace(threads=1), rewrite=True, disabled=disabled)
     lend(options, buffers := [checked(aligned_bytes(weight)) for weight in weights])
     folder = Path(tempfile.mkdtemp(dir=scratch))
     options.optimized_model_filepath = os.fspath(folder / "model.onnx")
@@ -54,7 +54,6 @@ def optimized_by_engine(
         ("session.optimized_model_external_initializers_file_name", _DATA),
         ("session.optimized_model_external_initializers_min_size_in_bytes", "1024"),
         ("session.disable_prepacking", "1"),
-        ("optimization.disable_specified_optimizers", ";".join(disabled)),
     ):
         options.add_session_config_entry(name, value)
     signature = with_inferred_types(method.signature, create_session(serialized, options, request))
