@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.serving import meters
+from fbmodel.serving.turns import LONGEST_TURN, Share
+from fbmodel.text.decoding import TOKENS_AT_ONCE
 
 if TYPE_CHECKING:
     from fbmodel.text.generation import Generation
@@ -17,11 +19,17 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Beside other models, a piece of a prompt should end well within a turn.
+_PIECE_SECONDS = 0.6 * LONGEST_TURN
+# A smaller piece would take nearly as long, to read the weights.
+_LEAST_PIECE = 16
+
 
 class Host(Protocol):
     """What a stepper needs of its lane."""
 
     meter: meters.Meter
+    share: Share
 
     def count_running(self, requests: int) -> None: ...
 
@@ -59,6 +67,7 @@ class Stepper:
         self._news: collections.deque[tuple[_Request, Generation]] = collections.deque()
         self._is_told = False
         self._step: tuple[Sequence[Job], Stopper] | None = None
+        self._piece = 2 * _LEAST_PIECE
 
     async def generate(
         self, generations: Sequence["Generation"], on_news: Callable[[], object] | None
@@ -121,6 +130,7 @@ class Stepper:
 
     def _take_steps(self) -> None:
         self._steps.take_step = self._take_step
+        self._size_pieces()
         try:
             self._steps.run_until(lambda: self._steps.is_idle)
         finally:
@@ -136,11 +146,21 @@ class Stepper:
         self._step = jobs, (stopper := Stopper())
         try:
             self._stop_if_unwanted()
-            return stopper.call(step)
+            result = stopper.call(step)
         except Exception as error:
             raise self._host.explained(error)  # noqa: B904
         finally:
             self._step = None
+        self._size_pieces(min(getattr(jobs[0], "unread", 0), self._steps.most_read))
+        return result
+
+    def _size_pieces(self, just_read: int = 0) -> None:
+        """A run that outlasts its turn goes on beside the others, which then take many times as long."""
+        share = self._host.share
+        if just_read >= _LEAST_PIECE and share.last_run:
+            fitting = int(just_read * _PIECE_SECONDS / share.last_run)
+            self._piece = min(max(fitting, _LEAST_PIECE), TOKENS_AT_ONCE)
+        self._steps.most_read = self._piece if share.is_contended else TOKENS_AT_ONCE
 
     def _stop_if_unwanted(self) -> None:
         if (step := self._step) and all(job.is_cancelled for job in step[0]):

@@ -125,7 +125,7 @@ class Lane:
         self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena, share: Share
     ) -> None:
         self._limits, self._threads, self.meter, self._arena = limits, threads, meter, arena
-        self._share = share
+        self.share = share
         self._requests = self._bytes = self._running_jobs = 0
         self._alone = _Queue(limits.runs_at_once)
         self._together = _Queue(min(limits.cores, limits.runs_at_once))
@@ -201,7 +201,7 @@ class Lane:
 
         def execute() -> None:
             try:
-                loop.call_soon_threadsafe(then, self._share.call(function))
+                loop.call_soon_threadsafe(then, self.share.call(function))
             except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 loop.call_soon_threadsafe(then, self.explained(error))
 

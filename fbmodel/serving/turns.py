@@ -24,6 +24,8 @@ SHORTEST_TURN = 0.001
 # Beside runs of twice their length, short ones pay less for their time, since those leave the caches cold.
 _PRICE_OF_SHORT_RUNS = 0.8
 _WEIGHT_OF_LATEST = 0.25
+# For so long after a model had to wait for another, it is likely to again.
+_CONTENDED_SECONDS = 1
 
 
 class Turn:
@@ -41,12 +43,17 @@ class Share:
 
     def __init__(self, cores: "Cores") -> None:
         self._cores = cores
-        self.used = self.usual_run = self.charged_until = 0.0
+        self.used = self.usual_run = self.last_run = self.charged_until = 0.0
         self.ended = -math.inf
         # Two, so that one pause of a client does not cost it a turn.
         self.gaps = collections.deque([math.inf], maxlen=2)
         self.running: list[Turn] = []
         self.waiting: collections.deque[Turn] = collections.deque()
+
+    @property
+    def is_contended(self) -> bool:
+        """Whether any model has had to wait for its turn, during this one's last run or lately."""
+        return time.monotonic() < self._cores.last_wait + self.last_run + _CONTENDED_SECONDS
 
     def call(self, function: Callable[[], T]) -> T:
         """Every run that `function` makes waits for its turn."""
@@ -62,7 +69,8 @@ class Share:
         try:
             return run()
         finally:
-            seconds = min(time.monotonic() - began, LONGEST_TURN)
+            self.last_run = time.monotonic() - began
+            seconds = min(self.last_run, LONGEST_TURN)
             self.usual_run += (seconds - self.usual_run) * (_WEIGHT_OF_LATEST if self.usual_run else 1)
             if turn:
                 self._cores.give_back(turn)
@@ -152,12 +160,14 @@ class Cores:
 
     def __init__(self, places: int) -> None:
         self._rota, self._lock = Rota(places), threading.Lock()
+        self.last_wait = -math.inf
 
     def wait_for_turn(self, share: Share) -> Turn:
         with self._lock:
             turn = self._rota.ask(share, now := time.monotonic())
             until = self._advance(now, turn)
             if not turn.has_begun:
+                self.last_wait = now
                 turn.wake = (changed := threading.Condition(self._lock)).notify
             while not turn.has_begun:
                 changed.wait(until - now if turn is self._rota.first else None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import shutil
 import threading
 import weakref
@@ -205,6 +206,31 @@ def test_every_step_takes_a_turn_at_the_cores(serve, monkeypatch):
     monkeypatch.setattr(Share, "in_turn", lambda share, run: taken.append(share) or run())
     serve(lambda serving: serving.ask("a", tokens=7))
     assert len(taken) == 7
+
+
+@pytest.mark.parametrize(
+    ("has_company", "seconds", "pieces"),
+    [(False, 0.0029, [256]), (True, 0.0029, [32, 20, 20]), (True, 1, [32, 16, 16]), (True, 1e-5, [32, 256])],
+)
+def test_beside_another_model_a_prompt_is_read_in_pieces_that_fit_a_turn(
+    serve, monkeypatch, has_company, seconds, pieces
+):
+    read, real, prompt = [], Decoder.step, "a long one " * 30
+
+    async def main(serving):
+        def step(decoder, store, ids, *others):
+            logits = real(decoder, store, ids, *others)
+            read.append(ids.size)
+            serving.scheduler._lanes["chat"].share.last_run = seconds * ids.size
+            return logits
+
+        serving.scheduler._cores.last_wait = math.inf if has_company else -math.inf
+        with monkeypatch.context() as patch:
+            patch.setattr(Decoder, "step", step)
+            [made] = await serving.ask(prompt)
+        assert (read[: len(pieces)], text_of(made)) == (pieces, alone(prompt))
+
+    serve(main)
 
 
 def test_a_replaced_model_ends_its_generations_and_is_then_let_go(serve, held, tmp_path):

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -128,3 +129,24 @@ def test_a_thread_goes_on_beside_a_run_that_is_stuck():
     cores = Cores(1)
     stuck = cores.wait_for_turn(Share(cores))
     assert cores.wait_for_turn(Share(cores)).began >= stuck.began + LONGEST_TURN
+
+
+def test_a_model_knows_for_a_while_that_it_held_another_up(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(turns, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(turns, "SHORTEST_TURN", 0)
+    slow, other = Share(cores := Cores(1)), Share(cores)
+
+    def long_run():
+        assert not slow.is_contended
+        waiting = pool.submit(other.in_turn, int)
+        while not other.waiting:
+            threading.Event().wait(0.001)
+        clock[0] += 5
+        return waiting
+
+    with ThreadPoolExecutor(1) as pool:
+        slow.in_turn(long_run).result()
+    assert (slow.last_run, slow.is_contended) == (5, True)
+    clock[0] += 2
+    assert not slow.is_contended
