@@ -5,6 +5,7 @@ import contextlib
 import gc
 import http.client
 import json
+import os
 import random
 import shutil
 import socket
@@ -123,3 +124,21 @@ def test_the_memory_for_keys_and_values_has_its_flags(folder):
         )
         status, body = server.request(CHAT, asking("a" * 400))
         assert (status, "--key-value-memory" in body["error"]["message"]) == (413, True)
+
+
+@pytest.mark.slow
+def test_an_open_stream_is_told_of_a_damaged_model_and_outlasts_a_stop(folder):
+    def streamed_after(event, choices):
+        with server.begin(CHAT, asking("a", tokens=400) | {"stream": True, "n": choices}) as client:
+            (response := http.client.HTTPResponse(client)).begin()
+            event()
+            return response.read().decode()
+
+    path = folder / "chat.fbm"
+    with running(folder, "--no-grpc", "--threads", "1", "--max-runs", "1") as server:
+        workers = server.workers()
+        assert "was written to while it was open" in streamed_after(lambda: os.truncate(path, 100), 64)
+        assert (server.workers(), server.metric("queue_depth")) == (workers, 0)
+        shutil.copy(BUILT["chat"], path)
+        assert streamed_after(server.process.terminate, 2).count('"length"') == 2
+        assert server.process.wait(60) == 0
