@@ -30,7 +30,7 @@ class Steps:
     """
 
     def __init__(self, decoder: Decoder, memory: KeyValueMemory, longest: int, restart_after: int) -> None:
-        self.most_at_once = MOST_AT_ONCE
+        self.most_at_once, self.most_read = MOST_AT_ONCE, TOKENS_AT_ONCE
         # A server's way to take a step for some jobs, which it stops once they are all cancelled.
         self.take_step: Callable[[Sequence[Job], Callable[[], Any]], Any] | None = None
         self._decoder, self._restart_after = decoder, restart_after
@@ -146,7 +146,7 @@ class Steps:
         """In turn, so that a short one need not wait for a long one."""
         readers = [text for text in self._texts() if text.place and (text.unread > 1 or not text.read)]
         others = sum(not getattr(job, "follows", None) for job in self._running) - len(readers)
-        left = _TOKENS_BETWEEN_STEPS if others else TOKENS_AT_ONCE
+        left = min(_TOKENS_BETWEEN_STEPS, self.most_read) if others else self.most_read
         for position, text in enumerate(readers):
             # A small piece would cost all the reading of the weights too.
             if position and text.unread > left:
