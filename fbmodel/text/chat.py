@@ -16,6 +16,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fbmodel.errors import ValidationError
+from fbmodel.text.arguments import BadArgument, PromptTooLong
 from fbmodel.text.settings import CHAT_TEMPLATE, Settings
 from fbmodel.text.tokenizing import Tokenizer
 from fbmodel.text.tools import for_strict_template, for_template
@@ -65,9 +66,12 @@ class Chat:
                 'messages must be a list of dicts such as {"role": "user", "content": "Hi"}'
             )
         if not isinstance(variables := variables or {}, Mapping):
-            raise ValidationError("the template's variables must be a dict")
+            raise BadArgument("the template's variables must be a dict", "template_variables")
         if taken := sorted(self._reserved & variables.keys()):
-            raise ValidationError(f"{taken[0]!r} cannot be set as a variable of the template; leave it out")
+            raise BadArgument(
+                f"{taken[0]!r} cannot be set as a variable of the template; leave it out",
+                "template_variables",
+            )
         sources = self.source + (self._tool_source or "")
         if "tool_calls" not in sources and any(m.get("tool_calls") for m in messages):
             raise ValidationError(
@@ -78,9 +82,7 @@ class Chat:
 
         def numbered(found: re.Match[str]) -> str:
             if next(spelled) > most:
-                raise ValidationError(
-                    f"the prompt has over the {most:,} tokens that this model takes; shorten it"
-                )
+                raise PromptTooLong.since(f"it has over the {most:,} tokens that this model takes")
             return f"{mark}{self._controls[found[0]]}{mark}"
 
         def disguised(value: Any) -> Any:

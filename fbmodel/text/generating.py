@@ -9,6 +9,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
+from fbmodel.text.arguments import BadArgument, PromptTooLong, blaming
 from fbmodel.text.beams import BeamSearch
 from fbmodel.text.choosing import Chooser
 from fbmodel.text.continuing import Continuations
@@ -119,7 +120,8 @@ class Generator:
         if extras.tools is not None or extras.tool_choice is not None:
             from fbmodel.text.tools import offered
 
-            tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
+            with blaming("tools"):
+                tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
         if is_text := isinstance(prompt, str):
             if tools or extras.template_variables:
                 raise ValidationError("tools and a template's variables need messages, and not a string")
@@ -128,7 +130,8 @@ class Generator:
             from fbmodel.text.outlining import AGAINST_GRAMMARS, Outline, thinking_after
 
             settings = self._merged({key: own[key] for key in own if key not in AGAINST_GRAMMARS}, given)
-            form = self._call_form if tools else None
+            with blaming("tools"):
+                form = self._call_form if tools else None
             ids = self.prompt_ids(prompt, settings, tools, extras.template_variables)
             thinking = None if is_text else thinking_after(ids, self._chat, self._vocabulary)
             outline = Outline.of(self._vocabulary, extras.schema, tools, form, thinking, settings)
@@ -153,18 +156,17 @@ class Generator:
         tools: "Tools | None" = None,
         variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        if isinstance(prompt, str):
-            ids = self._tokenizer.prompt(prompt, add_special_tokens=True)
-        elif isinstance(prompt, list | tuple):
-            ids = self._chat.prompt(prompt, tools and tools.shown, variables)
-        else:
-            raise ValidationError(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
+        if not isinstance(prompt, str | list | tuple):
+            raise BadArgument(f"a prompt is a string or a list of messages, not {type(prompt).__name__}")
+        with blaming("prompt"):
+            if isinstance(prompt, str):
+                ids = self._tokenizer.prompt(prompt, add_special_tokens=True)
+            else:
+                ids = self._chat.prompt(prompt, tools and tools.shown, variables)
         if not ids and "bos_token_id" not in (settings or self.config):
-            raise ValidationError("the prompt is empty, and this model has no token to begin with")
+            raise BadArgument("the prompt is empty, and this model has no token to begin with")
         if len(ids) > (most := self._settings.max_length - (self._encoder is None)):
-            raise ValidationError(
-                f"the prompt has at least {len(ids):,} tokens, and this model takes {most:,}; shorten it"
-            )
+            raise PromptTooLong.since(f"it has at least {len(ids):,} tokens, and this model takes {most:,}")
         return ids or [(settings or self.config)["bos_token_id"]]
 
     def _started(
@@ -195,7 +197,7 @@ class Generator:
             text = Detokenizer(backend, self._special, context, stops, cleans_spaces=self._cleans_spaces)
         search = BeamSearch.of(settings)
         if search.num_beams > 1 and extras.top_logprobs is not None:
-            raise ValidationError("a beam search cannot give log probabilities; set num_beams to 1")
+            raise BadArgument("a beam search cannot give log probabilities; set num_beams to 1", "num_beams")
         is_alone = search.num_beams > 1 or not self._can_share
         alone = functools.partial(self._continuations, ids, start) if is_alone else None
         order = Order(ids, start, most, settings.get("max_time", math.inf), extras.owner, search, alone)

@@ -58,16 +58,18 @@ def _arguments(function: dict[str, Any], tools: Tools, budget: Budget, checker: 
     said = {key for key, value in schema.items() if value not in ({}, []) or key == "additionalProperties"}
     if not schema or ("properties" in schema and said <= {"type", "title", "description", "$schema"}):
         schema = _NO_ARGUMENTS
-    try:
-        rule = _json(enforceable(_ANY_OBJECT | schema, what, budget), _IN_CALLS)
-        if checker:
-            _compiled(f"start: {rule}", what, checker)
-    except ValidationError as error:
-        # Nobody asked for this call to be enforced, and one odd tool must not cost an agent all of them.
-        if tools.is_required or function.get("strict") or isinstance(error, TooLarge):
-            raise
-        return _json(_ANY_OBJECT, _IN_CALLS)
-    return rule
+    for loosely in (False, True):
+        try:
+            rule = _json(enforceable(_ANY_OBJECT | schema, what, budget, loosely=loosely), _IN_CALLS)
+            if checker:
+                _compiled(f"start: {rule}", what, checker)
+        except ValidationError as error:
+            # Nobody asked for this call to be enforced, and one odd tool must not cost an agent all of them.
+            if tools.is_required or function.get("strict") or isinstance(error, TooLarge):
+                raise
+        else:
+            return rule
+    return _json(_ANY_OBJECT, _IN_CALLS)
 
 
 def _json(schema: dict[str, Any], spaces: str) -> str:
@@ -108,7 +110,9 @@ def reason(error: str) -> str:
     """llguidance's own words, without the grammar that it quotes."""
     if "oneOf constraints" in error:
         return "the options of a 'oneOf' may overlap; use 'anyOf'"
+    if unknown := re.search(r"Unknown format: (\S{0,80})", error):
+        return f"the format {unknown[1]!r} is not known; leave it out, or give a pattern"
     if pattern := re.search(r"regex parse error:\s*([^\n]{0,80}).*?\nerror: ([^\n]*)", error, re.DOTALL):
         return f"the pattern {pattern[1]!r}: {pattern[2]}"
-    own = re.split(r"\n +(?:while processing|\d+ \|)", error)[0]
+    own = re.split(r"\n +(?:while processing|\d+ \|)|\n<non-verbose", error)[0]
     return re.sub(r"^at \S+: (failed to compile JSON schema: )?", "", own)[:300]

@@ -28,6 +28,7 @@ class Guide:
         # Those that the reply still satisfies. There are none while it is free.
         self._matchers: list[Any] = []
         self._thinks: int | None = None
+        self._has_reasoned = False
         if outline.is_forced and self._reader.part is Part.START:
             self._matchers = self._begun("")
             self._thinks = outline.thinking and self._vocabulary.markers.get(outline.thinking.opening)
@@ -35,6 +36,12 @@ class Guide:
     @property
     def has_begun(self) -> bool:
         return bool(self._matchers)
+
+    @property
+    def is_in_text(self) -> bool:
+        """Whether the last token was free text. Reasoning is none, nor is the space after it."""
+        part = self._reader.part
+        return not self.has_begun and (part is Part.TEXT or (part is Part.START and not self._has_reasoned))
 
     @property
     def is_complete(self) -> bool:
@@ -84,6 +91,7 @@ class Guide:
         text, used = codecs.utf_8_decode(data, "replace", False)
         for count, character in enumerate(text, 1):
             was_reasoning = reader.part is Part.REASONING
+            self._has_reasoned |= was_reasoning
             reader.add(character)
             if reader.opening or (self._outline.is_forced and was_reasoning and reader.part is Part.START):
                 self._matchers = self._begun(reader.opening + text[count:]) if used == len(data) else []
@@ -111,11 +119,11 @@ def _check(matcher: Any) -> None:
 
 
 class GuidedText(Detokenizer):
-    """Just what the grammar saw, with no spaces cleaned up. A stop string counts only before a call."""
+    """Just what the grammar saw, with no spaces cleaned up. A stop string counts only in free text."""
 
     def __init__(self, outline: Outline, guide: Guide, prompt: Sequence[int], stops: Sequence[str]) -> None:
         super().__init__(outline.vocabulary, outline.hidden, prompt, stops)
-        self._guide = guide
+        self._guide, self._looks_for_stops = guide, True
 
     @property
     def has_stopped(self) -> bool:
@@ -123,6 +131,7 @@ class GuidedText(Detokenizer):
 
     def add(self, token: int) -> str:
         held = ""
-        if self._guide.has_begun and self._stops:
-            held, self._stops, self._until = self._passed_on("", is_last=True), [], Until(())
+        if self._stops and (is_in_text := self._guide.is_in_text) != self._looks_for_stops:
+            held = self._passed_on("", is_last=True)
+            self._looks_for_stops, self._until = is_in_text, Until(self._stops if is_in_text else ())
         return held + super().add(token)

@@ -1,11 +1,12 @@
 """From a request's schema and tools to what its replies may be."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ValidationError
 from fbmodel.text import grammars
+from fbmodel.text.arguments import blaming
 from fbmodel.text.call_forms import CallForm
 from fbmodel.text.tool_calls import CallReader, Thinking
 from fbmodel.text.tools import Tools
@@ -47,15 +48,18 @@ class Outline(NamedTuple):
     ) -> "Outline":
         is_required = bool(tools and tools.is_required)
         is_forced = is_required or schema is not None
-        _check(settings, is_forced, vocabulary.special.values())
-        matchers = [grammars.of_calls(tools, form, vocabulary)] if tools and form else []
+        _check(settings)
+        with blaming("tools"):
+            matchers = [grammars.of_calls(tools, form, vocabulary)] if tools and form else []
         if schema is not None and not is_required:
-            matchers.append(grammars.of_schema(schema, vocabulary))
+            with blaming("schema"):
+                matchers.append(grammars.of_schema(schema, vocabulary))
         marks = [*(form or ()), *(thinking[:2] if thinking else ())]
         shown = {marker for text in marks for marker in vocabulary.parts(text or "")[1::2]}
         hidden = {token: text for token, text in vocabulary.special.items() if text not in shown}
         names = tools.functions if tools else ()
-        reader = functools.partial(CallReader, form, names, thinking, is_json=schema is not None)
+        stops = settings.get("stop_strings", ())
+        reader = functools.partial(CallReader, form, names, thinking, is_json=schema is not None, stops=stops)
         return cls(vocabulary, matchers, is_forced, thinking, hidden, reader)
 
 
@@ -68,18 +72,17 @@ def thinking_after(prompt: list[int], chat: "Chat", vocabulary: Vocabulary) -> T
     return None
 
 
-def _check(settings: Mapping[str, Any], is_forced: bool, special: Collection[str]) -> None:
+def _check(settings: Mapping[str, Any]) -> None:
     asked = {
         **settings,
         "num_beams": settings.get("num_beams", 1) > 1,
         "forced_bos_token_id": "forced_bos_token_id" in settings,
-        # A special token is never inside JSON, and a stop string in free text cuts no call.
-        "stop_strings": is_forced and {*settings.get("stop_strings", ())} - {*special},
+        # The caller's own are followed in free text, and looked for in a schema's answer.
+        "stop_strings": None,
     }
     if name := next((key for key in AGAINST_GRAMMARS if asked.get(key)), None):
         raise ValidationError(
-            f"{name.removesuffix('_strings')} cannot be followed together with a schema or a call of a tool; "
-            "leave it out"
+            f"{name} cannot be followed together with a schema or a call of a tool; leave it out"
         )
     if not settings["eos_token_id"]:
         raise ValidationError(

@@ -45,7 +45,8 @@ def replies(generation: Replying, *, needs_call: bool) -> Iterator[Reply]:
             arguments.append([])
         arguments[-1].append(part.arguments)
     reader = generation.reader or CallReader(None)
-    if (needs_call or reader.opening) and not reader.has_whole_calls:
+    # Also between two calls, or the later ones would be lost without a word.
+    if (needs_call or reader.opening) and generation.was_cut_short:
         raise _cut_short(generation, "its call was whole")
     yield Reply("", map(_call, names, map("".join, arguments)), reader.reasoning.strip())
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.errors import ValidationError
+from fbmodel.text.arguments import BadArgument
 from fbmodel.text.generation_settings import filled
 
 
@@ -86,7 +86,7 @@ class Leanings(NamedTuple):
     def apply(self, logits: NDArray[Any], made: Sequence[int]) -> None:
         bias, presence, frequency = self
         if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
-            raise ValidationError(f"a biased token must be from 0 to {len(logits) - 1:,}")
+            raise BadArgument(f"a biased token must be from 0 to {len(logits) - 1:,}", "logit_bias")
         if bias:
             logits[list(bias)] += list(bias.values())
         if presence or frequency:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import math
+import re
 import urllib.parse
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -23,8 +24,16 @@ _UNENFORCED = {
     *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
     *("disallow", "divisibleBy", "extends"),
 }
+# llguidance follows these only with some values.
+_DOUBTFUL = {"pattern", "format"}
 # With these values they ask for nothing.
 _IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+# OpenAPI and pydantic write these formats, which every string has.
+_IDLE_FORMATS = "password", "path", "int32", "int64", "float", "double"
+# Only \u spells these characters, and without it llguidance leaves them out of a string.
+_CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_CONTROL_ATOM = re.compile(rf"\[?({_CONTROL.pattern}|\\[av]|\\(x|u00)(?i:0[0-7bef]|1.|7f))\]?")
+_ATOM = re.compile(r"\[(?:\\.|[^\]\\])*\]?|\\(?:x..|u....|.)|.", re.DOTALL)
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 _COUNTS = "minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties"
 _PLAIN = {"type", "required", "pattern", "format", "multipleOf", *_LOWER, *_UPPER, *_COUNTS}
@@ -78,11 +87,14 @@ class _Cost:
         return _Cost(min(self.parts * other.parts, MOST_WORK + 1), min(work, MOST_WORK + 1))
 
 
-def enforceable(schema: Any, what: str, budget: Budget) -> dict[str, Any]:
-    """All that satisfies the result satisfies `schema`. It has no keyword that llguidance would pass over."""
-    trial = _Rewriter(schema, what, copy.copy(budget), repeats=False)
+def enforceable(schema: Any, what: str, budget: Budget, *, loosely: bool = False) -> dict[str, Any]:
+    """All that satisfies the result satisfies `schema`. It has no keyword that llguidance would pass over.
+
+    `loosely`, it leaves out the keywords that are the usual reasons for a refusal.
+    """
+    trial = _Rewriter(schema, what, copy.copy(budget), repeats=False, loosely=loosely)
     trial.rewritten()
-    return _Rewriter(schema, what, budget, repeats=trial.copies).rewritten()
+    return _Rewriter(schema, what, budget, repeats=trial.copies, loosely=loosely).rewritten()
 
 
 class _Rewriter:
@@ -91,8 +103,8 @@ class _Rewriter:
     It notes whether llguidance `copies` definitions, which it does to combine them with other keywords.
     """
 
-    def __init__(self, root: Any, what: str, budget: Budget, *, repeats: bool) -> None:
-        self._repeats, self.copies = repeats, False
+    def __init__(self, root: Any, what: str, budget: Budget, *, repeats: bool, loosely: bool) -> None:
+        self._repeats, self._is_loose, self.copies = repeats, loosely, False
         self._root, self._what, self._budget = root, what, budget
         self._numbers: dict[str, str] = {}
         self._definitions: dict[str, tuple[Any, _Cost]] = {}
@@ -120,11 +132,13 @@ class _Rewriter:
             raise ValidationError(f"{self._what} has {given!r:.80} where a schema must be")
         schema: dict[str, Any] = {}
         own, factors = _Cost(1), list[_Cost]()
-        for key, value in given.items():
+        for key, value in (self._loosened(given) if self._is_loose else given).items():
             if key in _UNENFORCED and (key, value) not in _IDLE:
                 raise self._refusal(key)
             if key == "$id" and given is not self._root:
                 raise self._refusal(key, " below its top")
+            if key == "format" and value in _IDLE_FORMATS:
+                continue
             if key in _PLAIN:
                 schema[key] = self._plain(key, value)
                 own += _Cost(0, _work(key, schema[key]))
@@ -150,6 +164,14 @@ class _Rewriter:
         for factor in factors:
             own *= factor
         return schema, own
+
+    def _loosened(self, given: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in given.items() if key not in _UNENFORCED and key not in _DOUBTFUL}
+        # What is left out may have named more keys.
+        self._combines |= bool(given.keys() & {"if", "dependencies", "dependentSchemas", "extends"})
+        if "oneOf" in kept:
+            kept.setdefault("anyOf", kept.pop("oneOf"))
+        return kept
 
     def _schemas(self, given: list[Any], depth: int) -> tuple[list[Any], list[_Cost]]:
         pairs = [self._schema(one, depth + 1) for one in given]
@@ -207,6 +229,10 @@ class _Rewriter:
             if (value > 0) == (key in _LOWER):
                 raise self._refusal(key, " with so large a number")
             return LARGEST_NUMBER if value > 0 else -LARGEST_NUMBER
+        if key == "pattern" and any(
+            map(_CONTROL_ATOM.fullmatch, _ATOM.findall(self._typed(key, value, str)))
+        ):
+            raise self._refusal(key, " with a control character")
         if key == "multipleOf":
             self._literal(key, value, 0)
         return value
@@ -215,6 +241,8 @@ class _Rewriter:
         self._limit(depth, MOST_DEPTH, "levels")
         if isinstance(value, int | float) and abs(value) > LARGEST_NUMBER:
             raise self._refusal(key, " with so large a number")
+        if isinstance(value, str) and _CONTROL.search(value):
+            raise self._refusal(key, " with a control character")
         if isinstance(value, dict):
             self._note_keys(value)
             return self._literal(key, list(value.values()), depth) + _Cost(0, _work("properties", value))

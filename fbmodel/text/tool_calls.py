@@ -2,9 +2,10 @@
 
 import enum
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from fbmodel.text.arguments import BadArgument
 from fbmodel.text.call_forms import ID, CallForm
 
 
@@ -36,7 +37,8 @@ class Part(enum.Enum):
 class CallReader:
     """It gives content as strings, and calls as `CallPiece`s. Reasoning only adds up in `reasoning`.
 
-    Where the content `is_json`, nothing inside it begins a call. A shallow copy goes on by itself.
+    Where the content `is_json`, nothing inside it begins a call, and any of `stops` inside it is an error.
+    A shallow copy goes on by itself.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class CallReader:
         thinking: Thinking | None = None,
         *,
         is_json: bool = False,
+        stops: Sequence[str] = (),
     ) -> None:
         self._form, self._names, self._thinking = form, names, thinking
         self.part = Part.REASONING if thinking and thinking.is_open else Part.START
@@ -55,11 +58,8 @@ class CallReader:
         self._marker = form.marker if form and not is_json else ""
         self._openings = _openings(form, names) if form else {}
         self._held, self._spaces = "", ""
+        self._stops, self._last_said = stops if is_json else (), ""
         self._depth, self._is_quoted, self._is_escaped = 0, False, False
-
-    @property
-    def has_whole_calls(self) -> bool:
-        return self.calls > 0 and self.part is Part.FRAME
 
     def add(self, text: str) -> list[str | CallPiece]:
         pieces: list[str | CallPiece] = []
@@ -71,6 +71,8 @@ class CallReader:
                     pieces[-1] = call._replace(arguments=call.arguments + character)
                 case _ if piece:
                     pieces.append(piece)
+        if self._stops:
+            self._check_uncut("".join(piece for piece in pieces if isinstance(piece, str)))
         return pieces
 
     def finish(self) -> list[str | CallPiece]:
@@ -79,6 +81,16 @@ class CallReader:
         if self.part is Part.REASONING:
             self.reasoning += held
         return [held] if held and self.part in (Part.START, Part.TEXT) else []
+
+    def _check_uncut(self, content: str) -> None:
+        """To end there would pass broken JSON off as a whole answer."""
+        said = self._last_said + content
+        if stop := next((stop for stop in self._stops if stop in said), None):
+            raise BadArgument(
+                f"the stop string {stop!r:.80} came up inside the JSON, and would cut it; leave it out",
+                "stop",
+            )
+        self._last_said = said[-max(map(len, self._stops)) :]
 
     def _read(self, character: str) -> str | CallPiece:
         match self.part:

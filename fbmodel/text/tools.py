@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fbmodel.errors import ValidationError
+from fbmodel.text.arguments import BadArgument
 from fbmodel.text.schemas import as_json
 
 MOST_TOOLS = 512
@@ -53,10 +54,11 @@ def offered(tools: Any, choice: Any, is_parallel: bool | None) -> Tools | None:
         case {"type": "function", "function": {"name": str(name)}} if name in functions:
             return Tools(shown, {name: functions[name]}, True, False)
         case "required" | {"type": "function", "function": {"name": str()}}:
-            raise ValidationError(f"tool_choice is {choice!r:.200}, but tools has no such tool")
-    raise ValidationError(
+            raise BadArgument(f"tool_choice is {choice!r:.200}, but tools has no such tool", "tool_choice")
+    raise BadArgument(
         'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
-        f"not {choice!r:.80}"
+        f"not {choice!r:.80}",
+        "tool_choice",
     )
 
 

@@ -83,7 +83,8 @@ class Vocabulary:
         with self._lock:
             if self._for_grammars is None:
                 library = require("llguidance", "text")
-                count = max(self._backend.get_vocab().values()) + 1
+                # To list the tokens instead would hold the interpreter's lock for long. Ids may have gaps.
+                count = max(self.get_vocab_size() - 1, *self.markers.values(), *self.special, 0) + 1
                 tokens = _Tokens([*map(self.bytes_of, range(count)), b"end"], [*self.special, count])
                 self._for_grammars = library.LLTokenizer(library.TokenizerWrapper(tokens))
             return self._for_grammars

@@ -53,6 +53,7 @@ SCHEMAS = [
     {"type": "string", "pattern": r"^\d{2} , [a-cé]+ \.$"},
     {"type": "array", "items": {"type": "string", "format": "date"}, "minItems": 2, "maxItems": 2},
     {"type": "object", "patternProperties": {"^x": NULL}, "additionalProperties": False, "minProperties": 1},
+    {"type": "string", "format": "password", "pattern": r"^[^\x00-\x1f][\x00-\x7f]\t\\v$"},
     {"allOf": [FLAG, {"properties": {"b": TEXT}, "required": ["b"]}]},
     {"type": "object", "properties": {"not": NULL, "if": NULL}, "required": ["not", "other"]},
     FLAG | {"x-guidance": {"key_separator": "="}, "$id": "urn:a", "x-other": {"not": 1}},
@@ -169,7 +170,12 @@ def doubling(levels, beside):
         ({"$schema": "http://json-schema.org/draft-04/schema#", "dependencies": {}}, "'dependencies'"),
         ({"type": "object", "minProperties": 2}, "'minProperties'"),
         ({"oneOf": [{"type": "integer"}, {"minimum": 3}]}, "'oneOf' may overlap"),
-        (TEXT | {"format": "binary"}, "format: binary$"),
+        (TEXT | {"format": "binary"}, "format 'binary' is not known; leave it out"),
+        ({"enum": ["a", ["a\x01"]]}, "'enum' with a control"),
+        *(
+            ({"pattern": one}, "'pattern' with a control")
+            for one in ("a\x7f", r"a[\x1B]", r"a\u0001", r"a\v")
+        ),
         (TEXT | {"pattern": "(?=a)"}, "pattern.*look-around"),
         ({"const": 2**60 + 1}, "'const' with so large"),
         ({"$ref": "other.json"}, r"'\$ref' to 'other.json'"),
@@ -205,7 +211,7 @@ def test_definitions_that_are_only_referred_to_count_once(chat, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"stop": ","}, "stop cannot"),
+        ({"stop": 'a"'}, "stop string 'a\"' came up inside the JSON"),
         ({"min_new_tokens": 9}, "min_new_tokens"),
         ({"forced_eos_token_id": 2}, "forced_eos_token_id"),
         ({"forced_bos_token_id": 0}, "forced_bos_token_id"),
@@ -218,6 +224,11 @@ def test_a_setting_that_would_break_the_answer_is_refused(chat, settings, messag
     with pytest.raises(ValidationError, match=message):
         chat.generate(HELLO, schema=FLAG, **settings)
     assert json.loads(chat.generate(HELLO, schema=FLAG, stop="</s>", num_beams=1)).keys() == {"a"}
+
+
+def test_a_stop_string_that_does_not_come_up_changes_nothing(chat, monkeypatch):
+    wish(monkeypatch, chat, '\n\n{\n "a": true}')
+    assert chat.generate(HELLO, schema=FLAG, stop=["\nObservation:", "\n\n", "false"]) == '{\n "a": true}'
 
 
 def test_a_tokenizer_that_cannot_spell_exactly_is_refused():

@@ -160,6 +160,24 @@ def test_a_stop_string_ends_text_and_cuts_no_call(chat, monkeypatch):
     reply = chat.generate(HELLO, tools=TOOLS, stop=["now", "\n"])
     assert (reply, len(reply.tool_calls)) == ("a n", 1)
     assert chat.generate(HELLO, tools=TOOLS, stop=" ").message == {"role": "assistant", "content": "a"}
+    wish(monkeypatch, chat, NOW)
+    for options in ({"tool_choice": "required"}, {"schema": {}}):
+        reply = chat.generate(HELLO, tools=TOOLS, stop=["now", "\n"], **options)
+        assert functions(reply.tool_calls) == functions([call("now")])
+
+
+@pytest.mark.parametrize(("opening", "begun"), [("<think>", ""), ("{# <think> #}", "<think>")])
+def test_a_stop_string_cuts_no_reasoning(monkeypatch, opening, begun):
+    chat = chat_with(byte_level(MARKERS), template(TAGGED, opening))
+    wish(monkeypatch, chat, begun + "a\n\nb</think>\n\nc\n\nd")
+    reply = chat.generate(HELLO, tools=TOOLS, stop="\n\n")
+    assert (reply, reply.reasoning) == ("c", "a\n\nb")
+
+
+def test_a_reply_that_is_cut_before_its_second_call_does_not_pass_for_whole(chat, monkeypatch):
+    wish(monkeypatch, chat, f"{NOW}\n{NOW}")
+    with pytest.raises(ValidationError, match="raise max_tokens"):
+        chat.generate(HELLO, len(chat._tokenizer.backend.encode(NOW).ids) + 9, tools=TOOLS)
 
 
 def test_with_a_schema_too_a_reply_is_a_call_or_satisfies_it(any_chat, monkeypatch):
@@ -192,16 +210,24 @@ def test_a_model_may_open_its_reasoning_itself(monkeypatch):
         assert (reply, reply.reasoning) == ("7", reasoning)
 
 
-@pytest.mark.parametrize("odd", [{"not": {}}, {"type": "string", "format": "binary"}])
-def test_a_tool_that_cannot_be_enforced_is_refused_unless_nobody_asked_for_that(chat, monkeypatch, odd):
-    tools = [tool("odd", a=odd), *TOOLS]
-    wish(monkeypatch, chat, written(chat, [call("odd", a="b"), call("get_all", days=3)]))
+@pytest.mark.parametrize(
+    ("odd", "kept"),
+    [
+        ({"not": {}}, 1),
+        ({"type": "string", "format": "binary"}, 1),
+        ({"oneOf": [{"type": "string"}, {"maxLength": 0}]}, 1),
+        ({"$ref": "other.json"}, 2),
+    ],
+)
+def test_a_tool_is_enforced_as_far_as_it_can_be_unless_all_was_asked_for(chat, monkeypatch, odd, kept):
+    tools = [tool("odd", a=odd, n={"const": 1}), *TOOLS]
+    wish(monkeypatch, chat, written(chat, [call("odd", a="b", n=2), call("get_all", days=3)]))
     first, second = functions(chat.generate(HELLO, tools=tools).tool_calls)
-    assert first["arguments"] == {"a": "b"}
+    assert first["arguments"] == {"a": "b", "n": kept}
     assert second["arguments"]["days"] in (1, 2)
     strict = [{"type": "function", "function": tools[0]["function"] | {"strict": True}}]
     for options in ({"tools": tools, "tool_choice": "required"}, {"tools": strict}):
-        with pytest.raises(ValidationError, match=r"tool 'odd' .*('not'|binary)"):
+        with pytest.raises(ValidationError, match=r"tool 'odd' .*('not'|binary|'oneOf'|other.json)"):
             chat.stream(HELLO, **options)
 
 

@@ -7,9 +7,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from fbmodel.serving.scheduler import Ticket
 from fbmodel.serving.server.admitting import CHAT, check_count, check_route
+from fbmodel.serving.server.failures import ContextExceeded, Invalid
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.generation_requests import GenerationRequest, Json
 from fbmodel.serving.server.logprobs import Token
+from fbmodel.text.arguments import BadArgument, PromptTooLong
 from fbmodel.text.generating import Generator, Replying
 from fbmodel.text.tool_calls import CallPiece, Part
 
@@ -80,6 +82,13 @@ class Choices:
 
     async def answer(self, gateway: Gateway, ticket: Ticket, answer: Answer) -> Json | None:
         check_route(ticket, CHAT)
+        try:
+            return answer.finish(await self._generate(gateway, ticket, answer))
+        except BadArgument as error:
+            kind = ContextExceeded if isinstance(error, PromptTooLong) else Invalid
+            raise kind(str(error), self._asked.NAMES.get(error.argument, error.argument)) from None
+
+    async def _generate(self, gateway: Gateway, ticket: Ticket, answer: Answer) -> Usage:
         generator: Generator = ticket.model._generator
         asked, each = self._asked, self._asked.choices_per_prompt()
         check_count(gateway, count := asked.prompt_count() * each, "prompt")
@@ -102,7 +111,7 @@ class Choices:
                 usage.reasoning + sum(choice.reasoning_tokens for choice in self._wave),
             )
             done += len(generations)
-        return answer.finish(usage)
+        return usage
 
     def _waves(self, generator: Generator) -> Iterator[list[_Choice]]:
         """This renders and tokenizes, and so is for a thread."""

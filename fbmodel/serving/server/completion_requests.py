@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from fbmodel.serving.server import conversations
-from fbmodel.serving.server.conversations import Mode, RefusalPart, TextPart
+from fbmodel.serving.server.conversations import Allowed, Mode, RefusalPart, TextPart
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.generation_requests import (
     ANY_OBJECT,
@@ -122,6 +122,9 @@ class Tool(Strict):
 class NamedTool(Strict, tag_field="type", tag="function"):
     function: Function
 
+    def chosen(self) -> Json:
+        return conversations.function(self.function.name)
+
 
 class AllowedTools(Strict):
     mode: Literal["auto", "required"]
@@ -130,6 +133,9 @@ class AllowedTools(Strict):
 
 class SomeTools(Strict, tag_field="type", tag="allowed_tools"):
     allowed_tools: AllowedTools
+
+    def chosen(self) -> Allowed:
+        return Allowed(self.allowed_tools.mode, {tool.function.name for tool in self.allowed_tools.tools})
 
 
 class Called(Strict):
@@ -141,7 +147,7 @@ class Called(Strict):
 class ToolCall(Strict):
     function: Called
     id: str | None = None
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     index: Any = None
 
 
@@ -196,6 +202,11 @@ class ChatRequest(ChoicesRequest, kw_only=True):
         "functions": "use tools",
         "function_call": "use tool_choice",
     }
+    NAMES: ClassVar = {
+        "prompt": "messages",
+        "schema": "response_format",
+        "template_variables": "chat_template_kwargs",
+    }
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=conversations.MOST_MESSAGES)]
     logprobs: bool | None = None
@@ -217,24 +228,11 @@ class ChatRequest(ChoicesRequest, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs needs logprobs: true", "top_logprobs")
         tools, given = [tool.for_template() for tool in self.tools or ()], self.tool_choice
-        choice: str | Json
-        if isinstance(given, SomeTools):
-            allowed = given.allowed_tools
-            tools, choice = conversations.only(tools, (t.function.name for t in allowed.tools)), allowed.mode
-        else:
-            choice = (
-                conversations.function(given.function.name)
-                if isinstance(given, NamedTool)
-                else given or "auto"
-            )
-        variables = conversations.variables(
-            self.chat_template_kwargs, self.reasoning_effort, "reasoning_effort"
-        )
-        extras = super().extras()
+        choice = given.chosen() if isinstance(given, Strict) else given
+        extras = conversations.with_tools(super().extras(), tools, choice, self.parallel_tool_calls)
         return extras._replace(
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            tools=tools or None,
-            tool_choice=choice,
-            parallel_tool_calls=self.parallel_tool_calls is not False,
-            template_variables=variables or None,
+            template_variables=conversations.variables(
+                self.chat_template_kwargs, self.reasoning_effort, "reasoning_effort"
+            ),
         )

@@ -1,13 +1,14 @@
 """What a chat and a request for a response have in common: messages, tools and the template's variables."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.generation_requests import Json
 from fbmodel.serving.server.openai_requests import Strict
+from fbmodel.text.generating import Extras
 
 Mode = Literal["none", "auto", "required"]
 
@@ -22,6 +23,13 @@ UNSUPPORTED = {
     "documents": ([],),
     "reasoning_format": ("none", "auto"),
 }
+
+
+class Allowed(NamedTuple):
+    """A choice among some of the tools."""
+
+    mode: str
+    names: set[str]
 
 
 class _Part(Strict, kw_only=True, tag_field="type"):
@@ -73,8 +81,15 @@ def function(name: str, **others: Any) -> Json:
     return {"type": "function", "function": {"name": name, **given}}
 
 
-def only(tools: Sequence[Json], allowed: Iterable[str]) -> list[Json]:
-    names = set(allowed)
+def with_tools(
+    extras: Extras, tools: list[Json], choice: str | Json | Allowed | None, is_parallel: bool | None
+) -> Extras:
+    if isinstance(choice, Allowed):
+        tools, choice = _only(tools, choice.names), choice.mode
+    return extras._replace(tools=tools or None, tool_choice=choice, parallel_tool_calls=is_parallel)
+
+
+def _only(tools: list[Json], names: set[str]) -> list[Json]:
     if unknown := names - {tool["function"]["name"] for tool in tools}:
         raise Invalid(
             f"tool_choice allows {min(unknown)!r:.100}, which is not among the tools", "tool_choice"

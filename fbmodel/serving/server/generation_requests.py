@@ -3,7 +3,7 @@
 The tables hold OpenAI's parameters, and those that the clients of vLLM and llama.cpp add.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
@@ -63,6 +63,8 @@ class GenerationRequest(TextRequest, kw_only=True):
         "repeat_penalty": "use repetition_penalty, which looks at the whole text",
         "n_probs": "ask for log probabilities as OpenAI's API does",
     }
+    # The parameters for those arguments of `TextModel.generate` that have another name here.
+    NAMES: ClassVar[Mapping[str, str]] = {"schema": "response_format"}
 
     temperature: Annotated[float, Meta(ge=0)] | None = None
     top_p: _Share = None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from fbmodel.serving.server import conversations
-from fbmodel.serving.server.conversations import Mode, RefusalPart, TextPart
+from fbmodel.serving.server.conversations import Allowed, Mode, RefusalPart, TextPart
 from fbmodel.serving.server.generation_requests import (
     ANY_OBJECT,
     Alternatives,
@@ -115,10 +115,16 @@ class FunctionTool(_MaybeAsync):
 class NamedTool(Strict, tag_field="type", tag="function"):
     name: str
 
+    def chosen(self) -> Json:
+        return conversations.function(self.name)
+
 
 class SomeTools(Strict, tag_field="type", tag="allowed_tools"):
     mode: Literal["auto", "required"]
     tools: list[NamedTool]
+
+    def chosen(self) -> Allowed:
+        return Allowed(self.mode, {tool.name for tool in self.tools})
 
 
 class Format(Strict):
@@ -183,6 +189,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
         "response_format": "use text.format",
         "messages": "use input",
     }
+    NAMES: ClassVar = {"prompt": "input", "schema": "text", "template_variables": "chat_template_kwargs"}
 
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=conversations.MOST_MESSAGES)]
     instructions: str | None = None
@@ -219,23 +226,15 @@ class ResponseRequest(GenerationRequest, kw_only=True):
 
     def extras(self) -> Extras:
         tools, given = [tool.for_template() for tool in self.tools or ()], self.tool_choice
-        choice: str | Json
-        if isinstance(given, SomeTools):
-            tools, choice = conversations.only(tools, (tool.name for tool in given.tools)), given.mode
-        else:
-            choice = conversations.function(given.name) if isinstance(given, NamedTool) else given or "auto"
+        choice = given.chosen() if isinstance(given, Strict) else given
         form = (self.text and self.text.format) or Format("text")
         has_chances = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         effort = self.reasoning.effort if self.reasoning else None
-        extras = super().extras()
+        extras = conversations.with_tools(super().extras(), tools, choice, self.parallel_tool_calls)
         return extras._replace(
             schema=ANY_OBJECT if form.type == "json_object" else form.schema,
             top_logprobs=(self.top_logprobs or 0) if has_chances else None,
-            tools=tools or None,
-            tool_choice=choice,
-            parallel_tool_calls=self.parallel_tool_calls is not False,
-            template_variables=conversations.variables(self.chat_template_kwargs, effort, "reasoning")
-            or None,
+            template_variables=conversations.variables(self.chat_template_kwargs, effort, "reasoning"),
         )
 
 

@@ -186,6 +186,25 @@ def test_a_model_whose_template_has_no_tools_says_so(client, stream):
         client.responses.create(model="plain", input=ANY, tools=flat_tools(), stream=stream)
 
 
+def test_an_error_of_the_text_layer_names_its_parameter(client):
+    odd = {"type": "json_schema", "name": "odd", "schema": {"not": {}}}
+    long = [{"role": "user", "content": "a" * 1000}]
+    chats, responses = client.chat.completions.create, client.responses.create
+    for create, parameter, fields in (
+        (chats, "tools", {"tools": tools()}),
+        (chats, "stop", {"response_format": {"type": "json_object"}, "stop": "{"}),
+        (chats, "chat_template_kwargs", {"chat_template_kwargs": {"messages": []}}),
+        (chats, "messages", {"messages": long}),
+        (responses, "text", {"text": {"format": odd}}),
+        (responses, "input", {"input": long, "stream": True}),
+    ):
+        asked = {"messages": ANY, "max_tokens": 5} if create is chats else {"input": ANY}
+        with pytest.raises(openai.BadRequestError) as caught:
+            create(model="plain", extra_body=fields, **asked)
+        code = "context_length_exceeded" if long in fields.values() else None
+        assert (caught.value.param, caught.value.code) == (parameter, code)
+
+
 def test_a_format_is_enforced(client):
     asked = {"model": "plain", "temperature": 2, "seed": 0}
     parsed = client.chat.completions.parse(messages=ANY, response_format=Clock, n=8, **asked)
@@ -273,6 +292,8 @@ def test_langchain_binds_tools_and_structures_its_output(langchain, options):
         assert isinstance(structured.invoke("Hello"), Clock)
         assert isinstance(list(structured.stream("Hello"))[-1], Clock)
     assert model.with_structured_output(Weather, method="json_mode").invoke("json?") == Weather(city="Rom")
+    with pytest.raises(optional("langchain_core.exceptions").ContextOverflowError):
+        model.invoke("a" * 1000)
 
 
 @pytest.mark.slow
