@@ -34,6 +34,10 @@ class Invalid(Failure):
     status, code, outcome = 400, "INVALID_ARGUMENT", "invalid"
 
 
+class ContextExceeded(Invalid):
+    """Clients know it by its code, and may then shorten a conversation."""
+
+
 class Unauthorized(Failure):
     status, code = 401, "UNAUTHENTICATED"
 
@@ -76,4 +80,6 @@ def error_body(failure: Failure) -> dict[str, Any]:
     status = failure.status
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     code = "model_not_found" if (status, failure.parameter) == (404, "model") else _ERROR_CODES.get(status)
+    if isinstance(failure, ContextExceeded):
+        code = "context_length_exceeded"
     return {"error": {"message": str(failure), "type": kind, "param": failure.parameter, "code": code}}
