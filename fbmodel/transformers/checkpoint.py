@@ -78,11 +78,10 @@ class Checkpoint(NamedTuple):
         folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
-        for weights in ("adapter_model.safetensors", "adapter_model.bin"):
-            if (folder / "adapter_config.json").exists() and not (
-                folder / "adapter_model.safetensors"
-            ).exists():
-                _download(name, folder.name, [weights])
+        for config in [path for place in _with_stages("adapter_config.json") for path in folder.glob(place)]:
+            for weights in map(config.with_name, ("adapter_model.safetensors", "adapter_model.bin")):
+                if not config.with_name("adapter_model.safetensors").exists():
+                    _download(name, folder.name, [weights.relative_to(folder).as_posix()])
         for stage in folder.glob("[0-9]*_Dense"):
             if not any(stage.glob(_WEIGHTS[0])):
                 _download(name, folder.name, [f"{stage.name}/{_WEIGHTS[1]}"])

@@ -192,9 +192,8 @@ def _network_class(config: Any, task: Task) -> tuple[Any, Any]:
     if type(config) not in (classes := _auto_class(config, task)._model_mapping):
         raise ValueError(f"transformers has no such model of the type {config.model_type!r}")
     cls = _get_model_class(config, classes)
-    return cls, config.get_text_config() if cls.config_class is config.sub_configs.get(
-        "text_config"
-    ) else config
+    is_of_text = cls.config_class is config.sub_configs.get("text_config")
+    return cls, config.get_text_config() if is_of_text else config
 
 
 def _fix_frequencies(network: Any) -> None:

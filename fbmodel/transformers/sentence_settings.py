@@ -53,6 +53,12 @@ def saved_activation(files: SentenceFiles, config: Any) -> str:
     )
 
 
+def forget_activation(config: Any) -> None:
+    """For a new head, since the one in the config was chosen for the old head's scores."""
+    for key in ("sentence_transformers", "sbert_ce_default_activation_function"):
+        vars(config).pop(key, None)
+
+
 def activation_settings(files: SentenceFiles, config: Any) -> dict[str, str]:
     """Labels get the pipeline's, unless CrossEncoder saved one of its own for them."""
     is_single = config.num_labels == 1

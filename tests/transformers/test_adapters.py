@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from fnmatch import fnmatchcase
 
 import numpy as np
 import pytest
@@ -414,6 +415,88 @@ def test_an_adapters_settings_for_sentences_are_followed_or_refused(tmp_path):
     assert smaller.tensors["2_Dense.linear.weight"].dtype != np.float32
     ours = fbmodel.text.TextModel(build(lora, base=tmp_path / "int8.fbm")).embed(TEXTS)
     assert_close(ours, reference.encode(TEXTS, prompt=""), 0.1)
+
+
+def test_an_adapter_whose_network_and_stages_are_in_folders_of_any_name(tmp_path, monkeypatch):
+    library, peft = optional("sentence_transformers"), optional("peft")
+    save_checkpoint(tmp_path / "base", "bert", "", num_hidden_layers=1)
+    fbmodel.save(build(tmp_path / "base"), base := tmp_path / "base.fbm")
+    reference = library.SentenceTransformer(str(tmp_path / "base"), device="cpu")
+    reference.add_adapter(peft.LoraConfig(target_modules=["query", "dense"], init_lora_weights=False))
+    uncut = reference.encode(TEXTS)
+    (lora := tmp_path / "lora").mkdir()
+    reference.save(str(inner := lora / "0_Transformer"), create_model_card=False)
+    (inner / "1_Pooling").rename(lora / "pooling")
+    (inner / "config_sentence_transformers.json").rename(lora / "config_sentence_transformers.json")
+    modules = json.loads((inner / "modules.json").read_text())
+    (inner / "modules.json").unlink()
+    modules[0]["path"], modules[1]["path"] = inner.name, "pooling"
+    (lora / "modules.json").write_text(json.dumps(modules))
+    (inner / "sentence_bert_config.json").write_text('{"max_seq_length": 6, "do_lower_case": true}')
+    reference.max_seq_length = 6
+    expected = reference.encode([text.lower() for text in TEXTS])
+    assert not np.allclose(expected, uncut, atol=0.01)
+    assert_close(fbmodel.text.TextModel(build(lora, base=base)).embed(TEXTS), expected)
+    assert_close(fbmodel.text.TextModel(build(lora)).embed(TEXTS), expected)
+
+    def download(name, revision, patterns):
+        for path in (path for path in lora.rglob("*") if path.is_file()):
+            if any(fnmatchcase(file := path.relative_to(lora).as_posix(), pattern) for pattern in patterns):
+                (tmp_path / "abc" / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, tmp_path / "abc" / file)
+        return tmp_path / "abc"
+
+    monkeypatch.setattr("fbmodel.transformers.checkpoint._download", download)
+    assert_close(fbmodel.text.TextModel(build("someone/lora", base=base)).embed(TEXTS), expected)
+
+
+@pytest.fixture(scope="module")
+def ranker(tmp_path_factory):
+    """As CrossEncoder saves one, with its sigmoid in both places where releases have kept that."""
+    place, library = tmp_path_factory.mktemp("ranker"), optional("sentence_transformers")
+    options = {"num_hidden_layers": 1, "num_labels": 1, "initializer_range": 0.3}
+    options["sentence_transformers"] = {"activation_fn": "torch.nn.Sigmoid"}
+    save_checkpoint(place / "bert", "bert", "ForSequenceClassification", **options)
+    library.CrossEncoder(str(place / "bert"), device="cpu").save(str(place / "base"), create_model_card=False)
+    fbmodel.save(build(place / "base"), place / "base.fbm")
+    return place
+
+
+@pytest.mark.parametrize("base", ["base.fbm", "base"])
+def test_a_cross_encoders_adapter_brings_its_activation_limit_and_prompt(ranker, tmp_path, base):
+    library, peft = optional("sentence_transformers"), optional("peft")
+    settings = {"activation_fn": torch.nn.Identity(), "max_length": 24}
+    settings |= {"prompts": {"find": "Q: "}, "default_prompt_name": "find"}
+    reference = library.CrossEncoder(str(ranker / "base"), device="cpu", **settings)
+    reference.add_adapter(
+        peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False, task_type="SEQ_CLS")
+    )
+    reference.save(str(tmp_path), create_model_card=False)
+    documents = ["short", "a document that is longer than the limit"]
+    ours = fbmodel.text.TextModel(build(tmp_path, base=ranker / base)).rerank("which?", documents)
+    assert_close(ours, reference.predict([("which?", document) for document in documents]))
+
+
+@pytest.mark.parametrize("base", ["base.fbm", "base"])
+def test_a_new_head_does_not_get_the_activation_of_a_rankers(ranker, tmp_path, base):
+    options = {"num_labels": 3, "ignore_mismatched_sizes": True}
+    network = network_of(ranker / "base", "ForSequenceClassification", **options)
+    tuned, tokenizer = save_adapter(tmp_path, network, task_type="SEQ_CLS"), byte_tokenizer(frames=True)
+    expected = torch.tensor(peft_logits(tuned, np.array([tokenizer("a text").input_ids]))).softmax(-1)[0]
+    [ours] = fbmodel.text.TextModel(build(tmp_path, base=ranker / base)).classify("a text")
+    assert_close(np.array([ours[f"LABEL_{n}"] for n in range(3)]), expected.numpy())
+
+
+def test_a_ranker_that_stays_one_keeps_the_scale_of_its_scores(ranker, tmp_path):
+    model = fbmodel.load(ranker / "base.fbm").model
+    model.metadata["text.rank_activation"] = "none"
+    fbmodel.save(model, base := tmp_path / "logits.fbm")
+    network = network_of(ranker / "base", "ForSequenceClassification")
+    tuned = save_adapter(lora := tmp_path / "lora", network, task_type="SEQ_CLS")
+    (lora / "config.json").write_text('{"problem_type": "regression"}')
+    with torch.no_grad():
+        expected = tuned(**byte_tokenizer(frames=True)("a", "b", return_tensors="pt")).logits[0]
+    assert_close(fbmodel.text.TextModel(build(lora, base=base)).rerank("a", ["b"]), expected.numpy())
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from fbmodel.transformers.adapters.reading import Adapter, adapter_in
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import load_config, task_of
 from fbmodel.transformers.sentence_files import listed, network_folder
+from fbmodel.transformers.sentence_settings import forget_activation
 from fbmodel.transformers.sources import BUILT, file_kind
 from fbmodel.transformers.stages import task_of_stages
 from fbmodel.transformers.weights import stored_weights
@@ -120,6 +121,7 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
             weights |= _head_of(adapter)
             if config.num_labels != labels:
                 config.num_labels, config.problem_type = labels, None
+                forget_activation(config)
             config.to_json_file(inner / "config.json")
         return built(amended._replace(weights=weights), task)
 

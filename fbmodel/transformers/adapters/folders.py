@@ -24,7 +24,7 @@ from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.rebuilding import plain_tokenizer
 from fbmodel.transformers.sentence_files import listed, network_folder
 
-PIPELINE_FILES = MODULES, "sentence_*_config.json", PIPELINE, "[0-9]*_*"
+PIPELINE_FILES = MODULES, "sentence_*_config.json", PIPELINE
 TEMPLATES = "additional_chat_templates"
 _SETTINGS = GENERATION, TOKENIZER_CONFIG, CHAT_TEMPLATE, "preprocessor_config.json", "processor_config.json"
 # A tokenizer's other files only add to one of these.
@@ -43,14 +43,12 @@ def own_files(adapter: Adapter) -> dict[str, Path]:
 def copy_pipeline(adapter: Checkpoint, target: Checkpoint) -> None:
     """The files of sentence-transformers. It makes the folder in which they expect the network."""
     inner = network_folder(adapter)
-    (target.folder / inner.relative_to(adapter.folder)).mkdir(parents=True, exist_ok=True)
-    found = {path for pattern in PIPELINE_FILES for path in adapter.folder.glob(pattern)}
-    for path in found.union(inner.glob(PIPELINE_FILES[1])) - {inner}:
-        copy = target.folder / path.relative_to(adapter.folder)
-        if path.is_file():
-            shutil.copyfile(path, copy)
-        else:
-            shutil.copytree(path, copy, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    stages = {adapter.path(path) for _, path in listed(adapter)} - {adapter.folder, inner}
+    for folder in (inner, *stages):
+        (target.folder / folder.relative_to(adapter.folder)).mkdir(parents=True, exist_ok=True)
+    found = {path for name in PIPELINE_FILES for top in (adapter.folder, inner) for path in top.glob(name)}
+    for path in filter(Path.is_file, found.union(*(stage.glob("*") for stage in stages))):
+        shutil.copyfile(path, target.folder / path.relative_to(adapter.folder))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from fbmodel.formats.safetensors.built.settings import as_json, json_asset
 from fbmodel.formats.safetensors.built.stages import NETWORK, PIPELINE
 from fbmodel.ir.model import Model
 from fbmodel.passes.merging import ADAPTER
@@ -15,7 +16,7 @@ from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import hollow_network
 from fbmodel.transformers.sentence_files import SentenceFiles, listed
-from fbmodel.transformers.sentence_settings import activation_settings
+from fbmodel.transformers.sentence_settings import activation_settings, forget_activation
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.families import FAMILIES
 from fbmodel.transformers.timm_config import TIMM_TYPE
@@ -82,12 +83,22 @@ def tuned_config(adapter: Adapter, applied: Applied) -> Any:
         if is_new_head:
             config.problem_type = own.get("problem_type")
         if is_new_head and "text.activation" in model.metadata:
-            model.metadata.pop("text.rank_activation", None)
-            files = SentenceFiles(adapter.checkpoint, Task(model.metadata["task"]))
-            model.metadata.update(activation_settings(files, config))
+            _choose_activations(adapter, model, config)
     if config.to_json_string() != before:
         model.assets["config.json"] = config.to_json_string().encode()
     return config
+
+
+def _choose_activations(adapter: Adapter, model: Model, config: Any) -> None:
+    """For a new head. Those of the base were for its own, but a ranker that stays one keeps its scale."""
+    forget_activation(config)
+    if (pipeline := json_asset(model, PIPELINE)).pop("activation_fn", None):
+        model.assets[PIPELINE] = as_json(pipeline)
+    of_ranking = model.metadata.pop("text.rank_activation", None)
+    files = SentenceFiles(adapter.checkpoint, Task(model.metadata["task"]))
+    model.metadata.update(activation_settings(files, config))
+    if of_ranking and config.num_labels == 1:
+        model.metadata["text.rank_activation"] = of_ranking
 
 
 def _labels(adapter: Adapter, count: int, of_base: list[str]) -> list[str]:
