@@ -1,6 +1,7 @@
 """One version of a served file, and what has been compiled from it."""
 
 import enum
+import functools
 import importlib.util
 import threading
 from collections.abc import Callable, Mapping
@@ -58,8 +59,9 @@ def main_part(model: Model) -> Part:
 
 def default_method(model: Model) -> str:
     """A built encoder and decoder have no `forward`."""
-    methods = methods_of(model)
-    return "encode" if FORWARD not in methods and "encode" in methods and built_task(model) else FORWARD
+    # Only a built file's graphs are looked at, since a prepared one starts without reading them.
+    methods = methods_of(model) if built_task(model) else []
+    return "encode" if FORWARD not in methods and "encode" in methods else FORWARD
 
 
 def has_part(model: Model, part: Part) -> bool:
@@ -181,7 +183,7 @@ class ServedFile:
     def __init__(
         self, name: str, model: Model, origin: Origin, compiler: Compiler, memory: KeyValueMemory | None
     ) -> None:
-        self._name, self._model, self._default = name, model, default_method(model)
+        self._name, self._model = name, model
         self._version = _Version(name, model, origin, compiler, memory)
         self._methods: dict[str, ServedModel] = {}
         self.loaded = self._version.loaded
@@ -210,6 +212,10 @@ class ServedFile:
         if (method := self._method(part)) not in self._methods:
             self._methods.setdefault(method, ServedModel(self._version, method))
         return self._methods[method]
+
+    @functools.cached_property
+    def _default(self) -> str:
+        return default_method(self._model)
 
     def _method(self, part: Part) -> str:
         return part if isinstance(part, str) else self._default

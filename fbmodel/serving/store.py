@@ -271,7 +271,9 @@ class ModelStore:
         is_old = known is not None and not known.state.is_current(file)
         errors = {part: refusal.error for part, refusal in refusals.items() if refusal.state.is_current(file)}
         if known and not is_old:
-            errors = {part: error for part, error in errors.items() if not known.file.at_hand(part)}
+            errors = {
+                part: error for part, error in errors.items() if not (part and known.file.at_hand(part))
+            }
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
             if FORWARD in errors and not (known and known.file.at_hand(FORWARD)):

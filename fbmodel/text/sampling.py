@@ -115,7 +115,8 @@ def _top_k(logits: NDArray[Any], count: int) -> Places:
     places = _contenders(logits, count)
     if len(places) <= count:
         return places
-    return places[(scores := logits[places]) >= np.partition(scores, -count)[-count]]
+    kept: Places = places[(scores := logits[places]) >= np.partition(scores, -count)[-count]]
+    return kept
 
 
 def _contenders(values: NDArray[Any], count: int) -> Places:

@@ -65,8 +65,8 @@ class CallReader:
         pieces: list[str | CallPiece] = []
         for character in text:
             match pieces[-1:], piece := self._read(character):
-                case [str(last)], str():
-                    pieces[-1] = last + piece
+                case [str(last)], str(more):
+                    pieces[-1] = last + more
                 case [CallPiece() as call], CallPiece(name=None):
                     pieces[-1] = call._replace(arguments=call.arguments + character)
                 case _ if piece:

@@ -46,9 +46,9 @@ class Vocabulary:
         self._lock, self._for_grammars = threading.Lock(), None
 
     def bytes_of(self, token: int) -> bytes:
-        """None for a token that only the model has."""
+        """Empty for a token that only the model has."""
         if (text := self.id_to_token(token)) is None or token in self.special:
-            return self.special.get(token, "").encode()
+            return str(self.special.get(token, "")).encode()
         if not self._is_exact:
             decode = self._backend.decode
             return str(decode([token, token])[len(decode([token])) :]).encode()
