@@ -139,8 +139,14 @@ class Generation:
                 break
 
     def _end(self, error: Exception | None) -> None:
-        if error is None and (rest := self._text.finish()):
-            self.news.append(Piece(rest))
+        if self.is_over:
+            return
+        if error is None:
+            try:
+                if rest := self._text.finish():
+                    self.news.append(Piece(rest))
+            except Exception as failure:  # It is no reason to end the others.
+                error = failure
         self.was_cut_short &= not self._text.has_stopped
         self.cached_tokens = self._job.cached_tokens if self._job else 0
         tell, self._tell, self._job = self._tell, None, None

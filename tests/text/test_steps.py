@@ -1,18 +1,21 @@
 """Generations that share steps and remembered prompts give the texts that they give alone."""
 
 import gc
+import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import fbmodel
+from fbmodel.ir.builder import make_node
 from fbmodel.text import TextModel
 from fbmodel.text.decoding import Decoding
 from fbmodel.text.generating import Extras, Generator
 from fbmodel.text.stepping.decoder import Decoder
-from fbmodel.text.stepping.memory import KeyValueMemory, MemoryInUse
+from fbmodel.text.stepping.memory import KeyValueMemory, Known, MemoryInUse
 from tests.support import ROOT, optional
 
 for package in ("onnxruntime", "tokenizers", "jinja2"):
@@ -68,6 +71,12 @@ def finished(generator, *prompts, tokens=4, owner=None, **settings):
     return made
 
 
+def begun(generator, prompt, tokens=20):
+    generation = generator.start(prompt, max_tokens=tokens, **ENDLESS)
+    generation.begin()
+    return generation
+
+
 def tokens_of(generation):
     return [piece.token for piece in generation.news if piece.token is not None]
 
@@ -79,11 +88,11 @@ def memory_of(generator):
 @pytest.mark.parametrize(
     ("seed", "limits"),
     [
-        (0, {}),
-        (1, {"prompt_cache": 700}),
+        pytest.param(0, {}, marks=pytest.mark.slow),
+        pytest.param(1, {"prompt_cache": 700}, marks=pytest.mark.slow),
         (2, {"limit": 1500}),
         (3, {"limit": 620}),
-        (4, {"in_place": False}),
+        pytest.param(4, {"in_place": False}, marks=pytest.mark.slow),
     ],
 )
 def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(
@@ -205,6 +214,13 @@ def test_a_text_that_cannot_fit_is_refused_and_the_others_go_on(generator):
         assert "raise key_value_memory" in str(refused.error)
 
 
+def test_a_text_that_can_never_fit_does_not_wait_for_the_others(generator):
+    shared = generator(limit=200)
+    going, long = begun(shared, "a"), begun(shared, letters(201))
+    one_round(shared)
+    assert (going.is_over, type(long.error)) == (False, fbmodel.LimitError)
+
+
 def test_memory_that_another_model_holds_is_a_reason_to_try_again(generator):
     first = generator(limit=300)
     second = generator(memory=memory_of(first))
@@ -226,18 +242,6 @@ def test_one_that_fails_in_a_batch_fails_alone(chat, generator):
     assert (bad.new_tokens, tokens_of(good)) == (3, expected)
 
 
-def test_an_interrupt_leaves_the_model_usable(chat, generator, monkeypatch):
-    shared = generator()
-    stream = iter(shared.start("abc", max_tokens=20, **ENDLESS))
-    next(stream)
-    with monkeypatch.context() as patch:
-        patch.setattr(Decoder, "step", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        with pytest.raises(KeyboardInterrupt):
-            list(stream)
-    assert shared.steps.is_idle
-    assert "".join(shared.start("abc", max_tokens=20)) == chat.generate("abc", 20)
-
-
 def test_threads_share_steps_and_a_stream_that_is_dropped_stops(chat, shapes):
     model, prompts = TextModel(CHAT, threads=1), [letters(count, count) for count in range(20, 140, 10)]
     with ThreadPoolExecutor(6) as pool:
@@ -248,3 +252,114 @@ def test_threads_share_steps_and_a_stream_that_is_dropped_stops(chat, shapes):
     shapes.clear()
     model.generate("b", 5, **ENDLESS)
     assert shapes == [(1, 1)] * 5
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+
+def test_an_interrupt_during_a_step_loses_nothing(chat, generator, monkeypatch):
+    shared = generator()
+    stream, other = iter(shared.start(letters(50), max_tokens=20, **ENDLESS)), begun(shared, "xyz")
+    next(stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "step", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            list(stream)
+    [again], [expected] = finished(shared, letters(50)), finished(chat._generator, letters(50))
+    assert (again.cached_tokens, tokens_of(again)) == (49, tokens_of(expected))
+    assert tokens_of(other) == tokens_of(finished(chat._generator, "xyz", tokens=20)[0])
+
+
+def test_an_interrupt_at_any_line_leaves_no_hang_and_no_wrong_text(chat, generator):
+    shared, prompts = generator(), ["ab" * 10, "ab" * 10 + "c", "x"]
+    expected = [tokens_of(one) for one in finished(chat._generator, *prompts, tokens=3)]
+
+    def trace(frame, event, _):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if os.path.basename(place[0]) not in ("steps.py", "batch.py", "generation.py"):
+            return None
+        if event == "line" and place not in seen:
+            seen.add(place)
+            interrupt()
+        return trace
+
+    seen, before, was_interrupted = set(), sys.gettrace(), True
+    while was_interrupted:
+        made = [begun(shared, prompt, 3) for prompt in prompts]
+        sys.settrace(trace)
+        try:
+            shared.steps.run_until(lambda: shared.steps.is_idle)
+            was_interrupted = False
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(before)
+        shared.steps.run_until(lambda: shared.steps.is_idle)
+        for generation, tokens in zip(made, expected, strict=True):
+            assert generation.is_over
+            assert "interrupted" in str(generation.error) or tokens_of(generation) == tokens
+    assert len(seen) > 100
+
+
+def test_a_token_that_the_model_lacks_fails_only_its_own_text(chat, generator):
+    shared = generator()
+    ids, good = shared.prompt_ids("abcd"), begun(shared, "abcd")
+    one_round(shared)
+    with pytest.raises(fbmodel.ExecutionError, match="failed on these inputs"):
+        list(shared.tokens([*ids, 10**6], 5))
+    shared.steps.run_until(lambda: good.is_over)
+    assert (good.error, tokens_of(good)) == (None, tokens_of(finished(chat._generator, "abcd", tokens=20)[0]))
+
+
+def test_a_model_that_counts_padding_as_positions_gives_the_same_beside_others():
+    model = fbmodel.load(CHAT).model
+    method = model.module.methods["forward"]
+    ones = [
+        make_node("Equal", ["attention_mask"] * 2, "true"),
+        make_node("Cast", ["true"], "ones", to=fbmodel.DType.INT64.onnx),
+    ]
+    nodes = [
+        node._replace(inputs=("ones", node.inputs[1])) if node.op_type == "CumSum" else node
+        for node in method.graph.nodes
+    ]
+    graph = method.graph.replace(nodes=[*ones, *nodes])
+    model.module["forward"] = fbmodel.Method(graph, method.defaults, method.output_structure, method.state)
+    shared, prompts = TextModel(model, threads=1, prompt_cache=0)._generator, ["a", letters(30)]
+    alone = [tokens_of(finished(shared, prompt, tokens=30)[0]) for prompt in prompts]
+    assert [tokens_of(one) for one in finished(shared, *prompts, tokens=30)] == alone
+
+
+def test_a_stream_that_is_collected_while_another_model_makes_room(generator, monkeypatch):
+    first = generator(prompt_cache=200)
+    second = generator(memory=(memory := memory_of(first)))
+    finished(second, letters(50))
+    dropped = first.start(letters(50, 1), max_tokens=9, **ENDLESS).pieces()
+    next(dropped)
+    monkeypatch.setattr(Known, "touch", lambda known, touch=Known.touch: dropped.close() or touch(known))
+    [again] = finished(second, letters(50))
+    assert (again.error, again.cached_tokens, first.steps.is_idle) == (None, 49, True)
+    assert memory.used <= memory.prompt_cache
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_that_was_forked_during_another_threads_round_generates(python):
+    script = f"""
+        import os, signal, threading, fbmodel.text
+        from fbmodel.text.stepping import prompt_cache
+
+        chat = fbmodel.text.TextModel({str(CHAT)!r}, threads=1, prompt_cache=1 << 20)
+        expected, parts = chat.generate("abc", 9), prompt_cache._parts
+        is_inside, may_go = threading.Event(), threading.Event()
+        prompt_cache._parts = lambda *given: (is_inside.set(), may_go.wait(), parts(*given))[-1]
+        threading.Thread(target=chat.generate, args=("x", 9)).start()
+        is_inside.wait()
+        prompt_cache._parts = parts
+        if not os.fork():
+            signal.alarm(30)
+            os._exit(chat.generate("abc", 9) != expected)
+        may_go.set()
+        print(os.wait()[1])
+    """
+    assert python(script) == "0"

@@ -1,5 +1,6 @@
 """Run a decoder on keys and values that the caller keeps."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from fbmodel.ir.tensor_type import TensorType
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.stopping import run_options
 from fbmodel.text.decoding import TEXT_LENGTH
-from fbmodel.text.stepping.keys_values import KeysValues, Layout
+from fbmodel.text.stepping.keys_values import Claim, KeysValues, Layout, token_bytes
 
 Logits = NDArray[np.float32]
 
@@ -32,17 +33,41 @@ class Decoder:
         self.layout: Layout = (
             {name: pair for name, pair in heads.items() if pair} if all(heads.values()) else {}
         )
-        self.shares_steps = (
+        self._takes_padding = (
             in_place
             and bool(self.layout)
             and any(value.name == PADDING for value in executable._session.get_overridable_initializers())
         )
+        self._ignores_padding: bool | None = None
+
+    @property
+    def shares_steps(self) -> bool:
+        """The first time, this takes two steps."""
+        if self._takes_padding and self._ignores_padding is None:
+            # The texts' own steps will meet the error, or else it has passed by the next time.
+            with contextlib.suppress(ExecutionError):
+                pairs = zip(self._beside(1), self._beside(2), strict=True)
+                self._ignores_padding = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
+        return bool(self._ignores_padding)
+
+    def _beside(self, length: int) -> list[NDArray[np.float32]]:
+        """All that a step gives a text of one token, when another has `length`.
+
+        BART's decoder and its kin count positions from the start of the padding, and would answer wrongly.
+        """
+        rows, room = 2, 3
+        store = KeysValues(self.layout, rows, room, Claim(rows * room * token_bytes(self.layout)))
+        logits = self._step(store, np.ones((rows, 1), np.int64), [1, length], length + 1)
+        return [logits[0], *(array[0] for array in store.arrays.values())]
 
     def step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
         """Add `ids` to the first rows of `store`, which have `lengths`, and give the logits that follow.
 
         `whole` is how long the longest will be once all its known tokens are read.
         """
+        return self._step(store, ids, lengths, whole)
+
+    def _step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
         past = max(lengths)
         padding = past - np.array(lengths, np.int64)
         mask = (np.arange(past + ids.shape[1]) >= padding[:, None]).astype(np.int64)
@@ -85,8 +110,13 @@ class Decoder:
     def _by_copy(self, store: KeysValues, inputs: dict[str, Any], past: int) -> Logits:
         outputs = self._executable.run(inputs | {name: a[:, :, :past] for name, a in store.arrays.items()})
         for name, array in store.arrays.items():
-            present = outputs[self._outputs[name]]
-            array[:, :, past : present.shape[2]] = present[:, :, past:]
+            present, whole = outputs[self._outputs[name]], array[:, :, : inputs["attention_mask"].shape[1]]
+            if present.shape != whole.shape:
+                raise ExecutionError(
+                    f"the model's state {name!r} has the shape {present.shape}, and the keys or values of "
+                    f"all tokens so far would have {whole.shape}; build it again with `fbmodel build`"
+                )
+            whole[:, :, past:] = present[:, :, past:]
         logits: Logits = outputs["logits"]
         return logits
 

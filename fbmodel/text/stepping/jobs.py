@@ -7,7 +7,7 @@ from fbmodel.text.stepping.keys_values import Claim, Place
 
 
 class Job:
-    """`end` is called once, on the thread that steps, with the error if there was one."""
+    """`end` is called on the thread that steps, with the error if there was one, and again if it raises."""
 
     def __init__(self, end: Callable[[Exception | None], None]) -> None:
         self.end, self.is_cancelled, self.cached_tokens = end, False, 0
@@ -29,7 +29,7 @@ class Text(Job):
         super().__init__(end)
         self.tokens, self.owner, self.choose = prompt.copy(), owner, choose
         self.place: Place | None = None
-        self.read, self.has_begun = 0, False
+        self.read, self.has_begun, self.may_share = 0, False, True
         self.scope: Hashable = None
         # Another text that is reading the start of this one, and how many tokens the two have in common.
         self.follows: tuple[Text, int] | None = None

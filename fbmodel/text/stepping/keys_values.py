@@ -52,8 +52,8 @@ class Place(NamedTuple):
 
 
 def _one_row(nbytes: int) -> Any:
-    """numpy asks for huge pages, and every step reads all of these."""
-    return np.empty(nbytes, np.uint8)
+    """numpy asks for huge pages, and every step reads all of these. A graph may read its unused room too."""
+    return np.zeros(nbytes, np.uint8)
 
 
 def _many_rows(nbytes: int) -> Any:

@@ -52,6 +52,12 @@ class KeyValueMemory:
         # By the model, with which they go.
         self.remembered: weakref.WeakKeyDictionary[object, list[Known]] = weakref.WeakKeyDictionary()
         self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        _memories.add(self)
+
+    @property
+    def is_being_changed(self) -> bool:
+        """By this very thread. The collector may close a dropped stream at any line."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     @property
     def used(self) -> int:
@@ -104,4 +110,14 @@ def common_memory() -> KeyValueMemory:
     return KeyValueMemory()
 
 
-after_fork(common_memory.cache_clear)
+_memories: weakref.WeakSet[KeyValueMemory] = weakref.WeakSet()
+
+
+def _start_afresh() -> None:
+    """A forked child lacks the thread that may have held a lock."""
+    common_memory.cache_clear()
+    for memory in _memories:
+        memory.lock = threading.RLock()
+
+
+after_fork(_start_afresh)

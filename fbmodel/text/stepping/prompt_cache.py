@@ -44,7 +44,7 @@ class PromptCache:
     def remember(self, scope: Hashable, text: list[int], place: Place) -> None:
         """As much of its start as the budget holds. A place with a store to itself may be kept as it is."""
         most = self.memory.prompt_cache // self.token_bytes
-        if not len(tokens := np.array(text[:most], np.int64)):
+        if self.memory.is_being_changed or not len(tokens := np.array(text[:most], np.int64)):
             return
         with self.memory.lock:
             if self._has_already(scope, tokens):

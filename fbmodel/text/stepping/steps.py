@@ -1,7 +1,6 @@
 """One model's generations, which advance in rounds: a token for each, and a piece of the unread prompts."""
 
 import collections
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -13,8 +12,9 @@ from fbmodel.text.stepping.batch import Batch
 from fbmodel.text.stepping.decoder import Decoder
 from fbmodel.text.stepping.jobs import Job, Solo, Text
 from fbmodel.text.stepping.keys_values import Place
-from fbmodel.text.stepping.memory import KeyValueMemory, Known
+from fbmodel.text.stepping.memory import KeyValueMemory, Known, MemoryInUse
 from fbmodel.text.stepping.prompt_cache import PromptCache, common_length
+from fbmodel.text.stepping.relay import Relay
 
 MOST_AT_ONCE = 16
 # So much of the prompts is read between two tokens of the others.
@@ -38,51 +38,45 @@ class Steps:
         self._batch = Batch(self._cache)
         self._waiting: collections.deque[Job] = collections.deque()
         self._running: list[Job] = []
-        self._changed, self._is_stepping = threading.Condition(), False
+        # Those that have run and not ended. An interrupt may leave one of them in both lists, or in neither.
+        self._admitted: dict[Job, None] = {}
+        self._relay, self._is_in_flux = Relay(), False
 
     @property
     def is_idle(self) -> bool:
-        return not (self._waiting or self._running)
+        return not (self._waiting or self._admitted)
 
     def submit(self, job: Job) -> None:
         """From any thread. To cancel it, set its `is_cancelled`."""
         self._waiting.append(job)
 
     def run_until(self, is_done: Callable[[], object]) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: is_done() or not self._is_stepping)
-                if is_done():
-                    return
-                self._is_stepping = True
-            try:
-                self._round()
-            except BaseException as error:
-                self._abandon(error)
-                if not isinstance(error, Exception):
-                    raise
-            finally:
-                self._stop_stepping()
+        while self._relay.take_turn(lambda: self._guarded(self._round), is_done, waits=True):
+            pass
 
     def end_cancelled(self) -> None:
-        """They hold memory until the next round, which may never come. It waits for no other thread."""
-        while any(job.is_cancelled for job in self._running.copy()):
-            with self._changed:
-                if self._is_stepping:
-                    return
-                self._is_stepping = True
-            try:
-                self._end_cancelled()
-            finally:
-                self._stop_stepping()
+        """They hold memory until the next round, which may never come. It waits for no other's steps."""
+        while self._relay.take_turn(
+            lambda: self._guarded(self._end_cancelled), lambda: not self._cancelled(), waits=False
+        ):
+            pass
 
-    def _stop_stepping(self) -> None:
-        with self._changed:
-            self._is_stepping = False
-            self._changed.notify_all()
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """An interrupt or a fork may break off `work`. Whoever has the next turn then clears up."""
+        if self._is_in_flux:
+            self._abandon(ExecutionError("the thread that took this generation's steps was interrupted"))
+        self._is_in_flux = True
+        try:
+            work()
+        except Exception as error:
+            self._abandon(error)
+        self._is_in_flux = False
+
+    def _cancelled(self) -> list[Job]:
+        return [job for job in self._admitted.copy() if job.is_cancelled]
 
     def _end_cancelled(self) -> None:
-        for job in [job for job in self._running if job.is_cancelled]:
+        for job in self._cancelled():
             self._end(job)
 
     def _round(self) -> None:
@@ -96,20 +90,19 @@ class Steps:
         self._read_prompts()
 
     def _admit(self) -> None:
-        for text in self._texts():
+        for text in reversed(self._texts()):
             if text.follows and not self._is_reading(*text.follows):
-                self._running.remove(text)
-                self._waiting.appendleft(text)
-                text.follows = None
+                self._put_back(text)
         while self._waiting and len(self._running) < self.most_at_once:
-            self._running.append(job := self._waiting.popleft())
+            self._admitted[job := self._waiting[0]] = None
+            self._running.append(self._waiting.popleft())
             if job.is_cancelled:
                 self._end(job)
             elif not (self._settle(job) if isinstance(job, Text) else self._claim(job)):
-                if len(self._running) > 1:
+                if isinstance(lack := self._lack(job), MemoryInUse) and len(self._running) > 1:
                     self._waiting.appendleft(self._running.pop())
                     return
-                self._end(job, self._lack(job))
+                self._end(job, lack)
 
     def _settle(self, text: Text) -> bool:
         """Give it a place with all that is known of it, or a text to wait for. False for want of memory."""
@@ -132,11 +125,11 @@ class Steps:
     def _take_steps(self) -> None:
         batch = self._batch
         texts = [t for t in self._texts() if t.read and t.unread == 1 and self._has_room(t)]
-        if self._decoder.shares_steps and len(texts) > 1:
-            for text in texts:
-                if text not in batch.texts and self._is_long(text) == self._is_long(
-                    (batch.texts or texts)[0]
-                ):
+        sharing = [text for text in texts if text.may_share]
+        if len(sharing) > 1 and self._decoder.shares_steps:
+            is_long = self._is_long((batch.texts or sharing)[0])
+            for text in sharing:
+                if text not in batch.texts and self._is_long(text) == is_long:
                     batch.add(text)
         alone = [[text] for text in texts if text not in batch.texts]
         for group in filter(None, [batch.texts.copy(), *alone]):
@@ -161,12 +154,14 @@ class Steps:
         ids = np.array([text.tokens[text.read : text.read + count] for text in texts], np.int64)
         whole = max(len(text.tokens) for text in texts)
         store, lengths = texts[0].place.store, [text.read for text in texts]
+        # A step does not touch what was read before, so one that is interrupted or stopped loses nothing.
         try:
             logits = self._step_for(texts, lambda: self._decoder.step(store, ids, lengths, whole))
+        except KeyboardInterrupt:
+            self._is_in_flux = False
+            raise
         except Exception as error:
-            for text in reversed(texts):
-                # A step that was stopped has not touched what was read before, so that is remembered.
-                self._end(text, None if text.is_cancelled else error)
+            self._after_failure(texts, error)
             return
         ended: list[tuple[Text, Exception | None]] = []
         for text, row in zip(texts, logits, strict=True):
@@ -182,6 +177,17 @@ class Steps:
                 ended.append((text, error))
         for text, outcome in ended:
             self._end(text, outcome)
+
+    def _after_failure(self, texts: Sequence[Text], error: Exception) -> None:
+        for text in reversed(texts):
+            if text.is_cancelled:
+                self._end(text)
+            elif len(texts) == 1:
+                self._end(text, error)
+            else:
+                # The fault may be another's, such as a token that the model lacks.
+                text.may_share = False
+                self._put_back(text)
 
     def _step_for(self, jobs: Sequence[Job], step: Callable[[], Any]) -> Any:
         return self.take_step(jobs, step) if self.take_step else step()
@@ -201,10 +207,13 @@ class Steps:
                     batch.remove(text)
                 text.place = Place(store)
                 return True
+        self._put_back(text)
+        return False
+
+    def _put_back(self, text: Text) -> None:
         self._let_go(text, is_sound=True)
         self._waiting.appendleft(text)
         self._running.remove(text)
-        return False
 
     def _advance(self, job: Solo) -> None:
         try:
@@ -232,8 +241,11 @@ class Steps:
             self._let_go(job, is_sound=error is None)
         elif isinstance(job, Solo):
             job.steps, job.claim = iter(()), None
-        self._running.remove(job)
+        for jobs in (self._running, self._waiting):
+            if job in jobs:
+                jobs.remove(job)
         job.end(error)
+        del self._admitted[job]
 
     def _let_go(self, text: Text, *, is_sound: bool) -> None:
         if text.place and is_sound:
@@ -242,11 +254,11 @@ class Steps:
             self._batch.remove(text)
         text.place, text.read, text.follows = None, 0, None
 
-    def _abandon(self, cause: BaseException) -> None:
-        """After an interrupt or a lack of memory in the middle of a round, no text's state can be trusted."""
+    def _abandon(self, error: Exception) -> None:
+        """After a round that was broken off, no text's state can be trusted."""
         self._batch = Batch(self._cache)
-        for job in self._running.copy():
-            self._end(job, cause if isinstance(cause, Exception) else ExecutionError("it was interrupted"))
+        for job in self._admitted.copy():
+            self._end(job, error)
 
     def _texts(self) -> list[Text]:
         return [job for job in self._running if isinstance(job, Text)]
