@@ -71,9 +71,9 @@ def _with_shared_source(graph: Graph) -> Graph:
     }
     if not (shared := [name for node in attentions.values() for name in node.inputs[_SOURCE]]):
         return graph
-    edit = _Edit(NameSource(all_defined_names(graph)))
+    edit, first = _Edit(NameSource(all_defined_names(graph))), next(iter(attentions.values()))
     for node in graph.nodes:
-        edit.nodes.append(edit.grouped(node, shared[0]) if id(node) in attentions else node)
+        edit.nodes.append(edit.grouped(node, first) if id(node) in attentions else node)
     return graph.replace(
         inputs=[sources[value.name] if value.name in shared else value for value in graph.inputs],
         initializers=[*graph.initializers, *edit.constants],
@@ -108,11 +108,15 @@ class _Edit:
         inputs[_BIAS] = add("GatherElements", bias, add("Expand", add("Mod", places, total), shape), axis=3)
         return node._replace(inputs=tuple(inputs))
 
-    def grouped(self, node: Node, source: str | None) -> Node:
-        """The queries of all the rows that share a row of the `source` become one row's."""
+    def grouped(self, node: Node, first: Node) -> Node:
+        """The queries of all the rows that share a row of the source become one row's.
+
+        All attentions have the rows of the `first`. A bias may have one row for them all.
+        """
         add, inputs = self._add, list(node.inputs)
-        rows, queries = add("Shape", source, end=1), add("Shape", inputs[0])
-        bias = add("Transpose", inputs[_SOURCE_BIAS], perm=(0, 2, 1, 3))
+        rows, queries = add("Shape", first.inputs[1], end=1), add("Shape", inputs[0])
+        each_row = add("Concat", add("Shape", first.inputs[0], end=1), (1, 1, 1), axis=0)
+        bias = add("Transpose", add("Expand", inputs[_SOURCE_BIAS], each_row), perm=(0, 2, 1, 3))
         bias = add("Reshape", bias, add("Concat", rows, (-1,), add("Shape", bias, start=2), axis=0))
         inputs[_SOURCE_BIAS] = add("Transpose", bias, perm=(0, 2, 1, 3))
         inputs[0] = add("Reshape", inputs[0], add("Concat", rows, (-1, 0), axis=0))
