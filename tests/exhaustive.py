@@ -25,6 +25,7 @@ _BY_FILE = {
     "torch/test_real_models.py": ("test_resnet", "test_distilgpt2"),
     # More architectures. In CI each task has at least one.
     "transformers/test_architectures.py": (
+        "test_a_decoder_that_counts_padding_as_positions_gives_the_same_beside_others",
         "test_classification[albert-regression]",
         "test_classification[deberta-v2-multi_label_classification]",
         "test_embedding[modernbert]",

@@ -51,6 +51,12 @@ def test_generation(tmp_path, kind, is_fused):
             sequence.run({"input_ids": [[7]], "attention_mask": [[1]]})
 
 
+def test_a_decoder_that_counts_padding_as_positions_gives_the_same_beside_others(tmp_path):
+    loaded = built(save_checkpoint(tmp_path, "bart", "ForCausalLM"))
+    assert "GroupQueryAttention" in operators(loaded)
+    check_together(loaded, ["a", "one, two, three, four"], 8)
+
+
 @pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "t5"])
 def test_embedding(tmp_path, kind):
     folder = save_checkpoint(tmp_path / "network", kind, "ForTextEncoding" if kind == "t5" else "")
