@@ -22,11 +22,11 @@ CLASSES = ["contradiction", "neutral", "entailment"]
 
 def built(folder, task):
     """With the build's draft, by which a test can check it again without tracing."""
-    from fbmodel.transformers.building import _FAMILIES
+    from fbmodel.transformers.tasks.families import FAMILIES
 
-    drafts, check = [], _FAMILIES[task].check
+    drafts, check = [], FAMILIES[task].check
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_FAMILIES[task], "check", lambda *both: (drafts.append(both[0]), check(*both)))
+        patch.setattr(FAMILIES[task], "check", lambda *both: (drafts.append(both[0]), check(*both)))
         model = fbmodel.transformers.build(folder)
     return folder, drafts[0], model
 
