@@ -61,4 +61,4 @@ def misaligned(content):
 
 
 def lent(overlay):
-    return fbmodel.load(overlay)._state()[1].contents.base.extents()
+    return fbmodel.load(overlay).origin.contents.base.extents()

@@ -144,7 +144,7 @@ def walk_with_bases(data, bases):
 
 
 def inspected(loaded):
-    return summarize(*loaded._state(), (), whole_values=True)
+    return summarize(loaded.model, loaded.origin, (), whole_values=True)
 
 
 def _tensors(loaded):
@@ -178,7 +178,7 @@ def _rewrite(loaded):
 
 
 def _plans(loaded):
-    origin = loaded._state()[1]
+    origin = loaded.origin
     if origin.contents.plans(None):
         inspected(loaded)
         assert not fbmodel.diff(loaded, loaded).plans

@@ -43,7 +43,7 @@ def save_pair(folder, seed=1, **options):
 
 
 def borrowed(file):
-    base = fbmodel.load(file)._state()[1].contents.base
+    base = fbmodel.load(file).origin.contents.base
     return base.names("names") if base else []
 
 

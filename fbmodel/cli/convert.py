@@ -159,7 +159,7 @@ def _shrunk_and_saved(
             loaded.model, **shrinking, progress=steps.progress, tell=steps.begin, limits=limits
         )
         steps.begin(f"Writing {target}")
-        result = save(LoadResult(model, loaded._state()[1]), target, limits=for_rewriting(limits), **options)
+        result = save(LoadResult(model, loaded.origin), target, limits=for_rewriting(limits), **options)
         reports = ((model.metadata.get(key), loaded.metadata.get(key)) for key in ("quantization", "cast"))
         changes = [new for new, old in reports if new is not None and new != old]
         return result, changes, model.metadata.get("drift")

@@ -44,7 +44,7 @@ def run_once(
     """`loaded` is closed once it has run. `model` is its place as the user gave it."""
     with loaded, progress_bar(f"Running {model}", measured=False):
         if target is not None:
-            check_elsewhere(loaded._state()[1], target)
+            check_elsewhere(loaded.origin, target)
         start = time.perf_counter()
         try:
             executable = loaded.graph_compile(outputs or None, method, threads, providers or None)

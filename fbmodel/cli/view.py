@@ -44,7 +44,7 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
     models = [load(name, verify=reads_weights, limits=limits) for name in (model, other) if name is not None]
     if output is not None:
         for loaded in models:
-            check_elsewhere(loaded._state()[1], output)
+            check_elsewhere(loaded.origin, output)
         _check_replaceable(output)
     with progress_bar("Reading", measured=reads_weights) as progress, collector_paused():
         html = page(content(models, stats=stats, progress=progress), layout)

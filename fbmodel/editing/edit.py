@@ -96,7 +96,7 @@ def _edited(
     # Verified, or a damaged weight would be given a fresh checksum.
     with load(file, verify=True, limits=limits) as loaded:
         loaded._provenance().is_rewrite = True
-        origin = loaded._state()[1]
+        origin = loaded.origin
         assigned, removed = dict(asked.metadata), asked.remove_metadata
         if origin.format is GraphDumpFormat.GGUF or ARCHITECTURE_KEY in loaded.metadata:
             for key in assigned.keys() & loaded.metadata.keys() - set(removed):

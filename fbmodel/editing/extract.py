@@ -33,7 +33,7 @@ def extract(
     """
     refuse_url(folder)
     with load(file, verify=True, limits=limits) as loaded:
-        chosen, origin = as_names(loaded.assets if names is None else names), loaded._state()[1]
+        chosen, origin = as_names(loaded.assets if names is None else names), loaded.origin
         # A folder's own assets may be written over themselves, but never its weights.
         weights = origin._replace(asset_files=())
         for name in chosen:

@@ -13,14 +13,14 @@ from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
 from fbmodel.storage.places import is_same_place, signature_place
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
-from fbmodel.storage.using import FilesInUse
 
 if TYPE_CHECKING:
-    from fbmodel.storage.ledger import Ledger
+    from fbmodel.storage.checksum_state import ChecksumState
     from fbmodel.storage.remote import RemoteInputFile
 
 
@@ -71,8 +71,8 @@ class Origin(NamedTuple):
     def verify(self) -> Checked:
         """Check every checksum, if the format has them."""
         # Of a base, only what is borrowed is read.
-        whole = [file.watch for file in self.own_files if file.watch.ledger]
-        lending = [f for f in self.files[len(self.own_files) :] if f.mode != "cow" and f.watch.ledger]
+        whole = [file.watch for file in self.own_files if file.watch.checksums]
+        lending = [f for f in self.files[len(self.own_files) :] if f.mode != "cow" and f.watch.checksums]
         with self.in_use():
             try:
                 checked = self.contents.verify()
@@ -81,10 +81,10 @@ class Origin(NamedTuple):
                     file.watch.forget_check()
                 raise
         for watch in whole:
-            cast("Ledger", watch.ledger).is_complete = True
+            cast("ChecksumState", watch.checksums).is_complete = True
             watch.remember_check()
         for file in lending:
-            cast("Ledger", file.watch.ledger).count_noted(cast(Bytes, file.buffer))
+            cast("ChecksumState", file.watch.checksums).count_noted(cast(Bytes, file.buffer))
             file.watch.remember_check()
         return checked
 

@@ -12,9 +12,9 @@ from fbmodel.formats.stored import check_disjoint
 from fbmodel.formats.zip_directory import DEFLATED, STORED, Entry
 from fbmodel.options import NO_LIMITS, Limits
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.checksum_state import ChecksumTable
 from fbmodel.storage.extents import Checksum, Extent
 from fbmodel.storage.input import named_buffer
-from fbmodel.storage.ledger import ChecksumTable
 
 _ENCRYPTED = 0x1
 _MAX_DEFLATE_RATIO = 1032
@@ -41,7 +41,7 @@ def list_members(archive: InputFile, limits: Limits) -> list[Entry]:
             raise CorruptFileError(f"{archive.name}: {member.name!r} is in the archive twice")
         names.add(member.name)
     check_disjoint(archive, [(m.header_offset, m.stored_size, m.name) for m in members])
-    archive.watch.checksums = _list_checksums, b""
+    archive.watch.checksum_source = _list_checksums, b""
     return members
 
 

@@ -22,7 +22,7 @@ from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 from fbmodel.wording import counted, inert, size
 
 _VALUE_CHARACTERS = 80

@@ -32,7 +32,7 @@ def _holds_outputs(path: str, names: set[str]) -> bool:
     try:
         with load(path) as old:
             parts = tuple(f"{name}." for name in names)
-            is_bare = old.module is None and not old.assets and old._state()[1].contents.base is None
+            is_bare = old.module is None and not old.assets and old.origin.contents.base is None
             # The parts of a sequence or a map have its name and a key. So have the weights of a layer.
             return is_bare and all(
                 name in names or (name.startswith(parts) and not name.endswith((".weight", ".bias")))

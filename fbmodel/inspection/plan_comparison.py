@@ -36,7 +36,7 @@ class _Plans:
         self._digests: dict[object, bytes] = {}
         if not isinstance(side, LoadResult) or tree_was_modified(side.model):
             return
-        self.plans = {plan.method: plan for plan in side._state()[1].contents.plans(None)}
+        self.plans = {plan.method: plan for plan in side.origin.contents.plans(None)}
         # A named tensor's values are compared elsewhere, within the tolerance.
         for name, tensor in sorted(side.tensors.entries(), key=operator.itemgetter(0)) if self.plans else ():
             self._digests.setdefault(identity_of(tensor), xxhash.xxh3_128_digest(f"self.{name}".encode()))
@@ -44,7 +44,7 @@ class _Plans:
     def parts(self, method: str) -> dict[str, tuple[str, object]]:
         """Each as it is shown, with whatever else tells it from another."""
         plan = self.plans[method]
-        weights = [(self._digest(weight.tensor), weight.blocking, weight.use) for weight in plan.weights]
+        weights = [(self._digest(weight.tensor), weight.interleaving, weight.use) for weight in plan.weights]
         parts: dict[str, tuple[str, object]] = {
             "platform": (str(plan.platform), plan.platform),
             "graph": (size(info_of(plan.graph).nbytes), value_fingerprint(plan.graph)),

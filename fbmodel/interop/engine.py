@@ -61,7 +61,7 @@ def confined_options(*, rewrite: bool, threads: int | None) -> "SessionOptions":
     return options
 
 
-def lend(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
+def add_external_weights(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
     """Let the engine read external data in place, by position. The buffers must outlive the session."""
     if buffers:
         locations, sizes = list(map(str, range(len(buffers)))), [buffer.size for buffer in buffers]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import AnyTensor
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 
 
 class Use(enum.IntEnum):
@@ -38,10 +38,10 @@ class Platform(NamedTuple):
 
 
 class PlanWeight(NamedTuple):
-    """`tensor` has its own shape and values. The engine gets them in `blocking`, if there is one."""
+    """`tensor` has its own shape and values. The engine gets them in `interleaving`, if there is one."""
 
     tensor: AnyTensor
-    blocking: Blocking | None
+    interleaving: Interleaving | None
     use: Use
 
 

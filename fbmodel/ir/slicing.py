@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
-from fbmodel.ir.blocking import from_blocks, padded_shape
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.interleaving import deinterleave, padded_shape
 from fbmodel.ir.selection import Selection, cut
 from fbmodel.ir.stored import StoredTensor, byte_swapped
 from fbmodel.ir.tensors import (
@@ -24,7 +24,7 @@ from fbmodel.ir.tensors import (
     to_array,
 )
 from fbmodel.storage import Bytes
-from fbmodel.storage.extents import Blocking, Extent
+from fbmodel.storage.extents import Extent, Interleaving
 from fbmodel.storage.gathering import gather
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype("<f4")
@@ -61,9 +61,9 @@ class TensorSlice:
             return selection.finished(cut(tensor, selection.ranges))
         if self.dtype.is_packed:
             return self._packed(stored, selection)
-        strides, big_endian, blocking = stored.layout
-        if blocking:
-            part = _from_blocks(stored, self.shape, blocking, selection.ranges)
+        strides, big_endian, interleaving = stored.layout
+        if interleaving:
+            part = _from_blocks(stored, self.shape, interleaving, selection.ranges)
         else:
             part = _elements(stored, self.dtype.numpy, self.shape, selection.ranges, strides)
             part = byte_swapped(part.copy(), self.dtype) if big_endian else part
@@ -115,21 +115,21 @@ def _elements(
 
 
 def _from_blocks(
-    stored: Extent, shape: tuple[int, ...], blocking: Blocking, ranges: Sequence[range]
+    stored: Extent, shape: tuple[int, ...], interleaving: Interleaving, ranges: Sequence[range]
 ) -> NDArray[Any]:
     """Takes the blocks between the first and the last that hold any of it."""
     if not all(ranges):
         return np.empty(tuple(map(len, ranges)), _FLOAT)
-    output_block, input_block, axis = blocking
-    sizes = (input_block, output_block) if axis else (output_block, input_block)
+    output_lanes, input_lanes, axis = interleaving
+    sizes = (input_lanes, output_lanes) if axis else (output_lanes, input_lanes)
     blocks, within = [], []
     for along, size in zip(ranges, sizes, strict=False):
         first, last = sorted((along[0] // size, along[-1] // size))
         blocks.append(range(first, last + 1))
         within.append(range(along.start - first * size, along.stop - first * size, along.step))
-    outputs, inputs, *rest = padded_shape(shape, blocking)
-    floats = math.prod(rest) * input_block * output_block
-    grid = outputs // output_block, inputs // input_block, floats
+    outputs, inputs, *rest = padded_shape(shape, interleaving)
+    floats = math.prod(rest) * input_lanes * output_lanes
+    grid = outputs // output_lanes, inputs // input_lanes, floats
     data = _elements(stored, _FLOAT, grid, (blocks[axis], blocks[1 - axis], range(floats)))
     covered = len(blocks[0]) * sizes[0], len(blocks[1]) * sizes[1], *rest
-    return cut(from_blocks(as_bytes(data), covered, blocking), (*within, *ranges[2:]))
+    return cut(deinterleave(as_bytes(data), covered, interleaving), (*within, *ranges[2:]))

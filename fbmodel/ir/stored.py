@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.ir.blocking import from_blocks, to_blocks
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.interleaving import deinterleave, interleave
 from fbmodel.ir.tensors import (
     AnyTensor,
     LazyTensor,
@@ -23,8 +23,8 @@ from fbmodel.ir.tensors import (
 )
 from fbmodel.storage import Bytes, InputFile
 from fbmodel.storage.checking import Check
-from fbmodel.storage.extents import Blocking, Extent
-from fbmodel.storage.using import checked
+from fbmodel.storage.extents import Extent, Interleaving
+from fbmodel.storage.in_use import checked
 
 
 class StoredTensor(LazyTensor):
@@ -50,7 +50,7 @@ class StoredTensor(LazyTensor):
             return None
         if source.buffer is None:
             return None if self._verify and extent.checksum else extent
-        if source.mode == "cow" or not (extent.layout.blocking or extent.layout.big_endian):
+        if source.mode == "cow" or not (extent.layout.interleaving or extent.layout.big_endian):
             return None
         checked(self.stored_data())
         return extent
@@ -71,7 +71,7 @@ class StoredTensor(LazyTensor):
         return self._kept[0]
 
 
-class BlockedTensor(StoredTensor):
+class InterleavedTensor(StoredTensor):
     """Each reader gets the same array for as long as any holds it, so that tied weights stay tied."""
 
     __slots__ = ("_last",)
@@ -80,8 +80,8 @@ class BlockedTensor(StoredTensor):
         last = getattr(self, "_last", None)
         array: NDArray[Any] | None = last and last()
         if array is None:
-            assert self.extent.layout.blocking is not None
-            array = from_blocks(checked(self.stored_data()), self.shape, self.extent.layout.blocking)
+            assert self.extent.layout.interleaving is not None
+            array = deinterleave(checked(self.stored_data()), self.shape, self.extent.layout.interleaving)
             array.flags.writeable = self.extent.source.mode == "cow"
             self._last = weakref.ref(array)
             if array.flags.writeable:
@@ -105,42 +105,46 @@ class RawBytes(LazyTensor):
 class Blocks(LazyTensor):
     """The blocks of `tensor`, as floats of any `shape` that has room for them."""
 
-    __slots__ = ("blocking", "tensor")
+    __slots__ = ("interleaving", "tensor")
 
-    def __init__(self, tensor: AnyTensor, blocking: Blocking, shape: tuple[int, ...]) -> None:
+    def __init__(self, tensor: AnyTensor, interleaving: Interleaving, shape: tuple[int, ...]) -> None:
         super().__init__(
-            np.float32, shape, lambda: bytes_in_layout(tensor, blocking).view("<f4").reshape(shape)
+            np.float32, shape, lambda: bytes_in_layout(tensor, interleaving).view("<f4").reshape(shape)
         )
-        self.tensor, self.blocking = tensor, blocking
+        self.tensor, self.interleaving = tensor, interleaving
 
 
-def bytes_in_layout(tensor: AnyTensor, blocking: Blocking | None) -> Bytes:
+def bytes_in_layout(tensor: AnyTensor, interleaving: Interleaving | None) -> Bytes:
     """A tensor's bytes in those blocks, or else in C order: a view if they are stored that way."""
-    if blocking is None:
+    if interleaving is None:
         return stored_bytes(tensor)
-    if (blocks := _stored_blocks(tensor, blocking)) is not None:
+    if (blocks := _stored_blocks(tensor, interleaving)) is not None:
         return checked(blocks)
-    return to_blocks(to_array(tensor), blocking)
+    return interleave(to_array(tensor), interleaving)
 
 
-def _stored_blocks(tensor: AnyTensor, blocking: Blocking) -> Bytes | None:
-    if isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking == blocking and not tensor._kept:
+def _stored_blocks(tensor: AnyTensor, interleaving: Interleaving) -> Bytes | None:
+    if (
+        isinstance(tensor, InterleavedTensor)
+        and tensor.extent.layout.interleaving == interleaving
+        and not tensor._kept
+    ):
         return tensor.stored_data()
     return None
 
 
-def aligned_bytes(tensor: AnyTensor, blocking: Blocking | None = None) -> Bytes:
+def aligned_bytes(tensor: AnyTensor, interleaving: Interleaving | None = None) -> Bytes:
     """For the engine. Weights mapped from a format that does not align them have to be copied.
 
     A copy has been checked. A view has not, so that the caller can check it while the engine starts.
     """
     word_bytes = info_of(tensor).dtype._word_bytes
-    if blocking is not None:
-        view = _stored_blocks(tensor, blocking)
+    if interleaving is not None:
+        view = _stored_blocks(tensor, interleaving)
     else:
         tensor = resolve(tensor.tensor if isinstance(tensor, RawBytes) else tensor)
         view = _stored_view(tensor)
-    data = bytes_in_layout(tensor, blocking) if view is None else view
+    data = bytes_in_layout(tensor, interleaving) if view is None else view
     return checked(data).copy() if data.ctypes.data % word_bytes else data
 
 
@@ -174,9 +178,9 @@ def extent_among(files: Sequence[InputFile], tensor: AnyTensor) -> Extent | None
 
 def tensor_at(info: TensorInfo, extent: Extent, verify: bool = False) -> AnyTensor:
     """With `verify`, a checksum that the extent has is checked when the tensor is first read."""
-    source, offset, size, checksum, (strides, big_endian, blocking) = extent
-    if blocking:
-        return BlockedTensor(info, extent, verify)
+    source, offset, size, checksum, (strides, big_endian, interleaving) = extent
+    if interleaving:
+        return InterleavedTensor(info, extent, verify)
     if source.buffer is None or big_endian or (verify and checksum):
         return StoredTensor(info, extent, verify)
     dtype, shape, _ = info

@@ -20,7 +20,7 @@ from fbmodel.ir import k_blocks, packing, scaled_blocks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.narrowing import narrowed
 from fbmodel.storage import Bytes
-from fbmodel.storage.using import checked
+from fbmodel.storage.in_use import checked
 
 # The most that is converted at a time, which bounds the memory that a save takes.
 CHUNK_BYTES = 8 << 20

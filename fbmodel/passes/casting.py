@@ -25,7 +25,7 @@ from fbmodel.passes.pieces import converted, origin_of, pieces_of
 from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 
 NARROW = DType.FLOAT16, DType.BFLOAT16
 _TO_FLOAT32 = Attributes(to=Attribute(AttributeKind.INT, DType.FLOAT32.value))

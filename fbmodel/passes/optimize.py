@@ -12,7 +12,7 @@ from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.folding import constants_of, fold_constants
 from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.passes.validation import validate
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 
 
 @using_files

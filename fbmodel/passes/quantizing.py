@@ -50,7 +50,7 @@ from fbmodel.passes.weights import (
     with_slots_read,
     with_tensors,
 )
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 
 # A matrix whose largest number lies between these can have scales in float16.
 _LEAST_PEAK, _GREATEST_PEAK = 2.0**-10, 2.0**15

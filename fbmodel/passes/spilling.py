@@ -27,7 +27,7 @@ from fbmodel.options import Progress
 from fbmodel.passes.pieces import origin_of, with_origin
 from fbmodel.passes.weights import map_nested, with_tensors
 from fbmodel.storage import cache_folder, system
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 
 # Up to so much in all is kept in memory instead.
 _IN_MEMORY_BYTES = 64 << 20

@@ -22,9 +22,9 @@ def weight_buffers(plan: Plan) -> list[Bytes]:
     buffers: list[Bytes] = []
     raw: set[bytes] | None = None
     copies: dict[object, Bytes] = {}
-    for position, (tensor, blocking, _) in enumerate(plan.weights):
-        if blocking or not _is_misaligned(tensor):
-            buffers.append(aligned_bytes(tensor, blocking))
+    for position, (tensor, interleaving, _) in enumerate(plan.weights):
+        if interleaving or not _is_misaligned(tensor):
+            buffers.append(aligned_bytes(tensor, interleaving))
             continue
         raw = _read_as_bytes(copy_stored_bytes(plan.graph)) if raw is None else raw
         if b"%d" % position in raw:

@@ -10,7 +10,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.platform import misfit
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.starting import start
-from fbmodel.storage.using import FilesInUse, using_files
+from fbmodel.storage.in_use import FilesInUse, using_files
 
 # The cache and the lowering are imported on need: a worker that runs a prepared file should start quickly.
 

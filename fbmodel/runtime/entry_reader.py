@@ -20,8 +20,8 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.starting import start
 from fbmodel.storage import InputFile, cache
 from fbmodel.storage.cache import CacheError, Key
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import FileIdentity
-from fbmodel.storage.using import FilesInUse
 from fbmodel.version import __version__
 
 

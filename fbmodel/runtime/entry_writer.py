@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from fbmodel.formats.fbm.lending import FileLender
+from fbmodel.formats.fbm.borrowing import FileBorrower
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import PlanWeight
@@ -14,8 +14,8 @@ from fbmodel.runtime.planning.planner import PlanningError, plan_methods
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.cache import CacheError, Key, check_room
+from fbmodel.storage.in_use import using_files
 from fbmodel.storage.provenance import deriving_from
-from fbmodel.storage.using import using_files
 
 
 @using_files
@@ -28,7 +28,7 @@ def build_entry(
         raise CacheError(str(error)) from error
     plan = plan._replace(weights=tuple(map(_as_view, plan.weights)))
     empty = Model(metadata={"state": key.state, "description": key.description})
-    draft = Draft(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileLender(bases))
+    draft = Draft(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileBorrower(bases))
     check_room(draft.size)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(key.path)  # It may be anything by now, and must not pass on its permissions.
@@ -38,4 +38,4 @@ def build_entry(
 
 def _as_view(weight: PlanWeight) -> PlanWeight:
     """A view shows where in the user's files it lies. One of bytes can be borrowed at any offset."""
-    return weight if weight.blocking else weight._replace(tensor=resolve(weight.tensor))
+    return weight if weight.interleaving else weight._replace(tensor=resolve(weight.tensor))

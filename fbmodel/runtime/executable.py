@@ -18,7 +18,7 @@ from fbmodel.runtime.sequence import Sequence
 from fbmodel.runtime.signature import Signature, failure
 from fbmodel.runtime.stopping import run_options
 from fbmodel.storage.checking import Check
-from fbmodel.storage.using import FilesInUse
+from fbmodel.storage.in_use import FilesInUse
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

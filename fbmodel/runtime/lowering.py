@@ -32,7 +32,7 @@ from fbmodel.runtime.kernels.rewrite import with_our_operators
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.signature import Signature
 from fbmodel.runtime.uses import uses_of
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 
 # Before this IR version every initializer had to be listed as an input too, and was still a constant.
 _OVERRIDABLE_SINCE = 4
@@ -57,7 +57,7 @@ class Lowered(NamedTuple):
     def as_plan(self, method: str, platform: Platform = _THIS_PROCESS, *, finished: bool = False) -> Plan:
         """The engine's optimizer would rewrite pinned nodes, so with those a plan is finished as it is."""
         finished = finished or self.has_pinned_nodes()
-        graph, tensors = self.serialized(is_lent)
+        graph, tensors = self.serialized(is_plan_weight)
         uses = uses_of(self.graph, self.functions, finished=finished)
         weights = tuple(PlanWeight(*_as_stored(t), uses.get(id(t), Use.STREAMED)) for t in tensors)
         inputs, outputs, optional, ignored, state = self.signature
@@ -65,11 +65,11 @@ class Lowered(NamedTuple):
         return Plan(method, platform, np.frombuffer(graph, np.uint8), weights, finished, *ends)
 
 
-def _as_stored(tensor: AnyTensor) -> tuple[AnyTensor, Blocking | None]:
-    return (tensor.tensor, tensor.blocking) if isinstance(tensor, Blocks) else (tensor, None)
+def _as_stored(tensor: AnyTensor) -> tuple[AnyTensor, Interleaving | None]:
+    return (tensor.tensor, tensor.interleaving) if isinstance(tensor, Blocks) else (tensor, None)
 
 
-def is_lent(tensor: AnyTensor) -> bool:
+def is_plan_weight(tensor: AnyTensor) -> bool:
     return isinstance(tensor, Blocks | RawBytes) or is_large(tensor)
 
 

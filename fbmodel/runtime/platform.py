@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fbmodel.interop.engine import CPU, confined_options, engine, open_session
-from fbmodel.ir.blocking import to_blocks
+from fbmodel.ir.interleaving import interleave
 from fbmodel.ir.plan import Plan, Platform
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.kernels.library import chosen_path
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 from fbmodel.storage.system import machine
 
 if TYPE_CHECKING:
@@ -65,7 +65,9 @@ def _block() -> int:
         session = open_session(_trial_model(), confined_options(rewrite=False, threads=1), [CPU])
         for block in _BLOCKS:
             blocks = (
-                to_blocks(weight, Blocking(block, block, 1)).view(np.float32).reshape(_WIDTH, _WIDTH, 1, 1)
+                interleave(weight, Interleaving(block, block, 1))
+                .view(np.float32)
+                .reshape(_WIDTH, _WIDTH, 1, 1)
             )
             if session.run(None, {"x": rows, "w": blocks})[0].tobytes() == weight.tobytes():
                 return block

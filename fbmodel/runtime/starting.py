@@ -1,9 +1,9 @@
-"""Start the engine on a plan, and lend it the weights where they lie. Never imports onnx."""
+"""Start the engine on a plan, and give it the weights where they lie. Never imports onnx."""
 
 from fbmodel.errors import ExecutionError
-from fbmodel.interop.engine import lend
+from fbmodel.interop.engine import add_external_weights
 from fbmodel.ir.plan import Plan, PlanWeight, Use
-from fbmodel.ir.stored import BlockedTensor, RawBytes
+from fbmodel.ir.stored import InterleavedTensor, RawBytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.aligning import weight_buffers
 from fbmodel.runtime.executable import Executable
@@ -27,7 +27,7 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
         # Its threads wait for Python's lock while the engine starts, and this one does not.
         read_ahead(Use.LOOKED_UP)
     options = session_options(request, rewrite=not plan.finished)
-    lend(options, buffers)
+    add_external_weights(options, buffers)
     ignored = frozenset(value.name for value in plan.ignored)
     signature = Signature(plan.inputs, plan.outputs, plan.optional, ignored, plan.state)
     try:
@@ -42,4 +42,4 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
 def _is_rearranged(weight: PlanWeight) -> bool:
     """Whether it is stored in other blocks than those that the plan reads, and so was copied."""
     tensor = weight.tensor.tensor if isinstance(weight.tensor, RawBytes) else weight.tensor
-    return isinstance(tensor, BlockedTensor) and tensor.extent.layout.blocking != weight.blocking
+    return isinstance(tensor, InterleavedTensor) and tensor.extent.layout.interleaving != weight.interleaving

@@ -11,8 +11,8 @@ from fbmodel.options import GraphLoadConfig, Limits, Location
 from fbmodel.passes import validate
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import Source
+from fbmodel.storage.in_use import using_files
 from fbmodel.storage.input import named_buffer
-from fbmodel.storage.using import using_files
 from fbmodel.wording import inert, listed
 
 

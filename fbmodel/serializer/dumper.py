@@ -29,9 +29,9 @@ from fbmodel.serializer.protecting import protect, sources_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
 from fbmodel.storage.atomic import sync_tree
+from fbmodel.storage.in_use import using_files
 from fbmodel.storage.input import family_of
 from fbmodel.storage.provenance import deriving_from
-from fbmodel.storage.using import using_files
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -119,7 +119,7 @@ class GraphDumper:
     ) -> DumpResult:
         """`plans` are the model's own, for a caller that has changed neither its graphs nor its slots."""
         target = OutputFile(self._target)
-        origin, base = model._state()[1] if isinstance(model, LoadResult) else None, None
+        origin, base = model.origin if isinstance(model, LoadResult) else None, None
         if config.base is not None:
             base = base_for(target, self._format, config, origin)
         if origin is not None:

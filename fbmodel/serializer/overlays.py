@@ -12,10 +12,10 @@ from urllib.parse import unquote, urlsplit
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
 from fbmodel.formats.fbm.bases import open_base
+from fbmodel.formats.fbm.borrowing import ModelBorrower
 from fbmodel.formats.fbm.foreign import base_input, foreign_tensors, is_foreign
-from fbmodel.formats.fbm.foreign_lending import ForeignLender
+from fbmodel.formats.fbm.foreign_borrowing import ForeignBorrower
 from fbmodel.formats.fbm.header import has_magic
-from fbmodel.formats.fbm.lending import ModelLender
 from fbmodel.formats.fbm.views import ViewFinder
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.formats.origin import Origin
@@ -24,20 +24,20 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
 from fbmodel.storage.places import is_same_place, location_from
 from fbmodel.storage.urls import is_url
-from fbmodel.storage.using import FilesInUse
 
 _log = logging.getLogger("fbmodel")
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
 
 class Base(NamedTuple):
-    """An opened base. `lender` takes the path that the overlay is to give for it."""
+    """An opened base. `borrower` takes the path that the overlay is to give for it."""
 
     file: InputFile
-    lender: Callable[[str], ModelLender | ForeignLender]
+    borrower: Callable[[str], ModelBorrower | ForeignBorrower]
 
 
 def base_for(
@@ -62,11 +62,11 @@ def base_for(
             "same name, so could never be put beside it; keep the base under another name or in a "
             "subfolder"
         )
-    lender: Callable[..., ModelLender | ForeignLender]
+    borrower: Callable[..., ModelBorrower | ForeignBorrower]
     if has_magic(file):
-        lender = functools.partial(ModelLender, open_base(file, config.limits, target.name)[0])
+        borrower = functools.partial(ModelBorrower, open_base(file, config.limits, target.name)[0])
     elif is_foreign(file):
-        lender = functools.partial(ForeignLender, file, foreign_tensors(file, config.limits))
+        borrower = functools.partial(ForeignBorrower, file, foreign_tensors(file, config.limits))
     else:
         raise UnsupportedFormatError(
             f"{target.name}: its base {file.name} is not an .fbm file, safetensors or GGUF; "
@@ -74,7 +74,7 @@ def base_for(
         )
     _check_is_spared(target, family_of(file))
     views = ViewFinder(family_of(file), origin.files if origin else ())
-    return Base(file, functools.partial(lender, views=views))
+    return Base(file, functools.partial(borrower, views=views))
 
 
 def dump_overlay(
@@ -83,23 +83,23 @@ def dump_overlay(
     file = base.file
     path = _stored_path(target, file)
     with FilesInUse(part.watch for part in family_of(file)):
-        lender = base.lender(path or _file_name(file.place))
-        written = Draft(model, config, plans, lender).write(target)
+        borrower = base.borrower(path or _file_name(file.place))
+        written = Draft(model, config, plans, borrower).write(target)
     name, base_name = target.name, file.name
-    if lender.in_other_layout:
+    if borrower.in_other_layout:
         is_whole = has_magic(file) and not file.siblings
         _log.warning(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; %s",
             name,
-            f"{lender.in_other_layout:,}",
+            f"{borrower.in_other_layout:,}",
             base_name,
             "prepare the base here first, and then this file again"
             if is_whole
             else "without `prepare` it would borrow them",
         )
-    elif not lender.lent:
+    elif not borrower.lent:
         _log.warning("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
-    if lender.lent and path is None and target.has_folder():
+    if borrower.lent and path is None and target.has_folder():
         _log.warning(
             "%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name
         )

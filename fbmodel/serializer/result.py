@@ -35,30 +35,35 @@ class LoadResult:
     @property
     def model(self) -> Model:
         self._provenance()
-        return self._state()[0]
+        return self._opened()[0]
+
+    @property
+    def origin(self) -> Origin:
+        """The files that the model came from, for the layers above. It is no part of the public API."""
+        return self._opened()[1]
 
     @property
     def format(self) -> GraphDumpFormat:
-        return self._state()[1].format
+        return self.origin.format
 
     @property
     def content_hash(self) -> str | None:
         """The `DumpResult.content_hash` of an fbmodel file. None for other formats."""
-        return self._state()[1].content_hash()
+        return self.origin.content_hash()
 
     @property
     def tensors(self) -> TensorMap:
-        model, origin = self._state()
+        model, origin = self._opened()
         origin.source.watch.glance()
         return model.tensors
 
     @property
     def metadata(self) -> LazyDict[Any]:
-        return self._state()[0].metadata
+        return self._opened()[0].metadata
 
     @property
     def assets(self) -> LazyDict[bytes]:
-        return self._state()[0].assets
+        return self._opened()[0].assets
 
     @property
     def module(self) -> Module | None:
@@ -87,7 +92,7 @@ class LoadResult:
 
         A remote file is downloaded into the cache. Named tensors of one are fetched and kept in memory.
         """
-        origin = self._state()[1]
+        origin = self.origin
         if names is None:
             origin.download()
             arrays: list[Any] = [file.buffer for file in origin.files]
@@ -110,7 +115,7 @@ class LoadResult:
         from fbmodel.runtime.compiling import compile_model
         from fbmodel.runtime.request import CompileRequest
 
-        return compile_model(*self._state(), CompileRequest.of(outputs, method, threads, providers))
+        return compile_model(*self._opened(), CompileRequest.of(outputs, method, threads, providers))
 
     def graph_compile_ahead(
         self,
@@ -128,7 +133,7 @@ class LoadResult:
         from fbmodel.runtime.request import CompileRequest
         from fbmodel.storage.cache import CacheError
 
-        model, origin = self._state()
+        model, origin = self._opened()
         try:
             compile_ahead(model, origin, CompileRequest.of(outputs, method, threads, providers))
         except (CacheError, OSError) as error:
@@ -147,7 +152,7 @@ class LoadResult:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        model, origin = self._state()
+        model, origin = self._opened()
         if origin.source.path is None:
             raise SerializationError(f"{self._name}: only a model that was loaded by path can be pickled")
         if origin.source.mode == "cow" or was_modified(model):
@@ -165,15 +170,15 @@ class LoadResult:
 
     def _provenance(self) -> Provenance:
         """The model gets it when it is first handed out, which keeps this out of the time to open a file."""
-        model, origin = self._state()
+        model, origin = self._opened()
         if model._provenance is None:
             model._provenance = origin.provenance()
         return model._provenance
 
     def _version(self) -> object:
-        return self.content_hash or [file.identity for file in self._state()[1].files]
+        return self.content_hash or [file.identity for file in self.origin.files]
 
-    def _state(self) -> tuple[Model, Origin]:
+    def _opened(self) -> tuple[Model, Origin]:
         state = self._open
         if state is None:
             raise ValidationError(f"{self._name}: the model was closed; load it again")

@@ -34,11 +34,11 @@ from fbmodel.serving.served import (
     methods_of,
 )
 from fbmodel.serving.watching import FileState, was_written_over
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
 from fbmodel.storage.system import after_fork, can_name, descriptor_limit
 from fbmodel.storage.urls import refuse_url
-from fbmodel.storage.using import FilesInUse
 from fbmodel.storage.watch import FileChangedError
 from fbmodel.text.stepping.memory import KeyValueMemory
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from fbmodel.errors import FbmodelError
-from fbmodel.storage.ledger import Ledger
+from fbmodel.storage.checksum_state import ChecksumState
+from fbmodel.storage.in_use import FilesInUse, require_passing, span_in
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.system import allowed_cores
-from fbmodel.storage.using import FilesInUse, require_passing, span_in
 from fbmodel.storage.watch import Watch, buffer_behind
 
 _BYTES_FOR_A_THREAD = 4 << 20
@@ -25,7 +25,7 @@ _SHARE_FOR_WHOLE = 0.25
 class _File(NamedTuple):
     watch: Watch
     data: Bytes
-    ledger: Ledger
+    checksums: ChecksumState
     needed: list[int]
 
 
@@ -49,8 +49,8 @@ class Check:
         with FilesInUse(views) as use:
             for watch, (buffer, own) in views.items():
                 watch.set_tripwire()
-                if ledger := watch.unchecked(trusting=use.trusting):
-                    self._add(watch, ledger, buffer, own)
+                if checksums := watch.unchecked(trusting=use.trusting):
+                    self._add(watch, checksums, buffer, own)
         wanted = self._queued_bytes // _BYTES_FOR_A_THREAD
         if not wanted:
             self.finish()
@@ -77,14 +77,14 @@ class Check:
                 file.watch.remember_check()
         self._files = []
 
-    def _add(self, watch: Watch, ledger: Ledger, buffer: Bytes, arrays: list[NDArray[Any]]) -> None:
-        table = ledger.table(data := watch.as_loaded(buffer))
+    def _add(self, watch: Watch, checksums: ChecksumState, buffer: Bytes, arrays: list[NDArray[Any]]) -> None:
+        table = checksums.table(data := watch.as_loaded(buffer))
         needed = sorted(
             {position for array in arrays for position in table.covering(*span_in(buffer, array))}
         )
-        self._files.append(file := _File(watch, data, ledger, needed))
+        self._files.append(file := _File(watch, data, checksums, needed))
         is_most = sum(map(table.size, needed)) >= _SHARE_FOR_WHOLE * data.size
-        left = [p for p in (range(len(table.starts)) if is_most else needed) if p not in ledger.passed]
+        left = [p for p in (range(len(table.starts)) if is_most else needed) if p not in checksums.passed]
         self._queue.extend((file, position) for position in left)
         self._queued_bytes += sum(map(table.size, left))
 
@@ -107,4 +107,4 @@ class Check:
         with contextlib.suppress(IndexError):
             while True:
                 file, position = self._queue.popleft()
-                file.ledger.passes(file.data, position)
+                file.checksums.passes(file.data, position)

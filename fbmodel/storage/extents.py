@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 import xxhash
 
 from fbmodel.errors import ChecksumError
+from fbmodel.storage.checksum_state import mismatch
 from fbmodel.storage.input import InputFile
-from fbmodel.storage.ledger import mismatch
 from fbmodel.storage.mapping import Bytes
 
 _FETCH_BYTES = 64 << 20
@@ -30,11 +30,11 @@ class Checksum(NamedTuple):
         return mismatch(self.subject())
 
 
-class Blocking(NamedTuple):
-    """The order in which the engine's blocked kernels read a weight. See `ir/blocking.py`."""
+class Interleaving(NamedTuple):
+    """The order in which the engine's blocked kernels read a weight. See `ir/interleaving.py`."""
 
-    output_block: int
-    input_block: int
+    output_lanes: int
+    input_lanes: int
     output_axis: int
 
 
@@ -43,7 +43,7 @@ class Layout(NamedTuple):
 
     strides: tuple[int, ...] | None = None
     big_endian: bool = False
-    blocking: Blocking | None = None
+    interleaving: Interleaving | None = None
 
 
 PLAIN = Layout()
@@ -72,8 +72,8 @@ class Extent(NamedTuple):
 
     def note_match(self) -> None:
         """So that using a view of it does not hash it again."""
-        if self.checksum and (ledger := self.source.watch.ledger):
-            ledger.noted.add((self.offset, self.offset + self.size, self.checksum.value))
+        if self.checksum and (checksums := self.source.watch.checksums):
+            checksums.noted.add((self.offset, self.offset + self.size, self.checksum.value))
 
     def checked_chunks(self) -> Iterator[Bytes]:
         """The bytes in pieces of a bounded size. Damage is raised after the last."""

@@ -13,12 +13,12 @@ import numpy as np
 
 from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileError
 from fbmodel.options import Mode
-from fbmodel.storage.blocks import BlockCache
+from fbmodel.storage.in_use import use_under_way
 from fbmodel.storage.mapping import Bytes, map_file, read_file
 from fbmodel.storage.places import is_inside_folder, paths_beside
+from fbmodel.storage.read_cache import ReadCache
 from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path, refuse_url, without_credentials
-from fbmodel.storage.using import use_under_way
 from fbmodel.storage.watch import UNWATCHED, Watch, watched
 
 Source = Union[str, "os.PathLike[str]", IO[bytes], bytes, bytearray, memoryview, Bytes, "InputFile"]
@@ -75,7 +75,7 @@ class InputFile:
     watch: Watch = UNWATCHED
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
-    _blocks: BlockCache | None = None
+    _blocks: ReadCache | None = None
     _has_page_cache = False
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
@@ -119,7 +119,7 @@ class InputFile:
         if self.buffer is not None or self._has_page_cache:
             return self._copy_of(offset, end - offset)
         if self._blocks is None:
-            self._blocks = BlockCache(self.size)
+            self._blocks = ReadCache(self.size)
         return self._blocks.read(offset, end - offset, self._copy_of)
 
     def _copy_of(self, offset: int, length: int) -> bytes:

@@ -12,10 +12,10 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.storage import system
 from fbmodel.storage.atomic import Guard, replacing
+from fbmodel.storage.in_use import confirm_files_in_use
 from fbmodel.storage.input import is_plain_file, stream_name
 from fbmodel.storage.places import named_descriptor
 from fbmodel.storage.urls import is_url, local_path, refuse_url, without_credentials
-from fbmodel.storage.using import confirm_files_in_use
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
 

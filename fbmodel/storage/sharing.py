@@ -6,8 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from fbmodel.storage.checksum_state import ChecksumTable
 from fbmodel.storage.input import FileIdentity, InputFile
-from fbmodel.storage.ledger import ChecksumTable
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.watch import buffer_behind
 
@@ -30,7 +30,7 @@ def share_with_checksums(file: InputFile, table: ChecksumTable, digest: bytes) -
         return
     if is_copy := file.watch.status is None and not file.watch.is_writable:
         _watch_anew(file)  # It may be shared already.
-    file.watch.checksums = lambda name, data: table, file.head[:_KNOWN_BY_BYTES], digest
+    file.watch.checksum_source = lambda name, data: table, file.head[:_KNOWN_BY_BYTES], digest
     _share(file, (is_copy, digest))
 
 

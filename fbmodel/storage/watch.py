@@ -11,7 +11,7 @@ import numpy as np
 
 from fbmodel.errors import SerializationError
 from fbmodel.storage import leases
-from fbmodel.storage.ledger import ChecksumLister, Ledger
+from fbmodel.storage.checksum_state import ChecksumLister, ChecksumState
 from fbmodel.storage.mapping import Bytes, map_file
 from fbmodel.storage.system import changed_ns, open_to_read
 
@@ -31,15 +31,15 @@ class Watch:
     `status` is that of a mapped file, and None for bytes in private memory.
     """
 
-    # Set by the reader of a format that has checksums: the arguments of its `Ledger`.
-    checksums: tuple[ChecksumLister, bytes] | tuple[ChecksumLister, bytes, bytes] | None = None
+    # Set by the reader of a format that has checksums: the arguments of its `ChecksumState`.
+    checksum_source: tuple[ChecksumLister, bytes] | tuple[ChecksumLister, bytes, bytes] | None = None
     # Where the buffer starts in the file.
     start = 0
     # A writable buffer is checked by the bytes that it began with: those of the file, or `original`.
     is_writable = False
     original: Bytes | None = None
     _has_had_writer = False
-    _ledger: Ledger | None = None
+    _checksums: ChecksumState | None = None
     _refused: object = None
     _tripwire: leases.Tripwire | None = None
     _is_vouched_for: Callable[[os.stat_result], bool] | None = None
@@ -94,18 +94,18 @@ class Watch:
         return lease
 
     @property
-    def ledger(self) -> Ledger | None:
+    def checksums(self) -> ChecksumState | None:
         """None if the format has no checksums."""
-        if self._ledger is None and self.checksums is not None and self is not UNWATCHED:
-            self._ledger = Ledger(self.name, *self.checksums)
-        return self._ledger
+        if self._checksums is None and self.checksum_source is not None and self is not UNWATCHED:
+            self._checksums = ChecksumState(self.name, *self.checksum_source)
+        return self._checksums
 
-    def unchecked(self, *, trusting: bool) -> Ledger | None:
-        """The ledger, if anything is left to check. With `trusting`, an earlier process's check counts."""
-        if (ledger := self.ledger) is None or ledger.is_complete:
+    def unchecked(self, *, trusting: bool) -> ChecksumState | None:
+        """The checksums, if anything is left to check. With `trusting`, an earlier process's check counts."""
+        if (checksums := self.checksums) is None or checksums.is_complete:
             return None
-        is_trusted = trusting and self.status and not self.start and ledger.was_checked_before(self.status)
-        return None if is_trusted else ledger
+        is_trusted = trusting and self.status and not self.start and checksums.was_checked_before(self.status)
+        return None if is_trusted else checksums
 
     def as_loaded(self, buffer: Bytes) -> Bytes:
         if not self.is_writable:
@@ -120,24 +120,24 @@ class Watch:
     def trust(self, is_vouched_for: Callable[[os.stat_result], bool]) -> None:
         """For a file that the caller knows to be sound, now and whenever its status passes that test."""
         self.status, self._is_vouched_for = self.status and self._status_now(self.status), is_vouched_for
-        if self.ledger:
-            self.ledger.is_trusted = True
+        if self.checksums:
+            self.checksums.is_trusted = True
 
     def remember_check(self) -> None:
         """Spare later processes the check, if all of the file has passed it."""
         # One that writes through a mapping of its own does not change the file's times at each write.
         if (
             self.status
-            and self.ledger
-            and self.ledger.is_complete
+            and self.checksums
+            and self.checksums.is_complete
             and not (self._has_had_writer or self.start)
         ):
-            self.ledger.remember(self.status)
+            self.checksums.remember(self.status)
 
     def forget_check(self) -> None:
         """For a file that was found to be damaged."""
-        if self.status and self.ledger:
-            self.ledger.forget(self.status)
+        if self.status and self.checksums:
+            self.checksums.forget(self.status)
 
     def _lease(self, strictly: bool) -> int | None:
         assert self.status is not None
@@ -199,12 +199,12 @@ class Watch:
         is_unmodified = (now.st_size, now.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
         if was_truncated is False and (is_unmodified or (self._is_vouched_for and self._is_vouched_for(now))):
             return True
-        if not self.checksums or not self.checksums[1]:
+        if not self.checksum_source or not self.checksum_source[1]:
             return is_unmodified and not was_truncated
         # Truncating also discards what was written to a private mapping, which no checksum shows.
         if self.is_writable and (was_truncated or (was_truncated is None and not is_unmodified)):
             return False
-        if self.ledger is None or not self.ledger.still_holds(self._mapped_anew()):
+        if self.checksums is None or not self.checksums.still_holds(self._mapped_anew()):
             return False
         if was_truncated:
             self._tripwire = leases.Tripwire(self._descriptor)

@@ -57,7 +57,7 @@ class Subject:
         request = CompileRequest.of(method=method)._replace(is_served=True)
         if not isinstance(self._given, LoadResult):
             return compile_in_memory(changed or self.model, request, self.limits)
-        model, origin = self._given._state()
+        model, origin = self._given.model, self._given.origin
         if changed is None:
             return compile_model(model, origin, request)
         origin.download()

@@ -14,10 +14,10 @@ from onnxscript import values
 from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import CALL_FUNCTION, OWN_DOMAIN
 from fbmodel.passes.resize import INTERPOLATE
-from fbmodel.torch import resize_fit, sampling
+from fbmodel.torch import interpolate_gathers, resize_fit
+from fbmodel.torch.interpolate_gathers import Axis, axes_of
 from fbmodel.torch.recording import FLOAT, INT64, either, vector
 from fbmodel.torch.resize_fit import Target, fitted, is_fixed
-from fbmodel.torch.sampling import Axis, axes_of
 
 # The types on which the engine's Resize runs.
 _FLOATS = (FLOAT, ir.DataType.FLOAT16)
@@ -48,15 +48,15 @@ def _nearest(tensor: Any, sizes: Any, factors: Any) -> Any:
     target = fitted(axes)
     if resize_fit.always_picks_same_samples(axes, target, 0):
         return _call(tensor, target, "nearest")
-    indices = sampling.nearest_indices(tensor, axes, 0)
+    indices = interpolate_gathers.nearest_indices(tensor, axes, 0)
     if all(map(is_fixed, axes)):
-        return sampling.gathered(tensor, indices)
+        return interpolate_gathers.gathered(tensor, indices)
     # Resize is the quicker, and is right at the usual sizes.
     return either(
         resize_fit.picks(axes, target, indices),
         tensor,
         lambda: _call(tensor, target, "nearest"),
-        lambda: sampling.gathered(tensor, indices),
+        lambda: interpolate_gathers.gathered(tensor, indices),
     )
 
 
@@ -65,7 +65,7 @@ def _nearest_exact(tensor: Any, sizes: Any, factors: Any) -> Any:
     target = fitted(axes)
     if tensor.dtype in _RESIZABLE and resize_fit.always_picks_same_samples(axes, target, 0.5):
         return _call(tensor, target, "nearest-exact")
-    return sampling.gathered(tensor, sampling.nearest_indices(tensor, axes, 0.5))
+    return interpolate_gathers.gathered(tensor, interpolate_gathers.nearest_indices(tensor, axes, 0.5))
 
 
 def _plain(mode: str) -> Callable[..., Any]:
@@ -97,7 +97,7 @@ def _filter(tensor: Any, axes: list[Axis], mode: str, align_corners: bool, antia
         return _call(tensor, fitted(axes, copies_kept_axes=not resamples), mode, align_corners, antialias)
 
     def gather() -> Any:
-        return sampling.filtered(tensor, axes, mode, align_corners, antialias)
+        return interpolate_gathers.filtered(tensor, axes, mode, align_corners, antialias)
 
     if (antialias and align_corners) or (mode == "linear" and tensor.dtype not in _FLOATS):
         return gather()

@@ -16,8 +16,8 @@ from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Bytes, Source
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.urls import without_credentials
-from fbmodel.storage.using import FilesInUse
 
 Device = torch.device | str | int | None
 
@@ -36,7 +36,7 @@ class Weights:
     def __init__(self, file: Source | LoadResult | Model) -> None:
         loaded = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
         model, self._may_share = _writable_model(loaded)
-        self._origin = loaded._state()[1] if isinstance(loaded, LoadResult) else None
+        self._origin = loaded.origin if isinstance(loaded, LoadResult) else None
         self.name = (
             without_credentials(os.fspath(file)) if isinstance(file, str | os.PathLike) else "the model"
         )
@@ -98,7 +98,7 @@ def _writable_model(file: LoadResult | Model) -> tuple[Model, bool]:
     """The model, and whether torch may write to those of its arrays that allow it."""
     if isinstance(file, Model):
         return file, False
-    model, origin = file._state()
+    model, origin = file.model, file.origin
     config, path = origin.config, origin.source.path
     # A second, private mapping spares a copy, provided that the file is still the same one. But its bytes
     # would not be those that a key has vouched for.

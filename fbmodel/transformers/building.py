@@ -17,9 +17,9 @@ from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
 from fbmodel.passes.casting import NARROW
 from fbmodel.passes.shrinking import check_keep
 from fbmodel.passes.spilling import spilled
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
-from fbmodel.storage.using import FilesInUse
 from fbmodel.text.corpus import Texts, as_items
 from fbmodel.text.drift import shrunk_with_drift
 from fbmodel.text.settings import Task

@@ -62,11 +62,11 @@ def test_a_released_model_gives_the_same_answer(name):
 @pytest.mark.parametrize("block", [16, 8])
 def test_a_released_plan_means_the_same(block):
     loaded = fbmodel.load(FOLDER / f"v1-prepared-{block}.fbm")
-    [plan] = loaded._state()[1].contents.plans(None)
+    [plan] = loaded.origin.contents.plans(None)
     assert (plan.method, plan.runs_in_place) == ("forward", True)
     assert plan.platform == ("1.32.0", "x86_64", block, 0, False)
     assert [value.name for value in (*plan.inputs, *plan.outputs)] == ["ids", "image", "logits", "features"]
-    blockings = {id(weight.tensor): weight.blocking for weight in plan.weights}
+    blockings = {id(weight.tensor): weight.interleaving for weight in plan.weights}
     assert {name: blockings[id(tensor)] for name, tensor in loaded.tensors.entries()} == {
         "embedding": (block, block, 0),
         "head": (block, block, 0),
@@ -90,7 +90,7 @@ def test_a_released_prepared_model_gives_the_right_answer_on_any_machine(block):
 
 def test_a_released_overlay_borrows_the_same():
     overlay = fbmodel.load(FOLDER / "v1-overlay.fbm")
-    base = overlay._state()[1].contents.base
+    base = overlay.origin.contents.base
     assert (base.path, base.names("assets")) == ("v1-overlay-base.fbm", ["vocabulary"])
     assert base.names("names") == ["first", "zeros", "more zeros", "renamed"]
     assert not np.shares_memory(overlay.tensors["zeros"], overlay.tensors["more zeros"])
@@ -114,7 +114,7 @@ def test_a_released_overlay_on_another_format_opens_whole(name):
     loaded = fbmodel.load(path)
     assert loaded.content_hash == json.loads((FOLDER / "v1-foreign.json").read_text())[name]
     np.testing.assert_array_equal(loaded.tensors["first"], whole_numbers(1, 32, 32))
-    assert loaded._state()[1].contents.base.names("names") == ["first", "zeros", "more zeros"]
+    assert loaded.origin.contents.base.names("names") == ["first", "zeros", "more zeros"]
     assert not np.shares_memory(loaded.tensors["zeros"], loaded.tensors["more zeros"])
     optional("onnxruntime")
     x = whole_numbers(0, 2, 32)
@@ -149,7 +149,7 @@ def whole_numbers(seed, *shape):
 
 def blocked(path):
     entries = fbmodel.load(path, verify=True).tensors.entries()
-    return {name for name, tensor in entries if tensor.extent.layout.blocking}
+    return {name for name, tensor in entries if tensor.extent.layout.interleaving}
 
 
 def assert_answers_of_blocked(path, seed):
@@ -178,7 +178,7 @@ def test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base(bloc
     if prepare is not None:
         fbmodel.convert(base, base, prepare=prepare)
         assert blocked(base) <= ({"kernel"} if prepare else set())
-    assert fbmodel.load(overlay)._state()[1].contents.base.names("names") == ["embedding", "matrix", "kernel"]
+    assert fbmodel.load(overlay).origin.contents.base.names("names") == ["embedding", "matrix", "kernel"]
     assert_answers_of_blocked(base, 0)
     assert_answers_of_blocked(overlay, 1)
     assert fbmodel.load(overlay).graph_compile_ahead()
@@ -189,7 +189,7 @@ def test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base(bloc
 def test_a_new_overlay_on_blocked_matrices_writes_none_itself(blocked_pair, prepare):
     base, overlay = blocked_pair
     fbmodel.convert(overlay, new := base.with_name("new.fbm"), base=base, prepare=prepare)
-    borrowed = fbmodel.load(new)._state()[1].contents.base
+    borrowed = fbmodel.load(new).origin.contents.base
     assert blocked(new) <= {"kernel", *(borrowed.names("names") if borrowed else ())}
     assert_answers_of_blocked(new, 1)
 

@@ -6,12 +6,12 @@ from hypothesis.extra import numpy as arrays
 
 import fbmodel
 from fbmodel import DType, PackedTensor
-from fbmodel.ir.blocking import to_blocks
+from fbmodel.ir.interleaving import interleave
 from fbmodel.ir.slicing import TensorSlice
 from fbmodel.ir.stored import tensor_at
 from fbmodel.ir.tensors import info_of, to_array
 from fbmodel.storage import InputFile, gathering
-from fbmodel.storage.extents import Blocking, Extent, Layout
+from fbmodel.storage.extents import Extent, Interleaving, Layout
 from tests.formats.fbm.planned import counting, prepared
 from tests.models import saved
 from tests.serving.models import flipped
@@ -39,8 +39,8 @@ def stored(array, form, source=Ranged):
         data, layout = array.tobytes("F"), Layout(np.empty(array.shape, array.dtype, "F").strides)
     elif form == "big-endian":
         data, layout = array.byteswap().tobytes(), Layout(big_endian=True)
-    elif isinstance(form, Blocking) and array.ndim > 1 and array.size:
-        data, layout = to_blocks(array, form).tobytes(), Layout(blocking=form)
+    elif isinstance(form, Interleaving) and array.ndim > 1 and array.size:
+        data, layout = interleave(array, form).tobytes(), Layout(interleaving=form)
     file = source(b"head" + data)
     return file, TensorSlice(tensor_at(info_of(array), Extent(file, 4, len(data), None, layout)))
 
@@ -50,7 +50,14 @@ def stored(array, form, source=Ranged):
     st.data(),
     arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=9),
     st.sampled_from(
-        ["plain", "fortran", "big-endian", Blocking(4, 4, 0), Blocking(4, 2, 1), Blocking(2, 1, 0)]
+        [
+            "plain",
+            "fortran",
+            "big-endian",
+            Interleaving(4, 4, 0),
+            Interleaving(4, 2, 1),
+            Interleaving(2, 1, 0),
+        ]
     ),
     st.sampled_from([Ranged, InputFile]),
     st.sampled_from([0, 16, 1 << 16]),

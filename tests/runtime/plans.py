@@ -49,7 +49,7 @@ def prepared(model, **options):
 
 
 def plan_of(loaded, method="forward"):
-    [plan] = loaded._state()[1].contents.plans(method)
+    [plan] = loaded.origin.contents.plans(method)
     return plan
 
 
@@ -98,7 +98,7 @@ def elsewhere(**changes):
 
 
 def blocked_names(loaded):
-    blocked = {id(w.tensor) for p in loaded._state()[1].contents.plans(None) for w in p.weights if w.blocking}
+    blocked = {id(w.tensor) for p in loaded.origin.contents.plans(None) for w in p.weights if w.interleaving}
     return {name for name, tensor in loaded.tensors.entries() if id(tensor) in blocked}
 
 

@@ -64,4 +64,4 @@ def test_methods_share_one_blocked_kernel():
         root.add_method(name, g.graph())
     for method in root.methods:
         loaded = check(fbmodel.Model(module=root), {"x": random(1, 32, 5, 5)}, blocked="k", method=method)
-        assert loaded._state()[1].source.size < 1.3 * kernel.nbytes
+        assert loaded.origin.source.size < 1.3 * kernel.nbytes

@@ -39,7 +39,7 @@ def factor(loaded, **options):
 
 
 def extent_of(loaded, name):
-    return extent_among(loaded._state()[1].files, loaded.tensors.entry(name))
+    return extent_among(loaded.origin.files, loaded.tensors.entry(name))
 
 
 def test_a_copy_runs_with_no_cache_and_no_writable_folder(path, tmp_path, monkeypatch, caplog):
@@ -255,7 +255,7 @@ def test_a_method_that_cannot_run_alone_gets_no_plan(caplog):
     g.output(g.Neg(g.input("untyped", None)), "y")
     model.module.add_method("helper", g.graph())
     loaded = prepared(model)
-    assert [plan.method for plan in loaded._state()[1].contents.plans(None)] == ["forward"]
+    assert [plan.method for plan in loaded.origin.contents.plans(None)] == ["forward"]
     assert (factor(loaded), "helper is not prepared" in caplog.text) == (2, True)
 
 
@@ -263,7 +263,7 @@ def test_no_plan_is_written_that_would_be_passed_over(caplog):
     g = fbmodel.GraphBuilder()
     g.output(g.StringNormalizer(g.input("x", "string", [1]), locale="C", case_change_action="UPPER"), "y")
     loaded = prepared(g.model())
-    assert (loaded._state()[1].contents.plans(None), "forward is not prepared" in caplog.text) == ([], True)
+    assert (loaded.origin.contents.plans(None), "forward is not prepared" in caplog.text) == ([], True)
 
 
 def returning(nodes, initializers=()):

@@ -127,7 +127,7 @@ def test_methods_share_one_weight():
     model = fbmodel.Model(module=root)
     check(model, {"x": random(2, 32)}, linear=1)
     loaded = check(model, {"x": np.array([4, 299])}, lookup=1, method="embed")
-    assert loaded._state()[1].source.size < 1.3 * weight.nbytes
+    assert loaded.origin.source.size < 1.3 * weight.nbytes
 
 
 def test_products_inside_branches_and_loops():
@@ -157,7 +157,7 @@ def test_a_matrix_that_is_also_read_in_another_way_is_stored_once(other_use):
     linear = {"transposed": 2, "overridable": 0}.get(other_use, 1)
     # A sum may round otherwise elsewhere, so the engine takes it at each start.
     loaded = check(model, *feeds, linear=linear, in_place=other_use != "summed")
-    assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
+    assert loaded.origin.source.size < 1.05 * 4 * 400 * 400
 
 
 def test_a_weight_that_the_engine_would_fold_is_not_stored_twice():
@@ -167,7 +167,7 @@ def test_a_weight_that_the_engine_would_fold_is_not_stored_twice():
         g.MatMul(g.MatMul(g.input("x", "float32", [2, 400]), scaled), g.parameter("v", random(400, 32))), "y"
     )
     loaded = check(g.model(), {"x": random(2, 400)}, linear=1, in_place=False)
-    assert (plan_of(loaded).finished, loaded._state()[1].source.size < 1.05 * 4 * 400 * 433) == (False, True)
+    assert (plan_of(loaded).finished, loaded.origin.source.size < 1.05 * 4 * 400 * 433) == (False, True)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -251,7 +251,7 @@ def test_a_pinned_module_does_not_get_a_folded_weight_stored_twice():
     scaled = g.Mul(g.parameter("w", random(400, 400)), g.parameter("s", random(400)))
     g.output(g.call("kept", g.MatMul(g.input("x", "float32", [2, 400]), scaled)), "y")
     loaded = check(g.model(), {"x": random(2, 400)})
-    assert loaded._state()[1].source.size < 1.05 * 4 * 400 * 400
+    assert loaded.origin.source.size < 1.05 * 4 * 400 * 400
 
 
 def test_a_pinned_sequence_at_an_old_opset():

@@ -13,9 +13,9 @@ import pytest
 import fbmodel
 from fbmodel import ChecksumError, CorruptFileError, SerializationError
 from fbmodel.cli import main
-from fbmodel.formats.fbm import foreign_lending
+from fbmodel.formats.fbm import foreign_borrowing
 from fbmodel.storage import passed_checks
-from fbmodel.storage.ledger import ChecksumTable
+from fbmodel.storage.checksum_state import ChecksumTable
 from tests.foreign import NAMES, lent, misaligned, save_base, save_chain, save_overlay, weights
 from tests.hostile import inspected
 from tests.models import plain, saved
@@ -97,9 +97,9 @@ def test_views_of_the_checkpoint_are_hashed_once_and_never_copied(tmp_path, monk
     )
     held = fbmodel.load(base := save_base(tmp_path, form, large)).tensors
     model = {f"own.{name}": held[name] for name in held} | {"tied": held["w0"]}
-    hashed, checksum_of = [], foreign_lending.checksum_of
-    monkeypatch.setattr(foreign_lending, "checksum_of", lambda e: hashed.append(e.size) or checksum_of(e))
-    monkeypatch.delattr(foreign_lending, "are_equal")
+    hashed, checksum_of = [], foreign_borrowing.checksum_of
+    monkeypatch.setattr(foreign_borrowing, "checksum_of", lambda e: hashed.append(e.size) or checksum_of(e))
+    monkeypatch.delattr(foreign_borrowing, "are_equal")
     reported = []
     tracemalloc.start()
     fbmodel.save(model, tmp_path / "m.fbm", base=base, progress=lambda *state: reported.append(state))
@@ -224,7 +224,7 @@ def test_a_base_that_the_caller_opened_keeps_no_overlays_checksums(tmp_path, for
     fbmodel.save(fbmodel.load(fresh, base=opened), io.BytesIO())
     with pytest.raises(ChecksumError, match="body"):
         fbmodel.save(fbmodel.load(stale, base=opened), io.BytesIO())
-    assert (opened.siblings, opened.watch.ledger) == ((), None)
+    assert (opened.siblings, opened.watch.checksums) == ((), None)
 
 
 @pytest.mark.usefixtures("writes_unnoticed")

@@ -169,7 +169,7 @@ def test_an_edited_overlay_stays_one_where_it_can_reach_its_base(tmp_path, prepa
     for output, shared in ((None, SHARED), (tmp_path / "near.fbm", SHARED), (tmp_path / "far/m.fbm", [])):
         fbmodel.edit(overlay, metadata={"k": 1}, output=output)
         assert borrowed(output or overlay) == shared
-        assert len(fbmodel.load(output or overlay)._state()[1].contents.plans(None)) == prepare
+        assert len(fbmodel.load(output or overlay).origin.contents.plans(None)) == prepare
         fbmodel.verify(output or overlay)
 
 
@@ -265,7 +265,7 @@ def test_the_pair_works_wherever_it_is_copied_and_through_links(tmp_path, monkey
     (tmp_path / "current.fbm").symlink_to("b/tuned.fbm")
     for path in ("b/tuned.fbm", "current.fbm"):
         fbmodel.edit(tmp_path / path, metadata={"k": 1})
-        assert fbmodel.load(tmp_path / path)._state()[1].contents.base.path == "bases/naïve base.fbm"
+        assert fbmodel.load(tmp_path / path).origin.contents.base.path == "bases/naïve base.fbm"
 
 
 def test_a_base_outside_the_folder_is_stored_by_its_name_alone(tmp_path, caplog):

@@ -12,7 +12,7 @@ import pytest
 import fbmodel
 from fbmodel.cli import main
 from fbmodel.storage import passed_checks
-from fbmodel.storage.ledger import ChecksumTable
+from fbmodel.storage.checksum_state import ChecksumTable
 from tests.runtime.plans import needs_blocks
 from tests.serving.models import X, factor_of, flipped, replace, save_scaling
 from tests.support import WINDOWS, optional

@@ -15,7 +15,7 @@ import pytest
 
 import fbmodel
 from fbmodel.storage import leases
-from fbmodel.storage.using import FilesInUse
+from fbmodel.storage.in_use import FilesInUse
 from tests.serving.models import X, factor_of, save_scaling, scaling
 from tests.support import WINDOWS, optional
 

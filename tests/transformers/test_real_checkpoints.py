@@ -25,7 +25,7 @@ def built(tmp_path):
             revision,
             "apache-2.0",
         ]
-        assert all(plan.runs_in_place for plan in loaded._state()[1].contents.plans(None))
+        assert all(plan.runs_in_place for plan in loaded.origin.contents.plans(None))
         return loaded
 
     yield build

@@ -10,11 +10,11 @@ from fbmodel.errors import CorruptFileError, SerializationError, UnsupportedForm
 from fbmodel.formats.codec import Borrowing
 from fbmodel.formats.fbm.checksums import watch_checksums
 from fbmodel.formats.fbm.header import BASE, FOREIGN, has_magic
-from fbmodel.formats.fbm.holdings import contents_of, ids_by_content
 from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.name_table import NameTable
-from fbmodel.formats.fbm.relaying import Relaid
+from fbmodel.formats.fbm.other_layouts import OtherLayouts
+from fbmodel.formats.fbm.tensor_content import contents_of, ids_by_content
 from fbmodel.formats.fbm.tensor_store import SALVAGE, TensorStore, label
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile
@@ -47,7 +47,7 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     content_hash: Callable[[], str | None] = _no_hash
     further = None
     if is_foreign:
-        from fbmodel.formats.fbm.foreign_loans import attach_foreign
+        from fbmodel.formats.fbm.foreign_reader import attach_foreign
 
         attach_foreign(store, tensors, file)
     else:
@@ -80,7 +80,7 @@ def _attach_by_content(store: TensorStore, tensors: list[int], base: TensorStore
             further, offset = base.borrowed.get(found := ids[content].pop(), (-1, offsets[found]))
             store.borrowed[tensor] = further + 1, offset
             continue
-        relaid = relaid or Relaid(base, ids)
+        relaid = relaid or OtherLayouts(base, ids)
         if (copy := relaid.take(content)) is None:
             raise store.lacking(tensor, base.index.name)
         store.borrowed[tensor] = len(bases), 0

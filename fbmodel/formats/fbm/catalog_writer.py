@@ -7,10 +7,10 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
+from fbmodel.formats.fbm.borrowing import Borrower
 from fbmodel.formats.fbm.graph_writer import GraphWriter, Rows
 from fbmodel.formats.fbm.header import MAX_INLINE_LITERAL, NONE
 from fbmodel.formats.fbm.layout_generated import BaseKind, SlotKind
-from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.name_table import name_hashes
 from fbmodel.formats.fbm.plan_writer import add_plans
 from fbmodel.formats.fbm.tensor_table import TensorTable
@@ -31,7 +31,11 @@ class CatalogWriter:
     """
 
     def __init__(
-        self, model: Model, config: GraphDumpConfig, plans: Sequence[Plan] = (), lender: Lender | None = None
+        self,
+        model: Model,
+        config: GraphDumpConfig,
+        plans: Sequence[Plan] = (),
+        borrower: Borrower | None = None,
     ) -> None:
         self._limits = limits = config.limits
         self.tensors = TensorTable(limits)
@@ -48,13 +52,14 @@ class CatalogWriter:
         model_tensors = len(self.tensors.tensors)
         add_plans(plans, rows, self._graphs, self.tensors)
         self.read_bytes = 0
-        if lender is not None:
+        if borrower is not None:
             meter = Meter(config.progress, self.tensors.stored_bytes())
-            lender.lend(self.tensors, model_tensors, meter)
+            borrower.borrow(self.tensors, model_tensors, meter)
             self.read_bytes = meter.done
-            self._add_bases(lender)
+            self._add_bases(borrower)
         rows.extend(
-            "blockings", [(tensor, *blocking) for tensor, blocking in self.tensors.blockings().items()]
+            "blockings",
+            [(tensor, *interleaving) for tensor, interleaving in self.tensors.blockings().items()],
         )
         fields |= {"tensors": self.tensors.records(), "dims": self.tensors.dims}
         self.catalog = fields | rows.columns()
@@ -66,14 +71,16 @@ class CatalogWriter:
             limits.check("max_nodes", count, f"the number of {field}")
         limits.check("max_modules", len(model.functions), "the number of functions")
 
-    def _add_bases(self, lender: Lender) -> None:
-        rows, loans = self._rows, self.tensors.loans
-        if loans:
-            rows.extend("bases", [(rows.strings.add(path), lender.kind) for path in lender.paths])
-            rows.extend("borrowed", [(tensor, loans[tensor].base) for tensor in sorted(loans)])
-            rows.extend("base_headers", lender.headers)
-            if lender.kind == BaseKind.FOREIGN:
-                rows.extend("borrowed_names", rows.strings.add_all([loans[t].name for t in sorted(loans)]))
+    def _add_bases(self, borrower: Borrower) -> None:
+        rows, borrowed = self._rows, self.tensors.borrowed
+        if borrowed:
+            rows.extend("bases", [(rows.strings.add(path), borrower.kind) for path in borrower.paths])
+            rows.extend("borrowed", [(tensor, borrowed[tensor].base) for tensor in sorted(borrowed)])
+            rows.extend("base_headers", borrower.headers)
+            if borrower.kind == BaseKind.FOREIGN:
+                rows.extend(
+                    "borrowed_names", rows.strings.add_all([borrowed[t].name for t in sorted(borrowed)])
+                )
 
     def _add_names(self, model: Model) -> dict[str, Any]:
         named = dict(model.tensors.entries())

@@ -8,12 +8,12 @@ from fbmodel.formats.fbm.index import Index
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
 from fbmodel.options import NO_LIMITS
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.checksum_state import ChecksumTable
 from fbmodel.storage.input import named_buffer
-from fbmodel.storage.ledger import ChecksumTable
 
 
 def watch_checksums(source: InputFile) -> None:
-    source.watch.checksums = _list_checksums, source.head[:HEADER_END]
+    source.watch.checksum_source = _list_checksums, source.head[:HEADER_END]
 
 
 def _list_checksums(name: str, data: Bytes) -> ChecksumTable:

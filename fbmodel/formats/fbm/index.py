@@ -11,8 +11,8 @@ from fbmodel.formats.fbm.strings import EXPANDED, StringReader
 from fbmodel.formats.fbm.table import Table
 from fbmodel.options import MAX_ALIGNMENT, MIN_ALIGNMENT, Limits
 from fbmodel.storage import InputFile
+from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import FETCH_AGAIN
-from fbmodel.storage.using import FilesInUse
 
 
 class Index(Table):

@@ -31,7 +31,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     # A misaligned weight would be copied for the engine, once for every time that a plan lists it.
     if (store.own_records()["offset"] % MIN_ALIGNMENT).any():
         raise index.corrupt(f"the tensors are not aligned to {MIN_ALIGNMENT} bytes")
-    types, layouts = read_types(index, catalog.text), store.blocked_layouts()
+    types, layouts = read_types(index, catalog.text), store.interleaved_layouts()
     values, weights = Cursor(index, "values"), Cursor(index, "plan_weights")
 
     def value(name: int, of: int, id: int, doc_string: int, extra: int) -> Value:
@@ -42,7 +42,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
     def weight(tensor: int, use: int) -> PlanWeight:
         if use not in _USES:
             raise index.corrupt(f"a plan uses a weight in the unknown way {use}")
-        return PlanWeight(store.entry(tensor), layouts.get(tensor, PLAIN).blocking, _USES[use])
+        return PlanWeight(store.entry(tensor), layouts.get(tensor, PLAIN).interleaving, _USES[use])
 
     index.check_limit("max_nodes", index.span("plan_states")[1], "the size of the state in plans")
     plans, states = [], [list[tuple[str, str]]() for _ in rows]

@@ -12,10 +12,12 @@ from fbmodel.ir.tensors import copy_stored_bytes, identity_of
 def add_plans(plans: Sequence[Plan], rows: Rows, graphs: GraphWriter, tensors: TensorTable) -> None:
     graph_ids = [tensors.add_blob(copy_stored_bytes(plan.graph)) for plan in plans]
     weights = {identity_of(weight.tensor): weight for plan in plans for weight in plan.weights}
-    if any(weights[identity_of(w.tensor)].blocking != w.blocking for plan in plans for w in plan.weights):
+    if any(
+        weights[identity_of(w.tensor)].interleaving != w.interleaving for plan in plans for w in plan.weights
+    ):
         raise ValidationError("plans ask for one weight in two layouts, and a file holds it in one")
     ids = {key: tensors.add(weight.tensor) for key, weight in weights.items()}
-    tensors.layouts |= {ids[key]: weight.blocking for key, weight in weights.items()}
+    tensors.layouts |= {ids[key]: weight.interleaving for key, weight in weights.items()}
     for plan, graph in zip(plans, graph_ids, strict=True):
         groups = plan.inputs, plan.optional, plan.ignored, plan.outputs
         row = (

@@ -11,14 +11,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from fbmodel.errors import ChecksumError, UnsupportedFormatError, ValidationError
-from fbmodel.formats.fbm.blockings import read_blocked_layouts
 from fbmodel.formats.fbm.index import Index
-from fbmodel.ir.blocking import blocked_nbytes
+from fbmodel.formats.fbm.interleavings import read_interleaved_layouts
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.interleaving import interleaved_nbytes
 from fbmodel.ir.stored import tensor_at, views_at
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, stored_info
 from fbmodel.storage import InputFile
-from fbmodel.storage.extents import PLAIN, Blocking, Checksum, Extent, Layout
+from fbmodel.storage.extents import PLAIN, Checksum, Extent, Interleaving, Layout
 
 SALVAGE = "or save what the overlay holds by itself with `fbmodel convert --allow-loss`"
 
@@ -67,15 +67,15 @@ class TensorStore:
         if entry is not None:
             return entry
         source, offset, size, checksum, form = self._record(tensor)
-        layout = self.blocked_layouts().get(tensor, PLAIN) if self._has_features else PLAIN
+        layout = self.interleaved_layouts().get(tensor, PLAIN) if self._has_features else PLAIN
         extent = Extent(source, offset, size, self.checksum(tensor, checksum), layout)
         return self._entries.setdefault(
             tensor, tensor_at(self._info(tensor, size, form), extent, self._verify)
         )
 
-    def blocked_layouts(self) -> dict[int, Layout]:
+    def interleaved_layouts(self) -> dict[int, Layout]:
         if self._blocked is None:
-            self._blocked = read_blocked_layouts(self.index)
+            self._blocked = read_interleaved_layouts(self.index)
         return self._blocked
 
     def all_entries(self) -> list[AnyTensor]:
@@ -155,7 +155,7 @@ class TensorStore:
         _, firsts, groups = np.unique(forms, return_index=True, return_inverse=True)
         odd = np.flatnonzero(sizes != sizes[firsts][groups]).tolist()
         # A blocked tensor's size says nothing of a plain one with its shape.
-        for tensor in range(self.count) if self.blocked_layouts() else [*firsts.tolist(), *odd]:
+        for tensor in range(self.count) if self.interleaved_layouts() else [*firsts.tolist(), *odd]:
             self.info(tensor)
 
     def _columns(self) -> NDArray[np.uint64]:
@@ -176,8 +176,10 @@ class TensorStore:
         return index.source, offset, size, checksum, form
 
     def _info(self, tensor: int, size: int, form: int) -> TensorInfo:
-        if self._has_features and (blocking := self.blocked_layouts().get(tensor, PLAIN).blocking):
-            return self._blocked_info(tensor, size, form, blocking)
+        if self._has_features and (
+            interleaving := self.interleaved_layouts().get(tensor, PLAIN).interleaving
+        ):
+            return self._blocked_info(tensor, size, form, interleaving)
         info = self._forms.get(form)
         if info is None or info.nbytes != size:
             dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
@@ -188,14 +190,14 @@ class TensorStore:
             self._forms[form] = info
         return info
 
-    def _blocked_info(self, tensor: int, size: int, form: int, blocking: Blocking) -> TensorInfo:
+    def _blocked_info(self, tensor: int, size: int, form: int, interleaving: Interleaving) -> TensorInfo:
         dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
         shape = self.shape(dims_start, rank)
         if (
             code != DType.FLOAT32.value
             or rank < 2
             or min(shape) < 1
-            or blocked_nbytes(shape, blocking) != size
+            or interleaved_nbytes(shape, interleaving) != size
         ):
             raise self.index.corrupt(f"{label(self.index, tensor)} does not fit its blocks")
         return TensorInfo(DType.FLOAT32, shape, 4 * math.prod(shape))

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.formats.fbm import layout_generated as layout
-from fbmodel.ir.blocking import blocked_nbytes
+from fbmodel.ir.interleaving import interleaved_nbytes
 from fbmodel.ir.stored import bytes_in_layout
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, as_tensor, identity_of, info_of
 from fbmodel.options import Limits
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 
 
-class Loan(NamedTuple):
+class BorrowedTensor(NamedTuple):
     """What the record of a borrowed tensor says. `base` is a position among the file's bases."""
 
     base: int
@@ -27,15 +27,15 @@ class Loan(NamedTuple):
 
 
 class TensorTable:
-    """By id: `layouts` has the tensors whose layout is settled, and `loans` those that stay in a base."""
+    """By id: `layouts` has the tensors whose layout is settled, and `borrowed` those that stay in a base."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self.tensors: list[AnyTensor] = []
         self.dims: list[int] = []
         self.blobs: set[int] = set()
-        self.layouts: dict[int, Blocking | None] = {}
-        self.loans: dict[int, Loan] = {}
+        self.layouts: dict[int, Interleaving | None] = {}
+        self.borrowed: dict[int, BorrowedTensor] = {}
         self._ids: dict[object, int] = {}
         self._dims_starts: dict[tuple[int, ...], int] = {}
         # Holding all that was offered keeps addresses from being reused, which would fake a tie.
@@ -78,14 +78,16 @@ class TensorTable:
             self.dims += shape
         return start
 
-    def blockings(self) -> dict[int, Blocking]:
-        return {position: blocking for position, blocking in sorted(self.layouts.items()) if blocking}
+    def blockings(self) -> dict[int, Interleaving]:
+        return {
+            position: interleaving for position, interleaving in sorted(self.layouts.items()) if interleaving
+        }
 
     def stored_bytes(self) -> int:
         """Of all tensors, wherever they will lie."""
         sizes = [info_of(tensor).nbytes for tensor in self.tensors]
-        for position, blocking in self.blockings().items():
-            sizes[position] = blocked_nbytes(self.tensors[position].shape, blocking)
+        for position, interleaving in self.blockings().items():
+            sizes[position] = interleaved_nbytes(self.tensors[position].shape, interleaving)
         return sum(sizes)
 
     def records(self) -> NDArray[Any]:
@@ -99,20 +101,22 @@ class TensorTable:
         ]
         positions = list(map({form: position for position, form in enumerate(examples)}.__getitem__, forms))
         records = np.array(distinct, layout.TENSOR).take(positions)
-        for position, blocking in self.blockings().items():
-            records["size"][position] = blocked_nbytes(self.tensors[position].shape, blocking)
-        for position, (_, offset, checksum, _) in self.loans.items():
+        for position, interleaving in self.blockings().items():
+            records["size"][position] = interleaved_nbytes(self.tensors[position].shape, interleaving)
+        for position, (_, offset, checksum, _) in self.borrowed.items():
             records["offset"][position], records["checksum"][position] = offset, checksum
         return records
 
     def as_stored(self) -> list[AnyTensor]:
         """The file's own tensors, with the bytes of its blocks in the place of each that is blocked."""
         stored = self.tensors.copy()
-        for position, blocking in self.blockings().items():
-            blocks = functools.partial(bytes_in_layout, stored[position], blocking)
+        for position, interleaving in self.blockings().items():
+            blocks = functools.partial(bytes_in_layout, stored[position], interleaving)
             stored[position] = LazyTensor(
-                np.uint8, [blocked_nbytes(stored[position].shape, blocking)], blocks
+                np.uint8, [interleaved_nbytes(stored[position].shape, interleaving)], blocks
             )
         return (
-            [t for position, t in enumerate(stored) if position not in self.loans] if self.loans else stored
+            [t for position, t in enumerate(stored) if position not in self.borrowed]
+            if self.borrowed
+            else stored
         )

@@ -7,14 +7,14 @@ import numpy as np
 
 from fbmodel.formats.codec import Checked
 from fbmodel.formats.fbm.body_reader import BodyReader
-from fbmodel.formats.fbm.foreign_loans import check_names
+from fbmodel.formats.fbm.foreign_reader import check_names
 from fbmodel.formats.fbm.header import FOREIGN
 from fbmodel.formats.fbm.layout_generated import SlotKind
 from fbmodel.formats.fbm.name_table import NameTable, name_hashes
 from fbmodel.formats.fbm.plan_reader import read_plans
 from fbmodel.formats.fbm.tensor_store import TensorStore, label
-from fbmodel.ir.blocking import padded_shape
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.interleaving import padded_shape
 from fbmodel.ir.packing import string_offsets
 from fbmodel.storage.extents import Sweep
 
@@ -63,20 +63,20 @@ def _check_name_index(tensors: NameTable) -> None:
 
 def _check_block_padding(store: TensorStore) -> None:
     """The engine multiplies by it, so a NaN there would reach the answer without showing in any tensor."""
-    for tensor, (_, _, blocking) in store.blocked_layouts().items():
-        if blocking is None:
+    for tensor, (_, _, interleaving) in store.interleaved_layouts().items():
+        if interleaving is None:
             continue
-        shape, (output_block, input_block, axis) = store.info(tensor).shape, blocking
-        outputs, inputs = padded_shape(shape, blocking)[:2]
+        shape, (output_lanes, input_lanes, axis) = store.info(tensor).shape, interleaving
+        outputs, inputs = padded_shape(shape, interleaving)[:2]
         spare_outputs, spare_inputs = outputs - shape[axis], inputs - shape[1 - axis]
         if spare_outputs or spare_inputs:
             words = store.extent(tensor).read(verify=False).view("<u4")
             blocks = words.reshape(
-                outputs // output_block, inputs // input_block, -1, input_block, output_block
+                outputs // output_lanes, inputs // input_lanes, -1, input_lanes, output_lanes
             )
             if (
-                blocks[-1, ..., output_block - spare_outputs :].any()
-                or blocks[:, -1, :, input_block - spare_inputs :].any()
+                blocks[-1, ..., output_lanes - spare_outputs :].any()
+                or blocks[:, -1, :, input_lanes - spare_inputs :].any()
             ):
                 raise store.index.corrupt(f"the padding in {label(store.index, tensor)} is not all zero")
 

@@ -10,9 +10,9 @@ from fbmodel.ir.stored import StoredTensor, extent_among
 from fbmodel.ir.tensors import AnyTensor, PackedTensor
 from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent
+from fbmodel.storage.in_use import checked, span_in, use_under_way
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.places import is_same_place
-from fbmodel.storage.using import checked, span_in, use_under_way
 from fbmodel.storage.watch import buffer_behind
 
 
@@ -59,8 +59,8 @@ def recorded_checksum(tensor: AnyTensor) -> int | None:
         return checksum.value if checksum and checksum.hasher is xxhash.xxh3_64 else None
     data = tensor.data if isinstance(tensor, PackedTensor) else tensor
     assert isinstance(data, np.ndarray)
-    if (found := buffer_behind(data)) and (ledger := found[1].ledger):
-        table, (start, end) = ledger.table(found[0]), span_in(found[0], data)
+    if (found := buffer_behind(data)) and (checksums := found[1].checksums):
+        table, (start, end) = checksums.table(found[0]), span_in(found[0], data)
         for position in table.covering(start, end):
             if (table.starts[position], table.ends[position]) == (start, end):
                 return table.values[position]

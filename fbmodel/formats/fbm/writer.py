@@ -9,12 +9,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from fbmodel.formats.fbm import layout_generated as layout
+from fbmodel.formats.fbm.borrowing import Borrower
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
 from fbmodel.formats.fbm.header import BASE, BLOCKED, FOREIGN, HEADER_SIZE, VERSION, Header, seal
 from fbmodel.formats.fbm.helper import THREADED_BYTES, Helper
 from fbmodel.formats.fbm.index_writer import build_index
-from fbmodel.formats.fbm.lending import Lender
 from fbmodel.formats.fbm.table import Table
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.model import Model
@@ -38,17 +38,17 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 class Draft:
-    """A file that has been laid out. What `lender` has is left where it is."""
+    """A file that has been laid out. What `borrower` has is left where it is."""
 
     def __init__(
         self,
         model: Model,
         config: GraphDumpConfig,
         plans: Sequence[Plan] = (),
-        lender: Lender | None = None,
+        borrower: Borrower | None = None,
     ) -> None:
         with collector_paused():
-            flattened = CatalogWriter(model, config, plans, lender)
+            flattened = CatalogWriter(model, config, plans, borrower)
         alignment = max(config.alignment, _PLANNED_ALIGNMENT) if plans else config.alignment
         catalog = flattened.catalog | {"alignment": alignment}
         self._config, self._tensors, self._read_bytes = config, flattened.tensors, flattened.read_bytes
@@ -58,14 +58,14 @@ class Draft:
         config.limits.check("max_index_bytes", len(self._index), "the size of the index")
         self._records = Table(self._index, 0, layout.INDEX, "the new file").vector("tensors")
         self._is_own = np.ones(len(self._records), bool)
-        self._is_own[list(self._tensors.loans)] = False
+        self._is_own[list(self._tensors.borrowed)] = False
         sizes = self._records["size"][self._is_own]
         self._records["offset"][self._is_own], self.size = _place(sizes, len(self._index), alignment)
 
     def write(self, target: OutputFile) -> Written:
         index, records, config, own = self._index, self._records, self._config, self._is_own
         data_bytes = int(records["size"][own].sum())
-        blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.loans.keys())].sum())
+        blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.borrowed.keys())].sum())
         with (
             target.seekable(durable=config.durable, size=self.size) as stream,
             contextlib.closing(Helper()) as hasher,

@@ -21,7 +21,7 @@ from fbmodel.passes.engine_products import with_blocks_for_engine
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.substitute import inlined_graph
 from fbmodel.passes.validation import validate
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 
 
 @using_files

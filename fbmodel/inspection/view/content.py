@@ -22,7 +22,7 @@ from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage.using import using_files
+from fbmodel.storage.in_use import using_files
 from fbmodel.wording import size
 
 _FETCHED_VALUE_BYTES = 64 << 10
@@ -36,7 +36,7 @@ def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | N
     constants = [constants_of(loaded.model) for loaded in models]
     drawings = Drawings(constants)
     described = [
-        {"name": name} | _model(*loaded._state(), own, drawings, stats, progress)
+        {"name": name} | _model(loaded.model, loaded.origin, own, drawings, stats, progress)
         for name, loaded, own in zip(_names(models), models, constants, strict=True)
     ]
     changes = None
@@ -47,7 +47,7 @@ def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | N
 
 def _names(models: Sequence[LoadResult]) -> list[str]:
     """As little of their places as tells them apart, since a page gets passed around."""
-    origins = [loaded._state()[1] for loaded in models]
+    origins = [loaded.origin for loaded in models]
     places = [PurePath(origin.folder or origin.source.path or origin.source.name).parts for origin in origins]
     lengths = (
         n for n in range(1, max(map(len, places))) if len({parts[-n:] for parts in places}) == len(places)

@@ -40,4 +40,4 @@ def _are_same(stored: PlanWeight, derived: PlanWeight) -> bool:
         return False
     if identity_of(stored.tensor) == identity_of(derived.tensor):
         return True
-    return are_equal(*(bytes_in_layout(weight.tensor, weight.blocking) for weight in (stored, derived)))
+    return are_equal(*(bytes_in_layout(weight.tensor, weight.interleaving) for weight in (stored, derived)))

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.external import is_large
-from fbmodel.ir.blocking import padded_shape
 from fbmodel.ir.graph import Graph
+from fbmodel.ir.interleaving import padded_shape
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.ir.stored import Blocks, RawBytes
@@ -14,7 +14,7 @@ from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
 from fbmodel.options import Limits
 from fbmodel.passes.flatten import hoist
 from fbmodel.passes.prune import remove_dead_nodes
-from fbmodel.runtime.lowering import Lowered, blaming_old_opset, is_lent, is_mapped, lower
+from fbmodel.runtime.lowering import Lowered, blaming_old_opset, is_mapped, is_plan_weight, lower
 from fbmodel.runtime.planning.exactness import has_inexact_folds
 from fbmodel.runtime.planning.ordering import in_fixed_order
 from fbmodel.runtime.planning.pinned import HiddenNodes
@@ -57,11 +57,11 @@ def plan_methods(
 
 def _planned(method: Lowered, request: CompileRequest, platform: Platform, scratch: str) -> Plan:
     """A finished plan, unless a file cannot have one. The engine then does its work at each start."""
-    own = {identity_of(tensor): tensor for tensor in _lent_tensors(method.graph).values()}
+    own = {identity_of(tensor): tensor for tensor in _plan_weights(method.graph).values()}
     finished = _finished(method, request, own, platform.block, scratch)
     derived = (
         tensor
-        for tensor in _lent_tensors(finished.graph).values()
+        for tensor in _plan_weights(finished.graph).values()
         if not isinstance(tensor, Blocks) and identity_of(tensor) not in own
     )
     is_small = _nbytes(derived) <= _FREE_DERIVED_BYTES + _FREE_DERIVED_SHARE * _nbytes(own.values())
@@ -103,7 +103,7 @@ def _finished(
     originals = Originals((tensor for tensor in own.values() if not isinstance(tensor, RawBytes)), block)
     found = {
         name: original
-        for name, tensor in sorted(_lent_tensors(graph).items())
+        for name, tensor in sorted(_plan_weights(graph).items())
         if identity_of(tensor) not in own and (original := originals.find(tensor)) is not None
     }
     initializers = [
@@ -123,15 +123,17 @@ def _with_one_layout_each(plans: list[Plan]) -> list[Plan]:
     layouts = defaultdict(set)
     for plan in plans:
         for weight in plan.weights:
-            layouts[identity_of(weight.tensor)].add(weight.blocking)
+            layouts[identity_of(weight.tensor)].add(weight.interleaving)
     copies: dict[object, AnyTensor] = {}
 
     def settled(weight: PlanWeight) -> PlanWeight:
         key = identity_of(weight.tensor)
-        if weight.blocking is None or len(layouts[key]) == 1:
+        if weight.interleaving is None or len(layouts[key]) == 1:
             return weight
-        blocks = Blocks(weight.tensor, weight.blocking, padded_shape(weight.tensor.shape, weight.blocking))
-        return PlanWeight(copies.setdefault((key, weight.blocking), blocks), None, weight.use)
+        blocks = Blocks(
+            weight.tensor, weight.interleaving, padded_shape(weight.tensor.shape, weight.interleaving)
+        )
+        return PlanWeight(copies.setdefault((key, weight.interleaving), blocks), None, weight.use)
 
     return [plan._replace(weights=tuple(map(settled, plan.weights))) for plan in plans]
 
@@ -144,11 +146,11 @@ def with_model_tensors(plan: Plan) -> Plan:
     return plan._replace(weights=tuple(weights))
 
 
-def _lent_tensors(graph: Graph) -> dict[str, AnyTensor]:
+def _plan_weights(graph: Graph) -> dict[str, AnyTensor]:
     return {
         bound.name: tensor
         for bound in graph.initializers
-        if not isinstance(tensor := bound.tensor, SparseTensor | None) and is_lent(tensor)
+        if not isinstance(tensor := bound.tensor, SparseTensor | None) and is_plan_weight(tensor)
     }
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import xxhash
 
-from fbmodel.ir.blocking import padded_shape
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.interleaving import padded_shape
 from fbmodel.ir.plan import PlanWeight, Use
 from fbmodel.ir.stored import Blocks, bytes_in_layout
 from fbmodel.ir.tensors import AnyTensor, TensorInfo, identity_of, info_of, stored_bytes
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 
 
 class Originals:
@@ -23,22 +23,22 @@ class Originals:
         for tensor in {identity_of(tensor): tensor for tensor in tensors}.values():
             info = info_of(tensor)
             self._by_form[info[:2]].append(PlanWeight(tensor, None, Use.STREAMED))
-            for blocking in _kernel_blockings(info, block):
-                form = info.dtype, padded_shape(info.shape, blocking)
-                self._by_form[form].append(PlanWeight(tensor, blocking, Use.STREAMED))
+            for interleaving in _kernel_blockings(info, block):
+                form = info.dtype, padded_shape(info.shape, interleaving)
+                self._by_form[form].append(PlanWeight(tensor, interleaving, Use.STREAMED))
 
     def find(self, saved: AnyTensor) -> AnyTensor | None:
         form, data = info_of(saved)[:2], stored_bytes(saved)
         for weight in self._by_form.pop(form, ()):
-            content = xxhash.xxh3_128_digest(bytes_in_layout(weight.tensor, weight.blocking).data)
+            content = xxhash.xxh3_128_digest(bytes_in_layout(weight.tensor, weight.interleaving).data)
             self._by_content.setdefault((*form, content), weight)
         found = self._by_content.get((*form, xxhash.xxh3_128_digest(data.data)))
-        if found is None or not np.array_equal(bytes_in_layout(found.tensor, found.blocking), data):
+        if found is None or not np.array_equal(bytes_in_layout(found.tensor, found.interleaving), data):
             return None
-        return Blocks(found.tensor, found.blocking, saved.shape) if found.blocking else found.tensor
+        return Blocks(found.tensor, found.interleaving, saved.shape) if found.interleaving else found.tensor
 
 
-def _kernel_blockings(info: TensorInfo, block: int) -> Iterator[Blocking]:
+def _kernel_blockings(info: TensorInfo, block: int) -> Iterator[Interleaving]:
     """The second is for a convolution over few channels, or over each on its own."""
     if block and info.dtype is DType.FLOAT32 and len(info.shape) == 4:
-        yield from (Blocking(block, block, 0), Blocking(block, 1, 0))
+        yield from (Interleaving(block, block, 0), Interleaving(block, 1, 0))

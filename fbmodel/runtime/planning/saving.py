@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from fbmodel.errors import ExecutionError
-from fbmodel.interop.engine import lend
+from fbmodel.interop.engine import add_external_weights
 from fbmodel.interop.from_onnx import program_from_proto
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Initializer, Value
@@ -21,8 +21,8 @@ from fbmodel.runtime.lowering import Lowered
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.storage import InputFile
+from fbmodel.storage.in_use import checked
 from fbmodel.storage.system import REMOVES_MAPPED_FILES
-from fbmodel.storage.using import checked
 
 _DATA = "weights"
 
@@ -47,7 +47,7 @@ def optimized_by_engine(
     )
     serialized, weights = method._replace(graph=shown).serialized()
     options = session_options(request._replace(threads=1), rewrite=True, disabled=disabled)
-    lend(options, buffers := [checked(aligned_bytes(weight)) for weight in weights])
+    add_external_weights(options, buffers := [checked(aligned_bytes(weight)) for weight in weights])
     folder = Path(tempfile.mkdtemp(dir=scratch))
     options.optimized_model_filepath = os.fspath(folder / "model.onnx")
     for name, value in (

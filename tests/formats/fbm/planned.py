@@ -7,11 +7,11 @@ import numpy as np
 import fbmodel
 from fbmodel import GraphDumpConfig, GraphLoadConfig, TensorType, Value
 from fbmodel.formats import fbm
-from fbmodel.formats.fbm.lending import FileLender
+from fbmodel.formats.fbm.borrowing import FileBorrower
 from fbmodel.formats.fbm.writer import Draft
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.storage import InputFile, OutputFile
-from fbmodel.storage.extents import Blocking
+from fbmodel.storage.extents import Interleaving
 from tests.models import saved
 
 ELSEWHERE = Platform("0.1", "vax", 4, 3, True)
@@ -35,25 +35,28 @@ def small_model():
 def small_plans(model, *, blocked=True):
     """Their graphs are no ONNX, and they fit no machine."""
 
-    def weight(name, blocking, use=Use.STREAMED):
-        return PlanWeight(model.tensors.entry(name), blocking if blocked else None, use)
+    def weight(name, interleaving, use=Use.STREAMED):
+        return PlanWeight(model.tensors.entry(name), interleaving if blocked else None, use)
 
     def plan(method, finished, *weights):
         x, y = (Value(name, TensorType("float32", ("n", size))) for name, size in (("x", 3), ("y", 5)))
         ends = (x,), (Value("mask"),), (Value("unread"),), (y,)
         return Plan(method, ELSEWHERE, np.frombuffer(method.encode(), np.uint8), weights, finished, *ends)
 
-    padded, whole = weight("padded", Blocking(4, 4, 1)), weight("whole", Blocking(2, 2, 0), Use.LOOKED_UP)
+    padded, whole = (
+        weight("padded", Interleaving(4, 4, 1)),
+        weight("whole", Interleaving(2, 2, 0), Use.LOOKED_UP),
+    )
     packed = weight("plain", None, Use.PACKED), PlanWeight(counting(2), None, Use.PACKED)
     return [
-        plan("forward", True, padded, whole, weight("kernel", Blocking(2, 1, 0))),
+        plan("forward", True, padded, whole, weight("kernel", Interleaving(2, 1, 0))),
         plan("other", False, padded, *packed),
     ]
 
 
 def written(model, plans, bases=()):
     file = io.BytesIO()
-    Draft(model, GraphDumpConfig(), plans, FileLender(bases) if bases else None).write(OutputFile(file))
+    Draft(model, GraphDumpConfig(), plans, FileBorrower(bases) if bases else None).write(OutputFile(file))
     return file.getvalue()
 
 
@@ -67,9 +70,9 @@ def prepared(*, blocked=True, **changes):
 def with_bases():
     """A file like a cache entry, and the two that it borrows from: one prepared, and one not."""
     files = prepared(), saved({"far": counting(7)})
-    first, second = (fbmodel.load(data)._state()[1] for data in files)
+    first, second = (fbmodel.load(data).origin for data in files)
     plan = first.contents.plans("forward")[0]._replace(state=(("mask", "y"),))
-    own = PlanWeight(counting(2, 3), Blocking(2, 2, 1), Use.STREAMED)
+    own = PlanWeight(counting(2, 3), Interleaving(2, 2, 1), Use.STREAMED)
     far = PlanWeight(second.contents.model.tensors["far"], None, Use.STREAMED)
     plan = plan._replace(weights=(*plan.weights, own, far))
     return written(fbmodel.Model(), [plan], [first.source, second.source]), files

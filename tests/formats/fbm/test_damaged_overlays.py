@@ -17,7 +17,7 @@ MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 5
 @pytest.mark.heavy
 def test_verify_catches_every_flipped_byte_of_the_overlay_and_of_what_it_borrows(tmp_path):
     overlay, base = overlay_pair(tmp_path), tmp_path / "base.fbm"
-    extents = fbmodel.load(overlay)._state()[1].contents.base.extents()
+    extents = fbmodel.load(overlay).origin.contents.base.extents()
     lent = [position for _, offset, size, *_ in extents for position in range(offset, offset + size)]
     assert len(extents) == 3
     for path, positions in ((overlay, range(overlay.stat().st_size)), (base, lent)):

@@ -116,9 +116,7 @@ def test_a_plan_without_a_lowering_is_of_the_first():
     crafted = Crafted(PREPARED)
     crafted.hide("plan_lowerings")
     for data, expected in ((PREPARED, ELSEWHERE), (crafted.sealed(), (*ELSEWHERE[:3], 0, False))):
-        assert [plan.platform for plan in fbmodel.load(data)._state()[1].contents.plans(None)] == [
-            expected
-        ] * 2
+        assert [plan.platform for plan in fbmodel.load(data).origin.contents.plans(None)] == [expected] * 2
 
 
 @pytest.mark.parametrize(
@@ -197,7 +195,7 @@ def test_a_missing_base_is_noticed():
 )
 def test_plans_are_held_to_the_limits(limits, subject):
     data = prepared(weights=(PlanWeight(np.zeros(1), None, Use.STREAMED),) * 9, blocked=False)
-    origin = fbmodel.load(data, limits=limits)._state()[1]
+    origin = fbmodel.load(data, limits=limits).origin
     with pytest.raises(fbmodel.LimitError, match=subject):
         origin.contents.plans(None)
 

@@ -11,8 +11,8 @@ from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.fbm.foreign import checksum_of, foreign_tensors, is_foreign
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.storage import Bytes, InputFile
+from fbmodel.storage.checksum_state import ChecksumTable
 from fbmodel.storage.extents import Extent
-from fbmodel.storage.ledger import ChecksumTable
 from fbmodel.storage.sharing import share_with_checksums
 
 Place = tuple[InputFile, int]
@@ -22,7 +22,7 @@ def attach_foreign(store: TensorStore, tensors: Sequence[int], base: InputFile) 
     index = store.index
     if not is_foreign(base):
         raise UnsupportedFormatError(f"{index.name}: its base {base.name} is neither safetensors nor GGUF")
-    if not store.blocked_layouts().keys().isdisjoint(tensors):
+    if not store.interleaved_layouts().keys().isdisjoint(tensors):
         raise index.corrupt("a tensor that is borrowed from another format is in blocks")
     names = _names(store)
     places = _by_offset(store, tensors, base) or _by_name(store, tensors, names, base)

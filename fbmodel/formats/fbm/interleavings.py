@@ -2,12 +2,12 @@
 
 from fbmodel.formats.fbm.header import BLOCKED
 from fbmodel.formats.fbm.index import Index
-from fbmodel.storage.extents import Blocking, Layout
+from fbmodel.storage.extents import Interleaving, Layout
 
-_LARGEST_BLOCK = 64
+_MOST_LANES = 64
 
 
-def read_blocked_layouts(index: Index) -> dict[int, Layout]:
+def read_interleaved_layouts(index: Index) -> dict[int, Layout]:
     """By tensor id."""
     blocked = index.span("blockings")[1]
     if bool(blocked) != bool(index.header.required_features & BLOCKED):
@@ -16,12 +16,12 @@ def read_blocked_layouts(index: Index) -> dict[int, Layout]:
     count = index.span("tensors")[1]
     known: dict[tuple[int, int, int], Layout] = {}
     layouts, last = {}, -1
-    for tensor, output_block, input_block, axis in index.rows("blockings"):
+    for tensor, output_lanes, input_lanes, axis in index.rows("blockings"):
         if not last < tensor < count:
             raise index.corrupt("the blocked tensors do not ascend, or do not exist")
-        if (form := (output_block, input_block, axis)) not in known:
-            if not (1 <= output_block <= _LARGEST_BLOCK and 1 <= input_block <= _LARGEST_BLOCK and axis <= 1):
+        if (form := (output_lanes, input_lanes, axis)) not in known:
+            if not (1 <= output_lanes <= _MOST_LANES and 1 <= input_lanes <= _MOST_LANES and axis <= 1):
                 raise index.corrupt("a tensor's blocks are of an impossible size or axis")
-            known[form] = Layout(blocking=Blocking(*form))
+            known[form] = Layout(interleaving=Interleaving(*form))
         layouts[tensor], last = known[form], tensor
     return layouts

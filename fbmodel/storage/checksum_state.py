@@ -33,7 +33,7 @@ class ChecksumTable(NamedTuple):
 ChecksumLister = Callable[[str, Bytes], ChecksumTable]
 
 
-class Ledger:
+class ChecksumState:
     """`data` is always the file's bytes. Threads may race, and then only hash a range twice.
 
     `header` is first bytes that vouch for all the checksums, if the format has such. If the checksums are

@@ -9,36 +9,36 @@ from typing import Protocol
 import xxhash
 
 from fbmodel.formats.fbm.helper import Helper
-from fbmodel.formats.fbm.holdings import Content, ids_by_content
 from fbmodel.formats.fbm.layout_generated import BaseKind
+from fbmodel.formats.fbm.tensor_content import TensorContent, ids_by_content
 from fbmodel.formats.fbm.tensor_store import TensorStore
-from fbmodel.formats.fbm.tensor_table import Loan, TensorTable
+from fbmodel.formats.fbm.tensor_table import BorrowedTensor, TensorTable
 from fbmodel.formats.fbm.views import ViewFinder, recorded_checksum
 from fbmodel.formats.progress import Meter
 from fbmodel.ir.stored import bytes_in_layout, extent_among
 from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
-from fbmodel.storage.extents import Blocking, Extent, Layout
+from fbmodel.storage.extents import Extent, Interleaving, Layout
+from fbmodel.storage.in_use import checked
 from fbmodel.storage.mapping import are_equal
-from fbmodel.storage.using import checked
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
 _LEAST_LENT_BLOB_BYTES = 64 << 10
 
 
-class Lender(Protocol):
+class Borrower(Protocol):
     kind: int
     paths: Sequence[str]
     headers: Sequence[tuple[int, int]]
 
-    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
-        """Fill in the table's loans. Its first `model_tensors` are the model's, and the rest only plans'.
+    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+        """Fill in the table's borrowed. Its first `model_tensors` are the model's, and the rest only plans'.
 
         `meter` is for one that has to read all that it lends.
         """
 
 
-class FileLender:
+class FileBorrower:
     """For a cache entry: the weights that already lie in `files` just as the engine reads them."""
 
     kind = BaseKind.BYTES
@@ -48,20 +48,22 @@ class FileLender:
         self._files = files
         self.paths: Sequence[str] = [file.path or file.name for file in files]
 
-    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
-        for position, blocking in table.layouts.items():
+    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+        for position, interleaving in table.layouts.items():
             tensor = table.tensors[position]
             extent = extent_among(self._files, tensor)
             if (
                 extent
-                and extent.layout == Layout(blocking=blocking)
+                and extent.layout == Layout(interleaving=interleaving)
                 and not extent.offset % info_of(tensor).dtype._word_bytes
             ):
                 checksum = xxhash.xxh3_64_intdigest(checked(extent.read(verify=False)).data)
-                table.loans[position] = Loan(self._files.index(extent.source), extent.offset, checksum)
+                table.borrowed[position] = BorrowedTensor(
+                    self._files.index(extent.source), extent.offset, checksum
+                )
 
 
-class ModelLender:
+class ModelBorrower:
     """For an overlay: the model's tensors that `base` has, under any name.
 
     Nothing of a plan's own is lent, since preparing the base again would take it away. Afterwards,
@@ -91,11 +93,13 @@ class ModelLender:
         self._at = {self._places[tensor]: content for tensor, content in contents.items()}
         self._checks: list[Future[None]] = []
         # By dtype and shape, and then by layout: the base's tensors, with the first one last.
-        self._alike = defaultdict[tuple[int, tuple[int, ...]], dict[Blocking | None, list[Content]]](dict)
+        self._alike = defaultdict[
+            tuple[int, tuple[int, ...]], dict[Interleaving | None, list[TensorContent]]
+        ](dict)
         for _, content in sorted(contents.items(), reverse=True):
-            self._alike[content.dtype, content.shape].setdefault(content.blocking, []).append(content)
+            self._alike[content.dtype, content.shape].setdefault(content.interleaving, []).append(content)
 
-    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
         with contextlib.closing(Helper()) as self._hasher:
             for position in range(model_tensors):
                 self._offer(table, position)
@@ -110,36 +114,38 @@ class ModelLender:
         content = self._by_place(tensor)
         if content is None:
             values, wanted = resolve(tensor), table.layouts.get(position)
-            layouts = sorted(alike, key=lambda blocking: blocking != wanted)
+            layouts = sorted(alike, key=lambda interleaving: interleaving != wanted)
             content = next(filter(None, (self._by_bytes(values, b, alike[b]) for b in layouts)), None)
         if content is None:
             return
-        if table.layouts.setdefault(position, content.blocking) == content.blocking:
+        if table.layouts.setdefault(position, content.interleaving) == content.interleaving:
             self._ids[content].pop()
-            table.loans[position] = Loan(0, 0, content.checksum)
+            table.borrowed[position] = BorrowedTensor(0, 0, content.checksum)
             self.lent += nbytes
         else:
             self.in_other_layout += nbytes
 
-    def _next_place(self, content: Content) -> tuple[InputFile, int] | None:
+    def _next_place(self, content: TensorContent) -> tuple[InputFile, int] | None:
         """Where a reader will look for the next borrowed tensor with this content."""
         return self._places[ids[-1]] if (ids := self._ids.get(content)) else None
 
-    def _by_place(self, tensor: AnyTensor) -> Content | None:
+    def _by_place(self, tensor: AnyTensor) -> TensorContent | None:
         """A tensor that is still a view of the base need not be read."""
         extent = self._views.extent_of(tensor)
         if extent is None or (content := self._at.get(extent[:2])) is None:
             return None
         dtype, shape, _ = info_of(tensor)
-        is_same = content[:4] == (dtype.value, shape, extent.layout.blocking, extent.size)
+        is_same = content[:4] == (dtype.value, shape, extent.layout.interleaving, extent.size)
         if not is_same or self._next_place(content) != extent[:2]:
             return None
         # A file of another format may have changed since the base recorded what it borrows from it.
         is_vouched_for = extent.source is self._base.index.source
         return content if is_vouched_for or recorded_checksum(tensor) == content.checksum else None
 
-    def _by_bytes(self, tensor: Tensor, blocking: Blocking | None, alike: list[Content]) -> Content | None:
-        stored = bytes_in_layout(tensor, blocking) if blocking else tensor
+    def _by_bytes(
+        self, tensor: Tensor, interleaving: Interleaving | None, alike: list[TensorContent]
+    ) -> TensorContent | None:
+        stored = bytes_in_layout(tensor, interleaving) if interleaving else tensor
         # A fine-tune tends to keep its base's order, and comparing then need not wait for a checksum.
         is_local = self._base.index.source.buffer is not None
         if alike and is_local and self._holds(likely := alike.pop(), stored):
@@ -148,7 +154,7 @@ class ModelLender:
         digest, (dtype, shape, _) = xxhash.xxh3_64(), info_of(tensor)
         for chunk in stored_chunks(stored):
             digest.update(chunk.data)
-        content = Content(dtype.value, shape, blocking, info_of(stored).nbytes, digest.intdigest())
+        content = TensorContent(dtype.value, shape, interleaving, info_of(stored).nbytes, digest.intdigest())
         return content if self._holds(content, stored) else None
 
     def _check(self, extent: Extent) -> None:
@@ -156,7 +162,7 @@ class ModelLender:
         if checking := self._hasher.start(extent.size, extent.check):
             self._checks.append(checking)
 
-    def _holds(self, content: Content, stored: Tensor) -> bool:
+    def _holds(self, content: TensorContent, stored: Tensor) -> bool:
         """Whether the base has these very bytes there, since a checksum can be forged."""
         if (place := self._next_place(content)) is None or content.size != info_of(stored).nbytes:
             return False

@@ -7,7 +7,7 @@ import xxhash
 
 from fbmodel.formats.fbm.foreign import checksum_of
 from fbmodel.formats.fbm.layout_generated import BaseKind
-from fbmodel.formats.fbm.tensor_table import Loan, TensorTable
+from fbmodel.formats.fbm.tensor_table import BorrowedTensor, TensorTable
 from fbmodel.formats.fbm.views import ViewFinder, recorded_checksum
 from fbmodel.formats.progress import Meter
 from fbmodel.formats.stored import Located
@@ -20,7 +20,7 @@ from fbmodel.storage.mapping import are_equal
 _SAMPLE_BYTES = 256
 
 
-class ForeignLender:
+class ForeignBorrower:
     """The model's tensors that `base` has, under any name. `held` are its tensors.
 
     The base has no checksums, so each tensor that is lent is read once to give it one.
@@ -42,7 +42,7 @@ class ForeignLender:
         self._by_sample: dict[TensorInfo, dict[bytes, list[str]]] = {}
         self._by_checksum: dict[tuple[TensorInfo, bytes], dict[int, list[str]]] = {}
 
-    def lend(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
         offered = {
             position: tensor
             for position, tensor in enumerate(table.tensors[:model_tensors])
@@ -51,19 +51,21 @@ class ForeignLender:
         # Views first, so that a tensor which is merely equal takes none of theirs.
         for find in (self._by_place, self._by_bytes):
             for position, tensor in offered.items():
-                if position not in table.loans and (found := find(tensor)):
-                    self._lend(table, position, *found, meter)
-        if table.loans and not self._base.siblings:
+                if position not in table.borrowed and (found := find(tensor)):
+                    self._borrow(table, position, *found, meter)
+        if table.borrowed and not self._base.siblings:
             size = min(extent.offset for _, extent in self._held.values())
             self.headers = [(size, checksum_of(Extent(self._base, 0, size)))]
 
-    def _lend(self, table: TensorTable, position: int, name: str, checksum: int, meter: Meter) -> None:
+    def _borrow(self, table: TensorTable, position: int, name: str, checksum: int, meter: Meter) -> None:
         extent = self._held[name][1]
         self._taken.add(name)
         if table.layouts.get(position):
             self.in_other_layout += extent.size
             return
-        table.loans[position] = Loan(0, 0 if self._base.siblings else extent.offset, checksum, name)
+        table.borrowed[position] = BorrowedTensor(
+            0, 0 if self._base.siblings else extent.offset, checksum, name
+        )
         self.lent += extent.size
         meter.advance(extent.size)
 

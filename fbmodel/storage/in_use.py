@@ -122,11 +122,11 @@ def checked(array: NDArray[Any]) -> NDArray[Any]:
 
 def _check(array: NDArray[Any], buffer: Bytes, watch: Watch, use: FilesInUse) -> None:
     use.hold(watch)
-    if (ledger := watch.unchecked(trusting=use.trusting)) is None:
+    if (checksums := watch.unchecked(trusting=use.trusting)) is None:
         return
-    table = ledger.table(data := watch.as_loaded(buffer))
-    if not ledger.passed and data.size <= _CHECKED_AT_ONCE_BYTES:
-        all(ledger.passes(data, position) for position in range(len(table.starts)))
+    table = checksums.table(data := watch.as_loaded(buffer))
+    if not checksums.passed and data.size <= _CHECKED_AT_ONCE_BYTES:
+        all(checksums.passes(data, position) for position in range(len(table.starts)))
     require_passing(watch, data, table.covering(*span_in(buffer, array)))
 
 
@@ -139,10 +139,10 @@ def span_in(buffer: Bytes, array: NDArray[Any]) -> tuple[int, int]:
 
 
 def require_passing(watch: Watch, data: Bytes, positions: Iterable[int]) -> None:
-    ledger = watch.ledger
-    assert ledger is not None
+    checksums = watch.checksums
+    assert checksums is not None
     for position in positions:
-        if not ledger.passes(data, position):
+        if not checksums.passes(data, position):
             watch.confirm()
             watch.forget_check()
-            raise ledger.mismatch(data, position)
+            raise checksums.mismatch(data, position)

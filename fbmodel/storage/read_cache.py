@@ -5,7 +5,7 @@ from collections.abc import Callable
 _BLOCK_BYTES = 64 << 10
 
 
-class BlockCache:
+class ReadCache:
     """The blocks of a file of `size` bytes that have been fetched so far."""
 
     def __init__(self, size: int) -> None:
