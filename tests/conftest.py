@@ -72,9 +72,7 @@ def _choose_by_speed(config, items):
 def pytest_collection_modifyitems(config, items):
     _choose_by_speed(config, items)
     # The builds take longest. At the end they would leave every other worker idle.
-    items.sort(
-        key=lambda item: item.path.parent.name != "transformers" and item.path.name != "test_guides.py"
-    )
+    items.sort(key=lambda item: item.path.parent.name not in ("transformers", "docs"))
     for item in items if WINDOWS else ():
         if need := windows.unmet_need(item):
             item.add_marker(pytest.mark.skip(f"needs {need}"))

@@ -1,121 +1,56 @@
-"""What programs may rely on. A line of public_api.txt may be extended, but never removed or broken."""
+"""What programs may rely on is what the reference shows. A line of public_api.txt makes each change visible.
 
-import enum
-import functools
-import importlib
-import inspect
+`python -m tests.test_public_api` writes that file again.
+"""
 
-import click
 import pytest
 
-import fbmodel
-from fbmodel.cli import main
 from tests.support import ROOT, optional
+from tools import reference
 
-PINNED = (ROOT / "tests/public_api.txt").read_text().splitlines()
-# Shared between our own layers, and promised to no one.
-INTERNAL = {
-    "Attribute": {"element_kind", "elements", "with_elements"},
-    "DType": {"block_bits", "gguf", "is_native", "safetensors"},
-    "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
-    | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"}
-    | {"expecting", "own", "serves_parts", "watch", "with_sibling"},
-    "LazyDict": {"modified"},
-    "Limits": {"check"},
-    "Module": {"contents"},
-    "Node": {"map_subgraphs"},
-    "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential", "sibling"},
-    "Slot": {"tensor"},
-    "TensorMap": {"entries", "entry"},
-}
-# Only fbmodel makes these.
-NOT_CONSTRUCTED = {"DumpResult", "Executable", "GraphDumper", "GraphLoader", "Identification", "LazyDict"}
-NOT_CONSTRUCTED |= {
-    "DiffResult",
-    "EditResult",
-    "LoadResult",
-    "ServedModel",
-    "Slot",
-    "TensorInfo",
-    "TensorMap",
-    "TensorSlice",
-    "Sequence",
-}
+PINNED = ROOT / "tests/public_api.txt"
+MODULES = [f"fbmodel{part}" for part in reference.MODULES]
+NEEDS = {"fbmodel.torch": "torch", "fbmodel.transformers": "transformers", "fbmodel.vision": "PIL"}
 
 
-def signature(function):
-    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return str(inspect.Signature(bare)).replace(repr(fbmodel.Limits()), "Limits()")
+def surface(section):
+    if section == "commands":
+        return [
+            f"$ fbmodel {context.info_name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+            for context in reference.commands()
+            for parameter in context.command.params
+        ]
+    optional(NEEDS.get(section, section))
+    entries = [part for entry in reference.entries(section) for part in (entry, *entry.members)]
+    return sorted(entry.name + entry.signature for entry in entries)
 
 
-def describe_class(name, cls):
-    if issubclass(cls, Exception):
-        yield f"{name} < {', '.join(base.__name__ for base in cls.__bases__)}"
-        return
-    is_enum = issubclass(cls, enum.Enum)
-    yield name if is_enum or cls.__name__ in NOT_CONSTRUCTED else name + signature(cls)
-    if is_enum:
-        yield from (f"{name}.{member.name} = {member.value!r}" for member in cls)
-    members = {}
-    for base in reversed([base for base in cls.__mro__ if "fbmodel" in base.__module__]):
-        members |= dict.fromkeys(inspect.get_annotations(base)) | dict(vars(base))
-    for member in sorted(members.keys() - INTERNAL.get(cls.__name__, set())):
-        if member[0] != "_" and not (is_enum and member in cls.__members__):
-            is_method = inspect.isroutine(members[member]) and not isinstance(
-                members[member], functools.cached_property
-            )
-            yield f"{name}.{member}" + (signature(getattr(cls, member)) if is_method else "")
-
-
-def describe_module(module_name):
-    module = importlib.import_module(module_name)
-    for name in sorted(module.__all__):
-        value, path = getattr(module, name), f"{module_name}.{name}"
-        if inspect.isclass(value):
-            yield from describe_class(path, value)
-        else:
-            yield path + (signature(value) if callable(value) else "")
-
-
-def describe_mappings(_):
-    from fbmodel.ir.lazy_dict import LazyDict
-    from fbmodel.ir.slicing import TensorSlice
-    from fbmodel.ir.tensor_map import TensorMap
-    from fbmodel.runtime.sequence import Sequence
-
-    yield from describe_class("Model.tensors", TensorMap)
-    yield from describe_class("Model.tensors.slice()", TensorSlice)
-    yield from describe_class("Model.metadata", LazyDict)
-    yield from describe_class("Executable.start()", Sequence)
-
-
-def describe_commands(_):
-    context = click.Context(main)
-    for name in main.list_commands(context):
-        for parameter in main.get_command(context, name).params:
-            spelled = parameter.opts + parameter.secondary_opts
-            yield f"$ fbmodel {name} {' '.join(spelled)}"
-
-
-SECTIONS = {
-    "fbmodel": describe_module,
-    "fbmodel.passes": describe_module,
-    "fbmodel.serving": describe_module,
-    "fbmodel.speech": describe_module,
-    "fbmodel.text": describe_module,
-    "fbmodel.torch": describe_module,
-    "fbmodel.transformers": describe_module,
-    "fbmodel.vision": describe_module,
-    "mappings": describe_mappings,
-    "commands": describe_commands,
-}
-
-
-@pytest.mark.parametrize("section", SECTIONS)
+@pytest.mark.parametrize("section", [*MODULES, "commands"])
 def test_the_public_surface_is_the_pinned_one(section):
-    if section in ("fbmodel.torch", "fbmodel.transformers"):
-        optional(section.removeprefix("fbmodel."))
-    if section == "fbmodel.vision":
-        optional("PIL")
-    start = PINNED.index(f"# {section}") + 1
-    assert list(SECTIONS[section](section)) == PINNED[start : PINNED.index("", start)]
+    pinned = PINNED.read_text().splitlines()
+    start = pinned.index(f"# {section}") + 1
+    assert surface(section) == pinned[start : pinned.index("", start)]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_is_documented(module):
+    optional(NEEDS.get(module, module))
+    assert list(reference.undocumented(module)) == []
+
+
+def test_every_option_has_help():
+    options = [p for c in reference.commands() for p in c.command.params if p.param_type_name == "option"]
+    assert [option.opts for option in options if not option.help] == []
+
+
+@pytest.mark.heavy
+def test_the_reference_is_up_to_date():
+    for package in NEEDS.values():
+        optional(package)
+    written = {path: path.read_text(encoding="utf-8") for path in reference.FOLDER.iterdir()}
+    assert written == reference.pages(), "run python -m tools.reference"
+
+
+if __name__ == "__main__":
+    sections = ["\n".join([f"# {name}", *surface(name), "", ""]) for name in (*MODULES, "commands")]
+    PINNED.write_text("".join(sections))

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import shlex
 import subprocess
 
@@ -10,36 +9,16 @@ import numpy as np
 import pytest
 
 import fbmodel
-from tests.support import ROOT, hub_folder, optional, program, shell, unavailable
+from tests.docs import following
+from tests.support import hub_folder, optional, program, shell, unavailable
 from tests.tuning import key_pair, tuned
 
 pytestmark = pytest.mark.heavy
-BLOCK = re.compile(r"^```(sh|console|python)\n(.*?)^```", re.S | re.M)
-SEPARATOR = "-- next block --"
 
 
 def follow(guide, folder):
-    """A Python block is the file that its first line names. In shown output, "..." is any text."""
     program("curl"), optional("netron"), optional("uvicorn")
-    script, shown = [], []
-    for kind, block in BLOCK.findall((ROOT / f"docs/guides/{guide}.md").read_text()):
-        lines = block.splitlines()
-        if kind == "python":
-            (folder / lines[0].removeprefix("# ")).write_text(block)
-        elif kind == "sh":
-            script += lines
-        else:
-            # Some of these report a finding by their exit code.
-            commands = [f"{line[2:]} || true; echo" for line in lines if line.startswith("$ ")]
-            script += [f"echo '{SEPARATOR}'", *commands]
-            shown.append([line for line in lines if not line.startswith("$ ")])
-    for lines, printed in zip(shown, shell("\n".join(script), folder).split(SEPARATOR)[1:], strict=True):
-        for line in lines:
-            pattern = ".*".join(re.escape(part) for part in " ".join(line.split()).split("..."))
-            assert any(re.fullmatch(pattern, " ".join(found.split())) for found in printed.splitlines()), (
-                line,
-                printed,
-            )
+    following.follow(f"docs/guides/{guide}.md", folder)
 
 
 def test_a_container(tmp_path):
