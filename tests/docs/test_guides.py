@@ -9,21 +9,21 @@ import numpy as np
 import pytest
 
 import fbmodel
-from tests.docs import following
+from tests.docs.following import follow
 from tests.support import hub_folder, optional, program, shell, unavailable
 from tests.tuning import key_pair, tuned
 
 pytestmark = pytest.mark.heavy
 
 
-def follow(guide, folder):
+@pytest.fixture(autouse=True)
+def _what_the_guides_install():
     program("curl"), optional("netron"), optional("uvicorn")
-    following.follow(f"docs/guides/{guide}.md", folder)
 
 
 def test_a_container(tmp_path):
     optional("transformers"), hub_folder("sentence-transformers/all-MiniLM-L6-v2", "config.json")
-    follow("container", tmp_path)
+    follow("docs/guides/container.md", tmp_path)
 
     isolated = [program("unshare"), "--map-root-user", "--mount"]
     if subprocess.run([*isolated, "true"]).returncode:
@@ -56,13 +56,13 @@ def test_fine_tunes(tmp_path):
         fbmodel.save(changed, weights, metadata=dict(loaded.metadata))
     adapters, folder = optional("tests.transformers.adapters"), tmp_path / "checkpoints"
     adapters.save_adapter(folder / "finance", adapters.network_of(folder / "base", ""))
-    follow("fine-tunes", tmp_path)
+    follow("docs/guides/fine-tunes.md", tmp_path)
     assert (tmp_path / "models/legal.fbm").stat().st_size < 0.6 * (tmp_path / "legal.fbm").stat().st_size
 
 
 def test_a_module_of_ones_own(tmp_path):
     optional("torch"), optional("onnxscript")
-    follow("own-module", tmp_path)
+    follow("docs/guides/own-module.md", tmp_path)
     assert fbmodel.identify(tmp_path / "activity.onnx").kind == "onnx"
 
 
@@ -85,6 +85,6 @@ def test_a_strangers_files(tmp_path):
     fbmodel.save(tuned(), downloads / "vendor.fbm", prepare=True)
     fbmodel.sign(downloads / "vendor.fbm", private)
     public.rename(tmp_path / "vendor.pem")
-    follow("stranger", tmp_path)
+    follow("docs/guides/stranger.md", tmp_path)
     assert "the file's code ran" not in (tmp_path / "printed.txt").read_text().splitlines()
     assert fbmodel.load(tmp_path / "tuned.safetensors").tensors["head.weight"][0, 0] == 1.5

@@ -1,4 +1,10 @@
-"""Twenty LoRA adapters of rank 8 over one SmolLM2-135M: their bytes, their memory, and a token's time."""
+"""Twenty LoRA adapters of rank 8 over one SmolLM2-135M: their bytes, their memory, and a token's time.
+
+Twenty random LoRA adapters of rank 8, in float32 as peft saves them, go onto one SmolLM2-135M. Memory is what
+each adds to a process in which the base already answers, less the adapter's own bytes. All share one
+tokenizer, and the prompt cache is off. A token's time is the processor's, on one thread, as the median of 64
+that alternate with the base's.
+"""
 
 import gc
 import json

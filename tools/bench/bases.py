@@ -1,4 +1,10 @@
-"""A file that borrows its weights from a checkpoint's safetensors, beside the same model as a whole file."""
+"""A file that borrows its weights from a checkpoint's safetensors, beside the same model as a whole file.
+
+SmolLM2 is built with `--base`, so that it borrows its weights from the checkpoint's safetensors, which are
+the limit of its size. The first token is timed from a path in a new process, with the files in the page
+cache, beside the same model converted to a whole file. Each figure is the best of five starts in each round.
+A first start also checks every weight.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Figures that have a fixed budget rather than a peer: private memory, and the time to identify a file."""
+"""Figures that have a fixed budget rather than a peer: private memory, and the time to identify a file.
+
+Added memory is the peak of anonymous memory, sampled at each step of progress. Each file is identified by its
+path, from the page cache. The limit is the budget that we set ourselves.
+"""
 
 import shutil
 import statistics

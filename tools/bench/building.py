@@ -1,4 +1,10 @@
-"""The memory and time that a build takes, up to a model of 7B parameters under a cap on private memory."""
+"""The memory and time that a build takes, up to a model of 7B parameters under a cap on private memory.
+
+Each model is built once by the command, and then answers a question from the new file. SmolLM2-1.7B-Instruct
+must name the capital of France. The random checkpoint has the sizes of Llama 2 7B and takes 13.8 GB in
+bfloat16. Both of its commands run under a cap of 4 GB on private memory (`RLIMIT_DATA`). Memory is the most
+anonymous memory seen, in a look every 20 ms. The int4 builds include the report of what quantizing cost.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,33 @@
-"""`fbmodel serve` as a chat backend, beside a llama-server that is built for the machine."""
+"""`fbmodel serve` as a chat backend, beside a llama-server that is built for the machine.
+
+`SmolLM2-135M-Instruct` and `SmolLM2-360M-Instruct` in bfloat16, prepared, behind `fbmodel serve` on two
+threads. The peer is `llama-server`, compiled for this machine as in generation.py, with the same weights and
+chat template, two threads, its prompt cache, and eight slots of 2,048 tokens. It is spared its copies of idle
+slots, which no row would use. It keeps keys and values in float16, and we in float32, and it sets aside the
+room of all its slots at the start. It follows a schema with its own grammars, as it does unless built with
+llguidance. Each row has the better of its settings: flash attention on or off.
+
+One client sends both sides the same streamed requests over loopback, with `ignore_eos` and a temperature of
+0. Unless a row says otherwise, a message has 16 tokens and its answer 48. No two messages begin alike, so a
+cache holds only what comes before one. The run stops unless `usage` has the expected counts. All servers stay
+alive and take turns, and a figure is the median of a contender's turns.
+
+Rows:
+- first token: from sending a new message of 30 tokens, after a conversation that the server has seen, to the
+  first text. "No cache" is `--prompt-cache 0`. Turns in two rounds: 6, and 2 with no cache.
+- time for each token: from sending to the end of the last answer, divided by all their tokens, so reading the
+  prompts counts. `TextModel` streams in a process of its own. Turns in two rounds: 6 with one client, 3 with
+  eight.
+- with a schema: the same, and for our side "each further token" from the first text to the last. The schema
+  is a list of objects with strings, an integer and a choice, and is too long to end, so it needs no
+  `ignore_eos`. The answer must be the start of such a list. Turns in two rounds: 4.
+- embeddings: MiniLM on the same server embeds the sentences of server.py, for one client or eight, from when
+  all eight chats have begun until one ends. "No chats" is the 1.5 s before. Turns in two rounds: 2.
+- wait for health: 1,500 chats connect at once, and leave after 3 s. Another process connects anew for
+  `/v2/health/live` every 10 ms. This figure is the worst of all. Turns in two rounds: 2.
+- private memory: the anonymous memory of the server's processes after the chats, with keys, values and
+  remembered prompts, and before the embedder is loaded. Turns in two rounds: 1.
+"""
 
 import collections
 import os

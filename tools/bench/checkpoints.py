@@ -1,4 +1,9 @@
-"""PyTorch checkpoints, beside `torch.load`."""
+"""PyTorch checkpoints, beside `torch.load`.
+
+The workloads of weights.py, as `torch.save` writes them. Each contender opens the file and takes every
+tensor, with `mmap=True` for torch. Its default, `weights_only=True`, is the peer, since it too runs no code
+from the file. The unsafe way is shown as well.
+"""
 
 import shutil
 import subprocess

@@ -1,4 +1,10 @@
-"""What checking weights adds to the first answer, where this machine has checked the file and where not."""
+"""What checking weights adds to the first answer, where this machine has checked the file and where not.
+
+These are the prepared models of inference.py, from the path to the first answer on one thread. "Without
+checks" is the commit `0be22e6`, which answered from weights that it had not checked. Each contender gets 24
+warm starts and ten cold ones. The limit is the target. For a warm file that is not yet checked, that is the
+time without checks plus one pass of XXH3 over a new mapping on all cores.
+"""
 
 import contextlib
 import mmap

@@ -1,4 +1,30 @@
-"""Generating text beside llama.cpp, which is built for the machine and has the same weights."""
+"""Generating text beside llama.cpp, which is built for the machine and has the same weights.
+
+`SmolLM2-135M-Instruct` and `SmolLM2-1.7B-Instruct`, built in their own bfloat16, quantized to int4, and
+prepared. In the Q4_K_M rows, llama.cpp made the GGUF file, and ours is built over it with `--base`. Both
+sides run on two threads in fresh Python processes, with their libraries loaded and the page cache filled by a
+plain read.
+
+The peer is llama.cpp, compiled for this machine with all of its instructions. A machine with AVX-512 also
+gets AVX2 rows, for which llama.cpp is compiled with only AVX2 and AVX-512 is hidden from our process.
+llama.cpp gets the same weights: BF16, or the very blocks that our int4 has. It keeps keys and values in
+float16, and may round activations to bfloat16. Each row has the best of its settings: flash attention on or
+off, and in 4 bits repacking on or off. A setting that takes over 1.5 times its best on the long prompt is not
+given that prompt again. The build adds one compiler barrier to its AMX code, without which GCC 12's build
+crashes.
+
+Rows:
+- path to first token: from the path to the text of the first token, the tokenizer's loading included. The
+  prompt has 16 tokens, and both sides must agree on them and on the answer. A round has three starts.
+- prompts: the time to the first token. Our prompt cache is off, so each is read in full.
+- each further token: the median of 24 steps. The limit is the quickest of twelve plain ways to read our
+  weights on two threads.
+- private memory: the anonymous memory added since the imports, less keys and values. Our imports take 29 MB,
+  and llama.cpp's 21 MB.
+
+A floor is the least that we accept, and an aim is what we tune toward. This section needs CMake, a C++
+compiler and 35 GB of scratch space.
+"""
 
 import itertools
 import json

@@ -1,4 +1,9 @@
-"""Large graphs against onnx.load, and the cost of importing the package."""
+"""Large graphs against onnx.load, and the cost of importing the package.
+
+The graph is a chain of named nodes. "Open" gets as far as the graph's inputs and outputs, which for us leaves
+the nodes undecoded and unchecked. "Walk" then reads each node's operator, inputs and outputs. The limit of
+`import fbmodel` is `import numpy`, which it includes.
+"""
 
 import subprocess
 import sys

@@ -1,4 +1,36 @@
-"""From a model's path to its first answer beside ONNX Runtime and OpenVINO, and the memory and disk used."""
+"""From a model's path to its first answer beside ONNX Runtime and OpenVINO, and the memory and disk used.
+
+Models:
+- MiniLM: `Xenova/all-MiniLM-L6-v2`, on 32 tokens.
+- ResNet-50: the stock export of `microsoft/resnet-50`, on one 224-pixel image.
+- 500 MB MatMul: 30 layers of 2048 x 2048, on a batch of 8.
+- SmolLM2: the stock export of `SmolLM2-135M-Instruct` in float32, without a key-value cache, on 5 tokens.
+
+Contenders:
+- fbmodel: a prepared file that this machine has checked before, with no cache entry.
+- all imported: the same, once fbmodel's own modules are loaded, as for a process's second model.
+- blocked release: the release `f750504`, which stored matrices interleaved, with a file that it prepared.
+- cache entry: the unprepared file, after `graph_compile_ahead`.
+- ModelStore: the prepared file, and checks every weight first.
+- ONNX Runtime: an ONNX file with external data.
+- prepacked: the engine's own optimized and prepacked model, without the fusion of skip connections and layer
+  norms, which is slower. It then calls `malloc_trim`.
+- OpenVINO: the ONNX file, in float32, from its `CACHE_DIR`.
+
+Rows:
+- first answer: from the path to the first result, on one thread. numpy, the engine and `fbmodel` are imported
+  already, but not the modules that fbmodel imports on need. The limit is one warm run, plus a plain read of
+  the whole file when cold; a start need not read all of an embedding.
+- process start to first answer: the same, warm, from starting the interpreter.
+- private memory: the anonymous memory that compiling and one run add.
+- unprepared compile: from the path to a session. A captured model is held against the stock export of the
+  same module.
+- memory, N running: the total PSS of N whole worker processes. The limit is the weights.
+
+Each contender gets eight warm starts and three cold ones, in a shuffled order, and its answer is checked
+against the engine's. "Cold" means that its model, data and cache are dropped from the page cache. While the
+engine starts, fbmodel has a second thread read the weights ahead.
+"""
 
 import contextlib
 import os

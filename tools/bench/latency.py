@@ -1,4 +1,10 @@
-"""The latency of prepared files beside the engine's own, by CPU class, threads and rows."""
+"""The latency of prepared files beside the engine's own, by CPU class, threads and rows.
+
+The prepared file beside both of ONNX Runtime's routes, whose live workers take turns. Rows are tokens, or the
+batch of the MatMul model. AVX2 is the same processor with AVX-512 hidden. "Captured latency" is
+`fbmodel.torch.capture`, prepared, beside `torch.onnx.export` of the same module: MiniLM on 128 tokens,
+ResNet-50 on one image, DistilGPT2 on 64 tokens.
+"""
 
 import contextlib
 import tempfile

@@ -19,6 +19,7 @@ from tools.bench import (
     inference,
     latency,
     overlays,
+    publishing,
     quality,
     remote,
     report,
@@ -74,18 +75,16 @@ def main() -> None:
 
     saved = options.folder / "results.json"
     sections = json.loads(saved.read_text()) if saved.exists() else {}
-    if options.write and (unmarked := report.unmarked(SECTIONS)):
-        parser.error(f"{report.PAGE} has no markers for {', '.join(unmarked)}")
     measured = {}
     for name in options.section or SECTIONS:
         results = SECTIONS[name].measure(options.folder.resolve(), options.rounds, options.only)
-        print(f"\n{report.table(results)}", flush=True)
+        print(f"\n{report.markdown(report.figures(results))}", flush=True)
         sections.setdefault(name, {}).update(results)
         measured |= results
         saved.write_text(json.dumps(sections))
-    print(f"\n{report.target_table(measured)}")
+    print(f"\n{report.markdown(report.targets(measured))}")
     if options.write:
-        report.publish({name: sections[name] for name in options.section or SECTIONS})
+        publishing.publish({name: sections[name] for name in options.section or SECTIONS})
 
 
 if __name__ == "__main__":

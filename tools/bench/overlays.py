@@ -1,4 +1,20 @@
-"""Twenty fine-tunes of MiniLM as overlays, an edit as an overlay, and a slice of a remote matrix."""
+"""Twenty fine-tunes of MiniLM as overlays, an edit as an overlay, and a slice of a remote matrix.
+
+Each fine-tune is MiniLM with its `tokenizer.json`, and with two of its 384 x 384 matrices changed. The base
+and the overlays are prepared. The limit of disk and memory is the base plus the changed tensors.
+
+Rows:
+- bytes on disk: the base, the overlays and the cache, after all have answered. safetensors has one file for
+  each fine-tune.
+- memory: the PSS that one process gains as all answer once, on 32 tokens and one thread; ours through a
+  `ModelStore`. ONNX Runtime opens each fine-tune's own files. "Shared by hand" has the ONNX files edited to
+  name one data file, with prepacking off.
+- first answer: as in inference.py, warm, beside the same fine-tune as a whole prepared file.
+- write: from a model in private memory to a new file, with the base in the page cache.
+- a chat template: `edit` of one metadata value, in a model that also has 128,000 tokens there. Reads are
+  those that reach the disk, read-ahead included.
+- bytes sent: by a loopback server, from opening a file with a 4096 x 4096 matrix to its slice.
+"""
 
 import ctypes
 import http.server

@@ -1,4 +1,11 @@
-"""What int8 and int4 do to a generator's answers, beside llama.cpp's Q4_K_M of the same checkpoint."""
+"""What int8 and int4 do to a generator's answers, beside llama.cpp's Q4_K_M of the same checkpoint.
+
+What int8 and int4 do to the answers of `SmolLM2-135M-Instruct` and `SmolLM2-1.7B-Instruct`, compared with
+their bfloat16 builds. The peers are the Q4_K_M files that llama.cpp makes of the same checkpoint: by default,
+and with an importance matrix from 20,000 characters of other chapters of the same book. Our engine runs all
+of them, so that only the weights differ. The text is prose from Python's language reference: 11,400
+characters, and 4,500 for the larger model. The column fbmodel is int4, and sizes are of whole files.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,10 @@
-"""A remote file of 1 GiB, from a loopback server that adds 20 ms to each request."""
+"""A remote file of 1 GiB, from a loopback server that adds 20 ms to each request.
+
+A file of 1 GiB, with 300 tensors of 4 KiB in its middle, on a loopback server that waits 20 ms before each
+answer. The counts for the small tensors include opening the file. The limit for a whole model is one request
+by `urllib`, written to a file, with nothing checked. `prefetch` downloads into the cache and checks every
+checksum, and `convert` writes a new `.fbm`.
+"""
 
 import contextlib
 import http.server

@@ -1,4 +1,27 @@
-"""`fbmodel serve` under load from another process, beside mosec and the first release's server."""
+"""`fbmodel serve` under load from another process, beside mosec and the first release's server.
+
+The load comes from another process, over loopback, and shares the two cores with the server. Sentences are
+those of Python's language reference, of 21 tokens on average, and a short query is the first six words of
+one, or 9 tokens. Each is sent alone to `/v1/embeddings`, for MiniLM. A figure is the best of a contender's
+configurations.
+
+Contenders:
+- fbmodel: `fbmodel serve` on a folder with a built and prepared file, by default and with `--threads 1`.
+- fbmodel, unbatched: the same with `--max-batch 1`.
+- fbmodel, first release: the server of format version 1's release, with the model in its cache. It is sent
+  tokens, as it takes no text.
+- mosec: ONNX Runtime's prepacked MiniLM behind mosec's batching, as one worker of two threads or two of one,
+  with two waits and two sizes of run.
+
+Rows:
+- server start to first answer: from starting the process to the first 200.
+- time for each, 32 clients: the inverse of the rate over 5 s, with each client asking again at once.
+- latency, one client: the median over 2.5 s. The trivial model negates 16 numbers, sent as JSON.
+- overload: one minute at five times our capacity, which is the limit, sent in bursts every 25 ms, with a
+  deadline of 1 s. We run with `--threads 1`, and once more without. mosec has two workers and a queue of half
+  a second.
+- memory: the sum over the server's processes: of PSS for the workers, and of RSS under overload.
+"""
 
 import base64
 import json

@@ -1,4 +1,8 @@
-"""A ModelStore of 1,000 models: its first answer, and what it holds while cycling through all."""
+"""A ModelStore of 1,000 models: its first answer, and what it holds while cycling through all.
+
+Each model is 1 MiB and prepared. The first answer includes importing fbmodel and the engine. The limits are a
+second, the store's `memory_budget`, and the process's descriptor limit.
+"""
 
 import os
 import resource

@@ -1,4 +1,28 @@
-"""Pictures, speech, spans and summaries from the raw input, beside the library that a checkpoint is for."""
+"""Pictures, speech, spans and summaries from the raw input, beside the library that a checkpoint is for.
+
+Each checkpoint is built in float32 with `--prepare`, and runs on two threads from a warm page cache. Times
+run from the raw input, which is a file or a string, to labels, spans or text. A further result is the mean
+over the other inputs, one call for each. The run stops unless both sides give the same labels, spans and
+texts, with scores within 0.001.
+
+Workloads:
+- ViT: `google/vit-base-patch16-224`. Inputs: 33 JPEG files of 640 x 480. The reference: transformers'
+  pipeline.
+- ResNet-18: `timm/resnet18.a1_in1k`. Inputs: the same. The reference: timm, with its own transform.
+- Whisper: `openai/whisper-tiny`. Inputs: 5 sentences from `espeak-ng`, as WAV at 16 kHz. The reference: the
+  pipeline, with its five beams.
+- entities: `dslim/bert-base-NER`. Inputs: 16 texts of two sentences. The reference: the pipeline, with
+  `aggregation_strategy="first"`.
+- questions: `distilbert/distilbert-base-cased-distilled-squad`. Inputs: 16 articles of about 170 words. The
+  reference: the pipeline of transformers 4, since 5 has none.
+- zero-shot: `facebook/bart-large-mnli`. Inputs: 16 texts of two sentences, and 4 labels. The reference: the
+  pipeline, with the labels in one batch.
+- summary: `facebook/bart-large-cnn`. Inputs: 3 of the articles. The reference: `generate`, with the
+  checkpoint's four beams.
+
+faster-whisper runs the same checkpoint, converted by CTranslate2 to float32 and to int8. It has five beams
+too, gives no times, and is kept from importing PyTorch. Every contender detects the language.
+"""
 
 import itertools
 import json

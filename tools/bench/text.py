@@ -1,4 +1,20 @@
-"""Built files, from process start and at full speed, beside the libraries that people use for the same."""
+"""Built files, from process start and at full speed, beside the libraries that people use for the same.
+
+`all-MiniLM-L6-v2` and `SmolLM2-135M-Instruct`, built in float32 with `--prepare`, on two threads and from a
+warm page cache. The int8 and int4 files are `convert --quantize --prepare` of those.
+
+Contenders:
+- sentence-transformers: `encode` on the downloaded checkpoint, with its defaults.
+- ONNX Runtime: `Xenova/all-MiniLM-L6-v2`, as it is or prepacked, with `tokenizers`, pooling in numpy, and
+  batches of 32 sorted by length.
+- onnxruntime-genai: its own builder's float32 and int4 models. Its int4 leaves the embedding table in
+  float32.
+
+The sentences are from Python's language reference, with about 21 tokens on average. "One token" is the mean
+of 48 greedy steps after a prompt of that length. The first token answers one chat message. The build is the
+whole command, with the checkpoint downloaded. Similarity is to float32, on 100 sentences, and perplexity is
+on 512 tokens of the same prose.
+"""
 
 import itertools
 import json

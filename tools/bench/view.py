@@ -1,4 +1,10 @@
-"""Writing the page of `fbmodel view`, and using it in Chromium."""
+"""Writing the page of `fbmodel view`, and using it in Chromium.
+
+Writing is the whole of `fbmodel view MODEL -o PAGE`, from process start. MiniLM is built and prepared, the
+tensors are of 1 KiB under dotted names, and the nodes are the chain of graphs.py. Opening is the page's load
+in headless Chromium. The steps are to show each tab, sort and search the table, open a box and search the
+graph, each until its frame is drawn. No peer writes such a page.
+"""
 
 import subprocess
 import sys

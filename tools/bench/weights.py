@@ -1,4 +1,28 @@
-"""Files of tensors: open, read, save, convert, verify and identify."""
+"""Files of tensors: open, read, save, convert, verify and identify.
+
+Workloads:
+- 300, 10,000 and 100,000 tensors: 1 KiB each.
+- 100 MiB, 1 GiB: tensors of 4 MiB.
+- MiniLM, GPT-2, SmolLM2: the safetensors files of `all-MiniLM-L6-v2` (91 MB), `gpt2` (548 MB) and
+  `SmolLM2-135M-Instruct` (269 MB, bfloat16).
+
+Rows:
+- convert: safetensors to the contender's format. Limit: copying the file.
+- save: to a new file, not synced. Ours includes its checksums. Limit: plain `write` calls.
+- open: opens the file and its index. Ours checks the index's checksum. Limit: bare `mmap`.
+- one tensor: opens, and reads every byte of one tensor of median size.
+- all tensors: opens, and takes every tensor without reading it.
+- identify: names the format of the safetensors file.
+- every byte: opens, takes every tensor and finds its largest byte. Limit: the same over a bare `mmap`.
+- verify: all structure and every checksum. Limit: bare XXH3 over a bare `mmap`.
+- prefetch: brings the file into memory. Limit: plain `read` calls.
+
+safetensors' numpy tensors are copies, so that column pays for reading the data in "all tensors". All other
+columns give views. "Cold" means dropped from the guest's page cache; the host may still cache the disk.
+`torch.load` has `mmap=True`, and `torch.save` its CRCs turned off. ztensor writes with 4 KiB alignment rather
+than its default of 64 KiB. It always syncs the file, which no other writer here does. We can beat a plain
+write because we allocate the file at once and hash on a second core.
+"""
 
 import functools
 import os
