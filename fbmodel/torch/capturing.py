@@ -49,15 +49,25 @@ def capture(
     *,
     methods: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Model:
-    """Trace `module(*args, **kwargs)` in eval mode, keeping the module tree and every weight's name.
+    """Trace `module(*args, **kwargs)` in eval mode into a `Model` with the same submodules and weight names.
 
-    `dynamic_shapes` is that of `torch.export.export`, where a string may name a size: {"x": {0: "batch"}}.
-    An `ExportedProgram` needs no arguments. The model shares its CPU tensors with the module.
-    `methods` traces those of the module's methods instead, over one set of weights. It maps each name to
-    its `args`, `kwargs`, `dynamic_shapes` and `state`.
+    `dynamic_shapes` is that of `torch.export.export`, where a string may name a size: `{"x": {0: "batch"}}`.
+    All other sizes are fixed. `opset` is 18 or later. To trace several methods over one set of weights, give
+    `methods`, which maps each name to a dict of its `args`, `kwargs`, `dynamic_shapes` and `state`.
+
+    Each submodule that was called gets a method `forward`, and `forward@1` if another call differed. Inputs
+    are named after their arguments, and results after their keys, or else `output`, `output_0` and so on.
+    The model shares its CPU tensors with the module, so save it before you train further.
+
+    `module` may be an `ExportedProgram`, which needs no arguments. Its submodules' inputs lose their names,
+    and its branches on the sizes 0 and 1 are not checked. Branches on a size's Python type, on memory layout
+    or on `is_exporting()` are never checked, and assertions on a tensor's values are dropped.
+
+    It raises `ValidationError` if PyTorch cannot export the module, or if `forward` changes a weight.
     """
     keep_telemetry_off()  # The exporter may load the engine.
     require("onnxscript", "torch")
+    # These import onnxscript, which loading weights neither needs nor should wait for.
     from fbmodel.torch import calls, conditions, exporting, interpolate_body, sizes, tree
     from fbmodel.torch.methods import MethodWriter
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 from torch.utils import _pytree as pytree
 
 from fbmodel.torch.decisions import Decision, shape_env, with_zero
+from fbmodel.torch.structure import written_arguments
 
 _COPY_IF_NEEDED = {
     getattr(torch.ops.aten, name) for name in ("contiguous", "flatten", "ravel", "reshape", "reshape_as")
@@ -24,7 +25,8 @@ _COPY_IF_NEEDED = {
 def relied_on_copies(program: ExportedProgram) -> Iterator[Decision]:
     """The program must be as traced, with its changes in place."""
     nodes = list(program.graph.nodes)
-    changes = [(place, _memory(changed)) for place, node in enumerate(nodes) if (changed := _changed(node))]
+    written = (written_arguments(node.target, node.args, node.kwargs) for node in nodes)
+    changes = [(place, _memory(changed)) for place, changed in enumerate(written) if changed]
     if not changes or (env := shape_env(program)) is None:
         return
     last_read = {
@@ -41,12 +43,6 @@ def relied_on_copies(program: ExportedProgram) -> Iterator[Decision]:
         ):
             for ones in _sizes_without_copy(node, env):
                 yield Decision(sympy.Or(*(sympy.Ne(with_zero(size), 1) for size in ones)), env, 0, "")
-
-
-def _changed(node: Node) -> list[Any]:
-    parameters = getattr(getattr(node.target, "_schema", None), "arguments", ())
-    given = dict(zip((p.name for p in parameters), node.args, strict=False)) | node.kwargs
-    return [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
 
 
 def _memory(nodes: list[Any]) -> set[torch.UntypedStorage]:

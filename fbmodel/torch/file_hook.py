@@ -24,9 +24,7 @@ def _parts(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     for child in module.children():
         if isinstance(child, torch.nn.ModuleList | torch.nn.ModuleDict):
             yield from _parts(child)
-        elif not isinstance(child, torch.nn.TransformerEncoderLayer) and any(
-            True for _ in child.parameters()
-        ):
+        elif not isinstance(child, torch.nn.TransformerEncoderLayer) and list(child.parameters()):
             yield child
 
 

@@ -35,10 +35,15 @@ class IncompatibleKeys(NamedTuple):
 def load_into(
     module: torch.nn.Module, file: Source | LoadResult | Model, *, device: Device = None, strict: bool = True
 ) -> IncompatibleKeys:
-    """Give `module`, which may be on the meta device, the file's tensors. On an error nothing changes.
+    """Give `module` what `state_dict` reads from `file`, and return `(missing_keys, unexpected_keys)`.
 
-    Each keeps the module's dtype and, without `device`, its device; meta becomes the CPU. With `strict`,
-    a name that only one side has is an error. Names may lie under one prefix, such as "state_dict.".
+    The module may be on the meta device. Each tensor keeps the module's dtype and ties. Without `device` it
+    also keeps its device, and meta becomes the CPU. With `strict`, a name that only one side has is an error.
+    The file's names may share a prefix, such as "state_dict." or "module.". On an error nothing changes.
+
+    Extra state is restored, and so are non-persistent buffers that the file has. The module's own
+    `load_state_dict` hooks run only if a strict load would otherwise fail on its names. The module gets a
+    forward hook, which raises an error once the file has been written to.
     """
     if not isinstance(module, torch.nn.Module):
         raise ValidationError(f"load_into takes the nn.Module first, not {type(module).__name__}")
@@ -67,7 +72,7 @@ def _load(
         if not may_help or (hooked := _through_hooks(module, state, weights.name)) is None:
             names_that_differ = [f"the file lacks {name!r}" for name in match.missing + lacking]
             names_that_differ += [f"the module has no {name!r}" for name in match.unexpected]
-            raise _mismatch(weights.name, module, _problems(match, weights) + names_that_differ, True)
+            raise _mismatch(weights.name, module, [*_conflicts(match, weights), *names_that_differ], True)
         _fill(module, _matched(ties, hooked), hooked, device)
         # Once more on the module itself, for whatever else its hooks do.
         module.load_state_dict(state)
@@ -133,14 +138,8 @@ def _matched(ties: list[list[_Place]], weights: Weights) -> _Match:
     return _Match(sources, missing, [name for name in weights.persistent if name not in known])
 
 
-def _problems(match: _Match, weights: Weights) -> list[str]:
-    return [
-        problem for tied, names in match.sources for problem in _conflicts(tied[0].tensor, names, weights)
-    ]
-
-
 def _fill(module: torch.nn.Module, match: _Match, weights: Weights, device: Device) -> None:
-    if problems := _problems(match, weights):
+    if problems := list(_conflicts(match, weights)):
         raise _mismatch(weights.name, module, problems, False)
     # Everything is read, converted and moved before the module is touched.
     changes = []
@@ -192,18 +191,16 @@ def _through_hooks(module: torch.nn.Module, state: dict[str, Any], file: str) ->
         (trial := copy.deepcopy(module, stand_ins)).load_state_dict(dict(state), assign=True)
     except Exception:  # A hook is the user's code. The names that differ say more than its error would.
         return None
-    hooked = Weights(
-        as_model({p.path: p.tensor for p in _places(trial) if p.persistent and not p.tensor.is_meta})
-    )
+    loaded = {p.path: p.tensor for p in _places(trial) if p.persistent and not p.tensor.is_meta}
+    hooked = Weights(as_model(loaded))
     hooked.name = file
     return hooked
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     empty = torch.empty_like(tensor, device="meta")
-    return (
-        torch.nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, torch.nn.Parameter) else empty
-    )
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
 
 
 def _warn_of_gaps(module: torch.nn.Module, file: str, lacking: list[str]) -> None:
@@ -225,16 +222,18 @@ def _can_fill(place: _Place, weights: Weights) -> bool:
     return place.is_required(weights) or info_of(weights.entries[place.path]).shape == place.tensor.shape
 
 
-def _conflicts(old: torch.Tensor, names: list[str], weights: Weights) -> Iterator[str]:
-    if names and torch.nn.parameter.is_lazy(old):
-        yield f"{names[0]!r} has no shape yet in the module, which must run once first"
-        return
-    for name in names:
-        tensor = weights.tensor(name)
-        if tensor.shape != old.shape:
-            yield f"{name!r} is {list(tensor.shape)} in the file and {list(old.shape)} in the module"
-        elif not _same_values(tensor, weights.tensor(names[0])):
-            yield f"{names[0]!r} and {name!r} are tied in the module, but differ in the file"
+def _conflicts(match: _Match, weights: Weights) -> Iterator[str]:
+    for (place, *_), names in match.sources:
+        old = place.tensor
+        if names and torch.nn.parameter.is_lazy(old):
+            yield f"{names[0]!r} has no shape yet in the module, which must run once first"
+            continue
+        for name in names:
+            tensor = weights.tensor(name)
+            if tensor.shape != old.shape:
+                yield f"{name!r} is {list(tensor.shape)} in the file and {list(old.shape)} in the module"
+            elif not _same_values(tensor, weights.tensor(names[0])):
+                yield f"{names[0]!r} and {name!r} are tied in the module, but differ in the file"
 
 
 def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:

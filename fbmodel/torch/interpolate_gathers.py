@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from fbmodel.torch.recording import DOUBLE, FLOAT, INT64, op, scalar
 
-# Up to this sum of a result's height and width, PyTorch has another kernel for the nearest modes.
+# Up to this sum of a result's height and width, PyTorch has another routine for the nearest modes.
 _SMALL_IMAGE = 128
 
 
@@ -73,7 +73,7 @@ def nearest_indices(tensor: ir.Value, axes: list[Axis], offset: float) -> list[A
             general = _general_source(axis, DOUBLE if tensor.dtype == DOUBLE else FLOAT, offset)
             source = op.Where(_is_small_image(axes), source, general) if len(axes) == 2 else general
         if len(axes) == 2 and axis.factor and not offset:
-            # The kernel for small images ignores the factor if the length stays or doubles.
+            # The routine for small images ignores the factor if the length stays or doubles.
             ratio = op.Div(scalar(axis.size, DOUBLE), scalar(axis.length, DOUBLE))
             is_plain = op.Or(axis.is_kept(), op.Equal(ratio, scalar(2, DOUBLE)))
             plain = op.Div(axis.positions(FLOAT), op.Cast(ratio, to=FLOAT))
@@ -83,7 +83,7 @@ def nearest_indices(tensor: ir.Value, axes: list[Axis], offset: float) -> list[A
 
 
 def _general_source(axis: Axis, dtype: ir.DataType, offset: float) -> Any:
-    """The general kernel takes the offset off in a fused multiply-add, and then adds it again."""
+    """The general routine takes the offset off in a fused multiply-add, and then adds it again."""
     product = op.Mul(axis.positions(DOUBLE, offset), op.Cast(axis.step(dtype), to=DOUBLE))
     center = op.Cast(op.Sub(product, scalar(offset, DOUBLE)), to=dtype)
     return op.Cast(op.Add(center, scalar(offset, dtype)), to=FLOAT)
@@ -140,7 +140,7 @@ def _taps(
 
 
 def _cubic(distance: Any, a: float, dtype: ir.DataType) -> Any:
-    """Keys's kernel."""
+    """Keys's cubic filter."""
 
     def polynomial(*coefficients: float) -> Any:
         total = scalar(coefficients[0], dtype)

@@ -1,7 +1,7 @@
 """The arguments and results that an `ExportedProgram` records, with the graph's values as their leaves."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -11,12 +11,8 @@ from torch.utils import _pytree as pytree
 
 from fbmodel.torch.structure import map_leaves
 
-
-class Signature(NamedTuple):
-    """A leaf is None where the program has a constant."""
-
-    arguments: dict[str, Any]
-    results: Any
+# The arguments by name, and the results. A leaf is None where the program has a constant.
+Signature = tuple[dict[str, Any], Any]
 
 
 def root_signature(program: ExportedProgram, graph: ir.Graph) -> Signature:
@@ -50,7 +46,7 @@ def _signature(
     names = recorded.forward_arg_names or [
         f"input_{index}" if index else "input" for index in range(len(args))
     ]
-    return Signature(dict(zip(names, args, strict=False)) | kwargs, _nested(recorded.out_spec, outputs))
+    return dict(zip(names, args, strict=False)) | kwargs, _nested(recorded.out_spec, outputs)
 
 
 def _nested(spec: Any, values: list[ir.Value | None]) -> Any:

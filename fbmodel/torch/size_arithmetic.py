@@ -25,7 +25,12 @@ _OPERATORS = {
 
 
 def translations() -> dict[Any, Callable[..., Any]]:
-    return {math.trunc: _trunc, math.floor: _floor, math.ceil: _ceil, operator.floordiv: _floordiv}
+    return {
+        math.trunc: lambda number: op.Cast(_in_float64(number), to=INT64),
+        math.floor: lambda number: op.Cast(op.Floor(_in_float64(number)), to=INT64),
+        math.ceil: lambda number: op.Cast(op.Ceil(_in_float64(number)), to=INT64),
+        operator.floordiv: _floordiv,
+    }
 
 
 def _floordiv(top: Any, bottom: Any) -> Any:
@@ -38,9 +43,7 @@ def _floordiv(top: Any, bottom: Any) -> Any:
 def _is_never_negative(number: Any) -> bool:
     if not isinstance(number, ir.Value):
         return bool(number >= 0)
-    node = number.producer()
-    origin: Any = node.meta.get("node") if node is not None else None
-    if origin is None or not isinstance(size := origin.meta.get("val"), torch.SymInt):
+    if (origin := _origin(number)) is None or not isinstance(size := origin.meta.get("val"), torch.SymInt):
         return False
     # PyTorch takes an argument that is a number to be a size, but a caller may give any.
     given = (argument.meta.get("val") for argument in origin.graph.find_nodes(op="placeholder"))
@@ -51,22 +54,9 @@ def _is_never_negative(number: Any) -> bool:
     return follows(with_zero(size.node.expr) >= 0, {})
 
 
-def _trunc(number: Any) -> Any:
-    return op.Cast(_in_float64(number), to=INT64)
-
-
-def _floor(number: Any) -> Any:
-    return op.Cast(op.Floor(_in_float64(number)), to=INT64)
-
-
-def _ceil(number: Any) -> Any:
-    return op.Cast(op.Ceil(_in_float64(number)), to=INT64)
-
-
 def _in_float64(number: Any) -> Any:
     """Computed again from the trace, which has the constants in full."""
-    node = number.producer() if isinstance(number, ir.Value) else None
-    origin: Any = node.meta.get("node") if node is not None else None
+    origin = _origin(number)
     if origin is None or origin.target not in _OPERATORS or number.dtype == INT64:
         return scalar(number, DOUBLE)
     operands = dict(_operands(number, origin))
@@ -76,7 +66,12 @@ def _in_float64(number: Any) -> Any:
 
 def _operands(value: ir.Value, origin: torch.fx.Node) -> list[tuple[str | None, ir.Value]]:
     """What the translation of `origin` read, by name."""
-    node = value.producer()
-    if node is None or node.meta.get("node") is not origin:
+    if (node := value.producer()) is None or _origin(value) is not origin:
         return [(value.name, value)]
     return [found for read in node.inputs if read is not None for found in _operands(read, origin)]
+
+
+def _origin(number: Any) -> Any:
+    """The node of PyTorch's trace that computed it, if there is one."""
+    node = number.producer() if isinstance(number, ir.Value) else None
+    return None if node is None else node.meta.get("node")

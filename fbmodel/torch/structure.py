@@ -66,3 +66,10 @@ def named_arguments(
     names += [f"{rest}_{index}" for index in range(len(args) - len(names))]
     declared = {p.name: kwargs[p.name] for p in parameters if p.name in kwargs}
     return dict(zip(names, args, strict=False)) | declared | dict(kwargs)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those that a call of one of PyTorch's operators changes in place."""
+    parameters = getattr(getattr(operator, "_schema", None), "arguments", ())
+    given = dict(zip((p.name for p in parameters), args, strict=False)) | dict(kwargs)
+    return [given.get(p.name) for p in parameters if p.is_write]

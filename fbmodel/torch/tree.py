@@ -1,19 +1,15 @@
 """The module tree and its slots, which come from the module since an export loses tied and unused names."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.torch_tensors import from_torch, memory_of
 from fbmodel.ir.module import Module, join_path
-from fbmodel.ir.tensors import AnyTensor
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
-    from fbmodel.torch.exporting import FlatExport
+from fbmodel.torch.exporting import FlatExport
 
 
 class ModuleTree:
@@ -36,14 +32,14 @@ class ModuleTree:
         """The shortest path from `owner` to a module, or None if that is not below it."""
         return "" if module is owner else self._reachable(owner).get(module)
 
-    def weight_path(self, owner: Module, value: "ir.Value") -> str | None:
+    def weight_path(self, owner: Module, value: ir.Value) -> str | None:
         """The shortest path from `owner` to a slot that holds the value, or None if there is none."""
         return self._reachable(owner).get(self._memory.get(value))
 
-    def is_weight(self, value: "ir.Value") -> bool:
+    def is_weight(self, value: ir.Value) -> bool:
         return self.weight_path(self.root, value) is not None
 
-    def bind(self, flat: "FlatExport") -> None:
+    def bind(self, flat: FlatExport) -> None:
         """Match the graph's initializers to slots by their memory. The rest are constants."""
         tensors = flat.program.state_dict | flat.program.constants
         for name, value in flat.model.graph.initializers.items():
@@ -63,7 +59,7 @@ class ModuleTree:
         for source, module in self._modules.items():
             for name, tensor in vars(source).items():
                 if isinstance(tensor, torch.Tensor) and memory_of(tensor) in used and name not in module:
-                    self._add_tensor(module, name, name, tensor, is_parameter=False, persistent=False)
+                    self._add_tensor(module, name, tensor, is_parameter=False, persistent=False)
         self._paths.clear()
 
     def _from_module(self, source: torch.nn.Module, path: str) -> Module:
@@ -72,13 +68,9 @@ class ModuleTree:
         module = self._modules[source] = Module(type(source).__name__)
         for name, tensor in (source._parameters | source._buffers).items():
             if tensor is not None:
+                persistent = name not in source._non_persistent_buffers_set
                 self._add_tensor(
-                    module,
-                    name,
-                    join_path(path, name),
-                    tensor,
-                    is_parameter=name in source._parameters,
-                    persistent=name not in source._non_persistent_buffers_set,
+                    module, join_path(path, name), tensor, name in source._parameters, persistent
                 )
         for name, child in source._modules.items():
             if child is not None:
@@ -104,31 +96,20 @@ class ModuleTree:
             return modules[path]
 
         for path, tensor in tensors.items():
-            parent, _, name = path.rpartition(".")
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            self._add_tensor(
-                module_at(parent),
-                name,
-                path,
-                tensor,
-                is_parameter=is_parameter,
-                persistent=path not in buffers,
-            )
+            owner, is_parameter = module_at(path.rpartition(".")[0]), isinstance(tensor, torch.nn.Parameter)
+            self._add_tensor(owner, path, tensor, is_parameter, persistent=path not in buffers)
         for path in paths:
             module_at(path.partition("@")[0])
         return modules[""]
 
     def _add_tensor(
-        self,
-        module: Module,
-        name: str,
-        path: str,
-        tensor: torch.Tensor,
-        *,
-        is_parameter: bool,
-        persistent: bool,
+        self, module: Module, path: str, tensor: Any, is_parameter: bool, persistent: bool
     ) -> None:
-        stored = _stored(path, tensor)
+        name = path.rpartition(".")[2]
+        try:
+            stored = from_torch(tensor)
+        except ValidationError as error:
+            raise ValidationError(f"tensor {path!r}: {error}") from None
         if is_parameter:
             module.add_parameter(name, stored)
         else:
@@ -148,10 +129,3 @@ class ModuleTree:
                         paths[slot.value] = join_path(prefix, slot.name)
                         queue.append((paths[slot.value], slot.value))
         return self._paths[owner]
-
-
-def _stored(path: str, tensor: torch.Tensor) -> AnyTensor:
-    try:
-        return from_torch(tensor)
-    except ValidationError as error:
-        raise ValidationError(f"tensor {path!r}: {error}") from None

@@ -23,9 +23,11 @@ Device = torch.device | str | int | None
 
 
 def state_dict(file: Source | LoadResult | Model, *, device: Device = None) -> dict[str, torch.Tensor]:
-    """The tensors of a file of any readable format, without non-persistent buffers. Ties are kept.
+    """Read a file's tensors into a dict of torch tensors on `device`. Non-persistent buffers are left out.
 
-    On the CPU they are copy-on-write views: writing to one works, and never changes the file.
+    `file` is anything that `fbmodel.load` reads, a `LoadResult` or a `Model`. Tied tensors stay tied. On the
+    CPU they are copy-on-write views, so writing to one never changes the file. Those of a PyTorch checkpoint,
+    a `Model` or a changed `LoadResult` are copies. A dtype that torch lacks raises `ValidationError`.
     """
     return Weights(file).state_dict(device)
 

@@ -5,15 +5,16 @@ import functools
 import io
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
+from fbmodel.formats.progress import Meter
 from fbmodel.formats.safetensors.built.weights import UNTRAINED
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
-from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS
+from fbmodel.options import CAST_DTYPES, QUANTIZED_BITS, Progress
 from fbmodel.passes.casting import NARROW
 from fbmodel.passes.shrinking import check_keep
 from fbmodel.passes.spilling import spilled
@@ -28,22 +29,23 @@ from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.adapters.reading import adapter_in
 from fbmodel.transformers.adapters.tuning import tuned
 from fbmodel.transformers.attention import fused_attention
-from fbmodel.transformers.checking import Reference, some
+from fbmodel.transformers.checking import Reference
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
-from fbmodel.transformers.gguf_source import gguf_checkpoint
+from fbmodel.transformers.gguf_source import open_checkpoint
 from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
 from fbmodel.transformers.rebuilding import rebuilding
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.repeats import Repeats
-from fbmodel.transformers.reporting import byte_counter, in_lines
-from fbmodel.transformers.sources import BUILT, GGUF, file_kind
+from fbmodel.transformers.sources import BUILT, file_kind
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.families import FAMILIES, check_answers
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.weights import with_stored_weights
+from fbmodel.wording import listed, size
 
 _log = logging.getLogger("fbmodel")
+_SECONDS_BETWEEN = 5
 
 
 def build(
@@ -59,12 +61,19 @@ def build(
     measure: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> Model:
-    """A model with graphs, weights, tokenizer and settings, which has been checked against PyTorch.
+    """Turn a checkpoint into a `Model` with graphs, weights, tokenizer and settings, checked against PyTorch.
 
-    `source` is a name on the hub, a folder, a GGUF file, a built file, or a PEFT adapter, which goes onto
-    `base` or else onto the model that it names. The weights are views of the source, in its own dtypes.
-    `dtype`, `quantize` and `keep` go to `passes.cast` and `passes.quantize`. With `measure`, the metadata
-    "drift" says what they cost, on `texts` if those are given. `progress` is told of each step.
+    `source` is a name on the hub, a folder, a GGUF file's path or URL, a built file, or a PEFT adapter. No
+    code from it is run. `revision` is a branch, tag or commit on the hub. `task` is named as on the hub, and
+    is by default the checkpoint's own. An adapter goes onto `base`, or else onto the weights in its own local
+    folder, or else onto the model that it names. A built file keeps what you have added to it.
+
+    The weights are read-only views of the source, so save the model before you overwrite that. `dtype`,
+    `quantize` and `keep` go to `passes.cast` and `passes.quantize`. With `measure`, the metadata "drift" says
+    what they cost, on `texts` if you give those. `progress` is called with a line of text for each step.
+
+    The build fails if an output differs from PyTorch's by more than 0.0002 of the largest one, on texts of
+    up to 512 tokens, or 300 for generation. It also fails on a setting that the file could not follow.
     """
     tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
@@ -78,7 +87,7 @@ def build(
         if not (quantize or dtype) or (dtype == "float32" and not quantize and not is_narrow):
             return model
         options: dict[str, Any] = {"keep": keep, "texts": items, "measure": measure, "tell": tell}
-        return shrunk_with_drift(model, dtype, quantize, progress=in_lines(tell, "New weights"), **options)
+        return shrunk_with_drift(model, dtype, quantize, progress=_in_lines(tell, "New weights"), **options)
 
 
 def _from_any(
@@ -92,17 +101,9 @@ def _from_any(
     if (kind := file_kind(source, revision)) == BUILT:
         with rebuilding(source, revision) as again:
             return again.finished(built(again.checkpoint, task or again.task))
-    with _opened(source, revision, kind) as checkpoint:
+    with open_checkpoint(source, revision, kind) as checkpoint:
         adapter = adapter_in(checkpoint)
-        return tuned(adapter, base, task, _opened, built, tell) if adapter else built(checkpoint, task)
-
-
-def _opened(
-    source: str | os.PathLike[str], revision: str | None, kind: str | None = None
-) -> AbstractContextManager[Checkpoint]:
-    if (kind or file_kind(source, revision)) == GGUF:
-        return gguf_checkpoint(source, revision)
-    return contextlib.nullcontext(Checkpoint.fetch(source, revision))
+        return tuned(adapter, base, task, built, tell) if adapter else built(checkpoint, task)
 
 
 def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], None]) -> Model:
@@ -118,10 +119,11 @@ def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], Non
             with placeholders.running(None):
                 recipe = FAMILIES[task].recipe(draft)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
-            with placeholders.running(byte_counter(tell, "Running PyTorch on its weights", total)):
+            tell(step := "Running PyTorch on its weights")
+            with placeholders.running(Meter(_in_lines(tell, step), total).advance):
                 reference = Reference(network, recipe)
         if lacking := missing.intersection(reference.used):
-            raise ValidationError(f"{checkpoint.name}: lacks {some(lacking)}, which {task} needs")
+            raise ValidationError(f"{checkpoint.name}: lacks {listed(sorted(lacking))}, which {task} needs")
         model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
     if task in (Task.GENERATION, Task.SPEECH):
         metadata["text.cache_in_place"] = fused
@@ -144,7 +146,7 @@ def _traced(
                 tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
                 model = with_stored_weights(_captured(network, recipe, fused, repeats), placeholders, weights)
                 # Those that transformers joined or split, of which the engine would keep private copies.
-                model = spilled(model, in_lines(tell, "Rearranged weights"))
+                model = spilled(model, _in_lines(tell, "Rearranged weights"))
                 tell("Checking it against PyTorch")
                 reference.check_weights(model)
                 reference.check_answers(model, fused)
@@ -174,3 +176,16 @@ def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None
     ):
         model = capture(network, methods={name: method.example for name, method in methods.items()})
     return with_length_check(tidied(repeats.completed(model) if repeats else model, fused))
+
+
+def _in_lines(tell: Callable[[str], None], step: str) -> Progress:
+    """Bytes as lines of text. A step that is over quickly says nothing."""
+    last = time.monotonic()
+
+    def count(done: int, total: int) -> None:
+        nonlocal last
+        if (now := time.monotonic()) - last >= _SECONDS_BETWEEN:
+            last = now
+            tell(f"{step}: {size(min(done, total))} of {size(total)}")
+
+    return count

@@ -1,9 +1,11 @@
 """Hold a built model against PyTorch."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model
@@ -11,6 +13,7 @@ from fbmodel.ir.tensors import identity_of
 from fbmodel.options import DEFAULT_LIMITS
 from fbmodel.passes.prune import needed_graph
 from fbmodel.transformers.recipes import Recipe
+from fbmodel.wording import listed
 
 # Of the largest output. Another order of summing stays well within it.
 _TOLERANCE = 2e-4
@@ -38,23 +41,13 @@ class Reference:
         slots = {bound.slot for graph in graphs for nested in graph.walk() for bound in nested.initializers}
         read = {identity_of(model.tensors.entry(slot)) for slot in slots if slot}
         if left_out := [name for name in self.used if identity_of(model.tensors.entry(name)) not in read]:
-            raise ValidationError(f"the graph leaves out {some(left_out)}, which PyTorch uses")
+            raise ValidationError(f"the graph leaves out {listed(sorted(left_out))}, which PyTorch uses")
 
     def check_answers(self, model: Model, fused: bool) -> None:
         pairs = zip(self._recipe.answers(model, fused), self._expected, strict=True)
         for number, (ours, theirs) in enumerate(pairs, start=1):
-            if ours.shape != theirs.shape:
-                raise ValidationError(f"the graph gives the shape {ours.shape}, and PyTorch {theirs.shape}")
-            gap, largest = np.abs(ours - theirs).max(), np.abs(theirs).max()
-            if not gap <= _TOLERANCE * largest:
-                raise ValidationError(
-                    f"in trial {number} the graph differs from PyTorch by {gap:.3g}, "
-                    f"in values up to {largest:.3g}"
-                )
-
-
-def some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+            if found := difference(ours, theirs, _TOLERANCE, 0):
+                raise ValidationError(f"in trial {number} the graph gives {found[0]}, and PyTorch {found[1]}")
 
 
 def _leaves_behind(result: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -65,3 +58,19 @@ def _leaves_behind(result: torch.Tensor) -> Iterator[torch.Tensor]:
             pending += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
+
+
+def are_close(ours: NDArray[Any], theirs: NDArray[Any], rtol: float = _TOLERANCE, atol: float = 0) -> bool:
+    """`rtol` is relative to the largest of their numbers."""
+    allowed = max(rtol * np.abs(theirs).max(), atol)
+    return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() <= allowed)
+
+
+def difference(ours: NDArray[Any], theirs: NDArray[Any], rtol: float, atol: float) -> tuple[str, str] | None:
+    """What each side has where the two differ most, unless they are close."""
+    if are_close(ours, theirs, rtol, atol):
+        return None
+    if ours.shape != theirs.shape:
+        return f"the shape {ours.shape}", str(theirs.shape)
+    worst = np.abs(ours - theirs).argmax()
+    return f"{ours.flat[worst]:.5g} at place {worst}", f"{theirs.flat[worst]:.5g}"

@@ -7,13 +7,13 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 import transformers
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
 from fbmodel.formats.belonging import is_known, is_stray_link
@@ -24,7 +24,7 @@ from fbmodel.storage.urls import without_credentials
 
 _KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 # Everything but weights, which a repository often has in five formats.
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", *_KEPT_FILES]
+SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*/*", "original/*"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 
@@ -66,16 +66,16 @@ class Checkpoint(NamedTuple):
             _check_links(folder := Path(source).resolve())
             # A folder in the hub's cache is named after its commit, under one named after its repository.
             if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
-                return cls(
-                    folder.parents[1].name.removeprefix("models--").replace("--", "/"), folder, folder.name
-                )
+                repository = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+                return cls(repository, folder, folder.name)
             return cls(folder.name, folder, None)
         if os.path.exists(source):
             raise ValidationError(
                 f"{source}: is no GGUF or .fbm file; name the checkpoint's folder, which has config.json"
             )
         name, _, pinned = os.fspath(source).removeprefix("hf://").partition("@")
-        folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))
+        patterns = [*SETTINGS_FILES, *_KEPT_FILES, *_with_stages(_WEIGHTS[0])]
+        folder = _download(name, revision or pinned or None, patterns)
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
         for config in [path for place in _with_stages("adapter_config.json") for path in folder.glob(place)]:
@@ -210,10 +210,7 @@ def _complete(name: str, folder: Path, patterns: list[str]) -> None:
         return
     try:
         # Another request than the one that failed.
-        files = [
-            file.rfilename for file in huggingface_hub.model_info(name, revision=folder.name).siblings or ()
-        ]
-        if not files:
+        if not (files := huggingface_hub.model_info(name, revision=folder.name).siblings):
             raise ValueError("it names no files")
     except Exception as error:
         raise SerializationError(
@@ -221,7 +218,6 @@ def _complete(name: str, folder: Path, patterns: list[str]) -> None:
             "its licence or settings; try again when the hub answers, or to build from those alone, "
             f"name the folder {folder}"
         ) from error
-    for file in files:
-        is_wanted = any(fnmatchcase(file, pattern) for pattern in patterns)
-        if is_wanted and not any(fnmatchcase(file, pattern) for pattern in _EXPORTS):
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    names = [file.rfilename for file in files]
+    for file in filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_EXPORTS):
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)

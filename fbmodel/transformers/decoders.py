@@ -1,8 +1,9 @@
 """The recipe for generation: a step that keeps its keys and values, after an encoder if there is one."""
 
+import functools
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from fbmodel.transformers.trials import Tokens
 Pairs = list[tuple[Tensor, Tensor]]
 
 _LONGEST_TRIAL = 300
+_WITH_CACHE = {"use_cache": True, "return_dict": True}
 # All differ, so that the exporter takes no two of them for one.
 _BATCH, _NEW, _PAST, _ROOM, _SOURCE = 2, 3, 4, 11, 9
 
@@ -41,6 +43,7 @@ class Generation:
         self._network, self._forward, self._tokens = network, network.forward, tokens
         self._has_encoder = bool(network.config.is_encoder_decoder)
         self._takes = inspect.signature(network.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
         self._cache = self._example_cache(*tokens.texts(_BATCH, _SOURCE))
         self.trials = [self._trial(batch, cuts) for batch, cuts in trial_shapes(tokens)]
 
@@ -53,11 +56,8 @@ class Generation:
     def expected(self, trial: Trial) -> Tensor:
         """All at once and with no cache, so that it shares no mistake with what is traced."""
         if self._has_encoder:
-            given = {
-                "input_ids": trial.source[0],
-                "attention_mask": trial.source[1],
-                "decoder_input_ids": trial.ids,
-            }
+            ids, mask = trial.source
+            given = {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": trial.ids}
         else:
             given = {"input_ids": trial.ids, "attention_mask": trial.mask} | self._positions(trial.mask, 0)
         logits: Tensor = self._forward(**given, use_cache=False, return_dict=True).logits
@@ -86,7 +86,7 @@ class Generation:
         source = {"input_ids": source_ids, "attention_mask": source_mask}
         return {
             "encode": Traced(self._encode, {"kwargs": source, "dynamic_shapes": dict.fromkeys(source, axes)}),
-            "decode": Traced(lambda **inputs: self._step_after_encoder(fused, **inputs), example),
+            "decode": Traced(lambda **inputs: self._decode(fused, **inputs), example),
         }
 
     @torch.no_grad()
@@ -106,57 +106,49 @@ class Generation:
 
     def _step(self, fused: bool, input_ids: Tensor, attention_mask: Tensor, past: Pairs) -> dict[str, Any]:
         cache = TracedCache.of_past(past, input_ids, attention_mask, fused=fused)
-        given = self._positions(attention_mask, cache.get_seq_length()) | self._last_only()
+        given = self._positions(attention_mask, cache.get_seq_length()) | self._last_only | _WITH_CACHE
         outputs = self._forward(input_ids=input_ids, attention_mask=attention_mask, cache=cache, **given)
         return {"logits": outputs.logits[:, -1], "present": pairs_in(cache)}
 
-    def _encode(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Any]:
-        """Of the decoder's first step, only its keys and values for the source are kept."""
-        cache = EncoderDecoderCache(*(TracedCache.empty(len(pairs)) for pairs in self._cache))
-        first = input_ids[:, :1]
-        self._forward(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            decoder_input_ids=first,
-            cache=cache,
-            use_cache=True,
-        )
-        return {"cross": pairs_in(cache.cross_attention_cache)}
+    def _encode(self, **source: Tensor) -> dict[str, Any]:
+        layers, first = map(len, self._cache), source["input_ids"][:, :1]
+        return cross_attention_cache(self._forward, layers, **source, decoder_input_ids=first)
 
-    def _step_after_encoder(
-        self,
-        fused: bool,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        past: Pairs,
-        encoder_attention_mask: Tensor,
-        cross: Pairs,
-    ) -> dict[str, Any]:
-        own = TracedCache.of_past(past, input_ids, attention_mask, fused=fused)
-        # With its keys and values at hand, the decoder looks only at the shape of this.
+    def _decode(self, fused: bool, encoder_attention_mask: Tensor, **inputs: Any) -> dict[str, Any]:
+        forward = functools.partial(self._forward, attention_mask=encoder_attention_mask, **self._last_only)
         hidden = torch.zeros(*encoder_attention_mask.shape, self._network.config.hidden_size)
-        outputs = self._forward(
-            attention_mask=encoder_attention_mask,
-            encoder_outputs=BaseModelOutput(last_hidden_state=hidden),
-            decoder_input_ids=input_ids,
-            decoder_attention_mask=attention_mask,
-            cache=EncoderDecoderCache(own, TracedCache.of_source(cross, *encoder_attention_mask.shape)),
-            **self._last_only(),
-        )
-        return {"logits": outputs.logits[:, -1], "present": pairs_in(own)}
+        return step_after_encoder(forward, fused, hidden, encoder_attention_mask.shape, inputs)
 
     def _positions(self, mask: Tensor, start: Any) -> dict[str, Any]:
         """Padding before a text does not count."""
-        return (
-            {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)[:, start:]}
-            if "position_ids" in self._takes
-            else {}
-        )
+        if "position_ids" not in self._takes:
+            return {}
+        return {"position_ids": (mask.cumsum(dim=1) - 1).clamp(min=0)[:, start:]}
 
-    def _last_only(self) -> dict[str, Any]:
-        return {"use_cache": True, "return_dict": True} | (
-            {"logits_to_keep": 1} if "logits_to_keep" in self._takes else {}
-        )
+
+def cross_attention_cache(
+    forward: Callable[..., Any], layers: Iterable[int], **inputs: Any
+) -> dict[str, Any]:
+    """Of the decoder's first step, only its keys and values for the encoder's output are kept."""
+    cache = EncoderDecoderCache(*map(TracedCache.empty, layers))
+    forward(**inputs, cache=cache, use_cache=True)
+    return {"cross": pairs_in(cache.cross_attention_cache)}
+
+
+def step_after_encoder(
+    forward: Callable[..., Any], fused: bool, hidden: Tensor, source_shape: Any, inputs: dict[str, Any]
+) -> dict[str, Any]:
+    """With its keys and values at hand, the decoder looks at no more than the shape of `hidden`."""
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    own = TracedCache.of_past(inputs["past"], ids, mask, fused=fused)
+    outputs = forward(
+        encoder_outputs=BaseModelOutput(last_hidden_state=hidden),
+        decoder_input_ids=ids,
+        decoder_attention_mask=mask,
+        cache=EncoderDecoderCache(own, TracedCache.of_source(inputs["cross"], *source_shape)),
+        **_WITH_CACHE,
+    )
+    return {"logits": outputs.logits[:, -1], "present": pairs_in(own)}
 
 
 def trial_shapes(tokens: Tokens) -> list[tuple[int, list[int]]]:

@@ -17,7 +17,7 @@ from fbmodel.text.reading import ROLES
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
-from fbmodel.transformers.sentence_files import SentenceFiles, network_folder
+from fbmodel.transformers.sentence_files import SentenceFiles, network_folder, network_json
 from fbmodel.transformers.sentence_settings import activation_settings, message_settings
 from fbmodel.transformers.stages import stage_assets
 from fbmodel.transformers.tokenizer_keys import check_tokenizer_keys
@@ -47,8 +47,7 @@ def load_tokenizer(checkpoint: Checkpoint, task: Task = Task.GENERATION) -> Any:
     folder, arguments = network_folder(checkpoint), SentenceFiles(checkpoint, task).arguments("tokenizer")
     with checkpoint.failing_to("load its tokenizer"), quiet():
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **arguments)
-        settings = checkpoint.json(str(folder.relative_to(checkpoint.folder)), TOKENIZER_CONFIG)
-        check_tokenizer_keys(settings, tokenizer, checkpoint.name, TOKENIZER_CONFIG)
+        check_tokenizer_keys(network_json(checkpoint, TOKENIZER_CONFIG), tokenizer, checkpoint.name)
     # Without any files, transformers makes a tokenizer of its special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
         raise UnsupportedFormatError(f"{checkpoint.name}: has no tokenizer; save one into its folder")
@@ -65,9 +64,8 @@ def text_settings(checkpoint: Checkpoint, task: Task, network: Any, tokenizer: A
     if task not in (Task.EMBEDDING, Task.CLASSIFICATION, Task.RANKING):
         return settings
     if task is Task.EMBEDDING or files.pipeline.get("prompts"):
-        prompts = dict.fromkeys(ROLES if task is Task.EMBEDDING else ()) | (
-            files.pipeline.get("prompts") or {}
-        )
+        prompts = dict.fromkeys(ROLES if task is Task.EMBEDDING else ())
+        prompts |= files.pipeline.get("prompts") or {}
         settings["text.prompts"] = {name: prompt or "" for name, prompt in prompts.items()}
         settings["text.default_prompt"] = files.pipeline.get("default_prompt_name") or ""
     if messages := message_settings(files, config, tokenizer):

@@ -1,10 +1,10 @@
 """Recipes for the models that answer in one run: embeddings, classes and features."""
 
+import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -21,11 +21,22 @@ Inputs = dict[str, Tensor]
 _LONGEST_TRIAL = 512
 
 
+def _row_for_each_input(outputs: Iterable[Tensor], trial: Inputs) -> Tensor:
+    return torch.cat([output.flatten(1) for output in outputs], dim=1)
+
+
+def _row_for_each_token(outputs: Iterable[Tensor], trial: Inputs) -> Tensor:
+    """What a model gives for padding is never read, and depends on how its attention is computed."""
+    return torch.dstack(list(outputs))[trial["attention_mask"] == 1]
+
+
 class OneRun(NamedTuple):
     function: Callable[..., dict[str, Tensor]]
     example: Inputs
     open_axes: dict[int, str]
     trials: Sequence[Inputs]
+    # Joins the outputs for a trial into the rows that are compared.
+    rows: Callable[[Iterable[Tensor], Inputs], Tensor] = _row_for_each_input
 
     def methods(self, fused: bool) -> dict[str, Traced]:
         shapes = [tensor.shape for trial in self.trials for tensor in trial.values()]
@@ -34,19 +45,20 @@ class OneRun(NamedTuple):
         return {"forward": Traced(self.function, example)}
 
     def expected(self, trial: Inputs) -> Tensor:
-        return torch.cat([output.flatten(1) for output in self.function(**trial).values()], dim=1)
+        return self.rows(self.function(**trial).values(), trial)
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
         run = compiled_for_check(model).run
         outputs = (run({name: tensor.numpy() for name, tensor in trial.items()}) for trial in self.trials)
-        return [np.concatenate([a.reshape(len(a), -1) for a in each.values()], axis=1) for each in outputs]
+        pairs = zip(outputs, self.trials, strict=True)
+        return [self.rows(map(torch.tensor, each.values()), trial).numpy() for each, trial in pairs]
 
 
 def for_stages(
     network: Any, output: str, stages: dict[str, nn.Module], result: str, tokens: Tokens, names: Sequence[str]
 ) -> OneRun:
     """The network's `output` through the stages is the `result`. `names` are of the tokenizer's outputs."""
-    forward, later = network.forward, list(stages.values())
+    forward, later = _uncached(network), list(stages.values())
     pooling = later.pop(0) if output == "last_hidden_state" else None
     for name, stage in stages.items():
         network.add_module(name, stage.eval())
@@ -54,11 +66,11 @@ def for_stages(
     def answer(**inputs: Tensor) -> dict[str, Tensor]:
         mask = inputs.pop("pooling_mask", inputs["attention_mask"])
         if pooling is not None:
-            rows = pooling(forward(**inputs, **_no_cache(forward))[0], mask)
+            rows = pooling(forward(**inputs)[0], mask)
         elif output == "logits":
             rows = _last_logits(network, inputs)
         else:
-            rows = forward(**inputs, **_no_cache(forward), return_dict=True)[output]
+            rows = forward(**inputs, return_dict=True)[output]
         for stage in later:
             rows = stage(rows)
         return {result: rows}
@@ -81,7 +93,7 @@ def _last_hidden(network: Any, inputs: Inputs) -> Tensor:
 
 def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> OneRun:
     """A decoder's head finds each text's last token as the last that is not the config's padding token."""
-    forward, config = network.forward, network.config.get_text_config()
+    forward, config = _uncached(network), network.config.get_text_config()
     # Without one it takes a lone text's very last, which may be the end token that the file pads with.
     by_mask = getattr(config, "pad_token_id", None) != tokens.pad_id and hasattr(network, "score")
 
@@ -89,9 +101,19 @@ def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> On
         if by_mask:
             return {"logits": network.score(_last_hidden(network, inputs))}
         with replaced(config, pad_token_id=tokens.pad_id):
-            return {"logits": forward(**inputs, **_no_cache(forward), return_dict=True).logits}
+            return {"logits": forward(**inputs, return_dict=True).logits}
 
     return _of_text(classify, tokens, _has_types(network, names), False)
+
+
+def for_each_token(network: Any, outputs: Sequence[str], tokens: Tokens, names: Sequence[str]) -> OneRun:
+    forward = _uncached(network)
+
+    def score(**inputs: Tensor) -> dict[str, Tensor]:
+        given = forward(**inputs, return_dict=True)
+        return {name: given[name] for name in outputs}
+
+    return _of_text(score, tokens, _has_types(network, names), False)._replace(rows=_row_for_each_token)
 
 
 def _of_text(function: Callable[..., Any], tokens: Tokens, has_types: bool, has_pooling_mask: bool) -> OneRun:
@@ -110,5 +132,6 @@ def _has_types(network: Any, names: Sequence[str]) -> bool:
     return "token_type_ids" in names and "token_type_ids" in inspect.signature(network.forward).parameters
 
 
-def _no_cache(forward: Callable[..., Any]) -> dict[str, bool]:
-    return {"use_cache": False} if "use_cache" in inspect.signature(forward).parameters else {}
+def _uncached(network: Any) -> Callable[..., Any]:
+    takes_cache = "use_cache" in inspect.signature(network.forward).parameters
+    return functools.partial(network.forward, **{"use_cache": False} if takes_cache else {})

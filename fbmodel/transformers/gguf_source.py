@@ -20,7 +20,7 @@ from fbmodel.transformers.gguf_header import Header
 from fbmodel.transformers.gguf_tokenizer import Vocabulary
 from fbmodel.transformers.gguf_weights import Weights
 from fbmodel.transformers.loading import quiet
-from fbmodel.transformers.sources import location_of
+from fbmodel.transformers.sources import GGUF, location_of
 
 _SAMPLING = {
     "temp": "temperature",
@@ -30,9 +30,18 @@ _SAMPLING = {
 }
 
 
+def open_checkpoint(
+    source: str | os.PathLike[str], revision: str | None, kind: str | None
+) -> contextlib.AbstractContextManager[Checkpoint]:
+    """`kind` is the source's `file_kind`."""
+    if kind == GGUF:
+        return gguf_checkpoint(source, revision)
+    return contextlib.nullcontext(Checkpoint.fetch(source, revision))
+
+
 @contextlib.contextmanager
 def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None) -> Iterator[Checkpoint]:
-    """Its weights are views of the file, and outlast the block. A remote file goes into the cache."""
+    """Its weights are views of the file, and outlast the `with` statement. A remote file is cached."""
     location = location_of(source, revision)
     if revision is not None and not location.startswith("hf://"):
         raise ValidationError(f"{without_credentials(location)}: only a file on the hub has revisions")

@@ -176,10 +176,8 @@ class Vocabulary:
 
     def _merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins the pair whose result scores best, and of equals the leftmost."""
-        scores, mergeable = (
-            self._for_each_token("scores", 0.0, float, int),
-            (_Kind.NORMAL, _Kind.USER_DEFINED),
-        )
+        scores = self._for_each_token("scores", 0.0, float, int)
+        mergeable = _Kind.NORMAL, _Kind.USER_DEFINED
         pieces = {token: scores[n] for token, n in self._numbers.items() if self._kinds[n] in mergeable}
         # No plain space is left in a text by then.
         pieces = {token: score for token, score in pieces.items() if " " not in token}

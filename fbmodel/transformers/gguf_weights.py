@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,11 +16,11 @@ from fbmodel.errors import UnsupportedFormatError, ValidationError, require
 from fbmodel.formats.gguf.built import PAIRED, transposed
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.slicing import TensorSlice
-from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, StreamedTensor, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, to_array
 from fbmodel.passes.spilling import spilled
 from fbmodel.runtime.kernels.operators import ENCODING_OF
 from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.placeholders import float32_chunks
 from fbmodel.wording import counted, listed, size
 
 
@@ -121,6 +120,4 @@ def _in_halves(linear: nn.Linear, head: int, input: Tensor) -> Tensor:
 
 
 def _in_float32(tensor: AnyTensor) -> Iterator[NDArray[np.float32]]:
-    rows, step = TensorSlice(tensor), max(CHUNK_BYTES // (4 * math.prod(tensor.shape[1:])), 1)
-    for start in range(0, len(rows), step):
-        yield to_array(rows[start : start + step]).astype(np.float32, copy=False)
+    return (rows.numpy() for rows in float32_chunks(tensor))

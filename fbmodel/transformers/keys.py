@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from fbmodel.errors import UnsupportedFormatError
-from fbmodel.transformers.checking import some
+from fbmodel.wording import listed
 
 
 class Keys(NamedTuple):
-    """Those of one settings file. `fixed` has, for each that is not followed, the values that do nothing."""
+    """Of one settings file. `neutral` has, for each key that is not followed, the values that do nothing."""
 
     followed: Collection[str] = ()
     idle: Collection[str] = ()
@@ -21,14 +21,18 @@ class Keys(NamedTuple):
             for key, value in settings.items()
             if value is not None and key not in self.followed and key not in self.idle
         }
-        if unknown := [repr(key[:80]) for key in others if key not in self.fixed]:
+        if unknown := sorted(repr(key) for key in others if key not in self.fixed):
             raise UnsupportedFormatError(
-                f"{checkpoint}: {file} has {some(unknown)}, which fbmodel does not know, and which may "
+                f"{checkpoint}: {file} has {listed(unknown)}, which fbmodel does not know, and which may "
                 "change the answer; if it does not, remove it from a copy of the checkpoint"
             )
         for key, value in others.items():
             if value not in list(self.fixed[key]):
-                raise UnsupportedFormatError(
-                    f"{checkpoint}: {file} sets {key!r} to {value!r:.80}, which a built file cannot follow; "
-                    "to build without it, remove it from a copy of the checkpoint"
-                )
+                raise unfollowed(checkpoint, file, key, value)
+
+
+def unfollowed(checkpoint: str, file: str, key: str, value: Any) -> UnsupportedFormatError:
+    return UnsupportedFormatError(
+        f"{checkpoint}: {file} sets {key!r} to {value!r:.80}, which a built file cannot follow; "
+        "to build without it, remove it from a copy of the checkpoint"
+    )

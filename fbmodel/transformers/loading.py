@@ -17,15 +17,15 @@ from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.formats.safetensors.built.weights import COMPUTED
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.text.settings import GENERATION, Medium, Task
-from fbmodel.transformers.checking import some
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
-from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments
-from fbmodel.transformers.stages import network_folder, task_of_stages
+from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments, network_folder
+from fbmodel.transformers.stages import task_of_stages
 from fbmodel.transformers.timm_config import TIMM_TYPE, check_timm_config, timm_task
 from fbmodel.transformers.weights import stored_weights
+from fbmodel.wording import listed
 
-# A config can name kernels on the hub for these, which transformers would fetch and run. Ours can be traced.
+# A config can name code on the hub for these, which transformers would fetch and run. Ours can be traced.
 KERNEL_CHOICES = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
 
 _log = logging.getLogger("fbmodel")
@@ -63,9 +63,7 @@ class Loaded(NamedTuple):
 
 
 def as_task(name: str) -> Task:
-    if name == "sentence-similarity":
-        return Task.EMBEDDING
-    if name not in [task.value for task in Task]:
+    if name not in list(Task):
         raise ValidationError(f"there is no task {name!r}; there are {', '.join(Task)}")
     return Task(name)
 
@@ -86,8 +84,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def task_of(checkpoint: Checkpoint, config: Any) -> Task:
-    if listed := task_of_stages(checkpoint):
-        return listed
+    if of_stages := task_of_stages(checkpoint):
+        return of_stages
     architecture = next(iter(config.architectures or ()), "")
     if config.model_type == TIMM_TYPE and not architecture:
         return timm_task(config)
@@ -196,13 +194,16 @@ def _network_class(config: Any, task: Task) -> tuple[Any, Any]:
     return cls, config.get_text_config() if is_of_text else config
 
 
+def rotary_modules(network: Any) -> list[Any]:
+    """Those of the type longrope, which choose between two sets of frequencies by the length of a text."""
+    return [module for module in network.modules() if getattr(module, "rope_type", None) == "longrope"]
+
+
 def _fix_frequencies(network: Any) -> None:
-    """longrope chooses between two sets by the length of a text, which cannot be traced. They may be one."""
-    for module in network.modules():
-        if getattr(module, "rope_type", None) == "longrope":
-            rope = module.config.rope_parameters
-            if rope["short_factor"] == rope["long_factor"]:
-                module.rope_type = "default"
+    """That choice cannot be traced, and the two sets may be one."""
+    for module in rotary_modules(network):
+        if (rope := module.config.rope_parameters)["short_factor"] == rope["long_factor"]:
+            module.rope_type = "default"
 
 
 def _generation_config(checkpoint: Checkpoint) -> Any:
@@ -216,6 +217,7 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
 def _check_unused(checkpoint: Checkpoint, network: Any, names: list[str]) -> None:
     """The head of another task may be left out. What lies in the network's own layers may not."""
     prefix, has_code = f"{network.base_model_prefix}.", bool(getattr(network.config, "auto_map", None))
+    kind = type(network).__name__
     lists = tuple(
         f"{path.removeprefix(prefix)}."
         for path, module in network.named_modules()
@@ -223,26 +225,20 @@ def _check_unused(checkpoint: Checkpoint, network: Any, names: list[str]) -> Non
     )
     if needed := [name for name in names if has_code or name.removeprefix(prefix).startswith(lists)]:
         raise ValidationError(
-            f"{checkpoint.name}: has {some(needed)}, which {type(network).__name__} would leave out; "
+            f"{checkpoint.name}: has {listed(sorted(needed))}, which {kind} would leave out; "
             "its config.json is of another model, or it needs code of its own, and none is ever run"
         )
     if names:
-        _log.warning("%s: leaving out %s, which this task does not use", checkpoint.name, some(names))
-    if has_code:
         _log.warning(
-            "%s: has code of its own; transformers' %s is used instead",
-            checkpoint.name,
-            type(network).__name__,
+            "%s: leaving out %s, which this task does not use", checkpoint.name, listed(sorted(names))
         )
+    if has_code:
+        _log.warning("%s: has code of its own; transformers' %s is used instead", checkpoint.name, kind)
 
 
 def _auto_class(config: Any, task: Task) -> Any:
     if task is Task.GENERATION:
-        return (
-            transformers.AutoModelForSeq2SeqLM
-            if config.is_encoder_decoder
-            else transformers.AutoModelForCausalLM
-        )
+        return auto.AutoModelForSeq2SeqLM if config.is_encoder_decoder else auto.AutoModelForCausalLM
     if task in _AUTO_CLASSES:
         return getattr(transformers, _AUTO_CLASSES[task])
     is_half = task is Task.EMBEDDING and type(config) in auto.MODEL_FOR_TEXT_ENCODING_MAPPING

@@ -23,6 +23,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.slicing import TensorSlice
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, resolve, to_array
 from fbmodel.passes.matrices import FLOATS
+from fbmodel.torch.structure import written_arguments
 
 aten: Any = torch.ops.aten
 
@@ -115,7 +116,7 @@ class Placeholders:
             return args[0]
         if operator is aten.equal.default and all(isinstance(side, _Stored) for side in given[0]):
             first, second = (side.tensor for side in given[0])
-            pairs = zip(_slabs(first), _slabs(second), strict=True)
+            pairs = zip(float32_chunks(first), float32_chunks(second), strict=True)
             return first is second or (first.shape == second.shape and all(torch.equal(*p) for p in pairs))
         if not (operator.is_view or operator in _JOINING) or operator is aten.view.dtype:
             return _computed(operator, given)
@@ -151,7 +152,7 @@ class Placeholders:
             ):
                 if count is None:
                     return x.new_zeros(len(x), matrix.shape[0])
-                result = torch.cat([x @ slab.t() for slab in _slabs(matrix)], dim=1)
+                result = torch.cat([x @ rows.t() for rows in float32_chunks(matrix)], dim=1)
                 result = result + term[0] if term else result
             case _:
                 result = _computed(operator, given)
@@ -176,10 +177,8 @@ class _Mode(TorchDispatchMode):
 
 
 def _writes_to_stored(operator: Any, args: Any, kwargs: Any) -> bool:
-    arguments = operator._schema.arguments
-    values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    written = [values.get(argument.name) for argument in arguments if argument.is_write]
-    return any(isinstance(leaf, _Stored) for leaf in pytree.tree_leaves(written))
+    written = pytree.tree_leaves(written_arguments(operator, args, kwargs))
+    return any(isinstance(leaf, _Stored) for leaf in written)
 
 
 def _computed(operator: Any, given: Any, dtype: torch.dtype = torch.float32) -> Any:
@@ -192,7 +191,8 @@ def _as_torch(tensor: AnyTensor, dtype: torch.dtype) -> Tensor:
     return values
 
 
-def _slabs(tensor: AnyTensor) -> Iterator[Tensor]:
+def float32_chunks(tensor: AnyTensor) -> Iterator[Tensor]:
+    """Some rows at a time."""
     rows, step = TensorSlice(resolve(tensor)), max(_SLAB // math.prod(tensor.shape[1:]), 1)
     for start in range(0, len(rows), step):
         yield _as_torch(rows[start : start + step], torch.float32)

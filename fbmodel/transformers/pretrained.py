@@ -22,10 +22,11 @@ from fbmodel.transformers.loading import KERNEL_CHOICES
 
 
 def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **options: Any) -> Any:
-    """For a file that was built, or converted from a checkpoint's folder. No code from it is run.
+    """Make a transformers model of a file that was built, or converted from a checkpoint's folder.
 
-    Parameters are copy-on-write views of the file, unless they are stored in blocks or change their dtype.
-    `cls` is a model class or an Auto class, and `options` go to its `from_pretrained`.
+    `file` is a path, a URL, a `LoadResult` or a `Model`. No code from it is run. `cls` is a model class or an
+    Auto class, and `options` go to its `from_pretrained`. A built file gives float32 unless you pass `dtype`.
+    Parameters are copy-on-write views of the file, unless they change their dtype or their layout.
     """
     source = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
     model, name = (source, "the model") if isinstance(source, Model) else (source.model, source._name)

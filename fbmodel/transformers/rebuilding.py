@@ -57,7 +57,7 @@ class Rebuild(NamedTuple):
 
 @contextlib.contextmanager
 def rebuilding(source: str | os.PathLike[str], revision: str | None = None) -> Iterator[Rebuild]:
-    """The checkpoint's weights are the file's own, and outlast the block. Its folder does not."""
+    """The checkpoint's weights are the file's own, and outlast the `with` statement. Its folder does not."""
     loaded = load(source)
     old, name = loaded.model, loaded._name
     if revision is not None:

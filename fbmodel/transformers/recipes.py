@@ -35,6 +35,9 @@ class Recipe(Protocol):
         """What the built model gives for each trial."""
 
 
-def compiled_for_check(model: Model, method: str = "forward") -> Executable:
+def compiled_for_check(
+    model: Model, method: str = "forward", outputs: Sequence[str] | None = None
+) -> Executable:
     """Products with GGUF's blocks keep their inputs in float32, as PyTorch's do."""
-    return compile_in_memory(model, CompileRequest.of(method=method)._replace(rounds=False), DEFAULT_LIMITS)
+    request = CompileRequest.of(method=method, outputs=outputs)._replace(rounds=False)
+    return compile_in_memory(model, request, DEFAULT_LIMITS)

@@ -9,7 +9,7 @@ from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
 from fbmodel.text.settings import Task
 from fbmodel.transformers import sentence_keys as keys
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.keys import Keys, unfollowed
 from fbmodel.transformers.tokenizer_keys import TOKENIZER_ARGUMENTS
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
@@ -31,7 +31,7 @@ _NETWORKS = {
 }
 
 
-def listed(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+def listed_stages(checkpoint: Checkpoint) -> list[tuple[str, str]]:
     """Each stage's class name and folder. One from the repository's own code keeps its whole name."""
     with checkpoint.failing_to(f"read its {MODULES}"):
         stages = [
@@ -52,12 +52,16 @@ def unknown_stage(checkpoint: Checkpoint, kind: str) -> UnsupportedFormatError:
 
 
 def network_folder(checkpoint: Checkpoint) -> Path:
-    return checkpoint.path(next((path for _, path in listed(checkpoint)), ""))
+    return checkpoint.path(next((path for _, path in listed_stages(checkpoint)), ""))
+
+
+def network_json(checkpoint: Checkpoint, name: str) -> Any:
+    return checkpoint.json(str(network_folder(checkpoint).relative_to(checkpoint.folder)), name)
 
 
 def saved_as(checkpoint: Checkpoint) -> str | None:
     """The class that saved it. None for a checkpoint of transformers alone."""
-    if not listed(checkpoint):
+    if not listed_stages(checkpoint):
         return None
     return str(_object(checkpoint, PIPELINE).get("model_type") or EMBEDDER)
 
@@ -69,12 +73,12 @@ class SentenceFiles:
         self.checkpoint, self.task = checkpoint, task
         reader = {Task.EMBEDDING: EMBEDDER, Task.CLASSIFICATION: CROSS_ENCODER, Task.RANKING: CROSS_ENCODER}
         self.are_read = task in reader and saved_as(checkpoint) == reader[task]
-        self.stages = listed(checkpoint)[1:] if self.are_read else []
+        self.stages = listed_stages(checkpoint)[1:] if self.are_read else []
         self.pipeline = _object(checkpoint, PIPELINE) if self.are_read else {}
         self._file, self.network = NETWORK, dict[str, Any]()
         for name in (NETWORK, *(f"sentence_{kind}_config.json" for kind in _OLDER_NETWORKS)):
             if self.are_read and not self.network:
-                self._file, self.network = name, _object(checkpoint, listed(checkpoint)[0][1], name)
+                self._file, self.network = name, _object(checkpoint, listed_stages(checkpoint)[0][1], name)
 
     def check(self) -> None:
         """Each stage's own config is checked as the stage is loaded."""
@@ -91,14 +95,8 @@ class SentenceFiles:
         given = self._part(processing, "chat_template")
         keys.TEMPLATING.check({k: given[k] for k in given.keys() & keys.TEMPLATING.fixed}, name, file)
         keys.MODALITY.check(self._modality(), name, f"{file}, under modality_config,")
-        outputs = _NETWORKS[self._kind][1]
-        if outputs.get(self.output) != (
-            handed := self.network.get("module_output_name") or outputs.get(self.output)
-        ):
-            raise UnsupportedFormatError(
-                f"{name}: {file} has the 'module_output_name' {handed!r:.80} for {self.output}, "
-                "which a built file cannot follow"
-            )
+        if (handed := self.network.get("module_output_name")) and handed != self.handed_on:
+            raise unfollowed(name, file, "module_output_name", handed)
 
     @property
     def network_task(self) -> Task:
@@ -125,16 +123,11 @@ class SentenceFiles:
         """Those that bear on the answer. A name that starts with `_` could lead to another file."""
         given = {k: v for k, v in self._arguments(part).items() if k not in keys.OF_LOADING}
         if part == "config":
-            odd = {
-                key: value
-                for key, value in given.items()
-                if key.startswith("_") or key in keys.OF_OTHER_FILES
-            }
-            Keys().check(odd, self.checkpoint.name, self._file)
+            plain = [key for key in given if not key.startswith("_") and key not in keys.OF_OTHER_FILES]
+            Keys(followed=plain).check(given, self.checkpoint.name, self._file)
         else:
-            TOKENIZER_ARGUMENTS.check(
-                given, self.checkpoint.name, f"{self._file}, among the {part}'s arguments,"
-            )
+            place = f"{self._file}, among the {part}'s arguments,"
+            TOKENIZER_ARGUMENTS.check(given, self.checkpoint.name, place)
         return given
 
     def processing(self, part: str) -> dict[str, Any]:
@@ -169,11 +162,7 @@ class SentenceFiles:
         return self._part(modalities, "message" if "message" in modalities else "text")
 
     def _part(self, settings: Mapping[str, Any], key: str) -> dict[str, Any]:
-        if not isinstance(part := settings.get(key) or {}, dict):
-            raise UnsupportedFormatError(
-                f"{self.checkpoint.name}: in {self._file}, {key!r} is no JSON object"
-            )
-        return part
+        return _as_object(settings.get(key) or {}, self.checkpoint, f"{key!r} in {self._file}")
 
 
 def config_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -183,6 +172,10 @@ def config_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _object(checkpoint: Checkpoint, *parts: str) -> dict[str, Any]:
-    if not isinstance(content := checkpoint.json(*parts), dict):
-        raise UnsupportedFormatError(f"{checkpoint.name}: its {parts[-1]} is no JSON object")
+    return _as_object(checkpoint.json(*parts), checkpoint, parts[-1])
+
+
+def _as_object(content: Any, checkpoint: Checkpoint, what: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise UnsupportedFormatError(f"{checkpoint.name}: its {what} is no JSON object")
     return content

@@ -47,7 +47,7 @@ TEMPLATING = Keys(
     )
     | dict.fromkeys(("chat_template", "tokenizer_kwargs", "tokenize", "return_dict", "tools"), ()),
 )
-# Where files come from, and in what precision and by which kernels they run. A build is of float32.
+# Where files come from, and in what precision and by which code they run. A build is of float32.
 OF_LOADING = (
     *("trust_remote_code", "token", "cache_dir", "revision", "subfolder", "local_files_only", "use_fast"),
     *("dtype", "torch_dtype", "device_map", "low_cpu_mem_usage", "use_safetensors"),

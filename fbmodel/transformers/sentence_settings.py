@@ -6,6 +6,7 @@ from transformers.utils.chat_template_utils import _get_template_variables
 
 from fbmodel.errors import UnsupportedFormatError, require
 from fbmodel.text.settings import Task
+from fbmodel.transformers.keys import unfollowed
 from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.sentence_keys import TEMPLATING
 
@@ -29,11 +30,9 @@ def message_settings(files: SentenceFiles, config: Any, tokenizer: Any) -> dict[
     if is_implied and ranks and formatter.pair_roles_failure():
         return {}
     if tokenizer.sanitize_control_tokens:
-        TEMPLATING.check({"sanitize_control_tokens": True}, files.checkpoint.name, "tokenizer_config.json")
-    given, known = (
-        files.processing("chat_template"),
-        {*TEMPLATING.followed, *TEMPLATING.idle, *TEMPLATING.fixed},
-    )
+        raise unfollowed(files.checkpoint.name, "tokenizer_config.json", "sanitize_control_tokens", True)
+    given = files.processing("chat_template")
+    known = {*TEMPLATING.followed, *TEMPLATING.idle, *TEMPLATING.fixed}
     return {
         "format": formatter.message_format,
         "variables": {key: value for key, value in given.items() if key not in known},

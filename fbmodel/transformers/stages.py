@@ -25,11 +25,11 @@ from fbmodel.transformers.sentence_files import (
     CROSS_ENCODER,
     EMBEDDER,
     SentenceFiles,
-    listed,
+    listed_stages,
+    network_json,
     saved_as,
     unknown_stage,
 )
-from fbmodel.transformers.sentence_files import network_folder as network_folder
 from fbmodel.transformers.sentence_keys import STAGES
 
 _ACTIVATIONS = {kind.__name__: kind for kind in (nn.Identity, nn.Tanh, nn.ReLU, nn.GELU, nn.Sigmoid, nn.SiLU)}
@@ -89,9 +89,6 @@ class LayerNorm(nn.Module):
 
 
 class Normalize(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
-        super().__init__()
-
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.normalize(x, dim=-1)
 
@@ -124,27 +121,24 @@ _STAGES: dict[str, tuple[Callable[[dict[str, Any]], nn.Module], str, str | None]
     "LogitScore": (LogitScore, "causal_logits", _SCORES),
     "Dense": (Dense, _VECTOR, None),
     "LayerNorm": (LayerNorm, _VECTOR, None),
-    "Normalize": (Normalize, _VECTOR, None),
+    "Normalize": (lambda config: Normalize(), _VECTOR, None),
 }
-
-
-def has_pooling(checkpoint: Checkpoint) -> bool:
-    """Whether it is an embedder that lists one."""
-    return saved_as(checkpoint) != CROSS_ENCODER and any(kind == "Pooling" for kind, _ in listed(checkpoint))
 
 
 def task_of_stages(checkpoint: Checkpoint) -> Task | None:
     """None if it is the network's to say."""
     if saved_as(checkpoint) != CROSS_ENCODER:
         takes_pooled = SentenceFiles(checkpoint, Task.EMBEDDING).network.get("module_output_name") == _VECTOR
-        return Task.EMBEDDING if takes_pooled or has_pooling(checkpoint) else None
-    dense = [checkpoint.json(path, "config.json") for kind, path in listed(checkpoint) if kind == "Dense"]
+        return Task.EMBEDDING if takes_pooled or "Pooling" in dict(listed_stages(checkpoint)) else None
+    dense = [
+        checkpoint.json(path, "config.json") for kind, path in listed_stages(checkpoint) if kind == "Dense"
+    ]
     if dense and dense[-1].get("out_features") != 1:
         return Task.CLASSIFICATION
-    return Task.RANKING if listed(checkpoint)[1:] else None
+    return Task.RANKING if listed_stages(checkpoint)[1:] else None
 
 
-def load_stages(checkpoint: Checkpoint, task: Task = Task.EMBEDDING) -> dict[str, nn.Module]:
+def load_stages(checkpoint: Checkpoint, task: Task) -> dict[str, nn.Module]:
     """By their folders' names. Each takes what the one before gives, and the last gives the task's answer."""
     if not (files := SentenceFiles(checkpoint, task)).are_read:
         if task is Task.EMBEDDING:
@@ -186,7 +180,7 @@ def score_count(stages: dict[str, nn.Module]) -> int:
 
 def _default_pooling(checkpoint: Checkpoint) -> str:
     """In a causal model, only the last token has seen the whole text."""
-    config = checkpoint.json(str(network_folder(checkpoint).relative_to(checkpoint.folder)), "config.json")
+    config = network_json(checkpoint, "config.json")
     is_causal = next(iter(config.get("architectures") or ()), "").endswith("ForCausalLM")
     return "lasttoken" if is_causal and config.get("is_causal", True) else "mean"
 
@@ -218,5 +212,5 @@ def _stage_name(position: int, kind: str, path: str) -> str:
 
 def refuse_stages(checkpoint: Checkpoint) -> None:
     """For the tasks whose answer is the network's own."""
-    for kind, _ in listed(checkpoint)[1:]:
+    for kind, _ in listed_stages(checkpoint)[1:]:
         raise unknown_stage(checkpoint, kind)

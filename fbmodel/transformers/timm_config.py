@@ -5,6 +5,7 @@ from typing import Any
 from fbmodel.errors import MissingDependencyError, UnsupportedFormatError, require
 from fbmodel.text.settings import Task
 from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.keys import unfollowed
 
 TIMM_TYPE = "timm_wrapper"
 # `create_model` takes these for itself, and some make it read another file or fetch other weights.
@@ -40,13 +41,11 @@ def check_timm_config(checkpoint: Checkpoint) -> None:
         raise UnsupportedFormatError(
             f"{checkpoint.name}: timm {timm.__version__} has no architecture {name!r:.80}; a later one may"
         )
-    arguments = config.get("model_args")
-    refused = [key for key in _NOT_FOR_THE_NETWORK if isinstance(arguments, dict) and arguments.get(key)]
-    for key in refused + ["do_pooling"] * (not config.get("do_pooling", True)):
-        raise UnsupportedFormatError(
-            f"{checkpoint.name}: config.json sets {key!r}, which a built file cannot follow; "
-            "to build without it, remove it from a copy of the checkpoint"
-        )
+    for key in _NOT_FOR_THE_NETWORK:
+        if isinstance(arguments := config.get("model_args"), dict) and arguments.get(key):
+            raise unfollowed(checkpoint.name, "config.json", key, arguments[key])
+    if not config.get("do_pooling", True):
+        raise unfollowed(checkpoint.name, "config.json", "do_pooling", config["do_pooling"])
 
 
 def timm_task(config: Any) -> Task:

@@ -68,11 +68,10 @@ TOKENIZER = Keys((*_OF_TOKENS, *_OF_THE_FILE), (*_OF_A_CALL, *_OF_ITS_PAST, *_OF
 TOKENIZER_ARGUMENTS = Keys(_OF_TOKENS, (*_OF_A_CALL, *OF_LOADING), _FIXED)
 
 
-def check_tokenizer_keys(settings: Mapping[str, Any], tokenizer: Any, checkpoint: str, file: str) -> None:
+def check_tokenizer_keys(settings: Mapping[str, Any], tokenizer: Any, checkpoint: str) -> None:
     """Beyond the table, a tokenizer takes its class's arguments, its files, and tokens by any name."""
     makers = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in type(tokenizer).__mro__))
     own = {name for maker in makers for name in inspect.signature(maker).parameters}
-    own |= {key for key in settings if key.endswith(("_token", "_token_id", "_tokens_ids", "_file"))} | {
-        *tokenizer.vocab_files_names
-    }
-    TOKENIZER._replace(followed={*TOKENIZER.followed, *own} - _FIXED.keys()).check(settings, checkpoint, file)
+    own |= {key for key in settings if key.endswith(("_token", "_token_id", "_tokens_ids", "_file"))}
+    followed = {*TOKENIZER.followed, *own, *tokenizer.vocab_files_names} - _FIXED.keys()
+    TOKENIZER._replace(followed=followed).check(settings, checkpoint, "tokenizer_config.json")

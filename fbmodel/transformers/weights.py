@@ -20,7 +20,7 @@ from fbmodel.passes.matrices import FLOATS
 from fbmodel.passes.weights import map_nested, with_tensors
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
-from fbmodel.transformers.stages import network_folder
+from fbmodel.transformers.sentence_files import network_folder
 
 
 def stored_weights(checkpoint: Checkpoint, config: Any) -> Mapping[str, AnyTensor]:

@@ -381,3 +381,8 @@ def test_the_command_builds_an_overlay_and_reports_the_drift(tmp_path, monkeypat
         (["x.fbm", "--base", "absent.fbm"], 3),
     ):
         assert "PyTorch" not in command(*arguments, status=status).stderr
+
+
+def test_an_unknown_task_is_refused_with_the_names_that_there_are():
+    with pytest.raises(fbmodel.ValidationError, match="no task 'sentence-similarity'; there are feature"):
+        fbmodel.transformers.build("never-fetched", "sentence-similarity")

@@ -123,8 +123,8 @@ def test_the_check_fails_for_a_spoiled_file(spans, tagger, answerer, judge):
         (spans.check, answerer, {"text.no_answer_id": -1}),
         (spans.check, answerer, {"text.context_first": True}),
         (spans.check, answerer, {"text.truncation_side": "left"}),
-        (spans.check_zero_shot, judge, {"labels": CLASSES[::-1]}),
-        (spans.check_zero_shot, judge, {"text.truncation_side": "left"}),
+        (spans.zero_shot.check_zero_shot, judge, {"labels": CLASSES[::-1]}),
+        (spans.zero_shot.check_zero_shot, judge, {"text.truncation_side": "left"}),
     ):
         with pytest.raises(ValidationError, match="the file would give"):
             check(draft, changed(model, **spoiled))
@@ -204,9 +204,9 @@ def test_zero_shot_labels_load_no_second_tokenizer(judge):
 def test_the_check_takes_class_numbers_that_are_written_as_text(spans, judge, monkeypatch):
     _, draft, model = judge
     monkeypatch.setattr(draft.network.config, "label2id", {name: str(n) for n, name in enumerate(CLASSES)})
-    spans.check_zero_shot(draft, model)
+    spans.zero_shot.check_zero_shot(draft, model)
     with pytest.raises(ValidationError, match="the file would give"):
-        spans.check_zero_shot(draft, changed(model, labels=CLASSES[::-1]))
+        spans.zero_shot.check_zero_shot(draft, changed(model, labels=CLASSES[::-1]))
 
 
 def test_bad_labels_and_long_texts_are_refused(judge):

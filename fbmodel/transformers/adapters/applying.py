@@ -25,10 +25,11 @@ from fbmodel.passes.merging import (
 )
 from fbmodel.transformers.adapters.config import MERGE_IT
 from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection, table_factor
-from fbmodel.transformers.adapters.probing import Probe, are_close
+from fbmodel.transformers.adapters.probing import Probe, stored_matrix
 from fbmodel.transformers.adapters.reading import B_BIAS, MAGNITUDE, TOKENS, A, Adapter, B
 from fbmodel.transformers.adapters.tree import Tree
-from fbmodel.transformers.checking import some
+from fbmodel.transformers.checking import are_close
+from fbmodel.wording import listed
 
 _ROWS_COMPARED = 1024
 
@@ -41,11 +42,7 @@ class Applied(NamedTuple):
     unties: bool
 
 
-def applied(adapter: Adapter, base: Model, base_name: str) -> Applied:
-    return _Applier(adapter, base, base_name).result()
-
-
-class _Applier:
+class Applier:
     def __init__(self, adapter: Adapter, base: Model, base_name: str) -> None:
         self._adapter, self._config, self._base_name = adapter, adapter.config, base_name
         self._tree, self._editor = Tree(base.replace()), Editor()
@@ -59,7 +56,7 @@ class _Applier:
     def result(self) -> Applied:
         changes = self._adapter.changes
         if unknown := changes.keys() - self._paths.keys():
-            raise self._misfit(f"it changes {some(unknown)}, which that model lacks")
+            raise self._misfit(f"it changes {listed(sorted(unknown))}, which that model lacks")
         self._check_targets()
         self._replace_saved()
         for name, change in changes.items():
@@ -77,22 +74,21 @@ class _Applier:
         if self._config.is_set("ensure_weight_tying"):
             unlisted = {name for name in unlisted if not self._is_tied(self._paths[name])}
         if unlisted:
-            raise self._damaged(f"has tensors for {some(unlisted)}, which its config does not target")
+            raise self._damaged(
+                f"has tensors for {listed(sorted(unlisted))}, which its config does not target"
+            )
         have = {self._paths[name] for name in adapted}
+        # A head that training did not have lies under none of these.
+        tops = {path.partition(".")[0] for path in have}
         lacking = [
             path
             for path, module in self._tree.modules.items()
             if (is_projection(module) or is_table(module)) and module.methods and path not in have
             # sentence-transformers' stages come after the network that peft wraps.
-            if not path[0].isdigit() and self._is_like(path, have) and self._config.targets(path)
+            if not path[0].isdigit() and path.partition(".")[0] in tops and self._config.targets(path)
         ]
         if lacking and all(self._paths[name] == name for name in adapted):
-            raise self._misfit(f"it targets {some(lacking)}, and has no tensors for them")
-
-    @staticmethod
-    def _is_like(path: str, others: set[str]) -> bool:
-        """A head that training did not have is like none."""
-        return any(other.partition(".")[0] == path.partition(".")[0] for other in others)
+            raise self._misfit(f"it targets {listed(sorted(lacking))}, and has no tensors for them")
 
     def _replace_saved(self) -> None:
         tree, shared, own = self._tree, dict[tuple[str, str], AnyTensor](), dict[tuple[str, str], AnyTensor]()
@@ -159,9 +155,8 @@ class _Applier:
         may_grow = not any(part.isdigit() for part in path.split(".")) and module.class_name != "Conv1D"
         is_known = module.methods or _is_float(module.contents["weight"].value)
         first = int(may_grow)
-        if len(weight.shape) != 2 or not _is_float(weight) or not min(weight.shape):
-            raise self._other_shape(f"{path}.weight", weight, expected)
-        if is_known and weight.shape[first:] != expected[first:]:
+        is_matrix = len(weight.shape) == 2 and _is_float(weight) and min(weight.shape)
+        if not is_matrix or (is_known and weight.shape[first:] != expected[first:]):
             raise self._other_shape(f"{path}.weight", weight, expected)
         tree.put(path, "weight", weight)
         self._editor.edit(module, Draft.use_own_weight, self._factors.get(path, 1.0))
@@ -183,9 +178,8 @@ class _Applier:
             raise self._misfit(f"it trains tokens that {path}, with {count:,} rows of {width:,}, lacks")
         order = np.arange(count, dtype=np.int32)
         order[ids] = count + np.arange(len(ids))
-        apart = {self._paths[other] for other, c in self._adapter.changes.items() if TOKENS in c.parts} - {
-            path
-        }
+        trained = {self._paths[other] for other, c in self._adapter.changes.items() if TOKENS in c.parts}
+        apart = trained - {path}
         ties = [owner for owner, _ in tree.ties(path, "weight")] if is_table(tree.modules[path]) else [path]
         self._unties |= bool(apart.intersection(ties))
         for owner in (owner for owner in ties if owner not in apart):
@@ -229,9 +223,7 @@ class _Applier:
         if probe:
             weight, bias = probe.matrix(self._tree.sizes(path)[0])
         else:
-            weight = (
-                floats(module["weight"]) if has_row_for_each_input(module) else floats(module["weight"]).T
-            )
+            weight = stored_matrix(module)
             bias = floats(module["bias"]) if "bias" in module else weight[0]
         lengths = np.linalg.norm(weight + floats(parts[A]).T @ (floats(parts[B]).T * scale), axis=0)
         if not lengths.all():
@@ -268,7 +260,7 @@ class _Applier:
         shapes |= {B_BIAS: (outputs,)} if self._config.is_set("lora_bias") else {}
         shapes |= {MAGNITUDE: (outputs,)} if self._config.is_set("use_dora") else {}
         if odd := shapes.keys() ^ parts.keys():
-            raise self._damaged(f"and its config disagree on whether {name} has the {some(odd)}")
+            raise self._damaged(f"and its config disagree on whether {name} has the {listed(sorted(odd))}")
         if parts[A].shape[:1] != (rank,):
             raise self._damaged(
                 f"has the A {info_of(parts[A])} for {name}, where its config gives the rank {rank}"

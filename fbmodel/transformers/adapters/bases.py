@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from fbmodel.api import load
 from fbmodel.errors import FbmodelError, UnsupportedFormatError, ValidationError
@@ -21,16 +21,16 @@ from fbmodel.text.settings import Task, built_task
 from fbmodel.transformers.adapters.config import CONFIG, MERGE_IT
 from fbmodel.transformers.adapters.folders import PIPELINE_FILES, copy_pipeline
 from fbmodel.transformers.adapters.reading import Adapter, adapter_in
-from fbmodel.transformers.checkpoint import Checkpoint
+from fbmodel.transformers.checkpoint import SETTINGS_FILES, Checkpoint
+from fbmodel.transformers.gguf_source import open_checkpoint
 from fbmodel.transformers.loading import load_config, task_of
-from fbmodel.transformers.sentence_files import listed, network_folder
+from fbmodel.transformers.sentence_files import listed_stages, network_folder
 from fbmodel.transformers.sentence_settings import forget_activation
 from fbmodel.transformers.sources import BUILT, file_kind
 from fbmodel.transformers.stages import task_of_stages
 from fbmodel.transformers.weights import stored_weights
 
-# These find a source by its name and revision, and build that for a task.
-Opener = Callable[[str, str | None], AbstractContextManager[Checkpoint]]
+# It builds a checkpoint for a task.
 Builder = Callable[[Checkpoint, Task | None], Model]
 
 _HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|classification_head|pooler)\.")
@@ -39,9 +39,7 @@ _LABELLERS = "score", "classifier", "classifier.out_proj", "classification_head.
 _COPY_MARKS = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
 
 
-def base_of(
-    adapter: Adapter, base: str | None, task: Task | None, opened: Opener, built: Builder
-) -> tuple[Model, str]:
+def base_of(adapter: Adapter, base: str | None, task: Task | None, built: Builder) -> tuple[Model, str]:
     """Also its name, for messages."""
     base = base and local_path(base)
     if base is not None and file_kind(base) == BUILT:
@@ -58,7 +56,7 @@ def base_of(
         model = _built_for(adapter, adapter.checkpoint, task, built)
     else:
         with contextlib.ExitStack() as stack:
-            checkpoint = _opened_base(adapter, base, opened, stack)
+            checkpoint = _opened_base(adapter, base, stack)
             if checkpoint.folder != adapter.checkpoint.folder and adapter_in(checkpoint):
                 raise _second_adapter(adapter, checkpoint.name)
             model, name = _built_for(adapter, checkpoint, task, built), checkpoint.name
@@ -71,12 +69,10 @@ def base_of(
 def _lies_with_its_base(adapter: Adapter) -> bool:
     """On the hub the weights beside an adapter are often merged, and transformers passes over them too."""
     names_another = adapter.checkpoint.revision and adapter.config.base not in ("", adapter.name)
-    return not names_another and adapter.has(*PREFERRED)
+    return not names_another and any(adapter.weights.with_name(name).is_file() for name in PREFERRED)
 
 
-def _opened_base(
-    adapter: Adapter, base: str | None, opened: Opener, stack: contextlib.ExitStack
-) -> Checkpoint:
+def _opened_base(adapter: Adapter, base: str | None, stack: contextlib.ExitStack) -> Checkpoint:
     if base is not None:
         if base.endswith((".safetensors", ".index.json")):
             if os.path.basename(base).removesuffix(".index.json") != PREFERRED[0]:
@@ -85,7 +81,7 @@ def _opened_base(
                     "index; give the checkpoint's folder as the base"
                 )
             base = os.path.dirname(base) or "."
-        return stack.enter_context(opened(base, None))
+        return stack.enter_context(open_checkpoint(base, None, file_kind(base)))
     if not (named := adapter.config.base):
         raise ValidationError(f"{adapter.name}: its {CONFIG} names no base; give one with base= (--base)")
     try:
@@ -93,7 +89,7 @@ def _opened_base(
         if is_url(named) or (adapter.checkpoint.revision and not _is_on_hub(named)):
             raise ValidationError("an adapter may name only a model on the hub, or a local one a folder")
         revision = None if os.path.exists(named) else adapter.config.revision
-        return stack.enter_context(opened(named, revision))
+        return stack.enter_context(open_checkpoint(named, revision, file_kind(named, revision)))
     except (FbmodelError, FileNotFoundError) as error:
         raise ValidationError(
             f"{adapter.name}: its base {without_credentials(named):.200} cannot be had ({error}); "
@@ -104,17 +100,19 @@ def _opened_base(
 def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, built: Builder) -> Model:
     """An adapter often brings what its base lacks for the task: a classifier's head, or a pooling."""
     config, labels = load_config(checkpoint), _label_count(adapter)
-    task = asked or _task_for(adapter, checkpoint, labels)
+    task = asked or task_of_stages(adapter.checkpoint) or _task_for(adapter, checkpoint, config, labels)
     classifies = task in (Task.CLASSIFICATION, Task.RANKING, Task.ENTITIES, Task.IMAGE_CLASSIFICATION)
-    if not (classifies and labels) and not (
-        listed(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
-    ):
+    has_stages = listed_stages(adapter.checkpoint) and adapter.checkpoint.folder != checkpoint.folder
+    if not (classifies and labels) and not has_stages:
         return built(checkpoint, task)
     weights = dict(stored_weights(checkpoint, config))
     with scratch_folder() as name:
         folder = Path(name)
         copy_pipeline(adapter.checkpoint, amended := checkpoint._replace(folder=folder))
-        _copy_settings(network_folder(checkpoint), inner := network_folder(amended))
+        inner = network_folder(amended)
+        for path in filter(Path.is_file, network_folder(checkpoint).iterdir()):
+            if any(map(path.match, SETTINGS_FILES)) and not any(map(path.match, PIPELINE_FILES)):
+                shutil.copyfile(path, inner / path.name)
         for paper, content in checkpoint.papers().items():
             (folder / paper).write_bytes(content)
         if classifies and labels:
@@ -124,13 +122,6 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
                 forget_activation(config)
             config.to_json_file(inner / "config.json")
         return built(amended._replace(weights=weights), task)
-
-
-def _copy_settings(source: Path, target: Path) -> None:
-    for path in source.iterdir():
-        is_setting = path.suffix in (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes")
-        if is_setting and path.is_file() and not any(map(path.match, PIPELINE_FILES)):
-            shutil.copyfile(path, target / path.name)
 
 
 def _head_of(adapter: Adapter) -> dict[str, AnyTensor]:
@@ -148,13 +139,10 @@ def _label_count(adapter: Adapter) -> int:
     return last.shape[0] if last is not None and len(last.shape) == 2 else 0
 
 
-def _task_for(adapter: Adapter, checkpoint: Checkpoint, labels: int) -> Task:
-    config, tasks = load_config(checkpoint), adapter.config.tasks
-    own = None
+def _task_for(adapter: Adapter, checkpoint: Checkpoint, config: Any, labels: int) -> Task:
+    own, tasks = None, adapter.config.tasks
     with contextlib.suppress(UnsupportedFormatError):
         own = task_of(checkpoint, config)
-    if of_stages := task_of_stages(adapter.checkpoint):
-        return of_stages
     if own in (Task.ENTITIES, Task.QUESTIONS, Task.SPEECH) and own in tasks:
         return own
     if labels and Task.CLASSIFICATION in tasks:

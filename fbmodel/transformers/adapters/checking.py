@@ -11,9 +11,6 @@ import transformers
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.formats.safetensors.built.weights import stages_of
 from fbmodel.ir.model import Model
-from fbmodel.options import DEFAULT_LIMITS
-from fbmodel.runtime.compiling import compile_in_memory
-from fbmodel.runtime.request import CompileRequest
 from fbmodel.speech import SpeechModel
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Task
@@ -21,9 +18,10 @@ from fbmodel.torch.preparation import replaced
 from fbmodel.transformers import stages
 from fbmodel.transformers.adapters.applying import Applied
 from fbmodel.transformers.adapters.folders import with_float_stages
-from fbmodel.transformers.adapters.methods import ends_of
+from fbmodel.transformers.adapters.methods import ends_of, shape_of
 from fbmodel.transformers.adapters.reading import Adapter
-from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments, listed
+from fbmodel.transformers.recipes import compiled_for_check
+from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments, listed_stages
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.families import check_answers
 from fbmodel.vision.preprocessing import PREPROCESSING, Preprocessing
@@ -33,7 +31,7 @@ _ANOTHER_BASE = "give the base's checkpoint folder as the base, and not a built 
 
 def check_stages(adapter: Adapter, model: Model, config: Any) -> None:
     """sentence-transformers saves its stages beside an adapter. Their numbers show in `check`."""
-    if not listed(checkpoint := adapter.checkpoint):
+    if not listed_stages(checkpoint := adapter.checkpoint):
         return
     assert model.graph is not None
     theirs = stages.load_stages(checkpoint, Task(model.metadata["task"]))
@@ -71,7 +69,7 @@ def check(adapter: Adapter, applied: Applied, draft: Draft, tell: Callable[[str]
         ) from error
     except ValidationError as error:
         cause = "its base was edited, or built by an earlier release"
-        if listed(adapter.checkpoint)[1:]:
+        if listed_stages(adapter.checkpoint)[1:]:
             cause = "its pooling or later stages are not those of its base"
         raise ValidationError(f"{error}; if {cause}, {_ANOTHER_BASE}") from error
 
@@ -79,10 +77,7 @@ def check(adapter: Adapter, applied: Applied, draft: Draft, tell: Callable[[str]
 def _check_size(adapter: Adapter, model: Model) -> None:
     if (steps := model.metadata.get(PREPROCESSING)) is None or model.graph is None:
         return
-    given, taken = (
-        Preprocessing(**steps).final_size,
-        list(getattr(model.graph.inputs[0].type, "shape", ())[2:]),
-    )
+    given, taken = Preprocessing(**steps).final_size, list(shape_of(model.graph.inputs[0])[2:])
     if given != taken:
         raise ValidationError(
             f"{adapter.name}: its image processor gives the size {given}, and its base's graph "
@@ -104,8 +99,7 @@ def _forward_by_graph(draft: Draft, model: Model) -> Callable[..., Any]:
     @functools.wraps(draft.network.forward)
     def forward(**inputs: Any) -> Any:
         output = _before_stages(model)
-        request = CompileRequest.of(outputs=[output])._replace(rounds=False)
-        graph, ids = compile_in_memory(model, request, DEFAULT_LIMITS), inputs["input_ids"]
+        graph, ids = compiled_for_check(model, outputs=[output]), inputs["input_ids"]
         given = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)} | inputs
         result = torch.tensor(graph.run({v.name: given[v.name].numpy() for v in graph.inputs})[output])
         files = SentenceFiles(draft.checkpoint, draft.task)

@@ -22,7 +22,7 @@ from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.adapters.tree import Tree
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.rebuilding import plain_tokenizer
-from fbmodel.transformers.sentence_files import listed, network_folder
+from fbmodel.transformers.sentence_files import listed_stages, network_folder, network_json
 
 PIPELINE_FILES = MODULES, "sentence_*_config.json", PIPELINE
 TEMPLATES = "additional_chat_templates"
@@ -43,7 +43,7 @@ def own_files(adapter: Adapter) -> dict[str, Path]:
 def copy_pipeline(adapter: Checkpoint, target: Checkpoint) -> None:
     """The files of sentence-transformers. It makes the folder in which they expect the network."""
     inner = network_folder(adapter)
-    stages = {adapter.path(path) for _, path in listed(adapter)} - {adapter.folder, inner}
+    stages = {adapter.path(path) for _, path in listed_stages(adapter)} - {adapter.folder, inner}
     for folder in (inner, *stages):
         (target.folder / folder.relative_to(adapter.folder)).mkdir(parents=True, exist_ok=True)
     found = {path for name in PIPELINE_FILES for top in (adapter.folder, inner) for path in top.glob(name)}
@@ -54,7 +54,7 @@ def copy_pipeline(adapter: Checkpoint, target: Checkpoint) -> None:
 @contextlib.contextmanager
 def tuned_checkpoint(adapter: Adapter, model: Model) -> Iterator[Checkpoint]:
     """`model` still has its base's settings. The checkpoint's weights are good only for their names."""
-    own, has_pipeline = own_files(adapter), bool(listed(adapter.checkpoint))
+    own, has_pipeline = own_files(adapter), bool(listed_stages(adapter.checkpoint))
     with naming(f"{adapter.name}: its base"):
         files = checkpoint_files(model, {})
     kept = [name for name in files if _is_kept(name, adapter, own, has_pipeline)]
@@ -80,8 +80,7 @@ def _is_kept(name: str, adapter: Adapter, own: dict[str, Path], has_pipeline: bo
     if name in (MODULES, NETWORK, PIPELINE) or _OF_A_STAGE.match(name):
         return not has_pipeline
     if name == CHAT_TEMPLATE or name.startswith(f"{TEMPLATES}/"):
-        folder = adapter.weights.parent.relative_to(adapter.checkpoint.folder)
-        is_inline = adapter.checkpoint.json(str(folder), TOKENIZER_CONFIG).get("chat_template")
+        is_inline = network_json(adapter.checkpoint, TOKENIZER_CONFIG).get("chat_template")
         return not (is_inline or CHAT_TEMPLATE in own)
     if name == TOKENIZER_CONFIG or is_tokenizers(name):
         return not any(is_tokenizers(file) and file not in _ADDITIONS for file in own)

@@ -11,6 +11,7 @@ from fbmodel.ir.module import Module, copy_tree
 from fbmodel.ir.tensors import info_of
 from fbmodel.passes.merging import floats, has_row_for_each_input, is_table
 from fbmodel.transformers.adapters.methods import ends_of, shape_of, table_factor
+from fbmodel.transformers.checking import are_close
 
 _ROWS_AT_ONCE = 512
 
@@ -53,7 +54,7 @@ class Probe:
         stored = module.slot("weight").tensor
         if stored is not None and len(stored.shape) == 2 and "int" not in str(info_of(stored).dtype):
             # Reading is quicker than multiplying, but a GGUF file has some rows in another order.
-            weight = floats(stored) if has_row_for_each_input(module) else floats(stored).T
+            weight = stored_matrix(module)
             if weight.shape == (inputs, len(bias)) and are_close(weight[0] + bias, first):
                 return weight, bias
         parts = (
@@ -63,6 +64,7 @@ class Probe:
         return np.concatenate(list(parts)), bias
 
 
-def are_close(ours: NDArray[Any], theirs: NDArray[Any]) -> bool:
-    """As closely as a build must agree with PyTorch."""
-    return ours.shape == theirs.shape and bool(np.abs(ours - theirs).max() <= 2e-4 * np.abs(theirs).max())
+def stored_matrix(module: Module) -> NDArray[np.float32]:
+    """The weight as it is stored, with a row for each input."""
+    weight = floats(module.contents["weight"].value)
+    return weight if has_row_for_each_input(module) else weight.T

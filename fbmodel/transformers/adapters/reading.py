@@ -14,7 +14,7 @@ from fbmodel.ir.tensors import AnyTensor, info_of, to_array
 from fbmodel.passes.matrices import FLOATS
 from fbmodel.transformers.adapters.config import CONFIG, LoraConfig
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.sentence_files import network_folder
+from fbmodel.transformers.sentence_files import network_folder, network_json
 
 # In the order in which peft looks for them.
 WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
@@ -60,9 +60,6 @@ class Adapter(NamedTuple):
     def name(self) -> str:
         return self.checkpoint.name
 
-    def has(self, *names: str) -> bool:
-        return any((self.weights.parent / name).is_file() for name in names)
-
 
 def adapter_in(checkpoint: Checkpoint) -> Adapter | None:
     """None only if it has none of an adapter's files."""
@@ -74,7 +71,7 @@ def adapter_in(checkpoint: Checkpoint) -> Adapter | None:
                 f"{checkpoint.name}: has {weights.name} and no {CONFIG}; fetch that, or move the adapter away"
             )
         return None
-    config = LoraConfig(checkpoint.name, checkpoint.json(str(folder.relative_to(checkpoint.folder)), CONFIG))
+    config = LoraConfig(checkpoint.name, network_json(checkpoint, CONFIG))
     if weights is None:
         raise UnsupportedFormatError(
             f"{checkpoint.name}: has an {CONFIG} and no {' or '.join(WEIGHTS)}; fetch the adapter's weights, "

@@ -15,7 +15,7 @@ from fbmodel.transformers.adapters.folders import TEMPLATES, own_files
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import hollow_network
-from fbmodel.transformers.sentence_files import SentenceFiles, listed
+from fbmodel.transformers.sentence_files import SentenceFiles, listed_stages, network_json
 from fbmodel.transformers.sentence_settings import activation_settings, forget_activation
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.families import FAMILIES
@@ -30,7 +30,7 @@ def described(adapter: Adapter, applied: Applied, checkpoint: Checkpoint) -> Dra
     model, task = applied.model, Task(applied.model.metadata["task"])
     network, placeholders = hollow_network(checkpoint, task)
     draft = Draft(checkpoint, task, network, {}, {})
-    if own_files(adapter) or listed(adapter.checkpoint):
+    if own_files(adapter) or listed_stages(adapter.checkpoint):
         with placeholders.running(None):
             FAMILIES[task].recipe(draft)
         _adopt(draft, model)
@@ -71,8 +71,8 @@ def tuned_config(adapter: Adapter, applied: Applied) -> Any:
     if (size := getattr(text, "vocab_size", None)) in applied.resized:
         text.vocab_size = applied.resized[size]
     if labels := model.metadata.get("labels"):
-        labels = _labels(adapter, applied.resized.get(len(labels), len(labels)), labels)
-        own = _own_json(adapter, "config.json")
+        own = network_json(adapter.checkpoint, "config.json")
+        labels = _labels(own, applied.resized.get(len(labels), len(labels)), labels)
         is_new_head = "problem_type" in own or len(labels) != config.num_labels
         config.id2label, config.label2id = dict(enumerate(labels)), {n: i for i, n in enumerate(labels)}
         if config.model_type == TIMM_TYPE:
@@ -101,14 +101,8 @@ def _choose_activations(adapter: Adapter, model: Model, config: Any) -> None:
         model.metadata["text.rank_activation"] = of_ranking
 
 
-def _labels(adapter: Adapter, count: int, of_base: list[str]) -> list[str]:
-    config = _own_json(adapter, "config.json")
+def _labels(config: dict[str, Any], count: int, of_base: list[str]) -> list[str]:
     own = config.get("id2label") or {str(n): name for n, name in enumerate(config.get("label_names") or ())}
     if len(own) == count:
         return [str(own[str(index)]) for index in range(count)]
     return of_base if len(of_base) == count else [f"LABEL_{index}" for index in range(count)]
-
-
-def _own_json(adapter: Adapter, name: str) -> Any:
-    checkpoint = adapter.checkpoint
-    return checkpoint.json(str(adapter.weights.parent.relative_to(checkpoint.folder)), name)

@@ -8,8 +8,8 @@ from fbmodel.ir.model import Model
 from fbmodel.passes.validation import validate
 from fbmodel.storage.provenance import Provenance, statuses_of
 from fbmodel.text.settings import Task
-from fbmodel.transformers.adapters.applying import applied
-from fbmodel.transformers.adapters.bases import Builder, Opener, base_of
+from fbmodel.transformers.adapters.applying import Applier
+from fbmodel.transformers.adapters.bases import Builder, base_of
 from fbmodel.transformers.adapters.checking import check, check_stages
 from fbmodel.transformers.adapters.folders import tuned_checkpoint
 from fbmodel.transformers.adapters.reading import Adapter
@@ -21,14 +21,13 @@ def tuned(
     adapter: Adapter,
     base: str | os.PathLike[str] | None,
     task: Task | None,
-    opened: Opener,
     built: Builder,
     tell: Callable[[str], None],
 ) -> Model:
     """Without a `base`, that is the checkpoint beside the adapter, or else the one that it names."""
-    plain, name = base_of(adapter, None if base is None else os.fspath(base), task, opened, built)
+    plain, name = base_of(adapter, None if base is None else os.fspath(base), task, built)
     tell(f"Adding the adapter to {name}")
-    result = applied(adapter, plain, name)
+    result = Applier(adapter, plain, name).result()
     validate(model := result.model)
     with contextlib.ExitStack() as stack:
         with adapter.checkpoint.failing_to("be described"), quiet():
@@ -39,7 +38,6 @@ def tuned(
     folder = adapter.weights.parent
     read = statuses_of(map(str, [folder, adapter.weights, *folder.glob("*.json"), *folder.glob("*.jinja")]))
     # The tuned file is no more readable than either.
-    model._provenance = Provenance(
-        None, {**(plain._provenance.sources() if plain._provenance else {}), **read}
-    )
+    of_base = plain._provenance.sources() if plain._provenance else {}
+    model._provenance = Provenance(None, {**of_base, **read})
     return model

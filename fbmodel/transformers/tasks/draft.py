@@ -1,11 +1,13 @@
 """A build under way, as a family of tasks sees it."""
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.text.settings import Task
 from fbmodel.transformers import describing
+from fbmodel.transformers.checking import difference
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.recipes import Recipe
@@ -36,6 +38,19 @@ class Draft(NamedTuple):
             f"{self.checkpoint.name}: cannot be built, since for {given!r:.100} the file would give "
             f"{ours!r:.150}, where {reference} gives {theirs!r:.150}"
         )
+
+    def compare(
+        self, reference: str, given: object, ours: Any, theirs: Any, rtol: float, atol: float = 0
+    ) -> None:
+        if found := difference(ours, theirs, rtol, atol):
+            raise self.differs(reference, given, *found)
+
+    def compare_labels(self, reference: str, given: object, ours: Any, theirs: Any, rtol: float) -> None:
+        """By label and not by place, so that a tie may fall either way."""
+        allowed = rtol * max(1, *map(abs, theirs.values()))
+        for label in {**ours, **theirs}:
+            if not abs(ours.get(label, math.nan) - theirs.get(label, math.nan)) <= allowed:
+                raise self.differs(reference, given, {label: ours.get(label)}, {label: theirs.get(label)})
 
 
 class Family(Protocol):

@@ -5,31 +5,26 @@ from typing import Any
 
 from fbmodel.formats.safetensors.built.settings import TOKENIZER_CONFIG, as_json
 from fbmodel.text.generating import CLEANS_AFTER_BPE
-from fbmodel.text.settings import GENERATION
 from fbmodel.transformers.decoders import Generation
+from fbmodel.transformers.loading import rotary_modules
 from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.generation.checking import check
-from fbmodel.transformers.tasks.generation.keys import KEYS
-from fbmodel.transformers.tasks.generation.longrope import LongRope, rotary_modules
+from fbmodel.transformers.tasks.generation.keys import KEYS, check_generation_keys
+from fbmodel.transformers.tasks.generation.longrope import LongRope
 
 __all__ = ["check", "recipe"]
 
 
 def recipe(draft: Draft) -> Recipe:
-    checkpoint, config = draft.checkpoint, draft.network.config
-    # The file itself, since transformers drops some keys as it reads. An older checkpoint has none.
-    KEYS.check(own := checkpoint.json(GENERATION), checkpoint.name, GENERATION)
-    loaded = draft.network.generation_config.to_diff_dict()
-    KEYS.check(loaded, checkpoint.name, GENERATION if own else "config.json")
+    check_generation_keys(KEYS, draft)
     tokenizer, tokens = draft.describe_text()
     _describe_tokenizer(draft, tokenizer)
-    plain = Generation(draft.network, tokens)
-    if not (modules := rotary_modules(draft.network)):
-        return plain
-    if config.model_type == "phi3":
+    if not rotary_modules(draft.network):
+        return Generation(draft.network, tokens)
+    if (config := draft.network.config).model_type == "phi3":
         draft.metadata["text.restart_after"] = int(config.original_max_position_embeddings)
-    return LongRope(plain, modules)
+    return LongRope(draft.network, tokens)
 
 
 def _describe_tokenizer(draft: Draft, tokenizer: Any) -> None:

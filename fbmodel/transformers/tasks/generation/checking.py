@@ -1,12 +1,10 @@
 """Give prompts to the finished file and to transformers' `generate`, both over a made-up network."""
 
-import copy
 import itertools
 import operator
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -18,8 +16,7 @@ from fbmodel.text.settings import Settings
 from fbmodel.text.tokenizing import Tokenizer
 from fbmodel.transformers.describing import load_tokenizer
 from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.keys import OF_SPEED
-from fbmodel.transformers.tasks.generation.stand_in import StandIn
+from fbmodel.transformers.tasks.generation.stand_in import StandIn, uncached
 
 # A text runs to the checkpoint's own limit if that is no more than the second.
 _TOKENS, _MOST_TOKENS = 20, 160
@@ -37,9 +34,8 @@ class _Case(NamedTuple):
 
 def check(draft: Draft, model: Model) -> None:
     tokenizer = load_tokenizer(draft.checkpoint)
-    plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
-    settings = Settings(plain, draft.checkpoint.name)
-    sides = _Sides(draft, tokenizer, settings)
+    settings, config = uncached(draft, model)
+    sides = _Sides(draft, tokenizer, settings, config)
     for (prompt, ids), eagerness in zip(_prompts(tokenizer), itertools.cycle(_EAGERNESS), strict=False):
         if not 0 < len(ids) < settings.max_length:
             continue
@@ -67,16 +63,11 @@ def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
 
 
 class _Sides:
-    def __init__(self, draft: Draft, tokenizer: Any, settings: Settings) -> None:
-        network = self._network = draft.network
+    def __init__(self, draft: Draft, tokenizer: Any, settings: Settings, config: Any) -> None:
+        self._network, self._config = draft.network, config
         self._draft, self._tokenizer, self._settings = draft, tokenizer, settings
         self._own_tokenizer = Tokenizer(settings, truncates=False)
-        self._has_encoder = bool(network.config.is_encoder_decoder)
-        config = self._config = copy.deepcopy(network.generation_config)
-        for key in (*OF_SPEED, "cache_implementation", "num_return_sequences", "max_time"):
-            setattr(config, key, None)
-        config.use_cache = config.return_dict_in_generate = False
-        config.output_attentions = config.output_hidden_states = False
+        self._has_encoder = bool(draft.network.config.is_encoder_decoder)
         # transformers refuses a temperature of 0, which a GGUF file may have for sampling nothing.
         config.do_sample = bool(config.do_sample) and config.temperature != 0
         ends = [*np.atleast_1d(config.eos_token_id).tolist(), tokenizer.eos_token_id]
@@ -86,11 +77,8 @@ class _Sides:
         self._stops = [stops] if isinstance(stops, str) else stops
         named = [*(config.suppress_tokens or ())[:4], *(config.begin_suppress_tokens or ())[:4]]
         runs = [*(config.bad_words_ids or ())[:4], *(run for run, _ in (config.sequence_bias or [])[:4])]
-        self._favourites = [
-            *tokenizer.encode(_WORDS, add_special_tokens=False),
-            *named,
-            *itertools.chain(*runs),
-        ]
+        words = tokenizer.encode(_WORDS, add_special_tokens=False)
+        self._favourites = list(itertools.chain(words, named, *runs))
 
     def answers(self, case: _Case, jitter: float) -> tuple[str, str]:
         """The file's, and transformers'."""
@@ -111,8 +99,7 @@ class _Sides:
             hidden: Any = torch.zeros(*ids.shape, 1)
             given["encoder_outputs"] = BaseModelOutput(last_hidden_state=hidden)
         with (
-            stand_in.inside(self._network, case.ids, _SEED),
-            mock.patch.object(self._network, "generation_config", self._config),
+            stand_in.inside(self._network, self._config, case.ids, _SEED),
             warnings.catch_warnings(action="ignore"),
         ):
             [tokens] = self._network.generate(**given, tokenizer=self._tokenizer).tolist()

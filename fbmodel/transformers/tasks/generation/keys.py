@@ -1,7 +1,9 @@
 """What becomes of each key of generation_config.json."""
 
 from fbmodel.text.generation_settings import FOLLOWED
+from fbmodel.text.settings import GENERATION
 from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.tasks.draft import Draft
 
 _OF_THE_FILE = "_commit_hash", "_from_model_config", "transformers_version", "trust_remote_code"
 # They choose what comes back beside the first text, or how a batch is padded.
@@ -69,3 +71,10 @@ KEYS = Keys(
         "watermarking_config": (),
     },
 )
+
+
+def check_generation_keys(keys: Keys, draft: Draft) -> None:
+    """The file itself too, since transformers drops some keys as it reads. An older checkpoint has none."""
+    name, loaded = draft.checkpoint.name, draft.network.generation_config.to_diff_dict()
+    keys.check(own := draft.checkpoint.json(GENERATION), name, GENERATION)
+    keys.check(loaded, name, GENERATION if own else "config.json")

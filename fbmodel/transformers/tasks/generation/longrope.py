@@ -17,21 +17,14 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from fbmodel.ir.model import Model
 from fbmodel.text.decoding import TEXT_LENGTH
 from fbmodel.transformers.decoders import Generation, fed_in_parts
+from fbmodel.transformers.loading import rotary_modules
 from fbmodel.transformers.recipes import Traced, compiled_for_check
 
 
-def rotary_modules(network: Any) -> list[Any]:
-    return [module for module in network.modules() if getattr(module, "rope_type", None) == "longrope"]
-
-
-class LongRope:
-    def __init__(self, plain: Generation, modules: list[Any]) -> None:
-        self._plain, self._modules = plain, modules
-        self.trials, self.expected = plain.trials, plain.expected
-
+class LongRope(Generation):
     def methods(self, fused: bool) -> dict[str, Traced]:
-        step, example = self._plain.methods(fused)["forward"]
-        choices = [(module, *_frequencies(module.config)) for module in self._modules]
+        step, example = super().methods(fused)["forward"]
+        choices = [(module, *_frequencies(module.config)) for module in rotary_modules(self._network)]
 
         def by_length(**inputs: Any) -> Any:
             length = inputs.pop(TEXT_LENGTH)

@@ -1,21 +1,37 @@
 """A made-up network, which costs next to nothing, for both the built file and transformers to run on."""
 
 import contextlib
+import copy
 import functools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers.modeling_outputs import CausalLMOutput
 
+from fbmodel.ir.model import Model
 from fbmodel.runtime.sequence import Sequence as Calls
+from fbmodel.text.settings import Settings
+from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.generation.keys import OF_SPEED
 
 _SHIFTS = 1 << 14
+_UNSET = "cache_implementation", "num_return_sequences", "return_dict_in_generate", "max_time"
+
+
+def uncached(draft: Draft, model: Model) -> tuple[Settings, Any]:
+    """The file's settings, and transformers' generation config, for a network that keeps no cache."""
+    plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
+    config = copy.deepcopy(draft.network.generation_config)
+    for key in (*OF_SPEED, *_UNSET):
+        setattr(config, key, None)
+    config.use_cache = config.output_attentions = config.output_hidden_states = False
+    return Settings(plain, draft.checkpoint.name, draft.task.medium), config
 
 
 class StandIn:
@@ -60,7 +76,7 @@ class StandIn:
         return {"logits": self.logits(inputs.get("source", rows[:, :0])[0], rows), "present": rows}
 
     @contextlib.contextmanager
-    def inside(self, network: Any, prompt: Sequence[int], seed: int) -> Iterator[None]:
+    def inside(self, network: Any, config: Any, prompt: Sequence[int], seed: int) -> Iterator[None]:
         """For `generate` without a cache. It then draws by the same random numbers as a file does."""
         has_encoder, random = network.config.is_encoder_decoder, np.random.default_rng(seed)
         source = np.array(prompt if has_encoder else [])
@@ -71,13 +87,12 @@ class StandIn:
             logits: Any = torch.from_numpy(self.logits(source, rows))[:, None]
             return CausalLMOutput(logits=logits)
 
-        def multinomial(chances: torch.Tensor, num_samples: int) -> torch.Tensor:
+        def draw(chances: torch.Tensor, num_samples: int) -> torch.Tensor:
             [row] = chances.double().numpy()
             if num_samples == 1:
                 return torch.tensor([[random.choice(len(row), p=row / row.sum())]])
-            return (chances.double().log() + torch.from_numpy(random.gumbel(size=len(row)))).topk(
-                num_samples
-            )[1]
+            noise = torch.from_numpy(random.gumbel(size=len(row)))
+            return (chances.double().log() + noise).topk(num_samples)[1]
 
-        with mock.patch.object(network, "forward", forward), mock.patch("torch.multinomial", multinomial):
+        with replaced(network, forward=forward, generation_config=config), replaced(torch, multinomial=draw):
             yield

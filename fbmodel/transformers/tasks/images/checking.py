@@ -56,13 +56,9 @@ def check(draft: Draft, model: Model) -> None:
     recorder, classifies = _Recorder(compiled_for_check(model)), draft.task is Task.IMAGE_CLASSIFICATION
     settings = Settings(model, draft.checkpoint.name, Medium.IMAGE)
     ours = ImageModel._compiled_by(settings, lambda method: cast(Executable, recorder))
-    cls = (
-        transformers.ImageClassificationPipeline
-        if classifies
-        else transformers.ImageFeatureExtractionPipeline
-    )
+    kind = "ImageClassificationPipeline" if classifies else "ImageFeatureExtractionPipeline"
     processor = load_processor(draft.checkpoint, draft.network.config)
-    pipeline = cls(model=draft.network, image_processor=processor, device="cpu")
+    pipeline = getattr(transformers, kind)(model=draft.network, image_processor=processor, device="cpu")
     with replaced(draft.network, forward=recorder.forward):
         for name, file in _files(*ours._preprocessing.final_size):
             image, answer = Image.open(io.BytesIO(file)), (ours.classify if classifies else ours.embed)(file)
@@ -70,11 +66,13 @@ def check(draft: Draft, model: Model) -> None:
                 expected = pipeline(image, top_k=draft.network.config.num_labels)
             else:
                 expected = pipeline(image, pool="pooler_output" in recorder.outputs, return_tensors=True)
-            _compare(draft, name, "pixels", recorder.our_pixels, recorder.their_pixels)
+            pixels = recorder.our_pixels, recorder.their_pixels
+            draft.compare(_REFERENCE, f"the pixels of {name}", *pixels, _TOLERANCE)
             if classifies:
-                _compare_labels(draft, name, cast(dict[str, float], answer[0]), expected)
+                theirs = {str(each["label"]): each["score"] for each in reversed(expected)}
+                draft.compare_labels(_REFERENCE, name, answer[0], theirs, _TOLERANCE)
             elif "pooler_output" in recorder.outputs:  # Without it, the pipeline pools nothing.
-                _compare(draft, name, "a vector", np.asarray(answer), expected.numpy().ravel())
+                draft.compare(_REFERENCE, name, np.asarray(answer), expected.numpy().ravel(), _TOLERANCE)
 
 
 def _files(height: int, width: int) -> Iterator[tuple[str, bytes]]:
@@ -90,23 +88,3 @@ def _files(height: int, width: int) -> Iterator[tuple[str, bytes]]:
         clear = {"transparency": image.getpixel((image.width // 2, image.height // 2))} if mode == "P" else {}
         image.save(file, kind, exif=exif, **clear)
         yield f"a {image.width} by {image.height} {kind} in mode {mode}", file.getvalue()
-
-
-def _compare(draft: Draft, name: str, what: str, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
-    if ours.shape != theirs.shape:
-        raise draft.differs(_REFERENCE, name, f"{what} of the shape {ours.shape}", theirs.shape)
-    gaps = np.abs(ours - theirs)
-    if not gaps.max() <= _TOLERANCE * np.abs(theirs).max():
-        worst = gaps.argmax()
-        raise draft.differs(
-            _REFERENCE, name, f"{what} with {ours.flat[worst]:.5g}", float(theirs.flat[worst])
-        )
-
-
-def _compare_labels(draft: Draft, name: str, ours: dict[str, float], expected: list[dict[str, Any]]) -> None:
-    """By label and not by place, so that a tie may fall either way."""
-    theirs = {str(each["label"]): each["score"] for each in reversed(expected)}
-    tolerance = _TOLERANCE * max(1, *map(abs, theirs.values()))
-    for label in {**ours, **theirs}:
-        if not abs(ours.get(label, np.nan) - theirs.get(label, np.nan)) <= tolerance:
-            raise draft.differs(_REFERENCE, name, {label: ours.get(label)}, {label: theirs.get(label)})

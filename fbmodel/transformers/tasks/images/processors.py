@@ -92,7 +92,8 @@ def _of_transformers(checkpoint: Checkpoint, processor: Any, family: str) -> Pre
             checkpoint, "without 'do_center_crop', its image processor gives pictures of many sizes, which"
         )
     scale = np.full(3, processor.rescale_factor if processor.do_rescale else 1, np.float64)
-    offset = np.full(3, -1.0 if family == "EfficientNet" and _shifts(processor) else 0.0)
+    is_shifted = family == "EfficientNet" and processor.do_rescale and processor.rescale_offset
+    offset = np.full(3, -1.0 if is_shifted else 0.0)
     if processor.do_normalize and family != "MobileViT":
         mean, std = _each_colour(processor.image_mean), _each_colour(processor.image_std)
         scale, offset = scale / std, (offset - mean) / std
@@ -112,10 +113,6 @@ def _of_transformers(checkpoint: Checkpoint, processor: Any, family: str) -> Pre
         scale=scale.tolist(),
         offset=offset.tolist(),
     )
-
-
-def _shifts(processor: Any) -> bool:
-    return bool(processor.do_rescale and processor.rescale_offset)
 
 
 def _resizing(checkpoint: Checkpoint, processor: Any, family: str) -> tuple[str, list[int], list[list[int]]]:

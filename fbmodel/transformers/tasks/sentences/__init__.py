@@ -9,7 +9,7 @@ from fbmodel.transformers.recipes import Recipe
 from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.tasks.draft import Draft
 from fbmodel.transformers.tasks.sentences import reference
-from fbmodel.transformers.tasks.spans import check_zero_shot
+from fbmodel.transformers.tasks.spans.zero_shot import check_zero_shot
 
 
 def recipe(draft: Draft) -> Recipe:

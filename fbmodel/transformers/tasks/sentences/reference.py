@@ -6,13 +6,13 @@ and would take memory with the square of a long one's length.
 
 import contextlib
 import copy
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import transformers
 
@@ -22,9 +22,9 @@ from fbmodel.text.model import TextModel
 from fbmodel.text.reading import ROLES, Prompt
 from fbmodel.text.settings import Settings, Task
 from fbmodel.text.tokenizing import Text
-from fbmodel.transformers.describing import most_tokens, positions
+from fbmodel.transformers.describing import load_tokenizer, most_tokens, positions
 from fbmodel.transformers.recipes import compiled_for_check
-from fbmodel.transformers.sentence_files import SentenceFiles, network_folder
+from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.sentence_settings import is_plain_ranker, saved_activation
 from fbmodel.transformers.tasks.draft import Draft
 
@@ -83,7 +83,7 @@ def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
         text = theirs._resolve_prompt(None, None) or next(filter(None, prompts.values()), "")
         with _running(draft):
             expected = theirs.encode([_DOCUMENT], prompt=text, show_progress_bar=False)
-    _compare(draft, name, _DOCUMENT, ours.embed([_DOCUMENT], prompt=text), expected)
+    draft.compare(name, _DOCUMENT, ours.embed([_DOCUMENT], prompt=text), expected, _TOLERANCE)
 
 
 def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
@@ -99,28 +99,24 @@ def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, cla
         with _running(draft):
             as_they_are = {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}
             logits = theirs.predict([pair], show_progress_bar=False, **as_they_are).reshape(1, -1)
+    # A score may be a small difference of large numbers, so the tolerance is also an absolute one.
+    compare = functools.partial(draft.compare, name, pair, rtol=_TOLERANCE, atol=_TOLERANCE)
     # An activation can flatten a difference away.
-    _compare(draft, name, pair, ours._rows([pair], ours._prompt(None)).values, logits.numpy(), 1)
+    compare(ours._rows([pair], ours._prompt(None)).values, logits.numpy())
     if ranks := logits.shape[1] == 1:
-        _compare(
-            draft, name, pair, ours.rerank(pair[0], [pair[1]]), theirs.activation_fn(logits)[0].numpy(), 1
-        )
+        compare(ours.rerank(pair[0], [pair[1]]), theirs.activation_fn(logits)[0].numpy())
     if classifies and (ranks or isinstance(theirs.activation_fn, torch.nn.Identity)):
         # It gives logits where the pipeline gives probabilities.
         postprocess = transformers.TextClassificationPipeline.postprocess
         labels = postprocess(mock.Mock(model=draft.network), {"logits": logits}, top_k=None, _legacy=False)
-        _compare_labels(draft, _PIPELINE, ours, pair, labels)
+        _compare_labels(draft, ours, pair, labels)
     elif classifies:
         with warnings.catch_warnings(action="ignore"):  # Its softmax is made without an axis.
-            scores = theirs.activation_fn(logits).numpy()
-        _compare(draft, name, pair, ours._classified([pair]), scores, 1)
+            compare(ours._classified([pair]), theirs.activation_fn(logits).numpy())
 
 
 def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
-    folder = network_folder(draft.checkpoint)
-    tokenizer = draft.checkpoint.tokenizer or transformers.AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False
-    )
+    tokenizer = load_tokenizer(draft.checkpoint)
     theirs = transformers.TextClassificationPipeline(model=draft.network, tokenizer=tokenizer, device="cpu")
     most = most_tokens(draft.network, min(tokenizer.model_max_length, positions(draft.network)))
     cut = {"truncation": True, "max_length": most}
@@ -133,7 +129,7 @@ def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifi
         text = _DOCUMENT + (tokenizer.eos_token or "")
         with _running(draft):
             [labels] = theirs([text], top_k=None, **cut)
-        _compare_labels(draft, _PIPELINE, ours, text, labels)
+        _compare_labels(draft, ours, text, labels)
 
 
 @contextlib.contextmanager
@@ -191,20 +187,6 @@ def _compare_tokens(
             )
 
 
-def _compare_labels(draft: Draft, name: str, ours: TextModel, text: Text, labels: list[Any]) -> None:
-    [mine], expected = ours.classify([text]), {str(each["label"]): each["score"] for each in labels}
-    if mine.keys() != expected.keys():
-        raise draft.differs(name, text, mine, expected)
-    # In the same order of labels, since a tie may rank them either way.
-    _compare(
-        draft, name, text, np.array([mine[label] for label in expected]), np.array([*expected.values()]), 1
-    )
-
-
-def _compare(draft: Draft, name: str, text: Text, ours: Any, theirs: Any, least_scale: float = 0) -> None:
-    """A score has a `least_scale`, since it may be a small difference of large numbers."""
-    scale = max(np.abs(theirs).max(), least_scale)
-    if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= _TOLERANCE * scale:
-        raise draft.differs(
-            name, text, *(np.ravel(each).astype(float).round(4).tolist() for each in (ours, theirs))
-        )
+def _compare_labels(draft: Draft, ours: TextModel, text: Text, labels: list[Any]) -> None:
+    theirs = {str(each["label"]): each["score"] for each in labels}
+    draft.compare_labels(_PIPELINE, text, ours.classify([text])[0], theirs, _TOLERANCE)

@@ -1,5 +1,6 @@
 """Hold a tagger's entities against those of transformers' pipeline."""
 
+import itertools
 import math
 from typing import Any
 
@@ -11,9 +12,6 @@ from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
 
 
 def check_entities(draft: Draft, model: Model) -> None:
-    # It takes a second to import, which other builds need not pay.
-    from transformers import TokenClassificationPipeline
-
     sides = Sides(draft, model)
     tokenizer, texts = sides.tokenizer, sides.texts()
     marks_words = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
@@ -27,7 +25,7 @@ def check_entities(draft: Draft, model: Model) -> None:
         return type(pipeline).gather_pre_entities(pipeline, text, ids, scores, offsets, *rest, **more)
 
     with (
-        sides.pipeline(TokenClassificationPipeline) as pipeline,
+        sides.pipeline("TokenClassificationPipeline") as pipeline,
         replaced(pipeline, gather_pre_entities=gather),
     ):
         for text, entities in zip(texts, sides.ours.entities(texts), strict=True):
@@ -36,11 +34,6 @@ def check_entities(draft: Draft, model: Model) -> None:
                 (found["entity_group"], found["start"], found["end"], float(found["score"]))
                 for found in pipeline(text, **options)
             ]
-            for place in range(max(len(ours), len(theirs))):
-                first, second = ours[place : place + 1], theirs[place : place + 1]
-                if not (first and second and _is_same(*first, *second)):
+            for place, (a, b) in enumerate(itertools.zip_longest(ours, theirs)):
+                if not (a and b and a[:3] == b[:3] and math.isclose(a[3], b[3], abs_tol=TOLERANCE)):
                     raise draft.differs("transformers' pipeline", text, ours[place:], theirs[place:])
-
-
-def _is_same(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> bool:
-    return ours[:3] == theirs[:3] and math.isclose(ours[3], theirs[3], abs_tol=TOLERANCE)

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 
 from fbmodel.ir.model import Model
@@ -72,13 +73,9 @@ class Sides:
         """Awkward ones, one that spells a special token, and one of a few windows."""
         spelled = f"Ann {self.tokenizer.sep_token or self.tokenizer.eos_token or ''} Lee"
         words = (_STORY * 4).split(" ")
+        starts = (" ".join(words[:count]) for count in range(4, len(words), 4))
         long = next(
-            (
-                text
-                for count in range(4, len(words), 4)
-                if len(self.tokenizer.tokenize(text := " ".join(words[:count]))) > 1.6 * self.limit
-            ),
-            _STORY,
+            (text for text in starts if len(self.tokenizer.tokenize(text)) > 1.6 * self.limit), _STORY
         )
         return [*_SHORT, spelled, long]
 
@@ -89,19 +86,14 @@ class Sides:
         return {name: torch.from_numpy(output) for name, output in self._graph.run(feed).items()}
 
     @contextlib.contextmanager
-    def pipeline(self, kind: Any) -> Iterator[Any]:
+    def pipeline(self, name: str) -> Iterator[Any]:
+        """By its class's name, since importing one takes a second that other builds need not pay."""
         with replaced(self._network, forward=self.forward):
-            yield kind(model=self._network, tokenizer=self.tokenizer, device=-1)
+            yield getattr(transformers, name)(model=self._network, tokenizer=self.tokenizer, device=-1)
 
     def as_in_the_whole(self, text: str, offsets: Any) -> list[tuple[int, int]]:
         """RoBERTa's tokenizer leaves the space on a window's first token, which it takes off any other."""
-        whole = set(
-            self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
-        )
-        return [
-            next(
-                filter(whole.__contains__, [(start, end), (start + 1, end), (start + 1, end + 1)]),
-                (start, end),
-            )
-            for start, end in np.asarray(offsets).tolist()
-        ]
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        whole = set(encoded.offset_mapping)
+        choices = ([(a, b), (a + 1, b), (a + 1, b + 1)] for a, b in np.asarray(offsets).tolist())
+        return [next((span for span in spans if span in whole), spans[0]) for spans in choices]

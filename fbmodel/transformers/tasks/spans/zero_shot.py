@@ -1,6 +1,5 @@
 """Hold an entailment model's zero-shot labels against those of transformers' pipeline."""
 
-import math
 from typing import Any
 
 from fbmodel.ir.model import Model
@@ -18,9 +17,6 @@ def check_zero_shot(draft: Draft, model: Model) -> None:
     classes, config = draft.metadata.get("labels", ()), draft.network.config
     if entailment_of(classes) is None or len(classes) < 2:
         return
-    # It takes a second to import, which other builds need not pay.
-    from transformers import ZeroShotClassificationPipeline
-
     sides, numbers = Sides(draft, model), config.label2id or {}
     if entailment_of(list(numbers)) is None:
         # Many checkpoints name their classes only in id2label. The pipeline would guess the last one.
@@ -28,12 +24,11 @@ def check_zero_shot(draft: Draft, model: Model) -> None:
     # Some write the numbers as text, on which the pipeline would fail.
     numbers = {name: int(number) for name, number in numbers.items()}
     *_, spelled, long = (text.lower() for text in sides.texts())
-    with replaced(config, label2id=numbers), sides.pipeline(ZeroShotClassificationPipeline) as pipeline:
+    with replaced(config, label2id=numbers), sides.pipeline("ZeroShotClassificationPipeline") as pipeline:
         for text in (spelled, long):
             for multi_label in (False, True):
                 options: dict[str, Any] = {"hypothesis_template": _TEMPLATE, "multi_label": multi_label}
                 [ours] = sides.ours.classify([text], labels=_LABELS, **options)
                 found = pipeline(text, candidate_labels=_LABELS, **options)
                 theirs = dict(zip(found["labels"], found["scores"], strict=True))
-                if not all(math.isclose(ours[label], theirs[label], abs_tol=TOLERANCE) for label in _LABELS):
-                    raise draft.differs("transformers' zero-shot pipeline", text, ours, theirs)
+                draft.compare_labels("transformers' zero-shot pipeline", text, ours, theirs, TOLERANCE)

@@ -1,13 +1,11 @@
 """Give raw samples to the finished file and to transformers' pipeline, both over a made-up network."""
 
 import contextlib
-import copy
 import functools
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,12 +15,11 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
 from fbmodel.ir.model import Model
 from fbmodel.speech import SpeechModel
-from fbmodel.text.settings import Medium, Settings
+from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.checking import difference
 from fbmodel.transformers.describing import load_tokenizer
 from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.keys import OF_SPEED
-from fbmodel.transformers.tasks.generation.stand_in import StandIn
-from fbmodel.transformers.tasks.speech.settings import feature_extractor
+from fbmodel.transformers.tasks.generation.stand_in import StandIn, uncached
 
 _REFERENCE = "transformers' pipeline, over a made-up network,"
 _WORDS = "it is here , so we go ."
@@ -73,7 +70,7 @@ class _Network(StandIn):
         return super().compiled(method)
 
     @contextlib.contextmanager
-    def replacing(self, network: Any) -> Iterator[None]:
+    def replacing(self, network: Any, config: Any) -> Iterator[None]:
         """For `generate` without a cache."""
         encoder, nothing = network.get_encoder(), torch.zeros(1, 1, 1)
 
@@ -89,34 +86,27 @@ class _Network(StandIn):
             logits = self.logits(np.array([len(self.windows)]), decoder_input_ids.numpy())
             return Seq2SeqLMOutput(logits=torch.from_numpy(logits)[:, None])
 
-        with mock.patch.object(encoder, "forward", encode), mock.patch.object(network, "forward", forward):
+        with replaced(encoder, forward=encode), replaced(network, forward=forward, generation_config=config):
             yield
 
 
 def check(draft: Draft, model: Model) -> None:
-    plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
-    sides = _Sides(draft, Settings(plain, draft.checkpoint.name, Medium.SPEECH))
+    sides = _Sides(draft, model)
     cases, config = [_Case(0.2, None), _Case(1.3, None)], draft.network.generation_config
     if (languages := getattr(config, "lang_to_id", None)) and getattr(config, "is_multilingual", True):
         cases.append(_Case(0.1, max(languages)))
     for case in cases:
         # A difference that a small change of the logits undoes was a tie within rounding.
-        if (difference := sides.difference(case, 0)) and sides.difference(case, _JITTER):
+        if (found := sides.difference(case, 0)) and sides.difference(case, _JITTER):
             seconds = case.windows * sides.extractor.chunk_length
-            raise draft.differs(_REFERENCE, f"{seconds:g} seconds of a made-up sound", *difference)
+            raise draft.differs(_REFERENCE, f"{seconds:g} seconds of a made-up sound", *found)
 
 
 class _Sides:
-    def __init__(self, draft: Draft, settings: Settings) -> None:
-        self._network, self._settings = draft.network, settings
-        self._tokenizer, self.extractor = (
-            load_tokenizer(draft.checkpoint),
-            feature_extractor(draft.checkpoint),
-        )
-        config = self._config = copy.deepcopy(draft.network.generation_config)
-        for key in (*OF_SPEED, "cache_implementation", "num_return_sequences", "return_dict_in_generate"):
-            setattr(config, key, None)
-        config.use_cache = config.output_attentions = config.output_hidden_states = False
+    def __init__(self, draft: Draft, model: Model) -> None:
+        self._network, self._tokenizer = draft.network, load_tokenizer(draft.checkpoint)
+        self._settings, self._config = uncached(draft, model)
+        self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(draft.checkpoint.folder)
         # The last one is kept, so that the next shares its tokenizer.
         self._model: SpeechModel | None = None
 
@@ -126,11 +116,7 @@ class _Sides:
         ours, theirs = (_Network(self._network, self._tokenizer, jitter) for _ in range(2))
         self._model = SpeechModel._compiled_by(self._settings, ours.compiled)
         text = self._model.transcribe((sound, self.extractor.sampling_rate), case.language)
-        with (
-            theirs.replacing(self._network),
-            mock.patch.object(self._network, "generation_config", self._config),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with theirs.replacing(self._network, self._config), warnings.catch_warnings(action="ignore"):
             pipeline = transformers.AutomaticSpeechRecognitionPipeline(
                 self._network, self.extractor, self._tokenizer, device="cpu"
             )
@@ -139,11 +125,8 @@ class _Sides:
         if text != expected["text"]:
             return text, expected["text"]
         first, second = (np.concatenate(side.windows) for side in (ours, theirs))
-        if first.shape != second.shape:
-            return f"features of the shape {first.shape}", str(second.shape)
-        if not (gaps := np.abs(first - second)).max() <= _TOLERANCE:
-            return f"a feature of {first.flat[gaps.argmax()]:.4f}", f"{second.flat[gaps.argmax()]:.4f}"
-        return None
+        found = difference(first, second, 0, _TOLERANCE)
+        return found and (f"features with {found[0]}", found[1])
 
 
 def _sound(length: int) -> NDArray[np.float32]:

@@ -6,23 +6,21 @@ import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
-from fbmodel.formats.safetensors.built.settings import as_json
+from fbmodel.formats.safetensors.built.settings import TOKENIZER_CONFIG, as_json
 from fbmodel.speech.features import PREPROCESSOR
 from fbmodel.speech.model import SPECIAL_IDS
 from fbmodel.speech.prompts import LANGUAGE_NAMES
 from fbmodel.speech.timestamps import FRAMES_PER_TIMESTAMP
+from fbmodel.text.generating import CLEANS_AFTER_BPE
 from fbmodel.text.generation_settings import SAMPLING
 from fbmodel.text.settings import GENERATION
 from fbmodel.transformers import describing
-from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.keys import Keys, unfollowed
 from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.keys import KEYS
+from fbmodel.transformers.tasks.generation.keys import KEYS, check_generation_keys
 from fbmodel.transformers.trials import Tokens
 
 _PROCESSOR = "processor_config.json"
-_CLEANING = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
-
 PROCESSOR_KEYS = Keys(followed={"feature_extractor", "audio_processor"}, idle={"processor_class"})
 FEATURE_KEYS = Keys(
     followed={"chunk_length", "feature_size", "hop_length", "n_fft", "padding_value", "sampling_rate"},
@@ -76,10 +74,6 @@ GENERATION_KEYS = Keys(
 )
 
 
-def feature_extractor(checkpoint: Checkpoint) -> Any:
-    return transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
-
-
 def describe_features(draft: Draft) -> int:
     """Gives the number of frames in a window."""
     checkpoint, config = draft.checkpoint, draft.network.config
@@ -90,7 +84,7 @@ def describe_features(draft: Draft) -> int:
             f"{checkpoint.name}: has no {PREPROCESSOR}; save its processor into its folder"
         )
     FEATURE_KEYS.check(settings, checkpoint.name, _PROCESSOR if nested else PREPROCESSOR)
-    extractor = feature_extractor(checkpoint)
+    extractor = transformers.WhisperFeatureExtractor.from_pretrained(checkpoint.folder)
     made = extractor.feature_size, extractor.nb_max_frames
     if made != (taken := (config.num_mel_bins, FRAMES_PER_TIMESTAMP * config.max_source_positions)):
         raise ValidationError(
@@ -103,8 +97,8 @@ def describe_features(draft: Draft) -> int:
 
 def describe_tokens(draft: Draft) -> Tokens:
     network, tokenizer = draft.network, describing.load_tokenizer(draft.checkpoint)
-    if tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, _CLEANING, False):
-        Keys(fixed={_CLEANING: ()}).check({_CLEANING: True}, draft.checkpoint.name, "tokenizer_config.json")
+    if tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, CLEANS_AFTER_BPE, False):
+        raise unfollowed(draft.checkpoint.name, TOKENIZER_CONFIG, CLEANS_AFTER_BPE, True)
     draft.assets.update(describing.text_assets(draft.checkpoint, draft.task, network, tokenizer))
     draft.metadata["text.max_length"] = longest = network.config.max_target_positions
     draft.metadata[SPECIAL_IDS] = sorted(set(tokenizer.all_special_ids))
@@ -113,9 +107,7 @@ def describe_tokens(draft: Draft) -> Tokens:
 
 def describe_generation(draft: Draft) -> None:
     name, settings = draft.checkpoint.name, draft.network.generation_config.to_diff_dict()
-    # The file itself too, since transformers drops some keys as it reads.
-    GENERATION_KEYS.check(own := draft.checkpoint.json(GENERATION), name, GENERATION)
-    GENERATION_KEYS.check(settings, name, GENERATION if own else "config.json")
+    check_generation_keys(GENERATION_KEYS, draft)
     if "no_timestamps_token_id" not in settings:
         raise UnsupportedFormatError(
             f"{name}: its generation settings lack 'no_timestamps_token_id', which long recordings need; "
