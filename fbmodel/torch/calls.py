@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from fbmodel.ir.module import Module
-from fbmodel.torch.exporting import FlatExport, probed_values
+from fbmodel.torch.exporting import FlatExport, snapshot_values
 from fbmodel.torch.guards import Rule
 from fbmodel.torch.signatures import preserved_signatures
 from fbmodel.torch.structure import argument_name, leaves
@@ -18,8 +18,8 @@ from fbmodel.torch.tree import ModuleTree
 class Call:
     """One call of a module. `arguments` names what it was given, and `results` nests what it returned.
 
-    Both are empty where a program did not record them. `moments` are those of the decisions that its own code
-    took, and `rules` what its method checks. `settle_interfaces` fills the later fields.
+    Both are empty where a program did not record them. `moments` are those of its own code's assumptions,
+    and `rules` what its method checks. `settle_interfaces` fills the later fields.
     """
 
     module: Module
@@ -64,7 +64,7 @@ def call_tree(flat: FlatExport, modules: ModuleTree) -> Call:
         calls = _group_by_module_stack(root, flat)
         _adopt_signatures(calls, flat)
     _dissolve_foreign_calls(root, modules)
-    root.moments = {decision.moment for decision in flat.decisions} - _moments_below(root)
+    root.moments = {assumption.moment for assumption in flat.assumptions} - _moments_below(root)
     return root
 
 
@@ -90,11 +90,11 @@ def _group_by_events(root: Call, flat: FlatExport, modules: ModuleTree) -> None:
         if (moment := moments.get(node)) is None:
             continue
         if (event := flat.events[moment - 1]).is_start:
-            call = Call(modules.module_for(event.module), _names_of(probed_values(event, graph)))
+            call = Call(modules.module_for(event.module), _names_of(snapshot_values(event, graph)))
             stack[-1].body.append(call)
             stack.append(call)
         else:
-            stack.pop().results = probed_values(event, graph)
+            stack.pop().results = snapshot_values(event, graph)
         stack[-1].moments.add(moment)
 
 
@@ -145,7 +145,7 @@ def _dissolve_foreign_calls(call: Call, modules: ModuleTree) -> None:
 
 
 def settle_interfaces(root: Call, modules: ModuleTree) -> None:
-    """Drop the nodes that nothing needs, the probes among them, and give each call its inputs and outputs."""
+    """Drop the nodes that nothing needs, such as snapshots, and give each call its inputs and outputs."""
     _settle(root, {}, modules)
     root.inputs, root.is_needed = list(root.arguments), True
 

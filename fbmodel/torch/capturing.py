@@ -68,7 +68,7 @@ def capture(
     keep_telemetry_off()  # The exporter may load the engine.
     require("onnxscript", "torch")
     # These import onnxscript, which loading weights neither needs nor should wait for.
-    from fbmodel.torch import calls, conditions, exporting, interpolate_body, sizes, tree
+    from fbmodel.torch import calls, conditions, exporting, interpolate_body, local_sizes, tree
     from fbmodel.torch.methods import MethodWriter
 
     newest = require("onnx", "torch").defs.onnx_opset_version()
@@ -94,7 +94,7 @@ def capture(
         modules.bind(flat)
         root = calls.call_tree(flat, modules)
         conditions.add_rules(root, flat)
-        sizes.recompute_sizes(root, flat)
+        local_sizes.recompute_sizes(root, flat)
         calls.settle_interfaces(root, modules)
         writer.add_methods(root, flat, name, example.state)
         opsets |= {domain: v for domain, v in flat.model.opset_imports.items() if domain != OWN_DOMAIN}

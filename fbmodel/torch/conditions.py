@@ -12,12 +12,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, IsNonOverlappingAndDenseIndicator, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
+from fbmodel.torch.assumptions import recorded_facts, shape_env, size_symbol, with_zero
 from fbmodel.torch.calls import Call
-from fbmodel.torch.decisions import recorded_facts, shape_env, size_symbol, with_zero
-from fbmodel.torch.dimensions import Tried
+from fbmodel.torch.dimensions import CheckedSize
 from fbmodel.torch.exporting import FlatExport
 from fbmodel.torch.guards import ALL_EQUAL, Rule, Source
-from fbmodel.torch.reasoning import HUGE, ORDINARY, Ranges, follows
+from fbmodel.torch.size_ranges import MAX_SIZE, MIN_USUAL, Ranges, always_holds
 
 
 def add_rules(root: Call, flat: FlatExport) -> None:
@@ -36,15 +36,16 @@ class _Conditions:
         # Sizes with one name become one symbol, as they do in the graph's types.
         named = {size_symbol(symbol): size_symbol(str(name)) for symbol, name in flat.size_names.items()}
         self._symbols = {with_zero(s): with_zero(env.replace(s)).xreplace(named) for s in env.var_to_range}
-        self._tried = {size_symbol(str(n)): n.sizes for n in flat.size_names.values() if isinstance(n, Tried)}
+        checked = (name for name in flat.size_names.values() if isinstance(name, CheckedSize))
+        self._checked = {size_symbol(str(name)): name.sizes for name in checked}
 
     def add_to(self, root: Call) -> None:
         left = self._add_own(root, root)
         # Checked at the root too, they fail before any work and hold for every output.
         left |= {fact: where for fact, where in self._placed.items() if not free_unbacked_symbols(fact)}
-        if not self._tried:
+        if not self._checked:
             bounds, ranges = self._bounds()
-            left = {fact: where for fact, where in left.items() if not follows(fact, ranges)} | {
+            left = {fact: where for fact, where in left.items() if not always_holds(fact, ranges)} | {
                 fact: left.get(fact, "") for fact in (*bounds, *self._operators_facts(ranges))
             }
             root.rules += self._agreements(root)
@@ -52,27 +53,27 @@ class _Conditions:
 
     def _add_own(self, call: Call, root: Call) -> dict[sympy.Basic, str]:
         """Returns the facts that the caller has to check, with the line that each comes from."""
-        own = dict(self._decided(call, root))
+        own = dict(self._assumed(call, root))
         for item in call.body:
             if isinstance(item, Call):
                 own = self._add_own(item, root) | own
         return own if call is root else self._add(call, own)
 
-    def _decided(self, call: Call, root: Call) -> Iterator[tuple[sympy.Basic, str]]:
+    def _assumed(self, call: Call, root: Call) -> Iterator[tuple[sympy.Basic, str]]:
         found = [
-            (decision.fact, decision.location)
-            for decision in self._flat.decisions
-            if decision.env is self._env and decision.moment in call.moments
+            (assumption.fact, assumption.location)
+            for assumption in self._flat.assumptions
+            if assumption.env is self._env and assumption.moment in call.moments
         ]
         for node in call.body:
             if isinstance(node, ir.Node):
                 found += [(sympy.Ne(size, 1), node.doc_string or "") for size in _sizes_not_squeezed(node)]
         if call is root:
             # Who asked is not on record, and PyTorch itself lets such a program take 0 and 1.
-            found += [(fact, "") for fact in self._flat.given_facts if not follows(fact, {}, ORDINARY)]
+            found += [(fact, "") for fact in self._flat.given_facts if not always_holds(fact, {}, MIN_USUAL)]
         for fact, location in found:
             for part in self._parts(fact):
-                if not follows(part, {}, least=1 if self._tried else 0) and self._passes_trials(part):
+                if not always_holds(part, {}, least=1 if self._checked else 0) and self._passes_trials(part):
                     yield part, location
 
     def _parts(self, fact: sympy.Basic) -> list[sympy.Basic]:
@@ -83,9 +84,9 @@ class _Conditions:
 
     def _passes_trials(self, fact: sympy.Basic) -> bool:
         """Where a trial breaks a condition, its answer shows whether that matters."""
-        if not (symbols := list(fact.free_symbols & self._tried.keys())):
+        if not (symbols := list(fact.free_symbols & self._checked.keys())):
             return True
-        trials = itertools.product(*(map(sympy.Integer, self._tried[symbol]) for symbol in symbols))
+        trials = itertools.product(*(map(sympy.Integer, self._checked[symbol]) for symbol in symbols))
         return all(fact.xreplace(dict(zip(symbols, sizes, strict=True))) != sympy.false for sizes in trials)
 
     def _bounds(self) -> tuple[list[sympy.Basic], Ranges]:
@@ -95,9 +96,9 @@ class _Conditions:
             size = self._symbols[with_zero(symbol)]
             if not known.is_int or not size.is_nonnegative or free_unbacked_symbols(symbol):
                 continue
-            least, most = int(known.lower) if known.lower > ORDINARY else 0, int(min(known.upper, HUGE))
-            facts += [size >= least, size <= most] if most < HUGE else [size >= least]
-            before = ranges.get(size, (0, HUGE))
+            least, most = int(known.lower) if known.lower > MIN_USUAL else 0, int(min(known.upper, MAX_SIZE))
+            facts += [size >= least, size <= most] if most < MAX_SIZE else [size >= least]
+            before = ranges.get(size, (0, MAX_SIZE))
             ranges[size] = max(least, before[0]), min(most, before[1])
         return [part for fact in facts for part in self._parts(fact)], ranges
 
@@ -105,7 +106,7 @@ class _Conditions:
         """An operator that has ruled out a special case takes its general way, which covers that too."""
         for fact in recorded_facts(self._env):
             for part in self._parts(fact):
-                is_needed = not isinstance(part, sympy.Ne) and not follows(part, ranges, ORDINARY)
+                is_needed = not isinstance(part, sympy.Ne) and not always_holds(part, ranges, MIN_USUAL)
                 if is_needed and not free_unbacked_symbols(fact):
                     yield part
 

@@ -15,7 +15,7 @@ from fbmodel.torch.structure import leaves
 _SYMBOL = re.compile(r"\b[su]\d+\b")
 
 
-class Tried(str):
+class CheckedSize(str):
     """The name of a size at whose `sizes` the caller holds the graph against PyTorch, as a build does.
 
     The graph then checks only what the model's own code relies on and no trial breaks.
@@ -24,10 +24,10 @@ class Tried(str):
     sizes: frozenset[int]
 
     @classmethod
-    def at(cls, name: str, sizes: Iterable[int]) -> "Tried":
-        tried = cls(name)
-        tried.sizes = frozenset(sizes)
-        return tried
+    def at(cls, name: str, sizes: Iterable[int]) -> "CheckedSize":
+        size = cls(name)
+        size.sizes = frozenset(sizes)
+        return size
 
 
 def completed(dynamic_shapes: Any, arguments: dict[str, Any]) -> Any:

@@ -25,11 +25,11 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import relative_location
 from fbmodel.torch import dimensions, interpolation, size_arithmetic, squeezing
-from fbmodel.torch.decisions import Decision, given_facts, watching_decisions
+from fbmodel.torch.assumptions import Assumption, given_facts, recording_assumptions
 from fbmodel.torch.preparation import distinct_tensors, ready_for_tracing
-from fbmodel.torch.probes import PROBED, Event, Recorder
 from fbmodel.torch.retracing import retracing
 from fbmodel.torch.signatures import root_signature
+from fbmodel.torch.snapshots import SNAPSHOTS, CallRecorder, Event
 from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments, result_name
 
 _FRAME = re.compile(r'File "(?!<eval_with_key)([^"]+)", line (\d+)')
@@ -52,7 +52,7 @@ class FlatExport(NamedTuple):
     events: list[Event]
     sizes: dict[ir.Value, str]
     size_names: dict[str, str]
-    decisions: list[Decision]
+    assumptions: list[Assumption]
     given_facts: list[sympy.Basic]
 
 
@@ -63,13 +63,13 @@ def export(
     dynamic_shapes: Any,
     opset: int | None,
 ) -> FlatExport:
-    recorder = None if isinstance(module, ExportedProgram) else Recorder(module)
+    recorder = None if isinstance(module, ExportedProgram) else CallRecorder(module)
     facts = given_facts(module) if isinstance(module, ExportedProgram) else []
     with (
         _quiet_exporter(),
         mock.patch.object(TracedOnnxFunction, "function_ir", _PARSED_ONCE),
-        watching_decisions(recorder) as decisions,
-        _keeping_checked(facts, decisions.taken),
+        recording_assumptions(recorder) as assumptions,
+        _keeping_checked(facts, assumptions.made),
     ):
         if isinstance(module, ExportedProgram):
             if args or kwargs:
@@ -83,8 +83,8 @@ def export(
                 # The graph's inputs follow the order of the keywords.
                 kwargs = {name: kwargs[name] for name in named if name in kwargs}
                 shapes = dimensions.completed(dynamic_shapes, named)
-                is_tried = any(isinstance(name, dimensions.Tried) for _, name in leaves(shapes))
-                with nullcontext() if is_tried else retracing(decisions, recorder):
+                is_checked = any(isinstance(name, dimensions.CheckedSize) for _, name in leaves(shapes))
+                with nullcontext() if is_checked else retracing(assumptions, recorder):
                     model, program = _run_exporter(module, args, kwargs, shapes, opset)
     if changed := sorted(_changed_state(program)):
         raise ValidationError(
@@ -95,9 +95,9 @@ def export(
     graph = model.graph
     arguments, results = root_signature(program, graph)
     events: list[Event] = []
-    if recorder and isinstance(results, dict) and PROBED in results:
+    if recorder and isinstance(results, dict) and SNAPSHOTS in results:
         events = recorder.events
-        results = probed_values(events[-1], graph)
+        results = snapshot_values(events[-1], graph)
         for path, kind in recorder.dropped:
             message = f"the result {result_name(path)!r} is left out: its type, {kind.__name__}, is no tensor"
             warnings.warn(message, stacklevel=3)
@@ -109,16 +109,16 @@ def export(
     for node in graph.all_nodes():
         frames = _FRAME.findall(node.metadata_props.get("pkg.torch.onnx.stack_trace") or "")
         node.doc_string = relative_location(*frames[-1]) if frames else None
-    return FlatExport(model, program, arguments, results, events, sizes, names, decisions.taken, facts)
+    return FlatExport(model, program, arguments, results, events, sizes, names, assumptions.made, facts)
 
 
-def probed_values(event: Event, graph: ir.Graph) -> Any:
+def snapshot_values(event: Event, graph: ir.Graph) -> Any:
     """What the event saw, with values as leaves."""
 
-    def value_behind(_: Path, probe: int | None) -> ir.Value | None:
-        if probe is None:
+    def value_behind(_: Path, snapshot: int | None) -> ir.Value | None:
+        if snapshot is None:
             return None
-        copy = graph.outputs[probe]
+        copy = graph.outputs[snapshot]
         node = copy.producer()
         source = node.inputs[0] if node and node.op_type in ("Identity", "Cast") else None
         return source if source is not None and source.dtype == copy.dtype else copy
@@ -127,12 +127,12 @@ def probed_values(event: Event, graph: ir.Graph) -> Any:
 
 
 @contextmanager
-def _keeping_checked(facts: list[sympy.Basic], decisions: list[Decision]) -> Iterator[None]:
+def _keeping_checked(facts: list[sympy.Basic], assumptions: list[Assumption]) -> Iterator[None]:
     """The exporter drops assertions, and then a number from the data that nothing else reads."""
     remove = RemoveUnusedNodesPass.call
 
     def call(self: RemoveUnusedNodesPass, model: ir.Model) -> ir.passes.PassResult:
-        is_checked = any(map(free_unbacked_symbols, (*facts, *(decision.fact for decision in decisions))))
+        is_checked = any(map(free_unbacked_symbols, (*facts, *(each.fact for each in assumptions))))
         return ir.passes.PassResult(model, modified=False) if is_checked else remove(self, model)
 
     with mock.patch.object(RemoveUnusedNodesPass, "call", call):

@@ -9,7 +9,7 @@ from fbmodel.ir.module import join_path
 from fbmodel.serializer.dumper import EXTRA_STATE
 
 
-def keepers(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
+def modules_with_extra_state(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:
     """Each module that has extra state, under that state's name."""
     for prefix, module in root.named_modules(remove_duplicate=False):
         if type(module).set_extra_state is not torch.nn.Module.set_extra_state:

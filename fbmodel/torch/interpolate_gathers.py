@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from fbmodel.torch.recording import DOUBLE, FLOAT, INT64, op, scalar
+from fbmodel.torch.onnx_ops import DOUBLE, FLOAT, INT64, op, scalar
 
 # Up to this sum of a result's height and width, PyTorch has another routine for the nearest modes.
 _SMALL_IMAGE = 128

@@ -16,7 +16,7 @@ from fbmodel.ir.graph import CALL_FUNCTION, OWN_DOMAIN
 from fbmodel.passes.resize import INTERPOLATE
 from fbmodel.torch import interpolate_gathers, resize_fit
 from fbmodel.torch.interpolate_gathers import Axis, axes_of
-from fbmodel.torch.recording import FLOAT, INT64, either, vector
+from fbmodel.torch.onnx_ops import FLOAT, INT64, either, vector
 from fbmodel.torch.resize_fit import Target, fitted, is_fixed
 
 # The types on which the engine's Resize runs.

@@ -34,28 +34,28 @@ class MethodWriter:
 
     def _write(self, call: Call, name: str | None = None) -> str:
         """Add the call's method, unless a submodule has that very one, and return its name."""
-        draft = _Draft(call, self._modules)
+        builder = _MethodBuilder(call, self._modules)
         for item in call.body:
             if not isinstance(item, Call):
-                draft.add_node(item)
+                builder.add_node(item)
             elif item.returned or item.extra_outputs:
                 method = self._write(item)
                 if item.is_needed:
-                    draft.add_call(item, method)
-        graph, structure = draft.finish()
+                    builder.add_call(item, method)
+        graph, structure = builder.finish()
         results = len(graph.outputs)
-        checked = {value: draft.exposed(value) for value in call.checked}
+        checked = {value: builder.exposed(value) for value in call.checked}
         graph.opset_imports.update(self._flat.model.opset_imports | {OWN_DOMAIN: 1})
         proto = simplify(ir.Model(graph, ir_version=self._flat.model.ir_version))
 
         written = self._written.setdefault(call.module, {})
         key = (
             proto.SerializeToString(deterministic=True),
-            repr((draft.slots, structure, [rule.text for rule in call.rules])),
+            repr((builder.slots, structure, [rule.text for rule in call.rules])),
         )
         if name or key not in written:
             written[key] = name or (f"forward@{len(written)}" if written else "forward")
-            method_graph = _imported(proto, draft.slots).replace(name=written[key])
+            method_graph = _imported(proto, builder.slots).replace(name=written[key])
             # Only now, as simplifying would remove these.
             if call.rules:
                 method_graph = with_guards(method_graph, call.rules, checked, results)
@@ -65,7 +65,7 @@ class MethodWriter:
         return written[key]
 
 
-class _Draft:
+class _MethodBuilder:
     """A method's graph. Weights are inputs for now, which keeps them from being folded into constants."""
 
     def __init__(self, call: Call, modules: ModuleTree) -> None:
@@ -148,7 +148,7 @@ def _like(value: ir.Value, name: str | None = None) -> ir.Value:
 
 
 def _imported(proto: Any, slots: dict[str, str]) -> Graph:
-    """Our graph for a draft: its weights are read from slots again, and its constants are its own."""
+    """Our graph for a method: its weights are read from slots again, and its constants are its own."""
     model = model_from_proto(proto)
     assert model.graph is not None
     graph = model.graph

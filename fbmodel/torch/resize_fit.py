@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fbmodel.torch.interpolate_gathers import Axis
-from fbmodel.torch.recording import DOUBLE, FLOAT, INT64, op, scalar
+from fbmodel.torch.onnx_ops import DOUBLE, FLOAT, INT64, op, scalar
 
 # A coordinate this close to the border between two samples may be taken to lie on it.
 _TIE_MARGIN = 1e-5

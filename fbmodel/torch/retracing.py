@@ -11,16 +11,16 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from fbmodel.torch.copies import relied_on_copies
-from fbmodel.torch.decisions import Decisions, example_inputs, recorded_facts, shape_env, with_zero
-from fbmodel.torch.probes import Recorder
-from fbmodel.torch.reasoning import ORDINARY, follows
+from fbmodel.torch.aliasing import relied_on_copies
+from fbmodel.torch.assumptions import Assumptions, example_inputs, recorded_facts, shape_env, with_zero
+from fbmodel.torch.size_ranges import MIN_USUAL, always_holds
+from fbmodel.torch.snapshots import CallRecorder
 
 _VIEWS = {getattr(torch.ops.aten, name) for name in ("alias", "expand", "slice", "view")}
 
 
 @contextlib.contextmanager
-def retracing(decisions: Decisions, recorder: Recorder) -> Iterator[None]:
+def retracing(assumptions: Assumptions, recorder: CallRecorder) -> Iterator[None]:
     """Inside the exporter, so that each trace has its settings and none is translated in vain."""
     export = torch.export.export
 
@@ -32,10 +32,10 @@ def retracing(decisions: Decisions, recorder: Recorder) -> Iterator[None]:
 
         example = args, kwargs
         program, seen = export(module, *example, **options), (recorder.events, recorder.dropped)
-        if (larger := _enlarged(example, program, decisions)) and (again := attempt(larger)):
+        if (larger := _enlarged(example, program, assumptions)) and (again := attempt(larger)):
             example, program, seen = larger, again, (recorder.events, recorder.dropped)
-        _forget_idle_decisions(program, decisions, lambda: attempt(example))
-        decisions.taken += relied_on_copies(program)
+        _drop_needless_assumptions(program, assumptions, lambda: attempt(example))
+        assumptions.made += relied_on_copies(program)
         recorder.events, recorder.dropped = seen
         return program
 
@@ -43,13 +43,13 @@ def retracing(decisions: Decisions, recorder: Recorder) -> Iterator[None]:
         yield
 
 
-def _enlarged(example: Any, program: ExportedProgram, decisions: Decisions) -> Any:
+def _enlarged(example: Any, program: ExportedProgram, assumptions: Assumptions) -> Any:
     """The example with 2 for each open size that only an operator has tied to 1. None if there is none."""
     if (env := shape_env(program)) is None:
         return None
     facts = (fact.canonical for fact in recorded_facts(env) if isinstance(fact, sympy.Eq))
     tied = {fact.lhs: sympy.Integer(2) for fact in facts if fact.lhs.is_Symbol and fact.rhs == 1}
-    if not tied or any(d.fact.xreplace(tied) == sympy.false for d in decisions.taken if d.env is env):
+    if not tied or any(d.fact.xreplace(tied) == sympy.false for d in assumptions.made if d.env is env):
         return None
     tied_sizes = {with_zero(env.replace(s)) for s in env.var_to_range if with_zero(s) in tied}
     given, nesting = pytree.tree_flatten(example)
@@ -60,21 +60,22 @@ def _enlarged(example: Any, program: ExportedProgram, decisions: Decisions) -> A
     return pytree.tree_unflatten(given, nesting)
 
 
-def _forget_idle_decisions(
-    program: ExportedProgram, decisions: Decisions, attempt: Callable[[], ExportedProgram | None]
+def _drop_needless_assumptions(
+    program: ExportedProgram, assumptions: Assumptions, attempt: Callable[[], ExportedProgram | None]
 ) -> None:
     """Code such as `length > 1 and mask is None` asks about 1, and may do the same whatever the answer."""
     env, by_size = shape_env(program), dict[sympy.Expr, set[tuple[sympy.Basic, str]]]()
     sizes = {with_zero(symbol): env.replace(symbol) for symbol in env.var_to_range} if env else {}
-    for fact, _, _, location in (decision for decision in decisions.taken if decision.env is env):
+    for fact, _, _, location in (assumption for assumption in assumptions.made if assumption.env is env):
         symbol, *others = fact.free_symbols
-        if location and not others and fact.subs(symbol, 1) == sympy.false and follows(fact, {}, ORDINARY):
+        excludes_one = location and not others and fact.subs(symbol, 1) == sympy.false
+        if excludes_one and always_holds(fact, {}, MIN_USUAL):
             by_size.setdefault(sizes.get(symbol, symbol), set()).add((fact, location))
     for size, questions in by_size.items():
-        decisions.denied = questions
-        other, decisions.denied = attempt(), set()
+        assumptions.denied = questions
+        other, assumptions.denied = attempt(), set()
         if other is not None and _are_alike(program, other, size):
-            decisions.taken[:] = (d for d in decisions.taken if (d.fact, d.location) not in questions)
+            assumptions.made[:] = (d for d in assumptions.made if (d.fact, d.location) not in questions)
 
 
 def _are_alike(one: ExportedProgram, other: ExportedProgram, size: sympy.Expr) -> bool:

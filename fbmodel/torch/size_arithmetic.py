@@ -11,9 +11,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from fbmodel.torch.decisions import with_zero
-from fbmodel.torch.reasoning import follows
-from fbmodel.torch.recording import DOUBLE, INT64, op, scalar
+from fbmodel.torch.assumptions import with_zero
+from fbmodel.torch.onnx_ops import DOUBLE, INT64, op, scalar
+from fbmodel.torch.size_ranges import always_holds
 
 _OPERATORS = {
     operator.add: "Add",
@@ -51,7 +51,7 @@ def _is_never_negative(number: Any) -> bool:
         isinstance(n, torch.SymInt) and n.node.expr.free_symbols & size.node.expr.free_symbols for n in given
     ):
         return False
-    return follows(with_zero(size.node.expr) >= 0, {})
+    return always_holds(with_zero(size.node.expr) >= 0, {})
 
 
 def _in_float64(number: Any) -> Any:

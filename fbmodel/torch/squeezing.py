@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fbmodel.torch.recording import INT64, op, scalar, vector
+from fbmodel.torch.onnx_ops import INT64, op, scalar, vector
 
 
 def translations() -> dict[Any, Callable[..., Any]]:

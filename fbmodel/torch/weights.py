@@ -29,10 +29,10 @@ def state_dict(file: Source | LoadResult | Model, *, device: Device = None) -> d
     CPU they are copy-on-write views, so writing to one never changes the file. Those of a PyTorch checkpoint,
     a `Model` or a changed `LoadResult` are copies. A dtype that torch lacks raises `ValidationError`.
     """
-    return Weights(file).state_dict(device)
+    return TorchWeights(file).state_dict(device)
 
 
-class Weights:
+class TorchWeights:
     """A model's tensors, converted on demand. Tied names give one torch tensor."""
 
     def __init__(self, file: Source | LoadResult | Model) -> None:

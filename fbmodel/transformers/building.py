@@ -26,8 +26,8 @@ from fbmodel.text.drift import shrunk_with_drift
 from fbmodel.text.settings import Task
 from fbmodel.torch.capturing import capture
 from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.adapters.building import build_with_adapter
 from fbmodel.transformers.adapters.reading import adapter_in
-from fbmodel.transformers.adapters.tuning import tuned
 from fbmodel.transformers.attention import fused_attention
 from fbmodel.transformers.checking import Reference
 from fbmodel.transformers.checkpoint import Checkpoint, place_in_transformers
@@ -36,9 +36,9 @@ from fbmodel.transformers.length_check import with_length_check
 from fbmodel.transformers.loading import Loaded, as_task, load_config, load_network, quiet, task_of
 from fbmodel.transformers.rebuilding import rebuilding
 from fbmodel.transformers.recipes import Recipe
-from fbmodel.transformers.repeats import Repeats
+from fbmodel.transformers.repeated_layers import RepeatedLayers
 from fbmodel.transformers.sources import BUILT, file_kind
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.families import FAMILIES, check_answers
 from fbmodel.transformers.tidying import tidied
 from fbmodel.transformers.weights import with_stored_weights
@@ -75,19 +75,19 @@ def build(
     The build fails if an output differs from PyTorch's by more than 0.0002 of the largest one, on texts of
     up to 512 tokens, or 300 for generation. It also fails on a setting that the file could not follow.
     """
-    tell, asked = progress or (lambda step: None), None if task is None else as_task(task)
+    report, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):
         raise ValidationError("dtype may be float32, float16 or bfloat16, and quantize may be int8 or int4")
     check_keep(keep, quantize)
     items = None if texts is None else as_items(texts)
-    tell(f"Fetching {without_credentials(os.fspath(source))}")
+    report(f"Fetching {without_credentials(os.fspath(source))}")
     with FilesInUse(trusting=False):
-        model = _from_any(source, revision, base, asked, tell)
+        model = _from_any(source, revision, base, asked, report)
         is_narrow = any(info_of(tensor).dtype in NARROW for _, tensor in model.tensors.entries())
         if not (quantize or dtype) or (dtype == "float32" and not quantize and not is_narrow):
             return model
-        options: dict[str, Any] = {"keep": keep, "texts": items, "measure": measure, "tell": tell}
-        return shrunk_with_drift(model, dtype, quantize, progress=_in_lines(tell, "New weights"), **options)
+        options: dict[str, Any] = {"keep": keep, "texts": items, "measure": measure, "tell": report}
+        return shrunk_with_drift(model, dtype, quantize, progress=_in_lines(report, "New weights"), **options)
 
 
 def _from_any(
@@ -95,59 +95,59 @@ def _from_any(
     revision: str | None,
     base: str | os.PathLike[str] | None,
     task: Task | None,
-    tell: Callable[[str], None],
+    report: Callable[[str], None],
 ) -> Model:
-    built = functools.partial(_built, tell=tell)
+    built = functools.partial(_built, report=report)
     if (kind := file_kind(source, revision)) == BUILT:
         with rebuilding(source, revision) as again:
             return again.finished(built(again.checkpoint, task or again.task))
     with open_checkpoint(source, revision, kind) as checkpoint:
         adapter = adapter_in(checkpoint)
-        return tuned(adapter, base, task, built, tell) if adapter else built(checkpoint, task)
+        return build_with_adapter(adapter, base, task, built, report) if adapter else built(checkpoint, task)
 
 
-def _built(checkpoint: Checkpoint, asked: Task | None, tell: Callable[[str], None]) -> Model:
+def _built(checkpoint: Checkpoint, asked: Task | None, report: Callable[[str], None]) -> Model:
     config = load_config(checkpoint)
     task = asked or task_of(checkpoint, config)
-    tell(f"Loading it for {task}")
+    report(f"Loading it for {task}")
     network, placeholders, weights, missing = loaded = load_network(checkpoint, config, task)
     metadata: dict[str, Any] = {"task": task.value, **checkpoint.provenance()}
-    assets = checkpoint.papers() | {"config.json": network.config.to_json_string().encode()}
-    draft = Draft(checkpoint, task, network, metadata, assets, placeholders)
+    assets = checkpoint.kept_files() | {"config.json": network.config.to_json_string().encode()}
+    draft = ModelDraft(checkpoint, task, network, metadata, assets, placeholders)
     with quiet():
         with checkpoint.failing_to(f"be built for {task}"):
             with placeholders.running(None):
                 recipe = FAMILIES[task].recipe(draft)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
-            tell(step := "Running PyTorch on its weights")
-            with placeholders.running(Meter(_in_lines(tell, step), total).advance):
+            report(step := "Running PyTorch on its weights")
+            with placeholders.running(Meter(_in_lines(report, step), total).advance):
                 reference = Reference(network, recipe)
         if lacking := missing.intersection(reference.used):
             raise ValidationError(f"{checkpoint.name}: lacks {listed(sorted(lacking))}, which {task} needs")
-        model, fused = _traced(checkpoint.name, loaded, recipe, reference, tell)
+        model, fused = _traced(checkpoint.name, loaded, recipe, reference, report)
     if task in (Task.GENERATION, Task.SPEECH):
         metadata["text.cache_in_place"] = fused
     if untrained := [name for name, _ in network.named_parameters(remove_duplicate=False) if name in missing]:
         metadata[UNTRAINED] = untrained
     model = model.replace(metadata=metadata, assets=assets)
     model._provenance = Provenance(None, checkpoint.files or {})
-    check_answers(draft, model, tell)
+    check_answers(draft, model, report)
     return model
 
 
 def _traced(
-    name: str, loaded: Loaded, recipe: Recipe, reference: Reference, tell: Callable[[str], None]
+    name: str, loaded: Loaded, recipe: Recipe, reference: Reference, report: Callable[[str], None]
 ) -> tuple[Model, bool]:
     """The first way of tracing that passes the check, and whether that has fused attention."""
     network, placeholders, weights, _ = loaded
     for fused in (True, False):
-        for repeats in (Repeats(network), None):
+        for repeats in (RepeatedLayers(network), None):
             try:
-                tell("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
+                report("Tracing it" + ("" if fused and repeats else " again, in a plainer way"))
                 model = with_stored_weights(_captured(network, recipe, fused, repeats), placeholders, weights)
                 # Those that transformers joined or split, of which the engine would keep private copies.
-                model = spilled(model, _in_lines(tell, "Rearranged weights"))
-                tell("Checking it against PyTorch")
+                model = spilled(model, _in_lines(report, "Rearranged weights"))
+                report("Checking it against PyTorch")
                 reference.check_weights(model)
                 reference.check_answers(model, fused)
             except (ValidationError, ExecutionError) as error:
@@ -166,7 +166,7 @@ def _brief(error: Exception) -> str:
     return cause + place_in_transformers(str(error))
 
 
-def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None) -> Model:
+def _captured(network: Any, recipe: Recipe, fused: bool, repeats: RepeatedLayers | None) -> Model:
     methods = recipe.methods(fused)
     with (
         contextlib.redirect_stderr(io.StringIO()),  # The exporter prints its whole graph when it fails.
@@ -178,7 +178,7 @@ def _captured(network: Any, recipe: Recipe, fused: bool, repeats: Repeats | None
     return with_length_check(tidied(repeats.completed(model) if repeats else model, fused))
 
 
-def _in_lines(tell: Callable[[str], None], step: str) -> Progress:
+def _in_lines(report: Callable[[str], None], step: str) -> Progress:
     """Bytes as lines of text. A step that is over quickly says nothing."""
     last = time.monotonic()
 
@@ -186,6 +186,6 @@ def _in_lines(tell: Callable[[str], None], step: str) -> Progress:
         nonlocal last
         if (now := time.monotonic()) - last >= _SECONDS_BETWEEN:
             last = now
-            tell(f"{step}: {size(min(done, total))} of {size(total)}")
+            report(f"{step}: {size(min(done, total))} of {size(total)}")
 
     return count

@@ -47,7 +47,8 @@ class Reference:
         pairs = zip(self._recipe.answers(model, fused), self._expected, strict=True)
         for number, (ours, theirs) in enumerate(pairs, start=1):
             if found := difference(ours, theirs, _TOLERANCE, 0):
-                raise ValidationError(f"in trial {number} the graph gives {found[0]}, and PyTorch {found[1]}")
+                gap = ", and PyTorch ".join(found)
+                raise ValidationError(f"in trial {number} the graph differs from PyTorch: it gives {gap}")
 
 
 def _leaves_behind(result: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -55,8 +55,8 @@ class Checkpoint(NamedTuple):
         folder = (checkpoint := cls._found(source, revision)).folder
         patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
         files = [path for pattern in patterns for path in folder.glob(pattern)]
-        papers = filter(checkpoint._is_paper, checkpoint._named_as_papers())
-        return checkpoint._replace(files=statuses_of(map(str, [folder, *files, *papers])))
+        kept_files = filter(checkpoint._is_kept, checkpoint._candidates_to_keep())
+        return checkpoint._replace(files=statuses_of(map(str, [folder, *files, *kept_files])))
 
     @classmethod
     def _found(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
@@ -113,24 +113,24 @@ class Checkpoint(NamedTuple):
             facts["license"] = ", ".join(names) if isinstance(names, list) else names
         return {key: str(value) for key, value in {**facts, **(self.facts or {})}.items() if value}
 
-    def papers(self) -> dict[str, bytes]:
+    def kept_files(self) -> dict[str, bytes]:
         """The files that go into the model as they are."""
-        papers = {}
-        for path in self._named_as_papers():
-            if self._is_paper(path):
-                papers[path.name] = path.read_bytes()
+        kept_files = {}
+        for path in self._candidates_to_keep():
+            if self._is_kept(path):
+                kept_files[path.name] = path.read_bytes()
             else:
                 logging.getLogger("fbmodel").warning(
-                    "%s: leaving out %r, which is no paper of a model, or a link that leads elsewhere",
+                    "%s: leaving out %r, which is no document of a model, or a link that leads elsewhere",
                     self.name,
                     path.name,
                 )
-        return papers
+        return kept_files
 
-    def _named_as_papers(self) -> Iterator[Path]:
+    def _candidates_to_keep(self) -> Iterator[Path]:
         return filter(Path.is_file, (path for kept in _KEPT_FILES for path in sorted(self.folder.glob(kept))))
 
-    def _is_paper(self, path: Path) -> bool:
+    def _is_kept(self, path: Path) -> bool:
         return is_known(path.name) and not _is_stray(path, self.folder)
 
     @contextlib.contextmanager
@@ -168,7 +168,7 @@ def _is_stray(path: Path, folder: Path) -> bool:
 
 
 def _check_links(folder: Path) -> None:
-    """What transformers reads goes into the model, and cannot be left out as a paper can."""
+    """What transformers reads goes into the model, and cannot be left out as a licence can."""
     for name in Folder(str(folder)).files(recursive=True):
         is_read = is_known(name) and not re.match(r"(?i)readme|licen|notice|.*\.py$", name)
         is_shard = re.fullmatch(r"[^/]*-\d+-of-\d+\.(safetensors|bin)", name)

@@ -16,10 +16,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from fbmodel.ir.model import Model
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.decoding import Decoding, encoded
-from fbmodel.torch.dimensions import Tried
+from fbmodel.torch.dimensions import CheckedSize
 from fbmodel.transformers.attention import TracedCache
-from fbmodel.transformers.recipes import Traced, compiled_for_check
-from fbmodel.transformers.trials import Tokens
+from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check
+from fbmodel.transformers.sample_tokens import SampleTokens
 
 Pairs = list[tuple[Tensor, Tensor]]
 
@@ -38,8 +38,8 @@ class Trial(NamedTuple):
     source: tuple[Tensor, ...] = ()
 
 
-class Generation:
-    def __init__(self, network: Any, tokens: Tokens) -> None:
+class DecoderRecipe:
+    def __init__(self, network: Any, tokens: SampleTokens) -> None:
         self._network, self._forward, self._tokens = network, network.forward, tokens
         self._has_encoder = bool(network.config.is_encoder_decoder)
         self._takes = inspect.signature(network.forward).parameters
@@ -71,22 +71,23 @@ class Generation:
             answers.append(fed_in_parts(decoder, trial, context, fused))
         return answers
 
-    def methods(self, fused: bool) -> dict[str, Traced]:
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]:
         source_ids, source_mask = self._tokens.texts(_BATCH, _SOURCE)
         own, cross = self._cache
         example = step_example(self._tokens, self.trials, own, fused)
         if not self._has_encoder:
-            return {"forward": Traced(lambda **inputs: self._step(fused, **inputs), example)}
+            return {"forward": MethodToTrace(lambda **inputs: self._step(fused, **inputs), example)}
         example["kwargs"] |= {"encoder_attention_mask": source_mask, "cross": cross}
         shapes = example["dynamic_shapes"]
         batch = shapes["input_ids"][0]
-        length = Tried.at("source", (trial.source[0].shape[1] for trial in self.trials))
+        length = CheckedSize.at("source", (trial.source[0].shape[1] for trial in self.trials))
         shapes["encoder_attention_mask"] = axes = {0: batch, 1: length}
         shapes["cross"] = [({0: batch, 2: length},) * 2] * len(cross)
         source = {"input_ids": source_ids, "attention_mask": source_mask}
+        of_source = {"kwargs": source, "dynamic_shapes": dict.fromkeys(source, axes)}
         return {
-            "encode": Traced(self._encode, {"kwargs": source, "dynamic_shapes": dict.fromkeys(source, axes)}),
-            "decode": Traced(lambda **inputs: self._decode(fused, **inputs), example),
+            "encode": MethodToTrace(self._encode, of_source),
+            "decode": MethodToTrace(lambda **inputs: self._decode(fused, **inputs), example),
         }
 
     @torch.no_grad()
@@ -151,24 +152,24 @@ def step_after_encoder(
     return {"logits": outputs.logits[:, -1], "present": pairs_in(own)}
 
 
-def trial_shapes(tokens: Tokens) -> list[tuple[int, list[int]]]:
+def trial_shapes(tokens: SampleTokens) -> list[tuple[int, list[int]]]:
     """Each trial's batch and cuts. The engine lets only a single text go on by several tokens at once."""
     longest = min(_LONGEST_TRIAL, tokens.max_length)
     return [(3, [7, 8, 9, 10]), (1, [1, 2, 6, 7]), (1, [5, longest - 2, longest - 1, longest])]
 
 
-def step_example(tokens: Tokens, trials: Sequence[Trial], own: Pairs, fused: bool) -> dict[str, Any]:
+def step_example(tokens: SampleTokens, trials: Sequence[Trial], own: Pairs, fused: bool) -> dict[str, Any]:
     """What `capture` needs to trace a step. `own` shows the heads of each layer's keys and values."""
     ids, mask = (tokens.texts(_BATCH, length, padding_first=True) for length in (_NEW, _PAST + _NEW))
     room = _ROOM if fused else _PAST
     past = [tuple(t.new_zeros(_BATCH, t.shape[1], room, t.shape[3]) for t in pair) for pair in own]
     kwargs = {"input_ids": ids[0], "attention_mask": mask[1], "past": past}
     steps = [step for trial in trials for step in itertools.pairwise([0, *trial.cuts])]
-    batch = Tried.at("batch", (len(trial.ids) for trial in trials))
+    batch = CheckedSize.at("batch", (len(trial.ids) for trial in trials))
     shapes = {
-        "input_ids": {0: batch, 1: Tried.at("new", (end - start for start, end in steps))},
-        "attention_mask": {0: batch, 1: Tried.at("total", (end for _, end in steps))},
-        "past": [({0: batch, 2: Tried.at("past", (start for start, _ in steps))},) * 2] * len(past),
+        "input_ids": {0: batch, 1: CheckedSize.at("new", (end - start for start, end in steps))},
+        "attention_mask": {0: batch, 1: CheckedSize.at("total", (end for _, end in steps))},
+        "past": [({0: batch, 2: CheckedSize.at("past", (start for start, _ in steps))},) * 2] * len(past),
     }
     state = {f"past_{layer}_{n}": f"present_{layer}_{n}" for layer in range(len(past)) for n in (0, 1)}
     return {"kwargs": kwargs, "dynamic_shapes": shapes, "state": state}

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fbmodel.ir.model import Model
-from fbmodel.torch.dimensions import Tried
+from fbmodel.torch.dimensions import CheckedSize
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers.recipes import Traced, compiled_for_check
-from fbmodel.transformers.stages import pooled
-from fbmodel.transformers.trials import Tokens
+from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check
+from fbmodel.transformers.sample_tokens import SampleTokens
+from fbmodel.transformers.sentence_stages import pooled
 
 Inputs = dict[str, Tensor]
 
@@ -30,7 +30,7 @@ def _row_for_each_token(outputs: Iterable[Tensor], trial: Inputs) -> Tensor:
     return torch.dstack(list(outputs))[trial["attention_mask"] == 1]
 
 
-class OneRun(NamedTuple):
+class EncoderRecipe(NamedTuple):
     function: Callable[..., dict[str, Tensor]]
     example: Inputs
     open_axes: dict[int, str]
@@ -38,11 +38,11 @@ class OneRun(NamedTuple):
     # Joins the outputs for a trial into the rows that are compared.
     rows: Callable[[Iterable[Tensor], Inputs], Tensor] = _row_for_each_input
 
-    def methods(self, fused: bool) -> dict[str, Traced]:
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]:
         shapes = [tensor.shape for trial in self.trials for tensor in trial.values()]
-        axes = {axis: Tried.at(name, (s[axis] for s in shapes)) for axis, name in self.open_axes.items()}
+        axes = {n: CheckedSize.at(name, (s[n] for s in shapes)) for n, name in self.open_axes.items()}
         example = {"kwargs": self.example, "dynamic_shapes": dict.fromkeys(self.example, axes)}
-        return {"forward": Traced(self.function, example)}
+        return {"forward": MethodToTrace(self.function, example)}
 
     def expected(self, trial: Inputs) -> Tensor:
         return self.rows(self.function(**trial).values(), trial)
@@ -55,9 +55,9 @@ class OneRun(NamedTuple):
 
 
 def for_stages(
-    network: Any, output: str, stages: dict[str, nn.Module], result: str, tokens: Tokens, names: Sequence[str]
-) -> OneRun:
-    """The network's `output` through the stages is the `result`. `names` are of the tokenizer's outputs."""
+    network: Any, output: str, stages: dict[str, nn.Module], result: str, tokens: SampleTokens
+) -> EncoderRecipe:
+    """The network's `output` through the stages is the `result`."""
     forward, later = _uncached(network), list(stages.values())
     pooling = later.pop(0) if output == "last_hidden_state" else None
     for name, stage in stages.items():
@@ -76,7 +76,7 @@ def for_stages(
         return {result: rows}
 
     has_pooling_mask = pooling is not None and not pooling.includes_prompt
-    return _of_text(answer, tokens, _has_types(network, names), has_pooling_mask)
+    return _of_text(answer, tokens, has_pooling_mask)
 
 
 def _last_logits(network: Any, inputs: Inputs) -> Any:
@@ -91,7 +91,7 @@ def _last_hidden(network: Any, inputs: Inputs) -> Tensor:
     return pooled(hidden, inputs["attention_mask"].unsqueeze(-1).to(hidden.dtype), "lasttoken")
 
 
-def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> OneRun:
+def for_classification(network: Any, tokens: SampleTokens) -> EncoderRecipe:
     """A decoder's head finds each text's last token as the last that is not the config's padding token."""
     forward, config = _uncached(network), network.config.get_text_config()
     # Without one it takes a lone text's very last, which may be the end token that the file pads with.
@@ -103,33 +103,31 @@ def for_classification(network: Any, tokens: Tokens, names: Sequence[str]) -> On
         with replaced(config, pad_token_id=tokens.pad_id):
             return {"logits": forward(**inputs, return_dict=True).logits}
 
-    return _of_text(classify, tokens, _has_types(network, names), False)
+    return _of_text(classify, tokens)
 
 
-def for_each_token(network: Any, outputs: Sequence[str], tokens: Tokens, names: Sequence[str]) -> OneRun:
+def for_each_token(network: Any, outputs: Sequence[str], tokens: SampleTokens) -> EncoderRecipe:
     forward = _uncached(network)
 
     def score(**inputs: Tensor) -> dict[str, Tensor]:
         given = forward(**inputs, return_dict=True)
         return {name: given[name] for name in outputs}
 
-    return _of_text(score, tokens, _has_types(network, names), False)._replace(rows=_row_for_each_token)
+    return _of_text(score, tokens)._replace(rows=_row_for_each_token)
 
 
-def _of_text(function: Callable[..., Any], tokens: Tokens, has_types: bool, has_pooling_mask: bool) -> OneRun:
+def _of_text(
+    function: Callable[..., Any], tokens: SampleTokens, has_pooling_mask: bool = False
+) -> EncoderRecipe:
     def inputs(batch: int, length: int) -> Inputs:
         ids, mask = tokens.texts(batch, min(length, tokens.max_length))
         later = mask * (mask.cumsum(dim=1) > mask.sum(dim=1, keepdim=True) // 2)
         given = {"input_ids": ids, "attention_mask": mask}
-        given |= {"token_type_ids": later * tokens.second_type} if has_types else {}
+        given |= {"token_type_ids": later * tokens.second_type} if tokens.has_types else {}
         return given | ({"pooling_mask": later} if has_pooling_mask else {})
 
     trials = [inputs(3, 13), inputs(1, 1), inputs(1, 6), inputs(2, _LONGEST_TRIAL)]
-    return OneRun(function, inputs(2, 9), {0: "batch", 1: "length"}, trials)
-
-
-def _has_types(network: Any, names: Sequence[str]) -> bool:
-    return "token_type_ids" in names and "token_type_ids" in inspect.signature(network.forward).parameters
+    return EncoderRecipe(function, inputs(2, 9), {0: "batch", 1: "length"}, trials)
 
 
 def _uncached(network: Any) -> Callable[..., Any]:

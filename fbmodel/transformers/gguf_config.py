@@ -12,7 +12,7 @@ import numpy as np
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.tensors import AnyTensor, to_array
-from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.gguf_header import GgufHeader
 
 Config = dict[str, Any]
 Tensors = dict[str, AnyTensor]
@@ -25,7 +25,7 @@ _DEFAULT_BASE = 10_000.0
 _LAYERS_OF_27B = {"gemma2": 46, "gemma3": 62}
 
 
-def config_of(header: Header, tensors: Tensors) -> Config:
+def config_of(header: GgufHeader, tensors: Tensors) -> Config:
     """Tensors that are really settings are taken out of `tensors`."""
     if header.architecture not in _ARCHITECTURES:
         header.refuse("general.architecture", ", ".join(_ARCHITECTURES))
@@ -47,7 +47,7 @@ def config_of(header: Header, tensors: Tensors) -> Config:
     } | own_settings(header, tensors)
 
 
-def _gpt2(header: Header, tensors: Tensors) -> Config:
+def _gpt2(header: GgufHeader, tensors: Tensors) -> Config:
     header.expect(".attention.head_count_kv", heads := header.count(".attention.head_count"))
     return {
         "n_layer": header.count(".block_count"),
@@ -59,7 +59,7 @@ def _gpt2(header: Header, tensors: Tensors) -> Config:
     }
 
 
-def _decoder(header: Header, tensors: Tensors, *, rotates_part: bool = False) -> Config:
+def _decoder(header: GgufHeader, tensors: Tensors, *, rotates_part: bool = False) -> Config:
     """What all have that came after Llama."""
     width, heads = header.count(".embedding_length"), header.count(".attention.head_count")
     head = header.count(".attention.key_length", width // heads)
@@ -85,7 +85,7 @@ def _decoder(header: Header, tensors: Tensors, *, rotates_part: bool = False) ->
     }
 
 
-def _rope(header: Header, tensors: Tensors, rotated: int) -> tuple[Config, int]:
+def _rope(header: GgufHeader, tensors: Tensors, rotated: int) -> tuple[Config, int]:
     """The parameters of the rotary positions, and the length of text for which they hold."""
     length, kind = header.count(".context_length"), header.text(_SCALING, "linear")
     original = header.count(_ORIGINAL_LENGTH, 0, least=0) or length
@@ -123,7 +123,7 @@ def _rope(header: Header, tensors: Tensors, rotated: int) -> tuple[Config, int]:
     }, length
 
 
-def _yarn(header: Header, factor: float, gain: float, original: int) -> Config:
+def _yarn(header: GgufHeader, factor: float, gain: float, original: int) -> Config:
     header.expect(".rope.scaling.yarn_log_multiplier", 0)
     header.expect(".rope.scaling.yarn_ext_factor", 1)
     header.expect(".rope.scaling.yarn_attn_factor", 1)
@@ -137,14 +137,14 @@ def _yarn(header: Header, factor: float, gain: float, original: int) -> Config:
     }
 
 
-def _unwindowed(header: Header, tensors: Tensors) -> Config:
+def _unwindowed(header: GgufHeader, tensors: Tensors) -> Config:
     config = _decoder(header, tensors)
     if 0 < header.count(_WINDOW, 0, least=0) < config["max_position_embeddings"]:
         header.refuse(_WINDOW, f"a window over the whole text for {header.architecture}")
     return config
 
 
-def _llama(header: Header, tensors: Tensors) -> Config:
+def _llama(header: GgufHeader, tensors: Tensors) -> Config:
     biased = [name for name in tensors if name.endswith(".bias")]
     return _unwindowed(header, tensors) | {
         "attention_bias": any(".attn_" in name for name in biased),
@@ -152,7 +152,7 @@ def _llama(header: Header, tensors: Tensors) -> Config:
     }
 
 
-def _phi3(header: Header, tensors: Tensors) -> Config:
+def _phi3(header: GgufHeader, tensors: Tensors) -> Config:
     config = _decoder(header, tensors, rotates_part=True)
     if config["rope_parameters"]["rope_type"] not in ("default", "longrope"):
         header.refuse(_SCALING, "longrope for phi3")
@@ -163,7 +163,7 @@ def _phi3(header: Header, tensors: Tensors) -> Config:
     }
 
 
-def _gemma2(header: Header, tensors: Tensors) -> Config:
+def _gemma2(header: GgufHeader, tensors: Tensors) -> Config:
     config = _windowed_gemma(header, tensors, window=4096, period=2)
     header.expect(".rope.freq_base_swa", config["rope_parameters"]["rope_theta"])
     return config | {
@@ -172,7 +172,7 @@ def _gemma2(header: Header, tensors: Tensors) -> Config:
     }
 
 
-def _gemma3(header: Header, tensors: Tensors) -> Config:
+def _gemma3(header: GgufHeader, tensors: Tensors) -> Config:
     config = _windowed_gemma(header, tensors, window=0, period=6)
     header.expect(".attn_logit_softcapping", 0)
     local = {"rope_type": "default", "rope_theta": header.number(".rope.freq_base_swa", _DEFAULT_BASE)}
@@ -183,7 +183,7 @@ def _gemma3(header: Header, tensors: Tensors) -> Config:
     }
 
 
-def _windowed_gemma(header: Header, tensors: Tensors, *, window: int, period: int) -> Config:
+def _windowed_gemma(header: GgufHeader, tensors: Tensors, *, window: int, period: int) -> Config:
     """The last layer of each period sees the whole text, unless the file has a flag for each layer."""
     config, window = _decoder(header, tensors), header.count(_WINDOW, window, least=0)
     layers = config["num_hidden_layers"]
@@ -202,7 +202,7 @@ def _windowed_gemma(header: Header, tensors: Tensors, *, window: int, period: in
     }
 
 
-_ARCHITECTURES: dict[str, tuple[str, Callable[[Header, Tensors], Config]]] = {
+_ARCHITECTURES: dict[str, tuple[str, Callable[[GgufHeader, Tensors], Config]]] = {
     "llama": ("LlamaForCausalLM", _llama),
     "qwen2": ("Qwen2ForCausalLM", _unwindowed),
     "qwen3": ("Qwen3ForCausalLM", _unwindowed),

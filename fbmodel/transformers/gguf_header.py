@@ -12,7 +12,7 @@ from fbmodel.wording import inert, listed
 _SHOWN_CHARACTERS = 60
 
 
-class Header:
+class GgufHeader:
     """A key that starts with "." is under the architecture's name. One that has no default is required."""
 
     def __init__(self, name: str, metadata: Mapping[str, Any]) -> None:

@@ -16,9 +16,9 @@ from fbmodel.storage.urls import file_name, is_url, without_credentials
 from fbmodel.text.settings import GENERATION
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.gguf_config import config_of
-from fbmodel.transformers.gguf_header import Header
-from fbmodel.transformers.gguf_tokenizer import Vocabulary
-from fbmodel.transformers.gguf_weights import Weights
+from fbmodel.transformers.gguf_header import GgufHeader
+from fbmodel.transformers.gguf_tokenizer import GgufVocabulary
+from fbmodel.transformers.gguf_weights import GgufWeights
 from fbmodel.transformers.loading import quiet
 from fbmodel.transformers.sources import GGUF, location_of
 
@@ -51,14 +51,14 @@ def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         checkpoint = Checkpoint(name, Path(folder), None)
         with checkpoint.failing_to("be read as a model"), quiet():
             tensors = dict(loaded.tensors.entries())
-            settings, vocabulary = config_of(header, tensors), Vocabulary(header)
+            settings, vocabulary = config_of(header, tensors), GgufVocabulary(header)
             if len(vocabulary) > (rows := settings["vocab_size"]):
                 raise ValidationError(f"{name}: has {len(vocabulary):,} tokens, and embeds only {rows:,}")
             ids = {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "eos", "pad")}
             config = transformers.AutoConfig.for_model(**settings | ids)
             tokenizer, generation = vocabulary.tokenizer(), ids | _generation(header, vocabulary)
             header.refuse_unread()
-            weights = Weights(header, config, tensors)
+            weights = GgufWeights(header, config, tensors)
             config.save_pretrained(folder)
         checkpoint.path(GENERATION).write_text(json.dumps(generation))
         if is_url(location):
@@ -74,7 +74,7 @@ def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
         )
 
 
-def _header_of_model(name: str, metadata: Mapping[str, Any]) -> Header:
+def _header_of_model(name: str, metadata: Mapping[str, Any]) -> GgufHeader:
     """Other things than whole models come as GGUF too, often in the same repository."""
     kind, architecture = (str(metadata.get(f"general.{key}", "model")) for key in ("type", "architecture"))
     if "split.no" in metadata and str(metadata["split.no"]) != "0":
@@ -86,11 +86,11 @@ def _header_of_model(name: str, metadata: Mapping[str, Any]) -> Header:
     elif kind != "model":
         problem = f"is no model, since its general.type is {kind[:80]!r}"
     else:
-        return Header(name, metadata)
+        return GgufHeader(name, metadata)
     raise UnsupportedFormatError(f"{name}: {problem}")
 
 
-def _generation(header: Header, vocabulary: Vocabulary) -> dict[str, Any]:
+def _generation(header: GgufHeader, vocabulary: GgufVocabulary) -> dict[str, Any]:
     settings: dict[str, Any] = {
         ours: header.number(key)
         for theirs, ours in _SAMPLING.items()

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from fbmodel.errors import ValidationError
-from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.gguf_header import GgufHeader
 
 _KEY, _SPACE = "tokenizer.ggml.", "▁"
 
@@ -64,10 +64,10 @@ _TURNS_AFTER_BOS = ("<start_of_turn>", "<|start_header_id|>", "[INST]")
 _UNUSED_ROLES = "seperator cls mask prefix suffix middle fim_pre fim_suf fim_mid fim_pad fim_rep fim_sep"
 
 
-class Vocabulary:
+class GgufVocabulary:
     """`ids` has those of "bos", "eos", "unk" and "pad" that there are."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GgufHeader) -> None:
         self._header, self._tokens = header, header.items(f"{_KEY}tokens", str)
         if (model := header.text(f"{_KEY}model")) not in ("llama", "gpt2"):
             header.refuse(f"{_KEY}model", "llama, which is SentencePiece, or gpt2, which is byte-level")

@@ -19,28 +19,28 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, to_array
 from fbmodel.passes.spilling import spilled
 from fbmodel.runtime.kernels.operators import ENCODING_OF
-from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.gguf_header import GgufHeader
 from fbmodel.transformers.placeholders import float32_chunks
 from fbmodel.wording import counted, listed, size
 
 
-class Weights:
+class GgufWeights:
     """Making one checks the tensors against the config, and reads none."""
 
-    def __init__(self, header: Header, config: Any, stored: Mapping[str, AnyTensor]) -> None:
+    def __init__(self, header: GgufHeader, config: Any, stored: Mapping[str, AnyTensor]) -> None:
         self._name, self._architecture = header.name, header.architecture
         with torch.device("meta"):
             network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         # GPT-2's matrices have a column for each output, and those of a GGUF file always a row.
-        turned = {f"{path}.weight" for path, part in network.named_modules() if isinstance(part, Conv1D)}
-        shapes = {name: (*p.shape,)[:: -1 if name in turned else 1] for name, p in network.named_parameters()}
-        self._stored, self._turned = self._renamed(stored, shapes, config.num_hidden_layers), turned
+        conv1d = {f"{path}.weight" for path, part in network.named_modules() if isinstance(part, Conv1D)}
+        shapes = {name: (*p.shape,)[:: -1 if name in conv1d else 1] for name, p in network.named_parameters()}
+        self._stored, self._conv1d = self._renamed(stored, shapes, config.num_hidden_layers), conv1d
 
     def tensors(self) -> dict[str, AnyTensor]:
         """With the names and shapes that the checkpoint's had."""
         tensors = dict(self._readable)
         for name, tensor in self._readable.items():
-            if name in self._turned:
+            if name in self._conv1d:
                 tensors[name] = transposed(tensor)
             elif self._architecture.startswith("gemma") and name.endswith("norm.weight"):
                 # The file has the 1 added that Gemma adds as it runs.

@@ -7,27 +7,27 @@ from fbmodel.errors import UnsupportedFormatError
 from fbmodel.wording import listed
 
 
-class Keys(NamedTuple):
+class KnownKeys(NamedTuple):
     """Of one settings file. `neutral` has, for each key that is not followed, the values that do nothing."""
 
     followed: Collection[str] = ()
-    idle: Collection[str] = ()
-    fixed: Mapping[str, Collection[Any]] = {}
+    ignored: Collection[str] = ()
+    neutral: Mapping[str, Collection[Any]] = {}
 
     def check(self, settings: Mapping[str, Any], checkpoint: str, file: str) -> None:
         """A null is as good as no key, for all the libraries that read these files."""
         others = {
             key: value
             for key, value in settings.items()
-            if value is not None and key not in self.followed and key not in self.idle
+            if value is not None and key not in self.followed and key not in self.ignored
         }
-        if unknown := sorted(repr(key) for key in others if key not in self.fixed):
+        if unknown := sorted(repr(key) for key in others if key not in self.neutral):
             raise UnsupportedFormatError(
                 f"{checkpoint}: {file} has {listed(unknown)}, which fbmodel does not know, and which may "
                 "change the answer; if it does not, remove it from a copy of the checkpoint"
             )
         for key, value in others.items():
-            if value not in list(self.fixed[key]):
+            if value not in list(self.neutral[key]):
                 raise unfollowed(checkpoint, file, key, value)
 
 

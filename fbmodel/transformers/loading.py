@@ -20,7 +20,7 @@ from fbmodel.text.settings import GENERATION, Medium, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments, network_folder
-from fbmodel.transformers.stages import task_of_stages
+from fbmodel.transformers.sentence_stages import task_of_stages
 from fbmodel.transformers.timm_config import TIMM_TYPE, check_timm_config, timm_task
 from fbmodel.transformers.weights import stored_weights
 from fbmodel.wording import listed
@@ -166,7 +166,7 @@ def _from_weights(
     return network, report
 
 
-def hollow_network(checkpoint: Checkpoint, task: Task) -> tuple[Any, Placeholders]:
+def weightless_network(checkpoint: Checkpoint, task: Task) -> tuple[Any, Placeholders]:
     """One whose weights are all zero and take no memory, for where only its settings and shapes matter."""
     placeholders, config = Placeholders(), load_config(checkpoint)
     cls, config = _network_class(config, SentenceFiles(checkpoint, task).network_task)

@@ -28,7 +28,7 @@ from fbmodel.torch.structure import written_arguments
 aten: Any = torch.ops.aten
 
 # So many numbers of a matrix are widened at a time.
-_SLAB = 4 << 20
+_CHUNK_NUMBERS = 4 << 20
 # Placeholders overlap, and are told apart by where they start.
 _STEP, _SPARE_BYTES = 64, 64 << 20
 _SAME_MEMORY = aten.detach.default, aten.alias.default
@@ -193,7 +193,7 @@ def _as_torch(tensor: AnyTensor, dtype: torch.dtype) -> Tensor:
 
 def float32_chunks(tensor: AnyTensor) -> Iterator[Tensor]:
     """Some rows at a time."""
-    rows, step = TensorSlice(resolve(tensor)), max(_SLAB // math.prod(tensor.shape[1:]), 1)
+    rows, step = TensorSlice(resolve(tensor)), max(_CHUNK_NUMBERS // math.prod(tensor.shape[1:]), 1)
     for start in range(0, len(rows), step):
         yield _as_torch(rows[start : start + step], torch.float32)
 

@@ -17,7 +17,7 @@ from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.settings import GENERATION
 from fbmodel.torch.file_hook import watch_files
-from fbmodel.torch.weights import Weights
+from fbmodel.torch.weights import TorchWeights
 from fbmodel.transformers.loading import KERNEL_CHOICES
 
 
@@ -50,9 +50,9 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     return network
 
 
-def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> Weights:
-    """`Weights` may map the file again, to have views that can be written to."""
-    stored, entries = Weights(source), dict(model.tensors.entries())
+def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> TorchWeights:
+    """`TorchWeights` may map the file again, to have views that can be written to."""
+    stored, entries = TorchWeights(source), dict(model.tensors.entries())
     names = {identity_of(tensor): name for name, tensor in entries.items()}
     stored.entries = {
         name: stored.entries[names[key]] if (key := identity_of(tensor)) in names else tensor

@@ -13,7 +13,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 
 
-class Traced(NamedTuple):
+class MethodToTrace(NamedTuple):
     """A function that becomes a method of the network, and its entry in `capture`'s `methods`."""
 
     function: Callable[..., Any]
@@ -26,7 +26,7 @@ class Recipe(Protocol):
     @property
     def trials(self) -> Sequence[Any]: ...
 
-    def methods(self, fused: bool) -> dict[str, Traced]: ...
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]: ...
 
     def expected(self, trial: Any) -> Tensor:
         """What PyTorch gives, in rows."""

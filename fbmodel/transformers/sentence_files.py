@@ -9,7 +9,7 @@ from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
 from fbmodel.text.settings import Task
 from fbmodel.transformers import sentence_keys as keys
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.keys import Keys, unfollowed
+from fbmodel.transformers.keys import KnownKeys, unfollowed
 from fbmodel.transformers.tokenizer_keys import TOKENIZER_ARGUMENTS
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
@@ -93,7 +93,7 @@ class SentenceFiles:
         for part in ("text", "common"):
             keys.TOKENIZING.check(self._part(processing, part), name, f"{file}, under processing_kwargs,")
         given = self._part(processing, "chat_template")
-        keys.TEMPLATING.check({k: given[k] for k in given.keys() & keys.TEMPLATING.fixed}, name, file)
+        keys.TEMPLATING.check({k: given[k] for k in given.keys() & keys.TEMPLATING.neutral}, name, file)
         keys.MODALITY.check(self._modality(), name, f"{file}, under modality_config,")
         if (handed := self.network.get("module_output_name")) and handed != self.handed_on:
             raise unfollowed(name, file, "module_output_name", handed)
@@ -124,7 +124,7 @@ class SentenceFiles:
         given = {k: v for k, v in self._arguments(part).items() if k not in keys.OF_LOADING}
         if part == "config":
             plain = [key for key in given if not key.startswith("_") and key not in keys.OF_OTHER_FILES]
-            Keys(followed=plain).check(given, self.checkpoint.name, self._file)
+            KnownKeys(followed=plain).check(given, self.checkpoint.name, self._file)
         else:
             place = f"{self._file}, among the {part}'s arguments,"
             TOKENIZER_ARGUMENTS.check(given, self.checkpoint.name, place)

@@ -1,47 +1,47 @@
 """Every key that sentence-transformers or the text-classification pipeline reads, by its file."""
 
 from fbmodel.formats.safetensors.built.stages import MODE_FLAGS
-from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.keys import KnownKeys
 
 # `kwargs` names the arguments of a call that a stage is given, and a built file's calls have none.
-MODULE = Keys(followed=("path", "type"), idle=("idx", "name", "kwargs"))
-PIPELINE = Keys(
+MODULE = KnownKeys(followed=("path", "type"), ignored=("idx", "name", "kwargs"))
+PIPELINE = KnownKeys(
     followed=("prompts", "default_prompt_name", "truncate_dim", "activation_fn"),
-    idle=("__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules"),
-    fixed={"model_type": ("SentenceTransformer", "CrossEncoder")},
+    ignored=("__version__", "requirements", "similarity_fn_name", "keep_in_fp32_modules"),
+    neutral={"model_type": ("SentenceTransformer", "CrossEncoder")},
 )
-NETWORK = Keys(
+NETWORK = KnownKeys(
     followed=(
         *("max_seq_length", "query_length", "document_length", "do_lower_case"),
         *("modality_config", "module_output_name", "processing_kwargs"),
         *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "model_args", "model_kwargs"),
     ),
-    idle=("unpad_inputs", "backend", "cache_dir"),
-    fixed={
+    ignored=("unpad_inputs", "backend", "cache_dir"),
+    neutral={
         "transformer_task": ("feature-extraction", "sequence-classification", "text-generation"),
         "query_expansion": (),
         "tokenizer_name_or_path": (),
     },
 )
-MODALITY = Keys(
-    fixed={
+MODALITY = KnownKeys(
+    neutral={
         "method": ("forward",),
         "method_output_name": ("last_hidden_state", "pooler_output", "logits"),
         "format": ("auto", "flat", "structured"),
     }
 )
-PROCESSING = Keys(followed=("text", "common", "chat_template"), idle=("image", "audio", "video"))
+PROCESSING = KnownKeys(followed=("text", "common", "chat_template"), ignored=("image", "audio", "video"))
 _CUTTING = {"truncation": (True, "longest_first"), "padding": (True, False, "longest", "do_not_pad")}
-TOKENIZING = Keys(
+TOKENIZING = KnownKeys(
     followed=("max_length",),
-    idle=("padding_side", "pad_to_multiple_of", "return_tensors", "logits_to_keep", "verbose"),
-    fixed=_CUTTING | {"add_special_tokens": (True,), "return_attention_mask": (True,), "stride": (0,)},
+    ignored=("padding_side", "pad_to_multiple_of", "return_tensors", "logits_to_keep", "verbose"),
+    neutral=_CUTTING | {"add_special_tokens": (True,), "return_attention_mask": (True,), "stride": (0,)},
 )
 # Any other key there is a variable of the template.
-TEMPLATING = Keys(
+TEMPLATING = KnownKeys(
     followed=("max_length", "restore_suffix"),
-    idle=("return_tensors",),
-    fixed=_CUTTING
+    ignored=("return_tensors",),
+    neutral=_CUTTING
     | dict.fromkeys(
         ("continue_final_message", "return_assistant_tokens_mask", "sanitize_control_tokens"), (False,)
     )
@@ -54,23 +54,25 @@ OF_LOADING = (
     *("attn_implementation", "_attn_implementation", "experts_implementation"),
 )
 OF_OTHER_FILES = "gguf_file", "return_unused_kwargs", "code_revision"
-MODEL_ARGUMENTS = Keys(idle=(*OF_LOADING, "add_pooling_layer"))
+MODEL_ARGUMENTS = KnownKeys(ignored=(*OF_LOADING, "add_pooling_layer"))
 
 _NAMES = "module_input_name", "module_output_name"
 STAGES = {
-    "Pooling": Keys(
+    "Pooling": KnownKeys(
         followed=("pooling_mode", "include_prompt", *MODE_FLAGS.values()),
-        idle=("embedding_dimension", "word_embedding_dimension"),
+        ignored=("embedding_dimension", "word_embedding_dimension"),
     ),
-    "Dense": Keys(("in_features", "out_features", "bias", "activation_function", "use_residual", *_NAMES)),
-    "LayerNorm": Keys(("dimension",)),
-    "Normalize": Keys(_NAMES),
-    "Dropout": Keys(idle=("dropout",)),
-    "LogitScore": Keys(("true_token_id", "false_token_id", "module_input_name")),
+    "Dense": KnownKeys(
+        ("in_features", "out_features", "bias", "activation_function", "use_residual", *_NAMES)
+    ),
+    "LayerNorm": KnownKeys(("dimension",)),
+    "Normalize": KnownKeys(_NAMES),
+    "Dropout": KnownKeys(ignored=("dropout",)),
+    "LogitScore": KnownKeys(("true_token_id", "false_token_id", "module_input_name")),
 }
 
 # The rest of config.json is the network's, which is traced as it is.
-CONFIG = Keys(
+CONFIG = KnownKeys(
     followed=(
         "id2label",
         "architectures",
@@ -79,10 +81,10 @@ CONFIG = Keys(
         "sbert_ce_default_activation_function",
     ),
     # The pipeline asks for the first only of a model without labels.
-    idle=("function_to_apply", "label2id"),
-    fixed={"problem_type": ("regression", "single_label_classification", "multi_label_classification")},
+    ignored=("function_to_apply", "label2id"),
+    neutral={"problem_type": ("regression", "single_label_classification", "multi_label_classification")},
 )
-CONFIG_OF_RANKER = Keys(followed=("activation_fn",), idle=("version",))
+CONFIG_OF_RANKER = KnownKeys(followed=("activation_fn",), ignored=("version",))
 # Under these keys, config.json has settings or code for a pipeline, by any of its names.
 BY_PIPELINE = "task_specific_params", "custom_pipelines"
 PIPELINES = "text-classification", "sentiment-analysis"

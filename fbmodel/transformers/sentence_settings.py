@@ -32,7 +32,7 @@ def message_settings(files: SentenceFiles, config: Any, tokenizer: Any) -> dict[
     if tokenizer.sanitize_control_tokens:
         raise unfollowed(files.checkpoint.name, "tokenizer_config.json", "sanitize_control_tokens", True)
     given = files.processing("chat_template")
-    known = {*TEMPLATING.followed, *TEMPLATING.idle, *TEMPLATING.fixed}
+    known = {*TEMPLATING.followed, *TEMPLATING.ignored, *TEMPLATING.neutral}
     return {
         "format": formatter.message_format,
         "variables": {key: value for key, value in given.items() if key not in known},

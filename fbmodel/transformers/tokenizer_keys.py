@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.keys import KnownKeys
 from fbmodel.transformers.sentence_keys import OF_LOADING
 
 _OF_TOKENS = (
@@ -34,7 +34,7 @@ _OF_A_CALL = (
     *("add_special_tokens", "return_attention_mask", "return_token_type_ids", "return_tensors", "verbose"),
 )
 # Where and how it was once loaded. transformers saves these, and finds each file by its usual name.
-_OF_ITS_PAST = (
+_LOAD_HISTORY = (
     *OF_LOADING,
     *("name_or_path", "is_local", "backend", "files_loaded", "from_slow", "force_download", "proxies"),
     *("auto_map", "processor_class", "tokenizer_type", "model_type", "config", "use_auth_token"),
@@ -56,16 +56,16 @@ _OF_OTHERS = (
     ),
     *("image_seq_length", "chat_control_tokens", "sanitize_control_tokens", "use_source_tokenizer"),
 )
-_FIXED: Mapping[str, tuple[Any, ...]] = {
+_NEUTRAL: Mapping[str, tuple[Any, ...]] = {
     "split_special_tokens": (False,),
     "init_inputs": ([],),
     "mistral_format": (False,),
     "gguf_file": (),
 }
 
-TOKENIZER = Keys((*_OF_TOKENS, *_OF_THE_FILE), (*_OF_A_CALL, *_OF_ITS_PAST, *_OF_OTHERS), _FIXED)
+TOKENIZER = KnownKeys((*_OF_TOKENS, *_OF_THE_FILE), (*_OF_A_CALL, *_LOAD_HISTORY, *_OF_OTHERS), _NEUTRAL)
 # Those that sentence-transformers hands over go before the checkpoint's files, so none may name a file.
-TOKENIZER_ARGUMENTS = Keys(_OF_TOKENS, (*_OF_A_CALL, *OF_LOADING), _FIXED)
+TOKENIZER_ARGUMENTS = KnownKeys(_OF_TOKENS, (*_OF_A_CALL, *OF_LOADING), _NEUTRAL)
 
 
 def check_tokenizer_keys(settings: Mapping[str, Any], tokenizer: Any, checkpoint: str) -> None:
@@ -73,5 +73,5 @@ def check_tokenizer_keys(settings: Mapping[str, Any], tokenizer: Any, checkpoint
     makers = filter(inspect.isfunction, (vars(cls).get("__init__") for cls in type(tokenizer).__mro__))
     own = {name for maker in makers for name in inspect.signature(maker).parameters}
     own |= {key for key in settings if key.endswith(("_token", "_token_id", "_tokens_ids", "_file"))}
-    followed = {*TOKENIZER.followed, *own, *tokenizer.vocab_files_names} - _FIXED.keys()
+    followed = {*TOKENIZER.followed, *own, *tokenizer.vocab_files_names} - _NEUTRAL.keys()
     TOKENIZER._replace(followed=followed).check(settings, checkpoint, "tokenizer_config.json")

@@ -245,7 +245,7 @@ def test_a_pattern_that_never_ends_is_stopped(place, adapter, monkeypatch):
 def test_every_key_that_peft_writes_is_known():
     from fbmodel.transformers.adapters import config
 
-    known = {*config._FOLLOWED, *config._WITHOUT_BEARING, *config._REFUSED}
+    known = {*config._FOLLOWED, *config._IGNORED, *config._REFUSED}
     assert optional("peft").LoraConfig().to_dict().keys() <= known
 
 

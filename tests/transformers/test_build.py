@@ -44,7 +44,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_the_file_holds_the_tree_the_names_and_the_papers(llama):
+def test_the_file_holds_the_tree_the_names_and_the_licence(llama):
     folder, loaded = llama[0], fbmodel.load(llama[1])
     assert set(fbmodel.load(folder).tensors) < set(loaded.tensors)
     assert loaded.tensors["lm_head.weight"] is loaded.tensors["model.embed_tokens.weight"]
@@ -116,18 +116,18 @@ def test_a_build_that_is_widened_answers_and_quantizes_alike(llama, tmp_path):
     assert generated_ids(TextModel(small[0]), "Hi", 20) == generated_ids(TextModel(small[1]), "Hi", 20)
 
 
-def test_every_paper_is_fetched_from_the_hub(tmp_path, monkeypatch):
-    hub, papers = optional("huggingface_hub"), ["README.md", "LICENSE", "NOTICE"]
+def test_every_kept_file_is_fetched_from_the_hub(tmp_path, monkeypatch):
+    hub, kept_files = optional("huggingface_hub"), ["README.md", "LICENSE", "NOTICE"]
 
     def download(name, revision, **patterns):
-        for file in hub.utils.filter_repo_objects([*papers, "model.safetensors"], **patterns):
+        for file in hub.utils.filter_repo_objects([*kept_files, "model.safetensors"], **patterns):
             (tmp_path / file).write_text(file)
         return tmp_path
 
     monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "get_cached_repo_tree", lambda name, revision: papers)
+    monkeypatch.setattr(hub, "get_cached_repo_tree", lambda name, revision: kept_files)
     checkpoint = fbmodel.transformers.checkpoint.Checkpoint.fetch("owner/name", None)
-    assert checkpoint.papers() == {name: name.encode() for name in papers}
+    assert checkpoint.kept_files() == {name: name.encode() for name in kept_files}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from fbmodel.text.settings import GENERATION, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import _generation_config
 from fbmodel.transformers.tasks import generation
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 
 CHAT = ROOT / "tests/golden/v1-built-chat.fbm"
 SAMPLE = {"do_sample": True}
@@ -83,7 +83,7 @@ def drafted(folder, network, settings, tokenizer=None):
     tokenizer = tokenizer or byte_tokenizer(frames=network.config.is_encoder_decoder)
     checkpoint = Checkpoint("tiny", folder, None, tokenizer=tokenizer)
     network.generation_config = _generation_config(checkpoint)
-    draft = Draft(checkpoint, Task.GENERATION, network, {"task": Task.GENERATION.value}, {})
+    draft = ModelDraft(checkpoint, Task.GENERATION, network, {"task": Task.GENERATION.value}, {})
     generation.recipe(draft)
     return draft, fbmodel.Model({}, metadata=draft.metadata, assets=draft.assets)
 
@@ -125,7 +125,7 @@ def test_a_file_that_reads_a_prompt_otherwise_fails_the_check_though_its_text_is
 
 def test_every_key_of_transformers_is_in_the_table():
     keys = generation.KEYS
-    assert vars(transformers.GenerationConfig()).keys() <= {*keys.followed, *keys.idle, *keys.fixed}
+    assert vars(transformers.GenerationConfig()).keys() <= {*keys.followed, *keys.ignored, *keys.neutral}
 
 
 def test_transformers_itself_does_not_read_task_specific_params():

@@ -11,7 +11,7 @@ from tests.support import optional
 torch, transformers = optional("torch"), optional("transformers")
 
 from fbmodel.text.settings import Task  # noqa: E402
-from fbmodel.transformers import build, describing  # noqa: E402
+from fbmodel.transformers import build, text_metadata  # noqa: E402
 from fbmodel.transformers.gguf_source import gguf_checkpoint  # noqa: E402
 from fbmodel.transformers.loading import load_config, load_network  # noqa: E402
 from fbmodel.transformers.sources import file_kind  # noqa: E402
@@ -90,8 +90,8 @@ def test_the_stored_tokenizer_gives_the_tokens_of_llama_cpp(case, tmp_path):
     path = write_gguf(tmp_path / "m.gguf", "qwen2", vocabulary=VOCABULARIES[case](), layers=1)
     with gguf_checkpoint(path) as checkpoint:
         network = load_network(checkpoint, load_config(checkpoint), Task.GENERATION).network
-        loaded = describing.load_tokenizer(checkpoint)
-        assets = describing.text_assets(checkpoint, Task.GENERATION, network, loaded)
+        loaded = text_metadata.load_tokenizer(checkpoint)
+        assets = text_metadata.text_assets(checkpoint, Task.GENERATION, network, loaded)
     tokenizer = gguf_files.tokenizers.Tokenizer.from_buffer(assets["tokenizer.json"])
     assert tokenizer.encode(TEXT).ids == gguf_files.llama_cpp_tokens(path, TEXT)
     assert [tokenizer.decode(tokenizer.encode(text).ids) for text in AWKWARD] == list(AWKWARD)

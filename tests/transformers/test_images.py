@@ -24,7 +24,7 @@ from fbmodel.text.settings import Task
 from fbmodel.transformers import build
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.tasks import images
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.images.keys import PROCESSOR_KEYS
 from fbmodel.transformers.tasks.images.processors import FAMILIES
 from fbmodel.vision import ImageModel
@@ -67,8 +67,8 @@ def classifier(tmp_path_factory):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_processor_as_it_comes_and_with_each_setting_changed(family, tmp_path):
     cls = getattr(transformers, f"{family}ImageProcessorPil")
-    assert set(cls.valid_kwargs.__annotations__) <= {*PROCESSOR_KEYS.followed, *PROCESSOR_KEYS.idle} | set(
-        PROCESSOR_KEYS.fixed
+    assert set(cls.valid_kwargs.__annotations__) <= {*PROCESSOR_KEYS.followed, *PROCESSOR_KEYS.ignored} | set(
+        PROCESSOR_KEYS.neutral
     )
     cls().save_pretrained(tmp_path)
     assert pixel_gap(steps_of(tmp_path), cls(), FILES[:1]) < 1e-5
@@ -162,7 +162,7 @@ def test_a_classifier_answers_as_its_pipeline(classifier, problem):
 def test_the_check_fails_for_a_file_that_would_answer_otherwise(classifier, spoiled):
     folder, model = classifier
     network = transformers.AutoModelForImageClassification.from_pretrained(folder)
-    draft = Draft(
+    draft = ModelDraft(
         Checkpoint("vit", folder, None), Task.IMAGE_CLASSIFICATION, network, dict(model.metadata), {}
     )
     images.check(draft, model)

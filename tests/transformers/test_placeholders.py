@@ -24,8 +24,8 @@ def wide(array):
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
-def test_operators_get_the_stored_numbers_in_slabs(monkeypatch, is_packed):
-    monkeypatch.setattr(placeholders, "_SLAB", 3 * 32)
+def test_operators_get_the_stored_numbers_in_chunks(monkeypatch, is_packed):
+    monkeypatch.setattr(placeholders, "_CHUNK_NUMBERS", 3 * 32)
     stored, counts = matrix(), []
     real = wide(stored)
     if is_packed:

@@ -16,7 +16,7 @@ from tests.transformers.checkpoints import TEXTS, save_checkpoint, torch, transf
 
 library = optional("sentence_transformers")
 
-from fbmodel.transformers import building, describing, sentence_keys, tokenizer_keys  # noqa: E402
+from fbmodel.transformers import building, sentence_keys, text_metadata, tokenizer_keys  # noqa: E402
 
 pytestmark = [pytest.mark.heavy, pytest.mark.slow]
 modules = library.sentence_transformer.modules
@@ -224,7 +224,7 @@ def test_a_decoder_without_a_padding_token_classifies_by_its_very_last_token(tmp
     assert ours == [pytest.approx({each["label"]: each["score"] for each in row}, abs=1e-4) for row in theirs]
 
 
-def test_an_old_tokenizer_with_its_many_idle_keys(bert, tmp_path):
+def test_an_old_tokenizer_with_its_many_ignored_keys(bert, tmp_path):
     old = {"name_or_path": "old", "special_tokens_map_file": "/gone.json", "full_tokenizer_file": None}
     old |= {"do_basic_tokenize": True, "max_length": 128, "stride": 0, "truncation_strategy": "longest_first"}
     changes = {"tokenizer.json": None, "tokenizer_config.json": json.dumps(old)}
@@ -266,7 +266,7 @@ def test_a_classifiers_config_is_refused_by_name(classifier, tmp_path):
 
 
 def test_the_last_check_stops_a_build_that_would_answer_otherwise(embedder, classifier, monkeypatch):
-    bare, described = classifier.parent / "bare", describing.text_settings
+    bare, described = classifier.parent / "bare", text_metadata.text_settings
     for folder, like, spoiled, reference in (
         (embedder, "mean", {"text.truncation_side": "left"}, "SentenceTransformer"),
         (embedder, "mean", {"text.default_prompt": "query"}, "SentenceTransformer"),
@@ -276,7 +276,7 @@ def test_the_last_check_stops_a_build_that_would_answer_otherwise(embedder, clas
         (bare, "classifier", {"text.activation": "sigmoid"}, "pipeline"),
     ):
         with monkeypatch.context() as patch:
-            patch.setattr(describing, "text_settings", lambda *all, more=spoiled: described(*all) | more)
+            patch.setattr(text_metadata, "text_settings", lambda *all, more=spoiled: described(*all) | more)
             with pytest.raises(ValidationError, match=f"the file would give .* {reference} gives"):
                 build(folder, like=like)
 
@@ -289,7 +289,7 @@ def test_the_last_check_stops_a_graph_that_pools_otherwise(embedder, tmp_path):
 
 
 def known(table):
-    return {*table.followed, *table.idle, *table.fixed}
+    return {*table.followed, *table.ignored, *table.neutral}
 
 
 def arguments(function):

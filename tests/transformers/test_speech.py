@@ -171,7 +171,7 @@ def test_another_architecture_is_refused_by_name(tmp_path):
 
 def test_the_tables_have_every_key_of_the_library():
     def known(keys):
-        return {*keys.followed, *keys.idle, *keys.fixed}
+        return {*keys.followed, *keys.ignored, *keys.neutral}
 
     whisper = optional("transformers.models.whisper.generation_whisper")
     read = r"""generation_config(?:\.|, ["'])(\w+)|generate_config(?:\.|, ["'])(\w+)"""

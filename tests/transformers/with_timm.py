@@ -51,7 +51,7 @@ def saved(folder, architecture, arguments, classes):
 def settings(folder):
     assert {field.name for field in dataclasses.fields(timm.models.PretrainedCfg)} <= {
         *TIMM_KEYS.followed,
-        *TIMM_KEYS.idle,
+        *TIMM_KEYS.ignored,
     }
     changes = [{}, {"input_size": None, "img_size": 17}, {"mean": [0.4], "std": [0.1, 0.2, 0.3]}]
     changes += [{"interpolation": name} for name in ("nearest", "bilinear", "box", "hamming", "lanczos")]
@@ -86,7 +86,7 @@ def torchvision_gap(folder):
     """In steps of a colour, as docs/vision.md gives it."""
     (folder := folder / "gap").mkdir()
     files = [encoded(scene(500, 333)), encoded(scene(150, 210, 1), "JPEG")]
-    known = {*PROCESSOR_KEYS.followed, *PROCESSOR_KEYS.idle, *PROCESSOR_KEYS.fixed}
+    known = {*PROCESSOR_KEYS.followed, *PROCESSOR_KEYS.ignored, *PROCESSOR_KEYS.neutral}
     for family in (*FAMILIES, "DINOv3ViT"):
         cls = getattr(transformers, f"{family}ImageProcessor")
         assert set(cls.valid_kwargs.__annotations__) <= known

@@ -25,8 +25,8 @@ from fbmodel.passes.merging import (
 )
 from fbmodel.transformers.adapters.config import MERGE_IT
 from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection, table_factor
-from fbmodel.transformers.adapters.probing import Probe, stored_matrix
 from fbmodel.transformers.adapters.reading import B_BIAS, MAGNITUDE, TOKENS, A, Adapter, B
+from fbmodel.transformers.adapters.running import ModuleRunner, stored_matrix
 from fbmodel.transformers.adapters.tree import Tree
 from fbmodel.transformers.checking import are_close
 from fbmodel.wording import listed
@@ -42,7 +42,7 @@ class Applied(NamedTuple):
     unties: bool
 
 
-class Applier:
+class AdapterApplier:
     def __init__(self, adapter: Adapter, base: Model, base_name: str) -> None:
         self._adapter, self._config, self._base_name = adapter, adapter.config, base_name
         self._tree, self._editor = Tree(base.replace()), Editor()
@@ -56,7 +56,7 @@ class Applier:
     def result(self) -> Applied:
         changes = self._adapter.changes
         if unknown := changes.keys() - self._paths.keys():
-            raise self._misfit(f"it changes {listed(sorted(unknown))}, which that model lacks")
+            raise self._mismatch(f"it changes {listed(sorted(unknown))}, which that model lacks")
         self._check_targets()
         self._replace_saved()
         for name, change in changes.items():
@@ -88,7 +88,7 @@ class Applier:
             if not path[0].isdigit() and path.partition(".")[0] in tops and self._config.targets(path)
         ]
         if lacking and all(self._paths[name] == name for name in adapted):
-            raise self._misfit(f"it targets {listed(sorted(lacking))}, and has no tensors for them")
+            raise self._mismatch(f"it targets {listed(sorted(lacking))}, and has no tensors for them")
 
     def _replace_saved(self) -> None:
         tree, shared, own = self._tree, dict[tuple[str, str], AnyTensor](), dict[tuple[str, str], AnyTensor]()
@@ -96,7 +96,7 @@ class Applier:
             path = self._paths[name]
             for slot, tensor in (*change.shared.items(), *change.own.items()):
                 if slot not in tree.modules[path] or tree.modules[path].slot(slot).tensor is None:
-                    raise self._misfit(f"it has {join_path(name, slot)}, which that model lacks")
+                    raise self._mismatch(f"it has {join_path(name, slot)}, which that model lacks")
                 own[path, slot] = tensor
             for slot, tensor in change.shared.items():
                 shared |= dict.fromkeys(tree.ties(path, slot), tensor)
@@ -120,7 +120,7 @@ class Applier:
         for path, slot in saved:
             if slot == "bias" and is_projection(tree.modules[path]) and self._is_new_kind(path, "bias"):
                 zeros = np.zeros((1, tree.sizes(path)[0]), np.float32)
-                self._expect(path, self._probe(path)(zeros)[0], floats(saved[path, slot]))
+                self._expect(path, self._runner(path)(zeros)[0], floats(saved[path, slot]))
 
     def _has_already(self, path: str, slot: str, tensor: AnyTensor) -> bool:
         """peft saves a whole embedding beside a LoRA of it. That can be borrowed."""
@@ -175,7 +175,7 @@ class Applier:
                 f"has trained tokens for {name}, which its trainable_token_indices do not fit"
             )
         if rows.shape != (len(ids), width) or not all(0 <= token < count for token in ids):
-            raise self._misfit(f"it trains tokens that {path}, with {count:,} rows of {width:,}, lacks")
+            raise self._mismatch(f"it trains tokens that {path}, with {count:,} rows of {width:,}, lacks")
         order = np.arange(count, dtype=np.int32)
         order[ids] = count + np.arange(len(ids))
         trained = {self._paths[other] for other, c in self._adapter.changes.items() if TOKENS in c.parts}
@@ -197,7 +197,7 @@ class Applier:
             raise self._unfollowable(f"adapts {path} under two names")
         self._unties |= self._is_tied(path)
         is_checked = self._is_new_kind(path, tuple(map(info_of, parts.values())))
-        before = self._probe(path) if is_checked or (MAGNITUDE in parts and module.methods) else None
+        before = self._runner(path) if is_checked or (MAGNITUDE in parts and module.methods) else None
         gain, shift = None, floats(parts[B_BIAS]) * scale if B_BIAS in parts else None
         if MAGNITUDE in parts and (before or _is_float(module["weight"])):
             gain, shift = self._dora(path, parts, scale, before)
@@ -216,12 +216,12 @@ class Applier:
             self._check_lora(path, before, floats(parts[A]), floats(parts[B]) * scale, gain, shift)
 
     def _dora(
-        self, path: str, parts: dict[str, AnyTensor], scale: np.float32, probe: Probe | None
+        self, path: str, parts: dict[str, AnyTensor], scale: np.float32, runner: ModuleRunner | None
     ) -> tuple[NDArray[Any], NDArray[Any] | None]:
         """Each output's weights get the trained length. The bias keeps its own."""
         module = self._tree.modules[path]
-        if probe:
-            weight, bias = probe.matrix(self._tree.sizes(path)[0])
+        if runner:
+            weight, bias = runner.matrix(self._tree.sizes(path)[0])
         else:
             weight = stored_matrix(module)
             bias = floats(module["bias"]) if "bias" in module else weight[0]
@@ -232,7 +232,7 @@ class Applier:
         return gain, (1 - gain) * bias if "bias" in module else None
 
     def _check_lora(
-        self, path: str, before: Probe, a: NDArray[Any], b: NDArray[Any], gain: Any, shift: Any
+        self, path: str, before: ModuleRunner, a: NDArray[Any], b: NDArray[Any], gain: Any, shift: Any
     ) -> None:
         random = np.random.default_rng(0)
         x: NDArray[Any]
@@ -243,7 +243,7 @@ class Applier:
             x = random.standard_normal((2, a.shape[1]), np.float32)
             low = x @ a.T
         expected = (before(x) + low @ b.T) * (1 if gain is None else gain) + (0 if shift is None else shift)
-        self._expect(path, self._probe(path)(x), expected)
+        self._expect(path, self._runner(path)(x), expected)
 
     def _check_adaptable(self, path: str) -> None:
         """One that this task never uses, such as BERT's pooler in an embedder, is adapted to no effect."""
@@ -281,17 +281,17 @@ class Applier:
         self._checked.add(kind)
         return True
 
-    def _probe(self, path: str) -> Probe:
-        return Probe(self._tree.model, self._tree.modules[path])
+    def _runner(self, path: str) -> ModuleRunner:
+        return ModuleRunner(self._tree.model, self._tree.modules[path])
 
     def _expect(self, path: str, ours: NDArray[Any], expected: NDArray[Any]) -> None:
         if not are_close(ours, expected):
             raise self._unfollowable(f"changes {path}, which then gives other numbers than numpy")
 
     def _other_shape(self, what: str, tensor: AnyTensor, shape: tuple[int, ...]) -> ValidationError:
-        return self._misfit(f"it has {what} as {list(tensor.shape)}, and that model needs {list(shape)}")
+        return self._mismatch(f"it has {what} as {list(tensor.shape)}, and that model needs {list(shape)}")
 
-    def _misfit(self, problem: str) -> ValidationError:
+    def _mismatch(self, problem: str) -> ValidationError:
         named = f", which is {self._config.base:.200}" * bool(self._config.base)
         return ValidationError(
             f"{self._adapter.name}: is no adapter of {self._base_name}: {problem}; "

@@ -26,17 +26,17 @@ from fbmodel.transformers.gguf_source import open_checkpoint
 from fbmodel.transformers.loading import load_config, task_of
 from fbmodel.transformers.sentence_files import listed_stages, network_folder
 from fbmodel.transformers.sentence_settings import forget_activation
+from fbmodel.transformers.sentence_stages import task_of_stages
 from fbmodel.transformers.sources import BUILT, file_kind
-from fbmodel.transformers.stages import task_of_stages
 from fbmodel.transformers.weights import stored_weights
 
 # It builds a checkpoint for a task.
 Builder = Callable[[Checkpoint, Task | None], Model]
 
 _HEAD = re.compile(r"(^|\.)(score|classifier|pre_classifier|classification_head|pooler)\.")
-_LABELLERS = "score", "classifier", "classifier.out_proj", "classification_head.out_proj", "classifier.1"
+_LAST_LAYERS = "score", "classifier", "classifier.out_proj", "classification_head.out_proj", "classifier.1"
 # What a copy of a model adds to its name.
-_COPY_MARKS = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
+_AFFIXES = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\d\w*|gptq|awq|int[48])\b")
 
 
 def base_of(adapter: Adapter, base: str | None, task: Task | None, built: Builder) -> tuple[Model, str]:
@@ -46,7 +46,7 @@ def base_of(adapter: Adapter, base: str | None, task: Task | None, built: Builde
         model, name = load(base).model, without_credentials(base)
     elif base is None and _lies_with_its_base(adapter):
         name = adapter.name
-        if _plain(adapter.config.base) not in ("", _plain(name)):
+        if _bare_name(adapter.config.base) not in ("", _bare_name(name)):
             logging.getLogger("fbmodel").warning(
                 "%s: the adapter goes onto the weights beside it, and not onto %.200s; if those have it "
                 "merged in already, it counts twice, so give the base with base= (--base)",
@@ -113,8 +113,8 @@ def _built_for(adapter: Adapter, checkpoint: Checkpoint, asked: Task | None, bui
         for path in filter(Path.is_file, network_folder(checkpoint).iterdir()):
             if any(map(path.match, SETTINGS_FILES)) and not any(map(path.match, PIPELINE_FILES)):
                 shutil.copyfile(path, inner / path.name)
-        for paper, content in checkpoint.papers().items():
-            (folder / paper).write_bytes(content)
+        for file, content in checkpoint.kept_files().items():
+            (folder / file).write_bytes(content)
         if classifies and labels:
             weights |= _head_of(adapter)
             if config.num_labels != labels:
@@ -135,7 +135,7 @@ def _head_of(adapter: Adapter) -> dict[str, AnyTensor]:
 def _label_count(adapter: Adapter) -> int:
     """0 unless it has a classifier's head."""
     head = _head_of(adapter)
-    last = next((head[key] for path in _LABELLERS if (key := f"{path}.weight") in head), None)
+    last = next((head[key] for path in _LAST_LAYERS if (key := f"{path}.weight") in head), None)
     return last.shape[0] if last is not None and len(last.shape) == 2 else 0
 
 
@@ -179,7 +179,7 @@ def _second_adapter(adapter: Adapter, base: str) -> ValidationError:
 def _check_name(adapter: Adapter, model: Model, name: str) -> None:
     """A model and its instruct version have the same shapes, and only their names tell them apart."""
     named, source = adapter.config.base, str(model.metadata.get("source", ""))
-    if _plain(named) in ("", _plain(source)):
+    if _bare_name(named) in ("", _bare_name(source)):
         return
     problem = f"{adapter.name}: was trained on {without_credentials(named):.200}, and {name} is {source:.200}"
     # Anyone may give a folder any name, but on the hub another name is another model.
@@ -195,8 +195,8 @@ def _is_on_hub(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not os.path.exists(name)
 
 
-def _plain(name: str) -> str:
+def _bare_name(name: str) -> str:
     if cached := re.search(r"models--[^/\\]+--([^/\\]+)[/\\]snapshots", name):
         name = cached[1]
     last = re.split(r"[/\\]", name.rstrip("/\\"))[-1].lower().removesuffix(".gguf")
-    return re.sub(r"[\W_]", "", _COPY_MARKS.sub("", re.sub(r"\.(?=i?q\d|b?f\d)", "-", last)))
+    return re.sub(r"[\W_]", "", _AFFIXES.sub("", re.sub(r"\.(?=i?q\d|b?f\d)", "-", last)))

@@ -15,14 +15,14 @@ from fbmodel.speech import SpeechModel
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Task
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers import stages
+from fbmodel.transformers import sentence_stages
 from fbmodel.transformers.adapters.applying import Applied
 from fbmodel.transformers.adapters.folders import with_float_stages
 from fbmodel.transformers.adapters.methods import ends_of, shape_of
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.recipes import compiled_for_check
 from fbmodel.transformers.sentence_files import SentenceFiles, config_arguments, listed_stages
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.families import check_answers
 from fbmodel.vision.preprocessing import PREPROCESSING, Preprocessing
 
@@ -34,7 +34,7 @@ def check_stages(adapter: Adapter, model: Model, config: Any) -> None:
     if not listed_stages(checkpoint := adapter.checkpoint):
         return
     assert model.graph is not None
-    theirs = stages.load_stages(checkpoint, Task(model.metadata["task"]))
+    theirs = sentence_stages.load_stages(checkpoint, Task(model.metadata["task"]))
     kinds = [stage.class_name for stage in stages_of(model).values()]
     skips_prompt = not all(getattr(stage, "includes_prompt", True) for stage in theirs.values())
     takes_mask = any(value.name == "pooling_mask" for value in model.graph.inputs)
@@ -52,14 +52,14 @@ def check_stages(adapter: Adapter, model: Model, config: Any) -> None:
             )
 
 
-def check(adapter: Adapter, applied: Applied, draft: Draft, tell: Callable[[str], None]) -> None:
+def check(adapter: Adapter, applied: Applied, draft: ModelDraft, report: Callable[[str], None]) -> None:
     """The base's network was checked by its build, and each kind of edit against numpy."""
     _check_size(adapter, model := with_float_stages(applied.model))
     try:
         if applied.resized:
             _run(draft.task, model)
         with replaced(draft.network, forward=_forward_by_graph(draft, model)):
-            check_answers(draft, model, tell)
+            check_answers(draft, model, report)
     except ExecutionError as error:
         if not applied.resized:
             raise
@@ -93,7 +93,7 @@ def _run(task: Task, model: Model) -> None:
         SpeechModel(model).transcribe((np.zeros(1600, np.float32), 16_000))
 
 
-def _forward_by_graph(draft: Draft, model: Model) -> Callable[..., Any]:
+def _forward_by_graph(draft: ModelDraft, model: Model) -> Callable[..., Any]:
     """The graph up to its first stage. Only the families that have no stand-in of their own call it."""
 
     @functools.wraps(draft.network.forward)

@@ -35,7 +35,7 @@ _FOLLOWED = {
     "trainable_token_indices": list | dict,
 }
 # These matter only in training, or only beside a key that is refused. The tensors show what `bias` kept.
-_WITHOUT_BEARING = {
+_IGNORED = {
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "bias"),
     *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
     *("megatron_core", "qalora_group_size", "merge_weights"),
@@ -52,8 +52,8 @@ _REFUSED = {
     "monteclora_config": "is a MonteCLoRA",
     "megatron_config": "is for Megatron's parallel layers",
 }
-# Any other start, such as PiSSA, OLoRA, CorDA or LoftQ, also rewrites the base's weights.
-_HARMLESS_STARTS = True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"
+# Any other initialization, such as PiSSA, OLoRA, CorDA or LoftQ, also rewrites the base's weights.
+_HARMLESS_INITS = True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"
 _TASKS = {
     "CAUSAL_LM": (Task.GENERATION,),
     "SEQ_2_SEQ_LM": (Task.GENERATION, Task.SPEECH),
@@ -122,7 +122,7 @@ class LoraConfig:
         if (kind := self._fields.get("peft_type")) != "LORA":
             what = f"is an adapter of the peft_type {kind!s:.60}" if kind else "names no peft_type"
             raise UnsupportedFormatError(f"{self._name}: {what}, and only LORA can be built; {MERGE_IT}")
-        if (start := self._fields.get("init_lora_weights")) not in _HARMLESS_STARTS:
+        if (start := self._fields.get("init_lora_weights")) not in _HARMLESS_INITS:
             raise UnsupportedFormatError(
                 f"{self._name}: its init_lora_weights is {start!s:.60}, so it fits a changed base; "
                 f"save it as a plain LoRA with peft's path_initial_model_for_weight_conversion, or {MERGE_IT}"
@@ -133,7 +133,7 @@ class LoraConfig:
             if key in _FOLLOWED:
                 if not isinstance(value, _FOLLOWED[key]):
                     raise ValidationError(f"{self._name}: its {CONFIG} has the {key} {value!r:.80}")
-            elif value and key not in _WITHOUT_BEARING:
+            elif value and key not in _IGNORED:
                 what = _REFUSED.get(key, "has a setting that this release does not know")
                 raise UnsupportedFormatError(
                     f"{self._name}: {what} ({key:.60} in its {CONFIG}), which cannot be followed; {MERGE_IT}"

@@ -17,8 +17,8 @@ from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.scratch import scratch_folder
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION
 from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection
-from fbmodel.transformers.adapters.probing import Probe
 from fbmodel.transformers.adapters.reading import Adapter
+from fbmodel.transformers.adapters.running import ModuleRunner
 from fbmodel.transformers.adapters.tree import Tree
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.rebuilding import plain_tokenizer
@@ -94,7 +94,7 @@ def with_float_stages(model: Model) -> Model:
     tree, editor = Tree(model.replace()), Editor()
     for path, module in tree.modules.items():
         if path.partition(".")[0] in stages and is_projection(module):
-            weight, _ = Probe(tree.model, module).matrix(tree.sizes(path)[0])
+            weight, _ = ModuleRunner(tree.model, module).matrix(tree.sizes(path)[0])
             tree.put(path, "weight", weight.T.copy())
             editor.edit(module, Draft.use_own_weight, 1.0)
     return tree.finished()

@@ -79,13 +79,13 @@ def adapter_in(checkpoint: Checkpoint) -> Adapter | None:
         )
     changes = defaultdict[str, Change](Change)
     for key, tensor in load(weights).tensors.entries():
-        _sort_in(changes, config, key, _as_float(checkpoint.name, key, tensor))
+        _add_to_changes(changes, config, key, _as_float(checkpoint.name, key, tensor))
     if not changes:
         raise ValidationError(f"{checkpoint.name}: its {weights.name} has no tensors")
     return Adapter(checkpoint, config, weights, dict(changes))
 
 
-def _sort_in(changes: dict[str, Change], config: LoraConfig, key: str, tensor: AnyTensor) -> None:
+def _add_to_changes(changes: dict[str, Change], config: LoraConfig, key: str, tensor: AnyTensor) -> None:
     name = _WRAPPERS.sub("", key)
     for ending, part in _PARTS.items():
         if name.endswith(f".{ending}"):

@@ -14,10 +14,10 @@ from fbmodel.transformers.adapters.applying import Applied
 from fbmodel.transformers.adapters.folders import TEMPLATES, own_files
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.checkpoint import Checkpoint
-from fbmodel.transformers.loading import hollow_network
+from fbmodel.transformers.loading import weightless_network
 from fbmodel.transformers.sentence_files import SentenceFiles, listed_stages, network_json
 from fbmodel.transformers.sentence_settings import activation_settings, forget_activation
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.families import FAMILIES
 from fbmodel.transformers.timm_config import TIMM_TYPE
 
@@ -25,11 +25,11 @@ from fbmodel.transformers.timm_config import TIMM_TYPE
 _OPTIONAL = "text.messages", "text.role_lengths", "text.control_tokens", "text.no_answer_id"
 
 
-def described(adapter: Adapter, applied: Applied, checkpoint: Checkpoint) -> Draft:
+def described(adapter: Adapter, applied: Applied, checkpoint: Checkpoint) -> ModelDraft:
     """The model gets the settings of `checkpoint`, as a build of that would, if the adapter brings any."""
     model, task = applied.model, Task(applied.model.metadata["task"])
-    network, placeholders = hollow_network(checkpoint, task)
-    draft = Draft(checkpoint, task, network, {}, {})
+    network, placeholders = weightless_network(checkpoint, task)
+    draft = ModelDraft(checkpoint, task, network, {}, {})
     if own_files(adapter) or listed_stages(adapter.checkpoint):
         with placeholders.running(None):
             FAMILIES[task].recipe(draft)
@@ -37,7 +37,7 @@ def described(adapter: Adapter, applied: Applied, checkpoint: Checkpoint) -> Dra
     return draft._replace(metadata=dict(model.metadata))
 
 
-def _adopt(draft: Draft, model: Model) -> None:
+def _adopt(draft: ModelDraft, model: Model) -> None:
     # A classifier's graph knows its padding, and a decoder's limit is its network's, or its user's.
     of_base = "text.max_length" if draft.task in (Task.GENERATION, Task.SPEECH) else "text.pad_id"
     for key in _OPTIONAL:
@@ -47,7 +47,7 @@ def _adopt(draft: Draft, model: Model) -> None:
         # The base's would outlast one that the adapter does without.
         if name in (NETWORK, PIPELINE) or name.startswith(f"{TEMPLATES}/"):
             del model.assets[name]
-    model.assets.update(draft.checkpoint.papers() | draft.assets)
+    model.assets.update(draft.checkpoint.kept_files() | draft.assets)
 
 
 def note_origin(adapter: Adapter, model: Model) -> None:
@@ -56,7 +56,7 @@ def note_origin(adapter: Adapter, model: Model) -> None:
     model.metadata[ADAPTER] = facts.pop("source")
     model.metadata.update({f"{ADAPTER}.{key}": value for key, value in facts.items()})
     model.metadata.pop("drift", None)  # That was measured without the adapter.
-    for name, content in checkpoint.papers().items():
+    for name, content in checkpoint.kept_files().items():
         if not name.endswith(".json") and model.assets.get(name) != content:
             model.assets[f"{ADAPTER}/{name}"] = content
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, Slot, distinct_modules, parent_path
 from fbmodel.ir.tensors import AnyTensor, identity_of
-from fbmodel.passes.casting import NARROW
 from fbmodel.passes.merging import has_row_for_each_input, is_table
 from fbmodel.passes.weights import SCALES, map_nested
 from fbmodel.transformers.adapters.methods import ends_of, shape_of, with_width
@@ -112,5 +112,6 @@ class Tree:
 
 
 def _without_narrow_types(graph: Graph) -> Graph:
-    known = [value for value in graph.value_info if getattr(value.type, "dtype", None) not in NARROW]
+    narrow = DType.FLOAT16, DType.BFLOAT16
+    known = [value for value in graph.value_info if getattr(value.type, "dtype", None) not in narrow]
     return graph if len(known) == len(graph.value_info) else graph.replace(value_info=known)

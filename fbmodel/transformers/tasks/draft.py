@@ -1,4 +1,4 @@
-"""A build under way, as a family of tasks sees it."""
+"""The metadata and assets of a model that is being built, as a family of tasks sees them."""
 
 import math
 from typing import Any, NamedTuple, Protocol
@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, Protocol
 from fbmodel.errors import ValidationError
 from fbmodel.ir.model import Model
 from fbmodel.text.settings import Task
-from fbmodel.transformers import describing
+from fbmodel.transformers import text_metadata
 from fbmodel.transformers.checking import difference
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.recipes import Recipe
-from fbmodel.transformers.trials import Tokens
+from fbmodel.transformers.sample_tokens import SampleTokens
 
 
-class Draft(NamedTuple):
+class ModelDraft(NamedTuple):
     """`network` may have `placeholders` for weights. `metadata` and `assets` become those of the file."""
 
     checkpoint: Checkpoint
@@ -24,14 +24,14 @@ class Draft(NamedTuple):
     assets: dict[str, bytes]
     placeholders: Placeholders | None = None
 
-    def describe_text(self) -> tuple[Any, Tokens]:
+    def describe_text(self) -> tuple[Any, SampleTokens]:
         """Adds the tokenizer and its settings, and gives transformers' own, with tokens for the trials."""
-        tokenizer = describing.load_tokenizer(self.checkpoint, self.task)
+        tokenizer = text_metadata.load_tokenizer(self.checkpoint, self.task)
         about = self.checkpoint, self.task, self.network, tokenizer
-        self.metadata.update(describing.text_settings(*about))
-        self.assets.update(describing.text_assets(*about))
-        pad_id = describing.pad_id(self.network, tokenizer)
-        return tokenizer, Tokens(self.network, tokenizer, pad_id, self.metadata["text.max_length"])
+        self.metadata.update(text_metadata.text_settings(*about))
+        self.assets.update(text_metadata.text_assets(*about))
+        pad_id = text_metadata.pad_id(self.network, tokenizer)
+        return tokenizer, SampleTokens(self.network, tokenizer, pad_id, self.metadata["text.max_length"])
 
     def differs(self, reference: str, given: object, ours: object, theirs: object) -> ValidationError:
         return ValidationError(
@@ -56,8 +56,8 @@ class Draft(NamedTuple):
 class Family(Protocol):
     """A module of this package."""
 
-    def recipe(self, draft: Draft) -> Recipe:
+    def recipe(self, draft: ModelDraft) -> Recipe:
         """Refuses settings that cannot be followed, and adds the others to the draft."""
 
-    def check(self, draft: Draft, model: Model) -> None:
+    def check(self, draft: ModelDraft, model: Model) -> None:
         """Gives raw inputs to the finished model and to its reference, and raises if they differ."""

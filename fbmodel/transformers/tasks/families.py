@@ -6,7 +6,7 @@ from fbmodel.ir.model import Model
 from fbmodel.text.settings import Task
 from fbmodel.transformers.loading import quiet
 from fbmodel.transformers.tasks import generation, images, sentences, spans, speech
-from fbmodel.transformers.tasks.draft import Draft, Family
+from fbmodel.transformers.tasks.draft import Family, ModelDraft
 
 FAMILIES: dict[Task, Family] = {
     Task.EMBEDDING: sentences,
@@ -21,7 +21,7 @@ FAMILIES: dict[Task, Family] = {
 }
 
 
-def check_answers(draft: Draft, model: Model, tell: Callable[[str], None]) -> None:
-    tell("Checking its answers against the reference's")
+def check_answers(draft: ModelDraft, model: Model, report: Callable[[str], None]) -> None:
+    report("Checking its answers against the reference's")
     with quiet(), draft.checkpoint.failing_to("be checked against its reference"):
         FAMILIES[draft.task].check(draft, model)

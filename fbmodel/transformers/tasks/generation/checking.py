@@ -14,34 +14,34 @@ from fbmodel.ir.model import Model
 from fbmodel.text.generating import Generator
 from fbmodel.text.settings import Settings
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.transformers.describing import load_tokenizer
-from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.stand_in import StandIn, uncached
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.tasks.generation.fake_network import FakeNetwork, uncached
+from fbmodel.transformers.text_metadata import load_tokenizer
 
 # A text runs to the checkpoint's own limit if that is no more than the second.
 _TOKENS, _MOST_TOKENS = 20, 160
 _WORDS = "It is n't , I 'm sure . é東"
 # Added to the end tokens' logits: a text that never ends, one that soon does, and one in between.
-_EAGERNESS = -30, 4, 0
+_END_BIASES = -30, 4, 0
 _SEED, _JITTERS = 0, (0.01, 0.02)
 
 
 class _Case(NamedTuple):
     prompt: Any
     ids: list[int]
-    eagerness: float
+    end_bias: float
 
 
-def check(draft: Draft, model: Model) -> None:
+def check(draft: ModelDraft, model: Model) -> None:
     tokenizer = load_tokenizer(draft.checkpoint)
     settings, config = uncached(draft, model)
-    sides = _Sides(draft, tokenizer, settings, config)
-    for (prompt, ids), eagerness in zip(_prompts(tokenizer), itertools.cycle(_EAGERNESS), strict=False):
+    comparison = _Comparison(draft, tokenizer, settings, config)
+    for (prompt, ids), end_bias in zip(_prompts(tokenizer), itertools.cycle(_END_BIASES), strict=False):
         if not 0 < len(ids) < settings.max_length:
             continue
-        ours, theirs = sides.answers(case := _Case(prompt, ids, eagerness), 0)
+        ours, theirs = comparison.answers(case := _Case(prompt, ids, end_bias), 0)
         # A difference that a small change of the logits undoes was a tie within rounding.
-        if ours != theirs and all(operator.ne(*sides.answers(case, jitter)) for jitter in _JITTERS):
+        if ours != theirs and all(operator.ne(*comparison.answers(case, jitter)) for jitter in _JITTERS):
             raise draft.differs("transformers' generate, over a made-up network,", prompt, ours, theirs)
 
 
@@ -62,8 +62,8 @@ def _prompts(tokenizer: Any) -> Iterator[tuple[Any, list[int]]]:
         yield messages, encoded["input_ids"]
 
 
-class _Sides:
-    def __init__(self, draft: Draft, tokenizer: Any, settings: Settings, config: Any) -> None:
+class _Comparison:
+    def __init__(self, draft: ModelDraft, tokenizer: Any, settings: Settings, config: Any) -> None:
         self._network, self._config = draft.network, config
         self._draft, self._tokenizer, self._settings = draft, tokenizer, settings
         self._own_tokenizer = Tokenizer(settings, truncates=False)
@@ -78,16 +78,16 @@ class _Sides:
         named = [*(config.suppress_tokens or ())[:4], *(config.begin_suppress_tokens or ())[:4]]
         runs = [*(config.bad_words_ids or ())[:4], *(run for run, _ in (config.sequence_bias or [])[:4])]
         words = tokenizer.encode(_WORDS, add_special_tokens=False)
-        self._favourites = list(itertools.chain(words, named, *runs))
+        self._likely = list(itertools.chain(words, named, *runs))
 
     def answers(self, case: _Case, jitter: float) -> tuple[str, str]:
         """The file's, and transformers'."""
         size = self._network.config.get_text_config(decoder=True).vocab_size
-        favourites = [*self._favourites, *case.ids[-8:]]
-        stand_in = StandIn(size, len(self._tokenizer), favourites, self._ends, case.eagerness, jitter)
+        likely = [*self._likely, *case.ids[-8:]]
+        fake = FakeNetwork(size, len(self._tokenizer), likely, self._ends, case.end_bias, jitter)
         limit = self._limit(case)
-        encoder = stand_in.compiled("encode") if self._has_encoder else None
-        generator = Generator(self._settings, self._own_tokenizer, encoder, stand_in.compiled("decode"))
+        encoder = fake.compiled("encode") if self._has_encoder else None
+        generator = Generator(self._settings, self._own_tokenizer, encoder, fake.compiled("decode"))
         generator.config.pop("max_time", None)
         # A text that ends at once would hide a difference in these.
         if (own_ids := generator.prompt_ids(case.prompt)) != case.ids:
@@ -99,7 +99,7 @@ class _Sides:
             hidden: Any = torch.zeros(*ids.shape, 1)
             given["encoder_outputs"] = BaseModelOutput(last_hidden_state=hidden)
         with (
-            stand_in.inside(self._network, self._config, case.ids, _SEED),
+            fake.replacing(self._network, self._config, case.ids, _SEED),
             warnings.catch_warnings(action="ignore"),
         ):
             [tokens] = self._network.generate(**given, tokenizer=self._tokenizer).tolist()

@@ -2,8 +2,8 @@
 
 from fbmodel.text.generation_settings import FOLLOWED
 from fbmodel.text.settings import GENERATION
-from fbmodel.transformers.keys import Keys
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.keys import KnownKeys
+from fbmodel.transformers.tasks.draft import ModelDraft
 
 _OF_THE_FILE = "_commit_hash", "_from_model_config", "transformers_version", "trust_remote_code"
 # They choose what comes back beside the first text, or how a batch is padded.
@@ -51,12 +51,12 @@ _EXACT_CACHES = (
     "static",
 )
 
-KEYS = Keys(
+KEYS = KnownKeys(
     # transformers turns this older one into `forced_bos_token_id`.
     followed=(*FOLLOWED, "force_bos_token_to_be_generated"),
     # Only groups of beams, which are refused, have a penalty for diversity.
-    idle=(*_OF_THE_FILE, *_OF_THE_OUTPUT, *OF_SPEED, "diversity_penalty"),
-    fixed={
+    ignored=(*_OF_THE_FILE, *_OF_THE_OUTPUT, *OF_SPEED, "diversity_penalty"),
+    neutral={
         "assistant_ensemble_weight": (),
         "cache_implementation": _EXACT_CACHES,
         "constraints": (),
@@ -73,7 +73,7 @@ KEYS = Keys(
 )
 
 
-def check_generation_keys(keys: Keys, draft: Draft) -> None:
+def check_generation_keys(keys: KnownKeys, draft: ModelDraft) -> None:
     """The file itself too, since transformers drops some keys as it reads. An older checkpoint has none."""
     name, loaded = draft.checkpoint.name, draft.network.generation_config.to_diff_dict()
     keys.check(own := draft.checkpoint.json(GENERATION), name, GENERATION)

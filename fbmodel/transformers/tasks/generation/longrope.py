@@ -16,13 +16,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fbmodel.ir.model import Model
 from fbmodel.text.decoding import TEXT_LENGTH
-from fbmodel.transformers.decoders import Generation, fed_in_parts
+from fbmodel.transformers.decoders import DecoderRecipe, fed_in_parts
 from fbmodel.transformers.loading import rotary_modules
-from fbmodel.transformers.recipes import Traced, compiled_for_check
+from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check
 
 
-class LongRope(Generation):
-    def methods(self, fused: bool) -> dict[str, Traced]:
+class LongRopeRecipe(DecoderRecipe):
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]:
         step, example = super().methods(fused)["forward"]
         choices = [(module, *_frequencies(module.config)) for module in rotary_modules(self._network)]
 
@@ -39,7 +39,7 @@ class LongRope(Generation):
             "kwargs": example["kwargs"] | {TEXT_LENGTH: torch.tensor([1])},
             "dynamic_shapes": example["dynamic_shapes"] | {TEXT_LENGTH: {}},
         }
-        return {"forward": Traced(by_length, {**example, **more})}
+        return {"forward": MethodToTrace(by_length, {**example, **more})}
 
     def answers(self, model: Model, fused: bool) -> list[NDArray[Any]]:
         decoder = compiled_for_check(model)

@@ -15,7 +15,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.recipes import compiled_for_check
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.images.processors import load_processor
 from fbmodel.vision.model import ImageModel
 from fbmodel.vision.preprocessing import PREPROCESSING
@@ -49,7 +49,7 @@ class _Recorder:
         return transformers.utils.ModelOutput({name: torch.tensor(a) for name, a in self.outputs.items()})
 
 
-def check(draft: Draft, model: Model) -> None:
+def check(draft: ModelDraft, model: Model) -> None:
     """Pixels are compared too, since a network's answer may hardly depend on them."""
     if PREPROCESSING not in draft.metadata:
         return  # No pipeline can run it either.

@@ -1,9 +1,9 @@
 """The keys of an image processor's settings, and of timm's."""
 
-from fbmodel.transformers.keys import Keys
+from fbmodel.transformers.keys import KnownKeys
 
 # A key that only some processors read is passed over for the others, as transformers does.
-PROCESSOR_KEYS = Keys(
+PROCESSOR_KEYS = KnownKeys(
     followed=(
         *("image_processor_type", "feature_extractor_type", "do_convert_rgb"),
         *("do_resize", "size", "default_to_square", "use_square_size", "resample", "crop_pct"),
@@ -11,7 +11,7 @@ PROCESSOR_KEYS = Keys(
         *("do_rescale", "rescale_factor", "rescale_offset"),
         *("do_normalize", "image_mean", "image_std", "include_top", "do_flip_channel_order"),
     ),
-    idle=(
+    ignored=(
         # The pipelines give a processor one PIL image.
         *("input_data_format", "disable_grouping", "device", "return_tensors"),
         # For segmentation's targets, for models that also read text, and for do_pad.
@@ -19,15 +19,15 @@ PROCESSOR_KEYS = Keys(
         # Older versions saved these, and none reads them now.
         *("processor_class", "_processor_class", "_valid_processor_keys", "do_flip_channels"),
     ),
-    fixed={"do_pad": [False], "data_format": ["channels_first"], "auto_map": [{}]},
+    neutral={"do_pad": [False], "data_format": ["channels_first"], "auto_map": [{}]},
 )
 
-TIMM_KEYS = Keys(
+TIMM_KEYS = KnownKeys(
     followed=(
         *("input_size", "img_size", "in_chans", "chans"),
         *("interpolation", "crop_pct", "crop_mode", "mean", "std"),
     ),
-    idle=(
+    ignored=(
         # Where the weights are from, and how timm would adapt them to another head or input.
         *("url", "file", "state_dict", "hf_hub_id", "hf_hub_filename", "source", "architecture", "tag"),
         *("custom_load", "first_conv", "classifier", "label_offset", "num_classes"),

@@ -4,16 +4,16 @@ from fbmodel.errors import UnsupportedFormatError
 from fbmodel.ir.model import Model
 from fbmodel.text.questions import OUTPUTS
 from fbmodel.text.settings import Task
-from fbmodel.transformers import describing, encoders, stages
+from fbmodel.transformers import encoders, sentence_stages, text_metadata
 from fbmodel.transformers.recipes import Recipe
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.spans.entities import check_entities
 from fbmodel.transformers.tasks.spans.questions import check_questions
 
 
-def recipe(draft: Draft) -> Recipe:
+def recipe(draft: ModelDraft) -> Recipe:
     checkpoint, network = draft.checkpoint, draft.network
-    stages.refuse_stages(checkpoint)
+    sentence_stages.refuse_stages(checkpoint)
     if draft.task in (getattr(network.config, "custom_pipelines", None) or ()):
         raise UnsupportedFormatError(
             f"{checkpoint.name}: config.json has 'custom_pipelines' for {draft.task}, and no code of a "
@@ -26,14 +26,14 @@ def recipe(draft: Draft) -> Recipe:
             f"which {draft.task} needs; save a tokenizer.json into its folder"
         )
     if draft.task is Task.ENTITIES:
-        draft.metadata["labels"] = describing.labels(network.config)
+        draft.metadata["labels"] = text_metadata.labels(network.config)
     else:
         draft.metadata["text.context_first"] = tokenizer.padding_side == "left"
         if tokenizer.cls_token_id is not None:
             draft.metadata["text.no_answer_id"] = tokenizer.cls_token_id
     outputs = ("logits",) if draft.task is Task.ENTITIES else OUTPUTS
-    return encoders.for_each_token(network, outputs, tokens, tokenizer.model_input_names)
+    return encoders.for_each_token(network, outputs, tokens)
 
 
-def check(draft: Draft, model: Model) -> None:
+def check(draft: ModelDraft, model: Model) -> None:
     (check_entities if draft.task is Task.ENTITIES else check_questions)(draft, model)

@@ -7,28 +7,28 @@ from typing import Any
 from fbmodel.ir.model import Model
 from fbmodel.text.entities import MOST_OVERLAP
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.tasks.spans.comparison import TOLERANCE, Comparison
 
 
-def check_entities(draft: Draft, model: Model) -> None:
-    sides = Sides(draft, model)
-    tokenizer, texts = sides.tokenizer, sides.texts()
+def check_entities(draft: ModelDraft, model: Model) -> None:
+    comparison = Comparison(draft, model)
+    tokenizer, texts = comparison.tokenizer, comparison.texts()
     marks_words = getattr(tokenizer.backend_tokenizer.model, "continuing_subword_prefix", None)
     options = {
         "aggregation_strategy": "first" if marks_words else "simple",
-        "stride": min(MOST_OVERLAP, (sides.limit - tokenizer.num_special_tokens_to_add()) // 2),
+        "stride": min(MOST_OVERLAP, (comparison.limit - tokenizer.num_special_tokens_to_add()) // 2),
     }
 
     def gather(text: str, ids: Any, scores: Any, offsets: Any, *rest: Any, **more: Any) -> Any:
-        offsets = sides.as_in_the_whole(text, offsets)
+        offsets = comparison.offsets_in_whole_text(text, offsets)
         return type(pipeline).gather_pre_entities(pipeline, text, ids, scores, offsets, *rest, **more)
 
     with (
-        sides.pipeline("TokenClassificationPipeline") as pipeline,
+        comparison.pipeline("TokenClassificationPipeline") as pipeline,
         replaced(pipeline, gather_pre_entities=gather),
     ):
-        for text, entities in zip(texts, sides.ours.entities(texts), strict=True):
+        for text, entities in zip(texts, comparison.ours.entities(texts), strict=True):
             ours = [entity[:4] for entity in entities]
             theirs = [
                 (found["entity_group"], found["start"], found["end"], float(found["score"]))

@@ -9,18 +9,18 @@ from collections.abc import Iterator
 from fbmodel.ir.model import Model
 from fbmodel.text.questions import CANDIDATES, LONGEST_ANSWER
 from fbmodel.text.spans import Answer
-from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.spans.sides import TOLERANCE, Sides
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.tasks.spans.comparison import TOLERANCE, Comparison
 
 # Short, since a window may have few tokens, and a token may be one byte.
 _QUESTION = "Who?"
 
 
-def check_questions(draft: Draft, model: Model) -> None:
-    sides = Sides(draft, model)
-    for context in sides.texts():
-        ours, found = sides.ours.answer(_QUESTION, context), dict[str, Answer]()
-        for start, end, score in _candidates(sides, context):
+def check_questions(draft: ModelDraft, model: Model) -> None:
+    comparison = Comparison(draft, model)
+    for context in comparison.texts():
+        ours, found = comparison.ours.answer(_QUESTION, context), dict[str, Answer]()
+        for start, end, score in _candidates(comparison, context):
             text = context[start:end]
             earlier = found.setdefault(text.lower(), Answer(text, start, end, 0))
             found[text.lower()] = earlier._replace(score=earlier.score + score)
@@ -34,20 +34,22 @@ def check_questions(draft: Draft, model: Model) -> None:
             raise draft.differs("a search with transformers' tokenizer", (_QUESTION, context), ours, best)
 
 
-def _candidates(sides: Sides, context: str) -> Iterator[tuple[int, int, float]]:
+def _candidates(comparison: Comparison, context: str) -> Iterator[tuple[int, int, float]]:
     """The likeliest spans of each window, widened to whole words."""
-    tokenizer = sides.tokenizer
+    tokenizer, limit = comparison.tokenizer, comparison.limit
     part = int(tokenizer.padding_side == "right")
-    room = sides.limit - len(tokenizer.tokenize(_QUESTION)) - tokenizer.num_special_tokens_to_add(pair=True)
+    room = limit - len(tokenizer.tokenize(_QUESTION)) - tokenizer.num_special_tokens_to_add(pair=True)
     windows = tokenizer(
         *((_QUESTION, context) if part else (context, _QUESTION)),
         truncation="only_second" if part else "only_first",
-        max_length=sides.limit,
-        stride=min(sides.limit // 2, room * 7 // 8),
+        max_length=limit,
+        stride=min(limit // 2, room * 7 // 8),
         return_overflowing_tokens=True,
     )
     for number, window in enumerate(windows.encodings):
-        outputs = sides.forward(**{name: [windows[name][number]] for name in tokenizer.model_input_names})
+        outputs = comparison.forward(
+            **{name: [windows[name][number]] for name in tokenizer.model_input_names}
+        )
         inside = [place for place, sequence in enumerate(window.sequence_ids) if sequence == part]
         allowed = {*inside, *(place for place, n in enumerate(window.ids) if n == tokenizer.cls_token_id)}
         starts, ends = (
@@ -56,7 +58,7 @@ def _candidates(sides: Sides, context: str) -> Iterator[tuple[int, int, float]]:
         )
         spans = [(first, last) for first in inside for last in inside if 0 <= last - first < LONGEST_ANSWER]
         spans.sort(key=lambda span: -starts[span[0]] * ends[span[1]])
-        offsets, words = sides.as_in_the_whole(context, window.offsets), window.word_ids
+        offsets, words = comparison.offsets_in_whole_text(context, window.offsets), window.word_ids
         for first, last in spans[:CANDIDATES]:
             covered = [place for place in inside if words[first] <= words[place] <= words[last]]
             yield offsets[covered[0]][0], offsets[covered[-1]][1], starts[first] * ends[last]

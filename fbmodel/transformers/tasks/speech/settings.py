@@ -14,19 +14,19 @@ from fbmodel.speech.timestamps import FRAMES_PER_TIMESTAMP
 from fbmodel.text.generating import CLEANS_AFTER_BPE
 from fbmodel.text.generation_settings import SAMPLING
 from fbmodel.text.settings import GENERATION
-from fbmodel.transformers import describing
-from fbmodel.transformers.keys import Keys, unfollowed
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers import text_metadata
+from fbmodel.transformers.keys import KnownKeys, unfollowed
+from fbmodel.transformers.sample_tokens import SampleTokens
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.generation.keys import KEYS, check_generation_keys
-from fbmodel.transformers.trials import Tokens
 
 _PROCESSOR = "processor_config.json"
-PROCESSOR_KEYS = Keys(followed={"feature_extractor", "audio_processor"}, idle={"processor_class"})
-FEATURE_KEYS = Keys(
+PROCESSOR_KEYS = KnownKeys(followed={"feature_extractor", "audio_processor"}, ignored={"processor_class"})
+FEATURE_KEYS = KnownKeys(
     followed={"chunk_length", "feature_size", "hop_length", "n_fft", "padding_value", "sampling_rate"},
     # The library computes the first three anew, and the pipeline always asks for a mask, which goes unused.
-    idle={"mel_filters", "n_samples", "nb_max_frames", "return_attention_mask", "processor_class"},
-    fixed={"feature_extractor_type": ["WhisperFeatureExtractor"], "padding_side": ["right"], "dither": [0]},
+    ignored={"mel_filters", "n_samples", "nb_max_frames", "return_attention_mask", "processor_class"},
+    neutral={"feature_extractor_type": ["WhisperFeatureExtractor"], "padding_side": ["right"], "dither": [0]},
 )
 _OF_WHISPER = (
     "forced_decoder_ids",
@@ -39,7 +39,7 @@ _OF_WHISPER = (
     "task",
     "task_to_id",
 )
-_IDLE = (
+_IGNORED = (
     # Whisper samples, or tries a window again, only at temperatures that a call gives.
     *SAMPLING,
     "do_sample",
@@ -56,7 +56,7 @@ _IDLE = (
     # Its `generate` writes this for itself.
     "_mask_length",
 )
-_FIXED: dict[str, tuple[Any, ...]] = {
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
     "_detect_timestamp_from_logprob": (True,),
     "condition_on_prev_tokens": (False,),
     "force_bos_token_to_be_generated": (False,),
@@ -67,14 +67,14 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "no_speech_threshold": (),
     "stop_strings": (),
 }
-GENERATION_KEYS = Keys(
-    followed={*KEYS.followed, *_OF_WHISPER} - {*_IDLE, *_FIXED},
-    idle={*KEYS.idle, *_IDLE},
-    fixed={**KEYS.fixed, **_FIXED},
+GENERATION_KEYS = KnownKeys(
+    followed={*KEYS.followed, *_OF_WHISPER} - {*_IGNORED, *_NEUTRAL},
+    ignored={*KEYS.ignored, *_IGNORED},
+    neutral={**KEYS.neutral, **_NEUTRAL},
 )
 
 
-def describe_features(draft: Draft) -> int:
+def describe_features(draft: ModelDraft) -> int:
     """Gives the number of frames in a window."""
     checkpoint, config = draft.checkpoint, draft.network.config
     PROCESSOR_KEYS.check(processor := checkpoint.json(_PROCESSOR), checkpoint.name, _PROCESSOR)
@@ -95,17 +95,17 @@ def describe_features(draft: Draft) -> int:
     return int(extractor.nb_max_frames)
 
 
-def describe_tokens(draft: Draft) -> Tokens:
-    network, tokenizer = draft.network, describing.load_tokenizer(draft.checkpoint)
+def describe_tokens(draft: ModelDraft) -> SampleTokens:
+    network, tokenizer = draft.network, text_metadata.load_tokenizer(draft.checkpoint)
     if tokenizer.clean_up_tokenization_spaces and getattr(tokenizer, CLEANS_AFTER_BPE, False):
         raise unfollowed(draft.checkpoint.name, TOKENIZER_CONFIG, CLEANS_AFTER_BPE, True)
-    draft.assets.update(describing.text_assets(draft.checkpoint, draft.task, network, tokenizer))
+    draft.assets.update(text_metadata.text_assets(draft.checkpoint, draft.task, network, tokenizer))
     draft.metadata["text.max_length"] = longest = network.config.max_target_positions
     draft.metadata[SPECIAL_IDS] = sorted(set(tokenizer.all_special_ids))
-    return Tokens(network, tokenizer, describing.pad_id(network, tokenizer), longest)
+    return SampleTokens(network, tokenizer, text_metadata.pad_id(network, tokenizer), longest)
 
 
-def describe_generation(draft: Draft) -> None:
+def describe_generation(draft: ModelDraft) -> None:
     name, settings = draft.checkpoint.name, draft.network.generation_config.to_diff_dict()
     check_generation_keys(GENERATION_KEYS, draft)
     if "no_timestamps_token_id" not in settings:

@@ -9,18 +9,18 @@ from torch import Tensor
 from fbmodel.ir.model import Model
 from fbmodel.transformers import decoders
 from fbmodel.transformers.decoders import Trial
-from fbmodel.transformers.recipes import Traced, compiled_for_check
-from fbmodel.transformers.trials import Tokens
+from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check
+from fbmodel.transformers.sample_tokens import SampleTokens
 
 
-class Transcription:
+class WhisperRecipe:
     """The encoder is most of the work and has one shape, so the trials share a single run of it."""
 
-    def __init__(self, network: Any, tokens: Tokens, frames: int) -> None:
+    def __init__(self, network: Any, tokens: SampleTokens, frames: int) -> None:
         self._config, self._forward, self._tokens = network.config, network.forward, tokens
         random = torch.Generator().manual_seed(0)
         self._features = torch.rand(1, network.config.num_mel_bins, frames, generator=random) * 2 - 1
-        self._heard: Tensor | None = None
+        self._encoded: Tensor | None = None
         texts = ((tokens.texts(batch, cuts[-1])[0], cuts) for batch, cuts in decoders.trial_shapes(tokens))
         self.trials = [Trial(ids, torch.ones_like(ids), cuts) for ids, cuts in texts]
 
@@ -30,12 +30,12 @@ class Transcription:
         for ids in trial.ids:
             outputs = self._forward(
                 input_features=self._features,
-                encoder_outputs=None if self._heard is None else (self._heard,),
+                encoder_outputs=None if self._encoded is None else (self._encoded,),
                 decoder_input_ids=ids[None],
                 use_cache=False,
                 return_dict=True,
             )
-            self._heard = outputs.encoder_last_hidden_state.detach()
+            self._encoded = outputs.encoder_last_hidden_state.detach()
             rows.append(outputs.logits[0, [cut - 1 for cut in trial.cuts]])
         return torch.cat(rows)
 
@@ -44,7 +44,7 @@ class Transcription:
         decoder = compiled_for_check(model, "decode")
         return [decoders.fed_in_parts(decoder, trial, context, fused) for trial in self.trials]
 
-    def methods(self, fused: bool) -> dict[str, Traced]:
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]:
         config = self._config
         heads = config.decoder_attention_heads
         shape = 1, heads, config.max_source_positions, config.d_model // heads
@@ -53,8 +53,8 @@ class Transcription:
         example["kwargs"]["cross"], example["dynamic_shapes"]["cross"] = cross, [({}, {})] * len(cross)
         window = {"kwargs": {"input_features": self._features}, "dynamic_shapes": {"input_features": {}}}
         return {
-            "encode": Traced(self._encode, window),
-            "decode": Traced(lambda **inputs: self._step(fused, **inputs), example),
+            "encode": MethodToTrace(self._encode, window),
+            "decode": MethodToTrace(lambda **inputs: self._step(fused, **inputs), example),
         }
 
     def _encode(self, input_features: Tensor) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet
 from fbmodel.transformers.sentence_files import SentenceFiles, network_folder, network_json
 from fbmodel.transformers.sentence_settings import activation_settings, message_settings
-from fbmodel.transformers.stages import stage_assets
+from fbmodel.transformers.sentence_stages import stage_assets
 from fbmodel.transformers.tokenizer_keys import check_tokenizer_keys
 
 # A tokenizer that has no limit claims a huge one.

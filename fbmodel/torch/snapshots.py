@@ -1,8 +1,8 @@
-"""Watch each module call while it is traced.
+"""Record each module call while it is traced.
 
-The exporter does not say what a submodule was given or what it returned. So hooks copy those tensors, and
-the root returns the copies, the probes, after its own results. In the graph, a probe's input is then the
-tensor that was seen, and its position is the moment at which a call began or ended.
+The exporter does not say what a submodule was given or what it returned. So hooks take snapshots of those
+tensors, which the root returns after its own results. In the graph, a snapshot's input is then the tensor
+that was seen, and its position is the moment at which a call began or ended.
 """
 
 import functools
@@ -15,13 +15,13 @@ import torch
 from fbmodel.torch.structure import Path, leaves, map_leaves, named_arguments
 
 # Holds what the root returns while it is watched.
-PROBED = "fbmodel.probed"
+SNAPSHOTS = "fbmodel.snapshots"
 
 
 class Event(NamedTuple):
     """The start or end of a call. `seen` nests as the arguments or results do, with output numbers as leaves.
 
-    `marker` is the number of the event's last probe.
+    `marker` is the number of the event's last snapshot.
     """
 
     module: torch.nn.Module
@@ -30,14 +30,14 @@ class Event(NamedTuple):
     marker: int
 
 
-class Recorder:
+class CallRecorder:
     """`events` runs from the root's start to its end. `dropped` has the results that no graph can return."""
 
     def __init__(self, root: torch.nn.Module) -> None:
         self._modules = list(root.modules())
         self._depth = 0
-        self._probes: list[torch.Tensor] = []
-        self._probed: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+        self._snapshots: list[torch.Tensor] = []
+        self._by_version: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
         self.events: list[Event] = []
         self.dropped: list[tuple[Path, type]] = []
 
@@ -56,7 +56,7 @@ class Recorder:
         if _in_nested_trace():
             return
         if not self._depth:
-            self._probes, self._probed, self.events = [], {}, []
+            self._snapshots, self._by_version, self.events = [], {}, []
         self._depth += 1
         module = self._modules[index]
         self._record(module, True, named_arguments(module, args, kwargs))
@@ -76,29 +76,29 @@ class Recorder:
             if leaf is not None and not isinstance(leaf, torch.Tensor | torch.SymInt)
         ]
         self._record(module, False, result)
-        probes, self._probes, self._probed = self._probes, [], {}
-        return {PROBED: probes}
+        snapshots, self._snapshots, self._by_version = self._snapshots, [], {}
+        return {SNAPSHOTS: snapshots}
 
     def _record(self, module: torch.nn.Module, is_start: bool, value: Any) -> None:
-        count = len(self._probes)
-        seen = map_leaves(value, self._probe)
-        if len(self._probes) == count:
-            self._probes.append(torch.scalar_tensor(0))
-        self.events.append(Event(module, is_start, seen, len(self._probes) - 1))
+        count = len(self._snapshots)
+        seen = map_leaves(value, self._snapshot)
+        if len(self._snapshots) == count:
+            self._snapshots.append(torch.scalar_tensor(0))
+        self.events.append(Event(module, is_start, seen, len(self._snapshots) - 1))
 
-    def _probe(self, _: Path, leaf: Any) -> int | None:
+    def _snapshot(self, _: Path, leaf: Any) -> int | None:
         if isinstance(leaf, torch.Tensor):
-            # A probe is slow to trace, so one serves for as long as the tensor is not changed in place.
-            state = id(leaf), len(self._probes) if leaf.is_inference() else leaf._version
-            if state in self._probed:
-                return self._probed[state][0]
-            self._probed[state] = len(self._probes), leaf
-            self._probes.append(leaf.clone(memory_format=torch.contiguous_format))
+            # A snapshot is slow to trace, so one serves until the tensor is changed in place.
+            state = id(leaf), len(self._snapshots) if leaf.is_inference() else leaf._version
+            if state in self._by_version:
+                return self._by_version[state][0]
+            self._by_version[state] = len(self._snapshots), leaf
+            self._snapshots.append(leaf.clone(memory_format=torch.contiguous_format))
         elif isinstance(leaf, torch.SymInt):
-            self._probes.append(torch.scalar_tensor(leaf, dtype=torch.int64))  # type: ignore[arg-type]
+            self._snapshots.append(torch.scalar_tensor(leaf, dtype=torch.int64))  # type: ignore[arg-type]
         else:
             return None
-        return len(self._probes) - 1
+        return len(self._snapshots) - 1
 
 
 def _number_as_tensor(_: Path, leaf: Any) -> Any:

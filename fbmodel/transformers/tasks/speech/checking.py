@@ -17,14 +17,14 @@ from fbmodel.ir.model import Model
 from fbmodel.speech import SpeechModel
 from fbmodel.torch.preparation import replaced
 from fbmodel.transformers.checking import difference
-from fbmodel.transformers.describing import load_tokenizer
-from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.stand_in import StandIn, uncached
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.tasks.generation.fake_network import FakeNetwork, uncached
+from fbmodel.transformers.text_metadata import load_tokenizer
 
 _REFERENCE = "transformers' pipeline, over a made-up network,"
 _WORDS = "it is here , so we go ."
 # With the prompt. From here on, a text is ever more likely to end.
-_USUAL_TOKENS, _EAGERNESS_A_TOKEN = 12, 4
+_USUAL_TOKENS, _END_BIAS_PER_TOKEN = 12, 4
 # Features span 2, and two ways of computing a float32 spectrum stay well within this.
 _TOLERANCE = 2e-3
 _JITTER = 0.01
@@ -35,7 +35,7 @@ class _Case(NamedTuple):
     language: str | None
 
 
-class _Network(StandIn):
+class _FakeWhisper(FakeNetwork):
     """It keeps each window's features, and answers by their count, so that rounding changes nothing."""
 
     def __init__(self, network: Any, tokenizer: Any, jitter: float) -> None:
@@ -50,7 +50,7 @@ class _Network(StandIn):
         self._untimed = zero - 1
         self.windows: list[NDArray[Any]] = []
 
-    def hear(self, features: NDArray[Any]) -> NDArray[Any]:
+    def record(self, features: NDArray[Any]) -> NDArray[Any]:
         """The pipeline hears the first window twice, to tell the language."""
         if not self.windows or not np.array_equal(features, self.windows[-1]):
             self.windows.append(features.copy())
@@ -58,7 +58,7 @@ class _Network(StandIn):
 
     def logits(self, source: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float32]:
         logits = super().logits(source, rows)
-        logits[:, self._end] += _EAGERNESS_A_TOKEN * (rows.shape[1] - _USUAL_TOKENS)
+        logits[:, self._end] += _END_BIAS_PER_TOKEN * (rows.shape[1] - _USUAL_TOKENS)
         if self._untimed in rows[0]:
             # No rule orders the times then, and two of 0 would have the pipeline hear a window for ever.
             logits[:, self._untimed + 1 :] = -1e3
@@ -66,17 +66,17 @@ class _Network(StandIn):
 
     def compiled(self, method: str) -> Any:
         if method == "encode":
-            return SimpleNamespace(run=lambda inputs: {"source": self.hear(inputs["input_features"])})
+            return SimpleNamespace(run=lambda inputs: {"source": self.record(inputs["input_features"])})
         return super().compiled(method)
 
     @contextlib.contextmanager
-    def replacing(self, network: Any, config: Any) -> Iterator[None]:
+    def replacing_whisper(self, network: Any, config: Any) -> Iterator[None]:
         """For `generate` without a cache."""
         encoder, nothing = network.get_encoder(), torch.zeros(1, 1, 1)
 
         @functools.wraps(encoder.forward)
         def encode(input_features: torch.Tensor, **others: Any) -> Any:
-            self.hear(input_features.numpy())
+            self.record(input_features.numpy())
             return BaseModelOutput(nothing)
 
         @functools.wraps(network.forward)
@@ -90,20 +90,20 @@ class _Network(StandIn):
             yield
 
 
-def check(draft: Draft, model: Model) -> None:
-    sides = _Sides(draft, model)
+def check(draft: ModelDraft, model: Model) -> None:
+    comparison = _Comparison(draft, model)
     cases, config = [_Case(0.2, None), _Case(1.3, None)], draft.network.generation_config
     if (languages := getattr(config, "lang_to_id", None)) and getattr(config, "is_multilingual", True):
         cases.append(_Case(0.1, max(languages)))
     for case in cases:
         # A difference that a small change of the logits undoes was a tie within rounding.
-        if (found := sides.difference(case, 0)) and sides.difference(case, _JITTER):
-            seconds = case.windows * sides.extractor.chunk_length
+        if (found := comparison.difference(case, 0)) and comparison.difference(case, _JITTER):
+            seconds = case.windows * comparison.extractor.chunk_length
             raise draft.differs(_REFERENCE, f"{seconds:g} seconds of a made-up sound", *found)
 
 
-class _Sides:
-    def __init__(self, draft: Draft, model: Model) -> None:
+class _Comparison:
+    def __init__(self, draft: ModelDraft, model: Model) -> None:
         self._network, self._tokenizer = draft.network, load_tokenizer(draft.checkpoint)
         self._settings, self._config = uncached(draft, model)
         self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(draft.checkpoint.folder)
@@ -113,10 +113,10 @@ class _Sides:
     def difference(self, case: _Case, jitter: float) -> tuple[str, str] | None:
         """What the file gives and what the pipeline does, unless that is the same."""
         sound = _sound(int(case.windows * self.extractor.n_samples))
-        ours, theirs = (_Network(self._network, self._tokenizer, jitter) for _ in range(2))
+        ours, theirs = (_FakeWhisper(self._network, self._tokenizer, jitter) for _ in range(2))
         self._model = SpeechModel._compiled_by(self._settings, ours.compiled)
         text = self._model.transcribe((sound, self.extractor.sampling_rate), case.language)
-        with theirs.replacing(self._network, self._config), warnings.catch_warnings(action="ignore"):
+        with theirs.replacing_whisper(self._network, self._config), warnings.catch_warnings(action="ignore"):
             pipeline = transformers.AutomaticSpeechRecognitionPipeline(
                 self._network, self.extractor, self._tokenizer, device="cpu"
             )

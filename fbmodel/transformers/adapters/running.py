@@ -16,8 +16,8 @@ from fbmodel.transformers.checking import are_close
 _ROWS_AT_ONCE = 512
 
 
-class Probe:
-    """Of the module as it is now, in `model`."""
+class ModuleRunner:
+    """It runs the module as it is now, in `model`."""
 
     def __init__(self, model: Model, module: Module) -> None:
         name, self._method = next(iter(module.methods.items()))

@@ -1,5 +1,6 @@
 """Token ids to trace and to check a model with."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ _PROSE = (
 )
 
 
-class Tokens:
+class SampleTokens:
     """Real sentences, so that the drift of a quantized model is that which its users will see."""
 
     def __init__(self, network: Any, tokenizer: Any, pad_id: int, max_length: int) -> None:
         self.pad_id, self.max_length = pad_id, max_length
+        takes = inspect.signature(network.forward).parameters
+        self.has_types = "token_type_ids" in tokenizer.model_input_names and "token_type_ids" in takes
         self.second_type = int(getattr(network.config, "type_vocab_size", 1) > 1)
         self._words = tokenizer(_PROSE, add_special_tokens=False)["input_ids"]
         framed = tokenizer(_PROSE)["input_ids"]

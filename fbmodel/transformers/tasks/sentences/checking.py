@@ -22,11 +22,11 @@ from fbmodel.text.model import TextModel
 from fbmodel.text.reading import ROLES, Prompt
 from fbmodel.text.settings import Settings, Task
 from fbmodel.text.tokenizing import Text
-from fbmodel.transformers.describing import load_tokenizer, most_tokens, positions
 from fbmodel.transformers.recipes import compiled_for_check
 from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.sentence_settings import is_plain_ranker, saved_activation
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.text_metadata import load_tokenizer, most_tokens, positions
 
 _QUERY, _DOCUMENT = "Where is Zürich?", "It's 2 km EAST of the lake."
 _ODD = ("", "  The ﬁrst  naïve CAFÉ\tof 東京,\n🙂 e\u0301 ½ ", "a [SEP] b </s> c <|endoftext|>")
@@ -35,7 +35,7 @@ _PIPELINE = "the text-classification pipeline"
 _TOLERANCE = 2e-3
 
 
-def check(draft: Draft, model: Model) -> None:
+def check(draft: ModelDraft, model: Model) -> None:
     settings = Settings(model, draft.checkpoint.name)
     ours = TextModel._compiled_by(settings, lambda method: compiled_for_check(model, method))
     long = _past_the_limit(ours)
@@ -63,7 +63,7 @@ def _past_the_limit(ours: TextModel) -> str:
     return (words * (size // len(words) + 1))[:size]
 
 
-def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
+def _check_embedder(draft: ModelDraft, ours: TextModel, long: str) -> None:
     name = "SentenceTransformer"
     with _loaded(draft, name) as theirs:
         prompts = ours._settings.get("text.prompts", dict, {})
@@ -86,7 +86,7 @@ def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
     draft.compare(name, _DOCUMENT, ours.embed([_DOCUMENT], prompt=text), expected, _TOLERANCE)
 
 
-def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
+def _check_cross_encoder(draft: ModelDraft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
     name, pair = "CrossEncoder", (_QUERY, _DOCUMENT)
     with _loaded(draft, name) as theirs:
         is_bare = not SentenceFiles(draft.checkpoint, draft.task).are_read
@@ -115,7 +115,7 @@ def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, cla
             compare(ours._classified([pair]), theirs.activation_fn(logits).numpy())
 
 
-def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
+def _check_pipeline(draft: ModelDraft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
     tokenizer = load_tokenizer(draft.checkpoint)
     theirs = transformers.TextClassificationPipeline(model=draft.network, tokenizer=tokenizer, device="cpu")
     most = most_tokens(draft.network, min(tokenizer.model_max_length, positions(draft.network)))
@@ -133,7 +133,7 @@ def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifi
 
 
 @contextlib.contextmanager
-def _loaded(draft: Draft, name: str) -> Iterator[Any]:
+def _loaded(draft: ModelDraft, name: str) -> Iterator[Any]:
     """From the checkpoint's files, but for the network, whose placeholders stand in for its weights."""
     library = require("sentence_transformers", "transformers")
     module, log = library.base.modules.transformer, logging.getLogger("sentence_transformers")
@@ -155,7 +155,7 @@ def _loaded(draft: Draft, name: str) -> Iterator[Any]:
         yield theirs
 
 
-def _tokenizer_of(draft: Draft) -> Callable[..., Any]:
+def _tokenizer_of(draft: ModelDraft) -> Callable[..., Any]:
     def load(folder: str, **arguments: Any) -> Any:
         if draft.checkpoint.tokenizer is None:
             return transformers.AutoTokenizer.from_pretrained(folder, **arguments)
@@ -166,12 +166,12 @@ def _tokenizer_of(draft: Draft) -> Callable[..., Any]:
     return load
 
 
-def _running(draft: Draft) -> contextlib.AbstractContextManager[Any]:
+def _running(draft: ModelDraft) -> contextlib.AbstractContextManager[Any]:
     return draft.placeholders.running(lambda count: None) if draft.placeholders else contextlib.nullcontext()
 
 
 def _compare_tokens(
-    draft: Draft, name: str, ours: TextModel, text: Text, prompt: Prompt, features: Mapping[str, Any]
+    draft: ModelDraft, name: str, ours: TextModel, text: Text, prompt: Prompt, features: Mapping[str, Any]
 ) -> None:
     [tokens] = ours._reader.read([text], prompt)
     kept = features["attention_mask"][0].bool() if "attention_mask" in features else slice(None)
@@ -187,6 +187,6 @@ def _compare_tokens(
             )
 
 
-def _compare_labels(draft: Draft, ours: TextModel, text: Text, labels: list[Any]) -> None:
+def _compare_labels(draft: ModelDraft, ours: TextModel, text: Text, labels: list[Any]) -> None:
     theirs = {str(each["label"]): each["score"] for each in labels}
     draft.compare_labels(_PIPELINE, text, ours.classify([text])[0], theirs, _TOLERANCE)

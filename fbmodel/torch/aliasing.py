@@ -14,7 +14,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from fbmodel.torch.decisions import Decision, shape_env, with_zero
+from fbmodel.torch.assumptions import Assumption, shape_env, with_zero
 from fbmodel.torch.structure import written_arguments
 
 _COPY_IF_NEEDED = {
@@ -22,7 +22,7 @@ _COPY_IF_NEEDED = {
 }
 
 
-def relied_on_copies(program: ExportedProgram) -> Iterator[Decision]:
+def relied_on_copies(program: ExportedProgram) -> Iterator[Assumption]:
     """The program must be as traced, with its changes in place."""
     nodes = list(program.graph.nodes)
     written = (written_arguments(node.target, node.args, node.kwargs) for node in nodes)
@@ -42,7 +42,7 @@ def relied_on_copies(program: ExportedProgram) -> Iterator[Decision]:
             for other in both - changed
         ):
             for ones in _sizes_without_copy(node, env):
-                yield Decision(sympy.Or(*(sympy.Ne(with_zero(size), 1) for size in ones)), env, 0, "")
+                yield Assumption(sympy.Or(*(sympy.Ne(with_zero(size), 1) for size in ones)), env, 0, "")
 
 
 def _memory(nodes: list[Any]) -> set[torch.UntypedStorage]:

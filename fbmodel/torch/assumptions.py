@@ -1,4 +1,4 @@
-"""Note what the traced code learns of a size, as in `if x.shape[0] > 8`.
+"""Record what the traced code assumes of a size, as in `if x.shape[0] > 8`.
 
 PyTorch keeps such facts too, but not who asked, and not those that it thinks it knows: that no size is 0, or
 that a batch is not 1 because some operator has asked before, only to choose a layout.
@@ -22,12 +22,12 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from fbmodel.ir.builder import relative_location
-from fbmodel.torch.probes import Recorder
+from fbmodel.torch.snapshots import CallRecorder
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TRACED_PROGRAM = "<eval_with_key>"
-_RELAYS = {__name__, "torch", "typing_extensions", "warnings"} | {
+_PASSED_THROUGH = {__name__, "torch", "typing_extensions", "warnings"} | {
     f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")
 }
 # The strict tracer does not run the model's code. These take its branches, and do its arithmetic.
@@ -35,7 +35,7 @@ _STRICT_BRANCH, _STRICT_CALL = "evaluate_expr", "run_node"
 _COMPARISONS = {name: getattr(sympy, name.title()) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
-class Decision(NamedTuple):
+class Assumption(NamedTuple):
     """`moment` is the number of calls' starts and ends before it."""
 
     fact: sympy.Basic
@@ -45,10 +45,10 @@ class Decision(NamedTuple):
 
 
 @dataclass
-class Decisions:
+class Assumptions:
     """The model's code is told the opposite of each fact in `denied`, at its location."""
 
-    taken: list[Decision] = field(default_factory=list)
+    made: list[Assumption] = field(default_factory=list)
     denied: set[tuple[sympy.Basic, str]] = field(default_factory=set)
 
 
@@ -89,41 +89,41 @@ def given_facts(program: ExportedProgram) -> list[sympy.Basic]:
 
 
 @contextmanager
-def watching_decisions(recorder: Recorder | None) -> Iterator[Decisions]:
+def recording_assumptions(recorder: CallRecorder | None) -> Iterator[Assumptions]:
     """Those of the model's own code, and each size that an operator turns into a plain number."""
-    decisions = Decisions()
+    assumptions = Assumptions()
 
     def note(env: ShapeEnv, fact: sympy.Basic, location: str | None) -> None:
         if location is not None and fact.free_symbols:
-            decisions.taken.append(Decision(fact, env, len(recorder.events) if recorder else 0, location))
+            assumptions.made.append(Assumption(fact, env, len(recorder.events) if recorder else 0, location))
 
     def evaluate(original: Any, env: ShapeEnv, question: Any, *args: Any, **kwargs: Any) -> Any:
         answer = original(env, question, *args, **kwargs)
         if getattr(question, "free_symbols", None) and not free_unbacked_symbols(question):
             if answer not in (sympy.true, sympy.false):
-                note(env, sympy.Eq(with_zero(question), answer), _asker(_STRICT_BRANCH) or "")
-            elif (location := _asker(_STRICT_BRANCH)) is not None:
+                note(env, sympy.Eq(with_zero(question), answer), _asking_line(_STRICT_BRANCH) or "")
+            elif (location := _asking_line(_STRICT_BRANCH)) is not None:
                 note(env, fact := with_zero(question if answer else sympy.Not(question)), location)
-                if (fact, location) in decisions.denied:
+                if (fact, location) in assumptions.denied:
                     return sympy.Not(answer)
         return answer
 
     def check(original: Any, env: ShapeEnv, fact: Any, *args: Any, **kwargs: Any) -> Any:
-        if (location := _asker(_STRICT_CALL)) is not None:
+        if (location := _asking_line(_STRICT_CALL)) is not None:
             note(env, fact_checked := with_zero(sympy.sympify(fact)), location)
-            if (fact_checked, location) in decisions.denied:
+            if (fact_checked, location) in assumptions.denied:
                 return False
         return original(env, fact, *args, **kwargs)
 
     def compare(relation: Any, original: Any, left: Any, right: Any) -> Any:
         result = original(left, right)
         if (answer := result.expr) in (sympy.true, sympy.false) and (
-            location := _asker(_STRICT_CALL)
+            location := _asking_line(_STRICT_CALL)
         ) is not None:
             question = relation(with_zero(left.expr), with_zero(right.expr))
             note(left.shape_env, question if answer else sympy.Not(question), location)
-        elif decisions.denied and decisions.denied & {
-            (with_zero(fact), _asker(_STRICT_CALL)) for fact in (answer, sympy.Not(answer))
+        elif assumptions.denied and assumptions.denied & {
+            (with_zero(fact), _asking_line(_STRICT_CALL)) for fact in (answer, sympy.Not(answer))
         }:
             return left.wrap_bool(result.bool_())  # A plain False, which `and` may hand to an operator.
         return result
@@ -136,17 +136,17 @@ def watching_decisions(recorder: Recorder | None) -> Iterator[Decisions]:
     with ExitStack() as stack:
         for owner, name, wrapper in wrappers:
             stack.enter_context(mock.patch.object(owner, name, _around(getattr(owner, name), wrapper)))
-        yield decisions
+        yield assumptions
 
 
 def _around(original: Any, wrapper: Any) -> Any:
     return lambda *args, **kwargs: wrapper(original, *args, **kwargs)
 
 
-def _asker(strict_function: str) -> str | None:
+def _asking_line(strict_function: str) -> str | None:
     """The line of the model that asks, or None if one of PyTorch's operators or layers does."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in _RELAYS:
+    while frame.f_back and frame.f_globals.get("__name__") in _PASSED_THROUGH:
         frame = frame.f_back
     code = frame.f_code
     is_own = not code.co_filename.startswith((_TORCH, _PACKAGE, _TRACED_PROGRAM))

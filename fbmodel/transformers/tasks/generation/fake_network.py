@@ -17,14 +17,14 @@ from fbmodel.ir.model import Model
 from fbmodel.runtime.sequence import Sequence as Calls
 from fbmodel.text.settings import Settings
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 from fbmodel.transformers.tasks.generation.keys import OF_SPEED
 
 _SHIFTS = 1 << 14
 _UNSET = "cache_implementation", "num_return_sequences", "return_dict_in_generate", "max_time"
 
 
-def uncached(draft: Draft, model: Model) -> tuple[Settings, Any]:
+def uncached(draft: ModelDraft, model: Model) -> tuple[Settings, Any]:
     """The file's settings, and transformers' generation config, for a network that keeps no cache."""
     plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
     config = copy.deepcopy(draft.network.generation_config)
@@ -34,10 +34,10 @@ def uncached(draft: Draft, model: Model) -> tuple[Settings, Any]:
     return Settings(plain, draft.checkpoint.name, draft.task.medium), config
 
 
-class StandIn:
+class FakeNetwork:
     """Its logits depend on every token of the prompt and the text so far.
 
-    The `favourites` lead, so that they come again and again, as penalties need. `eagerness` is added for the
+    The `likely` lead, so that they come again and again, as penalties need. `end_bias` is added for the
     `ends`. No token from `known` on is ever likely. `jitter` moves all logits a little, to undo a tie.
     """
 
@@ -45,9 +45,9 @@ class StandIn:
         self,
         size: int,
         known: int,
-        favourites: Sequence[int],
+        likely: Sequence[int],
         ends: Sequence[int],
-        eagerness: float,
+        end_bias: float,
         jitter: float,
     ) -> None:
         random = np.random.default_rng(0)
@@ -55,9 +55,9 @@ class StandIn:
         self._noise += jitter * random.standard_normal(size + _SHIFTS, np.float32)
         # All others together then have about as much chance as a few favourites.
         self._bias = np.full(size, 4 - np.log(size), np.float32)
-        self._bias[[token for token in favourites if 0 <= token < size]] = 2
+        self._bias[[token for token in likely if 0 <= token < size]] = 2
         self._bias[known:] = -1e3
-        self._bias[[token for token in ends if 0 <= token < size]] = 2 + eagerness
+        self._bias[[token for token in ends if 0 <= token < size]] = 2 + end_bias
 
     def logits(self, source: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float32]:
         start = zlib.crc32(source.astype(np.int64).tobytes())
@@ -76,7 +76,7 @@ class StandIn:
         return {"logits": self.logits(inputs.get("source", rows[:, :0])[0], rows), "present": rows}
 
     @contextlib.contextmanager
-    def inside(self, network: Any, config: Any, prompt: Sequence[int], seed: int) -> Iterator[None]:
+    def replacing(self, network: Any, config: Any, prompt: Sequence[int], seed: int) -> Iterator[None]:
         """For `generate` without a cache. It then draws by the same random numbers as a file does."""
         has_encoder, random = network.config.is_encoder_decoder, np.random.default_rng(seed)
         source = np.array(prompt if has_encoder else [])

@@ -15,10 +15,10 @@ from fbmodel.ir.tensors import info_of
 from fbmodel.serializer.dumper import as_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
-from fbmodel.torch.extra_state import is_guess, is_part_of, keepers, rebuilt
+from fbmodel.torch.extra_state import is_guess, is_part_of, modules_with_extra_state, rebuilt
 from fbmodel.torch.file_hook import has_other_hooks, watch_files
-from fbmodel.torch.naming import module_names
-from fbmodel.torch.weights import Device, Weights
+from fbmodel.torch.prefixes import module_names
+from fbmodel.torch.weights import Device, TorchWeights
 
 log = logging.getLogger("fbmodel")
 
@@ -49,7 +49,7 @@ def load_into(
         raise ValidationError(f"load_into takes the nn.Module first, not {type(module).__name__}")
     if isinstance(module, torch._dynamo.OptimizedModule):
         module = module._orig_mod
-    weights, ties = Weights(file), _ties(module)
+    weights, ties = TorchWeights(file), _ties(module)
     wanted = [[place.path for place in tied] for tied in ties if any(place.persistent for place in tied)]
     if (names := module_names(weights.name, {*weights.entries, *weights.metadata}, wanted)) is not None:
         weights.rename(names)
@@ -60,7 +60,11 @@ def load_into(
 
 
 def _load(
-    module: torch.nn.Module, ties: "list[list[_Place]]", weights: Weights, device: Device, strict: bool
+    module: torch.nn.Module,
+    ties: "list[list[_HeldTensor]]",
+    weights: TorchWeights,
+    device: Device,
+    strict: bool,
 ) -> IncompatibleKeys:
     extra, lacking = _extra_states(module, weights)
     match = _matched(ties, weights)
@@ -73,22 +77,22 @@ def _load(
             names_that_differ = [f"the file lacks {name!r}" for name in match.missing + lacking]
             names_that_differ += [f"the module has no {name!r}" for name in match.unexpected]
             raise _mismatch(weights.name, module, [*_conflicts(match, weights), *names_that_differ], True)
-        _fill(module, _matched(ties, hooked), hooked, device)
+        _assign(module, _matched(ties, hooked), hooked, device)
         # Once more on the module itself, for whatever else its hooks do.
         module.load_state_dict(state)
         result = IncompatibleKeys([], [])
     else:
-        _fill(module, match, weights, device)
-        for name, keeper in keepers(module):
+        _assign(module, match, weights, device)
+        for name, owner in modules_with_extra_state(module):
             if name in extra:
-                keeper.set_extra_state(extra[name])
+                owner.set_extra_state(extra[name])
         result = IncompatibleKeys(match.missing + lacking, match.unexpected)
     if not strict:
         _warn_of_gaps(module, weights.name, lacking)
     return result
 
 
-class _Place(NamedTuple):
+class _HeldTensor(NamedTuple):
     """Where a module keeps a tensor. A non-persistent buffer or plain attribute is not `persistent`."""
 
     path: str
@@ -97,40 +101,40 @@ class _Place(NamedTuple):
     tensor: torch.Tensor
     persistent: bool
 
-    def is_required(self, weights: Weights) -> bool:
+    def is_required(self, weights: TorchWeights) -> bool:
         if self.persistent or not self.tensor.is_meta:
             return self.persistent
         # A trace kept each attribute that it read. Weight norm and pruning compute theirs anew in a hook.
         return self.name in self.owner._buffers or not (weights.is_traced or has_other_hooks(self.owner))
 
 
-def _places(root: torch.nn.Module) -> Iterator[_Place]:
+def _held_tensors(root: torch.nn.Module) -> Iterator[_HeldTensor]:
     for prefix, module in root.named_modules(remove_duplicate=False):
         registered = module._parameters | module._buffers
         for name, tensor in (vars(module) | registered).items():
             if isinstance(tensor, torch.Tensor):
                 persistent = name in registered and name not in module._non_persistent_buffers_set
-                yield _Place(join_path(prefix, name), module, name, tensor, persistent)
+                yield _HeldTensor(join_path(prefix, name), module, name, tensor, persistent)
 
 
 class _Match(NamedTuple):
-    """`sources` has, for each group of tied places, the names in the file that could fill it."""
+    """`sources` has, for each group of tied places, the names in the file that could be assigned to it."""
 
-    sources: list[tuple[list[_Place], list[str]]]
+    sources: list[tuple[list[_HeldTensor], list[str]]]
     missing: list[str]
     unexpected: list[str]
 
 
-def _ties(module: torch.nn.Module) -> list[list[_Place]]:
-    ties: dict[object, list[_Place]] = {}
-    for place in _places(module):
+def _ties(module: torch.nn.Module) -> list[list[_HeldTensor]]:
+    ties: dict[object, list[_HeldTensor]] = {}
+    for place in _held_tensors(module):
         ties.setdefault(memory_of(place.tensor), []).append(place)
     return list(ties.values())
 
 
-def _matched(ties: list[list[_Place]], weights: Weights) -> _Match:
+def _matched(ties: list[list[_HeldTensor]], weights: TorchWeights) -> _Match:
     # One name is enough for all that are tied to it: safetensors files hold only one.
-    sources = [(tied, [place.path for place in tied if _can_fill(place, weights)]) for tied in ties]
+    sources = [(tied, [place.path for place in tied if _can_assign(place, weights)]) for tied in ties]
     missing = [
         place.path for tied, names in sources if not names for place in tied if place.is_required(weights)
     ]
@@ -138,7 +142,7 @@ def _matched(ties: list[list[_Place]], weights: Weights) -> _Match:
     return _Match(sources, missing, [name for name in weights.persistent if name not in known])
 
 
-def _fill(module: torch.nn.Module, match: _Match, weights: Weights, device: Device) -> None:
+def _assign(module: torch.nn.Module, match: _Match, weights: TorchWeights, device: Device) -> None:
     if problems := list(_conflicts(match, weights)):
         raise _mismatch(weights.name, module, problems, False)
     # Everything is read, converted and moved before the module is touched.
@@ -154,15 +158,15 @@ def _fill(module: torch.nn.Module, match: _Match, weights: Weights, device: Devi
         _install(tied, tensor)
 
 
-def _extra_states(module: torch.nn.Module, weights: Weights) -> tuple[dict[str, Any], list[str]]:
+def _extra_states(module: torch.nn.Module, weights: TorchWeights) -> tuple[dict[str, Any], list[str]]:
     """Those that the file has, whose tensors then do not count as weights, and the names of the rest."""
     found, lacking = {}, []
-    for state, keeper in keepers(module):
+    for state, owner in modules_with_extra_state(module):
         leaves = {name: weights.tensor(name) for name in weights.persistent if is_part_of(name, state)}
         weights.persistent = [name for name in weights.persistent if name not in leaves]
         leaves |= {key: weights.metadata[key] for key in weights.metadata if is_part_of(key, state)}
         if leaves:
-            like = None if state in leaves else keeper.get_extra_state()
+            like = None if state in leaves else owner.get_extra_state()
             found[state] = rebuilt(state, leaves, like)
             if is_guess(state, leaves, like):
                 log.warning(
@@ -176,7 +180,7 @@ def _extra_states(module: torch.nn.Module, weights: Weights) -> tuple[dict[str, 
     return found, lacking
 
 
-def _through_hooks(module: torch.nn.Module, state: dict[str, Any], file: str) -> Weights | None:
+def _through_hooks(module: torch.nn.Module, state: dict[str, Any], file: str) -> TorchWeights | None:
     """The tensors as the module's own loading names them, tried on a copy that holds no data."""
     own_way = torch.nn.Module._load_from_state_dict
     if not any(
@@ -187,12 +191,12 @@ def _through_hooks(module: torch.nn.Module, state: dict[str, Any], file: str) ->
     ):
         return None
     try:
-        stand_ins = {id(place.tensor): _on_meta(place.tensor) for place in _places(module)}
+        stand_ins = {id(place.tensor): _on_meta(place.tensor) for place in _held_tensors(module)}
         (trial := copy.deepcopy(module, stand_ins)).load_state_dict(dict(state), assign=True)
     except Exception:  # A hook is the user's code. The names that differ say more than its error would.
         return None
-    loaded = {p.path: p.tensor for p in _places(trial) if p.persistent and not p.tensor.is_meta}
-    hooked = Weights(as_model(loaded))
+    loaded = {p.path: p.tensor for p in _held_tensors(trial) if p.persistent and not p.tensor.is_meta}
+    hooked = TorchWeights(as_model(loaded))
     hooked.name = file
     return hooked
 
@@ -206,7 +210,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
 def _warn_of_gaps(module: torch.nn.Module, file: str, lacking: list[str]) -> None:
     if lacking:
         log.warning("%s lacks %s, so the module keeps the extra state that it had", file, ", ".join(lacking))
-    if on_meta := [place.path for place in _places(module) if place.tensor.is_meta]:
+    if on_meta := [place.path for place in _held_tensors(module) if place.tensor.is_meta]:
         log.warning(
             "%s leaves these on the meta device, with no values, so the module will answer wrongly: %s. "
             "For a transformers model, use fbmodel.transformers.from_pretrained, which computes them",
@@ -215,14 +219,14 @@ def _warn_of_gaps(module: torch.nn.Module, file: str, lacking: list[str]) -> Non
         )
 
 
-def _can_fill(place: _Place, weights: Weights) -> bool:
+def _can_assign(place: _HeldTensor, weights: TorchWeights) -> bool:
     if place.path not in weights.entries:
         return False
     # A module may have sized a cache of its own differently, and then keeps it.
     return place.is_required(weights) or info_of(weights.entries[place.path]).shape == place.tensor.shape
 
 
-def _conflicts(match: _Match, weights: Weights) -> Iterator[str]:
+def _conflicts(match: _Match, weights: TorchWeights) -> Iterator[str]:
     for (place, *_), names in match.sources:
         old = place.tensor
         if names and torch.nn.parameter.is_lazy(old):
@@ -252,7 +256,7 @@ def _mismatch(file: str, module: torch.nn.Module, problems: list[str], names_dif
     return ValidationError(f"{file} does not fit this {type(module).__name__}: {'; '.join(shown)}{remedy}")
 
 
-def _install(tied: list[_Place], tensor: torch.Tensor) -> None:
+def _install(tied: list[_HeldTensor], tensor: torch.Tensor) -> None:
     replacements: dict[int, torch.Tensor] = {}
     for place in tied:
         old = place.tensor

@@ -1,4 +1,4 @@
-"""The two sides of a check: the finished file, and transformers with the checkpoint's own tokenizer."""
+"""Compare the finished file with transformers, which uses the checkpoint's own tokenizer."""
 
 import contextlib
 import copy
@@ -15,9 +15,9 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Settings
 from fbmodel.torch.preparation import replaced
-from fbmodel.transformers import describing
+from fbmodel.transformers import text_metadata
 from fbmodel.transformers.recipes import compiled_for_check
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -32,7 +32,7 @@ _STORY = (
 _SHORT = "Who met Zoë?", " naïve 東京,\n🙂  Mr O'Neil "
 
 
-class _Graph:
+class _CachedGraph:
     """Runs each text alone, unpadded and once. Both sides get the very same numbers, so no tie parts them."""
 
     def __init__(self, executable: Executable) -> None:
@@ -56,13 +56,13 @@ class _Graph:
         }
 
 
-class Sides:
-    def __init__(self, draft: Draft, model: Model) -> None:
-        self._network, self._graph = draft.network, _Graph(compiled_for_check(model))
+class Comparison:
+    def __init__(self, draft: ModelDraft, model: Model) -> None:
+        self._network, self._graph = draft.network, _CachedGraph(compiled_for_check(model))
         settings = Settings(model, draft.checkpoint.name)
         settings.max_length = min(settings.max_length, _SHORT_LIMIT)
         self.ours = TextModel._compiled_by(settings, lambda method: cast(Executable, self._graph))
-        self.tokenizer = describing.load_tokenizer(draft.checkpoint, draft.task)
+        self.tokenizer = text_metadata.load_tokenizer(draft.checkpoint, draft.task)
         if self.tokenizer is draft.checkpoint.tokenizer:
             self.tokenizer = copy.deepcopy(self.tokenizer)
         self.limit = self.tokenizer.model_max_length = min(draft.metadata["text.max_length"], _SHORT_LIMIT)
@@ -91,7 +91,7 @@ class Sides:
         with replaced(self._network, forward=self.forward):
             yield getattr(transformers, name)(model=self._network, tokenizer=self.tokenizer, device=-1)
 
-    def as_in_the_whole(self, text: str, offsets: Any) -> list[tuple[int, int]]:
+    def offsets_in_whole_text(self, text: str, offsets: Any) -> list[tuple[int, int]]:
         """RoBERTa's tokenizer leaves the space on a window's first token, which it takes off any other."""
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         whole = set(encoded.offset_mapping)

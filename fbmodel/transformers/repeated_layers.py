@@ -37,7 +37,7 @@ class _Traced(NamedTuple):
     kept: Sequence[tuple[Tensor, ...]]
 
 
-class Repeats:
+class RepeatedLayers:
     def __init__(self, network: nn.Module) -> None:
         self._layers = list(_listed_layers(network, ""))
         self._traced: dict[object, _Traced] = {}

@@ -6,18 +6,18 @@ import sympy
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 # No size reaches this. Slices use larger numbers for "to the end".
-HUGE = 2**48
+MAX_SIZE = 2**48
 # Operators ask about 0 and 1 to skip work or to choose a layout, and what they do otherwise is right for all.
-ORDINARY = 2
+MIN_USUAL = 2
 
 Ranges = Mapping[sympy.Symbol, tuple[int, int]]
 
 
-def follows(fact: sympy.Basic, ranges: Ranges, least: int = 0) -> bool:
+def always_holds(fact: sympy.Basic, ranges: Ranges, least: int = 0) -> bool:
     """Whether the fact is sure to hold for sizes that are within their `ranges`, and at least `least`."""
     known = {}
     for symbol in fact.free_symbols:
-        lower, upper = ranges.get(symbol, (0, HUGE))
+        lower, upper = ranges.get(symbol, (0, MAX_SIZE))
         if symbol.is_nonnegative:
             known[symbol] = ValueRanges(min(max(lower, least), upper), upper)
     shifted = fact.xreplace({symbol: symbol + bounds.lower for symbol, bounds in known.items()})
