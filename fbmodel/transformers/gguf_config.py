@@ -156,6 +156,7 @@ def _phi3(header: GgufHeader, tensors: Tensors) -> Config:
     config = _decoder(header, tensors, rotates_part=True)
     if config["rope_parameters"]["rope_type"] not in ("default", "longrope"):
         header.refuse(_SCALING, "longrope for phi3")
+    # llama.cpp turns this window off, but the model was trained with it.
     length, window = config["max_position_embeddings"], header.count(_WINDOW, 0, least=0)
     return config | {
         "original_max_position_embeddings": length,

@@ -34,6 +34,7 @@ class _Splitting(NamedTuple):
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+# The models' own patterns. llama.cpp's for the last two differ on combining marks and non-ASCII capitals.
 _LLAMA3, _QWEN2, _TEKKEN, _GPT4O = (
     (GGUF_PRE_TOKENIZER_SPLITS[name],) for name in ("llama-bpe", "qwen2", "tekken", "gpt-4o")
 )

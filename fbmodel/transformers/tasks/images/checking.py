@@ -67,7 +67,7 @@ def check(draft: ModelDraft, model: Model) -> None:
             else:
                 expected = pipeline(image, pool="pooler_output" in recorder.outputs, return_tensors=True)
             pixels = recorder.our_pixels, recorder.their_pixels
-            draft.compare(_REFERENCE, f"the pixels of {name}", *pixels, _TOLERANCE)
+            draft.compare(_REFERENCE, f"{name}, as pixels", *pixels, _TOLERANCE)
             if classifies:
                 theirs = {str(each["label"]): each["score"] for each in reversed(expected)}
                 draft.compare_labels(_REFERENCE, name, answer[0], theirs, _TOLERANCE)
