@@ -40,7 +40,7 @@ _BY_FILE = {
         "test_a_model_that_changes_its_weights_as_it_is_loaded_is_built_from_those",
     ),
     "transformers/test_sentences.py": (
-        "test_an_old_tokenizer_with_its_many_idle_keys",
+        "test_an_old_tokenizer_with_its_many_ignored_keys",
         "test_an_embedders_settings_are_followed[no suffix]",
         "test_a_bare_ranker_has_its_template_only_where_its_reference_does",
     ),

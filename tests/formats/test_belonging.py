@@ -105,7 +105,8 @@ def fetch():
 def test_a_build_takes_nothing_from_outside_its_folder(tmp_path, fetch, caplog):
     fill(tmp_path, ["secret", "net/NOTICE", "net/LICENSE.key"])
     (tmp_path / "net/README.md").symlink_to("../secret")
-    assert (list(fetch(tmp_path / "net", None).papers()), "'README.md'" in caplog.text) == (["NOTICE"], True)
+    assert list(fetch(tmp_path / "net", None).kept_files()) == ["NOTICE"]
+    assert "'README.md'" in caplog.text
     (tmp_path / "net/chat_template.jinja").symlink_to("../secret")
     with pytest.raises(ValidationError, match=r"chat_template\.jinja' is a link"):
         fetch(tmp_path / "net", None)
@@ -121,7 +122,7 @@ def test_a_build_takes_no_partial_snapshot(tmp_path, fetch, monkeypatch):
     files = [types.SimpleNamespace(rfilename=name) for name in ("LICENSE", "tf_model.h5")]
     monkeypatch.setattr(hub, "model_info", lambda *_, **__: types.SimpleNamespace(siblings=files))
     monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, revision: fill(snapshot, [name]))
-    assert list(fetch("a/b", snapshot.name).papers()) == ["LICENSE"]
+    assert list(fetch("a/b", snapshot.name).kept_files()) == ["LICENSE"]
     assert not (snapshot / "tf_model.h5").exists()
 
 
