@@ -7,13 +7,13 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 import transformers
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
 from fbmodel.formats.belonging import is_known, is_stray_link
@@ -24,7 +24,7 @@ from fbmodel.storage.urls import without_credentials
 
 _KEPT_FILES = ("README.md", "LICEN[SC]E*", "NOTICE*", "preprocessor_config.json")
 # Everything but weights, which a repository often has in five formats.
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", *_KEPT_FILES]
+SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes"]
 _EXPORTS = ["onnx/*", "openvino/*", "coreml/*", "runs/*", "checkpoint-*/*", "original/*"]
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]
 
@@ -55,8 +55,8 @@ class Checkpoint(NamedTuple):
         folder = (checkpoint := cls._found(source, revision)).folder
         patterns = ("*.safetensors", "*model*.bin", "*config.json", "tokenizer*", "[0-9]*_*/*")
         files = [path for pattern in patterns for path in folder.glob(pattern)]
-        papers = filter(checkpoint._is_paper, checkpoint._named_as_papers())
-        return checkpoint._replace(files=statuses_of(map(str, [folder, *files, *papers])))
+        kept_files = filter(checkpoint._is_kept, checkpoint._candidates_to_keep())
+        return checkpoint._replace(files=statuses_of(map(str, [folder, *files, *kept_files])))
 
     @classmethod
     def _found(cls, source: str | os.PathLike[str], revision: str | None) -> "Checkpoint":
@@ -66,16 +66,16 @@ class Checkpoint(NamedTuple):
             _check_links(folder := Path(source).resolve())
             # A folder in the hub's cache is named after its commit, under one named after its repository.
             if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
-                return cls(
-                    folder.parents[1].name.removeprefix("models--").replace("--", "/"), folder, folder.name
-                )
+                repository = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+                return cls(repository, folder, folder.name)
             return cls(folder.name, folder, None)
         if os.path.exists(source):
             raise ValidationError(
                 f"{source}: is no GGUF or .fbm file; name the checkpoint's folder, which has config.json"
             )
         name, _, pinned = os.fspath(source).removeprefix("hf://").partition("@")
-        folder = _download(name, revision or pinned or None, _SMALL_FILES + _with_stages(_WEIGHTS[0]))
+        patterns = [*SETTINGS_FILES, *_KEPT_FILES, *_with_stages(_WEIGHTS[0])]
+        folder = _download(name, revision or pinned or None, patterns)
         if not any(folder.glob(_WEIGHTS[0])):
             _download(name, folder.name, _with_stages(_WEIGHTS[1]))
         for config in [path for place in _with_stages("adapter_config.json") for path in folder.glob(place)]:
@@ -113,24 +113,24 @@ class Checkpoint(NamedTuple):
             facts["license"] = ", ".join(names) if isinstance(names, list) else names
         return {key: str(value) for key, value in {**facts, **(self.facts or {})}.items() if value}
 
-    def papers(self) -> dict[str, bytes]:
+    def kept_files(self) -> dict[str, bytes]:
         """The files that go into the model as they are."""
-        papers = {}
-        for path in self._named_as_papers():
-            if self._is_paper(path):
-                papers[path.name] = path.read_bytes()
+        kept_files = {}
+        for path in self._candidates_to_keep():
+            if self._is_kept(path):
+                kept_files[path.name] = path.read_bytes()
             else:
                 logging.getLogger("fbmodel").warning(
-                    "%s: leaving out %r, which is no paper of a model, or a link that leads elsewhere",
+                    "%s: leaving out %r, which is no document of a model, or a link that leads elsewhere",
                     self.name,
                     path.name,
                 )
-        return papers
+        return kept_files
 
-    def _named_as_papers(self) -> Iterator[Path]:
+    def _candidates_to_keep(self) -> Iterator[Path]:
         return filter(Path.is_file, (path for kept in _KEPT_FILES for path in sorted(self.folder.glob(kept))))
 
-    def _is_paper(self, path: Path) -> bool:
+    def _is_kept(self, path: Path) -> bool:
         return is_known(path.name) and not _is_stray(path, self.folder)
 
     @contextlib.contextmanager
@@ -168,7 +168,7 @@ def _is_stray(path: Path, folder: Path) -> bool:
 
 
 def _check_links(folder: Path) -> None:
-    """What transformers reads goes into the model, and cannot be left out as a paper can."""
+    """What transformers reads goes into the model, and cannot be left out as a licence can."""
     for name in Folder(str(folder)).files(recursive=True):
         is_read = is_known(name) and not re.match(r"(?i)readme|licen|notice|.*\.py$", name)
         is_shard = re.fullmatch(r"[^/]*-\d+-of-\d+\.(safetensors|bin)", name)
@@ -210,10 +210,7 @@ def _complete(name: str, folder: Path, patterns: list[str]) -> None:
         return
     try:
         # Another request than the one that failed.
-        files = [
-            file.rfilename for file in huggingface_hub.model_info(name, revision=folder.name).siblings or ()
-        ]
-        if not files:
+        if not (files := huggingface_hub.model_info(name, revision=folder.name).siblings):
             raise ValueError("it names no files")
     except Exception as error:
         raise SerializationError(
@@ -221,7 +218,6 @@ def _complete(name: str, folder: Path, patterns: list[str]) -> None:
             "its licence or settings; try again when the hub answers, or to build from those alone, "
             f"name the folder {folder}"
         ) from error
-    for file in files:
-        is_wanted = any(fnmatchcase(file, pattern) for pattern in patterns)
-        if is_wanted and not any(fnmatchcase(file, pattern) for pattern in _EXPORTS):
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+    names = [file.rfilename for file in files]
+    for file in filter_repo_objects(names, allow_patterns=patterns, ignore_patterns=_EXPORTS):
+        huggingface_hub.hf_hub_download(name, file, revision=folder.name)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from fbmodel.errors import ValidationError
-from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.gguf_header import GgufHeader
 
 _KEY, _SPACE = "tokenizer.ggml.", "▁"
 
@@ -34,6 +34,7 @@ class _Splitting(NamedTuple):
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+# The models' own patterns. llama.cpp's for the last two differ on combining marks and non-ASCII capitals.
 _LLAMA3, _QWEN2, _TEKKEN, _GPT4O = (
     (GGUF_PRE_TOKENIZER_SPLITS[name],) for name in ("llama-bpe", "qwen2", "tekken", "gpt-4o")
 )
@@ -64,10 +65,10 @@ _TURNS_AFTER_BOS = ("<start_of_turn>", "<|start_header_id|>", "[INST]")
 _UNUSED_ROLES = "seperator cls mask prefix suffix middle fim_pre fim_suf fim_mid fim_pad fim_rep fim_sep"
 
 
-class Vocabulary:
+class GgufVocabulary:
     """`ids` has those of "bos", "eos", "unk" and "pad" that there are."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GgufHeader) -> None:
         self._header, self._tokens = header, header.items(f"{_KEY}tokens", str)
         if (model := header.text(f"{_KEY}model")) not in ("llama", "gpt2"):
             header.refuse(f"{_KEY}model", "llama, which is SentencePiece, or gpt2, which is byte-level")
@@ -176,10 +177,8 @@ class Vocabulary:
 
     def _merges(self) -> list[tuple[str, str]]:
         """SentencePiece joins the pair whose result scores best, and of equals the leftmost."""
-        scores, mergeable = (
-            self._for_each_token("scores", 0.0, float, int),
-            (_Kind.NORMAL, _Kind.USER_DEFINED),
-        )
+        scores = self._for_each_token("scores", 0.0, float, int)
+        mergeable = _Kind.NORMAL, _Kind.USER_DEFINED
         pieces = {token: scores[n] for token, n in self._numbers.items() if self._kinds[n] in mergeable}
         # No plain space is left in a text by then.
         pieces = {token: score for token, score in pieces.items() if " " not in token}

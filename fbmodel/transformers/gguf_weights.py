@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,31 +16,31 @@ from fbmodel.errors import UnsupportedFormatError, ValidationError, require
 from fbmodel.formats.gguf.built import PAIRED, transposed
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
-from fbmodel.ir.slicing import TensorSlice
-from fbmodel.ir.tensors import CHUNK_BYTES, AnyTensor, StreamedTensor, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, to_array
 from fbmodel.passes.spilling import spilled
 from fbmodel.runtime.kernels.operators import ENCODING_OF
-from fbmodel.transformers.gguf_header import Header
+from fbmodel.transformers.gguf_header import GgufHeader
+from fbmodel.transformers.placeholders import float32_chunks
 from fbmodel.wording import counted, listed, size
 
 
-class Weights:
+class GgufWeights:
     """Making one checks the tensors against the config, and reads none."""
 
-    def __init__(self, header: Header, config: Any, stored: Mapping[str, AnyTensor]) -> None:
+    def __init__(self, header: GgufHeader, config: Any, stored: Mapping[str, AnyTensor]) -> None:
         self._name, self._architecture = header.name, header.architecture
         with torch.device("meta"):
             network = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
         # GPT-2's matrices have a column for each output, and those of a GGUF file always a row.
-        turned = {f"{path}.weight" for path, part in network.named_modules() if isinstance(part, Conv1D)}
-        shapes = {name: (*p.shape,)[:: -1 if name in turned else 1] for name, p in network.named_parameters()}
-        self._stored, self._turned = self._renamed(stored, shapes, config.num_hidden_layers), turned
+        conv1d = {f"{path}.weight" for path, part in network.named_modules() if isinstance(part, Conv1D)}
+        shapes = {name: (*p.shape,)[:: -1 if name in conv1d else 1] for name, p in network.named_parameters()}
+        self._stored, self._conv1d = self._renamed(stored, shapes, config.num_hidden_layers), conv1d
 
     def tensors(self) -> dict[str, AnyTensor]:
         """With the names and shapes that the checkpoint's had."""
         tensors = dict(self._readable)
         for name, tensor in self._readable.items():
-            if name in self._turned:
+            if name in self._conv1d:
                 tensors[name] = transposed(tensor)
             elif self._architecture.startswith("gemma") and name.endswith("norm.weight"):
                 # The file has the 1 added that Gemma adds as it runs.
@@ -121,6 +120,4 @@ def _in_halves(linear: nn.Linear, head: int, input: Tensor) -> Tensor:
 
 
 def _in_float32(tensor: AnyTensor) -> Iterator[NDArray[np.float32]]:
-    rows, step = TensorSlice(tensor), max(CHUNK_BYTES // (4 * math.prod(tensor.shape[1:])), 1)
-    for start in range(0, len(rows), step):
-        yield to_array(rows[start : start + step]).astype(np.float32, copy=False)
+    return (rows.numpy() for rows in float32_chunks(tensor))

@@ -17,15 +17,16 @@ from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.settings import GENERATION
 from fbmodel.torch.file_hook import watch_files
-from fbmodel.torch.weights import Weights
+from fbmodel.torch.weights import TorchWeights
 from fbmodel.transformers.loading import KERNEL_CHOICES
 
 
 def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **options: Any) -> Any:
-    """For a file that was built, or converted from a checkpoint's folder. No code from it is run.
+    """Make a transformers model of a file that was built, or converted from a checkpoint's folder.
 
-    Parameters are copy-on-write views of the file, unless they are stored in blocks or change their dtype.
-    `cls` is a model class or an Auto class, and `options` go to its `from_pretrained`.
+    `file` is a path, a URL, a `LoadResult` or a `Model`. No code from it is run. `cls` is a model class or an
+    Auto class, and `options` go to its `from_pretrained`. A built file gives float32 unless you pass `dtype`.
+    Parameters are copy-on-write views of the file, unless they change their dtype or their layout.
     """
     source = file if isinstance(file, LoadResult | Model) else load(file, mode="cow")
     model, name = (source, "the model") if isinstance(source, Model) else (source.model, source._name)
@@ -49,9 +50,9 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
     return network
 
 
-def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> Weights:
-    """`Weights` may map the file again, to have views that can be written to."""
-    stored, entries = Weights(source), dict(model.tensors.entries())
+def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> TorchWeights:
+    """`TorchWeights` may map the file again, to have views that can be written to."""
+    stored, entries = TorchWeights(source), dict(model.tensors.entries())
     names = {identity_of(tensor): name for name, tensor in entries.items()}
     stored.entries = {
         name: stored.entries[names[key]] if (key := identity_of(tensor)) in names else tensor

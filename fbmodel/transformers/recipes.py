@@ -13,7 +13,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 
 
-class Traced(NamedTuple):
+class MethodToTrace(NamedTuple):
     """A function that becomes a method of the network, and its entry in `capture`'s `methods`."""
 
     function: Callable[..., Any]
@@ -26,7 +26,7 @@ class Recipe(Protocol):
     @property
     def trials(self) -> Sequence[Any]: ...
 
-    def methods(self, fused: bool) -> dict[str, Traced]: ...
+    def methods(self, fused: bool) -> dict[str, MethodToTrace]: ...
 
     def expected(self, trial: Any) -> Tensor:
         """What PyTorch gives, in rows."""
@@ -35,6 +35,9 @@ class Recipe(Protocol):
         """What the built model gives for each trial."""
 
 
-def compiled_for_check(model: Model, method: str = "forward") -> Executable:
+def compiled_for_check(
+    model: Model, method: str = "forward", outputs: Sequence[str] | None = None
+) -> Executable:
     """Products with GGUF's blocks keep their inputs in float32, as PyTorch's do."""
-    return compile_in_memory(model, CompileRequest.of(method=method)._replace(rounds=False), DEFAULT_LIMITS)
+    request = CompileRequest.of(method=method, outputs=outputs)._replace(rounds=False)
+    return compile_in_memory(model, request, DEFAULT_LIMITS)

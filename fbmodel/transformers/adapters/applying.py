@@ -25,10 +25,11 @@ from fbmodel.passes.merging import (
 )
 from fbmodel.transformers.adapters.config import MERGE_IT
 from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection, table_factor
-from fbmodel.transformers.adapters.probing import Probe, are_close
 from fbmodel.transformers.adapters.reading import B_BIAS, MAGNITUDE, TOKENS, A, Adapter, B
+from fbmodel.transformers.adapters.running import ModuleRunner, stored_matrix
 from fbmodel.transformers.adapters.tree import Tree
-from fbmodel.transformers.checking import some
+from fbmodel.transformers.checking import are_close
+from fbmodel.wording import listed
 
 _ROWS_COMPARED = 1024
 
@@ -41,11 +42,7 @@ class Applied(NamedTuple):
     unties: bool
 
 
-def applied(adapter: Adapter, base: Model, base_name: str) -> Applied:
-    return _Applier(adapter, base, base_name).result()
-
-
-class _Applier:
+class AdapterApplier:
     def __init__(self, adapter: Adapter, base: Model, base_name: str) -> None:
         self._adapter, self._config, self._base_name = adapter, adapter.config, base_name
         self._tree, self._editor = Tree(base.replace()), Editor()
@@ -59,7 +56,7 @@ class _Applier:
     def result(self) -> Applied:
         changes = self._adapter.changes
         if unknown := changes.keys() - self._paths.keys():
-            raise self._misfit(f"it changes {some(unknown)}, which that model lacks")
+            raise self._mismatch(f"it changes {listed(sorted(unknown))}, which that model lacks")
         self._check_targets()
         self._replace_saved()
         for name, change in changes.items():
@@ -77,22 +74,21 @@ class _Applier:
         if self._config.is_set("ensure_weight_tying"):
             unlisted = {name for name in unlisted if not self._is_tied(self._paths[name])}
         if unlisted:
-            raise self._damaged(f"has tensors for {some(unlisted)}, which its config does not target")
+            raise self._damaged(
+                f"has tensors for {listed(sorted(unlisted))}, which its config does not target"
+            )
         have = {self._paths[name] for name in adapted}
+        # A head that training did not have lies under none of these.
+        tops = {path.partition(".")[0] for path in have}
         lacking = [
             path
             for path, module in self._tree.modules.items()
             if (is_projection(module) or is_table(module)) and module.methods and path not in have
             # sentence-transformers' stages come after the network that peft wraps.
-            if not path[0].isdigit() and self._is_like(path, have) and self._config.targets(path)
+            if not path[0].isdigit() and path.partition(".")[0] in tops and self._config.targets(path)
         ]
         if lacking and all(self._paths[name] == name for name in adapted):
-            raise self._misfit(f"it targets {some(lacking)}, and has no tensors for them")
-
-    @staticmethod
-    def _is_like(path: str, others: set[str]) -> bool:
-        """A head that training did not have is like none."""
-        return any(other.partition(".")[0] == path.partition(".")[0] for other in others)
+            raise self._mismatch(f"it targets {listed(sorted(lacking))}, and has no tensors for them")
 
     def _replace_saved(self) -> None:
         tree, shared, own = self._tree, dict[tuple[str, str], AnyTensor](), dict[tuple[str, str], AnyTensor]()
@@ -100,7 +96,7 @@ class _Applier:
             path = self._paths[name]
             for slot, tensor in (*change.shared.items(), *change.own.items()):
                 if slot not in tree.modules[path] or tree.modules[path].slot(slot).tensor is None:
-                    raise self._misfit(f"it has {join_path(name, slot)}, which that model lacks")
+                    raise self._mismatch(f"it has {join_path(name, slot)}, which that model lacks")
                 own[path, slot] = tensor
             for slot, tensor in change.shared.items():
                 shared |= dict.fromkeys(tree.ties(path, slot), tensor)
@@ -124,7 +120,7 @@ class _Applier:
         for path, slot in saved:
             if slot == "bias" and is_projection(tree.modules[path]) and self._is_new_kind(path, "bias"):
                 zeros = np.zeros((1, tree.sizes(path)[0]), np.float32)
-                self._expect(path, self._probe(path)(zeros)[0], floats(saved[path, slot]))
+                self._expect(path, self._runner(path)(zeros)[0], floats(saved[path, slot]))
 
     def _has_already(self, path: str, slot: str, tensor: AnyTensor) -> bool:
         """peft saves a whole embedding beside a LoRA of it. That can be borrowed."""
@@ -159,9 +155,8 @@ class _Applier:
         may_grow = not any(part.isdigit() for part in path.split(".")) and module.class_name != "Conv1D"
         is_known = module.methods or _is_float(module.contents["weight"].value)
         first = int(may_grow)
-        if len(weight.shape) != 2 or not _is_float(weight) or not min(weight.shape):
-            raise self._other_shape(f"{path}.weight", weight, expected)
-        if is_known and weight.shape[first:] != expected[first:]:
+        is_matrix = len(weight.shape) == 2 and _is_float(weight) and min(weight.shape)
+        if not is_matrix or (is_known and weight.shape[first:] != expected[first:]):
             raise self._other_shape(f"{path}.weight", weight, expected)
         tree.put(path, "weight", weight)
         self._editor.edit(module, Draft.use_own_weight, self._factors.get(path, 1.0))
@@ -180,12 +175,11 @@ class _Applier:
                 f"has trained tokens for {name}, which its trainable_token_indices do not fit"
             )
         if rows.shape != (len(ids), width) or not all(0 <= token < count for token in ids):
-            raise self._misfit(f"it trains tokens that {path}, with {count:,} rows of {width:,}, lacks")
+            raise self._mismatch(f"it trains tokens that {path}, with {count:,} rows of {width:,}, lacks")
         order = np.arange(count, dtype=np.int32)
         order[ids] = count + np.arange(len(ids))
-        apart = {self._paths[other] for other, c in self._adapter.changes.items() if TOKENS in c.parts} - {
-            path
-        }
+        trained = {self._paths[other] for other, c in self._adapter.changes.items() if TOKENS in c.parts}
+        apart = trained - {path}
         ties = [owner for owner, _ in tree.ties(path, "weight")] if is_table(tree.modules[path]) else [path]
         self._unties |= bool(apart.intersection(ties))
         for owner in (owner for owner in ties if owner not in apart):
@@ -203,7 +197,7 @@ class _Applier:
             raise self._unfollowable(f"adapts {path} under two names")
         self._unties |= self._is_tied(path)
         is_checked = self._is_new_kind(path, tuple(map(info_of, parts.values())))
-        before = self._probe(path) if is_checked or (MAGNITUDE in parts and module.methods) else None
+        before = self._runner(path) if is_checked or (MAGNITUDE in parts and module.methods) else None
         gain, shift = None, floats(parts[B_BIAS]) * scale if B_BIAS in parts else None
         if MAGNITUDE in parts and (before or _is_float(module["weight"])):
             gain, shift = self._dora(path, parts, scale, before)
@@ -222,16 +216,14 @@ class _Applier:
             self._check_lora(path, before, floats(parts[A]), floats(parts[B]) * scale, gain, shift)
 
     def _dora(
-        self, path: str, parts: dict[str, AnyTensor], scale: np.float32, probe: Probe | None
+        self, path: str, parts: dict[str, AnyTensor], scale: np.float32, runner: ModuleRunner | None
     ) -> tuple[NDArray[Any], NDArray[Any] | None]:
         """Each output's weights get the trained length. The bias keeps its own."""
         module = self._tree.modules[path]
-        if probe:
-            weight, bias = probe.matrix(self._tree.sizes(path)[0])
+        if runner:
+            weight, bias = runner.matrix(self._tree.sizes(path)[0])
         else:
-            weight = (
-                floats(module["weight"]) if has_row_for_each_input(module) else floats(module["weight"]).T
-            )
+            weight = stored_matrix(module)
             bias = floats(module["bias"]) if "bias" in module else weight[0]
         lengths = np.linalg.norm(weight + floats(parts[A]).T @ (floats(parts[B]).T * scale), axis=0)
         if not lengths.all():
@@ -240,7 +232,7 @@ class _Applier:
         return gain, (1 - gain) * bias if "bias" in module else None
 
     def _check_lora(
-        self, path: str, before: Probe, a: NDArray[Any], b: NDArray[Any], gain: Any, shift: Any
+        self, path: str, before: ModuleRunner, a: NDArray[Any], b: NDArray[Any], gain: Any, shift: Any
     ) -> None:
         random = np.random.default_rng(0)
         x: NDArray[Any]
@@ -251,7 +243,7 @@ class _Applier:
             x = random.standard_normal((2, a.shape[1]), np.float32)
             low = x @ a.T
         expected = (before(x) + low @ b.T) * (1 if gain is None else gain) + (0 if shift is None else shift)
-        self._expect(path, self._probe(path)(x), expected)
+        self._expect(path, self._runner(path)(x), expected)
 
     def _check_adaptable(self, path: str) -> None:
         """One that this task never uses, such as BERT's pooler in an embedder, is adapted to no effect."""
@@ -268,7 +260,7 @@ class _Applier:
         shapes |= {B_BIAS: (outputs,)} if self._config.is_set("lora_bias") else {}
         shapes |= {MAGNITUDE: (outputs,)} if self._config.is_set("use_dora") else {}
         if odd := shapes.keys() ^ parts.keys():
-            raise self._damaged(f"and its config disagree on whether {name} has the {some(odd)}")
+            raise self._damaged(f"and its config disagree on whether {name} has the {listed(sorted(odd))}")
         if parts[A].shape[:1] != (rank,):
             raise self._damaged(
                 f"has the A {info_of(parts[A])} for {name}, where its config gives the rank {rank}"
@@ -289,17 +281,17 @@ class _Applier:
         self._checked.add(kind)
         return True
 
-    def _probe(self, path: str) -> Probe:
-        return Probe(self._tree.model, self._tree.modules[path])
+    def _runner(self, path: str) -> ModuleRunner:
+        return ModuleRunner(self._tree.model, self._tree.modules[path])
 
     def _expect(self, path: str, ours: NDArray[Any], expected: NDArray[Any]) -> None:
         if not are_close(ours, expected):
             raise self._unfollowable(f"changes {path}, which then gives other numbers than numpy")
 
     def _other_shape(self, what: str, tensor: AnyTensor, shape: tuple[int, ...]) -> ValidationError:
-        return self._misfit(f"it has {what} as {list(tensor.shape)}, and that model needs {list(shape)}")
+        return self._mismatch(f"it has {what} as {list(tensor.shape)}, and that model needs {list(shape)}")
 
-    def _misfit(self, problem: str) -> ValidationError:
+    def _mismatch(self, problem: str) -> ValidationError:
         named = f", which is {self._config.base:.200}" * bool(self._config.base)
         return ValidationError(
             f"{self._adapter.name}: is no adapter of {self._base_name}: {problem}; "

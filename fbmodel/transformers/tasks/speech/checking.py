@@ -1,13 +1,11 @@
 """Give raw samples to the finished file and to transformers' pipeline, both over a made-up network."""
 
 import contextlib
-import copy
 import functools
 import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,17 +15,16 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
 from fbmodel.ir.model import Model
 from fbmodel.speech import SpeechModel
-from fbmodel.text.settings import Medium, Settings
-from fbmodel.transformers.describing import load_tokenizer
-from fbmodel.transformers.tasks.draft import Draft
-from fbmodel.transformers.tasks.generation.keys import OF_SPEED
-from fbmodel.transformers.tasks.generation.stand_in import StandIn
-from fbmodel.transformers.tasks.speech.settings import feature_extractor
+from fbmodel.torch.preparation import replaced
+from fbmodel.transformers.checking import difference
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.tasks.generation.fake_network import FakeNetwork, uncached
+from fbmodel.transformers.text_metadata import load_tokenizer
 
 _REFERENCE = "transformers' pipeline, over a made-up network,"
 _WORDS = "it is here , so we go ."
 # With the prompt. From here on, a text is ever more likely to end.
-_USUAL_TOKENS, _EAGERNESS_A_TOKEN = 12, 4
+_USUAL_TOKENS, _END_BIAS_PER_TOKEN = 12, 4
 # Features span 2, and two ways of computing a float32 spectrum stay well within this.
 _TOLERANCE = 2e-3
 _JITTER = 0.01
@@ -38,7 +35,7 @@ class _Case(NamedTuple):
     language: str | None
 
 
-class _Network(StandIn):
+class _FakeWhisper(FakeNetwork):
     """It keeps each window's features, and answers by their count, so that rounding changes nothing."""
 
     def __init__(self, network: Any, tokenizer: Any, jitter: float) -> None:
@@ -53,7 +50,7 @@ class _Network(StandIn):
         self._untimed = zero - 1
         self.windows: list[NDArray[Any]] = []
 
-    def hear(self, features: NDArray[Any]) -> NDArray[Any]:
+    def record(self, features: NDArray[Any]) -> NDArray[Any]:
         """The pipeline hears the first window twice, to tell the language."""
         if not self.windows or not np.array_equal(features, self.windows[-1]):
             self.windows.append(features.copy())
@@ -61,7 +58,7 @@ class _Network(StandIn):
 
     def logits(self, source: NDArray[Any], rows: NDArray[Any]) -> NDArray[np.float32]:
         logits = super().logits(source, rows)
-        logits[:, self._end] += _EAGERNESS_A_TOKEN * (rows.shape[1] - _USUAL_TOKENS)
+        logits[:, self._end] += _END_BIAS_PER_TOKEN * (rows.shape[1] - _USUAL_TOKENS)
         if self._untimed in rows[0]:
             # No rule orders the times then, and two of 0 would have the pipeline hear a window for ever.
             logits[:, self._untimed + 1 :] = -1e3
@@ -69,17 +66,17 @@ class _Network(StandIn):
 
     def compiled(self, method: str) -> Any:
         if method == "encode":
-            return SimpleNamespace(run=lambda inputs: {"source": self.hear(inputs["input_features"])})
+            return SimpleNamespace(run=lambda inputs: {"source": self.record(inputs["input_features"])})
         return super().compiled(method)
 
     @contextlib.contextmanager
-    def replacing(self, network: Any) -> Iterator[None]:
+    def replacing_whisper(self, network: Any, config: Any) -> Iterator[None]:
         """For `generate` without a cache."""
         encoder, nothing = network.get_encoder(), torch.zeros(1, 1, 1)
 
         @functools.wraps(encoder.forward)
         def encode(input_features: torch.Tensor, **others: Any) -> Any:
-            self.hear(input_features.numpy())
+            self.record(input_features.numpy())
             return BaseModelOutput(nothing)
 
         @functools.wraps(network.forward)
@@ -89,48 +86,37 @@ class _Network(StandIn):
             logits = self.logits(np.array([len(self.windows)]), decoder_input_ids.numpy())
             return Seq2SeqLMOutput(logits=torch.from_numpy(logits)[:, None])
 
-        with mock.patch.object(encoder, "forward", encode), mock.patch.object(network, "forward", forward):
+        with replaced(encoder, forward=encode), replaced(network, forward=forward, generation_config=config):
             yield
 
 
-def check(draft: Draft, model: Model) -> None:
-    plain = model.replace(metadata={**model.metadata, "text.cache_in_place": False})
-    sides = _Sides(draft, Settings(plain, draft.checkpoint.name, Medium.SPEECH))
+def check(draft: ModelDraft, model: Model) -> None:
+    comparison = _Comparison(draft, model)
     cases, config = [_Case(0.2, None), _Case(1.3, None)], draft.network.generation_config
     if (languages := getattr(config, "lang_to_id", None)) and getattr(config, "is_multilingual", True):
         cases.append(_Case(0.1, max(languages)))
     for case in cases:
         # A difference that a small change of the logits undoes was a tie within rounding.
-        if (difference := sides.difference(case, 0)) and sides.difference(case, _JITTER):
-            seconds = case.windows * sides.extractor.chunk_length
-            raise draft.differs(_REFERENCE, f"{seconds:g} seconds of a made-up sound", *difference)
+        if (found := comparison.difference(case, 0)) and comparison.difference(case, _JITTER):
+            seconds = case.windows * comparison.extractor.chunk_length
+            raise draft.differs(_REFERENCE, f"{seconds:g} seconds of a made-up sound", *found)
 
 
-class _Sides:
-    def __init__(self, draft: Draft, settings: Settings) -> None:
-        self._network, self._settings = draft.network, settings
-        self._tokenizer, self.extractor = (
-            load_tokenizer(draft.checkpoint),
-            feature_extractor(draft.checkpoint),
-        )
-        config = self._config = copy.deepcopy(draft.network.generation_config)
-        for key in (*OF_SPEED, "cache_implementation", "num_return_sequences", "return_dict_in_generate"):
-            setattr(config, key, None)
-        config.use_cache = config.output_attentions = config.output_hidden_states = False
+class _Comparison:
+    def __init__(self, draft: ModelDraft, model: Model) -> None:
+        self._network, self._tokenizer = draft.network, load_tokenizer(draft.checkpoint)
+        self._settings, self._config = uncached(draft, model)
+        self.extractor = transformers.WhisperFeatureExtractor.from_pretrained(draft.checkpoint.folder)
         # The last one is kept, so that the next shares its tokenizer.
         self._model: SpeechModel | None = None
 
     def difference(self, case: _Case, jitter: float) -> tuple[str, str] | None:
         """What the file gives and what the pipeline does, unless that is the same."""
         sound = _sound(int(case.windows * self.extractor.n_samples))
-        ours, theirs = (_Network(self._network, self._tokenizer, jitter) for _ in range(2))
+        ours, theirs = (_FakeWhisper(self._network, self._tokenizer, jitter) for _ in range(2))
         self._model = SpeechModel._compiled_by(self._settings, ours.compiled)
         text = self._model.transcribe((sound, self.extractor.sampling_rate), case.language)
-        with (
-            theirs.replacing(self._network),
-            mock.patch.object(self._network, "generation_config", self._config),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with theirs.replacing_whisper(self._network, self._config), warnings.catch_warnings(action="ignore"):
             pipeline = transformers.AutomaticSpeechRecognitionPipeline(
                 self._network, self.extractor, self._tokenizer, device="cpu"
             )
@@ -139,11 +125,8 @@ class _Sides:
         if text != expected["text"]:
             return text, expected["text"]
         first, second = (np.concatenate(side.windows) for side in (ours, theirs))
-        if first.shape != second.shape:
-            return f"features of the shape {first.shape}", str(second.shape)
-        if not (gaps := np.abs(first - second)).max() <= _TOLERANCE:
-            return f"a feature of {first.flat[gaps.argmax()]:.4f}", f"{second.flat[gaps.argmax()]:.4f}"
-        return None
+        found = difference(first, second, 0, _TOLERANCE)
+        return found and (f"features with {found[0]}", found[1])
 
 
 def _sound(length: int) -> NDArray[np.float32]:

@@ -6,13 +6,13 @@ and would take memory with the square of a long one's length.
 
 import contextlib
 import copy
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import transformers
 
@@ -22,11 +22,11 @@ from fbmodel.text.model import TextModel
 from fbmodel.text.reading import ROLES, Prompt
 from fbmodel.text.settings import Settings, Task
 from fbmodel.text.tokenizing import Text
-from fbmodel.transformers.describing import most_tokens, positions
 from fbmodel.transformers.recipes import compiled_for_check
-from fbmodel.transformers.sentence_files import SentenceFiles, network_folder
+from fbmodel.transformers.sentence_files import SentenceFiles
 from fbmodel.transformers.sentence_settings import is_plain_ranker, saved_activation
-from fbmodel.transformers.tasks.draft import Draft
+from fbmodel.transformers.tasks.draft import ModelDraft
+from fbmodel.transformers.text_metadata import load_tokenizer, most_tokens, positions
 
 _QUERY, _DOCUMENT = "Where is Zürich?", "It's 2 km EAST of the lake."
 _ODD = ("", "  The ﬁrst  naïve CAFÉ\tof 東京,\n🙂 e\u0301 ½ ", "a [SEP] b </s> c <|endoftext|>")
@@ -35,7 +35,7 @@ _PIPELINE = "the text-classification pipeline"
 _TOLERANCE = 2e-3
 
 
-def check(draft: Draft, model: Model) -> None:
+def check(draft: ModelDraft, model: Model) -> None:
     settings = Settings(model, draft.checkpoint.name)
     ours = TextModel._compiled_by(settings, lambda method: compiled_for_check(model, method))
     long = _past_the_limit(ours)
@@ -63,7 +63,7 @@ def _past_the_limit(ours: TextModel) -> str:
     return (words * (size // len(words) + 1))[:size]
 
 
-def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
+def _check_embedder(draft: ModelDraft, ours: TextModel, long: str) -> None:
     name = "SentenceTransformer"
     with _loaded(draft, name) as theirs:
         prompts = ours._settings.get("text.prompts", dict, {})
@@ -83,10 +83,10 @@ def _check_embedder(draft: Draft, ours: TextModel, long: str) -> None:
         text = theirs._resolve_prompt(None, None) or next(filter(None, prompts.values()), "")
         with _running(draft):
             expected = theirs.encode([_DOCUMENT], prompt=text, show_progress_bar=False)
-    _compare(draft, name, _DOCUMENT, ours.embed([_DOCUMENT], prompt=text), expected)
+    draft.compare(name, _DOCUMENT, ours.embed([_DOCUMENT], prompt=text), expected, _TOLERANCE)
 
 
-def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
+def _check_cross_encoder(draft: ModelDraft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
     name, pair = "CrossEncoder", (_QUERY, _DOCUMENT)
     with _loaded(draft, name) as theirs:
         is_bare = not SentenceFiles(draft.checkpoint, draft.task).are_read
@@ -99,28 +99,24 @@ def _check_cross_encoder(draft: Draft, ours: TextModel, texts: list[Any], *, cla
         with _running(draft):
             as_they_are = {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}
             logits = theirs.predict([pair], show_progress_bar=False, **as_they_are).reshape(1, -1)
+    # A score may be a small difference of large numbers, so the tolerance is also an absolute one.
+    compare = functools.partial(draft.compare, name, pair, rtol=_TOLERANCE, atol=_TOLERANCE)
     # An activation can flatten a difference away.
-    _compare(draft, name, pair, ours._rows([pair], ours._prompt(None)).values, logits.numpy(), 1)
+    compare(ours._rows([pair], ours._prompt(None)).values, logits.numpy())
     if ranks := logits.shape[1] == 1:
-        _compare(
-            draft, name, pair, ours.rerank(pair[0], [pair[1]]), theirs.activation_fn(logits)[0].numpy(), 1
-        )
+        compare(ours.rerank(pair[0], [pair[1]]), theirs.activation_fn(logits)[0].numpy())
     if classifies and (ranks or isinstance(theirs.activation_fn, torch.nn.Identity)):
         # It gives logits where the pipeline gives probabilities.
         postprocess = transformers.TextClassificationPipeline.postprocess
         labels = postprocess(mock.Mock(model=draft.network), {"logits": logits}, top_k=None, _legacy=False)
-        _compare_labels(draft, _PIPELINE, ours, pair, labels)
+        _compare_labels(draft, ours, pair, labels)
     elif classifies:
         with warnings.catch_warnings(action="ignore"):  # Its softmax is made without an axis.
-            scores = theirs.activation_fn(logits).numpy()
-        _compare(draft, name, pair, ours._classified([pair]), scores, 1)
+            compare(ours._classified([pair]), theirs.activation_fn(logits).numpy())
 
 
-def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
-    folder = network_folder(draft.checkpoint)
-    tokenizer = draft.checkpoint.tokenizer or transformers.AutoTokenizer.from_pretrained(
-        folder, trust_remote_code=False
-    )
+def _check_pipeline(draft: ModelDraft, ours: TextModel, texts: list[Any], *, classifies: bool) -> None:
+    tokenizer = load_tokenizer(draft.checkpoint)
     theirs = transformers.TextClassificationPipeline(model=draft.network, tokenizer=tokenizer, device="cpu")
     most = most_tokens(draft.network, min(tokenizer.model_max_length, positions(draft.network)))
     cut = {"truncation": True, "max_length": most}
@@ -133,11 +129,11 @@ def _check_pipeline(draft: Draft, ours: TextModel, texts: list[Any], *, classifi
         text = _DOCUMENT + (tokenizer.eos_token or "")
         with _running(draft):
             [labels] = theirs([text], top_k=None, **cut)
-        _compare_labels(draft, _PIPELINE, ours, text, labels)
+        _compare_labels(draft, ours, text, labels)
 
 
 @contextlib.contextmanager
-def _loaded(draft: Draft, name: str) -> Iterator[Any]:
+def _loaded(draft: ModelDraft, name: str) -> Iterator[Any]:
     """From the checkpoint's files, but for the network, whose placeholders stand in for its weights."""
     library = require("sentence_transformers", "transformers")
     module, log = library.base.modules.transformer, logging.getLogger("sentence_transformers")
@@ -159,7 +155,7 @@ def _loaded(draft: Draft, name: str) -> Iterator[Any]:
         yield theirs
 
 
-def _tokenizer_of(draft: Draft) -> Callable[..., Any]:
+def _tokenizer_of(draft: ModelDraft) -> Callable[..., Any]:
     def load(folder: str, **arguments: Any) -> Any:
         if draft.checkpoint.tokenizer is None:
             return transformers.AutoTokenizer.from_pretrained(folder, **arguments)
@@ -170,12 +166,12 @@ def _tokenizer_of(draft: Draft) -> Callable[..., Any]:
     return load
 
 
-def _running(draft: Draft) -> contextlib.AbstractContextManager[Any]:
+def _running(draft: ModelDraft) -> contextlib.AbstractContextManager[Any]:
     return draft.placeholders.running(lambda count: None) if draft.placeholders else contextlib.nullcontext()
 
 
 def _compare_tokens(
-    draft: Draft, name: str, ours: TextModel, text: Text, prompt: Prompt, features: Mapping[str, Any]
+    draft: ModelDraft, name: str, ours: TextModel, text: Text, prompt: Prompt, features: Mapping[str, Any]
 ) -> None:
     [tokens] = ours._reader.read([text], prompt)
     kept = features["attention_mask"][0].bool() if "attention_mask" in features else slice(None)
@@ -191,20 +187,6 @@ def _compare_tokens(
             )
 
 
-def _compare_labels(draft: Draft, name: str, ours: TextModel, text: Text, labels: list[Any]) -> None:
-    [mine], expected = ours.classify([text]), {str(each["label"]): each["score"] for each in labels}
-    if mine.keys() != expected.keys():
-        raise draft.differs(name, text, mine, expected)
-    # In the same order of labels, since a tie may rank them either way.
-    _compare(
-        draft, name, text, np.array([mine[label] for label in expected]), np.array([*expected.values()]), 1
-    )
-
-
-def _compare(draft: Draft, name: str, text: Text, ours: Any, theirs: Any, least_scale: float = 0) -> None:
-    """A score has a `least_scale`, since it may be a small difference of large numbers."""
-    scale = max(np.abs(theirs).max(), least_scale)
-    if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= _TOLERANCE * scale:
-        raise draft.differs(
-            name, text, *(np.ravel(each).astype(float).round(4).tolist() for each in (ours, theirs))
-        )
+def _compare_labels(draft: ModelDraft, ours: TextModel, text: Text, labels: list[Any]) -> None:
+    theirs = {str(each["label"]): each["score"] for each in labels}
+    draft.compare_labels(_PIPELINE, text, ours.classify([text])[0], theirs, _TOLERANCE)
