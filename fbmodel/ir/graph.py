@@ -217,3 +217,22 @@ class Function(NamedTuple):
     parameters: tuple[str, ...] = ()
     defaults: Mapping[str, Attribute] = NO_ATTRIBUTES
     opset_imports: tuple[tuple[str, int], ...] = ()
+
+
+class Method(NamedTuple):
+    """A `graph` with a signature.
+
+    `defaults` holds values for the inputs that a call may leave out. `output_structure` is how the original
+    function arranged its results: output names, nested in lists, tuples and dicts. None means the graph's
+    outputs in order. `state` maps an input to the output that feeds it in the next call of a sequence.
+    """
+
+    graph: Graph
+    defaults: Mapping[str, Any] = NO_ATTRIBUTES
+    output_structure: Any = None
+    state: Mapping[str, Any] = NO_ATTRIBUTES
+
+    @property
+    def arguments(self) -> tuple[Value, ...]:
+        """The inputs of the graph."""
+        return self.graph.inputs

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.graph import Graph
+from fbmodel.ir.graph import Method as Method
 from fbmodel.ir.literals import encode_literal
-from fbmodel.ir.method import Method as Method
 from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of, is_tensor, resolve
 

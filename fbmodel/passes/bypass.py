@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.editor import all_nodes
 from fbmodel.ir.graph import OWN_DOMAIN, SET_GRAD, Graph, Node
 from fbmodel.ir.model import Model, map_graphs, top_graphs
 from fbmodel.ir.names import rename, used_names, without_shadowing
@@ -29,7 +30,7 @@ def bypass(graph: Graph, selected: Callable[[Node], bool]) -> Graph:
 
 
 def _holds(graph: Graph, selected: Callable[[Node], bool]) -> bool:
-    return any(any(map(selected, nested.nodes)) for nested in graph.walk())
+    return any(map(selected, all_nodes(graph)))
 
 
 def _bypass(graph: Graph, selected: Callable[[Node], bool]) -> Graph:

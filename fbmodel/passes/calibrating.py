@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import attribute, is_plain, remove_dead_nodes, tensor_of
 from fbmodel.ir.graph import Graph, Node, Value
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
 from fbmodel.ir.types import TensorType
 from fbmodel.options import Limits
 from fbmodel.passes.fitting import Spread, spread_of
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.folding import RANDOM, evaluated
 from fbmodel.passes.made_up import generate_inputs, length_of, symbols_of
-from fbmodel.passes.matrices import WEIGHTS, attribute, is_lookup, is_plain, is_product, matrices_of
+from fbmodel.passes.matrices import WEIGHTS, is_lookup, is_product, matrices_of
 from fbmodel.passes.pieces import Rows
-from fbmodel.passes.prune import needed_graph, remove_dead_nodes
+from fbmodel.passes.prune import needed_graph
 
 # The later ones are for a model with few positions. Made-up inputs tell no more for being long.
 _TEXT_LENGTH, _LENGTHS = 512, (128, 32)
@@ -61,11 +62,7 @@ class _Trial:
         self._text = text
         self._graph, self._opsets, self._wanted = flat.graph, flat.opsets, wanted
         self._matrices = matrices_of(flat.graph, WEIGHTS)
-        self._values: dict[str, AnyTensor] = {
-            bound.name: bound.tensor
-            for bound in flat.graph.initializers
-            if not isinstance(bound.tensor, SparseTensor | None)
-        }
+        self._values = {b.name: t for b in flat.graph.initializers if (t := tensor_of(b)) is not None}
         self._room = _MOST_HELD_BYTES
 
     def run(self, keys: Collection[object], state: Collection[str], length: int) -> dict[object, Spread]:

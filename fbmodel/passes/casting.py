@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from fbmodel.errors import ValidationError
 from fbmodel.interop.external import is_large
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import GraphEditor, map_nested, tensor_of
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node, Value
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
-from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.names import used_names
 from fbmodel.ir.stored import check_views
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
+from fbmodel.ir.tensors import SparseTensor, identity_of, info_of
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
@@ -24,7 +26,7 @@ from fbmodel.passes.matrices import FLOATS, is_widening
 from fbmodel.passes.pieces import converted, origin_of, pieces_of
 from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
-from fbmodel.passes.weights import map_nested, report, scales_of, tensor_of, with_tensors
+from fbmodel.passes.weights import report, scales_of, with_tensors
 from fbmodel.storage.in_use import using_files
 
 NARROW = DType.FLOAT16, DType.BFLOAT16
@@ -123,11 +125,8 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
         else:
             narrow[key] = converted(tensor, target)
 
-    def reading_narrow(graph: Graph, module: Module | None) -> Graph:
-        names = NameSource(all_defined_names(graph))
-        return map_nested(graph, lambda nested: with_casts(nested, module, narrow, names))
-
-    result = with_tensors(map_graphs(model, reading_narrow), {key: {"": t} for key, t in narrow.items()})
+    graphs = map_graphs(model, lambda graph, module: with_casts(graph, module, narrow))
+    result = with_tensors(graphs, {key: {"": t} for key, t in narrow.items()})
     return result, {name: reasons[key] for name, t in entries.items() if (key := identity_of(t)) in reasons}
 
 
@@ -154,33 +153,38 @@ def _reasons_to_leave(model: Model) -> dict[object, str]:
     return reasons
 
 
-def with_casts(
-    graph: Graph, module: Module | None, narrow: dict[object, AnyTensor], names: NameSource
-) -> Graph:
+def with_casts(top: Graph, module: Module | None, narrow: Container[object]) -> Graph:
     """The graph reads as float32 those of its weights whose identities are in `narrow`.
 
     A table that is only looked up is widened after that, so that the engine never holds all of it wide.
     """
-    not_tables = {value.name for value in graph.outputs}
-    for node in graph.nodes:
-        not_tables.update(node.inputs[1:] if _is_gather(node) else used_names(node))  # type: ignore[arg-type]
-    nodes, initializers, tables = [], [], set()
-    for bound in graph.initializers:
-        if (tensor := tensor_of(bound, module)) is not None and identity_of(tensor) in narrow:
-            if bound.name in not_tables:
-                wide, bound = bound.name, bound._replace(name=names.fresh(bound.name))
-                nodes.append(Node("Cast", (bound.name,), (wide,), _TO_FLOAT32))
-            else:
-                tables.add(bound.name)
-        initializers.append(bound)
-    for node in graph.nodes:
-        if _is_gather(node) and node.inputs[0] in tables:
-            rows = (names.fresh("rows"),)
-            nodes += [node._replace(outputs=rows), Node("Cast", rows, node.outputs, _TO_FLOAT32)]
-        else:
-            nodes.append(node)
-    value_info = [value for value in graph.value_info if value.name not in tables]
-    return graph.replace(nodes=nodes, initializers=initializers, value_info=value_info)
+    editor = GraphEditor(top)
+
+    def widening(graph: Graph) -> Graph:
+        not_tables = {value.name for value in graph.outputs}
+        for node in graph.nodes:
+            not_tables.update(node.inputs[1:] if _is_gather(node) else used_names(node))  # type: ignore[arg-type]
+        casts, initializers, tables = [], [], set()
+        for bound in graph.initializers:
+            if (tensor := tensor_of(bound, module)) is not None and identity_of(tensor) in narrow:
+                if bound.name in not_tables:
+                    wide, bound = bound.name, bound._replace(name=editor.fresh(bound.name))
+                    casts.append(Node("Cast", (bound.name,), (wide,), _TO_FLOAT32))
+                else:
+                    tables.add(bound.name)
+            initializers.append(bound)
+
+        def widened_rows(node: Node) -> Node:
+            if not _is_gather(node) or node.inputs[0] not in tables:
+                return node
+            editor.append(node._replace(outputs=(rows := (editor.fresh("rows"),))))
+            return Node("Cast", rows, node.outputs, _TO_FLOAT32)
+
+        value_info = [value for value in graph.value_info if value.name not in tables]
+        graph = graph.replace(nodes=[*casts, *graph.nodes], initializers=initializers, value_info=value_info)
+        return editor.rewrite_nodes(widened_rows, graph)
+
+    return map_nested(top, widening)
 
 
 def _is_gather(node: Node) -> bool:

@@ -1,19 +1,19 @@
 """Have a graph read quantized matrices with operators that ONNX Runtime has of its own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
-from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import GraphEditor, tensor_of, without_types
 from fbmodel.ir.graph import Graph, Initializer, Node, onnx_opset
 from fbmodel.ir.module import Module
-from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.scaled_blocks import GROUP
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, to_array
+from fbmodel.ir.tensors import identity_of, info_of, to_array
 from fbmodel.passes.matrices import (
     INT8_ARITHMETIC,
     WEIGHTS,
@@ -25,14 +25,14 @@ from fbmodel.passes.matrices import (
     scaled_operands,
 )
 from fbmodel.passes.rounding import BLOCK_BITS, Quantized, of_blocks
-from fbmodel.passes.weights import SCALES, map_nested, with_slots_read
+from fbmodel.passes.weights import SCALES, with_slots_read
 
 _OFFSETS = "_offsets"
 
 
 def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph, dict[str, int]]:
     """Where our kernel is not, a flat graph's matrices in the blocks of int4 still need not become floats."""
-    graph = _with_small_blocks_unpacked(graph)
+    graph = graph.replace(initializers=map(_unpacked_if_small, graph.initializers))
     if not matrices_of(graph, BLOCK_BITS):
         return graph, opsets
     graph = without_shadowing(graph)
@@ -45,78 +45,68 @@ def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph,
     return reading_codes(graph, None, quantized, onnx_opset(opsets)), {ENGINE_DOMAIN: 1} | opsets
 
 
-def _with_small_blocks_unpacked(graph: Graph) -> Graph:
+def _unpacked_if_small(bound: Initializer) -> Initializer:
     """Quantizing can make a matrix, such as a ranker's head, too small to count as one."""
-    small = {
-        bound.name: to_array(tensor)
-        for bound in graph.initializers
-        if (tensor := bound.tensor) is not None and not isinstance(tensor, SparseTensor)
-        if info_of(tensor).dtype in BLOCK_BITS and not is_large(tensor)
-    }
-    if not small:
-        return graph
-    return graph.replace(
-        initializers=[b._replace(tensor=small.get(b.name, b.tensor)) for b in graph.initializers]
-    )
+    if (tensor := tensor_of(bound)) is None or info_of(tensor).dtype not in BLOCK_BITS or is_large(tensor):
+        return bound
+    return bound._replace(tensor=to_array(tensor))
 
 
 def reading_codes(
     graph: Graph, module: Module | None, quantized: Mapping[object, Quantized], opset: int
 ) -> Graph:
     """`quantized` is by the identity of each matrix that it replaces. No name may be shadowed."""
-    return _Rewriter(graph, module, quantized, opset).graph()
+    return _Rewriter(graph, module, quantized, opset).rewritten()
 
 
-class _Rewriter:
+class _Rewriter(GraphEditor):
     def __init__(
         self, graph: Graph, module: Module | None, quantized: Mapping[object, Quantized], opset: int
     ) -> None:
-        self._graph, self._exactly = graph, {"allowzero": 1} if opset >= 14 else {}
-        self._names, self._initializers = NameSource(all_defined_names(graph)), list[Initializer]()
+        super().__init__(graph)
+        self._quantized, self._exactly = quantized, dict[str, Any](allowzero=1) if opset >= 14 else {}
         matrices = matrices_of(with_slots_read(graph, module), WEIGHTS)
         self._keys = {n: key for n, m in matrices.items() if (key := identity_of(m.tensor)) in quantized}
         self._narrow = {name for name, matrix in matrices.items() if matrix.dtype is not DType.FLOAT32}
+        self._untyped = set[str | None](self._keys)
         # By identity: the names of the codes, the scales and any offsets.
         self._read: dict[object, list[str]] = {}
-        self._quantized = quantized
 
-    def graph(self) -> Graph:
+    def rewritten(self) -> Graph:
         if not self._keys:
-            return self._graph
-        for bound in self._graph.initializers:
+            return self.graph
+        for bound in self.graph.initializers:
             if bound.name not in self._keys:
-                self._initializers.append(bound)
+                self.initializers.append(bound)
             elif (key := self._keys[bound.name]) not in self._read:
                 codes, scales, _, _, offsets = self._quantized[key]
                 for suffix, tensor in {"": codes, SCALES: scales, _OFFSETS: offsets}.items():
                     if tensor is not None:
-                        name = self._names.fresh(bound.name + suffix) if suffix else bound.name
+                        name = self.fresh(bound.name + suffix) if suffix else bound.name
                         self._read.setdefault(key, []).append(name)
-                        slot = bound.slot and bound.slot + suffix
-                        self._initializers.append(
-                            Initializer(name, None if bound.tensor is None else tensor, slot)
-                        )
-        return map_nested(self._graph, self._rewritten).replace(initializers=self._initializers)
+                        own = None if bound.tensor is None else tensor
+                        self.initializers.append(Initializer(name, own, bound.slot and bound.slot + suffix))
+        graph = self.rewrite(self._replaced, nested=True).replace(initializers=self.initializers)
+        return without_types(graph, self._untyped)
 
-    def _rewritten(self, graph: Graph) -> Graph:
-        # Rows of a 16-bit table are float32 from now on.
-        nodes, untyped = list[Node](), set[str | None](self._keys)
-        for node in graph.nodes:
-            if is_product(node) and node.inputs[1] in self._keys:
-                nodes += self._product(node, self._keys[node.inputs[1]])
-            elif is_lookup(node) and node.inputs[0] in self._keys:
-                nodes += self._lookup(node, self._keys[node.inputs[0]])
-                untyped.update(node.outputs if node.inputs[0] in self._narrow else ())
-            elif not (is_alias(node) and node.inputs[0] in self._keys):
-                nodes.append(node)
-        return graph.replace(nodes=nodes, value_info=[v for v in graph.value_info if v.name not in untyped])
+    def _replaced(self, node: Node) -> Node | None:
+        if is_product(node) and node.inputs[1] in self._keys:
+            self._product(node, self._keys[node.inputs[1]])
+        elif is_lookup(node) and node.inputs[0] in self._keys:
+            self._lookup(node, self._keys[node.inputs[0]])
+            # Rows of a 16-bit table are float32 from now on.
+            self._untyped.update(node.outputs if node.inputs[0] in self._narrow else ())
+        else:
+            return None if is_alias(node) and node.inputs[0] in self._keys else node
+        return self.newest_as(node.outputs)
 
-    def _product(self, node: Node, key: object) -> Iterator[Node]:
-        (codes, scales, *offsets), x, nodes = self._read[key], node.inputs[0], list[Node]()
-        add, (stored, _, columns, bits, _) = self._adder(node, nodes), self._quantized[key]
+    def _product(self, node: Node, key: object) -> None:
+        (codes, scales, *offsets), x = self._read[key], node.inputs[0]
+        add, (stored, _, columns, bits, _) = self.add, self._quantized[key]
         sizes = {"N": stored.shape[0], "K": columns, "bits": bits, "block_size": GROUP}
-        y = add("MatMulNBits", x, codes, scales, **sizes, accuracy_level=INT8_ARITHMETIC)
-        nodes[-1] = nodes[-1]._replace(domain=ENGINE_DOMAIN)
+        y = add(
+            "MatMulNBits", x, codes, scales, domain=ENGINE_DOMAIN, **sizes, accuracy_level=INT8_ARITHMETIC
+        )
         if offsets:
             # The engine's own zero points are whole, or else slow. So each offset meets its group's sum.
             sums = add("MatMul", add("Reshape", x, np.array([-1, GROUP])), np.ones((GROUP, 1), np.float32))
@@ -125,12 +115,11 @@ class _Rewriter:
             y = add("Add", y, add("Reshape", shifts, add("Shape", y), **self._exactly))
         if any(bias := node.inputs[2:]):
             add("Add", y, *bias)
-        yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
 
-    def _lookup(self, node: Node, key: object) -> Iterator[Node]:
+    def _lookup(self, node: Node, key: object) -> None:
         """The engine's own operator wants the codes in another shape, and a tied table has only one."""
-        (codes, scales, *offsets), ids, nodes = self._read[key], node.inputs[1], list[Node]()
-        add, (_, _, columns, bits, _) = self._adder(node, nodes), self._quantized[key]
+        (codes, scales, *offsets), ids = self._read[key], node.inputs[1]
+        add, (_, _, columns, bits, _) = self.add, self._quantized[key]
         # What each byte stands for: one number, or two with the low bits first.
         shifts = np.arange(0, 8, bits)
         numbers = (np.arange(256)[:, None] >> shifts) % (1 << bits) - (1 << bits - 1)
@@ -145,30 +134,3 @@ class _Rewriter:
         padded = add("Reshape", scaled, shape, **self._exactly)
         if columns % GROUP:
             add("Gather", padded, np.arange(columns), axis=-1)
-        yield from (*nodes[:-1], nodes[-1]._replace(outputs=node.outputs))
-
-    def _adder(self, origin: Node, nodes: list[Node]) -> Callable[..., str]:
-        """It appends a node from the same place, and gives its output. An array becomes a constant."""
-
-        def add(op_type: str, *inputs: Any, **attributes: Any) -> str:
-            names = tuple(
-                self._constant(given) if isinstance(given, np.ndarray) else given for given in inputs
-            )
-            output = self._names.fresh(op_type.lower())
-            nodes.append(
-                Node(
-                    op_type,
-                    names,
-                    (output,),
-                    as_attributes(attributes),
-                    scope=origin.scope,
-                    source_location=origin.source_location,
-                )
-            )
-            return output
-
-        return add
-
-    def _constant(self, array: AnyTensor) -> str:
-        self._initializers.append(Initializer(name := self._names.fresh("constant"), array))
-        return name

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fbmodel.ir.editor import GraphEditor, all_nodes, map_initializers, tensor_of
 from fbmodel.ir.graph import OWN_DOMAIN, Function, Graph, Initializer, Node
 from fbmodel.ir.model import Model, find_method
-from fbmodel.ir.module import Module, join_path
-from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.module import join_path
+from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.tensors import constant_tensor
 from fbmodel.passes.exportable import check_exportable
 
@@ -23,7 +24,7 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
     opsets = {domain: v for function in model.functions for domain, v in function.opset_imports}
     # The domains of our own functions matter once those are inlined. An ONNX function keeps its own.
     if added := opsets.keys() - model.opset_imports.keys():
-        added &= {node.domain for graph in inlined.walk() for node in graph.nodes}
+        added &= {node.domain for node in all_nodes(inlined)}
     opsets = dict(model.opset_imports) | {domain: v for domain, v in opsets.items() if domain in added}
     opsets.pop(OWN_DOMAIN, None)
     functions = [function for function in model.functions if function.domain != OWN_DOMAIN]
@@ -31,7 +32,14 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
     for function in functions:
         check_exportable(function.graph, dict(function.opset_imports) or opsets)
 
-    graph = hoist(_with_slot_tensors(inlined, module, path), lambda bound: bound.slot is not None)
+    def with_slot_tensor(bound: Initializer) -> Initializer:
+        if not bound.slot:
+            return bound
+        return Initializer(
+            bound.name, tensor_of(bound, module), join_path(path, bound.slot), bound.onnx_extra
+        )
+
+    graph = hoist(map_initializers(inlined, with_slot_tensor), lambda bound: bound.slot is not None)
     taken = {bound.name for bound in graph.initializers}
     defaults = [
         Initializer(value.name, constant_tensor(default, getattr(value.type, "dtype", None)))
@@ -41,28 +49,12 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
     return FlatModel(graph.replace(initializers=[*graph.initializers, *defaults]), opsets, functions)
 
 
-def _with_slot_tensors(graph: Graph, module: Module, path: str) -> Graph:
-    def bound_to_slot(bound: Initializer) -> Initializer:
-        if not bound.slot:
-            return bound
-        tensor = module.slot(bound.slot).tensor
-        return Initializer(bound.name, tensor, join_path(path, bound.slot), bound.onnx_extra)
-
-    def in_nested(nested: Graph) -> Graph:
-        return _with_slot_tensors(nested, module, path)
-
-    return graph.replace(
-        nodes=[node.map_subgraphs(in_nested) if node.attributes else node for node in graph.nodes],
-        initializers=map(bound_to_slot, graph.initializers),
-    )
-
-
 def hoist(graph: Graph, selected: Callable[[Initializer], bool]) -> Graph:
     """Move the selected initializers of nested graphs up to the main graph."""
     if not any(selected(bound) for nested in list(graph.walk())[1:] for bound in nested.initializers):
         return graph
-    graph = without_shadowing(graph)
-    names, hoisted = NameSource(all_defined_names(graph)), []
+    editor = GraphEditor(without_shadowing(graph))
+    hoisted = editor.initializers
 
     def emptied(nested: Graph) -> Graph:
         inputs, outputs = ({value.name for value in values} for values in (nested.inputs, nested.outputs))
@@ -72,12 +64,11 @@ def hoist(graph: Graph, selected: Callable[[Initializer], bool]) -> Graph:
                 kept.append(bound)
             elif bound.name in outputs:
                 # A nested graph may not return an outer value directly.
-                hoisted.append(bound._replace(name=names.fresh(bound.name)))
+                hoisted.append(bound._replace(name=editor.fresh(bound.name)))
                 copies.append(Node("Identity", (hoisted[-1].name,), (bound.name,)))
             else:
                 hoisted.append(bound)
         nodes = [node.map_subgraphs(emptied) for node in nested.nodes]
         return nested.replace(nodes=copies + nodes, initializers=kept)
 
-    nodes = [node.map_subgraphs(emptied) for node in graph.nodes]
-    return graph.replace(nodes=nodes, initializers=[*graph.initializers, *hoisted])
+    return editor.rewrite(lambda node: node.map_subgraphs(emptied))

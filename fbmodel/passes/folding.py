@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from fbmodel.interop.engine import CPU, confined_options, open_session
 from fbmodel.interop.engine_types import is_plain_tensor, type_from_engine
 from fbmodel.ir.attributes import AttributeKind
+from fbmodel.ir.editor import GraphEditor, constants_of
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Initializer, Node, Value
 from fbmodel.ir.tensor_type import TensorType
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, as_tensor, info_of
+from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of
 
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -17,18 +18,6 @@ RANDOM = frozenset(
 _NEVER_FOLDED = RANDOM | {"DequantizeLinear", "Dropout"}
 # Folding may grow a file by this much for one node, so that a filled or expanded tensor stays a recipe.
 _MOST_GROWTH_BYTES = 1 << 16
-
-
-def constants_of(graph: Graph) -> dict[str, AnyTensor]:
-    """A slot's tensor is no constant, and neither is the default of an input."""
-    inputs = {value.name for value in graph.inputs}
-    return {
-        bound.name: bound.tensor
-        for bound in graph.initializers
-        if bound.tensor is not None
-        and not isinstance(bound.tensor, SparseTensor)
-        and bound.name not in inputs
-    }
 
 
 def constant_value(node: Node) -> AnyTensor | None:
@@ -59,33 +48,20 @@ def fold_constants(
 ) -> Graph:
     """The graph must have no shadowed names."""
     constants = {**(outer or {}), **constants_of(graph)}
-    outputs = {value.name for value in graph.outputs}
-    nodes, initializers = [], list(graph.initializers)
-    for node in graph.nodes:
-        results = None
-        if _is_foldable(node, constants) and outputs.isdisjoint(node.outputs):
-            results = _folded(node, constants, opsets)
-        if results is not None:
-            constants.update(results)
-            initializers += [Initializer(name, tensor) for name, tensor in results.items()]
-        elif node.pinned:
-            nodes.append(node)
-        else:
-            nodes.append(node.map_subgraphs(lambda nested: fold_constants(nested, opsets, constants)))
-    return graph.replace(nodes=nodes, initializers=initializers)
+    editor, outputs = GraphEditor(graph), {value.name for value in graph.outputs}
 
+    def folded(node: Node) -> Node | None:
+        names = {name for name in node.inputs if name is not None}
+        is_foldable = node.domain in ONNX_DOMAINS and names <= constants.keys() and _can_be_folded(node)
+        if is_foldable and outputs.isdisjoint(node.outputs):
+            most_bytes = sum(info_of(constants[name]).nbytes for name in names) + _MOST_GROWTH_BYTES
+            if (results := evaluated(node, constants, opsets, most_bytes)) is not None:
+                constants.update(results)
+                editor.initializers += [Initializer(name, tensor) for name, tensor in results.items()]
+                return None
+        return node if node.pinned else node.map_subgraphs(lambda g: fold_constants(g, opsets, constants))
 
-def _is_foldable(node: Node, constants: Mapping[str, AnyTensor]) -> bool:
-    are_constant = all(name is None or name in constants for name in node.inputs)
-    return node.domain in ONNX_DOMAINS and are_constant and _can_be_folded(node)
-
-
-def _folded(
-    node: Node, constants: Mapping[str, AnyTensor], opsets: Mapping[str, int]
-) -> dict[str, AnyTensor] | None:
-    """None if the node is better left."""
-    given = sum(info_of(constants[name]).nbytes for name in set(node.inputs) if name is not None)
-    return evaluated(node, constants, opsets, given + _MOST_GROWTH_BYTES)
+    return editor.rewrite(folded)
 
 
 def evaluated(

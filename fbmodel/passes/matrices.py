@@ -1,15 +1,15 @@
 """Find a graph's constant matrices, and how it reads them."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fbmodel.interop.external import is_large
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
-from fbmodel.passes.folding import constants_of
+from fbmodel.ir.editor import all_nodes, attribute, constants_of, is_plain, reader_counts, tensor_of
+from fbmodel.ir.graph import Graph, Node
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 
 FLOATS = DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16
 # GGUF's blocks stand for float32 values in a graph.
@@ -34,9 +34,8 @@ def matrices_of(graph: Graph, dtypes: Collection[DType] = FLOATS) -> dict[str, M
         if len(tensor.shape) == 2 and (info := info_of(tensor)).dtype in dtypes and is_large(tensor)
     }
     readers = defaultdict(list)
-    for nested in graph.walk():
-        for node in filter(is_alias, nested.nodes):
-            readers[node.inputs[0]].append(node)
+    for node in filter(is_alias, all_nodes(graph)):
+        readers[node.inputs[0]].append(node)
     pending = list(found)
     while pending:
         tensor, transposed, dtype = found[name := pending.pop()]
@@ -68,8 +67,8 @@ def readings_of(graphs: Iterable[Graph], dtypes: Collection[DType] = FLOATS) -> 
         widened = _only_widened(graph)
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
-            if bound.name in defaulted and not isinstance(bound.tensor, SparseTensor | None):
-                others.add(identity_of(bound.tensor))
+            if bound.name in defaulted and (default := tensor_of(bound)) is not None:
+                others.add(identity_of(default))
         for nested in graph.walk():
             others.update(keys[value.name] for value in nested.outputs if value.name in keys)
             for node in itertools.filterfalse(is_alias, nested.nodes):
@@ -92,25 +91,15 @@ def scaled_operands(graph: Graph) -> set[object]:
     matrices = matrices_of(graph, WEIGHTS)
     return {
         identity_of(matrices[node.inputs[1]].tensor)
-        for nested in graph.walk()
-        for node in filter(is_product, nested.nodes)
+        for node in filter(is_product, all_nodes(graph))
         if node.inputs[1] in matrices
         if attribute(node, "transA", 0) or not attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     }
 
 
 def _only_widened(graph: Graph) -> set[str | None]:
-    widened, others = set[str | None](), set[str | None]()
-    for nested in graph.walk():
-        others.update(value.name for value in nested.outputs)
-        for node in nested.nodes:
-            (widened if is_widening(node) else others).update(node.inputs)
-    return widened - others
-
-
-def is_plain(node: Node, *op_types: str) -> bool:
-    """Whether it is one of these standard operators, and may be rewritten."""
-    return node.op_type in op_types and node.domain in ONNX_DOMAINS and not node.pinned and all(node.outputs)
+    widenings = Counter(node.inputs[0] for node in all_nodes(graph) if is_widening(node))
+    return {name for name, count in reader_counts(graph).items() if count == widenings[name]}
 
 
 def is_alias(node: Node) -> bool:
@@ -131,7 +120,3 @@ def is_product(node: Node) -> bool:
 def is_lookup(node: Node) -> bool:
     is_gather = is_plain(node, "Gather") and len(node.inputs) == 2 and len(node.outputs) == 1
     return is_gather and attribute(node, "axis", 0) == 0
-
-
-def attribute(node: Node, name: str, default: Any) -> Any:
-    return node.attributes[name].value if name in node.attributes else default

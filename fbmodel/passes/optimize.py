@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from fbmodel.ir.editor import constants_of, reader_counts, remove_dead_nodes
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.module import EntityType, Module, distinct_modules
-from fbmodel.ir.names import used_names, without_shadowing
-from fbmodel.ir.tensors import AnyTensor, to_array
+from fbmodel.ir.names import without_shadowing
+from fbmodel.ir.tensors import to_array
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
-from fbmodel.passes.folding import constants_of, fold_constants
-from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.passes.folding import fold_constants
 from fbmodel.passes.validation import validate
 from fbmodel.storage.in_use import using_files
 
@@ -49,11 +49,8 @@ class _PassThrough:
     """Whether a node's first output is just its first input. The graph must have no shadowed names."""
 
     def __init__(self, graph: Graph) -> None:
-        self._constants: dict[str, AnyTensor] = {}
-        self._used: set[str] = set()
-        for nested in graph.walk():
-            self._constants |= constants_of(nested)
-            self._used.update(*map(used_names, nested.nodes), (value.name for value in nested.outputs))
+        self._constants = {name: t for nested in graph.walk() for name, t in constants_of(nested).items()}
+        self._used = reader_counts(graph).keys() - {None}
 
     def __call__(self, node: Node) -> bool:
         if is_training_edge(node):

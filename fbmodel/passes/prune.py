@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.editor import remove_dead_nodes
 from fbmodel.ir.graph import Graph, Value
 from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.module import EntityType, Module, SlotContent, copy_tree
@@ -70,30 +71,3 @@ def _selected(graph: Graph, outputs: Sequence[str]) -> list[Value]:
             raise ValidationError(f"the graph has no value {name!r}; its outputs are {list(own_ids)}")
         selected.append(typed.get(name, Value(name))._replace(id=own_ids.get(name, next_id + position)))
     return selected
-
-
-def remove_dead_nodes(graph: Graph, keep_pinned: bool = True) -> Graph:
-    def in_nested(nested: Graph) -> Graph:
-        return remove_dead_nodes(nested, keep_pinned)
-
-    nodes = [
-        node.map_subgraphs(in_nested) if node.attributes and not (node.pinned and keep_pinned) else node
-        for node in graph.nodes
-    ]
-    producers = {name: position for position, node in enumerate(nodes) for name in node.outputs}
-    needed = {value.name for value in graph.outputs}
-    live = {position for position, node in enumerate(nodes) if node.pinned and keep_pinned}
-    live |= {producers[name] for name in needed if name in producers}
-    pending = list(live)
-    while pending:
-        for name in used_names(nodes[pending.pop()]):
-            needed.add(name)
-            if name in producers and producers[name] not in live:
-                live.add(producers[name])
-                pending.append(producers[name])
-    needed |= {value.name for value in graph.inputs}
-    return graph.replace(
-        nodes=[node for position, node in enumerate(nodes) if position in live],
-        initializers=[bound for bound in graph.initializers if bound.name in needed],
-        value_info=[v for v in graph.value_info if v.name in needed or producers.get(v.name) in live],
-    )

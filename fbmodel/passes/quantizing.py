@@ -13,10 +13,11 @@ from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
 from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import GraphEditor, all_nodes, tensor_of, without_types
 from fbmodel.ir.graph import Graph, onnx_opset
 from fbmodel.ir.model import Model, graphs_with_modules, map_graphs
 from fbmodel.ir.module import Module
-from fbmodel.ir.names import NameSource, all_defined_names, without_shadowing
+from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
@@ -41,15 +42,7 @@ from fbmodel.passes.rounding import rounded
 from fbmodel.passes.sample_text import sample_ids
 from fbmodel.passes.spilling import at_hand
 from fbmodel.passes.validation import validate
-from fbmodel.passes.weights import (
-    SCALES,
-    map_nested,
-    report,
-    scales_of,
-    tensor_of,
-    with_slots_read,
-    with_tensors,
-)
+from fbmodel.passes.weights import SCALES, report, scales_of, with_slots_read, with_tensors
 from fbmodel.storage.in_use import using_files
 
 # A matrix whose largest number lies between these can have scales in float16.
@@ -117,9 +110,8 @@ def _kept(model: Model, patterns: Sequence[str]) -> set[object]:
 
 def _source_dtypes(model: Model, bits: int) -> tuple[DType, ...]:
     """Q8_0 is as good a source as floats, unless it is what an earlier choice of fewer bits spared."""
-    blocks = {info_of(tensor).dtype for _, tensor in model.tensors.entries()}.intersection(WEIGHTS) - {
-        *FLOATS
-    }
+    dtypes = {info_of(tensor).dtype for _, tensor in model.tensors.entries()}
+    blocks = {dtype for dtype in dtypes if dtype.block_size > 1}
     return (*FLOATS, DType.Q8_0) if bits < 8 and blocks == {DType.Q8_0} else FLOATS
 
 
@@ -132,9 +124,7 @@ def _matrices(model: Model, dtypes: Collection[DType]) -> dict[object, Rows]:
         # A function has opsets of its own, and a nested graph's weights are not followed.
         is_fixed = module is None or module in protected
         for nested in list(bound.walk())[0 if is_fixed else 1 :]:
-            barred.update(
-                identity_of(t) for b in nested.initializers if (t := tensor_of(b, None)) is not None
-            )
+            barred.update(identity_of(t) for b in nested.initializers if (t := tensor_of(b)) is not None)
         barred |= scaled_operands(bound)
     return {
         key: Rows(tensor, min(axes))
@@ -146,7 +136,7 @@ def _matrices(model: Model, dtypes: Collection[DType]) -> dict[object, Rows]:
 def _constants(model: Model) -> set[object]:
     """The identities of the tensors that are part of a graph, and so must have a dtype of ONNX."""
     bounds = (bound for graph, _ in graphs_with_modules(model) for bound in graph.initializers)
-    return {identity_of(t) for bound in bounds if (t := tensor_of(bound, None)) is not None}
+    return {identity_of(t) for bound in bounds if (t := tensor_of(bound)) is not None}
 
 
 def _reason_to_leave(tensor: AnyTensor) -> str:
@@ -191,20 +181,12 @@ def _reading_blocks(graph: Graph, module: Module | None, matrices: Mapping[objec
         return graph
     read = matrices_of(with_slots_read(graph, module), WEIGHTS)
     wide = {name for name, matrix in read.items() if identity_of(matrix.tensor) in matrices}
-    for nested in graph.walk():
-        wide.update(
-            str(node.outputs[0]) for node in nested.nodes if is_lookup(node) and node.inputs[0] in wide
-        )
-    graph = map_nested(graph, lambda g: g.replace(value_info=[v for v in g.value_info if v.name not in wide]))
-    graph = bypass(graph, lambda node: is_widening(node) and node.inputs[0] in wide)
-    names = NameSource(all_defined_names(graph))
-    turned = {name: names.fresh(name) for name, matrix in stored.items() if matrix.axis}
-    return graph.replace(
-        initializers=[
-            bound._replace(name=turned.get(bound.name, bound.name)) for bound in graph.initializers
-        ],
-        nodes=[
-            *(make_node("Transpose", (new,), old, perm=[1, 0]) for old, new in turned.items()),
-            *graph.nodes,
-        ],
-    )
+    for node in filter(is_lookup, all_nodes(graph)):
+        if node.inputs[0] in wide:
+            wide.add(str(node.outputs[0]))
+    graph = bypass(without_types(graph, wide), lambda node: is_widening(node) and node.inputs[0] in wide)
+    editor = GraphEditor(graph)
+    turned = {name: editor.fresh(name) for name, matrix in stored.items() if matrix.axis}
+    transposes = [make_node("Transpose", (new,), old, perm=[1, 0]) for old, new in turned.items()]
+    initializers = [bound._replace(name=turned.get(bound.name, bound.name)) for bound in graph.initializers]
+    return graph.replace(nodes=[*transposes, *graph.nodes], initializers=initializers)

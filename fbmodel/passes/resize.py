@@ -1,6 +1,7 @@
 """The default substitution: PyTorch's `interpolate` as ONNX's Resize."""
 
 from fbmodel.errors import ValidationError
+from fbmodel.ir.builder import as_attributes
 from fbmodel.ir.graph import Node
 
 INTERPOLATE = "torch.nn.functional.interpolate"
@@ -22,8 +23,6 @@ def interpolate_to_resize(call: Node) -> Node:
     Attributes are PyTorch's `mode`, `align_corners` and `antialias`, and `spatial_dims`, which the nearest
     modes need unless it is 2. The result needs opset 18.
     """
-    from fbmodel.ir.builder import as_attributes  # Every compile imports this file, and few need the builder.
-
     options = {name: attribute.value for name, attribute in call.attributes.items()}
     tensor, size, scale_factor = (*call.inputs, None, None, None)[:3]
     if tensor is None or len(call.inputs) > 3 or (size is None) == (scale_factor is None):

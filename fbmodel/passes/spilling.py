@@ -11,7 +11,8 @@ from typing import IO
 import numpy as np
 
 from fbmodel.errors import SerializationError
-from fbmodel.ir.graph import Graph
+from fbmodel.ir.editor import map_initializers
+from fbmodel.ir.graph import Initializer
 from fbmodel.ir.model import Model, map_graphs, top_graphs
 from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import (
@@ -25,7 +26,7 @@ from fbmodel.ir.tensors import (
 )
 from fbmodel.options import Progress
 from fbmodel.passes.pieces import origin_of, with_origin
-from fbmodel.passes.weights import map_nested, with_tensors
+from fbmodel.passes.weights import with_tensors
 from fbmodel.storage import cache_folder, system
 from fbmodel.storage.in_use import using_files
 
@@ -49,14 +50,12 @@ def spilled(model: Model, progress: Progress | None = None) -> Model:
         return model
     computed = _computed(lazy, progress)
 
-    def with_constants(graph: Graph) -> Graph:
-        return graph.replace(
-            initializers=[b._replace(tensor=computed.get(id(b.tensor), b.tensor)) for b in graph.initializers]
-        )
+    def replaced(bound: Initializer) -> Initializer:
+        return bound._replace(tensor=computed.get(id(bound.tensor), bound.tensor))
 
     result = with_tensors(model, {key: {"": tensor} for key, tensor in computed.items()})
     if any(id(tensor) in computed for tensor in inline):
-        result = map_graphs(result, lambda graph, _: map_nested(graph, with_constants))
+        result = map_graphs(result, lambda graph, _: map_initializers(graph, replaced))
     return result.replace(metadata=model.metadata)
 
 

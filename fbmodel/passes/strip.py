@@ -2,8 +2,10 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
-from fbmodel.ir.graph import Graph, Node
+from fbmodel.ir.editor import GraphEditor
+from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors, map_graphs
 from fbmodel.ir.module import Method, Module, SlotContent, copy_tree, distinct_modules
 from fbmodel.ir.names import NameSource, all_defined_names, defined_names, rename
@@ -16,18 +18,13 @@ def strip_labels(model: Model, config: GraphDumpConfig) -> Model:
         model = _number_parameters(model)
     if not config.keep_var_name:
         model = map_graphs(model, lambda graph, _: _number_values(graph))
-    blank = {} if config.keep_op_name else {"name": "", "scope": ""}
+    blank: dict[str, Any] = {} if config.keep_op_name else {"name": "", "scope": ""}
     blank |= {} if config.keep_source_location else {"source_location": ""}
-    if blank:
-        model = map_graphs(model, lambda graph, _: _change_nodes(graph, blank))
-    return model
 
+    def blanked(graph: Graph, _: Module | None) -> Graph:
+        return GraphEditor(graph).rewrite(lambda node: node._replace(**blank), nested=True)
 
-def _change_nodes(graph: Graph, fields: dict[str, str]) -> Graph:
-    def change(node: Node) -> Node:
-        return node._replace(**fields).map_subgraphs(lambda nested: _change_nodes(nested, fields))  # type: ignore[arg-type]
-
-    return graph.replace(nodes=map(change, graph.nodes))
+    return map_graphs(model, blanked) if blank else model
 
 
 def _numbered(taken: set[str]) -> Iterator[str]:

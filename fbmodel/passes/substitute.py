@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fbmodel.errors import LimitError, ValidationError
 from fbmodel.ir.attributes import Attribute, Attributes
+from fbmodel.ir.editor import all_nodes
 from fbmodel.ir.graph import CALL_FUNCTION, Graph, Initializer, Node, Value
 from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.module import Module, join_path, parent_path
@@ -50,7 +51,7 @@ def inlined_graph(
     """The flat graph of a valid model's method. Its slot paths start at the method's module."""
     path, module, found = find_method(model, method)
     assert model.module is not None
-    has_calls = any(is_call(node) for graph in found.graph.walk() for node in graph.nodes)
+    has_calls = any(map(is_call, all_nodes(found.graph)))
     pinned = not all(ancestor.optimize for ancestor in _lineage(model.module, path))
     if not has_calls and not pinned:
         return found.graph

@@ -2,14 +2,15 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from fbmodel.errors import ValidationError
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph, Initializer
+from fbmodel.ir.editor import map_initializers, tensor_of
+from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, SlotContent, copy_tree
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of, is_tensor
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, is_tensor
 
 SCALES = "_scales"
 _NAMES_SHOWN = 3
@@ -19,13 +20,6 @@ class NothingToChangeError(ValidationError):
     """A pass would have given the model back as it was."""
 
 
-def tensor_of(bound: Initializer, module: Module | None) -> AnyTensor | None:
-    """None for a sparse one."""
-    if bound.slot is not None and module is not None:
-        return module.slot(bound.slot).tensor
-    return None if isinstance(bound.tensor, SparseTensor) else bound.tensor
-
-
 def scales_of(model: Model) -> set[object]:
     """The identities of the scales of weights that are quantized already."""
     entries = dict(model.tensors.entries())
@@ -33,17 +27,8 @@ def scales_of(model: Model) -> set[object]:
     return {identity_of(entries[name + SCALES]) for name in codes if name + SCALES in entries}
 
 
-def map_nested(graph: Graph, change: Callable[[Graph], Graph]) -> Graph:
-    """Apply `change` to each nested graph, and then to this one."""
-    nodes = [node.map_subgraphs(lambda nested: map_nested(nested, change)) for node in graph.nodes]
-    return change(graph.replace(nodes=nodes))
-
-
 def with_slots_read(graph: Graph, module: Module | None) -> Graph:
-    def read(bound: Initializer) -> Initializer:
-        return bound._replace(tensor=tensor_of(bound, module)) if bound.slot else bound
-
-    return map_nested(graph, lambda nested: nested.replace(initializers=map(read, nested.initializers)))
+    return map_initializers(graph, lambda b: b._replace(tensor=tensor_of(b, module)) if b.slot else b)
 
 
 def with_tensors(model: Model, new: Mapping[object, Mapping[str, AnyTensor]]) -> Model:

@@ -1,16 +1,14 @@
 """Spare a decoder's fused attention the keys and values that a batch would only repeat or pad."""
 
-from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN, PADDING, SOURCES
-from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import GraphEditor, reader_counts
 from fbmodel.ir.graph import Graph, Initializer, Node, Value
-from fbmodel.ir.names import NameSource, all_defined_names, used_names
+from fbmodel.ir.names import all_defined_names
 from fbmodel.ir.tensor_type import TensorType
 
 # The inputs of attention over a text's own past, and those of attention over a source.
@@ -39,23 +37,17 @@ def _with_ragged_rows(graph: Graph, state: Mapping[str, str]) -> Graph:
     by_row = {
         v.name for v in graph.inputs if v.name in state and len(getattr(v.type, "shape", ()) or ()) != 1
     }
-    if not attentions or covered != by_row or PADDING in (defined := all_defined_names(graph)):
+    if not attentions or covered != by_row or PADDING in all_defined_names(graph):
         return graph
-    edit = _Edit(NameSource(defined))
-    for node in graph.nodes:
-        edit.nodes.append(edit.unpadded(node) if id(node) in attentions else node)
-    return graph.replace(
-        inputs=[*graph.inputs, Value(PADDING, TensorType(DType.INT64, (PADDING,)))],
-        initializers=[*graph.initializers, Initializer(PADDING, np.zeros(1, np.int64)), *edit.constants],
-        nodes=edit.nodes,
-    )
+    editor = GraphEditor(graph, merges=True)
+    editor.initializers.append(Initializer(PADDING, np.zeros(1, np.int64)))
+    graph = editor.rewrite(lambda node: _unpadded(editor, node) if id(node) in attentions else node)
+    return graph.replace(inputs=[*graph.inputs, Value(PADDING, TensorType(DType.INT64, (PADDING,)))])
 
 
 def _with_shared_source(graph: Graph) -> Graph:
     """What an encoder gave may then have one row, which all beams read at once."""
-    readers = Counter[str | None](name for node in graph.nodes for name in used_names(node))
-    readers.update(value.name for value in graph.outputs)
-    sources: dict[str | None, Value] = {}
+    readers, sources = reader_counts(graph), dict[str | None, Value]()
     for value in graph.inputs:
         match value.type:
             case TensorType(dtype=dtype, shape=(str(), int(heads), length, int(width))) if (
@@ -71,14 +63,9 @@ def _with_shared_source(graph: Graph) -> Graph:
     }
     if not (shared := [name for node in attentions.values() for name in node.inputs[_SOURCE]]):
         return graph
-    edit, first = _Edit(NameSource(all_defined_names(graph))), next(iter(attentions.values()))
-    for node in graph.nodes:
-        edit.nodes.append(edit.grouped(node, first) if id(node) in attentions else node)
-    return graph.replace(
-        inputs=[sources[value.name] if value.name in shared else value for value in graph.inputs],
-        initializers=[*graph.initializers, *edit.constants],
-        nodes=edit.nodes,
-    )
+    editor, first = GraphEditor(graph, merges=True), next(iter(attentions.values()))
+    graph = editor.rewrite(lambda node: _grouped(editor, node, first) if id(node) in attentions else node)
+    return graph.replace(inputs=[sources[v.name] if v.name in shared else v for v in graph.inputs])
 
 
 def _is_plain(node: Node, op_type: str, given: tuple[int, ...]) -> bool:
@@ -90,50 +77,28 @@ def _is_plain(node: Node, op_type: str, given: tuple[int, ...]) -> bool:
     )
 
 
-class _Edit:
-    """Whatever several layers need is made once."""
+def _unpadded(editor: GraphEditor, node: Node) -> Node:
+    inputs, add = list(node.inputs), editor.add
+    inputs[_LENGTHS] = add("Sub", inputs[_LENGTHS], add("Cast", PADDING, to=DType.INT32.onnx))
+    # Each row of the bias loses its padding at the front. What comes in at the back is never read.
+    shape = add("Shape", bias := inputs[_BIAS])
+    total = add("Gather", shape, 3)
+    places = add("Add", add("Range", 0, total, 1), add("Reshape", PADDING, (-1, 1, 1, 1)))
+    inputs[_BIAS] = add("GatherElements", bias, add("Expand", add("Mod", places, total), shape), axis=3)
+    return node._replace(inputs=tuple(inputs))
 
-    def __init__(self, names: NameSource) -> None:
-        self._names, self._made = names, dict[object, str]()
-        self.nodes: list[Node] = []
-        self.constants: list[Initializer] = []
 
-    def unpadded(self, node: Node) -> Node:
-        inputs, add = list(node.inputs), self._add
-        inputs[_LENGTHS] = add("Sub", inputs[_LENGTHS], add("Cast", PADDING, to=DType.INT32.onnx))
-        # Each row of the bias loses its padding at the front. What comes in at the back is never read.
-        shape = add("Shape", bias := inputs[_BIAS])
-        total = add("Gather", shape, 3)
-        places = add("Add", add("Range", 0, total, 1), add("Reshape", PADDING, (-1, 1, 1, 1)))
-        inputs[_BIAS] = add("GatherElements", bias, add("Expand", add("Mod", places, total), shape), axis=3)
-        return node._replace(inputs=tuple(inputs))
+def _grouped(editor: GraphEditor, node: Node, first: Node) -> Node:
+    """The queries of all the rows that share a row of the source become one row's.
 
-    def grouped(self, node: Node, first: Node) -> Node:
-        """The queries of all the rows that share a row of the source become one row's.
-
-        All attentions have the rows of the `first`. A bias may have one row for them all.
-        """
-        add, inputs = self._add, list(node.inputs)
-        rows, queries = add("Shape", first.inputs[1], end=1), add("Shape", inputs[0])
-        each_row = add("Concat", add("Shape", first.inputs[0], end=1), (1, 1, 1), axis=0)
-        bias = add("Transpose", add("Expand", inputs[_SOURCE_BIAS], each_row), perm=(0, 2, 1, 3))
-        bias = add("Reshape", bias, add("Concat", rows, (-1,), add("Shape", bias, start=2), axis=0))
-        inputs[_SOURCE_BIAS] = add("Transpose", bias, perm=(0, 2, 1, 3))
-        inputs[0] = add("Reshape", inputs[0], add("Concat", rows, (-1, 0), axis=0))
-        self.nodes.append(
-            node._replace(inputs=tuple(inputs), outputs=(result := self._names.fresh("attended"),))
-        )
-        return Node("Reshape", (result, queries), node.outputs)
-
-    def _add(self, op_type: str, *inputs: Any, **attributes: Any) -> str:
-        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
-        if (key := (op_type, *names, *attributes.items())) not in self._made:
-            self._made[key] = self._names.fresh(op_type.lower())
-            self.nodes.append(make_node(op_type, names, self._made[key], **attributes))
-        return self._made[key]
-
-    def _constant(self, numbers: Any) -> str:
-        if numbers not in self._made:
-            self._made[numbers] = self._names.fresh("constant")
-            self.constants.append(Initializer(self._made[numbers], np.array(numbers, np.int64)))
-        return self._made[numbers]
+    All attentions have the rows of the `first`. A bias may have one row for them all.
+    """
+    add, inputs = editor.add, list(node.inputs)
+    rows, queries = add("Shape", first.inputs[1], end=1), add("Shape", inputs[0])
+    each_row = add("Concat", add("Shape", first.inputs[0], end=1), (1, 1, 1), axis=0)
+    bias = add("Transpose", add("Expand", inputs[_SOURCE_BIAS], each_row), perm=(0, 2, 1, 3))
+    bias = add("Reshape", bias, add("Concat", rows, (-1,), add("Shape", bias, start=2), axis=0))
+    inputs[_SOURCE_BIAS] = add("Transpose", bias, perm=(0, 2, 1, 3))
+    inputs[0] = add("Reshape", inputs[0], add("Concat", rows, (-1, 0), axis=0))
+    editor.append(node._replace(inputs=tuple(inputs), outputs=(result := editor.fresh("attended"),)))
+    return Node("Reshape", (result, queries), node.outputs)

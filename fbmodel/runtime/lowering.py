@@ -11,12 +11,13 @@ from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.interop.engine import CPU, ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
 from fbmodel.interop.for_engine import EngineModel, for_engine
+from fbmodel.ir.editor import GraphEditor, all_nodes, tensor_of
 from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value, onnx_opset
 from fbmodel.ir.model import Model, ModelInfo, find_method
 from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.ir.stored import Blocks, RawBytes
-from fbmodel.ir.tensors import AnyTensor, SparseTensor
+from fbmodel.ir.tensors import AnyTensor
 from fbmodel.ir.types import OptionalType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.flatten import flat_model, hoist
@@ -52,7 +53,7 @@ class Lowered(NamedTuple):
         return for_engine(self.graph, self.opsets, self.info, self.functions, is_external=is_external)
 
     def has_pinned_nodes(self) -> bool:
-        return any(node.pinned for nested in self.graph.walk() for node in nested.nodes)
+        return any(node.pinned for node in all_nodes(self.graph))
 
     def as_plan(self, method: str, platform: Platform = _THIS_PROCESS, *, finished: bool = False) -> Plan:
         """The engine's optimizer would rewrite pinned nodes, so with those a plan is finished as it is."""
@@ -141,22 +142,17 @@ def blaming_old_opset(model: Model) -> Iterator[None]:
 
 
 def is_mapped(bound: Initializer) -> bool:
-    return bound.tensor is not None and not isinstance(bound.tensor, SparseTensor) and is_large(bound.tensor)
+    return (tensor := tensor_of(bound)) is not None and is_large(tensor)
 
 
 def _constants_as_initializers(graph: Graph) -> Graph:
-    nodes, initializers = [], list(graph.initializers)
-    for node in graph.nodes:
-        if not node.attributes:
-            nodes.append(node)
-        elif bound := _large_constant(node):
-            initializers.append(bound)
-        else:
-            nodes.append(node.map_subgraphs(_constants_as_initializers))
-    return graph.replace(nodes=nodes, initializers=initializers)
+    editor = GraphEditor(graph)
 
-
-def _large_constant(node: Node) -> Initializer | None:
-    if (tensor := constant_value(node)) is None or len(node.outputs) != 1 or node.outputs[0] is None:
+    def kept(node: Node) -> Node | None:
+        tensor = constant_value(node)
+        if tensor is None or len(node.outputs) != 1 or node.outputs[0] is None or not is_large(tensor):
+            return node.map_subgraphs(_constants_as_initializers) if node.attributes else node
+        editor.initializers.append(Initializer(node.outputs[0], tensor))
         return None
-    return Initializer(node.outputs[0], tensor) if is_large(tensor) else None
+
+    return editor.rewrite(kept)

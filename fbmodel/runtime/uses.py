@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from fbmodel.ir.editor import all_nodes, constants_of
 from fbmodel.ir.graph import ONNX_DOMAINS, Function, Graph, Node
 from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import AnyTensor
-from fbmodel.passes.folding import constants_of
 from fbmodel.runtime.kernels.operators import DOMAIN, LOOKUP
 
 # The engine's operators that rearrange a constant operand, other than the first, into memory of their own.
@@ -46,11 +46,10 @@ def uses_of(graph: Graph, functions: Collection[Function], *, finished: bool) ->
             Use.PACKED if is_packed or is_rewritten or (node.domain, node.op_type) in called else Use.STREAMED
         )
 
-    for nested in graph.walk():
-        for node in nested.nodes:
-            for position, name in enumerate(node.inputs):
-                if name in constants:
-                    new, old = use(node, position, tensor := constants[name]), uses.get(id(tensor))
-                    if old in (None, Use.LOOKED_UP) or new is Use.PACKED:
-                        uses[id(tensor)] = new
+    for node in all_nodes(graph):
+        for position, name in enumerate(node.inputs):
+            if name in constants:
+                new, old = use(node, position, tensor := constants[name]), uses.get(id(tensor))
+                if old in (None, Use.LOOKED_UP) or new is Use.PACKED:
+                    uses[id(tensor)] = new
     return uses

@@ -1,13 +1,12 @@
 """Make a built decoder give the logits after every token of a step, where it gives only the last."""
 
+from fbmodel.ir.editor import GraphEditor, attribute, constants_of, is_plain, producers_of, remove_dead_nodes
 from fbmodel.ir.graph import Node, Value
 from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.tensor_type import TensorType
 from fbmodel.ir.tensors import to_array
 from fbmodel.options import Limits
-from fbmodel.passes.folding import constants_of
-from fbmodel.passes.matrices import attribute, is_plain
-from fbmodel.passes.prune import needed_graph, remove_dead_nodes
+from fbmodel.passes.prune import needed_graph
 from fbmodel.passes.validation import validate
 
 
@@ -18,13 +17,10 @@ def with_every_position(model: Model, limits: Limits) -> Model:
     or fails to run, which the caller must try.
     """
     validate(model, limits=limits)
-    graph, state = (
-        needed_graph(model, "forward", None, limits),
-        find_method(model, "forward")[2].state.values(),
-    )
+    graph = needed_graph(model, "forward", None, limits)
+    state = find_method(model, "forward")[2].state.values()
     body = remove_dead_nodes(graph.replace(outputs=[v for v in graph.outputs if v.name in state]), False)
-    head = {name for node in graph.nodes for name in node.outputs}
-    head -= {name for node in body.nodes for name in node.outputs}
+    head = set(producers_of(graph).keys() - producers_of(body).keys())
     constants = constants_of(graph)
 
     def holds(node: Node, position: int, value: object) -> bool:
@@ -41,13 +37,10 @@ def with_every_position(model: Model, limits: Limits) -> Model:
             return value._replace(type=TensorType(value.type.dtype, None))
         return value
 
-    nodes = [
-        Node("Identity", node.inputs[:1], node.outputs)
-        if head.issuperset(node.outputs) and picks_last(node)
-        else node
-        for node in graph.nodes
-    ]
-    graph = graph.replace(
-        nodes=nodes, outputs=map(opened, graph.outputs), value_info=map(opened, graph.value_info)
-    )
+    def unpicked(node: Node) -> Node:
+        is_pick = head.issuperset(node.outputs) and picks_last(node)
+        return Node("Identity", node.inputs[:1], node.outputs) if is_pick else node
+
+    graph = GraphEditor(graph).rewrite(unpicked)
+    graph = graph.replace(outputs=map(opened, graph.outputs), value_info=map(opened, graph.value_info))
     return with_method(model, "forward", graph)

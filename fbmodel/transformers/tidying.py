@@ -1,68 +1,41 @@
 """Take out the small nodes that tracing leaves. Each costs time at every start and for every token."""
 
-import functools
 from typing import Any
-
-import numpy as np
 
 from fbmodel.interop.engine import ENGINE_DOMAIN
 from fbmodel.ir.attributes import NO_ATTRIBUTES
-from fbmodel.ir.builder import as_attributes
-from fbmodel.ir.graph import Graph, Initializer, Node
+from fbmodel.ir.editor import GraphEditor, attribute, is_plain, remove_dead_nodes
+from fbmodel.ir.graph import Graph, Node
 from fbmodel.ir.model import Model, map_graphs
-from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.passes.bypass import bypass
-from fbmodel.passes.matrices import attribute, is_plain
-from fbmodel.passes.prune import remove_dead_nodes
 
 
 def tidied(model: Model, fused: bool) -> Model:
     """Only a model that is `fused` already gets more of the engine's own operators."""
-    return map_graphs(model, lambda graph, module: graph if module is None else _Tidier(graph, fused).graph())
+    return map_graphs(model, lambda graph, module: graph if module is None else _Tidier(graph).tidied(fused))
 
 
 def _swaps_heads(node: Node) -> bool:
     return is_plain(node, "Transpose") and attribute(node, "perm", None) == (0, 2, 1, 3)
 
 
-class _Tidier:
-    def __init__(self, graph: Graph, fused: bool) -> None:
-        self._fused = fused
-        self._graph, self._names = graph, NameSource(all_defined_names(graph))
+class _Tidier(GraphEditor):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
         values = (*graph.inputs, *graph.outputs, *graph.value_info)
         self._shapes: dict[str | None, Any] = {v.name: getattr(v.type, "shape", None) for v in values}
-        self._makers: dict[str | None, Node] = {}
-        self._constants: dict[object, Initializer] = {}
-        self._nodes: list[Node] = []
+        self._producers: dict[str | None, Node] = {}
 
-    def graph(self) -> Graph:
-        for node in self._graph.nodes:
-            self._append((self._fused and self._rotation(node)) or self._division(node))
-        initializers = [*self._graph.initializers, *self._constants.values()]
-        graph = self._graph.replace(nodes=self._nodes, initializers=initializers)
+    def tidied(self, fused: bool) -> Graph:
+        graph = self.rewrite(lambda node: (fused and self._rotation(node)) or self._division(node))
         return remove_dead_nodes(bypass(graph, lambda node: is_plain(node, "Identity")))
 
-    def _append(self, node: Node) -> None:
-        self._nodes.append(node := self._reshape(node) if is_plain(node, "Reshape") else node)
-        self._makers[node.outputs[0] if node.outputs else None] = node
-
-    def _add(
-        self, origin: Node, op_type: str, *inputs: Any, shape: Any = None, domain: str = "", **attributes: Any
-    ) -> str:
-        """An input that is a number or a tuple of them becomes a constant."""
-        names = tuple(given if isinstance(given, str) else self._constant(given) for given in inputs)
-        self._shapes[output := self._names.fresh(op_type.lower())] = shape
-        known = as_attributes(attributes)
-        self._append(Node(op_type, names, (output,), known, domain, source_location=origin.source_location))
-        return output
-
-    def _constant(self, numbers: Any) -> str:
-        if numbers not in self._constants:
-            self._constants[numbers] = Initializer(self._names.fresh("constant"), np.array(numbers, np.int64))
-        return self._constants[numbers].name
+    def append(self, node: Node) -> None:
+        super().append(node := self._reshape(node) if is_plain(node, "Reshape") else node)
+        self._producers[node.outputs[0] if node.outputs else None] = node
 
     def _made_by(self, name: str | None, op_type: str) -> Node | None:
-        node = self._makers.get(name) if name else None
+        node = self._producers.get(name) if name else None
         return node if node and is_plain(node, op_type) else None
 
     def _reshape(self, node: Node) -> Node:
@@ -81,7 +54,7 @@ class _Tidier:
         if any(isinstance(dim, str) and (dim,) != known[axis : axis + 1] for axis, dim in enumerate(wanted)):
             return node
         shape = tuple(0 if isinstance(dim, str) else dim for dim in wanted)
-        return node._replace(inputs=(source, self._constant(shape)), attributes=NO_ATTRIBUTES)
+        return node._replace(inputs=(source, self.operand(shape)), attributes=NO_ATTRIBUTES)
 
     def _is_guard(self, node: Node) -> bool:
         """Whether the node's shape waits for a check of sizes, which is the only node that has a name."""
@@ -109,7 +82,7 @@ class _Tidier:
             case [str(batch), str(length), int(heads), int(width)] if all(
                 self._shapes.get(table) == (batch, length, width) for table in tables
             ):
-                add = functools.partial(self._add, node)
+                add = self.add
             case _:
                 return None
         # The operator looks its angles up by position, so each token gets a row of its own.
@@ -120,13 +93,14 @@ class _Tidier:
         sizes = add("Shape", tables[0], end=2)
         positions = add("Reshape", add("Range", 0, add("ReduceProd", sizes, keepdims=0), 1), sizes)
         flat = batch, length, heads * width
-        joined = add("Reshape", swap.inputs[0], (0, 0, flat[2]), shape=flat)
-        rotated = add("RotaryEmbedding", joined, positions, *rows, shape=flat, domain=ENGINE_DOMAIN)
-        return node._replace(
-            op_type="Reshape",
-            inputs=(rotated, self._constant((0, 0, heads, width))),
-            attributes=NO_ATTRIBUTES,
-        )
+        # The shape has to be known before the node is appended, so that earlier reshapes merge into it.
+        joined_shape = self.operand((0, 0, flat[2]))
+        self._shapes[joined := self.fresh("reshape")] = flat
+        location = node.source_location
+        self.append(Node("Reshape", (swap.inputs[0], joined_shape), (joined,), source_location=location))
+        self._shapes[rotated := add("RotaryEmbedding", joined, positions, *rows, domain=ENGINE_DOMAIN)] = flat
+        inputs = rotated, self.operand((0, 0, heads, width))
+        return node._replace(op_type="Reshape", inputs=inputs, attributes=NO_ATTRIBUTES)
 
     def _division(self, node: Node) -> Node:
         """The engine knows an RMS norm only when it divides by its root."""

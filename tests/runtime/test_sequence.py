@@ -116,12 +116,10 @@ def test_a_state_that_cannot_be_fed_is_refused(state, message):
         saved(remembering(state))
 
 
-def test_a_method_is_still_a_tuple_of_three():
-    method = remembering().module["forward"]
-    graph, defaults, structure = method
-    assert method != Method(graph, defaults, structure) == (graph, defaults, structure)
-    assert (
-        method._replace(output_structure="y").state
-        == pickle.loads(pickle.dumps(method)).state
-        == method.state
-    )
+def test_a_method_is_a_record_of_four_whose_loaded_state_is_fixed():
+    method = fbmodel.load(saved(remembering())).module["forward"]
+    graph, defaults, structure, state = method
+    assert method == Method(graph, defaults, structure, state) != Method(graph, defaults, structure)
+    assert pickle.loads(pickle.dumps(method)).state == state == {"past": "present", "count": "counted"}
+    with pytest.raises(TypeError, match="cannot be changed"):
+        state["past"] = "counted"

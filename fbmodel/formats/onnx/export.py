@@ -9,12 +9,12 @@ from fbmodel.interop.external import is_large
 from fbmodel.interop.onnx_tensors import mark_external
 from fbmodel.interop.onnx_types import type_from_proto
 from fbmodel.interop.to_onnx import Placer, ProtoWriter
+from fbmodel.ir.editor import GraphEditor, tensor_of
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.model import Model, find_method
-from fbmodel.ir.names import NameSource, all_defined_names
 from fbmodel.ir.stored import check_views
 from fbmodel.ir.tensor_map import TensorDict
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, Tensor, identity_of, info_of
+from fbmodel.ir.tensors import AnyTensor, Tensor, identity_of, info_of
 from fbmodel.options import Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
 from fbmodel.passes.engine_products import with_blocks_for_engine
@@ -51,13 +51,15 @@ def exportable(model: Model, method: str, limits: Limits) -> FlatModel:
     flat = flat_model(model, method, bypass(inlined_graph(model, method, limits=limits), is_training_edge))
     graph = _with_ties_once(flat.graph)
     prefix = find_method(model, method)[0]
-    names = NameSource(all_defined_names(graph))
-    present = {identity_of(tensor) for bound in graph.initializers if (tensor := _dense(bound)) is not None}
+    editor = GraphEditor(graph)
+    present = {
+        identity_of(tensor) for bound in graph.initializers if (tensor := tensor_of(bound)) is not None
+    }
     unread = []
     for name, tensor in model.tensors.entries():
         if (not prefix or name.startswith(prefix + ".")) and identity_of(tensor) not in present:
             present.add(identity_of(tensor))
-            unread.append(Initializer(names.fresh(name), tensor, name))
+            unread.append(Initializer(editor.fresh(name), tensor, name))
     graph, opsets = with_blocks_for_engine(
         graph.replace(initializers=[*graph.initializers, *unread]), flat.opsets
     )
@@ -73,17 +75,13 @@ def to_proto(model: Model, flat: FlatModel, place: Placer | None) -> onnx.ModelP
     return proto
 
 
-def _dense(bound: Initializer) -> AnyTensor | None:
-    return None if isinstance(bound.tensor, SparseTensor) else bound.tensor
-
-
 def _with_ties_once(graph: Graph) -> Graph:
     """ONNX has no ties, so the second name of a large weight becomes an Identity of the first."""
     inputs = {value.name for value in graph.inputs}
     first_names: dict[object, str] = {}
     initializers, copies = [], []
     for bound in graph.initializers:
-        tensor, first = _dense(bound), bound.name
+        tensor, first = tensor_of(bound), bound.name
         if tensor is not None and bound.slot and is_large(tensor) and bound.name not in inputs:
             first = first_names.setdefault(identity_of(tensor), bound.name)
         if first == bound.name:

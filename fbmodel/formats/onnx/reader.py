@@ -1,7 +1,5 @@
 """Read an ONNX file. Its weights, inline or external, stay where they are and are mapped."""
 
-import copy
-
 import onnx
 from google.protobuf.message import DecodeError
 
@@ -41,19 +39,10 @@ def read(source: InputFile, config: GraphLoadConfig) -> Contents:
         raise type(error)(f"{source.name}: {error}") from error
 
 
-def _viewed(file: InputFile) -> InputFile:
-    """The `base` of an ONNX weight is a plain array of the file's bytes, and the memmap is that array's."""
-    if file.buffer is None:
-        return file
-    viewed = copy.copy(file)
-    viewed.buffer = file.read(0, file.size)
-    return viewed
-
-
 class _ExternalData:
     def __init__(self, source: InputFile, whole: InputFile) -> None:
         self._source = source
-        self._files = {_OWN_FILE: _viewed(whole)}
+        self._files = {_OWN_FILE: whole}
 
     def __call__(self, proto: onnx.TensorProto) -> AnyTensor:
         entries = {text(entry.key): text(entry.value) for entry in proto.external_data}
@@ -68,7 +57,7 @@ class _ExternalData:
         info = checked_info(dtype, proto.dims, length)
         location = entries.get("location", "")
         if location not in self._files:
-            self._files[location] = _viewed(open_part(self._source, location))
+            self._files[location] = open_part(self._source, location)
         file = self._files[location]
         file.check_range(offset, info.nbytes)
         return tensor_at(info, Extent(file, offset, info.nbytes))

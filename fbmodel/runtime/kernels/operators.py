@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from fbmodel.ir.attributes import Attribute, AttributeKind, Attributes
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import attribute
 from fbmodel.ir.graph import Node
-from fbmodel.passes.matrices import attribute
 
 DOMAIN = "ai.fbmodel.kernels"
 LINEAR, LOOKUP = "Linear", "Lookup"

@@ -5,6 +5,7 @@ A plan with such a constant could not be derived again byte for byte, so it is n
 
 from collections.abc import Collection
 
+from fbmodel.ir.editor import all_nodes
 from fbmodel.ir.graph import Graph
 from fbmodel.passes.folding import nodes_over
 
@@ -22,14 +23,13 @@ _EXACT = frozenset(
 
 
 def has_inexact_folds(lowered: Graph, optimized: Graph) -> bool:
-    nodes = [node for graph in lowered.walk() for node in graph.nodes]
-    made = {name for graph in optimized.walk() for node in graph.nodes for name in node.outputs}
+    made = {name for node in all_nodes(optimized) for name in node.outputs}
     # What follows from constants alone is gone once it is folded.
     certain = (node for node in nodes_over(lowered) if node.op_type not in _EXACT)
     if any(made.isdisjoint(node.outputs) for node in certain):
         return True
     # What follows from shapes is folded only if they are fixed, and may instead have been fused or merged.
-    shapes = [name for node in nodes if node.op_type in _OF_SHAPES for name in node.outputs if name]
+    shapes = [name for n in all_nodes(lowered) if n.op_type in _OF_SHAPES for name in n.outputs if name]
     return not _inexact_results(lowered, shapes).isdisjoint(
         bound.name for graph in optimized.walk() for bound in graph.initializers
     )

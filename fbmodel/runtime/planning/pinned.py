@@ -6,6 +6,7 @@ Each waits in an If whose condition is unknown. No rewrite crosses that, and typ
 from fbmodel.ir.attributes import Attributes
 from fbmodel.ir.builder import as_attribute
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import all_nodes
 from fbmodel.ir.graph import Graph, Node, Value
 from fbmodel.ir.names import NameSource, all_defined_names, used_names
 from fbmodel.ir.types import TensorType
@@ -49,5 +50,4 @@ class HiddenNodes:
 
 
 def _holds_pinned(node: Node) -> bool:
-    nested = (inner for top in node.subgraphs() for graph in top.walk() for inner in graph.nodes)
-    return node.pinned or any(inner.pinned for inner in nested)
+    return node.pinned or any(inner.pinned for nested in node.subgraphs() for inner in all_nodes(nested))

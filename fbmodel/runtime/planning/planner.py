@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 
 from fbmodel.errors import ExecutionError
 from fbmodel.interop.external import is_large
+from fbmodel.ir.editor import all_nodes, remove_dead_nodes, tensor_of
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.interleaving import padded_shape
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.ir.stored import Blocks, RawBytes
-from fbmodel.ir.tensors import AnyTensor, SparseTensor, identity_of, info_of
+from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import Limits
 from fbmodel.passes.flatten import hoist
-from fbmodel.passes.prune import remove_dead_nodes
 from fbmodel.runtime.lowering import Lowered, blaming_old_opset, is_mapped, is_plan_weight, lower
 from fbmodel.runtime.planning.exactness import has_inexact_folds
 from fbmodel.runtime.planning.ordering import in_fixed_order
@@ -112,8 +112,8 @@ def _finished(
     # The engine saves them in no fixed order. It starts sooner without the types of inner values.
     graph = graph.replace(initializers=sorted(initializers, key=lambda bound: bound.name), value_info=())
     if block:
-        graph = in_fixed_order(graph, {node.name for nested in method.graph.walk() for node in nested.nodes})
-    domains = {node.domain for nested in graph.walk() for node in nested.nodes} | method.opsets.keys()
+        graph = in_fixed_order(graph, {node.name for node in all_nodes(method.graph)})
+    domains = {node.domain for node in all_nodes(graph)} | method.opsets.keys()
     opsets = {domain: version for domain, version in sorted(saved.opsets.items()) if domain in domains}
     return saved._replace(graph=graph, opsets=opsets)
 
@@ -147,11 +147,7 @@ def with_model_tensors(plan: Plan) -> Plan:
 
 
 def _plan_weights(graph: Graph) -> dict[str, AnyTensor]:
-    return {
-        bound.name: tensor
-        for bound in graph.initializers
-        if not isinstance(tensor := bound.tensor, SparseTensor | None) and is_plan_weight(tensor)
-    }
+    return {b.name: t for b in graph.initializers if (t := tensor_of(b)) is not None and is_plan_weight(t)}
 
 
 def _nbytes(tensors: Iterable[AnyTensor]) -> int:

@@ -11,11 +11,11 @@ from fbmodel.errors import ExecutionError
 from fbmodel.interop.engine import add_external_weights
 from fbmodel.interop.from_onnx import program_from_proto
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import constants_of
 from fbmodel.ir.graph import Initializer, Value
 from fbmodel.ir.stored import aligned_bytes
 from fbmodel.ir.tensors import AnyTensor, from_bytes, info_of
 from fbmodel.ir.types import TensorType
-from fbmodel.passes.folding import constants_of
 from fbmodel.runtime.executable import with_inferred_types
 from fbmodel.runtime.lowering import Lowered
 from fbmodel.runtime.request import CompileRequest

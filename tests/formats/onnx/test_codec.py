@@ -138,7 +138,7 @@ def test_inline_and_external_weights_are_mapped(tmp_path):
     (tmp_path / "data").write_bytes(b"abc" + WEIGHT.tobytes())
     for path in (tmp_path / "inline.onnx", external_model(tmp_path / "external.onnx", "data", offset=3)):
         loaded = fbmodel.load(path)
-        assert isinstance(loaded.tensors["w"].base.base, np.memmap)
+        assert isinstance(loaded.tensors["w"].base, np.memmap)
         assert np.array_equal(loaded.graph_compile().run({})["y"], WEIGHT)
 
 
