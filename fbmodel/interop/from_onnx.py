@@ -1,6 +1,6 @@
 """An ONNX ModelProto as a `Model`. Nothing is dropped: what has no place travels in `onnx_extra`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import onnx
@@ -8,8 +8,9 @@ import onnx
 from fbmodel.errors import ValidationError
 from fbmodel.interop import onnx_residue as residue
 from fbmodel.interop.onnx_fields import ATTRIBUTE_FIELDS
-from fbmodel.interop.onnx_tensors import fill_tensor, tensor_from_proto
-from fbmodel.interop.onnx_types import fill_type, text, type_from_proto
+from fbmodel.interop.onnx_tensors import fill_tensor, tensor_from_proto, tensors_in
+from fbmodel.interop.onnx_types import text, type_from_proto
+from fbmodel.interop.onnx_wire import encoded_type
 from fbmodel.interop.to_onnx import SCOPE_KEY
 from fbmodel.ir.attributes import (
     ELEMENT_KINDS,
@@ -48,7 +49,7 @@ def model_from_proto(
     root.add_method("forward", graph.replace(initializers=initializers))
 
     rest = onnx.ModelProto.FromString(residue.of_model(proto))
-    for tensor in _tensors_in(rest):
+    for tensor in tensors_in(rest):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             data = reader.tensor(tensor)
             tensor.ClearField("data_location")
@@ -87,13 +88,6 @@ def _last_of_each(entries: Iterable[Any], key: str, overridden: Any) -> dict[str
             overridden.append(kept.pop(name))
         kept[name] = entry
     return kept
-
-
-def _tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in value if field.is_repeated else [value]:
-                yield from [child] if isinstance(child, onnx.TensorProto) else _tensors_in(child)
 
 
 class _ProtoReader:
@@ -227,9 +221,8 @@ class _ProtoReader:
         """The type, and whether it says all that the message does."""
         key = proto.SerializeToString()
         if key not in self._types:
-            of, rebuilt = type_from_proto(proto), onnx.TypeProto()
-            fill_type(rebuilt, of)
-            self._types[key] = of, rebuilt == proto
+            of = type_from_proto(proto)
+            self._types[key] = of, onnx.TypeProto.FromString(encoded_type(of)) == proto
         return self._types[key]
 
 

@@ -1,16 +1,23 @@
 """Tensors to and from ONNX's TensorProto."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx
 
 from fbmodel.errors import ValidationError
-from fbmodel.interop.onnx_types import dtype_from_onnx, dtype_to_onnx
+from fbmodel.interop.onnx_types import dtype_from_onnx
 from fbmodel.ir import packing
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.tensors import AnyTensor, Tensor, from_bytes, info_of, stored_bytes
+from fbmodel.ir.tensors import AnyTensor, Tensor, copy_stored_bytes, from_bytes
 from fbmodel.storage import Bytes
+
+_LEADS_TO_TENSORS = {
+    f"{name}Proto"
+    for name in ("Graph", "Node", "Attribute", "Function", "TrainingInfo", "SparseTensor", "Tensor")
+}
 
 
 def tensor_from_proto(proto: onnx.TensorProto) -> Tensor:
@@ -37,18 +44,9 @@ def _inline_bytes(proto: onnx.TensorProto, dtype: DType) -> Bytes:
     return packing.pack_bits(data, 6) if dtype.block_bits == 6 else data
 
 
-def describe_tensor(proto: onnx.TensorProto, tensor: AnyTensor) -> None:
-    info = info_of(tensor)
-    proto.data_type = dtype_to_onnx(info.dtype)
-    proto.dims[:] = info.shape
-
-
 def fill_tensor(proto: onnx.TensorProto, tensor: AnyTensor) -> None:
-    describe_tensor(proto, tensor)
-    if proto.data_type == onnx.TensorProto.STRING:
-        proto.string_data[:] = packing.unpack_strings(stored_bytes(tensor), math.prod(proto.dims))
-    else:
-        proto.raw_data = stored_bytes(tensor).tobytes()
+    """The message describes it already, and it holds no strings."""
+    proto.raw_data = copy_stored_bytes(tensor)
 
 
 def mark_external(proto: onnx.TensorProto, location: str, offset: int, length: int) -> None:
@@ -56,3 +54,11 @@ def mark_external(proto: onnx.TensorProto, location: str, offset: int, length: i
     del proto.external_data[:]
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         proto.external_data.add(key=key, value=str(value))
+
+
+def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
+    """At any depth, in the order of the fields."""
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name in _LEADS_TO_TENSORS:
+            for inner in [value] if hasattr(value, "ListFields") else value:
+                yield from [inner] if isinstance(inner, onnx.TensorProto) else tensors_in(inner)

@@ -1,13 +1,12 @@
-"""Value types to and from ONNX's TypeProto."""
+"""Value types from ONNX's TypeProto."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import onnx
 
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.types import Dim, MapType, OpaqueType, OptionalType, SequenceType, TensorType, ValueType
-
-if TYPE_CHECKING:
-    import onnx
 
 _DTYPES = {dtype.onnx: dtype for dtype in DType if dtype.onnx}
 
@@ -25,13 +24,7 @@ def dtype_from_onnx(code: int) -> DType:
     return _DTYPES[code]
 
 
-def dtype_to_onnx(dtype: DType | None) -> int:
-    if dtype is not None and dtype.onnx is None:
-        raise ValidationError(f"ONNX has no element type for {dtype}; unpack the tensor first")
-    return 0 if dtype is None else dtype.value
-
-
-def type_from_proto(proto: "onnx.TypeProto") -> ValueType | None:
+def type_from_proto(proto: onnx.TypeProto) -> ValueType | None:
     kind = proto.WhichOneof("value")
     content: Any = kind and getattr(proto, kind)
     match kind:
@@ -47,29 +40,6 @@ def type_from_proto(proto: "onnx.TypeProto") -> ValueType | None:
         case "opaque_type":
             return OpaqueType(text(content.domain), text(content.name))
     return None
-
-
-def fill_type(proto: "onnx.TypeProto", of: ValueType | None) -> None:
-    """A message that says the same already is left, since it may carry denotations too."""
-    if type_from_proto(proto) == of:
-        return
-    proto.Clear()
-    if isinstance(of, TensorType):
-        tensor = proto.sparse_tensor_type if of.sparse else proto.tensor_type
-        tensor.elem_type = dtype_to_onnx(of.dtype)
-        if of.shape is not None:
-            tensor.shape.SetInParent()
-            for dim in of.shape:
-                tensor.shape.dim.add(**{"dim_param" if isinstance(dim, str) else "dim_value": dim})
-    elif isinstance(of, MapType):
-        proto.map_type.key_type = dtype_to_onnx(of.key)
-        fill_type(proto.map_type.value_type, of.element)
-    elif isinstance(of, OpaqueType):
-        proto.opaque_type.domain, proto.opaque_type.name = of.domain, of.name
-    elif of is not None:
-        wrapper = proto.sequence_type if isinstance(of, SequenceType) else proto.optional_type
-        wrapper.SetInParent()
-        fill_type(wrapper.elem_type, of.element)
 
 
 def _optional_dtype(code: int) -> DType | None:

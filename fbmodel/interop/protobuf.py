@@ -88,7 +88,10 @@ def sized_field(number: int, payload: bytes) -> bytes:
 
 def text_field(number: int, text: str) -> bytes:
     """This and the writers below raise `TypeError` or `ValueError` for a value that the field cannot hold."""
-    return sized_field(number, str.encode(text))
+    data = str.encode(text)
+    if number < 16 and len(data) < 0x80:  # Most of a model is short names, so they are spared a call.
+        return b"%c%c%b" % (number << 3 | SIZED, len(data), data)
+    return sized_field(number, data)
 
 
 def integer_field(number: int, value: int) -> bytes:

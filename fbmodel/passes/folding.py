@@ -71,7 +71,7 @@ def evaluated(
     names = [name for name in node.outputs if name is not None]
     if (value := constant_value(node)) is not None:
         return dict.fromkeys(names, value)
-    from fbmodel.interop.for_engine import for_engine  # A save imports this file too, and never needs it.
+    from fbmodel.interop.onnx_writer import for_engine  # A save imports this file too, and never needs it.
 
     inputs = {name: constants[name] for name in node.inputs if name is not None}
     initializers = [Initializer(name, tensor) for name, tensor in inputs.items()]

@@ -10,7 +10,7 @@ from fbmodel.errors import ExecutionError
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.interop.engine import CPU, ENGINE_DOMAIN
 from fbmodel.interop.external import is_large
-from fbmodel.interop.for_engine import EngineModel, for_engine
+from fbmodel.interop.onnx_writer import EngineModel, for_engine
 from fbmodel.ir.editor import GraphEditor, all_nodes, tensor_of
 from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value, onnx_opset
 from fbmodel.ir.model import Model, ModelInfo, find_method

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from fbmodel.errors import ValidationError
 from fbmodel.formats.onnx.wire import without_weights
 from fbmodel.formats.part_names import MOST_FETCHED_BYTES, may_be_onnx
+from fbmodel.interop.onnx_tensors import tensors_in
 from fbmodel.interop.onnx_types import text
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile, OutputFile
@@ -20,10 +21,6 @@ from fbmodel.storage.file_set import FileSet, Kind, lock_of
 from fbmodel.storage.urls import is_url
 
 SUFFIX = ".data"
-_LEADS_TO_TENSORS = {
-    f"{name}Proto"
-    for name in ("Graph", "Node", "Attribute", "Function", "TrainingInfo", "SparseTensor", "Tensor")
-}
 
 
 def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
@@ -72,13 +69,7 @@ def data_name(files: FileSet, target: OutputFile) -> str:
 
 def location_entries(message: Any) -> Iterator[onnx.StringStringEntryProto]:
     """The entries by which the tensors of a message, at any depth, name their files."""
-    if isinstance(message, onnx.TensorProto):
-        yield from (entry for entry in message.external_data if entry.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type and field.message_type.name in _LEADS_TO_TENSORS:
-            for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from location_entries(inner)
+    return (entry for t in tensors_in(message) for entry in t.external_data if entry.key == "location")
 
 
 def _locations(limits: Limits, source: InputFile) -> set[str]:

@@ -6,9 +6,9 @@ import onnx
 
 from fbmodel.errors import ValidationError
 from fbmodel.interop.external import is_large
-from fbmodel.interop.onnx_tensors import mark_external
+from fbmodel.interop.onnx_tensors import fill_tensor, mark_external
 from fbmodel.interop.onnx_types import type_from_proto
-from fbmodel.interop.to_onnx import Placer, ProtoWriter
+from fbmodel.interop.to_onnx import EmptyTensor, weightless_proto
 from fbmodel.ir.editor import GraphEditor, tensor_of
 from fbmodel.ir.graph import Graph, Initializer, Node
 from fbmodel.ir.model import Model, find_method
@@ -29,21 +29,16 @@ def export(
     model: Model, method: str, defer_weights: bool, limits: Limits
 ) -> onnx.ModelProto | tuple[onnx.ModelProto, Mapping[str, Tensor]]:
     validate(model, limits=limits)
-    flat = exportable(model, method, limits)
-    if not defer_weights:
-        return to_proto(model, flat, None)
+    proto, empty = to_proto(model, exportable(model, method, limits))
     weights: dict[str, AnyTensor] = {}
-
-    def defer(proto: onnx.TensorProto, tensor: AnyTensor, bound: Initializer | None) -> bool:
-        if bound is None or bound.slot is None:
-            return False
-        weights[bound.name] = tensor
-        mark_external(proto, bound.name, 0, info_of(tensor).nbytes)
-        return True
-
-    proto = to_proto(model, flat, defer)
+    for message, tensor, bound in empty:
+        if defer_weights and bound and bound.slot is not None:
+            weights[bound.name] = tensor
+            mark_external(message, bound.name, 0, info_of(tensor).nbytes)
+        else:
+            fill_tensor(message, tensor)
     check_views(weights.values())
-    return proto, TensorDict(weights)
+    return (proto, TensorDict(weights)) if defer_weights else proto
 
 
 def exportable(model: Model, method: str, limits: Limits) -> FlatModel:
@@ -67,12 +62,12 @@ def exportable(model: Model, method: str, limits: Limits) -> FlatModel:
     return flat if all(value.type for value in graph.outputs) else _with_inferred_outputs(model, flat)
 
 
-def to_proto(model: Model, flat: FlatModel, place: Placer | None) -> onnx.ModelProto:
-    proto = ProtoWriter(place).model(flat.graph, flat.opsets, model.info, flat.functions)
+def to_proto(model: Model, flat: FlatModel) -> tuple[onnx.ModelProto, list[EmptyTensor]]:
+    proto, empty = weightless_proto(flat.graph, flat.opsets, model.info, flat.functions)
     for key in model.metadata:
         if isinstance(value := model.metadata[key], str):
             proto.metadata_props.add(key=key, value=value)
-    return proto
+    return proto, empty
 
 
 def _with_ties_once(graph: Graph) -> Graph:
@@ -92,13 +87,14 @@ def _with_ties_once(graph: Graph) -> Graph:
 
 
 def _with_inferred_outputs(model: Model, flat: FlatModel) -> FlatModel:
-    def omit(proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:
+    proto, empty = to_proto(model, flat)
+    for message, tensor, _ in empty:
         if is_large(tensor):
-            mark_external(proto, "omitted", 0, 0)
-        return is_large(tensor)
-
+            mark_external(message, "omitted", 0, 0)
+        else:
+            fill_tensor(message, tensor)
     try:
-        inferred = onnx.shape_inference.infer_shapes(to_proto(model, flat, omit), data_prop=True)
+        inferred = onnx.shape_inference.infer_shapes(proto, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ValidationError(f"cannot infer the types of the outputs; declare them. {error}") from error
     outputs = [

@@ -18,10 +18,10 @@ from fbmodel.formats.onnx.data_file import (
 from fbmodel.formats.onnx.export import exportable, to_proto
 from fbmodel.formats.progress import Meter
 from fbmodel.interop.external import is_large
-from fbmodel.interop.onnx_tensors import mark_external
-from fbmodel.ir.graph import Initializer
+from fbmodel.interop.onnx_tensors import fill_tensor, mark_external
+from fbmodel.interop.to_onnx import EmptyTensor
 from fbmodel.ir.model import Model
-from fbmodel.ir.tensors import AnyTensor, info_of
+from fbmodel.ir.tensors import info_of
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
 from fbmodel.storage.file_set import head_place, taking_turns
@@ -45,14 +45,9 @@ def losses(model: Model) -> list[str]:
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     if model.graph is None:
         raise SerializationError(f"{target.name}: ONNX needs a graph, and the model has no `forward` method")
-    flat = exportable(model, "forward", config.limits)
-    sizes: list[tuple[int, bool]] = []
-
-    def measure(proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:
-        sizes.append((info_of(tensor).nbytes, is_large(tensor)))
-        return True
-
-    skeleton_bytes = to_proto(model, flat, measure).ByteSize() + 32 * len(sizes)
+    proto, empty = to_proto(model, exportable(model, "forward", config.limits))
+    sizes = [(info_of(tensor).nbytes, is_large(tensor)) for _, tensor, _ in empty]
+    skeleton_bytes = proto.ByteSize() + 32 * len(sizes)
     tensor_bytes = sum(size for size, _ in sizes)
     external = config.external_data
     if external is None:
@@ -63,7 +58,8 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     meter = Meter(config.progress, tensor_bytes)
     if not external and not (target.has_folder() and may_have_data(head_place(target.path_in_folder()))):
         with target.sequential(durable=config.durable) as main:
-            main.write(to_proto(model, flat, _Placer(None, "", meter)).SerializeToString(deterministic=True))
+            _place(empty, None, "", meter)
+            main.write(proto.SerializeToString(deterministic=True))
         return main.written(tensor_bytes)
 
     def render(homes: Mapping[str, str]) -> bytes:
@@ -83,7 +79,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
             files.replacing(target, render, own_data(files), durable=config.durable) as head,
             files.part(name) if external else contextlib.nullcontext() as data,
         ):
-            proto = to_proto(model, flat, _Placer(data, name, meter))
+            _place(empty, data, name, meter)
     written = head[0]._replace(tensor_bytes=tensor_bytes)
     if data is None:
         return written
@@ -96,17 +92,14 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     return Written(written.total_bytes + weights.total_bytes, tensor_bytes, f"{combined:032x}")
 
 
-class _Placer:
-    def __init__(self, data: HashingWriter | None, location: str, meter: Meter) -> None:
-        self._data, self._location, self._meter = data, location, meter
-
-    def __call__(self, proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:
-        data, size = self._data, info_of(tensor).nbytes
+def _place(empty: list[EmptyTensor], data: HashingWriter | None, location: str, meter: Meter) -> None:
+    """Large tensors go to `data`, if there is such a file, and the others into their messages."""
+    for proto, tensor, _ in empty:
         if data is None or not is_large(tensor):
-            self._meter.advance(size)
-            return False
+            meter.advance(info_of(tensor).nbytes)
+            fill_tensor(proto, tensor)
+            continue
         data.write(bytes(-data.tell() % _DATA_ALIGNMENT))
-        mark_external(proto, self._location, data.tell(), size)
-        for chunk in self._meter.chunks(tensor):
+        mark_external(proto, location, data.tell(), info_of(tensor).nbytes)
+        for chunk in meter.chunks(tensor):
             data.write(chunk.data)
-        return True

@@ -1,4 +1,4 @@
-"""`onnx_extra` can never change what runs, and the engine opens no file that it was not lent."""
+"""`onnx_extra` can never change what runs, and the engine opens no file that it was not given."""
 
 import numpy as np
 import pytest
