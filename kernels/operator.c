@@ -4,6 +4,7 @@
 //   AdaptedLinear(x, weight, scales, bias, down, up) is Linear's result + x @ down.T @ up. Those two are
 //   floats of the attribute `adapter_encoding`, and their size gives the rank.
 //
+// Of bytes, the engine neither checks the alignment nor needs to know the type.
 // An empty tensor stands for no scales or no bias. The attributes `encoding`, `rows` and `columns` describe
 // the bytes, and with `transposed` the weight is their transpose. Linear also has `rounded`; see product.h.
 // With the optional `number`, which no two nodes share, the engine learns the shape of the result.

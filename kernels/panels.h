@@ -1,5 +1,7 @@
 // For many rows, a small piece of the weight at a time is decoded into a panel that stays in the cache.
 // A panel has a strip for each vector of the result's columns, so that a lane belongs to one column.
+// Rows of x in the lanes would spare transposing the weight, but would waste lanes on a short prompt and need
+// a transposed result. Panels also let one tile serve both orientations.
 #pragma once
 
 #include "streams.h"

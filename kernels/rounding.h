@@ -1,4 +1,6 @@
 // x as int8 with a scale for each group of a row, so that a row's answer does not depend on its batch.
+// That holds against a K-quant too, where llama.cpp has one scale for 256 numbers. A large number then
+// coarsens fewer of its neighbours, and all encodings share one tile.
 #pragma once
 
 #include "encodings.h"

@@ -1,4 +1,4 @@
-"""The one module that imports ONNX Runtime. Every session starts here, confined to what it is lent."""
+"""The one module that imports ONNX Runtime. Every session starts here, confined to what it is given."""
 
 import ctypes
 import functools
@@ -48,7 +48,7 @@ def keep_telemetry_off() -> None:
 def confined_options(*, rewrite: bool, threads: int | None) -> "SessionOptions":
     """The engine can open files only below a folder that has nothing below it.
 
-    Lending it buffers is no such fence: that covers the main graph's initializers and nothing nested.
+    Giving it buffers is no such fence: that covers the main graph's initializers and nothing nested.
     """
     options, levels = engine().SessionOptions(), engine().GraphOptimizationLevel
     options.graph_optimization_level = levels.ORT_ENABLE_ALL if rewrite else levels.ORT_DISABLE_ALL

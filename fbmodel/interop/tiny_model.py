@@ -1,4 +1,7 @@
-"""Fixed models with which we try the engine. Importing `for_engine` would take longer than they run."""
+"""Fixed models with which we try the engine.
+
+A prepared file with convolutions runs one as it starts, and importing `onnx_writer` would add 7 ms to that.
+"""
 
 from collections.abc import Iterable, Mapping
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 
 class AttributeKind(enum.IntEnum):
-    """Numbered as in ONNX."""
+    """The kind of value that an `Attribute` holds. The numbers are those of ONNX."""
 
     FLOAT = 1
     INT = 2
@@ -29,9 +29,11 @@ ELEMENT_KINDS = {many: one for one, many in LIST_KINDS.items()}
 
 
 class Attribute(NamedTuple):
-    """A value and its kind. Lists are tuples, and a string that is not UTF-8 is `bytes`.
+    """A constant argument of a node: a `value` and its `kind`.
 
-    In a function, `reference` may name one of the function's own attributes; `value` is then None.
+    Lists are tuples, and a string that is not UTF-8 is `bytes`. In a function, `reference` may name one of
+    the function's own attributes, and `value` is then None. `onnx_extra` holds the fields of its ONNX message
+    that inference does not need.
     """
 
     kind: AttributeKind
@@ -64,12 +66,12 @@ def text_or_bytes(data: bytes) -> str | bytes:
 
 
 class Attributes(dict[str, Attribute]):
-    """A dict that cannot be changed, since nodes are shared between models."""
+    """A dict that cannot be changed, since nodes and methods are shared between models."""
 
     __slots__ = ()
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("a node cannot be changed; make another with node._replace(attributes=...)")
+        raise TypeError("a node or method cannot be changed; make another with its _replace(...)")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 

@@ -85,7 +85,8 @@ class GraphBuilder:
     ) -> Any:
         """Add a node. Returns its one `Value`, or a tuple for any other number of `outputs`.
 
-        An input that is None is absent, and one that is not a `Value` becomes a constant.
+        An input that is None is absent, and one that is not a `Value` becomes a constant. `domain` is the
+        operator's, `name` labels the node, and other keywords are its attributes.
         """
         values = [x if x is None or isinstance(x, Value) else self.constant(x) for x in inputs]
         results = [Value(self._names.fresh(op_type.lower()), None, next(self._ids)) for _ in range(outputs)]
@@ -131,6 +132,7 @@ class GraphBuilder:
         return declared._replace(name=self._output_names[value.name])
 
     def graph(self) -> Graph:
+        """The graph as it stands. Pass it to `module.add_method`, or use `model` instead."""
         graph = Graph(
             self._inputs, self._outputs, self._nodes, initializers=self._initializers, name=self._name
         )
@@ -139,7 +141,11 @@ class GraphBuilder:
     def model(
         self, *, functions: Iterable[Function] = (), opset_imports: Mapping[str, int] | None = None
     ) -> Model:
-        """A model whose root is a copy of `module`, with this graph as its `forward`."""
+        """A model whose root is a copy of `module`, with this graph as its `forward`.
+
+        `opset_imports` maps domains to versions. The standard operators are those of opset 21 unless it says
+        otherwise.
+        """
         root = copy_tree(self.module)
         root.add_method("forward", self.graph())
         return Model(

@@ -15,7 +15,10 @@ GGUF_CODE_BASE = 256
 
 
 class DType(enum.Enum):
-    """An element type. `value` is its code in a file, and `str()` its name in numpy, torch and ml_dtypes."""
+    """An element type. `value` is its code in a file, and `str()` its name in numpy, torch and ml_dtypes.
+
+    `block_size` is how many elements share a quantization block. It is 1 except for the types of GGUF.
+    """
 
     # code, bits per block, elements per block, safetensors name, GGUF name
     FLOAT32 = 1, 32, 1, "F32", "F32"

@@ -1,7 +1,4 @@
-"""Graphs and their parts. All are immutable, and values are linked by name.
-
-`onnx_extra` holds, as a serialized ONNX message, the fields that inference does not need.
-"""
+"""Graphs and their parts. All are immutable, and values are linked by name."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -32,7 +29,11 @@ def onnx_opset(opsets: Mapping[str, int]) -> int:
 
 
 class Value(NamedTuple):
-    """A named, typed value. A graph's inputs and outputs have an `id` that passes and files keep."""
+    """An input, output or inner value of a graph, with its `name`, its `type` if known, and a `doc_string`.
+
+    A graph's inputs and outputs have an `id` that passes and files keep. `onnx_extra` holds the fields of its
+    ONNX message that inference does not need.
+    """
 
     name: str
     type: "ValueType | None" = None
@@ -45,7 +46,10 @@ class Value(NamedTuple):
 
 
 class Initializer(NamedTuple):
-    """Gives `name` a constant `tensor`, or the tensor in `slot`, a path from the method's module."""
+    """Gives the value `name` a constant `tensor`, or the tensor in `slot`, a path from the method's module.
+
+    `onnx_extra` holds the fields of its ONNX message that inference does not need.
+    """
 
     name: str
     tensor: AnyTensor | SparseTensor | None = None
@@ -54,9 +58,13 @@ class Initializer(NamedTuple):
 
 
 class Node(NamedTuple):
-    """One operator call. An absent optional input or output is None.
+    """One call of the operator `op_type` of `domain`. Make a changed one with `node._replace(...)`.
 
-    A `pinned` node was inlined from a module with `optimize=False`.
+    `inputs` and `outputs` are the names of values, with None for an absent one. `attributes` maps names to
+    `Attribute`s. `overload` chooses among ONNX functions of one name. `name` and `doc_string` are labels.
+    `scope` names the modules that the node was inlined from, and `source_location` is the `path:line` that
+    made it. A `pinned` node came from a module with `optimize=False`. `onnx_extra` holds the fields of its
+    ONNX message that inference does not need.
     """
 
     op_type: str
@@ -73,6 +81,7 @@ class Node(NamedTuple):
     onnx_extra: bytes = b""
 
     def subgraphs(self) -> list["Graph"]:
+        """The graphs among its attributes, such as the branches of an `If`."""
         return [
             graph
             for attribute in self.attributes.values()
@@ -102,7 +111,11 @@ class GraphBody(NamedTuple):
 
 
 class Graph:
-    """Typed inputs and outputs, and nodes in order. `value_info` gives the types of inner values."""
+    """An immutable graph of ONNX operators, with a `name` and a `doc_string`.
+
+    `inputs` and `outputs` are `Value`s, and those without an id get one. `print(graph)` lists the nodes.
+    `onnx_extra` holds the fields of its ONNX message that inference does not need.
+    """
 
     __slots__ = ("_body", "doc_string", "inputs", "name", "onnx_extra", "outputs")
     inputs: tuple[Value, ...]
@@ -149,14 +162,17 @@ class Graph:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
+        """The operator calls, in order. A file decodes them when they are first used."""
         return self._loaded_body().nodes
 
     @property
     def initializers(self) -> tuple[Initializer, ...]:
+        """The constants and slots that the nodes read. One with the name of an input is its default."""
         return self._loaded_body().initializers
 
     @property
     def value_info(self) -> tuple[Value, ...]:
+        """The inner values whose types are known."""
         return self._loaded_body().value_info
 
     def replace(self, **changes: Any) -> "Graph":
@@ -205,9 +221,11 @@ def with_deferred_body(graph: Graph, load_body: Callable[[], GraphBody]) -> Grap
 
 
 class Function(NamedTuple):
-    """A graph that nodes can call: by `CallFunction`, or as the operator `domain`.`name`, as in ONNX.
+    """A `graph` that nodes can call: by `CallFunction`, or as the operator `domain`.`name`, as in ONNX.
 
-    `parameters` names its attributes without a default, and `defaults` holds the others.
+    `parameters` names its attributes without a default, and `defaults` holds the others. `overload` tells
+    apart functions of one name. `opset_imports` pairs domains with versions, and if it is empty the model's
+    hold.
     """
 
     name: str

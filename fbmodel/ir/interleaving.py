@@ -1,4 +1,4 @@
-"""Float32 weights in blocks: [outputs / block, inputs / block, other axes, input block, output block]."""
+"""Interleaved float32 weights: [output groups, input groups, other axes, input lanes, output lanes]."""
 
 import math
 from typing import Any
@@ -11,7 +11,7 @@ from fbmodel.storage.extents import Interleaving
 
 
 def padded_shape(shape: tuple[int, ...], interleaving: Interleaving) -> tuple[int, ...]:
-    """With the outputs first. It is the shape under which the engine is given the blocks."""
+    """With the outputs first. It is the shape under which the engine is given the weights."""
     output_lanes, input_lanes, axis = interleaving
     outputs, inputs = shape[axis], shape[1 - axis]
     return outputs + -outputs % output_lanes, inputs + -inputs % input_lanes, *shape[2:]
@@ -27,16 +27,16 @@ def interleave(weight: NDArray[Any], interleaving: Interleaving) -> Bytes:
         weight = np.pad(
             weight, [(0, padded - size) for padded, size in zip(shape, weight.shape, strict=True)]
         )
-    blocks = weight.reshape(_split(shape, interleaving)).transpose(0, 2, 4, 3, 1)
-    return np.ascontiguousarray(blocks, "<f4").reshape(-1).view(np.uint8)
+    tiles = weight.reshape(_split(shape, interleaving)).transpose(0, 2, 4, 3, 1)
+    return np.ascontiguousarray(tiles, "<f4").reshape(-1).view(np.uint8)
 
 
 def deinterleave(data: Bytes, shape: tuple[int, ...], interleaving: Interleaving) -> NDArray[Any]:
     """A new array in C order."""
     padded, axis = padded_shape(shape, interleaving), interleaving.output_axis
     output_groups, output_lanes, input_groups, input_lanes, rest = _split(padded, interleaving)
-    blocks = data.view("<f4").reshape(output_groups, input_groups, rest, input_lanes, output_lanes)
-    ordered = np.array(blocks.transpose((1, 3, 0, 4, 2) if axis else (0, 4, 1, 3, 2)), order="C")
+    tiles = data.view("<f4").reshape(output_groups, input_groups, rest, input_lanes, output_lanes)
+    ordered = np.array(tiles.transpose((1, 3, 0, 4, 2) if axis else (0, 4, 1, 3, 2)), order="C")
     whole = ordered.reshape(padded[axis], padded[1 - axis], *shape[2:])
     return np.ascontiguousarray(whole[: shape[0], : shape[1]])
 

@@ -25,7 +25,12 @@ DEFAULT_OPSET = 21
 
 
 class ModelInfo(NamedTuple):
-    """Where a model came from. `ir_version` is ONNX's, or 0 to let an export choose it."""
+    """Where a model came from.
+
+    `producer_name`, `producer_version`, `domain`, `model_version` and `doc_string` are as in ONNX. So is
+    `ir_version`, where 0 lets an export choose. `param_names_stripped` says that the weights were renamed to
+    numbers when it was saved. `onnx_extra` holds the fields of its ONNX message that inference does not need.
+    """
 
     producer_name: str = ""
     producer_version: str = ""
@@ -78,6 +83,7 @@ class Model:
 
     @property
     def tensors(self) -> TensorMap:
+        """All tensors by name: those in slots under their dotted paths, and then the others."""
         return self._program.loose if self._program.module is None else ModelTensors(self)
 
     @property
@@ -93,22 +99,27 @@ class Model:
 
     @property
     def functions(self) -> tuple[Function, ...]:
+        """The functions that its graphs can call."""
         return self._program.functions
 
     @property
     def opset_imports(self) -> Mapping[str, int]:
+        """The version of each domain of operators. The standard domain is ""."""
         return self._program.opset_imports
 
     @property
     def info(self) -> ModelInfo:
+        """Where the model came from."""
         return self._program.info
 
     @property
     def metadata(self) -> LazyDict[Any]:
+        """A dict of strings, bytes, numbers, None and arrays, and of lists, tuples and dicts of those."""
         return self._metadata
 
     @property
     def assets(self) -> LazyDict[bytes]:
+        """A dict of files as bytes, such as a tokenizer. Each is read when it is first used."""
         return self._assets
 
     def replace(self, **changes: Any) -> "Model":
@@ -200,7 +211,7 @@ def find_method(model: Model, path: str) -> tuple[str, Module, Method]:
         raise ValidationError("the model holds only tensors, and no graph")
     if path not in model.module or model.module.slot(path).entity_type is not EntityType.METHOD:
         known = [name for name, slot in model.module.named_slots() if slot.entity_type is EntityType.METHOD]
-        import difflib
+        import difflib  # Only this error needs it, and every start would wait for it.
 
         nearest = difflib.get_close_matches(path, known, n=5, cutoff=0)
         own = "".join(

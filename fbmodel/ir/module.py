@@ -36,7 +36,10 @@ class SlotContent(NamedTuple):
 
 
 class Slot:
-    """A stable place in a module. Slots are equal when they are the same place in the same module object."""
+    """The place called `name` in a module.
+
+    Slots are equal when they are the same place in the same module object, so they can be the keys of a dict.
+    """
 
     __slots__ = ("_module", "name")
 
@@ -46,6 +49,7 @@ class Slot:
 
     @property
     def entity_type(self) -> EntityType:
+        """Whether it holds a module, a parameter, an attribute or a method."""
         return self._module.contents[self.name].entity_type
 
     @property
@@ -67,7 +71,10 @@ class Slot:
 
     @property
     def value(self) -> Any:
-        """The content. Assigning changes this model and never its file; a list is a copy until assigned."""
+        """The content. A list is a copy, so assign it after changing it.
+
+        An assigned value must have the slot's `type`. It unties a tied weight, and never changes the file.
+        """
         value = self._module.contents[self.name].value
         if is_tensor(value):
             return resolve(value)
@@ -88,9 +95,11 @@ class Slot:
 
     @property
     def is_module(self) -> bool:
+        """Whether it holds a submodule."""
         return self.entity_type is EntityType.MODULE
 
     def to_module(self) -> "Module":
+        """The submodule. Raises `ValidationError` if the slot holds something else."""
         if not self.is_module:
             raise ValidationError(f"slot {self.name!r} holds a {self.entity_type.name.lower()}, not a module")
         module: Module = self.value
@@ -124,11 +133,16 @@ class Module:
 
     @property
     def class_name(self) -> str:
+        """The name of the class that it was made from, such as "Linear"."""
         return self._class_name
 
     @property
     def optimize(self) -> bool:
-        """Whether passes and the engine may rewrite this module's nodes and those of what it calls."""
+        """Whether passes and the engine may rewrite this module's nodes and those of what it calls.
+
+        If it is False and the file is not prepared, the engine rewrites nothing in a method that runs the
+        module, and a warning is logged.
+        """
         return self._optimize
 
     @optimize.setter
@@ -141,14 +155,17 @@ class Module:
 
     @property
     def methods(self) -> Mapping[str, Method]:
+        """Its own methods by name."""
         return MappingProxyType(
             {name: c.value for name, c in self._contents.items() if c.entity_type is EntityType.METHOD}
         )
 
     def add_module(self, name: str, module: "Module") -> Slot:
+        """Add a submodule, whose `name` cannot hold a dot. One module may have several parents."""
         return self._add(name, EntityType.MODULE, module)
 
     def add_parameter(self, name: str, tensor: Any) -> Slot:
+        """Add a weight: an array, a `PackedTensor` or a `LazyTensor`."""
         return self._add(name, EntityType.PARAMETER, tensor)
 
     def add_attribute(self, name: str, value: Any, *, persistent: bool = True) -> Slot:
@@ -156,6 +173,7 @@ class Module:
         return self._add(name, EntityType.ATTRIBUTE, value, persistent)
 
     def add_method(self, name: str, method: Method | Graph) -> Slot:
+        """Add a `Method`, or a `Graph` as a method without defaults or state."""
         return self._add(name, EntityType.METHOD, method)
 
     def slots(self) -> list[Slot]:

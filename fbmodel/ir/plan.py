@@ -16,25 +16,29 @@ class Use(enum.IntEnum):
     PACKED = 2
 
 
+# What JSON reports call the fields of a `Platform`.
+PLATFORM_KEYS = "engine_version", "machine", "block", "lowering", "kernel"
+
+
 class Platform(NamedTuple):
     """What a plan is made for.
 
-    `block` is how many floats its convolutions take at once, or 0 if it fits any processor of `machine`.
+    `lanes` is how many floats its convolutions take at once, or 0 if it fits any processor of `machine`.
     `lowering` is the version of fbmodel's own part in it, and `kernel` whether our operators were at hand.
     """
 
     engine_version: str
     machine: str
-    block: int
+    lanes: int
     lowering: int = 0
     kernel: bool = False
 
     def __str__(self) -> str:
-        blocks = f" with blocks of {self.block}" if self.block else ""
-        ours = f"lowering {self.lowering}" + (
-            "" if self.kernel or not self.lowering else " without the kernel"
+        lanes = f" with {self.lanes} lanes" if self.lanes else ""
+        lacking = "" if self.kernel or not self.lowering else " without the kernel"
+        return (
+            f"ONNX Runtime {self.engine_version} on {self.machine}{lanes}, lowering {self.lowering}{lacking}"
         )
-        return f"ONNX Runtime {self.engine_version} on {self.machine}{blocks}, {ours}"
 
 
 class PlanWeight(NamedTuple):

@@ -38,10 +38,12 @@ class TensorSlice:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return info_of(self._tensor).dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor."""
         return info_of(self._tensor).shape
 
     def __len__(self) -> int:
@@ -63,7 +65,7 @@ class TensorSlice:
             return self._packed(stored, selection)
         strides, big_endian, interleaving = stored.layout
         if interleaving:
-            part = _from_blocks(stored, self.shape, interleaving, selection.ranges)
+            part = _from_interleaved(stored, self.shape, interleaving, selection.ranges)
         else:
             part = _elements(stored, self.dtype.numpy, self.shape, selection.ranges, strides)
             part = byte_swapped(part.copy(), self.dtype) if big_endian else part
@@ -114,22 +116,22 @@ def _elements(
     return cut(np.ndarray(shape, dtype, stored, 0, strides), ranges)
 
 
-def _from_blocks(
+def _from_interleaved(
     stored: Extent, shape: tuple[int, ...], interleaving: Interleaving, ranges: Sequence[range]
 ) -> NDArray[Any]:
-    """Takes the blocks between the first and the last that hold any of it."""
+    """Takes the tiles between the first and the last that hold any of it."""
     if not all(ranges):
         return np.empty(tuple(map(len, ranges)), _FLOAT)
     output_lanes, input_lanes, axis = interleaving
     sizes = (input_lanes, output_lanes) if axis else (output_lanes, input_lanes)
-    blocks, within = [], []
+    tiles, within = [], []
     for along, size in zip(ranges, sizes, strict=False):
         first, last = sorted((along[0] // size, along[-1] // size))
-        blocks.append(range(first, last + 1))
+        tiles.append(range(first, last + 1))
         within.append(range(along.start - first * size, along.stop - first * size, along.step))
     outputs, inputs, *rest = padded_shape(shape, interleaving)
     floats = math.prod(rest) * input_lanes * output_lanes
     grid = outputs // output_lanes, inputs // input_lanes, floats
-    data = _elements(stored, _FLOAT, grid, (blocks[axis], blocks[1 - axis], range(floats)))
-    covered = len(blocks[0]) * sizes[0], len(blocks[1]) * sizes[1], *rest
+    data = _elements(stored, _FLOAT, grid, (tiles[axis], tiles[1 - axis], range(floats)))
+    covered = len(tiles[0]) * sizes[0], len(tiles[1]) * sizes[1], *rest
     return cut(deinterleave(as_bytes(data), covered, interleaving), (*within, *ranges[2:]))

@@ -102,8 +102,8 @@ class RawBytes(LazyTensor):
         return stored_bytes(self.tensor)
 
 
-class Blocks(LazyTensor):
-    """The blocks of `tensor`, as floats of any `shape` that has room for them."""
+class InterleavedFloats(LazyTensor):
+    """The interleaved numbers of `tensor`, in any `shape` that has room for them."""
 
     __slots__ = ("interleaving", "tensor")
 
@@ -115,15 +115,15 @@ class Blocks(LazyTensor):
 
 
 def bytes_in_layout(tensor: AnyTensor, interleaving: Interleaving | None) -> Bytes:
-    """A tensor's bytes in those blocks, or else in C order: a view if they are stored that way."""
+    """A tensor's bytes interleaved in that way, or else in C order: a view if they are stored that way."""
     if interleaving is None:
         return stored_bytes(tensor)
-    if (blocks := _stored_blocks(tensor, interleaving)) is not None:
-        return checked(blocks)
+    if (stored := _stored_interleaved(tensor, interleaving)) is not None:
+        return checked(stored)
     return interleave(to_array(tensor), interleaving)
 
 
-def _stored_blocks(tensor: AnyTensor, interleaving: Interleaving) -> Bytes | None:
+def _stored_interleaved(tensor: AnyTensor, interleaving: Interleaving) -> Bytes | None:
     if (
         isinstance(tensor, InterleavedTensor)
         and tensor.extent.layout.interleaving == interleaving
@@ -140,7 +140,7 @@ def aligned_bytes(tensor: AnyTensor, interleaving: Interleaving | None = None) -
     """
     word_bytes = info_of(tensor).dtype._word_bytes
     if interleaving is not None:
-        view = _stored_blocks(tensor, interleaving)
+        view = _stored_interleaved(tensor, interleaving)
     else:
         tensor = resolve(tensor.tensor if isinstance(tensor, RawBytes) else tensor)
         view = _stored_view(tensor)

@@ -29,7 +29,7 @@ class TensorMap(Mapping[str, Tensor]):
 
     def slice(self, name: str) -> "TensorSlice":
         """Index the result to get part of a tensor: a view where possible, and of a remote one only that."""
-        from fbmodel.ir.slicing import TensorSlice
+        from fbmodel.ir.slicing import TensorSlice  # Opening a file need not wait for it.
 
         return TensorSlice(self.entry(name))
 
@@ -44,9 +44,11 @@ class TensorMap(Mapping[str, Tensor]):
         return True
 
     def items(self) -> ItemsView[str, Tensor]:
+        """The names with their tensors, each of which is read as it is reached."""
         return _Items(self)
 
     def values(self) -> ValuesView[Tensor]:
+        """The tensors, each of which is read as it is reached."""
         return _Values(self)
 
     def __repr__(self) -> str:

@@ -10,7 +10,11 @@ Dim = int | str | None
 
 @dataclass(frozen=True)
 class TensorType:
-    """A dense or sparse tensor. A `shape` of None leaves even the rank open."""
+    """The type of a dense or `sparse` tensor of `dtype`.
+
+    Each size in `shape` is a number, a name, or None if it is unknown. A `shape` of None leaves even the rank
+    open.
+    """
 
     dtype: DType | None
     shape: tuple[Dim, ...] | None = None

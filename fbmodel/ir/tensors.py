@@ -27,7 +27,7 @@ CHUNK_BYTES = 8 << 20
 
 
 class TensorInfo(NamedTuple):
-    """What is known of a tensor without touching its data."""
+    """What is known of a tensor without touching its data: its `dtype`, `shape` and stored size `nbytes`."""
 
     dtype: DType
     shape: tuple[int, ...]
@@ -43,14 +43,17 @@ class _DescribedTensor:
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.info.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The sizes of its axes, in elements."""
         return self.info.shape
 
     @property
     def nbytes(self) -> int:
+        """The size of its stored bytes."""
         return self.info.nbytes
 
     def __repr__(self) -> str:
@@ -58,7 +61,10 @@ class _DescribedTensor:
 
 
 class PackedTensor(_DescribedTensor):
-    """A tensor that numpy cannot view in place: sub-byte numbers, quantized blocks or strings."""
+    """A tensor that numpy cannot view in place: sub-byte numbers, quantized blocks or strings.
+
+    `data` holds the stored bytes as a flat uint8 array, and `info` is its `TensorInfo`.
+    """
 
     __slots__ = ("data",)
 
@@ -114,7 +120,7 @@ class PackedTensor(_DescribedTensor):
 class LazyTensor(_DescribedTensor):
     """A tensor that `read()` produces on each need, so that a model larger than memory can be saved.
 
-    Only a string tensor needs `nbytes`, since its shape does not give its size.
+    `info` is its `TensorInfo`. Only a string tensor needs `nbytes`, since its shape does not give its size.
     """
 
     __slots__ = ("_read",)
@@ -126,6 +132,7 @@ class LazyTensor(_DescribedTensor):
         self._read = read
 
     def read(self) -> "Tensor":
+        """Produce the tensor. Raises `ValidationError` unless it has the declared dtype and shape."""
         tensor = resolve(as_tensor(self._read()))
         if (found := info_of(tensor)) != self.info:
             raise ValidationError(
@@ -139,24 +146,24 @@ class LazyTensor(_DescribedTensor):
 
 
 class StreamedTensor(LazyTensor):
-    """A tensor that is computed in pieces, so that a save never holds all of it.
+    """A tensor that is computed in chunks, so that a save never holds all of it.
 
-    The bytes of the arrays that `pieces()` yields are its stored bytes. Each reader of the whole gets the
+    The bytes of the arrays that `chunks()` yields are its stored bytes. Each reader of the whole gets the
     same read-only tensor for as long as any holds it, so that tied weights stay tied.
     """
 
-    __slots__ = ("_last", "pieces")
+    __slots__ = ("_last", "chunks")
 
     def __init__(
-        self, dtype: Any, shape: Sequence[int], pieces: Callable[[], Iterator[NDArray[Any]]]
+        self, dtype: Any, shape: Sequence[int], chunks: Callable[[], Iterator[NDArray[Any]]]
     ) -> None:
-        self.info, self.pieces = checked_info(dtype, shape, None), pieces
+        self.info, self.chunks = checked_info(dtype, shape, None), chunks
         self._last: Callable[[], Tensor | None] = lambda: None
 
     def read(self) -> "Tensor":
         if (tensor := self._last()) is None:
             data, start = np.empty(self.nbytes, np.uint8), 0
-            for chunk in map(as_bytes, self.pieces()):
+            for chunk in map(as_bytes, self.chunks()):
                 data[start : start + chunk.size] = chunk
                 start += chunk.size
             data.flags.writeable = False
@@ -305,7 +312,7 @@ def copy_stored_bytes(tensor: AnyTensor) -> bytes:
 def stored_chunks(tensor: AnyTensor) -> Iterator[Bytes]:
     """A tensor's stored bytes, never converting more than a chunk at a time."""
     if isinstance(tensor, StreamedTensor):
-        yield from map(as_bytes, tensor.pieces())
+        yield from map(as_bytes, tensor.chunks())
         return
     resolved = resolve(tensor)
     array = checked(resolved.data if isinstance(resolved, PackedTensor) else resolved)

@@ -9,6 +9,8 @@ from fbmodel.ir.tensor_type import TensorType as TensorType
 
 @dataclass(frozen=True)
 class SequenceType:
+    """The type of a list of values of the type `element`."""
+
     element: "ValueType | None"
 
     def __str__(self) -> str:
@@ -17,6 +19,8 @@ class SequenceType:
 
 @dataclass(frozen=True)
 class OptionalType:
+    """The type of a value that is either absent or of the type `element`."""
+
     element: "ValueType | None"
 
     def __str__(self) -> str:
@@ -25,6 +29,8 @@ class OptionalType:
 
 @dataclass(frozen=True)
 class MapType:
+    """The type of a dict whose keys have the dtype `key`, and whose values have the type `element`."""
+
     key: DType | None
     element: "ValueType | None"
 
@@ -34,6 +40,8 @@ class MapType:
 
 @dataclass(frozen=True)
 class OpaqueType:
+    """A type that only the operators of `domain` understand, where it is called `name`."""
+
     domain: str
     name: str
 

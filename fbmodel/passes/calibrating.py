@@ -20,13 +20,13 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of, to_array
 from fbmodel.ir.types import TensorType
 from fbmodel.options import Limits
-from fbmodel.passes.fitting import Spread, spread_of
+from fbmodel.passes.chunks import Rows
+from fbmodel.passes.error_feedback import Covariance, covariance_of
 from fbmodel.passes.flatten import FlatModel, flat_model
 from fbmodel.passes.folding import RANDOM, evaluated
-from fbmodel.passes.made_up import generate_inputs, length_of, symbols_of
 from fbmodel.passes.matrices import WEIGHTS, is_lookup, is_product, matrices_of
-from fbmodel.passes.pieces import Rows
 from fbmodel.passes.prune import needed_graph
+from fbmodel.passes.sample_inputs import generate_inputs, length_of, symbols_of
 
 # The later ones are for a model with few positions. Made-up inputs tell no more for being long.
 _TEXT_LENGTH, _LENGTHS = 512, (128, 32)
@@ -46,15 +46,15 @@ def flat_methods(model: Model, limits: Limits) -> Iterator[tuple[FlatModel, Coll
             logging.getLogger("fbmodel.passes").debug("%s cannot be tried: %s", name, error)
 
 
-def spreads_of(
+def covariances_of(
     flat: FlatModel, state: Collection[str], wanted: Mapping[object, Rows], text: Sequence[int] = ()
-) -> dict[object, Spread]:
+) -> dict[object, Covariance]:
     """By identity, for those of the `wanted` matrices that a run reaches with enough rows."""
-    spreads = dict[object, Spread]()
+    covariances = dict[object, Covariance]()
     for length in (min(len(text), _TEXT_LENGTH), *_LENGTHS) if text else _LENGTHS:
-        if missing := wanted.keys() - spreads.keys():
-            spreads |= _Trial(flat, wanted, text).run(missing, state, length)
-    return spreads
+        if missing := wanted.keys() - covariances.keys():
+            covariances |= _Trial(flat, wanted, text).run(missing, state, length)
+    return covariances
 
 
 class _Trial:
@@ -65,34 +65,34 @@ class _Trial:
         self._values = {b.name: t for b in flat.graph.initializers if (t := tensor_of(b)) is not None}
         self._room = _MOST_HELD_BYTES
 
-    def run(self, keys: Collection[object], state: Collection[str], length: int) -> dict[object, Spread]:
+    def run(self, keys: Collection[object], state: Collection[str], length: int) -> dict[object, Covariance]:
         """A node that cannot be run gives nothing, and nor do those that need it."""
         products = [n for n in self._graph.nodes if is_product(n) and self._key(n.inputs[1]) in keys]
         seen = dict.fromkeys(str(node.inputs[0]) for node in products)
         graph = remove_dead_nodes(self._graph.replace(outputs=map(Value, seen)), keep_pinned=False)
         self._values |= self._inputs(graph, state, length)
         last_readers = {name: node for node in graph.nodes for name in node.inputs}
-        spreads = {name: self._spread(name) for name in seen.keys() & self._values.keys()}
+        covariances = {name: self._covariance(name) for name in seen.keys() & self._values.keys()}
         held = dict[str, int]()
         for node in graph.nodes:
             self._values |= (results := self._results(node))
             held |= (sizes := {name: info_of(result).nbytes for name, result in results.items()})
             self._room -= sum(sizes.values())
-            spreads |= {name: self._spread(name) for name in seen.keys() & results.keys()}
+            covariances |= {name: self._covariance(name) for name in seen.keys() & results.keys()}
             for name in {*node.inputs, *node.outputs}:
                 if name and last_readers.get(name, node) is node:
                     self._values.pop(name, None)
                     self._room += held.pop(name, 0)
-        found = ((self._key(node.inputs[1]), spreads.get(str(node.inputs[0]))) for node in products)
-        return {k: s for k, s in found if s is not None and len(s.own) == self._wanted[k].columns}
+        found = ((self._key(node.inputs[1]), covariances.get(str(node.inputs[0]))) for node in products)
+        return {k: s for k, s in found if s is not None and len(s.diagonal) == self._wanted[k].columns}
 
     def _key(self, name: str | None) -> object:
         return identity_of(self._matrices[name].tensor) if name in self._matrices else None
 
-    def _spread(self, name: str) -> Spread | None:
+    def _covariance(self, name: str) -> Covariance | None:
         values = to_array(self._values[name])
         is_usable = values.dtype == np.float32 and values.ndim and values.size
-        return spread_of(values.reshape(-1, values.shape[-1])) if is_usable else None
+        return covariance_of(values.reshape(-1, values.shape[-1])) if is_usable else None
 
     def _inputs(self, graph: Graph, state: Collection[str], length: int) -> dict[str, NDArray[Any]]:
         """For one text of that length, with no past."""

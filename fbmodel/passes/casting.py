@@ -22,9 +22,9 @@ from fbmodel.ir.tensors import SparseTensor, identity_of, info_of
 from fbmodel.ir.types import MapType, OptionalType, SequenceType, TensorType, ValueType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass
+from fbmodel.passes.chunks import converted, origin_of, value_chunks
 from fbmodel.passes.matrices import FLOATS, is_widening
-from fbmodel.passes.pieces import converted, origin_of, pieces_of
-from fbmodel.passes.spilling import at_hand
+from fbmodel.passes.spilling import fetched_once
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import report, scales_of, with_tensors
 from fbmodel.storage.in_use import using_files
@@ -38,6 +38,10 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 @using_files
 def cast(model: Model, dtype: Any, *, limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store the weights as "float16", "bfloat16" or "float32", under their names. Graphs compute in float32.
+
+    A cast to 16 bits leaves constants, scales, quantized blocks, computed buffers, weights under 1 KiB that a
+    graph reads, and any that would overflow. A cast to float32 also widens the 16-bit values in graphs.
+    Raises `ValidationError` if nothing changes, unless the weights had that 16-bit dtype already.
 
     The new weights are computed when they are read or saved. What was changed and what was left is logged,
     and kept as the metadata "cast".
@@ -119,8 +123,8 @@ def _narrowed(model: Model, target: DType) -> tuple[Model, dict[str, str]]:
         if info_of(tensor).dtype is DType.FLOAT32 and (key := identity_of(tensor)) not in reasons
     }
     narrow = {key: origin_of(t) for key, t in wide.items() if info_of(origin_of(t)).dtype is target}
-    for key, tensor in at_hand({key: t for key, t in wide.items() if key not in narrow}).items():
-        if any(_overflows(piece, target) for piece in pieces_of(tensor)):
+    for key, tensor in fetched_once({key: t for key, t in wide.items() if key not in narrow}).items():
+        if any(_overflows(chunk, target) for chunk in value_chunks(tensor)):
             reasons[key] = f"would overflow {target}"
         else:
             narrow[key] = converted(tensor, target)

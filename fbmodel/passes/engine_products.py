@@ -21,7 +21,7 @@ from fbmodel.passes.matrices import (
     is_lookup,
     is_product,
     matrices_of,
-    readings_of,
+    matrix_uses,
     scaled_operands,
 )
 from fbmodel.passes.rounding import BLOCK_BITS, Quantized, of_blocks
@@ -39,7 +39,7 @@ def with_blocks_for_engine(graph: Graph, opsets: dict[str, int]) -> tuple[Graph,
     barred = scaled_operands(graph)
     quantized = {
         key: of_blocks(tensor)
-        for key, (tensor, output_axes, row_axes) in readings_of([graph], BLOCK_BITS).items()
+        for key, (tensor, output_axes, row_axes) in matrix_uses([graph], BLOCK_BITS).items()
         if 1 not in output_axes | row_axes and key not in barred
     }
     return reading_codes(graph, None, quantized, onnx_opset(opsets)), {ENGINE_DOMAIN: 1} | opsets

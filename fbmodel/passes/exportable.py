@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
-from fbmodel.passes.report import node_error
+from fbmodel.passes.node_errors import node_error
 
 _TORCH_DOMAINS = ("aten", "prim", "org.pytorch.aten", "pkg.torch.ops")
 _PACKED_SEQUENCES = "packed sequences have no ONNX form; give the RNN the padded batch and its lengths"

@@ -14,7 +14,7 @@ from fbmodel.ir.tensors import AnyTensor, as_tensor, info_of
 RANDOM = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-# Random results differ on each run, and an engine needs to see DequantizeLinear to use integer kernels.
+# Random results differ on each run, and an engine needs to see DequantizeLinear to use integer arithmetic.
 _NEVER_FOLDED = RANDOM | {"DequantizeLinear", "Dropout"}
 # Folding may grow a file by this much for one node, so that a filled or expanded tensor stays a recipe.
 _MOST_GROWTH_BYTES = 1 << 16

@@ -48,7 +48,7 @@ def matrices_of(graph: Graph, dtypes: Collection[DType] = FLOATS) -> dict[str, M
     return found
 
 
-class Readings(NamedTuple):
+class MatrixUses(NamedTuple):
     """The axes of `tensor` that become the outputs of products, and those along which rows are looked up."""
 
     tensor: AnyTensor
@@ -56,14 +56,14 @@ class Readings(NamedTuple):
     row_axes: set[int]
 
 
-def readings_of(graphs: Iterable[Graph], dtypes: Collection[DType] = FLOATS) -> dict[object, Readings]:
+def matrix_uses(graphs: Iterable[Graph], dtypes: Collection[DType] = FLOATS) -> dict[object, MatrixUses]:
     """By `identity_of`, for each matrix that these graphs read in no other way, and only as float32."""
-    readings, others = dict[object, Readings](), set[object]()
+    uses, others = dict[object, MatrixUses](), set[object]()
     for graph in graphs:
         matrices = matrices_of(graph, dtypes)
         keys = {name: identity_of(matrix.tensor) for name, matrix in matrices.items()}
         for name, key in keys.items():
-            readings.setdefault(key, Readings(matrices[name].tensor, set(), set()))
+            uses.setdefault(key, MatrixUses(matrices[name].tensor, set(), set()))
         widened = _only_widened(graph)
         defaulted = {value.name for value in graph.inputs}
         for bound in graph.initializers:
@@ -77,13 +77,13 @@ def readings_of(graphs: Iterable[Graph], dtypes: Collection[DType] = FLOATS) -> 
                         continue
                     is_wide = matrices[read].dtype is DType.FLOAT32
                     if position == 0 and is_lookup(node) and (is_wide or node.outputs[0] in widened):
-                        readings[keys[read]].row_axes.add(int(matrices[read].transposed))
+                        uses[keys[read]].row_axes.add(int(matrices[read].transposed))
                     elif position == 1 and is_product(node) and is_wide:
                         flipped = bool(attribute(node, "transB", 0))
-                        readings[keys[read]].output_axes.add(int(matrices[read].transposed == flipped))
+                        uses[keys[read]].output_axes.add(int(matrices[read].transposed == flipped))
                     else:
                         others.add(keys[read])
-    return {key: found for key, found in readings.items() if key not in others}
+    return {key: found for key, found in uses.items() if key not in others}
 
 
 def scaled_operands(graph: Graph) -> set[object]:

@@ -20,7 +20,9 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
     """Drop dead nodes, Identity and inference-mode Dropout, and fold constants, in every method.
 
     The module tree and all slots stay, and so do the outputs' names, order and ids. A module with
-    `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx].
+    `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx]. It leaves slots'
+    tensors, random operators, DequantizeLinear, and nodes whose results are over 64 KiB larger than their
+    inputs.
     """
     validate(model, limits=limits)
     protected = protected_modules(model.module) if model.module else set()
@@ -31,7 +33,7 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
             return graph
         graph = remove_dead_nodes(without_shadowing(graph))
         graph = fold_constants(graph, model.opset_imports)
-        return remove_dead_nodes(bypass(graph, _PassThrough(graph)))
+        return remove_dead_nodes(_without_copies(graph))
 
     return map_graphs(model, optimize)
 
@@ -45,24 +47,21 @@ def protected_modules(root: Module) -> set[Module]:
     return protected
 
 
-class _PassThrough:
-    """Whether a node's first output is just its first input. The graph must have no shadowed names."""
+def _without_copies(graph: Graph) -> Graph:
+    """Bypass each node whose first output is just its first input. No name may be shadowed."""
+    constants = {name: t for nested in graph.walk() for name, t in constants_of(nested).items()}
+    used = reader_counts(graph).keys() - {None}
 
-    def __init__(self, graph: Graph) -> None:
-        self._constants = {name: t for nested in graph.walk() for name, t in constants_of(nested).items()}
-        self._used = reader_counts(graph).keys() - {None}
+    def may_train(dropout: Node) -> bool:
+        mode = (*dropout.inputs, None, None)[2]
+        return mode is not None and (mode not in constants or bool(np.any(to_array(constants[mode]))))
 
-    def __call__(self, node: Node) -> bool:
+    def is_copy(node: Node) -> bool:
         if is_training_edge(node):
             return True
         if node.pinned or node.domain not in ONNX_DOMAINS or not node.inputs or node.inputs[0] is None:
             return False
-        if self._used.intersection(node.outputs[1:]):
-            return False
-        return node.op_type == "Identity" or (node.op_type == "Dropout" and not self._may_train(node))
+        passes_on = node.op_type == "Identity" or (node.op_type == "Dropout" and not may_train(node))
+        return passes_on and used.isdisjoint(node.outputs[1:])
 
-    def _may_train(self, dropout: Node) -> bool:
-        if len(dropout.inputs) < 3 or dropout.inputs[2] is None:
-            return False
-        mode = self._constants.get(dropout.inputs[2])
-        return mode is None or bool(np.any(to_array(mode)))
+    return bypass(graph, is_copy)

@@ -22,25 +22,25 @@ from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 from fbmodel.options import DEFAULT_LIMITS, QUANTIZED_BITS, Limits
 from fbmodel.passes.bypass import bypass
-from fbmodel.passes.calibrating import flat_methods, spreads_of
+from fbmodel.passes.calibrating import covariances_of, flat_methods
+from fbmodel.passes.chunks import Rows
 from fbmodel.passes.engine_products import reading_codes
-from fbmodel.passes.fitting import Spread, fitted
+from fbmodel.passes.error_feedback import Covariance, rounded_with_feedback
 from fbmodel.passes.matrices import (
     FLOATS,
     WEIGHTS,
     is_lookup,
     is_widening,
     matrices_of,
-    readings_of,
+    matrix_uses,
     scaled_operands,
 )
 from fbmodel.passes.merging import adapter_tensors
+from fbmodel.passes.mixed_precision import dtypes_for
 from fbmodel.passes.optimize import protected_modules
-from fbmodel.passes.pieces import Rows
-from fbmodel.passes.precision import dtypes_for
 from fbmodel.passes.rounding import rounded
 from fbmodel.passes.sample_text import sample_ids
-from fbmodel.passes.spilling import at_hand
+from fbmodel.passes.spilling import fetched_once
 from fbmodel.passes.validation import validate
 from fbmodel.passes.weights import SCALES, report, scales_of, with_slots_read, with_tensors
 from fbmodel.storage.in_use import using_files
@@ -53,9 +53,21 @@ _LEAST_PEAK, _GREATEST_PEAK = 2.0**-10, 2.0**15
 def quantize(model: Model, dtype: str, *, keep: Sequence[str] = (), limits: Limits = DEFAULT_LIMITS) -> Model:
     """Store as "int8" or "int4" each matrix that graphs only multiply by or look rows up in, in float32.
 
-    `keep` has patterns, such as "lm_head*", for the names of matrices to leave. The new weights are computed
-    when they are read or saved. What was changed and what was left is logged, and kept as the metadata
-    "quantization". int4 needs the extra [onnx].
+    `keep` has shell patterns, such as "lm_head*", for the whole names of matrices to leave. Any name of a
+    tied matrix keeps it, and a pattern that matches none is an error. Modules with `optimize=False` are left
+    too. So are matrices that are under 1 KiB, have rows of under 16 numbers, are not finite, or are quantized
+    already. Only a model whose blocks are all Q8_0 can be quantized again, to int4. Raises `ValidationError`
+    if nothing changes.
+
+    A row of a new matrix is what one output is made from. For int8, the slot holds `uint8[rows, groups,
+    bytes]` and `NAME_scales` holds `float32[rows, groups]`. A number is its code less 128, times the scale of
+    its group of 32. For int4, the slot holds a `PackedTensor` of q4_k, q5_k or q8_0, with q4_0 and q5_0 for
+    rows that are no multiple of 256. Rows that are no multiple of 32, constants of a graph, and matrices
+    whose largest number is under 2**-10 or over 2**15 get int8's form instead, with two codes in a byte, the
+    low bits first, each less 8.
+
+    The new weights are computed when they are read or saved. What was changed and what was left is logged,
+    and kept as the metadata "quantization". int4 needs the extra [onnx].
     """
     if (bits := QUANTIZED_BITS.get(str(dtype))) is None:
         raise ValidationError(f"weights can be quantized to int8 or int4, not to {dtype}")
@@ -68,7 +80,7 @@ def quantize(model: Model, dtype: str, *, keep: Sequence[str] = (), limits: Limi
         key: rows for key, rows in _matrices(model, _source_dtypes(model, bits)).items() if key not in kept
     }
     in_blocks, in_two_parts, inline = {}, {}, _constants(model)
-    for key, tensor in at_hand({key: rows.tensor for key, rows in found.items()}).items():
+    for key, tensor in fetched_once({key: rows.tensor for key, rows in found.items()}).items():
         matrix = Rows(tensor, found[key].axis)
         peak = np.max([np.abs(slab).max() for slab in matrix.slabs()])
         if not np.isfinite(peak):
@@ -128,7 +140,7 @@ def _matrices(model: Model, dtypes: Collection[DType]) -> dict[object, Rows]:
         barred |= scaled_operands(bound)
     return {
         key: Rows(tensor, min(axes))
-        for key, (tensor, output_axes, row_axes) in readings_of(graphs, dtypes).items()
+        for key, (tensor, output_axes, row_axes) in matrix_uses(graphs, dtypes).items()
         if len(axes := output_axes | row_axes) == 1 and key not in barred
     }
 
@@ -153,12 +165,15 @@ def _reason_to_leave(tensor: AnyTensor) -> str:
 def _as_blocks(model: Model, matrices: Mapping[object, Rows], limits: Limits) -> dict[object, AnyTensor]:
     if not matrices:
         return {}
-    methods, spreads = list(flat_methods(model, limits)), dict[object, Spread]()
+    methods, covariances = list(flat_methods(model, limits)), dict[object, Covariance]()
     text = sample_ids(model)
     for flat, state in methods:
-        spreads |= spreads_of(flat, state, matrices, text)
+        covariances |= covariances_of(flat, state, matrices, text)
     dtypes = dtypes_for(matrices, (flat.graph for flat, _ in methods))
-    return {key: fitted(matrix, dtypes[key], spreads.get(key)) for key, matrix in matrices.items()}
+    return {
+        key: rounded_with_feedback(matrix, dtypes[key], covariances.get(key))
+        for key, matrix in matrices.items()
+    }
 
 
 def _mix(blocks: Collection[AnyTensor]) -> str:

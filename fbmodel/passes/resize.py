@@ -44,7 +44,7 @@ def interpolate_to_resize(call: Node) -> Node:
     else:
         attributes["coordinate_transformation_mode"] = "align_corners" if align_corners else "half_pixel"
     if antialias:
-        # With antialiasing PyTorch follows Pillow, whose cubic kernel and edge handling differ.
+        # With antialiasing PyTorch follows Pillow, whose cubic filter and edge handling differ.
         attributes |= {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
     return call._replace(
         op_type="Resize",

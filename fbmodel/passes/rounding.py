@@ -8,7 +8,7 @@ import numpy as np
 from fbmodel.ir import k_blocks, scaled_blocks
 from fbmodel.ir.scaled_blocks import GROUP, Codes
 from fbmodel.ir.tensors import AnyTensor, StreamedTensor, info_of, stored_bytes
-from fbmodel.passes.pieces import Floats, Rows
+from fbmodel.passes.chunks import Floats, Rows
 from fbmodel.storage import Bytes
 
 # The types whose blocks can become such codes.
@@ -57,10 +57,8 @@ def of_blocks(tensor: AnyTensor) -> Quantized:
     dtype, (rows, columns), _ = info_of(tensor)
 
     def parts() -> Iterator[Bytes]:
-        blocks, step = (
-            stored_bytes(tensor).reshape(-1, dtype.block_bits // 8),
-            _NUMBERS_AT_ONCE // dtype.block_size,
-        )
+        blocks = stored_bytes(tensor).reshape(-1, dtype.block_bits // 8)
+        step = _NUMBERS_AT_ONCE // dtype.block_size
         return (blocks[start : start + step] for start in range(0, len(blocks), step))
 
     bits, middle = 4 if BLOCK_BITS[dtype] == 4 else 8, 1 << BLOCK_BITS[dtype] - 1

@@ -57,7 +57,7 @@ def sample_ids(model: Model) -> list[int]:
     """Empty if it has no tokenizer that can be loaded."""
     if "tokenizer.json" not in model.assets or not importlib.util.find_spec("tokenizers"):
         return []
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer  # It is optional.
 
     try:
         tokenizer = Tokenizer.from_buffer(bytes(model.assets["tokenizer.json"]).removeprefix(codecs.BOM_UTF8))

@@ -10,7 +10,7 @@ import numpy as np
 from fbmodel.ir import k_blocks, scaled_blocks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.scaled_blocks import GROUP
-from fbmodel.passes.pieces import Floats
+from fbmodel.passes.chunks import Floats
 from fbmodel.storage import Bytes
 
 # The scales that are tried put a group's farthest number so many steps beyond the lowest code.
@@ -18,7 +18,7 @@ _OVERSHOOTS = np.linspace(-0.9, 1.0, 6, dtype=np.float32)[:, None, None]
 # With a minimum, each end of the group has its own.
 _BELOW, _ABOVE = np.array(list(itertools.product((-0.3, 0.1, 0.5), repeat=2)), np.float32).T[..., None, None]
 # Where nearly all of a group's cost is in one code, the fit says little, and leans to the plain scale.
-_LEANING = 0.01
+_RIDGE = 0.01
 _LARGEST_SCALE, _LEAST_SCALE = float(np.finfo(np.float16).max), 2.0**-24
 
 
@@ -27,10 +27,8 @@ class ScaledGroups:
 
     def __init__(self, groups: Floats, dtype: DType) -> None:
         self._dtype, (count, _, rows) = dtype, groups.shape
-        self._codes, self._scales = (
-            np.empty((rows, count, GROUP), np.int8),
-            np.empty((rows, count), np.float16),
-        )
+        self._codes = np.empty((rows, count, GROUP), np.int8)
+        self._scales = np.empty((rows, count), np.float16)
 
     def round(self, group: int, numbers: Floats, costs: Floats) -> Floats:
         """What is stored for `numbers`. `costs` are those of an error in each of the group's columns."""
@@ -76,7 +74,7 @@ class GroupsWithMinimums:
         mean, code = costs @ numbers, costs @ tried
         product = np.einsum("tcr,cr->tr", tried, numbers * costs[:, None])
         square = costs @ np.square(tried, out=tried)
-        slope = (product - code * mean + _LEANING * width / self._top) / (square - code * code + _LEANING)
+        slope = (product - code * mean + _RIDGE * width / self._top) / (square - code * code + _RIDGE)
         minimums = _multiples(slope * code - mean, units[1]) * units[1]
         scales = _multiples(_over(product + minimums * code, square), units[0]) * units[0]
         errors = scales * (scales * square - 2 * (product + minimums * code)) + minimums * (
@@ -88,10 +86,8 @@ class GroupsWithMinimums:
             factors[:, lost] = self._rescued(numbers[:, lost], costs, units[:, lost], factors[:, lost])
         scale, minimum = factors
         codes = self._codes_for(numbers, scale, minimum)
-        self._codes[:, block, place], self._multiples[:, block, :, place] = (
-            codes.T,
-            _multiples(factors, units).T,
-        )
+        self._codes[:, block, place] = codes.T
+        self._multiples[:, block, :, place] = _multiples(factors, units).T
         return np.asarray(codes * scale - minimum)
 
     def _rescued(self, numbers: Floats, costs: Floats, units: Floats, factors: Floats) -> Floats:

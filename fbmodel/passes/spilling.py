@@ -25,7 +25,7 @@ from fbmodel.ir.tensors import (
     stored_chunks,
 )
 from fbmodel.options import Progress
-from fbmodel.passes.pieces import origin_of, with_origin
+from fbmodel.passes.chunks import origin_of, with_origin
 from fbmodel.passes.weights import with_tensors
 from fbmodel.storage import cache_folder, system
 from fbmodel.storage.in_use import using_files
@@ -59,7 +59,7 @@ def spilled(model: Model, progress: Progress | None = None) -> Model:
     return result.replace(metadata=model.metadata)
 
 
-def at_hand(tensors: Mapping[object, AnyTensor]) -> dict[object, AnyTensor]:
+def fetched_once(tensors: Mapping[object, AnyTensor]) -> dict[object, AnyTensor]:
     """For a pass that reads them more than once, and must not fetch them each time."""
     origins = {key: origin_of(tensor) for key, tensor in tensors.items()}
     lazy = {

@@ -8,7 +8,7 @@ from fbmodel.ir.editor import GraphEditor
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors, map_graphs
 from fbmodel.ir.module import Method, Module, SlotContent, copy_tree, distinct_modules
-from fbmodel.ir.names import NameSource, all_defined_names, defined_names, rename
+from fbmodel.ir.names import defined_names, rename
 from fbmodel.options import GraphDumpConfig
 
 
@@ -45,7 +45,7 @@ def _number_parameters(model: Model) -> Model:
         slot: next(numbers) for module in modules for slot in module.slots() if slot.tensor is not None
     }
 
-    def rebind(graph: Graph, module: Module, names: NameSource, arguments: set[str]) -> Graph:
+    def rebind(graph: Graph, module: Module, editor: GraphEditor, arguments: set[str]) -> Graph:
         """An initializer is usually named after its slot, so its name goes too, unless `arguments` has it."""
         kept = arguments | {value.name for value in graph.outputs}
         initializers, local_names = [], {}
@@ -54,10 +54,10 @@ def _number_parameters(model: Model) -> Model:
                 slot = module.slot(bound.slot)
                 bound = bound._replace(slot=bound.slot.removesuffix(slot.name) + renamed[slot])
                 if bound.name not in kept:
-                    local_names[bound.name] = names.fresh(renamed[slot])
+                    local_names[bound.name] = editor.fresh(renamed[slot])
             initializers.append(bound)
         nodes = [
-            node.map_subgraphs(lambda nested: rebind(nested, module, names, set())) for node in graph.nodes
+            node.map_subgraphs(lambda nested: rebind(nested, module, editor, set())) for node in graph.nodes
         ]
         return rename(graph.replace(initializers=initializers, nodes=nodes), local_names)
 
@@ -66,8 +66,9 @@ def _number_parameters(model: Model) -> Model:
         for slot in module.slots():
             content = module.contents[slot.name]
             if isinstance(method := content.value, Method):
-                names = NameSource(all_defined_names(method.graph))
-                graph = rebind(method.graph, module, names, {*method.state, *method.defaults})
+                graph = rebind(
+                    method.graph, module, GraphEditor(method.graph), {*method.state, *method.defaults}
+                )
                 content = content._replace(value=method._replace(graph=graph))
             changed[renamed.get(slot, slot.name)] = content
         return changed

@@ -12,11 +12,10 @@ from fbmodel.ir.model import Model, find_method, with_method
 from fbmodel.ir.module import Module, join_path, parent_path
 from fbmodel.ir.names import NameSource, defined_names, renamed_edges
 from fbmodel.ir.tensors import constant_tensor
-from fbmodel.ir.types import TensorType
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import identity
 from fbmodel.passes.calls import Callee, find_callee, function_table, is_call, text_attribute
-from fbmodel.passes.report import node_error
+from fbmodel.passes.node_errors import node_error
 from fbmodel.passes.resize import INTERPOLATE, interpolate_to_resize
 from fbmodel.passes.scopes import class_label, join_scopes, pushes_scope, scope_label
 from fbmodel.passes.validation import validate
@@ -36,7 +35,14 @@ def substitute_calls(
 ) -> Model:
     """A model in which `method` has every CallMethod and CallFunction inlined, and its nodes have scopes.
 
-    `substitutions` adds to the table of functions that become one operator instead; None removes an entry.
+    Each inlined call of a `forward` adds `Class::variable` to the scope, as in `Net::/Linear::first`.
+    Recursion is refused, and so is growth beyond `limits`.
+
+    `substitutions` maps a function's name to the name of an ONNX operator, or to a callable that turns the
+    calling node into another. Such a function is replaced rather than inlined. None removes the one default
+    entry, which turns `torch.nn.functional.interpolate` into Resize of opset 18. That call takes `(input,
+    size, scale_factor)`, and the attributes `mode`, `align_corners`, `antialias` and `spatial_dims`. Resize
+    differs from PyTorch when both `antialias` and `align_corners` are set.
     """
     validate(model, limits=limits)
     return with_method(model, method, inlined_graph(model, method, substitutions, limits))
@@ -261,11 +267,9 @@ class _Inliner:
         default = callee.defaults.get(argument.name)
         if default is None:
             return None
-        dtype = argument.type.dtype if isinstance(argument.type, TensorType) else None
-        body.initializers.append(
-            Initializer(self._values.fresh(argument.name), constant_tensor(default, dtype))
-        )
-        return body.initializers[-1].name
+        tensor = constant_tensor(default, getattr(argument.type, "dtype", None))
+        body.initializers.append(Initializer(name := self._values.fresh(argument.name), tensor))
+        return name
 
     def _substituted(self, call: Node) -> Node:
         name = text_attribute(call, "function")

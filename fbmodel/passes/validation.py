@@ -15,7 +15,7 @@ from fbmodel.ir.tensors import SparseTensor
 from fbmodel.ir.tree_limits import check_tree_size
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.calls import check_arity, find_callee, function_table, is_call
-from fbmodel.passes.report import node_error
+from fbmodel.passes.node_errors import node_error
 
 
 def validate(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> None:

@@ -1,4 +1,4 @@
-"""The bytes that the engine is lent for a plan's weights. Only what it reads as numbers needs alignment."""
+"""The bytes that the engine is given for a plan's weights. Only what it reads as numbers needs alignment."""
 
 import contextlib
 

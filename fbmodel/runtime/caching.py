@@ -103,7 +103,7 @@ def _found_or_built(
         if not verify:
             origin.verify()  # Or a damaged weight would be given a fresh checksum.
         require("onnx", "onnx")
-        from fbmodel.runtime.entry_writer import build_entry
+        from fbmodel.runtime.entry_writer import build_entry  # It imports onnx.
 
         build_entry(model, request, origin.config.limits, key, scratch, bases)
         entry = open_entry(key, bases, is_new=True)

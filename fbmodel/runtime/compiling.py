@@ -1,5 +1,7 @@
 """Compile a method: take a saved plan if one fits, or else lower the graph, and start the engine on that."""
 
+import contextlib
+
 from fbmodel.errors import ExecutionError
 from fbmodel.formats.origin import Origin
 from fbmodel.interop.engine import CPU, engine
@@ -75,11 +77,9 @@ def compile_ahead(model: Model, origin: Origin, request: CompileRequest) -> tupl
     origin.download()
     if (plan := own_plan(model, origin, request)) and not misfit(plan):
         origin.verify()
-        try:
+        with contextlib.suppress(ExecutionError):
             start(plan, request)
-        except ExecutionError:
-            return make_entry(model, origin, request)
-        return None, False
+            return None, False
     return make_entry(model, origin, request)
 
 

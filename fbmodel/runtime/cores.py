@@ -1,4 +1,8 @@
-"""The cores and memory that this process may use. The engine looks only at what the machine has."""
+"""The cores and memory that this process may use. The engine looks only at what the machine has.
+
+No library will do. psutil knows nothing of cgroups, and loky reads only the quota of cores, and takes
+100 ms to import, which is longer than a prepared model takes to start.
+"""
 
 import contextlib
 import math

@@ -30,7 +30,7 @@ def prepared_key(location: str, label: str, state: str, request: CompileRequest)
     if request.provider_names != [CPU]:
         raise CacheError("only the CPU provider's graphs have plans")
     asked = request.method, request.outputs, request.providers
-    path = cache.path_for(cache.PREPARED, location, asked, __version__, this_platform(blocked=False))
+    path = cache.path_for(cache.PREPARED, location, asked, __version__, this_platform(interleaved=False))
     return Key(path, state, {"source": label, "method": request.method, "outputs": request.outputs})
 
 

@@ -30,7 +30,10 @@ in_turn: ContextVar[Callable[[Callable[[], dict[str, Any]]], dict[str, Any]] | N
 
 
 class Executable:
-    """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`."""
+    """Runs one method. Many threads may call `run` at once. Get one from `fbmodel.compile`.
+
+    It reads its weights where they lie, so do not write to an array or a `mode="cow"` tensor that it uses.
+    """
 
     def __init__(
         self,
@@ -60,10 +63,16 @@ class Executable:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """The outputs that a call returns, in order."""
         return self._signature.outputs
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, NDArray[Any]] | None = None) -> dict[str, Any]:
-        """The outputs by name, in order. Those named in `out` are written to the arrays given there."""
+        """The outputs by name, in order. Those named in `out` are written to the arrays given there.
+
+        An array in `inputs` must have the declared dtype and shape. Python numbers and lists are converted,
+        and a float may be rounded, but a number that the dtype lacks is refused, such as 300 for uint8. Text
+        must be `str` or UTF-8 `bytes`. Sparse inputs and outputs cannot be run. Raises `ExecutionError`.
+        """
         feed = self._signature.checked_inputs(inputs)
         if out:
             self._signature.check_buffers(out)

@@ -16,7 +16,7 @@ from fbmodel.ir.graph import Function, Graph, Initializer, Node, Value, onnx_ops
 from fbmodel.ir.model import Model, ModelInfo, find_method
 from fbmodel.ir.names import without_shadowing
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
-from fbmodel.ir.stored import Blocks, RawBytes
+from fbmodel.ir.stored import InterleavedFloats, RawBytes
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.ir.types import OptionalType
 from fbmodel.options import DEFAULT_LIMITS, Limits
@@ -32,7 +32,7 @@ from fbmodel.runtime.kernels.operators import DOMAIN
 from fbmodel.runtime.kernels.rewrite import with_our_operators
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.signature import Signature
-from fbmodel.runtime.uses import uses_of
+from fbmodel.runtime.weight_uses import uses_of
 from fbmodel.storage.extents import Interleaving
 
 # Before this IR version every initializer had to be listed as an input too, and was still a constant.
@@ -67,11 +67,11 @@ class Lowered(NamedTuple):
 
 
 def _as_stored(tensor: AnyTensor) -> tuple[AnyTensor, Interleaving | None]:
-    return (tensor.tensor, tensor.interleaving) if isinstance(tensor, Blocks) else (tensor, None)
+    return (tensor.tensor, tensor.interleaving) if isinstance(tensor, InterleavedFloats) else (tensor, None)
 
 
 def is_plan_weight(tensor: AnyTensor) -> bool:
-    return isinstance(tensor, Blocks | RawBytes) or is_large(tensor)
+    return isinstance(tensor, InterleavedFloats | RawBytes) or is_large(tensor)
 
 
 def lowered_plan(model: Model, request: CompileRequest, limits: Limits) -> Plan:
@@ -129,7 +129,7 @@ def lower(model: Model, request: CompileRequest, limits: Limits = DEFAULT_LIMITS
 
 @contextlib.contextmanager
 def blaming_old_opset(model: Model) -> Iterator[None]:
-    """Some older graphs run, so none is refused unseen. For the rest the engine names only a kernel."""
+    """Some older graphs run, so none is refused unseen. For the rest the engine names only an operator."""
     try:
         yield
     except ExecutionError as error:

@@ -20,18 +20,18 @@ if TYPE_CHECKING:
 # Raise it with every change to the plan that a graph gives, or `verify` would refuse earlier plans.
 LOWERING = 4
 
-# The engine's own domain for convolutions over blocked channels.
-_BLOCKED_DOMAIN = "com.microsoft.nchwc"
-_BLOCKS = (16, 8)
+# The engine's own domain for convolutions over interleaved channels.
+_INTERLEAVED_DOMAIN = "com.microsoft.nchwc"
+_LANES = (16, 8)
 _WIDTH = 32
 # Two operators can open a file, and with the last the engine marks a bare address.
 _REACHING_OUTSIDE = ((b"EPContext",), (b"StringNormalizer", b"locale"), (b"_ORT_MEM_ADDR_",))
 
 
-def this_platform(*, blocked: bool = True) -> Platform:
-    """Only a plan with `blocked` convolutions belongs to one class of processor."""
-    block = _block() if blocked else 0
-    return Platform(engine().__version__, machine()[0], block, LOWERING, chosen_path() is not None)
+def this_platform(*, interleaved: bool = True) -> Platform:
+    """Only a plan with `interleaved` convolutions belongs to one class of processor."""
+    lanes = _lanes() if interleaved else 0
+    return Platform(engine().__version__, machine()[0], lanes, LOWERING, chosen_path() is not None)
 
 
 def has_convolutions(graphs: Iterable["Graph"]) -> bool:
@@ -39,7 +39,7 @@ def has_convolutions(graphs: Iterable["Graph"]) -> bool:
 
 
 def platform_misfit(platform: Platform) -> str | None:
-    here = this_platform(blocked=bool(platform.block))
+    here = this_platform(interleaved=bool(platform.lanes))
     return None if platform == here else f"it is for {platform}, and this is {here}"
 
 
@@ -56,33 +56,30 @@ def misfit(plan: Plan) -> str | None:
 
 
 @functools.cache
-def _block() -> int:
-    """The engine does not tell, and a wrong size gives wrong numbers without an error. So we try each."""
+def _lanes() -> int:
+    """The engine does not tell, and a wrong guess gives wrong numbers without an error. So we try each."""
     # Whole numbers, so that the right answer is exact. The rows pick out those of the weight.
     rows = np.eye(_WIDTH, dtype=np.float32)[None, None]
     weight = np.arange(_WIDTH * _WIDTH, dtype=np.float32).reshape(_WIDTH, _WIDTH)
     try:
         session = open_session(_trial_model(), confined_options(rewrite=False, threads=1), [CPU])
-        for block in _BLOCKS:
-            blocks = (
-                interleave(weight, Interleaving(block, block, 1))
-                .view(np.float32)
-                .reshape(_WIDTH, _WIDTH, 1, 1)
-            )
-            if session.run(None, {"x": rows, "w": blocks})[0].tobytes() == weight.tobytes():
-                return block
-    except Exception:  # The engine's errors share no base class. It has no such kernels here.
+        for lanes in _LANES:
+            given = interleave(weight, Interleaving(lanes, lanes, 1)).view(np.float32)
+            [result] = session.run(None, {"x": rows, "w": given.reshape(_WIDTH, _WIDTH, 1, 1)})
+            if result.tobytes() == weight.tobytes():
+                return lanes
+    except Exception:  # The engine's errors share no base class. It has no such operators here.
         return 0
     return 0
 
 
 def _trial_model() -> bytes:
-    """`y = x @ w`, as a blocked convolution."""
+    """`y = x @ w`, as an interleaved convolution."""
     from fbmodel.interop.tiny_model import tiny_model, tiny_node  # Most plans need no trial.
 
     nodes = (
-        tiny_node("ReorderInput", "x", "a", _BLOCKED_DOMAIN, channels_last=1),
-        tiny_node("Conv", "aw", "b", _BLOCKED_DOMAIN),
-        tiny_node("ReorderOutput", "b", "y", _BLOCKED_DOMAIN, channels=_WIDTH, channels_last=1),
+        tiny_node("ReorderInput", "x", "a", _INTERLEAVED_DOMAIN, channels_last=1),
+        tiny_node("Conv", "aw", "b", _INTERLEAVED_DOMAIN),
+        tiny_node("ReorderOutput", "b", "y", _INTERLEAVED_DOMAIN, channels=_WIDTH, channels_last=1),
     )
-    return tiny_model(nodes, "xw", "y", {"": 13, _BLOCKED_DOMAIN: 1})
+    return tiny_model(nodes, "xw", "y", {"": 13, _INTERLEAVED_DOMAIN: 1})

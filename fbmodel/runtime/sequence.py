@@ -23,7 +23,9 @@ class Sequence:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs that are not state. A state among `inputs` replaces the kept one.
 
-        A call that fails leaves the state as it was.
+        A state that the first call leaves out starts as its default, or else as zeros. There a named size is
+        that of the other inputs, and any other open size is 0. A call that fails leaves the state as it was.
+        With `outputs=` at compilation, only the state among those outputs is kept.
         """
         if not isinstance(inputs, Mapping):
             return self._run(inputs)  # This raises.

@@ -148,16 +148,11 @@ def _check_tensor(what: str, expected: TensorType, given: Any) -> None:
         )
     except ValidationError:
         dtype = given.dtype
-    shape = expected.shape
-    if (expected.dtype is None or dtype is expected.dtype) and (
-        shape is None
-        or (
-            len(shape) == len(given.shape)
-            and all(
-                not isinstance(dim, int) or dim < 0 or dim == size
-                for dim, size in zip(shape, given.shape, strict=True)
-            )
-        )
-    ):
-        return
-    raise ExecutionError(f"{what} must be {expected}, not {dtype}[{', '.join(map(str, given.shape))}]")
+    if (expected.dtype is not None and dtype is not expected.dtype) or not _fits(given.shape, expected.shape):
+        raise ExecutionError(f"{what} must be {expected}, not {dtype}[{', '.join(map(str, given.shape))}]")
+
+
+def _fits(sizes: tuple[int, ...], shape: tuple[object, ...] | None) -> bool:
+    if shape is None or len(shape) != len(sizes):
+        return shape is None
+    return all(not isinstance(dim, int) or dim < 0 or dim == n for dim, n in zip(shape, sizes, strict=True))

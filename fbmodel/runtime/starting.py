@@ -7,7 +7,7 @@ from fbmodel.ir.stored import InterleavedTensor, RawBytes
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime.aligning import weight_buffers
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.populating import populate_in_background
+from fbmodel.runtime.prefaulting import prefault_in_background
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.session import create_session, session_options
 from fbmodel.runtime.signature import Signature
@@ -19,7 +19,7 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
 
     def read_ahead(use: Use) -> None:
         pairs = zip(buffers, plan.weights, strict=True)
-        populate_in_background([data for data, weight in pairs if weight.use is use])
+        prefault_in_background([data for data, weight in pairs if weight.use is use])
 
     # The first run needs all of these. The disk and the page tables can work on them while the engine starts.
     read_ahead(Use.STREAMED)
@@ -40,6 +40,6 @@ def start(plan: Plan, request: CompileRequest) -> Executable:
 
 
 def _is_rearranged(weight: PlanWeight) -> bool:
-    """Whether it is stored in other blocks than those that the plan reads, and so was copied."""
+    """Whether it is stored in another layout than the one that the plan reads, and so was copied."""
     tensor = weight.tensor.tensor if isinstance(weight.tensor, RawBytes) else weight.tensor
     return isinstance(tensor, InterleavedTensor) and tensor.extent.layout.interleaving != weight.interleaving

@@ -32,6 +32,7 @@ static void begin_tiles(const Product *p, void *saved) {
 static void end_tiles(void *saved) { __asm__ volatile("ldtilecfg (%0)" ::"r"(saved) : "memory"); }
 
 // A float32 is the exact sum of three bfloat16s, so x loses nothing by being multiplied in pieces.
+// But AMX takes numbers below 1.2e-38 for zero, and an infinite weight may give NaN in place of infinity.
 typedef struct {
     Words pieces[PIECES][UNIT];
 } Pieces;

@@ -13,9 +13,9 @@ from fbmodel import DType, PackedTensor, ValidationError, passes
 from fbmodel.ir import k_blocks, scaled_blocks
 from fbmodel.ir.tensors import identity_of
 from fbmodel.options import DEFAULT_LIMITS
-from fbmodel.passes import calibrating, fitting, precision, quantizing
+from fbmodel.passes import calibrating, error_feedback, mixed_precision, quantizing
+from fbmodel.passes.chunks import Rows
 from fbmodel.passes.matrices import FLOATS
-from fbmodel.passes.pieces import Rows
 from fbmodel.passes.rounding import rounded
 from fbmodel.passes.sample_text import sample_ids
 from fbmodel.passes.shrinking import shrunk
@@ -30,7 +30,7 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def as_blocks(values, dtype):
-    return fitting.fitted(Rows(values, 0), DType.of(dtype), None).read()
+    return error_feedback.rounded_with_feedback(Rows(values, 0), DType.of(dtype), None).read()
 
 
 @pytest.mark.parametrize("dtype", scaled_blocks.BITS)
@@ -159,7 +159,7 @@ def test_the_trial_reaches_the_products_of_a_build(name):
         quantizing._matrices(model, FLOATS),
     )
     names = {identity_of(tensor): name for name, tensor in model.tensors.entries()}
-    missed = [names[key] for key in matrices.keys() - calibrating.spreads_of(flat, state, matrices)]
+    missed = [names[key] for key in matrices.keys() - calibrating.covariances_of(flat, state, matrices)]
     # A table is no product, and what follows the pooling gets only one row.
     assert not [name for name in missed if "layer" in name or "lm_head" in name]
     assert len(missed) < len(matrices) / 2
@@ -188,14 +188,16 @@ def transformer(width, layers):
     return g.model()
 
 
-@pytest.mark.parametrize(("width", "budget"), [(480, precision._NARROW_BITS), (2048, precision._BITS)])
+@pytest.mark.parametrize(
+    ("width", "budget"), [(480, mixed_precision._NARROW_BITS), (2048, mixed_precision._BITS)]
+)
 def test_the_budget_goes_to_values_the_last_layer_and_the_head(width, budget):
     model = transformer(width, 24)
     matrices = quantizing._matrices(model, FLOATS)
-    chosen = precision.dtypes_for(
+    chosen = mixed_precision.dtypes_for(
         matrices, (flat.graph for flat, _ in calibrating.flat_methods(model, DEFAULT_LIMITS))
     )
-    bits = {name: precision._bits(chosen[id(tensor)]) for name, tensor in model.tensors.entries()}
+    bits = {name: mixed_precision._bits(chosen[id(tensor)]) for name, tensor in model.tensors.entries()}
     sizes = {name: math.prod(tensor.shape) for name, tensor in model.tensors.entries()}
     assert budget - 0.05 < np.average(list(bits.values()), weights=list(sizes.values())) <= budget + 0.001
     assert bits["classifier"] == 8.5

@@ -36,7 +36,7 @@ def on_disk(monkeypatch, tmp_path):
 )
 def test_memory_does_not_grow_with_a_matrix(dtype, quantize, transposed, tmp_path, monkeypatch):
     monkeypatch.setattr("fbmodel.ir.tensors.CHUNK_BYTES", 1 << 18)
-    monkeypatch.setattr("fbmodel.passes.fitting.allowed_cores", lambda: 1)
+    monkeypatch.setattr("fbmodel.passes.error_feedback.allowed_cores", lambda: 1)
 
     def peak(rows):
         weight = np.tile(random(0, 64, 1024).astype(ml_dtypes.bfloat16), (rows // 64, 1))

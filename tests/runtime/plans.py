@@ -21,7 +21,7 @@ onnxruntime = optional("onnxruntime")
 compare_plans = optional("fbmodel.serializer.plan_deriving").compare_plans
 
 SEEDED = settings(max_examples=120, deadline=None, derandomize=True, database=None)
-needs_blocks = pytest.mark.skipif(not this_platform().block, reason="no convolution is in blocks here")
+needs_lanes = pytest.mark.skipif(not this_platform().lanes, reason="no convolution is interleaved here")
 
 
 def random(*shape):
@@ -97,9 +97,11 @@ def elsewhere(**changes):
     return lambda plan: plan._replace(platform=plan.platform._replace(**changes))
 
 
-def blocked_names(loaded):
-    blocked = {id(w.tensor) for p in loaded.origin.contents.plans(None) for w in p.weights if w.interleaving}
-    return {name for name, tensor in loaded.tensors.entries() if id(tensor) in blocked}
+def interleaved_names(loaded):
+    interleaved = {
+        id(w.tensor) for p in loaded.origin.contents.plans(None) for w in p.weights if w.interleaving
+    }
+    return {name for name, tensor in loaded.tensors.entries() if id(tensor) in interleaved}
 
 
 def assert_close(actual, expected):
@@ -124,7 +126,7 @@ def plain_engine(model, method="forward"):
     return lambda feed: dict(zip(names, session.run(None, feed), strict=True))
 
 
-def check(model, *feeds, linear=0, lookup=0, blocked=(), in_place=True, method="forward"):
+def check(model, *feeds, linear=0, lookup=0, interleaved=(), in_place=True, method="forward"):
     """Hold a model, prepared and not, against the plain engine. Both have so many of our operators."""
     loaded = prepared(model)
     with pytest.MonkeyPatch.context() as patch:
@@ -140,7 +142,7 @@ def check(model, *feeds, linear=0, lookup=0, blocked=(), in_place=True, method="
         for ours in (planned, lowered):
             assert_close(ours.run(feed), reference(feed))
     assert plan_of(loaded, method).runs_in_place == in_place
-    assert blocked_names(loaded) == set(blocked if this_platform().block else ())
+    assert interleaved_names(loaded) == set(interleaved if this_platform().lanes else ())
     for name, tensor in model.tensors.items():
         np.testing.assert_array_equal(loaded.tensors[name], tensor, strict=True)
     return loaded

@@ -252,7 +252,7 @@ def test_without_the_engine_a_plan_is_unchecked_and_not_signed(path, python, pac
 
 
 def branches():
-    """The engine takes these out of blocks in an order that changes from one session to the next."""
+    """The engine de-interleaves these in an order that changes from one session to the next."""
     g = fbmodel.GraphBuilder()
     x = g.input("x", "float32", [None, 16, None, None])
     ends = [g.Flatten(g.Conv(x, g.parameter(f"k{n}", counting(16, 16, 1, 1) + n))) for n in range(6)]

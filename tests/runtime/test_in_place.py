@@ -6,7 +6,7 @@ import pytest
 import fbmodel
 from fbmodel.ir.tensors import stored_bytes
 from fbmodel.serving import ModelStore
-from tests.runtime.plans import elsewhere, needs_blocks, onnxruntime, random, rewrite
+from tests.runtime.plans import elsewhere, needs_lanes, onnxruntime, random, rewrite
 from tests.serving.models import X, cache_files, factor_of, overwrite, save_scaling
 from tests.tuning import X as IDS
 from tests.tuning import assert_answers, save_pair, tuned
@@ -71,11 +71,11 @@ def test_a_store_says_when_a_weight_is_copied(tmp_path, monkeypatch):
     assert (served.prepared, factor_of(served.run(X)), cache_files()) == (False, 2, [])
 
 
-@needs_blocks
+@needs_lanes
 def test_only_a_store_caches_convolutions_and_only_those_of_an_unprepared_file(tmp_path):
     for name in ("fitting", "misfit", "unprepared"):
         save_scaling(tmp_path / f"{name}.fbm", 2, convolved=True, prepare=name != "unprepared")
-    rewrite(tmp_path / "misfit.fbm", elsewhere(block=4))
+    rewrite(tmp_path / "misfit.fbm", elsewhere(lanes=4))
     store, found = ModelStore(tmp_path), []
     for name in store.names():
         assert (factor_of(fbmodel.compile(tmp_path / f"{name}.fbm").run(X)), cache_files()) == (2, [])

@@ -12,7 +12,7 @@ import pytest
 import fbmodel
 from fbmodel.formats import fbm
 from fbmodel.runtime import platform, starting
-from tests.runtime.plans import assert_close, needs_blocks, plain_engine, random
+from tests.runtime.plans import assert_close, needs_lanes, plain_engine, random
 from tests.serving.models import (
     WIDTH,
     X,
@@ -52,7 +52,7 @@ def assert_same_results(routes, inputs):
     assert_close(ahead, direct)
 
 
-@needs_blocks
+@needs_lanes
 def test_preparing_keeps_output_names_order_and_ids(path, caplog):
     _, ahead = both_routes(path, caplog)
     assert cache_is_mapped()
@@ -73,14 +73,14 @@ def test_each_request_has_one_entry_whatever_the_threads(path, caplog):
     assert len(cache_files()) == 3
 
 
-@needs_blocks
-@pytest.mark.parametrize("change", ["engine", "machine", "block", "lowering", "kernel"])
+@needs_lanes
+@pytest.mark.parametrize("change", ["engine", "machine", "lanes", "lowering", "kernel"])
 def test_an_entry_is_not_used_on_another_platform(path, monkeypatch, change):
     fbmodel.load(path).graph_compile_ahead()
     changes = {
         "engine": (onnxruntime, "__version__", "99.0"),
         "machine": (platform, "machine", lambda: ("vax",)),
-        "block": (platform, "_block", lambda: 4),
+        "lanes": (platform, "_lanes", lambda: 4),
         "lowering": (platform, "LOWERING", platform.LOWERING + 1),
         "kernel": (platform, "chosen_path", lambda: None),
     }
@@ -239,7 +239,7 @@ def test_workers_share_the_matrices_of_a_file_that_nobody_prepared(tmp_path):
 
 
 @pytest.mark.slow
-@needs_blocks
+@needs_lanes
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_that_start_together_prepare_once_and_share_the_weights(tmp_path):
     save_scaling(tmp_path / "warm.fbm", 2, convolved=True)
@@ -293,7 +293,7 @@ def test_an_entry_borrows_from_any_offset(tmp_path, caplog, shift):
     assert [route.run(X)["y"][0, 0] for route in routes] == [6, 6]
 
 
-@needs_blocks
+@needs_lanes
 @pytest.mark.usefixtures("writes_unnoticed")
 def test_an_entry_holds_the_kernels_of_convolutions_and_no_matrix(tmp_path, caplog):
     g, kernel, weight = fbmodel.GraphBuilder(), random(32, 32, 3, 3), random(32, 1000)
@@ -321,7 +321,7 @@ def test_an_entry_is_hashed_again_only_if_it_was_written_to(path, monkeypatch):
     assert counts == [0, 1, 1]
 
 
-@needs_blocks
+@needs_lanes
 def test_a_store_checks_an_entry_that_looks_untouched(path):
     fbmodel.load(path).graph_compile_ahead()
     [entry] = cache_files()
@@ -374,7 +374,7 @@ DAMAGE = {
 }
 
 
-@needs_blocks
+@needs_lanes
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_gives_a_right_result_and_is_repaired(path, caplog, damage):
     fbmodel.load(path).graph_compile_ahead()
@@ -401,7 +401,7 @@ def test_an_entry_that_is_swapped_while_the_engine_opens_it_is_not_used(path, tm
     assert (other.exists(), caplog.text) == (False, "")
 
 
-@needs_blocks
+@needs_lanes
 @pytest.mark.parametrize(
     ("variable", "value", "reason"),
     [
@@ -425,7 +425,7 @@ def test_an_unusable_cache_gives_a_right_result_and_says_why(
 
 
 @pytest.mark.slow
-@needs_blocks
+@needs_lanes
 @pytest.mark.parametrize("room", [100, 20_000, 34_000])
 def test_a_full_disk_leaves_nothing_behind(path, python, room):
     script = """

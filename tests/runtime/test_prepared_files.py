@@ -12,9 +12,9 @@ from fbmodel.runtime import platform
 from fbmodel.serving import ModelStore
 from tests.runtime.plans import (
     assert_close,
-    blocked_names,
     elsewhere,
-    needs_blocks,
+    interleaved_names,
+    needs_lanes,
     onnx,
     onnxruntime,
     plan_of,
@@ -70,7 +70,7 @@ def test_preparing_twice_gives_the_same_bytes(path, tmp_path):
     assert (tmp_path / "again.fbm").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("convolved", [False, pytest.param(True, marks=needs_blocks)])
+@pytest.mark.parametrize("convolved", [False, pytest.param(True, marks=needs_lanes)])
 def test_everything_else_gives_what_the_unprepared_file_gives(convolved):
     sides = (1, 1) if convolved else ()
 
@@ -89,7 +89,7 @@ def test_everything_else_gives_what_the_unprepared_file_gives(convolved):
     g.output(g.call("b", hidden), "y", "float32", ["n", 20, *sides])
     model, feed = g.model(), {"x": random(3, 40, *sides)}
     loaded = prepared(model)
-    assert blocked_names(loaded) == ({"a.w", "b.w"} if convolved else set())
+    assert interleaved_names(loaded) == ({"a.w", "b.w"} if convolved else set())
     assert fbmodel.export_onnx(loaded) == fbmodel.export_onnx(model)
     for options in ({}, {"method": "b.forward"}, {"outputs": ["hidden"]}):
         assert_close(loaded.graph_compile(**options).run(feed), fbmodel.compile(model, **options).run(feed))
@@ -117,14 +117,14 @@ def test_a_plan_never_outlives_its_graph(path, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"engine_version": "0.9"}, {"machine": "vax"}, {"block": 4}, {"lowering": 0}, {"kernel": False}],
+    [{"engine_version": "0.9"}, {"machine": "vax"}, {"lanes": 4}, {"lowering": 0}, {"kernel": False}],
     ids=lambda change: next(iter(change)),
 )
 def test_elsewhere_its_plan_is_passed_over_and_nothing_is_cached(path, caplog, change):
     # If the plan ran, these weights would show.
     rewrite(path, lambda plan: elsewhere(**change)(plan)._replace(weights=plan.weights[::-1]))
     there = plan_of(fbmodel.load(path)).platform
-    here = platform.this_platform(blocked=bool(there.block))
+    here = platform.this_platform(interleaved=bool(there.lanes))
     for run in (fbmodel.load(path).graph_compile(), ModelStore(path).get("m")):
         assert (factor_of(run.run(X)), cache_files()) == (2, [])
     assert caplog.text.count(f"its plan is not used, because it is for {there}, and this is {here}") == 2
@@ -134,15 +134,15 @@ def test_elsewhere_it_can_be_prepared_in_the_cache(path, caplog):
     rewrite(path, elsewhere(engine_version="0.9"))
     assert fbmodel.load(path).graph_compile_ahead()
     assert (factor(fbmodel.load(path)), caplog.text) == (2, "")
-    assert cache_files()[0].stat().st_size < path.stat().st_size / 8  # Any blocks themselves still fit.
+    assert cache_files()[0].stat().st_size < path.stat().st_size / 8  # Interleaved weights still fit.
 
 
 def test_only_a_plan_with_convolutions_belongs_to_a_class_of_processor(monkeypatch, caplog):
     products, convolutions = (prepared(scaling(2, convolved=convolved)) for convolved in (False, True))
     here = platform.this_platform()
     assert (here.lowering, here.kernel) == (platform.LOWERING, True)
-    assert (plan_of(products).platform, plan_of(convolutions).platform) == (here._replace(block=0), here)
-    monkeypatch.setattr(platform, "_block", lambda: 4)
+    assert (plan_of(products).platform, plan_of(convolutions).platform) == (here._replace(lanes=0), here)
+    monkeypatch.setattr(platform, "_lanes", lambda: 4)
     assert (factor(products), caplog.text) == (2, "")
 
 
@@ -164,21 +164,21 @@ def test_avx512_and_avx2_run_each_others_files(python, tmp_path, monkeypatch):
         feed = {"x": random(1, 32, 6, 6)}
         for name in (own, *others):
             assert_close(fbmodel.compile(name).run(feed), plain_engine(fbmodel.load("plain.fbm"))(feed))
-        print(plan_of(fbmodel.load(own)).platform.block)
+        print(plan_of(fbmodel.load(own)).platform.lanes)
     """
     assert python(script, "wide.fbm") == "16"
     with monkeypatch.context() as patch:
         patch.setenv("LD_PRELOAD", hiding["LD_PRELOAD"])
-        warning, block = python(script, "narrow.fbm", "wide.fbm").splitlines()
-    assert (block, "wide.fbm: its plan is not used" in warning) == ("8", True)
+        warning, lanes = python(script, "narrow.fbm", "wide.fbm").splitlines()
+    assert (lanes, "wide.fbm: its plan is not used" in warning) == ("8", True)
     assert "narrow.fbm: its plan is not used" in python(script, "wide.fbm", "narrow.fbm")
 
 
-@needs_blocks
-def test_a_block_size_that_gives_wrong_numbers_is_not_trusted(monkeypatch):
-    real = platform.this_platform().block
-    monkeypatch.setattr(platform, "_BLOCKS", (24 - real,))
-    assert platform._block.__wrapped__() == 0
+@needs_lanes
+def test_a_number_of_lanes_that_gives_wrong_numbers_is_not_trusted(monkeypatch):
+    real = platform.this_platform().lanes
+    monkeypatch.setattr(platform, "_LANES", (24 - real,))
+    assert platform._lanes.__wrapped__() == 0
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ class _Onnx(Codec):
 
     def read(self, source: InputFile, config: GraphLoadConfig) -> Contents:
         require("onnx", "onnx")
-        from fbmodel.formats.onnx.reader import read
+        from fbmodel.formats.onnx.reader import read  # It and the writer import onnx, which is optional.
 
         return read(source, config)
 

@@ -28,7 +28,7 @@ def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
         models = list(filter(may_be_onnx, names))
         if not is_url(place):
             return models
-        from fbmodel.storage.remote import list_files
+        from fbmodel.storage.remote import list_files  # Slow to import, and only a URL needs it.
 
         sizes = list_files(place.removesuffix(os.path.basename(place)), recursive=False) if models else {}
         return [name for name in models if sizes.get(name, 0) <= MOST_FETCHED_BYTES]

@@ -44,7 +44,7 @@ def usable_paths() -> list[str]:
     return _loaded(LIBRARY).paths
 
 
-def populator() -> Callable[..., object] | None:
+def prefaulter() -> Callable[..., object] | None:
     """The function of kernels/pages.c, which only Linux has."""
     return _loaded(LIBRARY).populate
 

@@ -33,7 +33,7 @@ class Encoding(enum.IntEnum):
 ENCODING_OF = {DType[e.name]: e for e in Encoding if e not in (Encoding.INT8, Encoding.INT4)}
 
 
-class Form(NamedTuple):
+class MatrixLayout(NamedTuple):
     """How an operator is to read a matrix's bytes."""
 
     encoding: Encoding
@@ -48,7 +48,7 @@ class Form(NamedTuple):
         return self.rows if self.transposed else self.columns
 
 
-def attributes_of(form: Form, op_type: str, number: int) -> Attributes:
+def attributes_of(form: MatrixLayout, op_type: str, number: int) -> Attributes:
     """No two nodes of a graph may have the same `number`."""
     values = form._asdict() | {"number": number}
     if op_type != LINEAR:

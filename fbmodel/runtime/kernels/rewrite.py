@@ -29,7 +29,7 @@ from fbmodel.runtime.kernels.operators import (
     LOOKUP,
     MAX_SIDE,
     Encoding,
-    Form,
+    MatrixLayout,
     attributes_of,
     width_of,
 )
@@ -131,7 +131,7 @@ class _Rewriter(GraphEditor):
         found = [info_of(tensor)[::2] for tensor in tensors if tensor is not None]
         if found != [(DType.UINT8, groups * GROUP * bits // 8), (DType.FLOAT32, groups * 4)]:
             return None
-        form = Form(
+        form = MatrixLayout(
             _BY_BITS[bits], rows, columns, True, attribute(node, "accuracy_level", 0) == INT8_ARITHMETIC
         )
         stored = [self._bytes(tensor) for tensor in tensors if tensor is not None]
@@ -164,12 +164,19 @@ class _Rewriter(GraphEditor):
         return None
 
     def _linear(
-        self, origin: Node, x: str, form: Form, weight: str, scales: str | None = None, *, bias: str | None
+        self,
+        origin: Node,
+        x: str,
+        form: MatrixLayout,
+        weight: str,
+        scales: str | None = None,
+        *,
+        bias: str | None,
     ) -> str:
         inputs = x, weight, scales or self._nothing(np.uint8), bias or self._nothing(np.float32)
         return self._ours(origin, LINEAR, inputs, form)
 
-    def _ours(self, origin: Node, op_type: str, inputs: tuple[str, ...], form: Form) -> str:
+    def _ours(self, origin: Node, op_type: str, inputs: tuple[str, ...], form: MatrixLayout) -> str:
         result = self.fresh("v")
         attributes = attributes_of(form, op_type, next(self._numbers))
         self.append(Node(op_type, inputs, (result,), attributes, DOMAIN, origin.name))
@@ -214,6 +221,6 @@ _RULES = {
 }
 
 
-def _form(matrix: Matrix, *, flipped: bool = False) -> Form:
+def _form(matrix: Matrix, *, flipped: bool = False) -> MatrixLayout:
     dtype, (rows, columns), _ = info_of(matrix.tensor)
-    return Form(ENCODING_OF[dtype], rows, columns, matrix.transposed != flipped)
+    return MatrixLayout(ENCODING_OF[dtype], rows, columns, matrix.transposed != flipped)

@@ -1,4 +1,4 @@
-"""The engine leaves a convolution's blocks in the order of its own addresses. A plan must not show that."""
+"""The engine de-interleaves results in the order of its own addresses. A plan must not show that."""
 
 import functools
 from collections.abc import Collection

@@ -14,7 +14,14 @@ onnx = optional("onnx")
 ort = optional("onnxruntime")
 
 from tests.formats.onnx.compare import fields  # noqa: E402
-from tests.runtime.plans import blocked_names, needs_blocks, our_operators, plan_of, prepared, started_graphs  # noqa: E402
+from tests.runtime.plans import (  # noqa: E402
+    interleaved_names,
+    needs_lanes,
+    our_operators,
+    plan_of,
+    prepared,
+    started_graphs,
+)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +151,7 @@ def test_products_pass_with_constant_matrices(with_weights, monkeypatch, kernels
         expected = ["Linear"] if is_matrix and not kernels else []
         for loaded in (plain := through_fbm(case), prepared(plain)):
             assert (runs(loaded, case), our_operators(graphs[-1])) == (True, expected), case.name
-        assert (blocked_names(loaded), bool(kernels) or plan_of(loaded).runs_in_place) == (set(), True)
+        assert (interleaved_names(loaded), bool(kernels) or plan_of(loaded).runs_in_place) == (set(), True)
         matrices += is_matrix
     assert matrices >= least
 
@@ -168,14 +175,14 @@ def test_gather_cases_pass_as_lookups(with_weights, monkeypatch, kernels):
     assert count >= 4
 
 
-@needs_blocks
+@needs_lanes
 def test_convolutions_pass_with_their_weights_in_blocks(with_weights):
     blocked = 0
     for case, name, weight in with_weights("Conv"):
         loaded = prepared(through_fbm(case))
         # The engine has blocks only for images.
         has_blocks = weight.dtype == np.float32 and weight.ndim == 4
-        found = runs(loaded, case), name in blocked_names(loaded), plan_of(loaded).runs_in_place
+        found = runs(loaded, case), name in interleaved_names(loaded), plan_of(loaded).runs_in_place
         assert found == (True, has_blocks, True), case.name
         blocked += has_blocks
     assert blocked >= 6

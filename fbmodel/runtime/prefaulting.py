@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fbmodel.runtime.kernels.library import populator
+from fbmodel.runtime.kernels.library import prefaulter
 from fbmodel.storage import Bytes
 
 _LEAST_BYTES, _BRIDGED_BYTES = 16 << 20, 1 << 20
 
 
-def populate_in_background(arrays: Sequence[Bytes]) -> None:
+def prefault_in_background(arrays: Sequence[Bytes]) -> None:
     """Returns at once."""
     spans: list[list[int]] = []
     for address, size in sorted((array.ctypes.data, array.nbytes) for array in arrays):
@@ -22,12 +22,10 @@ def populate_in_background(arrays: Sequence[Bytes]) -> None:
             spans[-1][1] = max(spans[-1][1], address + size)
         else:
             spans.append([address - address % mmap.PAGESIZE, address + size])
-    if sum(end - start for start, end in spans) < _LEAST_BYTES or not (bring_in := populator()):
+    if sum(end - start for start, end in spans) < _LEAST_BYTES or not (bring_in := prefaulter()):
         return
-    arguments, started = (
-        (np.array(spans, np.uintp).ctypes, ctypes.c_size_t(len(spans))),
-        _thread.allocate_lock(),
-    )
+    arguments = np.array(spans, np.uintp).ctypes, ctypes.c_size_t(len(spans))
+    started = _thread.allocate_lock()
 
     def populate(keep_mapped: object) -> None:
         started.release()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fbmodel.runtime.kernels.library import usable_paths
-from fbmodel.runtime.populating import populate_in_background
+from fbmodel.runtime.prefaulting import prefault_in_background
 
 MIB = 1 << 20
 
@@ -32,7 +32,7 @@ def test_each_span_is_brought_in_and_a_wide_gap_is_not(tmp_path):
         pytest.skip("needs MADV_POPULATE_READ and /proc/self/pagemap")
     first, last, deadline = data[100 : 10 * MIB], data[22 * MIB :], time.monotonic() + 30
     assert not is_mapped_in(last).any()
-    populate_in_background([last, first])
+    prefault_in_background([last, first])
     while not is_mapped_in(last).all():
         assert time.monotonic() < deadline
         time.sleep(0.01)

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.tensors import identity_of
+from fbmodel.passes.chunks import Rows
 from fbmodel.passes.matrices import WEIGHTS, is_product, matrices_of
-from fbmodel.passes.pieces import Rows
 
 # What each weight adds to the budget, scales included. Narrow models are hurt several times as much.
 _BITS, _NARROW_BITS, _NARROW_BELOW = 4.92, 6.0, 1024

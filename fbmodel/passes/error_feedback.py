@@ -17,7 +17,7 @@ from fbmodel.ir import k_blocks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.scaled_blocks import GROUP
 from fbmodel.ir.tensors import StreamedTensor
-from fbmodel.passes.pieces import Floats, Rows
+from fbmodel.passes.chunks import Floats, Rows
 from fbmodel.passes.scale_search import GroupsWithMinimums, ScaledGroups
 from fbmodel.storage import Bytes
 from fbmodel.storage.system import allowed_cores
@@ -31,14 +31,14 @@ _MOST_ENERGY_A_COLUMN = 4
 _MOST_ROWS, _MOST_NUMBERS, _MOST_THREADS = 1024, 1 << 22, 4
 
 
-class Spread(NamedTuple):
-    """The second moments of a product's input, as `diag(own) + directions.T @ directions`."""
+class Covariance(NamedTuple):
+    """The second moments of a product's input, as `diag(diagonal) + directions.T @ directions`."""
 
-    own: Floats
+    diagonal: Floats
     directions: Floats
 
 
-def spread_of(samples: Floats) -> Spread | None:
+def covariance_of(samples: Floats) -> Covariance | None:
     """From one input in each row. None if they tell too little."""
     x = samples[:: -(-len(samples) // _MOST_SAMPLES) or 1].astype(np.float64)
     energies = np.square(x).sum(axis=1)
@@ -56,19 +56,21 @@ def spread_of(samples: Floats) -> Spread | None:
     # huge numbers, which the directions cover.
     usual = (2 / np.maximum(squares.sum(axis=1), 2)) @ squares
     own = rest + 2 * usual + 0.7 * max(float(np.median(usual)), usual.mean() / 20)
-    return Spread(own.astype(np.float32), directions.astype(np.float32))
+    return Covariance(own.astype(np.float32), directions.astype(np.float32))
 
 
-def fitted(matrix: Rows, dtype: DType, spread: Spread | None) -> StreamedTensor:
-    """Without a `spread`, all columns count alike."""
+def rounded_with_feedback(matrix: Rows, dtype: DType, covariance: Covariance | None) -> StreamedTensor:
+    """Without a `covariance`, all columns count alike."""
     columns = matrix.columns
 
-    def pieces() -> Iterator[Bytes]:
-        steps = _steps(spread or Spread(np.ones(columns, np.float32), np.zeros((0, columns), np.float32)))
+    def chunks() -> Iterator[Bytes]:
+        steps = _steps(
+            covariance or Covariance(np.ones(columns, np.float32), np.zeros((0, columns), np.float32))
+        )
         slabs = matrix.slabs(min(_MOST_ROWS * columns, _MOST_NUMBERS))
         return _in_parallel(functools.partial(_blocks, steps, dtype), slabs)
 
-    return StreamedTensor(dtype, matrix.shape, pieces)
+    return StreamedTensor(dtype, matrix.shape, chunks)
 
 
 class _Step(NamedTuple):
@@ -84,9 +86,9 @@ class _Step(NamedTuple):
     costs: Floats
 
 
-def _steps(spread: Spread) -> list[_Step]:
+def _steps(covariance: Covariance) -> list[_Step]:
     """The groups that matter most come first, since they leave the most others to make up for them."""
-    own, directions = (part.astype(np.float64) for part in spread)
+    own, directions = (part.astype(np.float64) for part in covariance)
     weights = (own + np.square(directions).sum(axis=0)).reshape(-1, GROUP).sum(axis=1)
     # From the last step backwards: a drift d that reaches the steps so far costs d @ price @ d.
     price, steps = np.eye(len(directions)), []

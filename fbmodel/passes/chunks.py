@@ -1,4 +1,4 @@
-"""Read and convert a tensor's values a piece at a time, so that memory does not grow with the tensor."""
+"""Read and convert a tensor's values a chunk at a time, so that memory does not grow with the tensor."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class _Converted(StreamedTensor):
     __slots__ = ("source",)
 
     def __init__(self, source: AnyTensor, dtype: DType) -> None:
-        super().__init__(dtype, source.shape, lambda: (_as(piece, dtype) for piece in pieces_of(source)))
+        super().__init__(dtype, source.shape, lambda: (_as(chunk, dtype) for chunk in value_chunks(source)))
         self.source = source
 
 
@@ -51,9 +51,9 @@ def with_origin(tensor: AnyTensor, origin: AnyTensor) -> AnyTensor:
     return origin if origin_of(tensor) is tensor else _Converted(origin, DType.FLOAT32)
 
 
-def pieces_of(tensor: AnyTensor) -> Iterator[NDArray[Any]]:
+def value_chunks(tensor: AnyTensor) -> Iterator[NDArray[Any]]:
     """Arrays that hold the values of a tensor that is not packed, in C order."""
-    return tensor.pieces() if isinstance(tensor, StreamedTensor) else slabs_of(to_array(tensor))
+    return tensor.chunks() if isinstance(tensor, StreamedTensor) else slabs_of(to_array(tensor))
 
 
 class Rows(NamedTuple):

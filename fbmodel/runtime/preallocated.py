@@ -1,6 +1,5 @@
 """A sequence whose state has room to grow, and is updated where it lies."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +15,7 @@ from fbmodel.runtime.stopping import run_options
 _LEAST_ROOM, _ALIGNMENT = 256, 64
 
 
-class ReservedSequence:
+class PreallocatedSequence:
     """Each state's output is its input's own memory. Only a graph that was made for that is right here.
 
     A state's one open size, other than those of the inputs, is its room. Told the `longest` that it
@@ -29,6 +28,7 @@ class ReservedSequence:
         kept = dict(self._signature.state).values()
         self._results = [value.name for value in self._signature.outputs if value.name not in kept]
         self._state: dict[str, NDArray[Any]] = {}
+        self._shapes = {value.name: getattr(value.type, "shape", ()) for value in self._signature.inputs}
         self._room, self._longest = 0, longest
 
     def run(self, inputs: Mapping[str, NDArray[Any]], length: int) -> dict[str, NDArray[Any]]:
@@ -56,7 +56,7 @@ class ReservedSequence:
         by_row = {name: array for name, array in self._state.items() if array.ndim > 1}
         if any(len(array) != len(rows) for array in by_row.values()):
             shapes = {name: (len(rows), *array.shape[1:]) for name, array in by_row.items()}
-            state = _in_one_block(
+            state = _in_one_buffer(
                 {name: np.empty(shapes.get(name, old.shape), old.dtype) for name, old in self._state.items()}
             )
             for name in state.keys() - by_row.keys():
@@ -70,7 +70,7 @@ class ReservedSequence:
             self._state[name][moved, *used] = old[rows[moved], *used]
 
     def _grow(self, inputs: Mapping[str, NDArray[Any]], room: int) -> None:
-        state = _in_one_block(initial_state(self._signature, inputs, room))
+        state = _in_one_buffer(initial_state(self._signature, inputs, room))
         for name, old in self._state.items():
             state[name][tuple(map(slice, old.shape))] = old
         self._bind(state)
@@ -83,14 +83,10 @@ class ReservedSequence:
             self._binding.bind_ortvalue_output(given, value)
         self._state = state
 
-    @functools.cached_property
-    def _shapes(self) -> dict[str, Any]:
-        return {value.name: getattr(value.type, "shape", ()) for value in self._signature.inputs}
 
-
-def _in_one_block(zeros: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """numpy asks for huge pages only for a large block, and every step reads all of the state."""
+def _in_one_buffer(zeros: dict[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+    """numpy asks for huge pages only for a large buffer, and every step reads all of the state."""
     ends = np.cumsum([-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in zeros.values()], dtype=int)
-    block = np.zeros(ends.max(initial=0), np.uint8)
+    buffer = np.zeros(ends.max(initial=0), np.uint8)
     starts = zip(zeros.items(), [0, *ends], strict=False)
-    return {name: np.ndarray(array.shape, array.dtype, block, start) for (name, array), start in starts}
+    return {name: np.ndarray(array.shape, array.dtype, buffer, start) for (name, array), start in starts}
