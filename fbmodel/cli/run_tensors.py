@@ -20,7 +20,7 @@ from fbmodel.inspection.output_files import check_replaceable
 from fbmodel.inspection.trial_inputs import read_inputs
 from fbmodel.inspection.trial_outputs import describe, flattened, save_arrays
 from fbmodel.options import Limits
-from fbmodel.passes.made_up import generate_inputs
+from fbmodel.passes.sample_inputs import generate_inputs
 from fbmodel.serializer.overwriting import check_elsewhere
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.provenance import deriving_from

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fbmodel.ir.plan import Platform
+from fbmodel.ir.plan import PLATFORM_KEYS, Platform
 from fbmodel.wording import amount, counted, listed, size
 
 Report = Mapping[str, Any]
@@ -40,6 +40,6 @@ def plan_words(plan: Report) -> tuple[str, str]:
     notes = [] if plan["finished"] else ["optimized at each start"]
     if packed := plan["packed"]:
         notes.append(f"{counted(len(packed), 'weight')} packed, {size(sum(w['bytes'] for w in packed))}")
-    return str(Platform(*(plan[field] for field in Platform._fields))), "; ".join(notes) or (
+    return str(Platform(*(plan[field] for field in PLATFORM_KEYS))), "; ".join(notes) or (
         "" if plan["fits"] is False else "runs in place"
     )

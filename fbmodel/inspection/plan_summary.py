@@ -5,7 +5,7 @@ from typing import Any
 
 from fbmodel.errors import MissingDependencyError
 from fbmodel.formats.origin import Origin
-from fbmodel.ir.plan import Plan, Use
+from fbmodel.ir.plan import PLATFORM_KEYS, Plan, Use
 from fbmodel.ir.tensors import AnyTensor, identity_of, info_of
 
 
@@ -26,7 +26,7 @@ def _report(plan: Plan, names: Mapping[object, str], try_fit: bool) -> dict[str,
     fits, reason = _fit(plan) if try_fit else (None, None)
     return {
         "method": plan.method,
-        **plan.platform._asdict(),
+        **dict(zip(PLATFORM_KEYS, plan.platform, strict=True)),
         "fits": fits,
         "reason": reason,
         "finished": plan.finished,

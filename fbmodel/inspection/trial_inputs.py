@@ -11,7 +11,7 @@ from fbmodel.errors import ExecutionError
 from fbmodel.ir.graph import Value
 from fbmodel.ir.tensors import to_array
 from fbmodel.options import Limits
-from fbmodel.passes.made_up import Arrays
+from fbmodel.passes.sample_inputs import Arrays
 
 
 def read_inputs(arguments: Sequence[str], required: Sequence[Value], limits: Limits) -> Arrays:

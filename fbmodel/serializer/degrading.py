@@ -11,7 +11,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, node_count
 from fbmodel.ir.tensors import AnyTensor, as_bytes, info_of
 from fbmodel.options import GraphDumpConfig
-from fbmodel.passes.pieces import pieces_of
+from fbmodel.passes.chunks import value_chunks
 from fbmodel.wording import counted
 
 
@@ -57,7 +57,7 @@ def _is_rounded(old: AnyTensor, new: AnyTensor) -> bool:
     if before.dtype.is_packed or after.dtype.is_packed:
         return True
     with np.errstate(all="ignore"):
-        return _digest(pieces_of(old), before.dtype) != _digest(pieces_of(new), before.dtype)
+        return _digest(value_chunks(old), before.dtype) != _digest(value_chunks(new), before.dtype)
 
 
 def _digest(pieces: Iterable[NDArray[Any]], dtype: DType) -> bytes:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.inspection.trial_outputs import flattened
-from fbmodel.passes.made_up import generate_inputs
+from fbmodel.passes.sample_inputs import generate_inputs
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.samples import SENTENCES, TOPICS

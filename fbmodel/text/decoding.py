@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fbmodel.interop.engine import SOURCES
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.reserved import ReservedSequence
+from fbmodel.runtime.preallocated import PreallocatedSequence
 
 # Attention works through the masked half of a part too, and takes memory by its size. Smaller parts would
 # slow the products.
@@ -25,7 +25,7 @@ class Decoding:
     def __init__(
         self, decoder: Executable, context: dict[str, Any], *, in_place: bool, longest: int | None = None
     ) -> None:
-        self._sequence = ReservedSequence(decoder, longest) if in_place else decoder.start()
+        self._sequence = PreallocatedSequence(decoder, longest) if in_place else decoder.start()
         self._context, self._length, self._rows = context, 0, 1
         self._takes_length = TEXT_LENGTH not in context and any(v.name == TEXT_LENGTH for v in decoder.inputs)
         self._expected = 0
@@ -53,7 +53,9 @@ class Decoding:
         if self._takes_length:
             feed[TEXT_LENGTH] = np.array([max(self._length, self._expected)], np.int64)
         outputs = (
-            sequence.run(feed, self._length) if isinstance(sequence, ReservedSequence) else sequence.run(feed)
+            sequence.run(feed, self._length)
+            if isinstance(sequence, PreallocatedSequence)
+            else sequence.run(feed)
         )
         logits: NDArray[np.float32] = outputs["logits"]
         return logits
@@ -66,7 +68,7 @@ class Decoding:
                 for name, array in self._context.items()
             }
             self._rows = len(rows)
-        if isinstance(sequence := self._sequence, ReservedSequence):
+        if isinstance(sequence := self._sequence, PreallocatedSequence):
             sequence.select(rows, self._length)
         elif state := sequence._state:
             sequence._state = {name: part[rows] if part.ndim > 1 else part for name, part in state.items()}

@@ -17,8 +17,9 @@ import sympy
 from fbmodel.errors import ValidationError
 from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph, Initializer, Node, Value
-from fbmodel.ir.names import NameSource, all_defined_names, rename, rename_node, used_names
+from fbmodel.ir.editor import GraphEditor
+from fbmodel.ir.graph import Graph, Node, Value
+from fbmodel.ir.names import rename, rename_node, used_names
 from fbmodel.runtime.signature import guard_name
 
 ALL_EQUAL = sympy.Function("AllEqual")
@@ -65,14 +66,14 @@ def with_guards(graph: Graph, rules: Sequence[Rule], names: Mapping[ir.Value, st
     early = [rule for rule in rules if all(names[s.value] in given for s in rule.sources.values())]
     late = [rule for rule in rules if rule not in early]
     writer, outputs = _Writer(graph, names), graph.outputs[:results]
-    passed = writer.check(early, writer.constant(0))
+    passed = writer.check(early, writer.number(0))
 
     used = set().union(*map(used_names, graph.nodes))
     opened = [value for value in graph.inputs if early and value.name in used and _open_sizes([value])]
     checked = {value.name: writer.after(passed, "Reshape", value) for value in opened}
     # An output with none of the inputs' sizes may not depend on them at all, so it waits by itself.
     loose = [value for value in outputs if late or not _open_sizes([value]) & _open_sizes(opened)]
-    unchecked = {value.name: writer.names.fresh("unchecked") for value in loose}
+    unchecked = {value.name: writer.fresh("unchecked") for value in loose}
     body = rename(graph, unchecked)
     writer.nodes += (rename_node(node, checked) for node in body.nodes)
     passed = writer.check(late, passed)
@@ -87,7 +88,7 @@ def with_guards(graph: Graph, rules: Sequence[Rule], names: Mapping[ir.Value, st
     return graph.replace(
         nodes=writer.nodes,
         outputs=outputs,
-        initializers=[*body.initializers, *writer.constants.values()],
+        initializers=[*body.initializers, *writer.initializers],
         value_info=[*body.value_info, *typed],
     )
 
@@ -97,92 +98,80 @@ def _open_sizes(values: Iterable[Value]) -> set[str]:
     return {name for dim in dims if isinstance(dim, str) for name in re.findall(r"[^\W\d]\w*", dim) or [dim]}
 
 
-class _Writer:
+class _Writer(GraphEditor):
     """Every number is a vector of length 1."""
 
     def __init__(self, graph: Graph, sources: Mapping[ir.Value, str]) -> None:
-        self.names, self._sources = NameSource(all_defined_names(graph)), sources
-        self.nodes: list[Node] = []
-        self.constants: dict[str, Initializer] = {}
-        self._made: dict[object, str] = {}
+        super().__init__(graph, merges=True)
+        self._sources = sources
         self._location = next((node.source_location for node in graph.nodes if node.source_location), "")
 
     def check(self, rules: Sequence[Rule], passed: str) -> str:
         """A zero that exists only if the rules hold."""
         for rule in rules:
             self._rule, self._location = rule, rule.location or self._location
-            length = self._add("Cast", self._truth(rule.condition), to=DType.INT64.onnx)
+            length = self.add("Cast", self._truth(rule.condition), to=DType.INT64.onnx)
             count = len(self.nodes)
-            passed = self._add("Reshape", passed, length, allowzero=1)
-            self.nodes[count] = self.nodes[count]._replace(name=self.names.fresh(guard_name(rule.text)))
+            passed = self.add("Reshape", passed, length, allowzero=1)
+            self.nodes[count] = self.nodes[count]._replace(name=self.fresh(guard_name(rule.text)))
         return passed
 
     def after(self, passed: str, op_type: str, value: Value, name: str | None = None) -> str:
         """The value as it is: to Reshape a 0 keeps a size, and to Expand a 1 does."""
-        shape = self._add("Tile", passed, self.constant(len(value.type.shape or ())))  # type: ignore[union-attr]
+        shape = self.add("Tile", passed, self.number(len(value.type.shape or ())))  # type: ignore[union-attr]
         if op_type == "Expand":
-            shape = self._add("Add", shape, self.constant(1))
-        name = name or self.names.fresh(f"checked_{value.name}")
-        self._append(make_node(op_type, (value.name, shape), name))
+            shape = self.add("Add", shape, self.number(1))
+        name = name or self.fresh(f"checked_{value.name}")
+        self.append(make_node(op_type, (value.name, shape), name))
         return name
 
-    def constant(self, number: float) -> str:
-        if (key := repr(number)) not in self.constants:
-            array = np.array([number], np.int64 if isinstance(number, int) else np.float64)
-            self.constants[key] = Initializer(self.names.fresh("constant"), array)
-        return self.constants[key].name
+    def number(self, number: float) -> str:
+        array = np.array([number], np.int64 if isinstance(number, int) else np.float64)
+        return self.constant(array, repr(number))
 
-    def _add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        if (key := (op_type, inputs, *attributes.items())) not in self._made:
-            self._made[key] = self.names.fresh(op_type.lower())
-            self._append(make_node(op_type, inputs, self._made[key], **attributes))
-        return self._made[key]
-
-    def _append(self, node: Node) -> None:
+    def append(self, node: Node) -> None:
         self.nodes.append(node._replace(source_location=self._location))
 
     def _truth(self, fact: Any) -> str:
         if fact.func == ALL_EQUAL:
             sizes = list(map(self._integer, fact.args))
-            ends = sizes if len(sizes) == 2 else (self._add("Min", *sizes), self._add("Max", *sizes))
-            return self._add("Equal", *ends)
+            ends = sizes if len(sizes) == 2 else (self.add("Min", *sizes), self.add("Max", *sizes))
+            return self.add("Equal", *ends)
         if isinstance(fact, sympy.Ne):
-            return self._add("Not", self._truth(sympy.Eq(*fact.args, evaluate=False)))
+            return self.add("Not", self._truth(sympy.Eq(*fact.args, evaluate=False)))
         if isinstance(fact, sympy.Not):
-            return self._add("Not", self._truth(fact.args[0]))
+            return self.add("Not", self._truth(fact.args[0]))
         if fact.is_Relational:
             number = self._integer if fact.lhs.is_integer and fact.rhs.is_integer else self._float
-            return self._add(_RELATIONS[fact.rel_op], *map(number, fact.args))
+            return self.add(_RELATIONS[fact.rel_op], *map(number, fact.args))
         return self._folded(_LOGIC, fact, self._truth)
 
     def _integer(self, number: Any) -> str:
         kind = type(number).__name__
         if number.is_Integer:
-            return self.constant(int(number))
+            return self.number(int(number))
         if number.is_Symbol:
             return self._read(number, DType.INT64)
         if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
             top, bottom = map(self._integer, number.args)
             if not number.args[1].is_Integer:  # A division by 0 might end the process.
-                bottom = self._add(
-                    "Where", self._add("Equal", bottom, self.constant(0)), self.constant(1), bottom
-                )
-            rest = self._add("Mod", top, bottom)
-            return rest if "Mod" in kind else self._add("Div", self._add("Sub", top, rest), bottom)
+                bottom = self.add("Where", self.add("Equal", bottom, self.number(0)), self.number(1), bottom)
+            rest = self.add("Mod", top, bottom)
+            return rest if "Mod" in kind else self.add("Div", self.add("Sub", top, rest), bottom)
         if kind in _ARITHMETIC and all(part.is_integer for part in number.args):
             return self._folded(_ARITHMETIC, number, self._integer)
-        return self._add("Cast", self._computed_float(number), to=DType.INT64.onnx)
+        return self.add("Cast", self._computed_float(number), to=DType.INT64.onnx)
 
     def _float(self, number: Any) -> str:
         if number.is_number:
-            return self.constant(float(number))
+            return self.number(float(number))
         if number.is_integer:
-            return self._add("Cast", self._integer(number), to=DType.FLOAT64.onnx)
+            return self.add("Cast", self._integer(number), to=DType.FLOAT64.onnx)
         return self._read(number, DType.FLOAT64) if number.is_Symbol else self._computed_float(number)
 
     def _computed_float(self, number: Any) -> str:
         if op_type := _OF_FLOATS.get(type(number).__name__):
-            return self._add(op_type, *map(self._float, number.args))
+            return self.add(op_type, *map(self._float, number.args))
         return self._folded(_ARITHMETIC, number, self._float)
 
     def _folded(self, operators: Mapping[str, str], expression: Any, write: Callable[[Any], str]) -> str:
@@ -191,10 +180,10 @@ class _Writer:
                 f"the trace holds only if {self._rule.text}, and a graph cannot check that; "
                 "leave the axis out of dynamic_shapes, or decide by plainer arithmetic"
             )
-        return functools.reduce(functools.partial(self._add, op_type), map(write, expression.args))
+        return functools.reduce(functools.partial(self.add, op_type), map(write, expression.args))
 
     def _read(self, symbol: sympy.Symbol, dtype: DType) -> str:
         value, axis = self._rule.sources[symbol]
         if axis is not None:
-            return self._add("Shape", self._sources[value], start=axis, end=axis + 1)
-        return self._add("Reshape", self._add("Cast", self._sources[value], to=dtype.onnx), self.constant(1))
+            return self.add("Shape", self._sources[value], start=axis, end=axis + 1)
+        return self.add("Reshape", self.add("Cast", self._sources[value], to=dtype.onnx), self.number(1))

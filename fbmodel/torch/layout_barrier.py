@@ -6,10 +6,8 @@ Flatten, and neither that nor the Reshape back copies the tensor.
 
 import onnx_ir as ir
 
-from fbmodel.ir.attributes import Attributes
-from fbmodel.ir.builder import as_attribute
+from fbmodel.ir.editor import GraphEditor
 from fbmodel.ir.graph import CALL_FUNCTION, OWN_DOMAIN, Graph, Node
-from fbmodel.ir.names import NameSource, all_defined_names
 
 
 def needs_barriers(flat: ir.Model) -> bool:
@@ -26,25 +24,12 @@ def _may_transpose_an_image(node: ir.Node) -> bool:
 
 
 def with_barriers(graph: Graph) -> Graph:
-    names = NameSource(all_defined_names(graph))
+    editor = GraphEditor(graph)
 
-    def guarded(nested: Graph) -> Graph:
-        nodes = []
-        for node in nested.nodes:
-            is_image_call = node.op_type == CALL_FUNCTION and node.attributes["spatial_dims"].value == 2
-            nodes += _behind_barrier(node, names) if is_image_call else [node.map_subgraphs(guarded)]
-        return nested.replace(nodes=nodes)
+    def behind_barrier(node: Node) -> Node:
+        if node.op_type != CALL_FUNCTION or node.attributes["spatial_dims"].value != 2:
+            return node
+        shape, flat = (editor.add(op_type, node.inputs[0]) for op_type in ("Shape", "Flatten"))
+        return node._replace(inputs=(editor.add("Reshape", flat, shape, allowzero=1), *node.inputs[1:]))
 
-    return guarded(graph)
-
-
-def _behind_barrier(call: Node, names: NameSource) -> list[Node]:
-    image, location = call.inputs[:1], call.source_location
-    shape, flat, restored = map(names.fresh, ("shape", "flatten", "reshape"))
-    literally = Attributes({"allowzero": as_attribute(1)})
-    return [
-        Node("Shape", image, (shape,), source_location=location),
-        Node("Flatten", image, (flat,), source_location=location),
-        Node("Reshape", (flat, shape), (restored,), literally, source_location=location),
-        call._replace(inputs=(restored, *call.inputs[1:])),
-    ]
+    return editor.rewrite(behind_barrier, nested=True)

@@ -10,14 +10,12 @@ from fbmodel.errors import FbmodelError, SerializationError, UnsupportedFormatEr
 from fbmodel.formats.folder import PREFERRED
 from fbmodel.formats.safetensors.built.weights import main_dtype
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, map_graphs
-from fbmodel.ir.module import EntityType, Module
-from fbmodel.ir.names import NameSource, all_defined_names
+from fbmodel.ir.module import EntityType
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
 from fbmodel.passes.casting import NARROW, with_casts
 from fbmodel.passes.matrices import FLOATS
-from fbmodel.passes.weights import map_nested, with_tensors
+from fbmodel.passes.weights import with_tensors
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.placeholders import Placeholders
 from fbmodel.transformers.stages import network_folder
@@ -56,12 +54,8 @@ def with_stored_weights(model: Model, placeholders: Placeholders, weights: Mappi
                 if np.array_equal(narrow := array.astype(usual.numpy), array):
                     found[identity_of(array)] = narrow
     to_widen = {key: tensor for key, tensor in found.items() if info_of(tensor).dtype in NARROW}
-
-    def widening(graph: Graph, module: Module | None) -> Graph:
-        names = NameSource(all_defined_names(graph))
-        return map_nested(graph, lambda nested: with_casts(nested, module, to_widen, names))
-
-    model = with_tensors(map_graphs(model, widening), {key: {"": tensor} for key, tensor in found.items()})
+    model = map_graphs(model, lambda graph, module: with_casts(graph, module, to_widen))
+    model = with_tensors(model, {key: {"": tensor} for key, tensor in found.items()})
     held = {identity_of(tensor): tensor for _, tensor in model.tensors.entries()}
     # transformers renames some weights. One that it merged or split has only its new name.
     ties = {

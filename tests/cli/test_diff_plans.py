@@ -32,7 +32,7 @@ def test_a_prepared_file_differs_from_the_unprepared_one_only_in_its_plans(cli):
 @pytest.mark.parametrize(
     ("change", "part"),
     [
-        ({"platform": ELSEWHERE._replace(block=8)}, "platform"),
+        ({"platform": ELSEWHERE._replace(lanes=8)}, "platform"),
         ({"platform": ELSEWHERE._replace(engine_version="0.2")}, "platform"),
         ({"platform": ELSEWHERE._replace(lowering=4)}, "platform"),
         ({"platform": ELSEWHERE._replace(kernel=False)}, "platform"),

@@ -75,7 +75,7 @@ def test_plans_for_another_machine_and_the_weights_that_are_packed(cli):
         {"name": "plain", "dtype": "float32", "shape": [3, 5], "bytes": 60},
         {"name": None, "dtype": "float32", "shape": [2], "bytes": 8},
     ]
-    lines, platform = cli.lines("inspect", "m.fbm"), "ONNX Runtime 0.1 on vax with blocks of 4, lowering 3"
+    lines, platform = cli.lines("inspect", "m.fbm"), "ONNX Runtime 0.1 on vax with 4 lanes, lowering 3"
     assert [line.partition(": this is ONNX")[0] for line in lines[lines.index("Plans") + 1 :][:6]] == [
         f"forward {platform} does not fit",
         f"other {platform} optimized at each start; 2 weights packed, 68 B does not fit",

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fbmodel
-from tests.runtime.plans import needs_blocks
+from tests.runtime.plans import needs_lanes
 from tests.serving.models import X, cache_files, cache_folder, cache_is_mapped, factor_of, save_scaling
 from tests.serving.tasks import GOLDEN
 
@@ -19,7 +19,7 @@ def models(cli):
         save_scaling(f"models/{name}.fbm", factor, convolved=True)
 
 
-@needs_blocks
+@needs_lanes
 def test_prepare_fills_the_cache_once(cli, models):
     assert cli.lines("prepare", "models/b.fbm")[0].startswith("models/b.fbm: prepared in ")
     reports = cli.json("prepare", "models")
@@ -62,7 +62,7 @@ def test_prepare_goes_on_past_a_failure(cli, models, damaged):
     assert "checksum" in reports[0]["error"]
 
 
-@needs_blocks
+@needs_lanes
 def test_prepare_fails_if_the_cache_cannot_hold_the_models(cli, models, monkeypatch):
     monkeypatch.setenv("FBMODEL_CACHE_LIMIT", "1kB")
     assert "models/a.fbm: it needs" in cli.error("prepare", "models/a.fbm", status=5)

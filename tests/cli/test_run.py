@@ -3,7 +3,7 @@ import pytest
 
 import fbmodel
 from fbmodel import SequenceType, TensorType, Value
-from fbmodel.passes.made_up import generate_inputs
+from fbmodel.passes.sample_inputs import generate_inputs
 from tests.support import hub_folder, optional
 
 X = np.float32([[1, 2, 3], [-1, 0, 1]])

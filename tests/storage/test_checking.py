@@ -13,7 +13,7 @@ import fbmodel
 from fbmodel.cli import main
 from fbmodel.storage import passed_checks
 from fbmodel.storage.checksum_state import ChecksumTable
-from tests.runtime.plans import needs_blocks
+from tests.runtime.plans import needs_lanes
 from tests.serving.models import X, factor_of, flipped, replace, save_scaling
 from tests.support import WINDOWS, optional
 
@@ -141,7 +141,7 @@ def test_what_an_overlay_borrows_is_checked(tmp_path):
             USES[use](fbmodel.load("tuned.fbm"))
 
 
-@needs_blocks
+@needs_lanes
 def test_a_copy_out_of_blocks_is_checked(tmp_path):
     save_scaling(path := tmp_path / "m.fbm", 2, convolved=True, prepare=True)
     offset = fbmodel.load(path).tensors.entry("second").extent.offset

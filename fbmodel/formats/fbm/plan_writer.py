@@ -22,7 +22,7 @@ def add_plans(plans: Sequence[Plan], rows: Rows, graphs: GraphWriter, tensors: T
         groups = plan.inputs, plan.optional, plan.ignored, plan.outputs
         row = (
             *rows.strings.add_all((plan.method, plan.platform.engine_version, plan.platform.machine)),
-            plan.platform.block,
+            plan.platform.lanes,
             graph,
             *rows.extend("plan_weights", [(ids[identity_of(w.tensor)], w.use) for w in plan.weights]),
             graphs.add_values([value for group in groups for value in group]),

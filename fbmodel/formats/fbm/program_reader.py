@@ -82,7 +82,7 @@ class ProgramReader:
             case [dict(defaults), structure]:
                 return Method(graph, Attributes(defaults), structure)
             case [dict(defaults), structure, dict(state), *_] if all(type(n) is str for n in state.values()):
-                return Method(graph, Attributes(defaults), structure, state)
+                return Method(graph, Attributes(defaults), structure, Attributes(state))
         raise self._index.corrupt("a method's signature is malformed")
 
     def _claim(self, unclaimed: dict[int, Any], position: int, what: str) -> Any:

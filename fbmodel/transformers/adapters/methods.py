@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fbmodel.ir.builder import make_node
 from fbmodel.ir.dtypes import DType
-from fbmodel.ir.graph import Graph, Initializer, Node, Value
+from fbmodel.ir.editor import GraphEditor, remove_dead_nodes, tensor_of
+from fbmodel.ir.graph import Graph, Initializer, Value
 from fbmodel.ir.module import Method, Module
-from fbmodel.ir.names import NameSource, all_defined_names, rename
+from fbmodel.ir.names import rename
 from fbmodel.ir.tensors import info_of, to_array
 from fbmodel.ir.types import TensorType
 from fbmodel.passes.merging import (
@@ -23,8 +23,6 @@ from fbmodel.passes.merging import (
     has_row_for_each_input,
     is_table,
 )
-from fbmodel.passes.prune import remove_dead_nodes
-from fbmodel.passes.weights import tensor_of
 
 
 def is_projection(module: Module) -> bool:
@@ -62,16 +60,15 @@ def table_factor(module: Module) -> float:
     return 1.0
 
 
-class Draft:
+class Draft(GraphEditor):
     """Nodes that follow those of a method. `x` is its input, and `y` the result so far."""
 
     def __init__(self, module: Module, method: Method, factor: float) -> None:
+        super().__init__(method.graph)
         self._module, self._method, self._factor = module, method, factor
-        self._names = NameSource(all_defined_names(method.graph))
         given, self._result = ends_of(method)
-        self.x, self.y = given.name, self._names.fresh("base")
-        self._graph = rename(method.graph, {self._result.name: self.y})
-        self._nodes, self._initializers = list[Node](), list[Initializer]()
+        self.x, self.y = given.name, self.fresh("base")
+        self.graph = rename(method.graph, {self._result.name: self.y})
 
     def use_own_weight(self) -> None:
         """Whatever form the old weight had, the new one is a matrix of floats."""
@@ -85,76 +82,66 @@ class Draft:
     def use_trained_rows(self) -> None:
         order = self._slot(TOKEN_ORDER)
         if is_table(self._module):
-            count = self._constant(np.array(len(self._module[TOKEN_ORDER]), np.int32))
-            zero = self._constant(np.array(0, np.int32))
-            row = self._add("Sub", self._add("Gather", order, self.x), count)
-            trained = self._scaled(self._rows(TOKEN_ROWS, self._add("Max", row, zero)))
-            is_old = self._add("Unsqueeze", self._add("Less", row, zero), self._constant(np.array([-1])))
-            self.y = self._add("Where", is_old, self.y, trained)
+            count = self.constant(np.array(len(self._module[TOKEN_ORDER]), np.int32))
+            zero = self.constant(np.array(0, np.int32))
+            row = self.add("Sub", self.add("Gather", order, self.x), count)
+            trained = self._scaled(self._rows(TOKEN_ROWS, self.add("Max", row, zero)))
+            is_old = self.add("Unsqueeze", self.add("Less", row, zero), self.constant(np.array([-1])))
+            self.y = self.add("Where", is_old, self.y, trained)
         else:
             trained = self._product(self.x, TOKEN_ROWS, False)
             if "bias" in self._module:
                 ids = np.argsort(self._module[TOKEN_ORDER])[-len(self._module[TOKEN_ROWS]) :]
-                trained = self._add("Add", trained, self._rows("bias", self._constant(ids)))
-            self.y = self._add("Gather", self._add("Concat", self.y, trained, axis=-1), order, axis=-1)
+                trained = self.add("Add", trained, self._rows("bias", self.constant(ids)))
+            self.y = self.add("Gather", self.add("Concat", self.y, trained, axis=-1), order, axis=-1)
 
     def add_products(self) -> None:
         if is_table(self._module):
-            columns = self._widened(self._add("Gather", self._slot(DOWN), self.x, axis=1), DOWN)
+            columns = self._widened(self.add("Gather", self._slot(DOWN), self.x, axis=1), DOWN)
             axes = range(1, len(shape_of(self._result)))
-            low = self._scaled(self._add("Transpose", columns, perm=[*axes, 0]))
+            low = self._scaled(self.add("Transpose", columns, perm=[*axes, 0]))
         else:
             low = self._product(self.x, DOWN, False)
         if SCALE in self._module:
-            low = self._add("Mul", low, self._slot(SCALE))
-        self.y = self._add("Add", self.y, self._product(low, UP, True))
+            low = self.add("Mul", low, self._slot(SCALE))
+        self.y = self.add("Add", self.y, self._product(low, UP, True))
         for slot, op_type in ((GAIN, "Mul"), (SHIFT, "Add")):
             if slot in self._module:
-                self.y = self._add(op_type, self.y, self._slot(slot))
+                self.y = self.add(op_type, self.y, self._slot(slot))
 
-    def graph(self) -> Graph:
-        last = self._nodes[-1]._replace(outputs=(self._result.name,))
-        graph = self._graph.replace(
+    def finished(self) -> Graph:
+        last = self.newest_as((self._result.name,))
+        graph = self.graph.replace(
             outputs=[self._result if v.name == self._result.name else v for v in self._method.graph.outputs],
-            nodes=[*self._graph.nodes, *self._nodes[:-1], last],
-            initializers=[*self._graph.initializers, *self._initializers],
+            nodes=[*self.graph.nodes, *self.nodes, last],
+            initializers=[*self.graph.initializers, *self.initializers],
         )
         return remove_dead_nodes(graph)
 
     def _product(self, x: str, slot: str, has_row_for_input: bool) -> str:
         matrix = self._widened(self._slot(slot), slot)
-        return self._add(
-            "MatMul", x, matrix if has_row_for_input else self._add("Transpose", matrix, perm=[1, 0])
+        return self.add(
+            "MatMul", x, matrix if has_row_for_input else self.add("Transpose", matrix, perm=[1, 0])
         )
 
     def _rows(self, slot: str, ids: str) -> str:
-        return self._widened(self._add("Gather", self._slot(slot), ids), slot)
+        return self._widened(self.add("Gather", self._slot(slot), ids), slot)
 
     def _biased(self, y: str) -> str:
-        return self._add("Add", y, self._widened(self._slot("bias"), "bias")) if "bias" in self._module else y
+        return self.add("Add", y, self._widened(self._slot("bias"), "bias")) if "bias" in self._module else y
 
     def _scaled(self, y: str) -> str:
         if self._factor == 1:
             return y
-        return self._add("Mul", y, self._constant(np.array(self._factor, np.float32)))
+        return self.add("Mul", y, self.constant(np.array(self._factor, np.float32)))
 
     def _widened(self, name: str, slot: str) -> str:
         is_wide = info_of(self._module[slot]).dtype is DType.FLOAT32
-        return name if is_wide else self._add("Cast", name, to=DType.FLOAT32.value)
+        return name if is_wide else self.add("Cast", name, to=DType.FLOAT32.value)
 
     def _slot(self, slot: str) -> str:
-        self._initializers.append(Initializer(name := self._names.fresh(slot), slot=slot))
+        self.initializers.append(Initializer(name := self.fresh(slot), slot=slot))
         return name
-
-    def _constant(self, array: Any) -> str:
-        self._initializers.append(Initializer(name := self._names.fresh("constant"), array))
-        return name
-
-    def _add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        self._nodes.append(
-            make_node(op_type, inputs, result := self._names.fresh(op_type.lower()), **attributes)
-        )
-        return result
 
 
 class Editor:
@@ -170,5 +157,5 @@ class Editor:
             key = method.graph, step, slots, factor, TOKEN_ORDER in module and module
             if key not in self._edited:
                 step(draft := Draft(module, method, factor))
-                self._edited[key] = draft.graph()
+                self._edited[key] = draft.finished()
             module[name] = method._replace(graph=self._edited[key])

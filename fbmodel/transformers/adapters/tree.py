@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from fbmodel.ir.dtypes import DType
+from fbmodel.ir.editor import map_nested
 from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, Slot, distinct_modules, parent_path
 from fbmodel.ir.tensors import AnyTensor, identity_of
 from fbmodel.passes.merging import has_row_for_each_input, is_table
-from fbmodel.passes.weights import SCALES, map_nested
+from fbmodel.passes.weights import SCALES
 from fbmodel.transformers.adapters.methods import ends_of, shape_of, with_width
 
 
