@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from fbmodel.ir.editor import constants_of, reader_counts, remove_dead_nodes
 from fbmodel.ir.graph import ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.model import Model, map_graphs
 from fbmodel.ir.module import EntityType, Module, distinct_modules
-from fbmodel.ir.names import used_names, without_shadowing
-from fbmodel.ir.tensors import AnyTensor, to_array
+from fbmodel.ir.names import without_shadowing
+from fbmodel.ir.tensors import to_array
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.passes.bypass import bypass, is_training_edge
-from fbmodel.passes.folding import constants_of, fold_constants
-from fbmodel.passes.prune import remove_dead_nodes
+from fbmodel.passes.folding import fold_constants
 from fbmodel.passes.validation import validate
 from fbmodel.storage.in_use import using_files
 
@@ -20,7 +20,9 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
     """Drop dead nodes, Identity and inference-mode Dropout, and fold constants, in every method.
 
     The module tree and all slots stay, and so do the outputs' names, order and ids. A module with
-    `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx].
+    `optimize=False`, and all below it, is left alone. Folding needs the extra [onnx]. It leaves slots'
+    tensors, random operators, DequantizeLinear, and nodes whose results are over 64 KiB larger than their
+    inputs.
     """
     validate(model, limits=limits)
     protected = protected_modules(model.module) if model.module else set()
@@ -31,7 +33,7 @@ def optimize_for_inference(model: Model, *, limits: Limits = DEFAULT_LIMITS) -> 
             return graph
         graph = remove_dead_nodes(without_shadowing(graph))
         graph = fold_constants(graph, model.opset_imports)
-        return remove_dead_nodes(bypass(graph, _PassThrough(graph)))
+        return remove_dead_nodes(_without_copies(graph))
 
     return map_graphs(model, optimize)
 
@@ -45,27 +47,21 @@ def protected_modules(root: Module) -> set[Module]:
     return protected
 
 
-class _PassThrough:
-    """Whether a node's first output is just its first input. The graph must have no shadowed names."""
+def _without_copies(graph: Graph) -> Graph:
+    """Bypass each node whose first output is just its first input. No name may be shadowed."""
+    constants = {name: t for nested in graph.walk() for name, t in constants_of(nested).items()}
+    used = reader_counts(graph).keys() - {None}
 
-    def __init__(self, graph: Graph) -> None:
-        self._constants: dict[str, AnyTensor] = {}
-        self._used: set[str] = set()
-        for nested in graph.walk():
-            self._constants |= constants_of(nested)
-            self._used.update(*map(used_names, nested.nodes), (value.name for value in nested.outputs))
+    def may_train(dropout: Node) -> bool:
+        mode = (*dropout.inputs, None, None)[2]
+        return mode is not None and (mode not in constants or bool(np.any(to_array(constants[mode]))))
 
-    def __call__(self, node: Node) -> bool:
+    def is_copy(node: Node) -> bool:
         if is_training_edge(node):
             return True
         if node.pinned or node.domain not in ONNX_DOMAINS or not node.inputs or node.inputs[0] is None:
             return False
-        if self._used.intersection(node.outputs[1:]):
-            return False
-        return node.op_type == "Identity" or (node.op_type == "Dropout" and not self._may_train(node))
+        passes_on = node.op_type == "Identity" or (node.op_type == "Dropout" and not may_train(node))
+        return passes_on and used.isdisjoint(node.outputs[1:])
 
-    def _may_train(self, dropout: Node) -> bool:
-        if len(dropout.inputs) < 3 or dropout.inputs[2] is None:
-            return False
-        mode = self._constants.get(dropout.inputs[2])
-        return mode is None or bool(np.any(to_array(mode)))
+    return bypass(graph, is_copy)

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
-from fbmodel.ir.graph import Graph, Node
+from fbmodel.ir.editor import GraphEditor
+from fbmodel.ir.graph import Graph
 from fbmodel.ir.model import Model, loose_tensors, map_graphs
 from fbmodel.ir.module import Method, Module, SlotContent, copy_tree, distinct_modules
-from fbmodel.ir.names import NameSource, all_defined_names, defined_names, rename
+from fbmodel.ir.names import defined_names, rename
 from fbmodel.options import GraphDumpConfig
 
 
@@ -16,18 +18,13 @@ def strip_labels(model: Model, config: GraphDumpConfig) -> Model:
         model = _number_parameters(model)
     if not config.keep_var_name:
         model = map_graphs(model, lambda graph, _: _number_values(graph))
-    blank = {} if config.keep_op_name else {"name": "", "scope": ""}
+    blank: dict[str, Any] = {} if config.keep_op_name else {"name": "", "scope": ""}
     blank |= {} if config.keep_source_location else {"source_location": ""}
-    if blank:
-        model = map_graphs(model, lambda graph, _: _change_nodes(graph, blank))
-    return model
 
+    def blanked(graph: Graph, _: Module | None) -> Graph:
+        return GraphEditor(graph).rewrite(lambda node: node._replace(**blank), nested=True)
 
-def _change_nodes(graph: Graph, fields: dict[str, str]) -> Graph:
-    def change(node: Node) -> Node:
-        return node._replace(**fields).map_subgraphs(lambda nested: _change_nodes(nested, fields))  # type: ignore[arg-type]
-
-    return graph.replace(nodes=map(change, graph.nodes))
+    return map_graphs(model, blanked) if blank else model
 
 
 def _numbered(taken: set[str]) -> Iterator[str]:
@@ -48,7 +45,7 @@ def _number_parameters(model: Model) -> Model:
         slot: next(numbers) for module in modules for slot in module.slots() if slot.tensor is not None
     }
 
-    def rebind(graph: Graph, module: Module, names: NameSource, arguments: set[str]) -> Graph:
+    def rebind(graph: Graph, module: Module, editor: GraphEditor, arguments: set[str]) -> Graph:
         """An initializer is usually named after its slot, so its name goes too, unless `arguments` has it."""
         kept = arguments | {value.name for value in graph.outputs}
         initializers, local_names = [], {}
@@ -57,10 +54,10 @@ def _number_parameters(model: Model) -> Model:
                 slot = module.slot(bound.slot)
                 bound = bound._replace(slot=bound.slot.removesuffix(slot.name) + renamed[slot])
                 if bound.name not in kept:
-                    local_names[bound.name] = names.fresh(renamed[slot])
+                    local_names[bound.name] = editor.fresh(renamed[slot])
             initializers.append(bound)
         nodes = [
-            node.map_subgraphs(lambda nested: rebind(nested, module, names, set())) for node in graph.nodes
+            node.map_subgraphs(lambda nested: rebind(nested, module, editor, set())) for node in graph.nodes
         ]
         return rename(graph.replace(initializers=initializers, nodes=nodes), local_names)
 
@@ -69,8 +66,9 @@ def _number_parameters(model: Model) -> Model:
         for slot in module.slots():
             content = module.contents[slot.name]
             if isinstance(method := content.value, Method):
-                names = NameSource(all_defined_names(method.graph))
-                graph = rebind(method.graph, module, names, {*method.state, *method.defaults})
+                graph = rebind(
+                    method.graph, module, GraphEditor(method.graph), {*method.state, *method.defaults}
+                )
                 content = content._replace(value=method._replace(graph=graph))
             changed[renamed.get(slot, slot.name)] = content
         return changed
