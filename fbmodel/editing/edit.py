@@ -22,11 +22,11 @@ from fbmodel.options import (
     for_rewriting,
 )
 from fbmodel.serializer.dumper import GraphDumper
-from fbmodel.serializer.protecting import ReplacedError
+from fbmodel.serializer.replace_checks import ReplacedError
 from fbmodel.storage import OutputFile, Source, Target
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.atomic import replacing_afterwards
-from fbmodel.storage.places import is_same_place, location_from
+from fbmodel.storage.paths import is_same_place, location_from
 
 # Each one that fails does so because another writer's succeeded.
 _ATTEMPTS = 64

@@ -13,8 +13,8 @@ from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source, system
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
-from fbmodel.storage.filling import filling
 from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.staging import staging_folder
 from fbmodel.storage.urls import refuse_url
 
 
@@ -58,7 +58,7 @@ def extract_assets(
             _check_place(folder, name, paths, replace)
 
     if paths:
-        with filling(folder, check) as stage:
+        with staging_folder(folder, check) as stage:
             for name, path in paths.items():
                 os.makedirs(os.path.dirname(staged := os.path.join(stage, name)), exist_ok=True)
                 with replacing(staged, durable=True, access_from=path) as stream:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError
-from fbmodel.formats.belonging import is_known, is_stray_link, named_code
+from fbmodel.formats.known_files import is_known, is_stray_link, named_code
 from fbmodel.formats.registry import codec_for
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.ir.lazy_dict import Deferred

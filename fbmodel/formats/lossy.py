@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, TensorInfo, copy_stored_bytes, info_of, to_array
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     tensor: AnyTensor
     info: TensorInfo
 
-    def write(self, stream: HashingWriter, meter: Meter) -> None:
+    def write(self, stream: HashingWriter, meter: ProgressMeter) -> None:
         if self.info.nbytes <= _COPIED_BYTES:
             meter.advance(stream.write(copy_stored_bytes(self.tensor)))
             return

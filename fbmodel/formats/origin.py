@@ -15,7 +15,7 @@ from fbmodel.options import GraphDumpFormat, GraphLoadConfig
 from fbmodel.storage import Bytes, InputFile
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
-from fbmodel.storage.places import is_same_place, signature_place
+from fbmodel.storage.paths import is_same_place, signature_place
 from fbmodel.storage.provenance import Provenance
 from fbmodel.storage.urls import without_credentials
 

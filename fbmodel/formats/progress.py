@@ -7,7 +7,7 @@ from fbmodel.options import Progress
 from fbmodel.storage import Bytes
 
 
-class Meter:
+class ProgressMeter:
     """Calls `progress(done, total)` as tensor bytes go out."""
 
     def __init__(self, progress: Progress | None, total: int, done: int = 0) -> None:

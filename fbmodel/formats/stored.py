@@ -27,12 +27,12 @@ class StoredTensors(TensorMap):
     def entry(self, name: str) -> AnyTensor:
         record = self.records[name]
         if isinstance(record, tuple):
-            record[1].source.watch.glance()
+            record[1].source.watch.confirm_if_due()
         return self._tensor(record)
 
     def entries(self) -> Iterable[tuple[str, AnyTensor]]:
         for source in {record[1].source for record in self.records.values() if type(record) is tuple}:
-            source.watch.glance()
+            source.watch.confirm_if_due()
         return zip(self.records, map(self._tensor, self.records.values()), strict=True)
 
     def _tensor(self, record: Record) -> AnyTensor:

@@ -142,7 +142,7 @@ class _Inflated(InputFile):
 
     def _inflate(self, left: int) -> Iterator[Bytes]:
         packed = self._packed
-        packed.source.watch.glance()
+        packed.source.watch.confirm_if_due()
         if left < self.size:
             # No deflate stream needs this much input for so many bytes, short of padding.
             packed = packed._replace(size=min(packed.size, 2 * left + 1024))

@@ -26,9 +26,11 @@ def identify(file: Source) -> Identification:
         if fault is None and format is not None:
             fault = codec_for(format).shortfall(source)
         if fault is not None or kind == UNKNOWN.kind:
-            from fbmodel.formats.mangling import mangling  # A load of our own files does without it.
+            from fbmodel.formats.reencoding import (
+                reencoding_fault,  # A load of our own files does without it.
+            )
 
-            fault = mangling(source) or fault
+            fault = reencoding_fault(source) or fault
     finally:
         source.release()
     return Identification(kind, format, version, fault and fault.text)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import as_format, codec_for, format_for_name
 from fbmodel.identification.probing import probe
@@ -25,7 +25,7 @@ from fbmodel.passes.bypass import is_training_edge, remove_nodes
 from fbmodel.passes.strip import strip_labels
 from fbmodel.serializer.overlays import Base, base_for, dump_overlay
 from fbmodel.serializer.overwriting import check_target, still_needed
-from fbmodel.serializer.protecting import protect, sources_of
+from fbmodel.serializer.replace_checks import check_replacing, sources_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Target, Written
 from fbmodel.storage.atomic import sync_tree
@@ -126,7 +126,7 @@ class GraphDumper:
             check_target(origin, target, self._format, is_guess=self._format_is_guess)
             target.spared = still_needed(origin, target)
         given = as_model(model)
-        protect(target, self._format, given, origin, config)
+        check_replacing(target, self._format, given, origin, config)
         if (
             self._format_is_guess
             and (suffix := os.path.splitext(target.name)[1].lower()) in _FOREIGN_SUFFIXES
@@ -193,7 +193,9 @@ class GraphDumper:
         if base is not None:
             return dump_overlay(model, plans, base, target, config)
         return (
-            Draft(model, config, plans).write(target) if plans else self._writer.dump(model, target, config)
+            FileWriter(model, config, plans).write(target)
+            if plans
+            else self._writer.dump(model, target, config)
         )
 
     def _transformed(self, model: Model, config: GraphDumpConfig) -> Model:

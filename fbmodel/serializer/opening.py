@@ -33,9 +33,9 @@ def open_model(
         try:
             return _open_whole(source, format, config)
         except (CorruptFileError, UnsupportedFormatError, LimitError):
-            from fbmodel.formats.mangling import mangling
+            from fbmodel.formats.reencoding import reencoding_fault
 
-            if fault := mangling(source):
+            if fault := reencoding_fault(source):
                 raise fault.cause(f"{source.name}: {fault.text}") from None
             raise
     return _open_folder(location, format, config)

@@ -17,7 +17,7 @@ from fbmodel.formats.fbm.foreign import base_input, foreign_tensors, is_foreign
 from fbmodel.formats.fbm.foreign_borrowing import ForeignBorrower
 from fbmodel.formats.fbm.header import has_magic
 from fbmodel.formats.fbm.views import ViewFinder
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import format_for_name
 from fbmodel.ir.model import Model
@@ -26,7 +26,7 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
-from fbmodel.storage.places import is_same_place, location_from
+from fbmodel.storage.paths import is_same_place, location_from
 from fbmodel.storage.urls import is_url
 
 _log = logging.getLogger("fbmodel")
@@ -84,7 +84,7 @@ def dump_overlay(
     path = _stored_path(target, file)
     with FilesInUse(part.watch for part in family_of(file)):
         borrower = base.borrower(path or _file_name(file.place))
-        written = Draft(model, config, plans, borrower).write(target)
+        written = FileWriter(model, config, plans, borrower).write(target)
     name, base_name = target.name, file.name
     if borrower.in_other_layout:
         is_whole = has_magic(file) and not file.siblings

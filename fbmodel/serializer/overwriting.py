@@ -9,7 +9,7 @@ from fbmodel.identification.probing import identify, probe
 from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.parts import owners_of
 from fbmodel.storage import OutputFile
-from fbmodel.storage.places import is_same_place, named_descriptor
+from fbmodel.storage.paths import is_same_place, named_descriptor
 from fbmodel.storage.urls import is_url, local_path, without_credentials
 
 

@@ -11,7 +11,7 @@ from fbmodel.identification.probing import identify
 from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import open_input
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.urls import is_url
 
 _NUMBER = r"-\d+(?=-of-\d+\.)"

@@ -21,7 +21,7 @@ from fbmodel.options import GraphLoadConfig
 from fbmodel.runtime.platform import misfit
 from fbmodel.storage import InputFile
 from fbmodel.storage.input import FileIdentity
-from fbmodel.storage.places import location_from
+from fbmodel.storage.paths import location_from
 from fbmodel.storage.scratch import scratch_folder
 from fbmodel.storage.urls import file_name
 

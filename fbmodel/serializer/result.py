@@ -54,7 +54,7 @@ class LoadResult:
     @property
     def tensors(self) -> TensorMap:
         model, origin = self._opened()
-        origin.source.watch.glance()
+        origin.source.watch.confirm_if_due()
         return model.tensors
 
     @property

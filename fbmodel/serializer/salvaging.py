@@ -16,7 +16,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import InputFile, OutputFile, Source, Target, open_input
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.urls import is_url
 from fbmodel.wording import inert
 

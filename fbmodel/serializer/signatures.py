@@ -11,7 +11,7 @@ from fbmodel.interop.signature_bundle import PublicKey
 from fbmodel.options import Limits, Location
 from fbmodel.storage import InputFile, open_input
 from fbmodel.storage.extents import Extent
-from fbmodel.storage.places import signature_place
+from fbmodel.storage.paths import signature_place
 
 # A bundle without borrowed tensors takes a few kilobytes, and each of those about a hundred bytes.
 _BUNDLE_BYTES, _BORROWED_BYTES = 1 << 20, 128

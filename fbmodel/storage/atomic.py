@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import IO, NamedTuple, ParamSpec, TypeVar
 
 from fbmodel.storage import provenance, system
-from fbmodel.storage.places import is_blob, written_place
+from fbmodel.storage.paths import is_blob, written_place
 from fbmodel.storage.scratch import locked_if_possible, remove_abandoned, temporary_name
 
 _P = ParamSpec("_P")

@@ -48,7 +48,7 @@ class Check:
         self._process = os.getpid()
         with FilesInUse(views) as use:
             for watch, (buffer, own) in views.items():
-                watch.set_tripwire()
+                watch.watch_for_truncation()
                 if checksums := watch.unchecked(trusting=use.trusting):
                     self._add(watch, checksums, buffer, own)
         wanted = self._queued_bytes // _BYTES_FOR_A_THREAD

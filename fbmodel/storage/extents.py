@@ -62,7 +62,7 @@ class Extent(NamedTuple):
         """A view where the source has a buffer, and otherwise one ranged read."""
         data = self.source.read(self.offset, self.size)
         if verify and self.checksum is not None:
-            self.source.watch.glance()
+            self.source.watch.confirm_if_due()
             hasher = self.checksum.hasher()
             hasher.update(data.data)
             if hasher.intdigest() != self.checksum.value:
@@ -93,7 +93,7 @@ class Extent(NamedTuple):
             pass
 
 
-class Sweep:
+class SequentialReader:
     """Goes over a file's extents from front to back, with no object and no request for each of them."""
 
     def __init__(self, source: InputFile) -> None:

@@ -23,7 +23,7 @@ from fbmodel.storage import system
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.opening import open_input
 from fbmodel.storage.output import HashingWriter, OutputFile, Written
-from fbmodel.storage.places import is_same_place, written_place
+from fbmodel.storage.paths import is_same_place, written_place
 from fbmodel.storage.urls import is_url, without_credentials
 
 
@@ -46,7 +46,7 @@ def lock_of(place: str) -> str:
 
 
 @contextlib.contextmanager
-def taking_turns(place: str) -> Iterator[None]:
+def locking_set(place: str) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
             if not is_url(place):
@@ -59,7 +59,7 @@ def taking_turns(place: str) -> Iterator[None]:
 
 
 class FileSet:
-    """The head at `place` and the files beside it, by name. Use it while `taking_turns`.
+    """The head at `place` and the files beside it, by name. Use it while `locking_set`.
 
     `old` has the names in the present head, and `listing` those in the folder. Each is None if a store lets
     us write, but not look.

@@ -15,7 +15,7 @@ from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileEr
 from fbmodel.options import Mode
 from fbmodel.storage.in_use import use_under_way
 from fbmodel.storage.mapping import Bytes, map_file, read_file
-from fbmodel.storage.places import is_inside_folder, paths_beside
+from fbmodel.storage.paths import is_inside_folder, paths_beside
 from fbmodel.storage.read_cache import ReadCache
 from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path, refuse_url, without_credentials

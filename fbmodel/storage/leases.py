@@ -82,7 +82,7 @@ if sys.platform == "linux":
             return any("BREAKING" in line and f":{status.st_ino} " in line for line in locks)
         return False
 
-    class Tripwire:
+    class TruncationMarker:
         """A mark on a private copy of the file's first page. Truncating the file discards such copies."""
 
         _address = -1
@@ -97,7 +97,7 @@ if sys.platform == "linux":
                 self._page = ctypes.c_void_p(self._address)
                 ctypes.memmove(self._page, self._mark, len(self._mark))
 
-        def is_tripped(self) -> bool | None:
+        def was_truncated(self) -> bool | None:
             """None if it cannot tell. The file must not be empty now."""
             return (
                 None if self._address == -1 else ctypes.string_at(self._page, len(self._mark)) != self._mark
@@ -125,9 +125,9 @@ else:
     def has_waiting_writer(status: os.stat_result) -> bool:
         return False
 
-    class Tripwire:
+    class TruncationMarker:
         def __init__(self, descriptor: int) -> None:
             pass
 
-        def is_tripped(self) -> bool | None:
+        def was_truncated(self) -> bool | None:
             return None

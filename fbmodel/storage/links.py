@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from fbmodel.errors import SerializationError
 from fbmodel.storage.input import InputFile
-from fbmodel.storage.places import is_named_by_content
+from fbmodel.storage.paths import is_named_by_content
 
 
 def leads_outside(path: str, *folders: str) -> bool:

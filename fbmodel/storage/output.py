@@ -14,7 +14,7 @@ from fbmodel.storage import system
 from fbmodel.storage.atomic import Guard, replacing
 from fbmodel.storage.in_use import confirm_files_in_use
 from fbmodel.storage.input import is_plain_file, stream_name
-from fbmodel.storage.places import named_descriptor
+from fbmodel.storage.paths import named_descriptor
 from fbmodel.storage.urls import is_url, local_path, refuse_url, without_credentials
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]

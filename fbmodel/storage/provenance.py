@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 
 from fbmodel.storage import system
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 
 Sources = Mapping[str, os.stat_result]
 

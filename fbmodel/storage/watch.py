@@ -16,7 +16,7 @@ from fbmodel.storage.mapping import Bytes, map_file
 from fbmodel.storage.system import changed_ns, open_to_read
 
 # Less than a write takes, and yet enough that a loop over tensors does not ask the system for each.
-_GLANCE_SECONDS = 100e-6
+_CONFIRM_INTERVAL_SECONDS = 100e-6
 # A writer that a lease holds back goes on when the runs under way have ended, and then writes at once.
 _WAIT_FOR_WRITER_SECONDS, _IDLE_WRITER_SECONDS, _POLL_SECONDS = 1.0, 0.1, 0.001
 
@@ -41,7 +41,7 @@ class Watch:
     _has_had_writer = False
     _checksums: ChecksumState | None = None
     _refused: object = None
-    _tripwire: leases.Tripwire | None = None
+    _marker: leases.TruncationMarker | None = None
     _is_vouched_for: Callable[[os.stat_result], bool] | None = None
     _can_lease, _was_leased = True, False
 
@@ -50,7 +50,7 @@ class Watch:
     ) -> None:
         """`descriptor` is a guess at the one that the mapping keeps."""
         self.name, self.status, self.path, self._descriptor = name, status, path, descriptor
-        self._quiet_until = monotonic() + _GLANCE_SECONDS if status else math.inf
+        self._quiet_until = monotonic() + _CONFIRM_INTERVAL_SECONDS if status else math.inf
 
     def anew(self) -> "Watch":
         """Of the same state of the same file, and knowing nothing of checksums."""
@@ -58,7 +58,7 @@ class Watch:
         watch.start, watch.is_writable, watch.original = self.start, self.is_writable, self.original
         return watch
 
-    def glance(self) -> None:
+    def confirm_if_due(self) -> None:
         """`confirm`, unless that was done a moment ago."""
         if monotonic() > self._quiet_until:
             self.confirm()
@@ -76,7 +76,7 @@ class Watch:
                     "was loaded; load it again. To replace a model in use, copy to another name and rename"
                 )
             self.status = now
-        self._quiet_until = monotonic() + _GLANCE_SECONDS
+        self._quiet_until = monotonic() + _CONFIRM_INTERVAL_SECONDS
 
     def hold(self, *, strictly: bool = False) -> int | None:
         """`confirm`, and a lease for `leases.release` if one can be had.
@@ -112,10 +112,10 @@ class Watch:
             return buffer
         return self._mapped_anew() if self.original is None else self.original
 
-    def set_tripwire(self) -> None:
+    def watch_for_truncation(self) -> None:
         """For a long use, while the file is held. It tells `cp -p` from `chmod`, which the times cannot."""
-        if self.status and self._tripwire is None and self._descriptor >= 0:
-            self._tripwire = leases.Tripwire(self._descriptor)
+        if self.status and self._marker is None and self._descriptor >= 0:
+            self._marker = leases.TruncationMarker(self._descriptor)
 
     def trust(self, is_vouched_for: Callable[[os.stat_result], bool]) -> None:
         """For a file that the caller knows to be sound, now and whenever its status passes that test."""
@@ -195,7 +195,7 @@ class Watch:
         """Moving, linking and touching a file change its times too, and `cp -p` restores one of them."""
         if now.st_size < known.st_size:
             return False
-        was_truncated = self._tripwire.is_tripped() if self._tripwire else None
+        was_truncated = self._marker.was_truncated() if self._marker else None
         is_unmodified = (now.st_size, now.st_mtime_ns) == (known.st_size, known.st_mtime_ns)
         if was_truncated is False and (is_unmodified or (self._is_vouched_for and self._is_vouched_for(now))):
             return True
@@ -207,7 +207,7 @@ class Watch:
         if self.checksums is None or not self.checksums.still_holds(self._mapped_anew()):
             return False
         if was_truncated:
-            self._tripwire = leases.Tripwire(self._descriptor)
+            self._marker = leases.TruncationMarker(self._descriptor)
         return True
 
     def _mapped_anew(self) -> Bytes:

@@ -55,7 +55,7 @@ def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] 
 
 
 def _plans(tensors: NameTable, method: str | None) -> list["Plan"]:
-    tensors.store.index.source.watch.glance()
+    tensors.store.index.source.watch.confirm_if_due()
     if not tensors.store.index.span("plans")[1]:
         return []
     from fbmodel.formats.fbm.plan_reader import read_plans

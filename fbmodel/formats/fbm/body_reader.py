@@ -29,7 +29,7 @@ _KINDS = {kind.value: kind for kind in AttributeKind}
 _NODE_TEXTS = ("domain", "name", "doc_string", "scope", "source_location", "overload")
 # Going through numpy costs as much for one record as for fifty, and a module tree is many small graphs.
 # So their records are decoded a block at a time.
-_BLOCK_RECORDS = 512
+_CHUNK_RECORDS = 512
 
 
 class Graphs(Protocol):
@@ -78,10 +78,10 @@ class BodyReader:
         start, count = span
         if not count:
             return ()
-        records, (block, place) = self._records[field], divmod(start, _BLOCK_RECORDS)
-        if place + count <= _BLOCK_RECORDS:
+        records, (block, place) = self._records[field], divmod(start, _CHUNK_RECORDS)
+        if place + count <= _CHUNK_RECORDS:
             if (field, block) not in self._blocks:
-                whole = records[start - place : start - place + _BLOCK_RECORDS]
+                whole = records[start - place : start - place + _CHUNK_RECORDS]
                 # A nested graph has its owner's depth, and would tie this reader into a reference cycle.
                 is_shared = field != "nodes" or not self._hold_graphs(whole)
                 self._blocks[field, block] = tuple(read(whole)) if is_shared else None

@@ -8,13 +8,13 @@ from typing import Protocol
 
 import xxhash
 
-from fbmodel.formats.fbm.helper import Helper
+from fbmodel.formats.fbm.hashing_thread import HashingThread
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_content import TensorContent, ids_by_content
 from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.formats.fbm.tensor_table import BorrowedTensor, TensorTable
 from fbmodel.formats.fbm.views import ViewFinder, recorded_checksum
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.stored import bytes_in_layout, extent_among
 from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
@@ -23,7 +23,7 @@ from fbmodel.storage.in_use import checked
 from fbmodel.storage.mapping import are_equal
 
 # Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
-_LEAST_LENT_BLOB_BYTES = 64 << 10
+_LEAST_BORROWED_BLOB = 64 << 10
 
 
 class Borrower(Protocol):
@@ -31,7 +31,7 @@ class Borrower(Protocol):
     paths: Sequence[str]
     headers: Sequence[tuple[int, int]]
 
-    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: ProgressMeter) -> None:
         """Fill in the table's borrowed. Its first `model_tensors` are the model's, and the rest only plans'.
 
         `meter` is for one that has to read all that it lends.
@@ -48,7 +48,7 @@ class FileBorrower:
         self._files = files
         self.paths: Sequence[str] = [file.path or file.name for file in files]
 
-    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: ProgressMeter) -> None:
         for position, interleaving in table.layouts.items():
             tensor = table.tensors[position]
             extent = extent_among(self._files, tensor)
@@ -87,7 +87,7 @@ class ModelBorrower:
             *index.vector("metadata_values")["tensor"].tolist(),
         }
         for content, ids in self._ids.items():
-            if content.size < _LEAST_LENT_BLOB_BYTES and not blobs.isdisjoint(ids):
+            if content.size < _LEAST_BORROWED_BLOB and not blobs.isdisjoint(ids):
                 ids.clear()  # These may be edited away.
         contents = {t: content for content, ids in self._ids.items() if content.size for t in ids}
         self._at = {self._places[tensor]: content for tensor, content in contents.items()}
@@ -99,8 +99,8 @@ class ModelBorrower:
         for _, content in sorted(contents.items(), reverse=True):
             self._alike[content.dtype, content.shape].setdefault(content.interleaving, []).append(content)
 
-    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
-        with contextlib.closing(Helper()) as self._hasher:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: ProgressMeter) -> None:
+        with contextlib.closing(HashingThread()) as self._hasher:
             for position in range(model_tensors):
                 self._offer(table, position)
         for check in self._checks:
@@ -109,7 +109,7 @@ class ModelBorrower:
     def _offer(self, table: TensorTable, position: int) -> None:
         dtype, shape, nbytes = info_of(tensor := table.tensors[position])
         alike = self._alike.get((dtype.value, shape))
-        if not alike or (position in table.blobs and nbytes < _LEAST_LENT_BLOB_BYTES):
+        if not alike or (position in table.blobs and nbytes < _LEAST_BORROWED_BLOB):
             return
         content = self._by_place(tensor)
         if content is None:

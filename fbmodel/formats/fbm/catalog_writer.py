@@ -14,7 +14,7 @@ from fbmodel.formats.fbm.layout_generated import BaseKind, SlotKind
 from fbmodel.formats.fbm.name_table import name_hashes
 from fbmodel.formats.fbm.plan_writer import add_plans
 from fbmodel.formats.fbm.tensor_table import TensorTable
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.graph import Function
 from fbmodel.ir.literals import encode_literal
 from fbmodel.ir.model import Model
@@ -53,7 +53,7 @@ class CatalogWriter:
         add_plans(plans, rows, self._graphs, self.tensors)
         self.read_bytes = 0
         if borrower is not None:
-            meter = Meter(config.progress, self.tensors.stored_bytes())
+            meter = ProgressMeter(config.progress, self.tensors.stored_bytes())
             borrower.borrow(self.tensors, model_tensors, meter)
             self.read_bytes = meter.done
             self._add_bases(borrower)

@@ -17,16 +17,16 @@ from fbmodel.formats.fbm.tensor_store import TensorStore
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, system
 from fbmodel.storage.input import family_of
-from fbmodel.storage.places import is_inside_folder, is_same_place, link_chain, paths_beside
+from fbmodel.storage.paths import is_inside_folder, is_same_place, link_chain, paths_beside
 
 # In a folder of more entries than this, only the files named *.fbm are looked into.
 _FEW = 256
 
 
-def stranded_overlays(path: str, new: InputFile | None, limits: Limits) -> list[str]:
+def broken_overlays(path: str, new: InputFile | None, limits: Limits) -> list[str]:
     """Those that load with the file at `path`, and would not with `new`. None is for one that serves none."""
     if (features := _features(path)) is None:
-        return _stranded_on_foreign(path, new, limits)
+        return _broken_on_foreign(path, new, limits)
     if features & (BASE | FOREIGN) == BASE or not (overlays := list(_overlays_on(path, limits))):
         return []
     old = InputFile(path)
@@ -39,17 +39,17 @@ def stranded_overlays(path: str, new: InputFile | None, limits: Limits) -> list[
     ]
 
 
-def _stranded_on_foreign(path: str, new: InputFile | None, limits: Limits) -> list[str]:
+def _broken_on_foreign(path: str, new: InputFile | None, limits: Limits) -> list[str]:
     """The file may be their base, or a shard of it."""
-    stranded = []
+    broken = []
     for overlay in sorted(set(_nearby_files(path))) if _may_be_foreign(path) else ():
         if (_features(overlay) or 0) & FOREIGN and (base := _attached(overlay, None, limits)):
             files = family_of(base.source)
             if any(is_same_place(file.place, path) for file in files) and not (
                 new is not None and len(files) == 1 and _has_same_bytes(overlay, new, limits)
             ):
-                stranded.append(overlay)
-    return stranded
+                broken.append(overlay)
+    return broken
 
 
 def _may_be_foreign(path: str) -> bool:

@@ -9,7 +9,7 @@ from fbmodel.formats.fbm.foreign import checksum_of
 from fbmodel.formats.fbm.layout_generated import BaseKind
 from fbmodel.formats.fbm.tensor_table import BorrowedTensor, TensorTable
 from fbmodel.formats.fbm.views import ViewFinder, recorded_checksum
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.stored import Located
 from fbmodel.ir.tensors import AnyTensor, Tensor, TensorInfo, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
@@ -42,7 +42,7 @@ class ForeignBorrower:
         self._by_sample: dict[TensorInfo, dict[bytes, list[str]]] = {}
         self._by_checksum: dict[tuple[TensorInfo, bytes], dict[int, list[str]]] = {}
 
-    def borrow(self, table: TensorTable, model_tensors: int, meter: Meter) -> None:
+    def borrow(self, table: TensorTable, model_tensors: int, meter: ProgressMeter) -> None:
         offered = {
             position: tensor
             for position, tensor in enumerate(table.tensors[:model_tensors])
@@ -57,7 +57,9 @@ class ForeignBorrower:
             size = min(extent.offset for _, extent in self._held.values())
             self.headers = [(size, checksum_of(Extent(self._base, 0, size)))]
 
-    def _borrow(self, table: TensorTable, position: int, name: str, checksum: int, meter: Meter) -> None:
+    def _borrow(
+        self, table: TensorTable, position: int, name: str, checksum: int, meter: ProgressMeter
+    ) -> None:
         extent = self._held[name][1]
         self._taken.add(name)
         if table.layouts.get(position):

@@ -22,7 +22,7 @@ HEADER_SIZE = _LAYOUT.size
 HEADER_END = HEADER_START + HEADER_SIZE
 _CHECKSUM_START = HEADER_END - 8
 # The identifier, `header_size`, `version` and `file_size`: all that a probe needs.
-GLANCE = struct.Struct("<4x4sII16xQ")
+PROBED_FIELDS = struct.Struct("<4x4sII16xQ")
 
 
 class Header(NamedTuple):

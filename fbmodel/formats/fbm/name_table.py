@@ -38,16 +38,16 @@ class NameTable(TensorMap):
         self._ids: dict[str, int] | None = None
 
     def entry(self, name: str) -> AnyTensor:
-        self.store.glance()
+        self.store.confirm_if_due()
         return self.store.entry(self._find(name) if self._ids is None else self._ids[name])
 
     def __getitem__(self, name: str) -> Tensor:
-        self.store.glance()
+        self.store.confirm_if_due()
         entry = self.store.entry(self._find(name) if self._ids is None else self._ids[name])
         return entry.read() if isinstance(entry, LazyTensor) else entry
 
     def info(self, name: str) -> TensorInfo:
-        self.store.glance()
+        self.store.confirm_if_due()
         return self.store.info(self._find(name) if self._ids is None else self._ids[name])
 
     def entries(self) -> Iterable[tuple[str, AnyTensor]]:
@@ -55,7 +55,7 @@ class NameTable(TensorMap):
         return zip(ids, map(self.store.all_entries().__getitem__, ids.values()), strict=True)
 
     def ids(self) -> dict[str, int]:
-        self.store.glance()
+        self.store.confirm_if_due()
         if self._ids is None:
             index, names = self._index, self._index.vector("names")
             self.store.check_placement()

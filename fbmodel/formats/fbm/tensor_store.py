@@ -36,7 +36,7 @@ class TensorStore:
     """
 
     __slots__ = (
-        "_blocked", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
+        "_interleaved", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
         "base_files", "bases", "bodies_are_checked", "borrowed", "count", "index",
     )  # fmt: skip
 
@@ -49,18 +49,18 @@ class TensorStore:
         self._placed = self.bodies_are_checked = False
         # Without their bit, blocks must be refused rather than read as if in C order.
         self._has_features = index.header.required_features or index.field_position("blockings")
-        self._blocked: dict[int, Layout] | None = None
+        self._interleaved: dict[int, Layout] | None = None
         self._entries: dict[int, AnyTensor] = {}
         self._forms: dict[int, TensorInfo] = {}
         self.bases: Sequence[InputFile] = ()
         self.base_files: Sequence[InputFile] = ()
         self.borrowed: dict[int, tuple[int, int]] = {}
 
-    def glance(self) -> None:
+    def confirm_if_due(self) -> None:
         """Before the index or a view is used. Raises if the file or a base was written to."""
-        self.index.source.watch.glance()
+        self.index.source.watch.confirm_if_due()
         for base in self.base_files:
-            base.watch.glance()
+            base.watch.confirm_if_due()
 
     def entry(self, tensor: int) -> AnyTensor:
         entry = self._entries.get(tensor)
@@ -74,9 +74,9 @@ class TensorStore:
         )
 
     def interleaved_layouts(self) -> dict[int, Layout]:
-        if self._blocked is None:
-            self._blocked = read_interleaved_layouts(self.index)
-        return self._blocked
+        if self._interleaved is None:
+            self._interleaved = read_interleaved_layouts(self.index)
+        return self._interleaved
 
     def all_entries(self) -> list[AnyTensor]:
         """`entry` for every id, at a fraction of the cost."""
@@ -179,7 +179,7 @@ class TensorStore:
         if self._has_features and (
             interleaving := self.interleaved_layouts().get(tensor, PLAIN).interleaving
         ):
-            return self._blocked_info(tensor, size, form, interleaving)
+            return self._interleaved_info(tensor, size, form, interleaving)
         info = self._forms.get(form)
         if info is None or info.nbytes != size:
             dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
@@ -190,7 +190,7 @@ class TensorStore:
             self._forms[form] = info
         return info
 
-    def _blocked_info(self, tensor: int, size: int, form: int, interleaving: Interleaving) -> TensorInfo:
+    def _interleaved_info(self, tensor: int, size: int, form: int, interleaving: Interleaving) -> TensorInfo:
         dims_start, rank, code = _FORM.unpack(form.to_bytes(8, "little"))
         shape = self.shape(dims_start, rank)
         if (

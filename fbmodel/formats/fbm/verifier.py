@@ -16,7 +16,7 @@ from fbmodel.formats.fbm.tensor_store import TensorStore, label
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.interleaving import padded_shape
 from fbmodel.ir.packing import string_offsets
-from fbmodel.storage.extents import Sweep
+from fbmodel.storage.extents import SequentialReader
 
 _OF_FOREIGN_BASES = "borrowed_names", "base_headers"
 
@@ -40,7 +40,7 @@ def verify_file(tensors: NameTable) -> Checked:
     _check_borrowed(store)
     records = index.vector("tensors")
     store.check_shapes()
-    _check_block_padding(store)
+    _check_lane_padding(store)
     _check_plans(store)
     for tensor in np.flatnonzero(records["dtype"] == DType.STRING.value).tolist():
         data = store.extent(tensor).read(verify=False)
@@ -61,7 +61,7 @@ def _check_name_index(tensors: NameTable) -> None:
         raise index.corrupt("the name index does not match the names")
 
 
-def _check_block_padding(store: TensorStore) -> None:
+def _check_lane_padding(store: TensorStore) -> None:
     """The engine multiplies by it, so a NaN there would reach the answer without showing in any tensor."""
     for tensor, (_, _, interleaving) in store.interleaved_layouts().items():
         if interleaving is None:
@@ -96,7 +96,7 @@ def _check_borrowed(store: TensorStore) -> None:
     """In the order of their places, so that a remote base is not asked for each on its own."""
     extents = [store.extent(tensor) for tensor in sorted(store.borrowed, key=store.borrowed.__getitem__)]
     for base, group in itertools.groupby(extents, lambda extent: extent.source):
-        data = Sweep(base)
+        data = SequentialReader(base)
         for extent in group:
             _, offset, size, checksum, _ = extent
             if checksum and data.xxh3(offset, offset + size) != checksum.value:
@@ -109,7 +109,7 @@ def _check_data(store: TensorStore) -> None:
     records, alignment = store.own_records(), index.alignment()
     if (records["offset"] % alignment).any():
         raise index.corrupt(f"the tensors are not aligned to {alignment} bytes")
-    data = Sweep(index.source)
+    data = SequentialReader(index.source)
     position = index.header.index_size
     placed = zip(*(records[field].tolist() for field in ("offset", "size", "checksum")), strict=True)
     tensors = itertools.filterfalse(store.borrowed.__contains__, range(store.count))

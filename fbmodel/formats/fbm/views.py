@@ -12,7 +12,7 @@ from fbmodel.storage import InputFile
 from fbmodel.storage.extents import Extent
 from fbmodel.storage.in_use import checked, span_in, use_under_way
 from fbmodel.storage.input import FileIdentity
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.watch import buffer_behind
 
 

@@ -12,11 +12,11 @@ from fbmodel.formats.fbm import layout_generated as layout
 from fbmodel.formats.fbm.borrowing import Borrower
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.fbm.catalog_writer import CatalogWriter
+from fbmodel.formats.fbm.hashing_thread import THREADED_BYTES, HashingThread
 from fbmodel.formats.fbm.header import BASE, BLOCKED, FOREIGN, HEADER_SIZE, VERSION, Header, seal
-from fbmodel.formats.fbm.helper import THREADED_BYTES, Helper
 from fbmodel.formats.fbm.index_writer import build_index
 from fbmodel.formats.fbm.table import Table
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.ir.tensors import AnyTensor, copy_stored_bytes
@@ -34,10 +34,10 @@ def losses(model: Model) -> list[str]:
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
-    return Draft(model, config).write(target)
+    return FileWriter(model, config).write(target)
 
 
-class Draft:
+class FileWriter:
     """A file that has been laid out. What `borrower` has is left where it is."""
 
     def __init__(
@@ -68,11 +68,11 @@ class Draft:
         blob_bytes = int(records["size"][list(self._tensors.blobs - self._tensors.borrowed.keys())].sum())
         with (
             target.seekable(durable=config.durable, size=self.size) as stream,
-            contextlib.closing(Helper()) as hasher,
+            contextlib.closing(HashingThread()) as hasher,
         ):
             start = stream.tell()
             stream.seek(start + len(index))
-            meter = Meter(config.progress, self._read_bytes + data_bytes, self._read_bytes)
+            meter = ProgressMeter(config.progress, self._read_bytes + data_bytes, self._read_bytes)
             data = _DataWriter(stream, len(index), meter, hasher)
             placed = self._tensors.as_stored(), records["offset"][own].tolist(), records["size"][own].tolist()
             records["checksum"][own] = list(map(data.write, *placed))
@@ -96,7 +96,7 @@ def _place(sizes: NDArray[Any], index_size: int, alignment: int) -> tuple[NDArra
 
 
 class _DataWriter:
-    def __init__(self, stream: IO[bytes], position: int, meter: Meter, hasher: Helper) -> None:
+    def __init__(self, stream: IO[bytes], position: int, meter: ProgressMeter, hasher: HashingThread) -> None:
         self._hasher = hasher
         self._stream = stream
         self._position = position

@@ -10,7 +10,7 @@ from fbmodel.errors import CorruptFileError, FbmodelError, LimitError, Truncated
 from fbmodel.formats.codec import Fault, Finding, cut_short
 from fbmodel.formats.gguf.cursor import Cursor, preamble
 from fbmodel.formats.gguf.layout import VERSION
-from fbmodel.formats.mangling import mangling
+from fbmodel.formats.reencoding import reencoding_fault
 from fbmodel.ir.dtypes import DType
 from fbmodel.options import GraphDumpFormat, Limits
 from fbmodel.storage import InputFile
@@ -44,10 +44,12 @@ def shortfall(source: InputFile) -> Fault | None:
     except TruncatedFileError:
         return cut_short(source, walk.needed, exact=False)
     except FbmodelError:
-        return mangling(source)  # The header is damaged, or past the bounds, so its size stays unknown.
+        return reencoding_fault(
+            source
+        )  # The header is damaged, or past the bounds, so its size stays unknown.
     if source.size < needed:
         return cut_short(source, padded)
-    return mangling(source) if source.size > padded else None
+    return reencoding_fault(source) if source.size > padded else None
 
 
 class _Walk(Cursor):

@@ -10,7 +10,7 @@ from fbmodel.errors import ValidationError
 from fbmodel.formats.gguf import layout
 from fbmodel.formats.gguf.values import encode_string, encode_value, is_nested
 from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpConfig
@@ -62,7 +62,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         header += [encode_string(name), fields]
         offset += nbytes + -nbytes % alignment
     tensor_bytes = sum(entry.info.nbytes for entry in entries)
-    meter = Meter(config.progress, tensor_bytes)
+    meter = ProgressMeter(config.progress, tensor_bytes)
     padding = np.zeros(alignment, np.uint8)
     with target.sequential(durable=config.durable) as stream:
         stream.write(b"".join(header))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fbmodel.formats.lossy import common_losses, fitted_tensors, loss
 from fbmodel.formats.npz.probe import SUFFIX
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.zip_directory import LOCAL_HEADER
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model
@@ -43,7 +43,7 @@ def losses(model: Model) -> list[str]:
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries = fitted_tensors(model, _fits)
     names = NameSource(entry.name for entry in entries)
-    meter = Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    meter = ProgressMeter(config.progress, sum(entry.info.nbytes for entry in entries))
     tensor_bytes = 0
     with target.sequential(durable=config.durable) as stream:
         with zipfile.ZipFile(cast(IO[bytes], stream), "w") as archive:
@@ -76,7 +76,7 @@ def _aligned(filename: str, position: int) -> zipfile.ZipInfo:
     return entry
 
 
-def _encoded(tensor: AnyTensor, info: TensorInfo, meter: Meter) -> tuple[bytes, Iterable[Bytes]]:
+def _encoded(tensor: AnyTensor, info: TensorInfo, meter: ProgressMeter) -> tuple[bytes, Iterable[Bytes]]:
     if info.dtype is not DType.STRING:
         return _header(info.dtype.numpy, info.shape), meter.chunks(tensor)
     array = _fixed_width(tensor)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from fbmodel.errors import SerializationError, ValidationError
 from fbmodel.formats.lossy import Entry, loss
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors import writer
-from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata, unbuilt
+from fbmodel.formats.safetensors.built.checkpoint import checkpoint_of, naming, other_metadata
 from fbmodel.formats.safetensors.built.settings import tokenizer_losses
-from fbmodel.formats.safetensors.built.weights import is_built, strangers
+from fbmodel.formats.safetensors.built.weights import is_built, unrelated_tensors
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.shard_writer import split, together, write_shards
@@ -17,7 +17,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.asset_names import check_file_names
-from fbmodel.storage.filling import check_empty, filling
+from fbmodel.storage.staging import check_empty, staging_folder
 
 # The tensors and metadata of each set of weights, by the stem of its files.
 Files = dict[str, tuple[list[Entry], dict[str, object]]]
@@ -30,16 +30,16 @@ def losses(model: Model) -> list[str]:
     others = Model(metadata=other_metadata(model))
     with naming("the model", SerializationError):
         lost = [*writer.losses(others), *tokenizer_losses(model)]
-    return lost + loss("the tensors that are no part of the network", strangers(model))
+    return lost + loss("the tensors that are no part of the network", unrelated_tensors(model))
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     with naming(f"{target.name}: the model", SerializationError):
         files, assets = _of_build(model) if is_built(model) else _of_tensors(model)
     total = sum(entry.info.nbytes for entries, _ in files.values() for entry in entries)
-    meter, written = Meter(config.progress, total), []
+    meter, written = ProgressMeter(config.progress, total), []
     check_file_names(assets)
-    with filling(target.name, lambda: check_empty(target.name), _turn) as folder:
+    with staging_folder(target.name, lambda: check_empty(target.name), _turn) as folder:
 
         def file(name: str) -> OutputFile:
             check_file_names([name])
@@ -62,7 +62,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 def _of_build(model: Model) -> tuple[Files, Mapping[str, bytes]]:
-    weights, stages, assets = unbuilt(model)
+    weights, stages, assets = checkpoint_of(model)
     # transformers 4 refuses a file that does not name its format.
     files: Files = {
         f"{name}/model": (writer.fitted_entries(Model(state)), {"format": "pt"})

@@ -14,8 +14,8 @@ from fbmodel.formats.safetensors.probe import is_shard_index
 from fbmodel.formats.safetensors.shards import read_index
 from fbmodel.options import GraphDumpConfig, GraphLoadConfig, Limits
 from fbmodel.storage import InputFile, OutputFile, system
-from fbmodel.storage.file_set import FileSet, Kind, lock_of, taking_turns
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.file_set import FileSet, Kind, lock_of, locking_set
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.urls import is_url
 
 _INDEX = ".index.json"
@@ -74,7 +74,7 @@ def replacing_shards(target: OutputFile, config: GraphDumpConfig) -> Iterator[tu
         yield target, config.durable or has_index
     if not (has_index or (not is_url(index) and any(map(os.path.lexists, (lock_of(index), index))))):
         return
-    with taking_turns(index := beside(index)):
+    with locking_set(index := beside(index)):
         is_source = any(is_same_place(index, place) for place in target.spared)
         files = shard_files(index, () if is_source else target.spared, config.limits)
         single, old = single_name(files.name), files.old or set()

@@ -4,7 +4,7 @@ import re
 
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Fault, Finding, cut_short
-from fbmodel.formats.mangling import mangling
+from fbmodel.formats.reencoding import reencoding_fault
 from fbmodel.formats.text import as_utf8
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
@@ -61,7 +61,7 @@ def shortfall(source: InputFile) -> Fault | None:
         return None
     needed = data_start + _data_size(_header_tail(source, length, _SCANNED_BYTES))
     return cut_short(source, needed, exact=length <= _SCANNED_BYTES) or (
-        mangling(source) if needed < source.size else None
+        reencoding_fault(source) if needed < source.size else None
     )
 
 

@@ -9,7 +9,7 @@ import xxhash
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors.forms import (
     beside,
     check_not_held,
@@ -23,7 +23,7 @@ from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
-from fbmodel.storage.file_set import head_place, taking_turns
+from fbmodel.storage.file_set import head_place, locking_set
 
 __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
@@ -50,7 +50,7 @@ def write_shards(
     shards: list[list[Entry]],
     metadata: Mapping[str, Any],
     index: OutputFile,
-    meter: Meter,
+    meter: ProgressMeter,
     config: GraphDumpConfig,
 ) -> Written:
     """They replace the model of that name as one, whether it was in shards or in a single file."""
@@ -72,7 +72,7 @@ def write_shards(
         listed = {entry.name: homes[name] for name, entries in named.items() for entry in entries}
         return json.dumps({"metadata": {"total_size": total}, "weight_map": listed}, indent=2).encode()
 
-    with taking_turns(place):
+    with locking_set(place):
         files = shard_files(place, index.spared, config.limits)
         if shared := next(filter(files.is_shared, named), None):
             raise SerializationError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry, as_text, common_losses, fitted_tensors, loss
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors.forms import replacing_shards
 from fbmodel.formats.safetensors.probe import LENGTH_BYTES, MAX_HEADER_BYTES
 from fbmodel.formats.safetensors.reader import METADATA_KEY
@@ -37,9 +37,9 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
         return write(entries, model.metadata, stream, meter, target.name)
 
 
-def metered_entries(model: Model, config: GraphDumpConfig) -> tuple[list[Entry], Meter]:
+def metered_entries(model: Model, config: GraphDumpConfig) -> tuple[list[Entry], ProgressMeter]:
     entries = fitted_entries(model)
-    return entries, Meter(config.progress, sum(entry.info.nbytes for entry in entries))
+    return entries, ProgressMeter(config.progress, sum(entry.info.nbytes for entry in entries))
 
 
 def fitted_entries(model: Model) -> list[Entry]:
@@ -51,7 +51,11 @@ def fitted_entries(model: Model) -> list[Entry]:
 
 
 def write(
-    entries: Sequence[Entry], metadata: Mapping[str, Any], stream: HashingWriter, meter: Meter, file: str
+    entries: Sequence[Entry],
+    metadata: Mapping[str, Any],
+    stream: HashingWriter,
+    meter: ProgressMeter,
+    file: str,
 ) -> Written:
     # The header keeps the model's order. The data has no padding, so the widest types go first to be aligned.
     by_width = sorted(entries, key=lambda entry: -entry.info.dtype.block_bits)

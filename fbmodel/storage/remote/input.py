@@ -10,7 +10,6 @@ from urllib.parse import quote, urlsplit
 import numpy as np
 
 from fbmodel.options import Mode
-from fbmodel.storage.gathering import MERGED_BYTES
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote import filesystems
@@ -18,6 +17,7 @@ from fbmodel.storage.remote.http import HttpTransport
 from fbmodel.storage.remote.hub import commit_of, hub_transport
 from fbmodel.storage.remote.read_ahead import ReadAhead
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
+from fbmodel.storage.strided_reads import MERGED_BYTES
 from fbmodel.storage.urls import is_http, without_credentials
 
 

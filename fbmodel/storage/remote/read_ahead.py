@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from fbmodel.storage.gathering import MERGED_BYTES, NEAR_BYTES, REQUESTS_AT_ONCE
 from fbmodel.storage.mapping import Bytes
+from fbmodel.storage.strided_reads import MERGED_BYTES, NEAR_BYTES, REQUESTS_AT_ONCE
 
 _ALIGNMENT = 64
 _MOST_HELD = 3 * REQUESTS_AT_ONCE
 
 
-class _Block:
+class _Chunk:
     """`unread` is how much of it is still wanted. At 0 it has been let go, and is never fetched again."""
 
     def __init__(self, start: int, end: int) -> None:
@@ -29,7 +29,7 @@ class ReadAhead:
     def __init__(self, ranges: Iterable[tuple[int, int]], fetch: Callable[[int, int], Bytes]) -> None:
         self._blocks, self._fetch = _merged(ranges), fetch
         self._starts = [block.first_wanted for block in self._blocks]
-        self._held: dict[_Block, None] = {}
+        self._held: dict[_Chunk, None] = {}
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
     def read(self, offset: int, length: int) -> Bytes:
@@ -77,9 +77,9 @@ class ReadAhead:
             return data
 
 
-def _merged(ranges: Iterable[tuple[int, int]]) -> list[_Block]:
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[_Chunk]:
     """From offsets and sizes, which may overlap."""
-    blocks: list[_Block] = []
+    blocks: list[_Chunk] = []
     for offset, size in sorted(set(ranges)):
         end, last = offset + size, blocks[-1] if blocks else None
         if last is not None:
@@ -88,6 +88,6 @@ def _merged(ranges: Iterable[tuple[int, int]]) -> list[_Block]:
                 last.end, last.unread = end, last.unread + end - offset
                 continue
         blocks += [
-            _Block(start, min(start + MERGED_BYTES, end)) for start in range(offset, end, MERGED_BYTES)
+            _Chunk(start, min(start + MERGED_BYTES, end)) for start in range(offset, end, MERGED_BYTES)
         ]
     return blocks

@@ -8,7 +8,7 @@ import fbmodel
 from fbmodel import GraphDumpConfig, GraphLoadConfig, TensorType, Value
 from fbmodel.formats import fbm
 from fbmodel.formats.fbm.borrowing import FileBorrower
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.extents import Interleaving
@@ -56,7 +56,9 @@ def small_plans(model, *, blocked=True):
 
 def written(model, plans, bases=()):
     file = io.BytesIO()
-    Draft(model, GraphDumpConfig(), plans, FileBorrower(bases) if bases else None).write(OutputFile(file))
+    FileWriter(model, GraphDumpConfig(), plans, FileBorrower(bases) if bases else None).write(
+        OutputFile(file)
+    )
     return file.getvalue()
 
 

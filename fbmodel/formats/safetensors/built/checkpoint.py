@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fbmodel.errors import FbmodelError, ValidationError
-from fbmodel.formats.belonging import STAGE
+from fbmodel.formats.known_files import STAGE
 from fbmodel.formats.lossy import loss
 from fbmodel.formats.safetensors.built.blocks import without_blocks
 from fbmodel.formats.safetensors.built.settings import CONFIG, checkpoint_files, json_asset, network_config
@@ -30,7 +30,7 @@ _OF_THE_BUILD = "task", "labels", "drift", "cast", "quantization", "source_forma
 _SETTINGS = "text.", "image."
 
 
-class Unbuilt(NamedTuple):
+class StoredCheckpoint(NamedTuple):
     """`stages` has the weights of each stage that has any, by its folder."""
 
     weights: Tensors
@@ -38,15 +38,15 @@ class Unbuilt(NamedTuple):
     files: LazyDict[bytes]
 
 
-def unbuilt(model: Model, *, keeps_blocks: bool = False) -> Unbuilt:
+def checkpoint_of(model: Model, *, keeps_blocks: bool = False) -> StoredCheckpoint:
     """It reads no weights. A model that was converted from a folder has everything as it was there."""
     check_usable(model, keeps_blocks=keeps_blocks)
     weights = network_weights(model, network_config(model))
     if not is_built(model):
-        return Unbuilt(weights, {}, model.assets)
+        return StoredCheckpoint(weights, {}, model.assets)
     warn_of_merging(model)
     weights = weights if keeps_blocks else without_blocks(weights)
-    return Unbuilt(weights, stage_weights(model), checkpoint_files(model, weights))
+    return StoredCheckpoint(weights, stage_weights(model), checkpoint_files(model, weights))
 
 
 def warn_of_merging(model: Model) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fbmodel.errors import ValidationError
-from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.gguf.built import in_checkpoint_layout
+from fbmodel.formats.known_files import STAGE
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, distinct_modules
@@ -111,7 +111,7 @@ def stage_weights(model: Model) -> dict[str, Tensors]:
     return {name: state for name, state in states.items() if state}
 
 
-def strangers(model: Model) -> list[str]:
+def unrelated_tensors(model: Model) -> list[str]:
     """The tensors that are in no slot, and are no second name for one."""
     loose, entries = loose_tensors(model), dict(model.tensors.entries())
     held = {identity_of(tensor) for name, tensor in entries.items() if name not in loose}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection
 
 from fbmodel.storage.links import leads_outside
-from fbmodel.storage.places import is_named_by_content
+from fbmodel.storage.paths import is_named_by_content
 
 _TEXT = r"(\.(md|txt|rst|html|pdf))?"
 _PAPERS = (

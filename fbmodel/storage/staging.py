@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fbmodel.storage.atomic import new_folder
-from fbmodel.storage.file_set import lock_of, taking_turns
-from fbmodel.storage.places import is_inside_folder
+from fbmodel.storage.file_set import lock_of, locking_set
+from fbmodel.storage.paths import is_inside_folder
 
 _STAGE, _JOURNAL = ".fbmodel.stage", ".fbmodel.moves"
 
 
 @contextlib.contextmanager
-def filling(
+def staging_folder(
     path: str, check: Callable[[], None], order: Callable[[str], int] = lambda name: 0
 ) -> Iterator[str]:
     """Yield a folder whose files go into `path` if the block ends without an error.
@@ -29,7 +29,7 @@ def filling(
         with new_folder(path) as stage:
             yield stage
         return
-    with taking_turns(os.path.join(folder, "fbmodel")):
+    with locking_set(os.path.join(folder, "fbmodel")):
         _take_back(Path(folder))
         check()
         try:

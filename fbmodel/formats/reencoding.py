@@ -17,7 +17,7 @@ _FAULT = Fault(
 )
 
 
-def mangling(source: InputFile) -> Fault | None:
+def reencoding_fault(source: InputFile) -> Fault | None:
     """For a faulty file. Half the bytes of weights are above 127, and they are never valid UTF-8."""
     if source.head.startswith(_AS_UTF16):
         return _FAULT

@@ -15,12 +15,12 @@ from fbmodel.ir.model import Model, tree_was_modified
 from fbmodel.ir.stored import StoredTensor
 from fbmodel.ir.tensors import PackedTensor
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig
-from fbmodel.serializer.degrading import lost_by_options, lost_by_passes
+from fbmodel.serializer.losses import lost_by_options, lost_by_passes
 from fbmodel.serializer.opening import open_model
 from fbmodel.serializer.overwriting import has_content, replaced_places
 from fbmodel.serializer.parts import is_named_like_a_part, owners_of, shards_of
 from fbmodel.storage import InputFile, OutputFile
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.provenance import Provenance, Sources, statuses_of
 from fbmodel.storage.urls import is_url
 from fbmodel.storage.urls import without_credentials as shown
@@ -35,7 +35,7 @@ class ReplacedError(SerializationError):
     """Another writer replaced the file after this one had read it."""
 
 
-def protect(
+def check_replacing(
     target: OutputFile, format: GraphDumpFormat, model: Model, origin: Origin | None, config: GraphDumpConfig
 ) -> None:
     """Refuse a save that would lose something for good. `target` is left with the checks that must wait."""
@@ -220,14 +220,14 @@ def _check_overlays(path: str, config: GraphDumpConfig, written: IO[bytes] | Non
 
 def _overlays_at_stake(path: str, config: GraphDumpConfig, written: IO[bytes] | None) -> str:
     """The names of those that `written` could not serve, or without it, of all."""
-    from fbmodel.formats.fbm.dependents import stranded_overlays
+    from fbmodel.formats.fbm.dependents import broken_overlays
 
     new = None
     if written is not None:
         written.seek(0)
         new = InputFile(written)
         new.path = os.path.abspath(path)  # It may have a base of its own beside it.
-    overlays = stranded_overlays(path, new, config.limits)
+    overlays = broken_overlays(path, new, config.limits)
     folder = os.path.realpath(os.path.dirname(path))
     names = ", ".join(overlay.removeprefix(folder + os.sep) for overlay in overlays[:_MOST_NAMED])
     return names + (f" and {len(overlays) - _MOST_NAMED:,} more" if len(overlays) > _MOST_NAMED else "")

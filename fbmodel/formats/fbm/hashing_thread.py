@@ -7,7 +7,7 @@ from concurrent import futures
 THREADED_BYTES = 512 << 10
 
 
-class Helper:
+class HashingThread:
     """No thread can start at the system's limit, nor at exit, when a last checkpoint may be saved."""
 
     def __init__(self) -> None:
