@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from fbmodel.errors import CorruptFileError, UnsupportedFormatError, require
+from fbmodel.errors import CorruptFileError, UnsupportedFormatError, require, warn
 from fbmodel.options import (
     DEFAULT_LIMITS,
     DEFAULT_LOAD,
@@ -78,9 +78,7 @@ def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS, key: Location | Non
     from fbmodel.serializer.audit import audited
 
     for doubt in audited(file, limits, key).doubts():
-        import logging  # Slow to import, so only on need.
-
-        logging.getLogger("fbmodel").warning("%s", doubt)
+        warn("%s", doubt)
 
 
 @replacing_afterwards

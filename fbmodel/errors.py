@@ -1,4 +1,4 @@
-"""Every exception that fbmodel raises for a bad file, model or environment."""
+"""Every exception that fbmodel raises for a bad file, model or environment, and its warnings."""
 
 import importlib
 from types import ModuleType
@@ -56,3 +56,9 @@ def require(package: str, extra: str) -> ModuleType:
         raise MissingDependencyError(
             f"this needs the package {package!r} ({error}); install fbmodel with the extra [{extra}]"
         ) from error
+
+
+def warn(message: str, *arguments: object) -> None:
+    import logging  # It takes 4 ms to import, and most processes have nothing to warn of.
+
+    logging.getLogger("fbmodel").warning(message, *arguments, stacklevel=2)

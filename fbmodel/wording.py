@@ -1,6 +1,7 @@
 """Names, sizes and counts as text for people."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 
 _LISTED, _NAME_CHARACTERS = 8, 80
 _BYTE_UNITS = ("B", "kB", "MB", "GB", "TB", "PB")
@@ -16,16 +17,28 @@ def inert(text: str, most: int | None = None) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def first_few(items: Sequence[str], most: int = _LISTED, show: Callable[[str], str] = str) -> str:
+    """Such as "a, b and 3 more"."""
+    return ", ".join(map(show, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)
+
+
 def listed(names: Iterable[str]) -> str:
-    """Such as "a, b and 3 more". Each is given once, and is `inert`."""
-    distinct = list(dict.fromkeys(names))
-    more = f" and {len(distinct) - _LISTED:,} more" if len(distinct) > _LISTED else ""
-    return ", ".join(inert(name, _NAME_CHARACTERS) for name in distinct[:_LISTED]) + more
+    """The `first_few`. Each is given once, and is `inert`."""
+    return first_few(list(dict.fromkeys(names)), show=lambda name: inert(name, _NAME_CHARACTERS))
 
 
 def size(nbytes: int) -> str:
     """Such as "90.4 MB"."""
     return _scaled(nbytes, _BYTE_UNITS)
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"{text!r} is not a size; write it like 500MB or 8GiB")
+    number, prefix, binary = match.groups()
+    power = " kmgt".index((prefix or " ").lower())
+    return int(float(number) * (1024 if binary else 1000) ** power)
 
 
 def amount(count: int) -> str:

@@ -13,7 +13,7 @@ from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source, system
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
 from fbmodel.storage.staging import staging_folder
 from fbmodel.storage.urls import refuse_url
 

@@ -21,7 +21,7 @@ from fbmodel.storage.urls import without_credentials
 
 if TYPE_CHECKING:
     from fbmodel.storage.checksum_state import ChecksumState
-    from fbmodel.storage.remote import RemoteInputFile
+    from fbmodel.storage.remote.input import RemoteInputFile
 
 
 class Origin(NamedTuple):
@@ -72,7 +72,7 @@ class Origin(NamedTuple):
         """Check every checksum, if the format has them."""
         # Of a base, only what is borrowed is read.
         whole = [file.watch for file in self.own_files if file.watch.checksums]
-        lending = [f for f in self.files[len(self.own_files) :] if f.mode != "cow" and f.watch.checksums]
+        bases = [f for f in self.files[len(self.own_files) :] if f.mode != "cow" and f.watch.checksums]
         with self.in_use():
             try:
                 checked = self.contents.verify()
@@ -83,13 +83,13 @@ class Origin(NamedTuple):
         for watch in whole:
             cast("ChecksumState", watch.checksums).is_complete = True
             watch.remember_check()
-        for file in lending:
+        for file in bases:
             cast("ChecksumState", file.watch.checksums).count_noted(cast(Bytes, file.buffer))
             file.watch.remember_check()
         return checked
 
     def in_use(self, *, trusting: bool = False) -> FilesInUse:
-        """For a block that reads the model's files."""
+        """For a `with` statement that reads the model's files."""
         return FilesInUse([file.watch for file in self.files], trusting=trusting)
 
     def is_made_of(self, location: str) -> bool:
@@ -109,12 +109,14 @@ class Origin(NamedTuple):
 
         # Bases come first, since they are needed to check their overlays.
         hashes, checks = self.content_hashes(), self._copy_checks()
-        copies = [download(file, hashes.get(file), checks.get(file)) for file in reversed(remote)]
+        copies = [
+            download(file, hashes.get(file), checks.get(file, lambda copy: None)) for file in reversed(remote)
+        ]
         return [copy for copy in copies if copy is not None]
 
     @contextlib.contextmanager
     def keeping_ranges(self) -> Iterator[None]:
-        """What is fetched inside the block is not fetched again."""
+        """What is fetched inside the `with` statement is not fetched again."""
         with contextlib.ExitStack() as stack:
             for file in self._remote_files():
                 stack.enter_context(file.keeping())
@@ -122,7 +124,7 @@ class Origin(NamedTuple):
 
     @contextlib.contextmanager
     def reading_ahead(self, tensors: Callable[[], Iterable[AnyTensor]]) -> Iterator[None]:
-        """For a block that reads these tensors. Of a remote file, neighbours then come in one request."""
+        """While these tensors are read from a remote file, neighbours come in one request."""
         ranges: dict[InputFile, list[tuple[int, int]]] = {file: [] for file in self._remote_files()}
         if not ranges:
             yield

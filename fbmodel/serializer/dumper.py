@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError
+from fbmodel.errors import SerializationError, UnsupportedFormatError, ValidationError, warn
 from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import as_format, codec_for, format_for_name
@@ -31,7 +31,7 @@ from fbmodel.storage import OutputFile, Target, Written
 from fbmodel.storage.atomic import sync_tree
 from fbmodel.storage.in_use import using_files
 from fbmodel.storage.input import family_of
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -131,9 +131,7 @@ class GraphDumper:
             self._format_is_guess
             and (suffix := os.path.splitext(target.name)[1].lower()) in _FOREIGN_SUFFIXES
         ):
-            import logging
-
-            logging.getLogger("fbmodel").warning(
+            warn(
                 "%s: is written as .fbm, whatever %s suggests; name it so, or give the format",
                 target.name,
                 suffix,

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import logging
 import os
 import posixpath
 import re
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from fbmodel.errors import SerializationError, UnsupportedFormatError
+from fbmodel.errors import SerializationError, UnsupportedFormatError, warn
 from fbmodel.formats.fbm.bases import open_base
 from fbmodel.formats.fbm.borrowing import ModelBorrower
 from fbmodel.formats.fbm.foreign import base_input, foreign_tensors, is_foreign
@@ -29,7 +28,6 @@ from fbmodel.storage.input import family_of
 from fbmodel.storage.paths import is_same_place, location_from
 from fbmodel.storage.urls import is_url
 
-_log = logging.getLogger("fbmodel")
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
 
@@ -88,7 +86,7 @@ def dump_overlay(
     name, base_name = target.name, file.name
     if borrower.in_other_layout:
         is_whole = has_magic(file) and not file.siblings
-        _log.warning(
+        warn(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; %s",
             name,
             f"{borrower.in_other_layout:,}",
@@ -98,11 +96,9 @@ def dump_overlay(
             else "without `prepare` it would borrow them",
         )
     elif not borrower.lent:
-        _log.warning("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
+        warn("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
     if borrower.lent and path is None and target.has_folder():
-        _log.warning(
-            "%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name
-        )
+        warn("%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name)
     return written
 
 

@@ -5,11 +5,13 @@ import os
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import codec_for
+from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.identification.probing import identify, probe
 from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.parts import owners_of
 from fbmodel.storage import OutputFile
 from fbmodel.storage.paths import is_same_place, named_descriptor
+from fbmodel.storage.remote.filesystems import object_size
 from fbmodel.storage.urls import is_url, local_path, without_credentials
 
 
@@ -19,11 +21,9 @@ def check_target(origin: Origin, target: OutputFile, format: GraphDumpFormat, *,
         return
     source, *others = origin.files
     is_index = bool(others) and origin.found.kind != origin.format.value
-    if is_index and format is origin.format and is_same_place(target.path, source.place):
-        from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
-
-        if target.name.lower().endswith(SHARD_INDEX_SUFFIX):
-            return  # It is written as shards again.
+    is_named_index = format is origin.format and target.name.lower().endswith(SHARD_INDEX_SUFFIX)
+    if is_index and is_named_index and is_same_place(target.path, source.place):
+        return  # It is written as shards again.
     # An index's only shard holds the whole model, before and after.
     whole = others[0] if is_index and len(others) == 1 else None if is_index else source
     # A descriptor is written in place, over the bytes that are being read.
@@ -66,9 +66,7 @@ def replaced_places(path: str, format: GraphDumpFormat | None) -> list[str]:
 def has_content(location: str) -> bool:
     """Whether writing there would replace a file that is not empty."""
     if is_url(path := local_path(location)):
-        from fbmodel.storage.remote.objects import size
-
-        return bool(size(path))
+        return bool(object_size(path))
     return os.path.isfile(path) and os.path.getsize(path) > 0 and named_descriptor(path) is None
 
 

@@ -12,6 +12,7 @@ from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import open_input
 from fbmodel.storage.paths import is_same_place
+from fbmodel.storage.remote.filesystems import list_files
 from fbmodel.storage.urls import is_url
 
 _NUMBER = r"-\d+(?=-of-\d+\.)"
@@ -61,8 +62,6 @@ def _beside(place: str, name: str) -> str:
 def _neighbours(place: str) -> dict[str, int]:
     """The other names in its folder, each with the bytes that reading it would fetch."""
     if is_url(place):
-        from fbmodel.storage.remote import list_files
-
         names = list_files(_beside(place, ""), recursive=False)
     else:
         names = dict.fromkeys(os.listdir(os.path.dirname(place) or os.curdir), 0)

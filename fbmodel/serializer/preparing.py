@@ -1,10 +1,9 @@
 """Make the plans of a prepared file."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
-from fbmodel.errors import ExecutionError, SerializationError, ValidationError, require
+from fbmodel.errors import ExecutionError, SerializationError, ValidationError, require, warn
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Plan
 from fbmodel.options import GraphDumpFormat, Limits
@@ -14,14 +13,12 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import OutputFile
 from fbmodel.storage.scratch import scratch_folder
 
-_log = logging.getLogger("fbmodel")
-
 
 @contextlib.contextmanager
 def new_plans(
     model: Model, target: OutputFile, format: GraphDumpFormat, limits: Limits
 ) -> Iterator[list[Plan]]:
-    """One for each of the root's methods. Their tensors can be read inside the block."""
+    """One for each of the root's methods. Their tensors can be read inside the `with` statement."""
     if format is not GraphDumpFormat.FLATBUFFERS:
         raise SerializationError(
             f"{target.name}: only an .fbm file can be prepared, and this would be {format.value}"
@@ -35,7 +32,7 @@ def new_plans(
         plans = []
         for plan in _plans(model, list(model.module.methods), limits, scratch):
             if reason := misfit(plan):
-                _log.warning("%s is not prepared, because %s", plan.method, reason)
+                warn("%s is not prepared, because %s", plan.method, reason)
             else:
                 plans.append(plan)
         yield plans
@@ -53,7 +50,7 @@ def _plans(model: Model, methods: list[str], limits: Limits, scratch: str) -> li
         if not faults or "forward" in faults or len(faults) == len(methods):
             raise
     for method, fault in faults.items():
-        _log.warning("%s is not prepared, because %s", method, fault)
+        warn("%s is not prepared, because %s", method, fault)
     return _plans(model, [method for method in methods if method not in faults], limits, scratch)
 
 

@@ -1,9 +1,8 @@
 """Get what an overlay holds by itself, when its base is gone."""
 
-import logging
 import os
 
-from fbmodel.errors import SerializationError
+from fbmodel.errors import SerializationError, warn
 from fbmodel.formats.codec import Contents
 from fbmodel.formats.fbm.bases import attach_nothing, base_path
 from fbmodel.formats.fbm.header import BASE, has_magic, read_header
@@ -53,7 +52,7 @@ def _own_part(source: InputFile, limits: Limits) -> Model:
         own[part] = [name for name, tensor in by_name.items() if tensor not in store.borrowed]
         if borrowed := [name for name, tensor in by_name.items() if tensor in store.borrowed]:
             lost.append(f"the {part} {borrowed}")
-    logging.getLogger("fbmodel").warning(
+    warn(
         "%s: without its base %s, these are left out: %s",
         source.name,
         inert(base, 200),

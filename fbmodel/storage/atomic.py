@@ -10,14 +10,16 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from typing import IO, NamedTuple, ParamSpec, TypeVar
 
-from fbmodel.storage import provenance, system
+from fbmodel.errors import warn
+from fbmodel.storage import permissions, system
+from fbmodel.storage.locks import locked_if_possible
 from fbmodel.storage.paths import is_blob, written_place
-from fbmodel.storage.scratch import locked_if_possible, remove_abandoned, temporary_name
+from fbmodel.storage.scratch import remove_abandoned, temporary_name
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# Gives a block around the renaming, in which no other writer replaces that file. It may refuse by raising.
+# Entered around the rename, while no other writer can replace that file. It may refuse by raising.
 Guard = Callable[[], AbstractContextManager[object]]
 
 
@@ -44,7 +46,7 @@ _tidy_once = functools.lru_cache(maxsize=256)(remove_abandoned)
 def replacing(
     path: str, *, durable: bool = False, access_from: str | None = None, guard: Guard = nullcontext
 ) -> Iterator[IO[bytes]]:
-    """Yield a seekable stream that becomes `path` if the block ends without an error.
+    """Yield a seekable stream that becomes `path` unless the `with` statement fails.
 
     It keeps the owner and permissions of the file that it replaces, or else takes those of `access_from`.
     """
@@ -55,7 +57,7 @@ def replacing(
             errno.EACCES, "Is a cache's blob, which is named by its content; save under another name", path
         )
     if postponed is None:
-        _check_free(target)
+        check_not_held(target)
     else:
         postponed.has_held |= system.is_held(target)
     with ExitStack() as names:
@@ -70,7 +72,7 @@ def replacing(
         with open(descriptor, "r+b") as stream:
             if not _took_access(target, descriptor) and access_from is not None:
                 _took_access(access_from, descriptor)
-            provenance.restrict(descriptor)
+            permissions.restrict(descriptor)
             yield stream
             stream.flush()
             # Unsynced, a power cut could keep the rename and lose both the old and the new data.
@@ -107,14 +109,14 @@ def replacing_afterwards(rewrite: Callable[_P, _T]) -> Callable[_P, _T]:
 
 @contextlib.contextmanager
 def new_folder(path: str) -> Iterator[str]:
-    """Yield a folder that becomes `path`, which must be new, if the block ends without an error."""
+    """Yield a folder that becomes `path`, which must be new, unless the `with` statement fails."""
     target = os.path.realpath(path)
     parent, name = os.path.split(target)
     remove_abandoned(parent)
     make_folders(parent)
     with temporary_name(parent, name) as temporary:
         os.mkdir(temporary)
-        provenance.restrict(temporary)
+        permissions.restrict(temporary)
         yield temporary
         os.rename(temporary, target)
 
@@ -123,7 +125,7 @@ def make_folders(path: str) -> None:
     """Like `os.makedirs`, and their names outlast a power cut."""
     if path and not os.path.isdir(path):
         make_folders(parent := os.path.dirname(path))
-        os.makedirs(path, 0o777 & ~provenance.closed_bits(), exist_ok=True)
+        os.makedirs(path, 0o777 & ~permissions.closed_bits(), exist_ok=True)
         system.sync_folder(parent or os.curdir)
 
 
@@ -137,7 +139,7 @@ def sync_tree(path: str) -> None:
 def _create(temporary: str, path: str) -> int:
     try:
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
-        return os.open(temporary, flags, 0o666 & ~provenance.closed_bits())
+        return os.open(temporary, flags, 0o666 & ~permissions.closed_bits())
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
 
@@ -157,22 +159,18 @@ def _named_anew(descriptor: int, target: str, guard: Guard) -> bool:
 def _took_access(path: str, descriptor: int) -> bool:
     """False if there is no file at `path`."""
     try:
-        lost = system.copy_access(path, descriptor)
+        lost = permissions.copy_access(path, descriptor)
     except FileNotFoundError:
         return False
     if lost:
-        import logging
-
-        logging.getLogger("fbmodel").warning(
-            "%s: you may not keep its %s, so it gets yours", path, " and ".join(lost)
-        )
+        warn("%s: you may not keep its %s, so it gets yours", path, " and ".join(lost))
     return True
 
 
 def _replace_all(files: list[_Finished]) -> None:
     for file in files:
-        _check_free(file.temporary)
-        _check_free(file.target)
+        check_not_held(file.temporary)
+        check_not_held(file.target)
     for temporary, target, guard in files:
         folder, name = os.path.split(target)
         with locked_if_possible(os.path.join(folder, f".{name[:40]}.fbmodel.lock")), guard():
@@ -182,11 +180,16 @@ def _replace_all(files: list[_Finished]) -> None:
                 raise OSError(error.errno, error.strerror, target) from None
 
 
-def _check_free(path: str) -> None:
+def is_held(path: str) -> bool:
+    """Whether Windows would refuse to replace the file, even after a garbage collection."""
     if not system.is_held(path):
-        return
+        return False
     gc.collect()  # What maps it may be garbage of our own.
-    if system.is_held(path):
+    return system.is_held(path)
+
+
+def check_not_held(path: str) -> None:
+    if is_held(path):
         raise PermissionError(
             errno.EACCES,
             "Is mapped or open, so Windows cannot replace it, and it is unchanged; close the model and drop "

@@ -1,12 +1,12 @@
-"""Where the cache is."""
+"""Where the cache is. Not by platformdirs, whose import would add 3 ms to each start that checks weights."""
 
 import os
+import sys
 
-from fbmodel.storage import system
+_USUAL = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
 
 
 def folder() -> str:
-    if chosen := os.environ.get("FBMODEL_CACHE_DIR"):
-        return os.path.realpath(os.path.expanduser(chosen))
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or _USUAL, "fbmodel")
     # Real, because the engine refuses data files that it reaches through a symlink.
-    return os.path.realpath(os.path.join(system.caches_folder(), "fbmodel"))
+    return os.path.realpath(os.path.expanduser(os.environ.get("FBMODEL_CACHE_DIR") or usual))

@@ -5,7 +5,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import xxhash
@@ -13,6 +13,8 @@ import xxhash
 from fbmodel.storage import cache
 from fbmodel.storage.atomic import replacing
 from fbmodel.storage.cache import CacheError, Key
+from fbmodel.storage.cache_space import check_room
+from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.system import read_at
 
 _MAGIC = b"FBMCACHE"
@@ -83,30 +85,20 @@ def describe(path: str) -> dict[str, Any]:
         return {}
 
 
-class EntryWriter:
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream = stream
-        self._hasher = xxhash.xxh3_64()
-
-    def write(self, data: Any) -> None:
-        self._hasher.update(data)
-        self.stream.write(data)
-
-    def finish(self, key: Key) -> None:
-        data = self.stream.tell(), self._hasher.intdigest()
-        fields = {"state": key.state, "description": key.description, "data": data}
-        table = json.dumps(fields).encode()
-        self.stream.write(table + _TRAILER.pack(len(table), xxhash.xxh3_64_intdigest(table), _MAGIC))
-        cache.check_room(self.stream.tell())
-
-
-@contextlib.contextmanager
-def creating(key: Key) -> Iterator[EntryWriter]:
-    """The entry appears, whole, if the block ends without an error."""
+def write_entry(key: Key, chunks: Iterable[Bytes], check: Callable[[int], None]) -> None:
+    """The entry appears, whole, unless `check` raises. That is given a descriptor of the data."""
     # Replacing a file would sync it first, and the checksums already cover a crash.
     with contextlib.suppress(FileNotFoundError):
         os.unlink(key.path)
     with replacing(key.path) as stream:
-        writer = EntryWriter(stream)
-        yield writer
-        writer.finish(key)
+        hasher = xxhash.xxh3_64()
+        for chunk in chunks:
+            hasher.update(chunk.data)
+            stream.write(chunk.data)
+        stream.flush()
+        check(stream.fileno())
+        data = stream.tell(), hasher.intdigest()
+        table = json.dumps({"state": key.state, "description": key.description, "data": data}).encode()
+        stream.write(table + _TRAILER.pack(len(table), xxhash.xxh3_64_intdigest(table), _MAGIC))
+        check_room(stream.tell())
+    cache.mark_used(key.path)

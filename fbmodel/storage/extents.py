@@ -31,7 +31,7 @@ class Checksum(NamedTuple):
 
 
 class Interleaving(NamedTuple):
-    """The order in which the engine's blocked kernels read a weight. See `ir/interleaving.py`."""
+    """The order in which the engine's convolutions read their weights. See `ir/interleaving.py`."""
 
     output_lanes: int
     input_lanes: int

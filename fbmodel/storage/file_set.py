@@ -1,4 +1,4 @@
-"""Replace a file and the parts that it names, so that a kill leaves the old set or the new one.
+"""Replace a head (a shard index or an ONNX graph) and its parts, so that a kill leaves the old or new set.
 
 A part whose name the old head uses is written under an interim name, and one rename of the head commits
 the set. The parts then get their proper names too, and a second rename moves over to those.
@@ -8,9 +8,7 @@ next save tells what a killed one left from the files of others.
 """
 
 import contextlib
-import errno
 import functools
-import gc
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -18,12 +16,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from fbmodel.errors import CorruptFileError, FbmodelError, SerializationError, UnsupportedFormatError
-from fbmodel.storage import system
+from fbmodel.errors import CorruptFileError, FbmodelError, SerializationError, UnsupportedFormatError, warn
+from fbmodel.storage.atomic import check_not_held, is_held
 from fbmodel.storage.input import InputFile
+from fbmodel.storage.locks import locked_if_possible
 from fbmodel.storage.opening import open_input
 from fbmodel.storage.output import HashingWriter, OutputFile, Written
 from fbmodel.storage.paths import is_same_place, written_place
+from fbmodel.storage.remote.filesystems import copy_object, list_files, remove_object
 from fbmodel.storage.urls import is_url, without_credentials
 
 
@@ -45,21 +45,13 @@ def lock_of(place: str) -> str:
     return os.path.join(folder, f".{name[:40]}.saving")
 
 
-@contextlib.contextmanager
-def locking_set(place: str) -> Iterator[None]:
-    with contextlib.ExitStack() as held:
-        try:
-            if not is_url(place):
-                held.enter_context(system.locked(lock_of(place), wait=True))
-        except OSError as error:
-            # Some network file systems have no locks, and a save must work there too.
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise OSError(error.errno, error.strerror, place) from None
-        yield
+def locking_set(place: str) -> contextlib.AbstractContextManager[None]:
+    """Keep other saves away from the set with this head. A remote store has no locks."""
+    return contextlib.nullcontext() if is_url(place) else locked_if_possible(lock_of(place), place)
 
 
 class FileSet:
-    """The head at `place` and the files beside it, by name. Use it while `locking_set`.
+    """The head at `place` and the files beside it, by name. Use it inside `locking_set`.
 
     `old` has the names in the present head, and `listing` those in the folder. Each is None if a store lets
     us write, but not look.
@@ -107,21 +99,16 @@ class FileSet:
         durable: bool,
         like: OutputFile | None = None,
     ) -> Iterator[list[Written]]:
-        """Write each `part` in the block. `render` makes the head from the name that each is to go by.
+        """Write each `part` inside the `with` statement. `render` makes the head from their names.
 
         The files in `retired` are then removed. New parts are open to the same users as `like`, or the head.
         The list gets what was written of the head.
         """
         # Windows refuses a mapped head at once, or puts off every rename until its reader has let go.
-        self._waits = self._is_held(self.name)
-        mapped = (name for name in sorted(self.old or ()) if self._is_held(name) and not self.is_shared(name))
-        if not self._waits and (held := next(mapped, None)):
-            raise PermissionError(
-                errno.EACCES,
-                "Is mapped or open, so Windows cannot replace it, and its model is unchanged; drop its "
-                "tensors in every program, load it with mode='read', or save under another name",
-                self.place(held),
-            )
+        self._waits = self.has(self.name) and not self._is_remote and is_held(self.place(self.name))
+        for name in () if self._waits or self._is_remote else sorted(self.old or ()):
+            if self.has(name) and is_held(self.place(name)) and not self.is_shared(name):
+                check_not_held(self.place(name))
         # The old files go for good, so the new ones must be on disk first.
         retired = [name for name in retired if self.has(name) and not self.is_shared(name)]
         self._head, self._durable = head, durable or bool(retired) or self.has(self.name)
@@ -169,9 +156,7 @@ class FileSet:
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if self._is_remote:
-                from fbmodel.storage.remote.objects import remove
-
-                remove(self.place(name))
+                remove_object(self.place(name))
             else:
                 os.unlink(self.place(name))
         self._names.discard(name)
@@ -186,21 +171,15 @@ class FileSet:
                 stream.write(render({name: name for name in self._homes}))
         except (OSError, SerializationError) as error:
             place = self.shown(self.name)
-            import logging
-
-            logging.getLogger("fbmodel").warning(
-                "%s: is saved, but its parts keep interim names until the next save: %s", place, error
-            )
+            warn("%s: is saved, but its parts keep interim names until the next save: %s", place, error)
             return None
         return stream.written(0)
 
     def _duplicate(self, home: str, name: str) -> None:
         source, target = self.place(home), self.place(name)
         if self._is_remote:
-            from fbmodel.storage.remote.objects import copy
-
             self._names.add(name)
-            copy(source, target)
+            copy_object(source, target)
             return
         self.remove(name)
         self._names.add(name)
@@ -219,12 +198,6 @@ class FileSet:
         if self._is_remote and (now := self._list()) is not None and not now >= set(self._homes.values()):
             place = self.shown(self.name)
             raise SerializationError(f"{place}: another save is replacing it; try again when that is done")
-
-    def _is_held(self, name: str) -> bool:
-        if self._is_remote or not self.has(name) or not system.is_held(self.place(name)):
-            return False
-        gc.collect()  # What maps it may be garbage of our own.
-        return system.is_held(self.place(name))
 
     def _interim_name(self, name: str) -> str:
         root, suffix = os.path.splitext(name)  # Libraries tell a part's format by its suffix.
@@ -267,8 +240,6 @@ class FileSet:
         try:
             if not self._is_remote:
                 return set(os.listdir(self._prefix))
-            from fbmodel.storage.remote import list_files
-
             return set(list_files(self._prefix, recursive=False))
         except FileNotFoundError:
             return set()

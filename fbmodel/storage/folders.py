@@ -9,6 +9,8 @@ from fbmodel.storage.input import InputFile
 from fbmodel.storage.opening import open_input
 from fbmodel.storage.urls import is_url, without_credentials
 
+# The remote modules are imported on first use, since a local folder must not wait for asyncio.
+
 
 class Folder:
     """`name` is for messages. `place` is absolute, since the working folder may change.
@@ -31,7 +33,7 @@ class Folder:
         """Sizes by relative name, in order. Hidden files and caches are left out."""
         if not is_url(self.place):
             return dict(sorted(_local_files(self.place, "", recursive)))
-        from fbmodel.storage.remote import list_files
+        from fbmodel.storage.remote.filesystems import list_files
         from fbmodel.storage.remote.hub import at_commit
 
         found = list_files(at_commit(self.place, self._commit), recursive=recursive).items()
@@ -47,7 +49,7 @@ class Folder:
     def open(self, name: str, mode: Mode) -> InputFile:
         if self._commit is None:
             return open_input(self.location(name), mode)
-        from fbmodel.storage.remote import RemoteInputFile
+        from fbmodel.storage.remote.input import RemoteInputFile
 
         return RemoteInputFile(self.location(name), mode, self._commit)
 

@@ -27,9 +27,9 @@ _current: ContextVar["FilesInUse | None"] = ContextVar("current_use", default=No
 
 
 class FilesInUse:
-    """A block of work, which holds the files of `watches` and each whose tensors it reads.
+    """A `with` statement that holds the files of `watches` and each whose tensors it reads.
 
-    A block inside another shares its files and options. `strictly` is as for `Watch.hold`, and also holds
+    One inside another shares its files and options. `strictly` is as for `Watch.hold`, and also holds
     each file from the moment that it is opened. With `trusting`, a file that an earlier process checked is
     not hashed again. Work that gives new checksums never trusts.
     """
@@ -56,7 +56,7 @@ class FilesInUse:
             watch.confirm()
 
     def let_go(self, watch: Watch) -> None:
-        """For a file that may be unmapped and removed within the block, since another may get its inode."""
+        """For a file that may be unmapped and removed before the end, since another may get its inode."""
         if (lease := self._held.pop(watch, None)) is not None:
             leases.release(lease)
 
@@ -87,7 +87,7 @@ class FilesInUse:
 
 
 def use_under_way() -> FilesInUse | None:
-    """A copy of the context can outlive a block, or go to another thread."""
+    """A copy of the context can outlive a `FilesInUse`, or go to another thread."""
     use = _current.get()
     return use if use is not None and use._thread == get_ident() else None
 
@@ -101,12 +101,6 @@ def using_files(work: Callable[_P, _T]) -> Callable[_P, _T]:
             return work(*args, **options)
 
     return call
-
-
-def confirm_files_in_use() -> None:
-    """Before a step that cannot be taken back."""
-    if use := use_under_way():
-        use.confirm()
 
 
 def checked(array: NDArray[Any]) -> NDArray[Any]:

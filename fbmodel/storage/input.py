@@ -75,7 +75,7 @@ class InputFile:
     watch: Watch = UNWATCHED
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
-    _blocks: ReadCache | None = None
+    _read_cache: ReadCache | None = None
     _has_page_cache = False
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
@@ -118,9 +118,9 @@ class InputFile:
             return self.head[offset:end]
         if self.buffer is not None or self._has_page_cache:
             return self._copy_of(offset, end - offset)
-        if self._blocks is None:
-            self._blocks = ReadCache(self.size)
-        return self._blocks.read(offset, end - offset, self._copy_of)
+        if self._read_cache is None:
+            self._read_cache = ReadCache(self.size)
+        return self._read_cache.read(offset, end - offset, self._copy_of)
 
     def _copy_of(self, offset: int, length: int) -> bytes:
         if self.buffer is None:
@@ -139,7 +139,7 @@ class InputFile:
         """Say that checksums will tell if two ranges come from different states of the file."""
 
     def expecting(self, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[None]:
-        """For a block that reads these offsets and sizes, which a remote file then fetches together."""
+        """While these offsets and sizes are read, a remote file fetches them together."""
         return nullcontext()
 
     def release(self) -> None:

@@ -15,7 +15,7 @@ from fbmodel.storage import system
 Bytes = NDArray[np.uint8]
 
 _PARALLEL_READ_BYTES = 16 << 20
-_PARALLEL_TOUCH_BYTES = 64 << 20  # Each piece starts the kernel's read-ahead anew.
+_PARALLEL_TOUCH_BYTES = 64 << 20  # Each piece starts the system's read-ahead anew.
 _READ_THREADS = 8
 _COPIED_BYTES = 64 << 10
 
@@ -64,7 +64,7 @@ def _in_pieces(work: Callable[[int, int], None], size: int, piece: int) -> None:
     if size <= piece:
         work(0, size)
     else:
-        from concurrent.futures import ThreadPoolExecutor
+        from concurrent.futures import ThreadPoolExecutor  # It takes 5 ms to import.
 
         with ThreadPoolExecutor(_READ_THREADS) as pool:
             list(pool.map(lambda start: work(start, min(start + piece, size)), range(0, size, piece)))

@@ -16,8 +16,9 @@ def open_input(file: Source, mode: Mode = "mmap") -> InputFile:
     if isinstance(file, InputFile):
         return file
     if isinstance(file, str) and is_url(file):
-        from fbmodel.storage.remote import RemoteInputFile
+        # These import asyncio, which a local load must not wait for.
         from fbmodel.storage.remote.hub import offline_path
+        from fbmodel.storage.remote.input import RemoteInputFile
 
         if (path := offline_path(file)) is None:
             return RemoteInputFile(file, mode)

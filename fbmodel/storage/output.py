@@ -12,10 +12,12 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.storage import system
 from fbmodel.storage.atomic import Guard, replacing
-from fbmodel.storage.in_use import confirm_files_in_use
+from fbmodel.storage.in_use import use_under_way
 from fbmodel.storage.input import is_plain_file, stream_name
 from fbmodel.storage.paths import named_descriptor
 from fbmodel.storage.urls import is_url, local_path, refuse_url, without_credentials
+
+# What only a URL or a stream needs is imported on first use, to keep it out of `import fbmodel`.
 
 Target = Union[str, "os.PathLike[str]", IO[bytes], "OutputFile"]
 
@@ -89,7 +91,7 @@ class OutputFile:
         `size`, if given, is exactly how much will be written.
         """
         if self.path is not None and is_url(self.path):
-            from fbmodel.storage.remote import uploading
+            from fbmodel.storage.remote.filesystems import uploading
 
             writing = uploading(self.path)
         elif self.path is not None:
@@ -99,17 +101,14 @@ class OutputFile:
             writing = _writing_stream(self._stream, durable)
         with writing as stream:
             yield stream
-            confirm_files_in_use()
+            if use := use_under_way():
+                use.confirm()  # What follows cannot be taken back.
 
     @contextlib.contextmanager
     def sequential(self, *, durable: bool = False) -> Iterator[HashingWriter]:
         """For formats that are written front to back and hold no hash of their own."""
         with self.seekable(durable=durable) as stream:
             yield HashingWriter(stream)
-
-    def sibling(self, suffix: str) -> "OutputFile":
-        """A second file, named like this one plus `suffix`."""
-        return self.companion(self.path_in_folder() + suffix)
 
     def companion(self, location: str) -> "OutputFile":
         """A second file, which if it is new is open to the same users as this one."""

@@ -25,11 +25,7 @@ def has_passed(status: os.stat_result, head: bytes) -> bool:
         return False
     digest, offset = _slot(status, head)
     try:
-        descriptor = system.open_to_read(_path())
-        try:
-            return system.read_at(descriptor, _SLOT_BYTES, offset) == digest
-        finally:
-            os.close(descriptor)
+        return system.read_from_file(_path(), _SLOT_BYTES, offset) == digest
     except OSError:
         return False
 

@@ -83,7 +83,7 @@ def signature_place(file: str) -> str:
 def location_from(file: str, other: str) -> str | None:
     """How `file`, a path or URL, can refer to `other`. None unless that lies in its folder or below."""
     if is_url(file) or is_url(other):
-        from urllib.parse import unquote
+        from urllib.parse import unquote  # Kept out of `import fbmodel`.
 
         file, other = (unquote(url.partition("?")[0]) if is_http(url) else url for url in (file, other))
         folder = file.rpartition("/")[0] + "/"

@@ -1,21 +1,16 @@
-"""The files that a model was read from, as they were then, and what that means for the files made from it."""
+"""The files that a model was read from, as they were then."""
 
 import contextlib
 import os
-import stat
-from collections.abc import Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping
 
-from fbmodel.storage import system
 from fbmodel.storage.paths import is_same_place
 
 Sources = Mapping[str, os.stat_result]
 
-_sources: ContextVar[tuple[tuple[str, os.stat_result], ...]] = ContextVar("sources", default=())
-
 
 class Provenance:
-    """It holds no file open, so a model that a pass derives may keep it.
+    """Unlike a `Watch`, it outlives the mapping and holds no file open, so a derived model may keep it.
 
     `place` is the path or URL of the model's own file. `statuses` has the local files that went into the
     model, with None for one that was not opened yet. `base` is the place of an overlay's base.
@@ -60,29 +55,3 @@ def statuses_of(paths: Iterable[str]) -> dict[str, os.stat_result]:
         with contextlib.suppress(OSError):
             found[path] = os.stat(path)
     return found
-
-
-@contextlib.contextmanager
-def deriving_from(sources: Sources) -> Iterator[None]:
-    """No file or folder that the block writes is open to a user who may not read all of `sources`."""
-    token = _sources.set((*_sources.get(), *sources.items()))
-    try:
-        yield
-    finally:
-        _sources.reset(token)
-
-
-def closed_bits(group: int | None = None) -> int:
-    """The permissions that a new file of this group must not have. None stands for each source's own."""
-    closed = 0
-    for path, status in _sources.get():
-        closed |= system.closed_bits(path, status, status.st_gid if group is None else group)
-    return closed
-
-
-def restrict(file: int | str) -> None:
-    """For a new file or folder, before anything is written to it."""
-    if _sources.get():
-        status = os.stat(file)
-        if status.st_mode & (closed := closed_bits(status.st_gid)):
-            os.chmod(file, stat.S_IMODE(status.st_mode) & ~closed)

@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterator
 
 from fbmodel.storage import system
+from fbmodel.storage.locks import locked, locked_if_possible
+
+# tempfile and shutil are imported on first use, to keep them out of `import fbmodel`.
 
 _LOCK = ".lock"
 _LOCK_NAME = re.compile(r"(fbmodel-|\..*\.)[0-9a-f]{16}\.tmp\.lock", re.DOTALL)
@@ -26,7 +29,7 @@ def scratch_folder() -> Iterator[str]:
 
 
 def temporary_name(folder: str, stem: str) -> contextlib.AbstractContextManager[str]:
-    """A new hidden path in `folder`. Whatever still lies there after the block is removed."""
+    """A new hidden path in `folder`. Whatever still lies there afterwards is removed."""
     return _temporary(os.path.join(folder, f".{stem[:40]}."))
 
 
@@ -49,26 +52,15 @@ def remove_abandoned(folder: str) -> None:
     for name in filter(_LOCK_NAME.fullmatch, names):
         with contextlib.suppress(OSError):
             if system.is_own(lock := os.path.join(folder, name)):
-                with system.locked(lock, wait=False):
+                with locked(lock, wait=False):
                     _remove(lock.removesuffix(_LOCK))
 
 
-@contextlib.contextmanager
-def locked_if_possible(path: str) -> Iterator[None]:
-    """Some network file systems have no locks, and a save must work there too."""
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(system.locked(path, wait=True))
-        except OSError:
-            _remove(path, folders=False)
-        yield
-
-
-def _remove(path: str, *, folders: bool = True) -> None:
+def _remove(path: str) -> None:
     try:
         os.unlink(path)
     except OSError:
-        if folders and os.path.isdir(path):
+        if os.path.isdir(path):
             import shutil
 
             shutil.rmtree(path, ignore_errors=True)

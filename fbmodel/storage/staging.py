@@ -19,7 +19,7 @@ _STAGE, _JOURNAL = ".fbmodel.stage", ".fbmodel.moves"
 def staging_folder(
     path: str, check: Callable[[], None], order: Callable[[str], int] = lambda name: 0
 ) -> Iterator[str]:
-    """Yield a folder whose files go into `path` if the block ends without an error.
+    """Yield a folder whose files go into `path` if the `with` statement ends without an error.
 
     A folder that exists stays, since it may be a mount point or someone's working folder. Files enter it
     by `order`, and until the last has, the next call takes the new ones out again. `check` runs after that.

@@ -1,4 +1,4 @@
-"""All that differs between Linux, macOS and Windows, apart from leases."""
+"""All that differs between Linux, macOS and Windows, apart from leases, locks and permissions."""
 
 import _thread
 import contextlib
@@ -9,16 +9,12 @@ import io
 import mmap
 import os
 import re
-import stat
 import sys
-import time
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 # Without this flag Linux refuses a private mapping that is larger than memory.
 _MAP_NORESERVE = 0x4000
-_ACL = "system.posix_acl_access"
-_LOCK_POLL_SECONDS = 0.05
 _WINDOWS_REFUSES = (
     r'(?i)[<>:"|?*\x00-\x1f]|[. ](/|$)|(^|/)(con(in\$|out\$)?|prn|aux|nul|(com|lpt)\d) *([./]|$)'
 )
@@ -28,8 +24,6 @@ IGNORES_CASE = sys.platform in ("darwin", "win32")
 REMOVES_MAPPED_FILES = CAN_FORK = sys.platform != "win32"
 
 if sys.platform == "win32":
-    import msvcrt
-
     BINARY = os.O_BINARY
     _seeking = _thread.allocate_lock()
 
@@ -60,13 +54,6 @@ if sys.platform == "win32":
     def sync_folder(folder: str) -> None:
         """Windows cannot, and NTFS has a journal for renames."""
 
-    def copy_access(path: str, descriptor: int) -> list[str]:
-        """A new file takes the permissions of its folder."""
-        return []
-
-    def closed_bits(path: str, status: os.stat_result, group: int) -> int:
-        return 0
-
     def is_own(path: str) -> bool:
         return True
 
@@ -80,33 +67,15 @@ if sys.platform == "win32":
             return error.winerror == 32  # ERROR_SHARING_VIOLATION
         return False
 
-    @contextlib.contextmanager
-    def locked(path: str, *, wait: bool) -> Iterator[None]:
-        try:
-            with open(path, "ab") as lock:
-                while True:
-                    with contextlib.suppress(PermissionError):
-                        msvcrt.locking(lock.fileno(), msvcrt.LK_NBLCK, 1)
-                        break
-                    if not wait:
-                        raise BlockingIOError
-                    time.sleep(_LOCK_POLL_SECONDS)
-                try:
-                    yield
-                finally:
-                    msvcrt.locking(lock.fileno(), msvcrt.LK_UNLCK, 1)
-        finally:
-            with contextlib.suppress(OSError):  # It stays for as long as another has it open.
-                os.unlink(path)
-
     def machine() -> tuple[str, str]:
-        import platform
+        import platform  # Only Windows needs it.
 
         # By its name on Linux, so that a prepared file fits on both.
         return platform.machine().replace("AMD64", "x86_64"), platform.node()
 
 else:
     import fcntl
+    import resource
 
     BINARY = 0
     read_at = os.pread
@@ -132,80 +101,11 @@ else:
             if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
                 raise
 
-    def copy_access(path: str, descriptor: int) -> list[str]:
-        """Give a new file the owner, group and permissions of `path`. Returns what it cannot keep.
-
-        Access is never widened.
-        """
-        old, new = os.stat(path), os.fstat(descriptor)
-        mode = stat.S_IMODE(old.st_mode)
-        # Only root may give a file away, but anyone may choose among their own groups.
-        keeps_owner = new.st_uid == old.st_uid or _is_given(descriptor, old.st_uid, -1)
-        keeps_group = new.st_gid == old.st_gid or _is_given(descriptor, -1, old.st_gid)
-        if not keeps_group:
-            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
-        elif sys.platform == "linux":
-            # With a list, the group's bits are only its mask.
-            with contextlib.suppress(OSError):
-                os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
-        os.fchmod(descriptor, mode)
-        return ["owner"] * (not keeps_owner) + ["group"] * (not keeps_group)
-
-    def closed_bits(path: str, status: os.stat_result, group: int) -> int:
-        """The permissions that would open a copy in `group` to someone who may not read `path`."""
-        by_group, by_others = status.st_mode & stat.S_IRGRP, status.st_mode & stat.S_IROTH
-        if by_group and by_others:
-            return 0
-        is_same_group = by_group and group == status.st_gid and not _has_list(path)
-        return stat.S_IRWXO if is_same_group else stat.S_IRWXO | stat.S_IRWXG
-
-    def _has_list(path: str) -> bool:
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):
-                return bool(os.getxattr(path, _ACL))
-        return False
-
     def is_own(path: str) -> bool:
         return os.lstat(path).st_uid == os.geteuid()
 
-    def _is_given(descriptor: int, owner: int, group: int) -> bool:
-        try:
-            os.fchown(descriptor, owner, group)
-        except OSError:
-            return False
-        return True
-
     def is_held(path: str) -> bool:
         return False
-
-    @contextlib.contextmanager
-    def locked(path: str, *, wait: bool) -> Iterator[None]:
-        """Hold a lock file against other threads and processes. Not to `wait` raises `BlockingIOError`."""
-        while True:
-            with open(_open_lock(path), "rb") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                if not _still_names(path, lock.fileno()):
-                    continue  # The last holder removed the file while we waited for it.
-                try:
-                    yield
-                finally:
-                    with contextlib.suppress(OSError):
-                        os.unlink(path)
-                    # Closing is not enough if a forked child has the descriptor too.
-                    fcntl.flock(lock, fcntl.LOCK_UN)
-                return
-
-    def _open_lock(path: str) -> int:
-        try:
-            return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        except PermissionError:  # Another user made it. Only NFS needs it open for writing.
-            return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
-
-    def _still_names(path: str, descriptor: int) -> bool:
-        try:
-            return os.path.samestat(os.fstat(descriptor), os.stat(path))
-        except FileNotFoundError:
-            return False
 
     def machine() -> tuple[str, str]:
         """The kind of processor, and the host's name."""
@@ -246,7 +146,7 @@ def _opened_folder(folder: str) -> Iterator[int]:
 
 
 def reserve(descriptor: int, size: int) -> None:
-    """Allocating a file's blocks at once makes writing it a fifth quicker on ext4.
+    """Allocating a file's space at once makes writing it a fifth quicker on ext4.
 
     Not os.posix_fallocate, which writes the whole file out where the file system cannot do this. A failure
     needs no handling, since the writes that follow will meet it too if it matters.
@@ -270,7 +170,7 @@ def map_whole(descriptor: int, size: int, *, writable: bool) -> mmap.mmap:
 
 
 def advise(mapping: mmap.mmap, advice: str) -> None:
-    """Advice, such as "MADV_DONTNEED", is optional. Windows takes none, and older kernels reject some."""
+    """Advice, such as "MADV_DONTNEED", is optional. Windows takes none, and older systems reject some."""
     if sys.platform != "win32":
         with contextlib.suppress(AttributeError, OSError):
             mapping.madvise(getattr(mmap, advice))
@@ -291,8 +191,6 @@ def descriptor_limit(raise_to: int = 0) -> int:
     """How many files this process may have open, after trying for `raise_to`. Negative for no limit."""
     if sys.platform == "win32":
         return -1
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := raise_to if hard < 0 else min(hard, raise_to)):
         with contextlib.suppress(OSError, ValueError):
@@ -308,15 +206,16 @@ def allowed_cores() -> int:
 def limit_memory(nbytes: int) -> None:
     """Bound this process's private memory for good. Only Linux leaves mapped files out of that count."""
     if sys.platform == "linux":
-        import resource
-
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (nbytes if soft < 0 else min(soft, nbytes), hard))
 
 
-def caches_folder() -> str:
-    usual = {"darwin": "~/Library/Caches", "win32": "~/AppData/Local"}.get(sys.platform, "~/.cache")
-    return os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
+def read_from_file(path: str, length: int, offset: int = 0) -> bytes:
+    descriptor = open_to_read(path)
+    try:
+        return read_at(descriptor, length, offset)
+    finally:
+        os.close(descriptor)
 
 
 def path_of_url(path: str) -> str:

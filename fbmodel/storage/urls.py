@@ -9,7 +9,7 @@ from fbmodel.storage.system import path_of_url
 # Also a chain of fsspec's, such as "simplecache::s3://".
 _SCHEME = re.compile(r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]+://")
 _LOCAL = ("file:///", "file://localhost/")
-# These are compiled on need, since most programs meet no URL.
+# These are compiled, and urllib is imported, on first use, since most programs meet no URL.
 # A password may have a bare "/", "?" or "#". What follows a host's colon is digits instead.
 _PASSWORD = r"(?<=://)(?:[^/?#:]*:[^/?#]*@|[^/?#:@\[]*:(?!:|\d*(?:[/?#]|$))[^@]{0,4096}@)"
 _HTTP_CREDENTIALS = rf"(?s){_PASSWORD}|(?<=://)[^/?#]*@|[?#].*"

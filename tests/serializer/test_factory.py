@@ -44,12 +44,6 @@ def test_input_and_output_files_are_accepted(tmp_path):
     assert list(GraphLoader.make(fbmodel.InputFile(tmp_path / "m")).load().tensors) == ["a"]
 
 
-def test_an_output_file_names_its_sibling_by_a_suffix(tmp_path):
-    assert fbmodel.OutputFile(tmp_path / "m").sibling(suffix=".data").path == str(tmp_path / "m.data")
-    with pytest.raises(fbmodel.SerializationError, match="save to a path"):
-        fbmodel.OutputFile(io.BytesIO()).sibling(".data")
-
-
 @pytest.mark.parametrize(
     "use",
     [

@@ -49,7 +49,15 @@ def outcomes_of_kills(path):
             if event == "line" and next(lines, None) is None:
                 os.kill(os.getpid(), signal.SIGKILL)
             is_writing = frame.f_code.co_filename.endswith(
-                ("atomic.py", "scratch.py", "output.py", "/system.py", "/writer.py")
+                (
+                    "atomic.py",
+                    "scratch.py",
+                    "output.py",
+                    "/system.py",
+                    "locks.py",
+                    "permissions.py",
+                    "/writer.py",
+                )
             )
             return trace if is_writing else None
 

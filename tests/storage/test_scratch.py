@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.storage import system
+from fbmodel.storage import locks
 from tests.cli.test_main import ENVIRONMENT
 from tests.serving.models import scaling
 from tests.support import WINDOWS, optional
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(WINDOWS, reason="stops processes at calls that W
 
 START = """
 import os, subprocess, sys, numpy as np, fbmodel
-from fbmodel.storage import system
+from fbmodel.storage import locks, system
 def stop(*_, **__):
     print(flush=True)
     sys.stdin.read()
@@ -96,7 +96,7 @@ def test_a_file_system_without_locks_is_saved_to(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(system.fcntl, "flock", refuse)
+    monkeypatch.setattr(locks.fcntl, "flock", refuse)
     for value in (1, 2):
         fbmodel.save({"w": np.full(1, value)}, tmp_path / "m.fbm")
     assert (os.listdir(tmp_path), fbmodel.load(tmp_path / "m.fbm").tensors["w"][0]) == (["m.fbm"], 2)

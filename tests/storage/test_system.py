@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.storage import system
+from fbmodel.storage import locks, system
 from tests.support import WINDOWS, optional
 
 OLD = {name: np.full(600, 1, "f4") for name in "abc"}
@@ -110,11 +110,11 @@ def test_a_lock_has_one_holder_and_leaves_no_file(tmp_path):
     path, order = str(tmp_path / "lock"), []
 
     def second():
-        with system.locked(path, wait=True):
+        with locks.locked(path, wait=True):
             order.append("second")
 
-    with system.locked(path, wait=True):
-        with pytest.raises(BlockingIOError), system.locked(path, wait=False):
+    with locks.locked(path, wait=True):
+        with pytest.raises(BlockingIOError), locks.locked(path, wait=False):
             pass
         (waiting := threading.Thread(target=second)).start()
         waiting.join(0.2)

@@ -128,11 +128,7 @@ def _features(path: str) -> int | None:
     if not os.path.isfile(path):
         return None
     try:
-        descriptor = system.open_to_read(path)
-        try:
-            head = system.read_at(descriptor, HEADER_END, 0)
-        finally:
-            os.close(descriptor)
+        head = system.read_from_file(path, HEADER_END)
     except OSError:
         return None
     is_ours = len(head) == HEADER_END and head.startswith(MAGIC, 4)

@@ -35,7 +35,7 @@ class Index(Table):
         self.strings = StringReader(self.detached())
 
     def in_use(self) -> FilesInUse:
-        """For a block that decodes part of it, which may be long after the file was opened."""
+        """For decoding a part of it, which may be long after the file was opened."""
         return FilesInUse([self.source.watch])
 
     def content_hash(self) -> str:

@@ -36,8 +36,19 @@ class TensorStore:
     """
 
     __slots__ = (
-        "_interleaved", "_entries", "_forms", "_has_features", "_placed", "_start", "_verify",
-        "base_files", "bases", "bodies_are_checked", "borrowed", "count", "index",
+        "_entries",
+        "_forms",
+        "_has_features",
+        "_interleaved",
+        "_placed",
+        "_start",
+        "_verify",
+        "base_files",
+        "bases",
+        "bodies_are_checked",
+        "borrowed",
+        "count",
+        "index",
     )  # fmt: skip
 
     def __init__(self, index: Index, verify: bool) -> None:

@@ -1,12 +1,12 @@
 """A model that was built from a GGUF file has that file's matrices. This gives the checkpoint's again."""
 
 import functools
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fbmodel.errors import warn
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, from_bytes, info_of, stored_bytes, to_array
 
@@ -26,9 +26,7 @@ def in_checkpoint_layout(weights: Mapping[str, AnyTensor], config: Mapping[str, 
         elif kind == "gpt2" and name.endswith(_TURNED):
             changed[name] = transposed(tensor)
     if any(info_of(tensor).nbytes > info_of(weights[name]).nbytes for name, tensor in changed.items()):
-        logging.getLogger("fbmodel").warning(
-            "GPT-2's blocks are widened to float32, since they are transposed"
-        )
+        warn("GPT-2's blocks are widened to float32, since they are transposed")
     return {**weights, **changed}
 
 

@@ -1,12 +1,11 @@
 """Write a little-endian GGUF file of version 3."""
 
-import logging
 import math
 import struct
 
 import numpy as np
 
-from fbmodel.errors import ValidationError
+from fbmodel.errors import ValidationError, warn
 from fbmodel.formats.gguf import layout
 from fbmodel.formats.gguf.values import encode_string, encode_value, is_nested
 from fbmodel.formats.lossy import as_text, common_losses, fitted_tensors, loss
@@ -15,8 +14,6 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import TensorInfo
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
-
-log = logging.getLogger("fbmodel")
 
 _MAX_RANK = 4
 _MAX_NAME_BYTES = 63
@@ -47,9 +44,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
             alignment if key == layout.ALIGNMENT_KEY else value, rounds=key.startswith(own_keys)
         )
         if encoded and is_nested(*encoded):
-            log.warning(
-                "%s: %r is an array of arrays, and llama.cpp refuses a file with one", target.name, key
-            )
+            warn("%s: %r is an array of arrays, and llama.cpp refuses a file with one", target.name, key)
         kind, data = encoded or (layout.STRING, encode_string(as_text(value)))
         header += [encode_string(key), struct.pack("<I", kind), data]
     offset = 0

@@ -1,11 +1,10 @@
 """Turn a nested checkpoint into tensors and metadata with dotted names."""
 
-import logging
 from typing import Any
 
 import numpy as np
 
-from fbmodel.errors import CorruptFileError, ValidationError
+from fbmodel.errors import CorruptFileError, ValidationError, warn
 from fbmodel.formats.pytorch.objects import CLASS, Children, Unknown, pairs_of
 from fbmodel.formats.pytorch.tensors import QUANTIZED, Tensors, from_numpy, unwrapped
 from fbmodel.formats.pytorch.unpickling import Call, Members, Name, Pairs
@@ -16,8 +15,6 @@ from fbmodel.ir.module import join_path
 from fbmodel.ir.names import NameSource
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile
-
-log = logging.getLogger("fbmodel")
 
 BYTES_PER_ITEM = 32
 
@@ -44,7 +41,7 @@ def flatten(
             for kind, places in list(walk.unknown.items())[:_CLASSES_SHOWN]
         ]
         others = len(walk.unknown) - len(shown)
-        log.warning(
+        warn(
             "%s: read as plain data, with no code run: %s%s. The metadata has each class under %s",
             source.name,
             "; ".join(shown),
@@ -174,7 +171,7 @@ class _Walk:
     def _name(self, path: str) -> str:
         name = self._names.fresh(path or _UNNAMED)
         if path and name != path:
-            log.warning("%s: two entries flatten to %r; the later is named %r", self._source.name, path, name)
+            warn("%s: two entries flatten to %r; the later is named %r", self._source.name, path, name)
         return name
 
     def _leaf(self, name: str, value: Any) -> Any:

@@ -13,9 +13,11 @@ from fbmodel.formats.part_names import may_be_index
 from fbmodel.formats.safetensors.probe import is_shard_index
 from fbmodel.formats.safetensors.shards import read_index
 from fbmodel.options import GraphDumpConfig, GraphLoadConfig, Limits
-from fbmodel.storage import InputFile, OutputFile, system
+from fbmodel.storage import InputFile, OutputFile
+from fbmodel.storage.atomic import check_not_held
 from fbmodel.storage.file_set import FileSet, Kind, lock_of, locking_set
 from fbmodel.storage.paths import is_same_place
+from fbmodel.storage.remote.filesystems import object_size
 from fbmodel.storage.urls import is_url
 
 _INDEX = ".index.json"
@@ -50,15 +52,6 @@ def in_place_of(other: str, target: OutputFile) -> OutputFile:
     return file
 
 
-def check_not_held(other: str) -> None:
-    """For the form that a save is about to remove."""
-    if not is_url(other) and system.is_held(other):
-        raise PermissionError(
-            f"{other}: is mapped or open, so Windows cannot remove it, and it would hide the new model; "
-            "close that model, load it with mode='read', or save into another folder"
-        )
-
-
 @contextlib.contextmanager
 def replacing_shards(target: OutputFile, config: GraphDumpConfig) -> Iterator[tuple[OutputFile, bool]]:
     """Around the save of a single file. Yields where to write it, and whether it must be synced."""
@@ -66,8 +59,9 @@ def replacing_shards(target: OutputFile, config: GraphDumpConfig) -> Iterator[tu
         yield target, config.durable
         return
     index = target.path + _INDEX
-    if has_index := _exists(index):
-        check_not_held(index)
+    has_index = object_size(index) is not None if is_url(index) else os.path.lexists(index)
+    if has_index and not is_url(index):
+        check_not_held(index)  # It could not be removed, and would hide the new model.
     if has_index and not is_url(index) and not os.path.lexists(target.path):
         yield in_place_of(index, target), True
     else:
@@ -81,14 +75,6 @@ def replacing_shards(target: OutputFile, config: GraphDumpConfig) -> Iterator[tu
         # A later save of shards may have removed the file, and an index may have it as one shard of several.
         if files.has(single) and not (single in old and len(old) > 1):
             files.dissolve(stale_shards(files))
-
-
-def _exists(place: str) -> bool:
-    if not is_url(place):
-        return os.path.lexists(place)
-    from fbmodel.storage.remote.objects import size
-
-    return size(place) is not None
 
 
 def _shards(limits: Limits, index: InputFile) -> Collection[str]:

@@ -10,27 +10,23 @@ import xxhash
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
 from fbmodel.formats.progress import ProgressMeter
-from fbmodel.formats.safetensors.forms import (
-    beside,
-    check_not_held,
-    in_place_of,
-    shard_files,
-    single_name,
-    stale_shards,
-)
+from fbmodel.formats.safetensors.forms import beside, in_place_of, shard_files, single_name, stale_shards
 from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
+from fbmodel.storage.atomic import check_not_held
 from fbmodel.storage.file_set import head_place, locking_set
+from fbmodel.storage.urls import is_url
 
 __all__ = ["dump", "losses", "split", "together", "write_shards"]
 
 
 def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     entries, meter = metered_entries(model, config)
-    check_not_held(single_name(target.path or target.name))
+    if not is_url(single := single_name(target.path or target.name)):
+        check_not_held(single)  # It could not be removed, and would hide the new model.
     return write_shards(split(entries, config.max_shard_size), model.metadata, target, meter, config)
 
 

@@ -130,7 +130,7 @@ def list_files(url: str, *, recursive: bool) -> dict[str, int]:
 
 @contextlib.contextmanager
 def uploading(url: str) -> Iterator[IO[bytes]]:
-    """Yield a local file that is uploaded if the block ends without an error."""
+    """Yield a local file that is uploaded if the `with` statement ends without an error."""
     if is_http(url):
         raise SerializationError(
             f"{without_credentials(url)}: HTTP is read-only; save to a path, or to a store such as s3://"
@@ -160,3 +160,29 @@ def _put_and_rename(filesystem: Any, local: str, path: str) -> None:
         with contextlib.suppress(Exception):
             filesystem.rm_file(temporary)
         raise
+
+
+def object_size(url: str) -> int | None:
+    """None without a file, if the store lets us write but not look, and for HTTP, which is not written to."""
+    if is_http(url):
+        return None
+    try:
+        with translated_errors(url, "read"):
+            filesystem, path = resolve(url)
+            filesystem.invalidate_cache(path)
+            info = filesystem.info(path)
+    except (OSError, SerializationError):
+        return None
+    return int(info["size"] or 0) if info["type"] == "file" else None
+
+
+def copy_object(source: str, target: str) -> None:
+    with translated_errors(target, "write"):
+        filesystem, path = resolve(target)
+        filesystem.cp_file(resolve(source)[1], path)
+
+
+def remove_object(url: str) -> None:
+    with translated_errors(url, "remove"):
+        filesystem, path = resolve(url)
+        filesystem.rm_file(path)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import logging
+import functools
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -10,7 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
-from fbmodel.errors import SerializationError, require
+from fbmodel.errors import SerializationError, require, warn
 from fbmodel.storage.remote.transport import RangesIgnored
 from fbmodel.storage.urls import redacted
 
@@ -66,10 +66,9 @@ class HttpClient:
             before_sleep=self._announce,
             reraise=True,
         )
+        ask = functools.partial(self._ask, filesystem, options, headers, receive)
         try:
-            result: T = fsspec.asyn.sync(
-                filesystem.loop, retrying, self._attempt, filesystem, options, headers, receive
-            )
+            result: T = fsspec.asyn.sync(filesystem.loop, retrying, self._attempt, ask)
         except _Transient as error:
             when = f"in {error.seconds:,.0f} s" if error.seconds else "later"
             answer = redacted(str(error), str(self._url))
@@ -78,30 +77,24 @@ class HttpClient:
             raise SerializationError(f"{self._name}: the server redirects without end") from None
         return result
 
-    async def _attempt(
-        self,
-        filesystem: Any,
-        options: dict[str, Any],
-        headers: Mapping[str, str],
-        receive: Callable[[Any], Awaitable[T]],
-    ) -> T:
+    async def _attempt(self, ask: Callable[[Any], Awaitable[T]]) -> T:
         if (shortcut := self._shortcut) is not None:
             try:
-                return await self._ask(shortcut, filesystem, options, headers, receive)
+                return await ask(shortcut)
             except RangesIgnored:
                 raise
             except Exception:
                 # It is down or has expired, which servers say in many ways. The first URL may know another.
                 self._shortcut = None
-        return await self._ask(self._url, filesystem, options, headers, receive)
+        return await ask(self._url)
 
     async def _ask(
         self,
-        url: Any,
         filesystem: Any,
         options: dict[str, Any],
         headers: Mapping[str, str],
         receive: Callable[[Any], Awaitable[T]],
+        url: Any,
     ) -> T:
         session, client = await filesystem.set_session(), filesystem.client_kwargs
         given = {name.lower(): value for name, value in (options.get("headers", {}) | self._headers).items()}
@@ -143,9 +136,7 @@ class HttpClient:
 
     def _announce(self, state: Any) -> None:
         if (seconds := _wait_of(state)) > 2:
-            logging.getLogger("fbmodel").warning(
-                "%s: waiting %.0f s, as the server asks", self._name, seconds
-            )
+            warn("%s: waiting %.0f s, as the server asks", self._name, seconds)
 
 
 def _as_given(url: str) -> Any:

@@ -66,7 +66,7 @@ class RemoteInputFile(InputFile):
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
-        """Keep the ranges that this thread reads inside the block, so that they are never fetched again."""
+        """Keep the ranges that this thread reads meanwhile, so that they are never fetched again."""
         self._keeping_threads.add(threading.get_ident())
         try:
             yield
@@ -75,7 +75,7 @@ class RemoteInputFile(InputFile):
 
     @contextlib.contextmanager
     def expecting(self, ranges: Iterable[tuple[int, int]]) -> Iterator[None]:
-        """Inside the block, these offsets and sizes come in merged requests, several at a time."""
+        """Meanwhile, these offsets and sizes come in merged requests, several at a time."""
         if self._copy is not None or not self._ranges_are_safe or self._ahead is not None:
             yield
             return

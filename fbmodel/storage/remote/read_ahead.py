@@ -24,11 +24,11 @@ class _Chunk:
 
 
 class ReadAhead:
-    """Reading one block starts the next few. Reads in any other order are right too, and only slower."""
+    """Reading one chunk starts the next few. Reads in any other order are right too, and only slower."""
 
     def __init__(self, ranges: Iterable[tuple[int, int]], fetch: Callable[[int, int], Bytes]) -> None:
-        self._blocks, self._fetch = _merged(ranges), fetch
-        self._starts = [block.first_wanted for block in self._blocks]
+        self._chunks, self._fetch = _merged(ranges), fetch
+        self._starts = [chunk.first_wanted for chunk in self._chunks]
         self._held: dict[_Chunk, None] = {}
         self._lock, self._threads = threading.Lock(), ThreadPoolExecutor(REQUESTS_AT_ONCE)
 
@@ -46,48 +46,48 @@ class ReadAhead:
         end = offset + length
         while offset < end:
             position = bisect.bisect_right(self._starts, offset) - 1
-            block = self._blocks[position] if position >= 0 else None
-            stop = min(end, block.end) if block else offset
-            if block is None or stop <= offset or (data := self._take(position, stop - offset)) is None:
+            chunk = self._chunks[position] if position >= 0 else None
+            stop = min(end, chunk.end) if chunk else offset
+            if chunk is None or stop <= offset or (data := self._take(position, stop - offset)) is None:
                 yield self._fetch(offset, end - offset)
                 return
-            yield data.result()[offset - block.start : stop - block.start]
+            yield data.result()[offset - chunk.start : stop - chunk.start]
             offset = stop
 
     def close(self) -> None:
         with self._lock:
-            for block in self._blocks:
-                block.data, block.unread = None, 0
+            for chunk in self._chunks:
+                chunk.data, chunk.unread = None, 0
         self._threads.shutdown(cancel_futures=True)
 
     def _take(self, position: int, count: int) -> Future[Bytes] | None:
         with self._lock:
-            if not (wanted := self._blocks[position]).unread:
+            if not (wanted := self._chunks[position]).unread:
                 return None
-            for block in self._blocks[position : position + REQUESTS_AT_ONCE]:
-                if block.unread and block.data is None:
-                    block.data = self._threads.submit(self._fetch, block.start, block.end - block.start)
-                    self._held[block] = None
+            for chunk in self._chunks[position : position + REQUESTS_AT_ONCE]:
+                if chunk.unread and chunk.data is None:
+                    chunk.data = self._threads.submit(self._fetch, chunk.start, chunk.end - chunk.start)
+                    self._held[chunk] = None
             data, wanted.unread = wanted.data, max(wanted.unread - count, 0)
             # The one in use is the last to be let go for want of room.
             self._held[wanted] = self._held.pop(wanted)
-            for block in (*([] if wanted.unread else [wanted]), *list(self._held)[:-_MOST_HELD]):
-                del self._held[block]
-                block.data, block.unread = None, 0
+            for chunk in (*([] if wanted.unread else [wanted]), *list(self._held)[:-_MOST_HELD]):
+                del self._held[chunk]
+                chunk.data, chunk.unread = None, 0
             return data
 
 
 def _merged(ranges: Iterable[tuple[int, int]]) -> list[_Chunk]:
     """From offsets and sizes, which may overlap."""
-    blocks: list[_Chunk] = []
+    chunks: list[_Chunk] = []
     for offset, size in sorted(set(ranges)):
-        end, last = offset + size, blocks[-1] if blocks else None
+        end, last = offset + size, chunks[-1] if chunks else None
         if last is not None:
             offset = max(offset, last.end)
             if offset < end and offset - last.end <= NEAR_BYTES and end - last.start <= MERGED_BYTES:
                 last.end, last.unread = end, last.unread + end - offset
                 continue
-        blocks += [
+        chunks += [
             _Chunk(start, min(start + MERGED_BYTES, end)) for start in range(offset, end, MERGED_BYTES)
         ]
-    return blocks
+    return chunks

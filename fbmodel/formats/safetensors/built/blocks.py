@@ -1,9 +1,9 @@
 """Quantized blocks for a library that has none."""
 
 import functools
-import logging
 from collections.abc import Mapping
 
+from fbmodel.errors import warn
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, identity_of, info_of, to_array
 from fbmodel.wording import size
@@ -17,5 +17,5 @@ def without_blocks(weights: Mapping[str, AnyTensor]) -> dict[str, AnyTensor]:
     }
     if wide:
         sizes = (size(sum(t.nbytes for t in each.values())) for each in (blocks, wide))
-        logging.getLogger("fbmodel").warning("%s of quantized blocks become %s of float32", *sizes)
+        warn("%s of quantized blocks become %s of float32", *sizes)
     return {name: wide.get(identity_of(tensor), tensor) for name, tensor in weights.items()}

@@ -1,11 +1,10 @@
 """A built model as the weights and files of a checkpoint."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fbmodel.errors import FbmodelError, ValidationError
+from fbmodel.errors import FbmodelError, ValidationError, warn
 from fbmodel.formats.known_files import STAGE
 from fbmodel.formats.lossy import loss
 from fbmodel.formats.safetensors.built.blocks import without_blocks
@@ -51,7 +50,7 @@ def checkpoint_of(model: Model, *, keeps_blocks: bool = False) -> StoredCheckpoi
 
 def warn_of_merging(model: Model) -> None:
     if ADAPTER in model.metadata and model.module is not None:
-        logging.getLogger("fbmodel").warning(
+        warn(
             "merging the adapter %s into the weights, which makes those that it changes float32",
             model.metadata[ADAPTER],
         )
