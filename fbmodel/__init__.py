@@ -1,4 +1,8 @@
-"""A model's graphs, module tree and weights in one memory-mapped file."""
+"""A model's graphs, module tree and weights in one memory-mapped file.
+
+Every error is an `FbmodelError`, apart from `OSError` for a fault of the system, `KeyError` for a missing
+name and `ValueError` for a bad setting. Warnings go to the logger `fbmodel`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
     from fbmodel.ir.tensors import Tensor
     from fbmodel.runtime.executable import Executable
-    from fbmodel.serializer.dumper import Dumpable, DumpResult
+    from fbmodel.serializer.dumpable import Dumpable
+    from fbmodel.serializer.dumper import DumpResult
+
+# Each function imports what only it needs, so that a process that only loads pays for none of that.
 
 
 def save(
@@ -37,9 +40,11 @@ def save(
     assets: Mapping[str, bytes] | None = None,
     **options: Any,
 ) -> "DumpResult":
-    """Write a model, a loaded model or a dict of arrays. A path is replaced atomically.
+    """Write a `Model`, `LoadResult`, `Module`, `Graph`, or a dict of arrays or torch tensors.
 
-    `metadata` and `assets` add to the model's own. `options` are the fields of `GraphDumpConfig`.
+    `file` is a path or URL, which is replaced atomically, or a binary file object. Without `format`, its
+    suffix decides, and an unknown one means .fbm. `metadata` and `assets` add to the model's own. `options`
+    are the fields of `GraphDumpConfig`. Object, masked, structured and datetime arrays are refused.
     """
     from fbmodel.serializer.dumper import GraphDumper
 
@@ -58,10 +63,8 @@ def load(
 ) -> LoadResult:
     """Open a file of any readable format, or a hub-style folder. No code from the file is run.
 
-    `mode` is "mmap" for read-only views of the file, "cow" for writable views whose changes stay in this
-    process, or "read" for a private copy. With `verify`, each tensor is checked on first access.
-    `base` is where an overlay's base is, if it was moved. With `key`, the path of a public key, the file is
-    copied into private memory, and refused unless FILE.sig shows that the key's holder signed those bytes.
+    `file` is a path, a URL, a buffer, or a binary file object, which is read from its position. Its content
+    gives the format. The other arguments are the fields of `GraphLoadConfig`.
     """
     config = DEFAULT_LOAD
     if mode != config.mode or verify or limits is not config.limits or base is not None or key is not None:
@@ -72,8 +75,9 @@ def load(
 def verify(file: Source, *, limits: Limits = DEFAULT_LIMITS, key: Location | None = None) -> None:
     """Check all of a file's structure and every checksum it has. Raises an error that names what is wrong.
 
-    Its plans are derived again and compared. One for another platform is logged as unchecked.
-    With `key`, the path of a public key, its signature is checked too.
+    It refuses a PyTorch checkpoint whose pickle names anything but tensors, plain data and torch's own
+    layers. Each plan is derived again and compared, in a child process with bounded time and memory. One for
+    another platform is logged as unchecked. With `key`, a public key's path, the signature is checked.
     """
     from fbmodel.serializer.audit import audited
 
@@ -90,9 +94,9 @@ def convert(
     limits: Limits = DEFAULT_LIMITS,
     **options: Any,
 ) -> "DumpResult":
-    """Load `source`, whose content gives its format, and save it. `options` are those of `save`.
+    """Load `source`, with its checksums checked, and save it as `target`. The rest is as for `save`.
 
-    With `allow_loss`, an overlay whose base is gone gives what it holds by itself.
+    With `allow_loss`, an overlay whose base is gone gives the tensors, metadata and assets that it holds.
     """
     with _load_to_convert(source, target, limits, options.get("allow_loss", False)) as loaded:
         return save(loaded, target, format=format, limits=for_rewriting(limits), **options)
@@ -123,13 +127,13 @@ def compile(
 ) -> "Executable":
     """Make a method runnable on ONNX Runtime. `model` is in memory, loaded, or anything that `load` takes.
 
-    A loaded model keeps the `limits` that it was loaded with.
+    The next four arguments are as for `LoadResult.graph_compile`. A loaded model keeps its own `limits`.
     """
     if isinstance(model, LoadResult):
         return model.graph_compile(outputs, method, threads, providers)
     from fbmodel.runtime.compiling import compile_in_memory
     from fbmodel.runtime.request import CompileRequest
-    from fbmodel.serializer.dumper import as_model, is_dumpable
+    from fbmodel.serializer.dumpable import as_model, is_dumpable
 
     if not is_dumpable(model):
         return load(model, limits=limits).graph_compile(outputs, method, threads, providers)
@@ -158,6 +162,6 @@ def export_onnx(
     """
     require("onnx", "onnx")
     from fbmodel.formats.onnx.export import export
-    from fbmodel.serializer.dumper import as_model
+    from fbmodel.serializer.dumpable import as_model
 
     return export(as_model(model), method, defer_weights, limits)

@@ -21,7 +21,16 @@ _MODES = get_args(Mode)
 
 
 class GraphDumpFormat(enum.Enum):
-    """A file format that fbmodel reads. All but PYTORCH can be written too."""
+    """A file format that fbmodel reads. All but `PYTORCH` can be written too. Its value, a string, also
+    serves.
+
+    GGUF metadata loads as numpy scalars and arrays, `bool`, `str` (`bytes` if it is not UTF-8) and lists. A
+    Python `int` is written there as uint32 if it fits. A `float` becomes float32 under llama.cpp's keys.
+
+    A PyTorch checkpoint's quantized tensor `x` loads as `x`, `x.scale` and `x.zero_point`. A whole module
+    loads under the names of its `state_dict`. Any other object gives its attributes, and the metadata
+    `x.__class__`.
+    """
 
     # A member's value names its folder in `formats/`, except that our own is `fbm/`.
     FLATBUFFERS = "fbmodel"
@@ -37,7 +46,14 @@ class GraphDumpFormat(enum.Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Bounds on what a file may ask of its reader. The defaults are far above real models."""
+    """Bounds on what a file may ask of its reader. The defaults are far above real models.
+
+    - `max_index_bytes` bounds an index, header or pickle, also with all that it repeats written out.
+    - `max_tensors` bounds the tensors, the names and the slots, each.
+    - `max_nodes` bounds the nodes, graphs, initializers and typed values, each, also once calls are inlined.
+    - `max_modules` bounds the functions, and the modules with a shared one counted at each path.
+    - `max_rank` bounds a tensor's dimensions, and `max_depth` the nesting of anything.
+    """
 
     max_index_bytes: int = 1 << 30
     max_tensors: int = 4_000_000
@@ -69,9 +85,18 @@ def for_rewriting(limits: Limits) -> Limits:
 class GraphDumpConfig:
     """What to keep in a dump and how to write it. The defaults lose nothing.
 
-    `base` is the path or URL of an .fbm file. The dump is then an overlay, and holds only what that lacks.
-    `max_shard_size` is for a target that is a shard index or a folder.
-    `allow_loss` accepts a format that cannot hold it all, and the loss of what only the replaced file has.
+    - `outputs` keeps only what these values of `forward` need. `optimize_for_inference` runs that pass first.
+    - Without `keep_var_name` inner values are numbered, and without `keep_param_name` tensors are.
+    - `keep_op_name` keeps the nodes' names and scopes, and `keep_source_location` their source lines.
+    - `alignment` is that of each tensor in an .fbm file, a power of two from 16.
+    - `durable` also syncs a new file and its folder, which about doubles the time.
+    - `progress` is called with the bytes done and the total.
+    - `allow_loss` accepts a format that cannot hold it all, and the loss of what only the replaced file has.
+    - `external_data` puts ONNX weights in a second file. By default that happens past 2 GiB.
+    - `limits` makes the writer refuse what a reader with those limits would.
+    - `prepare` stores a plan for each method of an .fbm file, which then starts sooner.
+    - `base` is the path or URL of a model. The dump is then an overlay, and holds only what that lacks.
+    - `max_shard_size` is in bytes, for a target that is a shard index or a folder.
     """
 
     outputs: Sequence[str] | None = None
@@ -101,9 +126,12 @@ class GraphDumpConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class GraphLoadConfig:
-    """How to bring a file into memory and how far to trust it.
+    """How to bring a file into memory and how far to trust it. Past `limits`, a load raises `LimitError`.
 
-    `base` says where an overlay's base is, if not beside it. `key` is the path of a public key.
+    `mode` is "mmap" for read-only views of the file, "cow" for writable views whose changes stay in this
+    process, or "read" for a read-only private copy. With `verify`, each tensor is checked on first access.
+    `base` is where an overlay's base is, if it was moved. With `key`, the path of a public key, the file is
+    copied into private memory, and refused unless FILE.sig shows that the key's holder signed those bytes.
     """
 
     mode: Mode = "mmap"

@@ -60,5 +60,5 @@ def misaligned(content):
     return struct.pack("<Q", len(header)) + header + content[8 + length :]
 
 
-def lent(overlay):
+def borrowed_extents(overlay):
     return fbmodel.load(overlay).origin.contents.base.extents()

@@ -1,7 +1,6 @@
 """Rewrite a model with other metadata and assets."""
 
 import contextlib
-import functools
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -21,8 +20,9 @@ from fbmodel.options import (
     Progress,
     for_rewriting,
 )
-from fbmodel.serializer.dumper import GraphDumper
+from fbmodel.serializer.dumper import DumpResult, GraphDumper
 from fbmodel.serializer.replace_checks import ReplacedError
+from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import OutputFile, Source, Target
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.atomic import replacing_afterwards
@@ -33,23 +33,17 @@ _ATTEMPTS = 64
 
 
 class Edited(NamedTuple):
-    """`action` is "added", "replaced" or "removed", and `part` is "metadata" or "asset"."""
-
     action: str
     part: str
     name: str
 
 
-class _Asked(NamedTuple):
-    metadata: Mapping[str, Any]
-    assets: Mapping[str, bytes]
-    remove_metadata: list[str]
-    remove_assets: list[str]
-
-
 @dataclass(frozen=True)
 class EditResult:
-    """What an edit changed, and the file that it wrote."""
+    """The new file's `content_hash` and `total_bytes`, and the `changes` that an edit made.
+
+    Each has an `action` ("added", "replaced" or "removed"), a `part` ("metadata" or "asset") and a `name`.
+    """
 
     changes: tuple[Edited, ...]
     content_hash: str
@@ -74,42 +68,46 @@ def edit(
     With `output`, the result goes there instead, in the format of its suffix. Removals come first.
     A key of a model from GGUF keeps its type.
     With `base` it is an overlay on that file. An overlay stays one wherever it can reach its own base.
-    `allow_loss` is as for `save`. If another writer replaces the file meanwhile, the edit is made to theirs.
+    If another writer replaces the file meanwhile, the edit is made to theirs. The rest is as for `save`.
     """
     for name in assets or ():
         check_asset_name(name)
-    asked = _Asked(metadata or {}, assets or {}, as_names(remove_metadata), as_names(remove_assets))
+    old_keys, old_names = as_names(remove_metadata), as_names(remove_assets)
     config = GraphDumpConfig(
         base=base, allow_loss=allow_loss, durable=True, progress=progress, limits=for_rewriting(limits)
     )
-    attempt = functools.partial(_edited, file, asked, output, config, limits)
+
+    @replacing_afterwards
+    def attempt() -> EditResult:
+        # Verified, or a damaged weight would be given a fresh checksum.
+        with load(file, verify=True, limits=limits) as loaded:
+            changes = _apply(loaded.metadata, "metadata", _typed(loaded, metadata or {}, old_keys), old_keys)
+            changes += _apply(loaded.assets, "asset", assets or {}, old_names)
+            written = _rewrite(loaded, output, config)
+        return EditResult(tuple(changes), written.content_hash, written.total_bytes)
+
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(ReplacedError):
             return attempt()
     return attempt()
 
 
-@replacing_afterwards
-def _edited(
-    file: Source, asked: _Asked, output: Target | None, config: GraphDumpConfig, limits: Limits
-) -> EditResult:
-    # Verified, or a damaged weight would be given a fresh checksum.
-    with load(file, verify=True, limits=limits) as loaded:
-        loaded._provenance().is_rewrite = True
-        origin = loaded.origin
-        assigned, removed = dict(asked.metadata), asked.remove_metadata
-        if origin.format is GraphDumpFormat.GGUF or ARCHITECTURE_KEY in loaded.metadata:
-            for key in assigned.keys() & loaded.metadata.keys() - set(removed):
-                assigned[key] = in_type_of(loaded.metadata[key], assigned[key], key)
-        changes = _apply(loaded.metadata, "metadata", assigned, removed)
-        changes += _apply(loaded.assets, "asset", asked.assets, asked.remove_assets)
-        is_in_place = output is None or is_same_place(OutputFile(output).path or "", origin.source.place)
-        target = OutputFile(_own_place(origin) if output is None else output)
-        dumper = GraphDumper.make(target, origin.format if is_in_place else None)
-        base = _kept_base(origin, target, dumper._format) if config.base is None else config.base
-        config = replace(config, alignment=origin.contents.alignment(), base=base)
-        written = dumper._dump(loaded, config, origin.contents.plans(None))
-    return EditResult(tuple(changes), written.content_hash, written.total_bytes)
+def _typed(loaded: LoadResult, assigned: Mapping[str, Any], removed: list[str]) -> dict[str, Any]:
+    old = loaded.metadata
+    is_gguf = loaded.format is GraphDumpFormat.GGUF or ARCHITECTURE_KEY in old
+    kept = old.keys() - set(removed) if is_gguf else set()
+    return {key: in_type_of(old[key], new, key) if key in kept else new for key, new in assigned.items()}
+
+
+def _rewrite(loaded: LoadResult, output: Target | None, config: GraphDumpConfig) -> DumpResult:
+    loaded._provenance().is_rewrite = True
+    origin = loaded.origin
+    is_in_place = output is None or is_same_place(OutputFile(output).path or "", origin.source.place)
+    target = OutputFile(_own_place(origin) if output is None else output)
+    dumper = GraphDumper.make(target, origin.format if is_in_place else None)
+    base = _kept_base(origin, target, dumper._format) if config.base is None else config.base
+    config = replace(config, alignment=origin.contents.alignment(), base=base)
+    return dumper._dump(loaded, config, origin.contents.plans(None))
 
 
 def _kept_base(origin: Origin, target: OutputFile, format: GraphDumpFormat) -> str | None:
@@ -135,7 +133,7 @@ def _apply(
     entries: MutableMapping[str, Any], part: str, assigned: Mapping[str, Any], removed: Iterable[str]
 ) -> list[Edited]:
     changes = []
-    for name in as_names(removed):
+    for name in removed:
         require_entry(entries, name, part)
         del entries[name]
         changes.append(Edited("removed", part, name))

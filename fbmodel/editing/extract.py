@@ -41,7 +41,7 @@ def extract(
             check_elsewhere(weights, path := os.path.join(folder, name))
             if force and not _holds(path, loaded.assets[name]):
                 check_no_model(path)
-        with deriving_from(loaded._provenance().sources()):
+        with deriving_from(origin.provenance().sources()):
             return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
 
 

@@ -1,5 +1,6 @@
 """Checks on the names of metadata and assets."""
 
+import difflib
 from collections.abc import Iterable, Mapping
 
 from fbmodel.errors import ValidationError
@@ -14,8 +15,6 @@ def as_names(names: Iterable[str]) -> list[str]:
 
 def require_entry(entries: Mapping[str, object], name: str, what: str) -> None:
     if name not in entries:
-        import difflib
-
         nearest = difflib.get_close_matches(str(name), entries, n=_LISTED_NAMES, cutoff=0)
         hint = f"the nearest are {nearest}" if nearest else "it has none at all"
         raise ValidationError(f"the model has no {what} {name!r}; {hint}")

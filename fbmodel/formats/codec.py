@@ -113,7 +113,7 @@ class Writer(Protocol):
 
 
 class Codec(Protocol):
-    """Each folder's `CODEC`. Every one is imported to probe a file, so it imports its reader on need."""
+    """Each folder's `CODEC`. Every one is imported to probe a file, so it imports its reader on first use."""
 
     suffixes: tuple[str, ...]
     evidence: Evidence

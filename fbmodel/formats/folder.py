@@ -16,6 +16,7 @@ from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
 from fbmodel.storage.urls import is_url, without_credentials
+from fbmodel.wording import first_few, listed
 
 log = logging.getLogger("fbmodel")
 
@@ -106,10 +107,10 @@ def _main(place: str, names: list[str]) -> str:
     if best := _best_copy(whole):
         return best
     if whole:
-        raise SerializationError(f"{place}: holds several models ({_some(whole)}); name the one to load")
+        raise SerializationError(f"{place}: holds several models ({listed(whole)}); name the one to load")
     if shards:
         raise SerializationError(
-            f"{place}: holds shards ({_some(shards)}) but not their index or first part; fetch it"
+            f"{place}: holds shards ({listed(shards)}) but not their index or first part; fetch it"
         )
     raise UnsupportedFormatError(
         f"{place}: has no .fbm, safetensors, ONNX, GGUF, NPZ or PyTorch file at its top level; "
@@ -135,18 +136,13 @@ def _best_copy(names: list[str]) -> str | None:
 
 def asset_files(folder: Folder, weights: Sequence[InputFile], parts: Collection[str]) -> dict[str, int]:
     """The sizes of the files that belong to the folder's model, by name. A warning names the others."""
-    listed, loaded = (
-        folder.files(recursive=True),
-        {file._url or file.name for file in weights} - {folder.location(INDEX)},
-    )
-    files = {name: size for name, size in listed.items() if folder.location(name) not in loaded}
+    loaded = {file._url or file.name for file in weights} - {folder.location(INDEX)}
+    sizes = folder.files(recursive=True)
+    files = {name: size for name, size in sizes.items() if folder.location(name) not in loaded}
     # Some components have no weights. A pipeline's are left out if a model beside it was loaded instead.
     inside = () if "" in parts else components(folder.open(INDEX, "read"))
-    strays = (
-        set()
-        if is_url(folder.name)
-        else {name for name in files if is_stray_link(folder.location(name), folder.name, weights[0].path)}
-    )
+    local = () if is_url(folder.name) else files
+    strays = {name for name in local if is_stray_link(folder.location(name), folder.name, weights[0].path)}
     kept = {name for name in files.keys() - strays if is_known(name, inside)}
     kept |= named_code(kept, files.keys() - kept - strays, lambda name: _read(folder, name, files[name]))
     adapter = _ADAPTER_WEIGHTS & (files.keys() - strays)
@@ -177,11 +173,10 @@ def _report(folder: Folder, left_out: list[str], kept: Collection[str], strays: 
         elif not _LITTER.fullmatch(posixpath.basename(name)):
             shown[repr(name if top in used else top + slash)] = None
     if shown:
-        more = f" and {len(shown) - _MOST_NAMED:,} more" * (len(shown) > _MOST_NAMED)
         log.warning(
             "%s: leaving out what is not known to belong to a model: %s; add a file with `edit --set-asset`",
             place,
-            ", ".join(list(shown)[:_MOST_NAMED]) + more,
+            first_few(list(shown), _MOST_NAMED),
         )
 
 
@@ -203,8 +198,3 @@ def _read(folder: Folder, name: str, size: int) -> bytes:
     if file.size != size:
         raise SerializationError(f"{file.name}: changed after its folder was loaded; load the folder again")
     return file.read(0, size).tobytes()
-
-
-def _some(names: Iterable[str]) -> str:
-    shown = [repr(name) for name in names]
-    return ", ".join(shown[:5] + ["..."] * (len(shown) > 5))

@@ -62,10 +62,8 @@ def is_tokenizers(path: str) -> bool:
 
 def named_code(known: Collection[str], others: Collection[str], read: Callable[[str], bytes]) -> set[str]:
     """The Python files among `others` that the model's settings name, and those that its code imports."""
-    found, unread = (
-        set[str](),
-        [name for name in known if name.endswith(("config.json", "modules.json", ".py"))],
-    )
+    found: set[str] = set()
+    unread = [name for name in known if name.endswith(("config.json", "modules.json", ".py"))]
     scripts = {name for name in others if name.endswith(".py")}
     while unread and scripts - found:
         for groups in _MODULE.findall(read(name := unread.pop())):

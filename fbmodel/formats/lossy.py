@@ -11,6 +11,7 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.ir.tensors import AnyTensor, LazyTensor, TensorInfo, copy_stored_bytes, info_of, to_array
 from fbmodel.storage.output import HashingWriter
+from fbmodel.wording import first_few
 
 Fits = Callable[[TensorInfo], bool]
 
@@ -52,9 +53,7 @@ class Entry(NamedTuple):
 def loss(what: str, names: Iterable[str]) -> list[str]:
     """One line for `losses` with the first few names, or none if there are no names."""
     found = list(names)
-    shown = ", ".join(repr(name[:80]) for name in found[:_NAMES_SHOWN])
-    more = f" and {len(found) - _NAMES_SHOWN:,} more" if len(found) > _NAMES_SHOWN else ""
-    return [f"{what} ({shown}{more})"] if found else []
+    return [f"{what} ({first_few(found, _NAMES_SHOWN, lambda name: repr(name[:80]))})"] if found else []
 
 
 def common_losses(model: Model, fits: Fits) -> list[str]:

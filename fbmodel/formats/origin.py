@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fbmodel.storage.checksum_state import ChecksumState
     from fbmodel.storage.remote.input import RemoteInputFile
 
+# What only remote files need is imported on first use, to keep it out of `import fbmodel`.
+
 
 class Origin(NamedTuple):
     """The file, what it was found to be, and how it was read. `folder` is set if the caller named one."""
@@ -105,13 +107,11 @@ class Origin(NamedTuple):
         """Bring the remote files into the cache, and read them from there. Returns the new copies."""
         if not (remote := self._remote_files()):
             return []
-        from fbmodel.storage.downloads import download
+        from fbmodel.formats.downloads import download
 
         # Bases come first, since they are needed to check their overlays.
         hashes, checks = self.content_hashes(), self._copy_checks()
-        copies = [
-            download(file, hashes.get(file), checks.get(file, lambda copy: None)) for file in reversed(remote)
-        ]
+        copies = [download(file, hashes.get(file), checks.get(file)) for file in reversed(remote)]
         return [copy for copy in copies if copy is not None]
 
     @contextlib.contextmanager

@@ -4,6 +4,7 @@ import re
 
 # A remote ONNX file is fetched whole to learn what it names. One with external data is seldom larger.
 MOST_FETCHED_BYTES = 16 << 20
+SHARD_INDEX_SUFFIX = ".safetensors.index.json"
 
 
 def may_be_onnx(name: str) -> bool:

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Fault, Finding
 from fbmodel.formats.registry import codec_for
-from fbmodel.identification.result import Identification
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile, Source
 from fbmodel.storage.input import FETCH_AGAIN
 from fbmodel.storage.opening import open_to_peek
+
+# The other probes are imported on first use, so that loading an .fbm file pays for no other format.
 
 UNKNOWN = Finding("unknown")
 
@@ -18,17 +20,33 @@ _OWN = GraphDumpFormat.FLATBUFFERS
 _EMPTY = Finding("empty", fault=Fault(UnsupportedFormatError, f"the file is empty; {FETCH_AGAIN}"))
 
 
+class Identification(NamedTuple):
+    """What a file is. `version` is the one that it states, and `problem` what is wrong with it, or None.
+
+    `format` is set for a `kind` that loads: fbmodel, onnx, safetensors, safetensors-index, gguf, npy, npz and
+    pytorch. The other kinds are torchscript, torch-export, torch-package, torch-mobile, executorch,
+    executorch-data, onnx-text, onnx-json, dduf, ort, tflite, tensorflow, keras, hdf5, coreml, openvino,
+    tensorrt, ncnn, megengine, ggml, tensorizer, ztensor, pickle, git-lfs-pointer, html, empty and unknown.
+    """
+
+    kind: str
+    format: GraphDumpFormat | None = None
+    version: str | None = None
+    problem: str | None = None
+
+
 def identify(file: Source) -> Identification:
-    """Say what a file is from a bounded part of its content. No content makes this raise."""
+    """Say what a file is from a bounded part of its content. No content makes this raise.
+
+    A file object keeps its position, but a pipe is read to its end. It can miss a cut, and missing shards.
+    """
     source = open_to_peek(file)
     try:
         kind, format, version, fault, _ = probe(source)
         if fault is None and format is not None:
             fault = codec_for(format).shortfall(source)
         if fault is not None or kind == UNKNOWN.kind:
-            from fbmodel.formats.reencoding import (
-                reencoding_fault,  # A load of our own files does without it.
-            )
+            from fbmodel.formats.reencoding import reencoding_fault
 
             fault = reencoding_fault(source) or fault
     finally:
@@ -52,7 +70,6 @@ def probe(source: InputFile) -> Finding:
 
 @functools.cache
 def _other_probes() -> list[Callable[[InputFile], Finding | None]]:
-    """Imported on need, so that a process that loads only our own files pays for no other format."""
     from fbmodel.identification import archives, magics, pickles, protobufs, text
 
     codecs = [codec_for(format) for format in GraphDumpFormat if format is not _OWN]

@@ -1,7 +1,6 @@
 """GraphLoader: from a file of any readable format to a `LoadResult`."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
@@ -15,18 +14,13 @@ from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 
 
-class _Loaded(NamedTuple):
-    model: Model
-    origin: Origin
-
-
 class GraphLoader:
     """Loads one file, any number of times. Make one with `GraphLoader.make`."""
 
     def __init__(self, file: Source, format: GraphDumpFormat | None) -> None:
         self._file = file
         self._format = format
-        self._loaded: _Loaded | None = None
+        self._loaded: tuple[Model, Origin] | None = None
 
     @classmethod
     def make(cls, file: Source, format: GraphDumpFormat | str | None = None) -> "GraphLoader":
@@ -39,12 +33,12 @@ class GraphLoader:
         return identify(file).format
 
     def load(self, config: GraphLoadConfig | None = None) -> LoadResult:
-        """Repeated calls with one config give independent models over the same tensors."""
-        config = config or DEFAULT_LOAD
-        loaded = self._loaded
-        if loaded is None or loaded.origin.config != config:
-            loaded = self._loaded = _Loaded(*open_model(self._file, self._format, config))
-        return LoadResult(loaded.model.replace(), loaded.origin)
+        """Repeated calls with one `config` give independent models over the same tensors."""
+        config, loaded = config or DEFAULT_LOAD, self._loaded
+        if loaded is None or loaded[1].config != config:
+            loaded = self._loaded = open_model(self._file, self._format, config)
+        model, origin = loaded
+        return LoadResult(model.replace(), origin)
 
     def shared_tensor_id_map(self) -> dict[int, Tensor]:
         """The tensors that all loads share, numbered in order. Tied names count once."""
@@ -64,6 +58,5 @@ class GraphLoader:
         return model.tensors
 
     def _shared_model(self) -> Model:
-        if self._loaded is None:
-            self._loaded = _Loaded(*open_model(self._file, self._format, DEFAULT_LOAD))
-        return self._loaded.model
+        self._loaded = self._loaded or open_model(self._file, self._format, DEFAULT_LOAD)
+        return self._loaded[0]

@@ -37,7 +37,7 @@ def lost_by_passes(old: Model, new: Model) -> list[str]:
             return [f"the {info_of(tensor).dtype} values of weights such as {name!r}"]
     is_merged = "adapter" in old.metadata and "merged_adapter" in new.metadata
     if new.module and (is_merged or new.metadata.get("task") not in (None, old.metadata.get("task"))):
-        from fbmodel.formats.safetensors.built.checkpoint import lost_by_building
+        from fbmodel.formats.safetensors.built.checkpoint import lost_by_building  # Slow to import.
 
         return lost_by_building(old, new)
     if old.graph and new.graph:

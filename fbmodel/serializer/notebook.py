@@ -6,9 +6,8 @@ import math
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import identity_of, info_of
-from fbmodel.wording import amount, counted, inert, size
+from fbmodel.wording import amount, counted, first_few, inert, size
 
-_LISTED = 8
 _CHARACTERS = 80
 
 
@@ -28,17 +27,12 @@ def summary_html(model: Model, origin: Origin) -> str:
     }
     name = _text(origin.folder or origin.source.name)
     cells = "".join(
-        f'<tr><th>{label}</th><td style="text-align:left">{_listed(items)}</td></tr>'
+        f'<tr><th>{label}</th><td style="text-align:left">{first_few(items, show=_text)}</td></tr>'
         for label, items in rows.items()
         if items
     )
     # The classes keep MathJax from reading a name with dollar signs as a formula.
     return f'<table class="tex2jax_ignore mathjax_ignore"><caption>{name}</caption>{cells}</table>'
-
-
-def _listed(items: list[str]) -> str:
-    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
-    return ", ".join(map(_text, items[:_LISTED])) + more
 
 
 def _text(text: str) -> str:

@@ -15,6 +15,8 @@ from fbmodel.storage import InputFile, Source, open_input
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.urls import is_url
 
+# What only folders, shards, signatures or faults need is imported on first use, to keep a plain open quick.
+
 _MOST_TRIES = 20
 
 

@@ -2,12 +2,9 @@
 
 import errno
 import functools
-import os
-import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
 from fbmodel.errors import SerializationError, UnsupportedFormatError, warn
 from fbmodel.formats.fbm.bases import open_base
@@ -26,7 +23,7 @@ from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
 from fbmodel.storage.paths import is_same_place, location_from
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.urls import file_name, is_url
 
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
@@ -50,15 +47,10 @@ def base_for(
     if file.path is None and not is_url(file.name):
         raise SerializationError(f"{target.name}: its base must be given by a path or a URL")
     _check_is_spared(target, [file])
-    if (
-        target.path
-        and _stored_path(target, file) is None
-        and _file_name(file.place) == _file_name(target.path)
-    ):
+    if target.path and _stored_path(target, file) is None and file_name(file.name) == file_name(target.name):
         raise SerializationError(
             f"{target.name}: its base {file.name} is outside its folder, and has the "
-            "same name, so could never be put beside it; keep the base under another name or in a "
-            "subfolder"
+            "same name, so could never be put beside it; keep the base under another name or in a subfolder"
         )
     borrower: Callable[..., ModelBorrower | ForeignBorrower]
     if has_magic(file):
@@ -81,7 +73,7 @@ def dump_overlay(
     file = base.file
     path = _stored_path(target, file)
     with FilesInUse(part.watch for part in family_of(file)):
-        borrower = base.borrower(path or _file_name(file.place))
+        borrower = base.borrower(path or file_name(file.name))
         written = FileWriter(model, config, plans, borrower).write(target)
     name, base_name = target.name, file.name
     if borrower.in_other_layout:
@@ -95,9 +87,9 @@ def dump_overlay(
             if is_whole
             else "without `prepare` it would borrow them",
         )
-    elif not borrower.lent:
+    elif not borrower.borrowed_bytes:
         warn("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
-    if borrower.lent and path is None and target.has_folder():
+    if borrower.borrowed_bytes and path is None and target.has_folder():
         warn("%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name)
     return written
 
@@ -125,7 +117,3 @@ def _check_is_spared(target: OutputFile, files: Iterable[InputFile]) -> None:
 
 def _stored_path(target: OutputFile, base: InputFile) -> str | None:
     return location_from(target.path, base.place) if target.path and target.has_folder() else None
-
-
-def _file_name(place: str) -> str:
-    return unquote(posixpath.basename(urlsplit(place).path)) if is_url(place) else os.path.basename(place)

@@ -4,8 +4,8 @@ import os
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.origin import Origin
+from fbmodel.formats.part_names import SHARD_INDEX_SUFFIX
 from fbmodel.formats.registry import codec_for
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.identification.probing import identify, probe
 from fbmodel.options import GraphDumpFormat
 from fbmodel.serializer.parts import owners_of

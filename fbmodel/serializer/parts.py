@@ -4,11 +4,10 @@ import os
 import re
 
 from fbmodel.errors import FbmodelError
-from fbmodel.formats.codec import Split
+from fbmodel.formats.fbm.foreign import part_names
 from fbmodel.formats.part_names import MOST_FETCHED_BYTES, may_be_index, may_be_onnx
-from fbmodel.formats.registry import codec_for
 from fbmodel.identification.probing import identify
-from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
+from fbmodel.options import DEFAULT_LIMITS, DEFAULT_LOAD, GraphDumpFormat
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import open_input
 from fbmodel.storage.paths import is_same_place
@@ -25,13 +24,9 @@ def is_named_like_a_part(place: str) -> bool:
 def shards_of(place: str) -> list[str]:
     """What a shard index, or the first part of a GGUF model, names. Any other file names nothing."""
     try:
-        found = identify(place)
-        if found.format and found.kind in ("safetensors-index", "gguf"):
-            split = codec_for(found.format).read(open_input(place), DEFAULT_LOAD)
-            return [_beside(place, name) for name in split.names] if isinstance(split, Split) else []
+        return [_beside(place, name) for name in part_names(open_input(place), DEFAULT_LIMITS)]
     except (FbmodelError, OSError):
-        pass
-    return []
+        return []
 
 
 def owners_of(place: str) -> list[str]:

@@ -40,7 +40,7 @@ def new_plans(
 
 def _plans(model: Model, methods: list[str], limits: Limits, scratch: str) -> list[Plan]:
     """A method that only others can call, for want of types perhaps, does not stand in their way."""
-    from fbmodel.runtime.planning.planner import plan_methods, with_model_tensors
+    from fbmodel.runtime.planning.planner import plan_methods, with_model_tensors  # It imports onnx.
 
     requests = [CompileRequest.of(method=method) for method in methods]
     try:

@@ -1,19 +1,15 @@
-"""Around a save: what it may replace, and who may read what it writes."""
+"""Refuse a save that would lose something for good, unless it has `allow_loss`."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
-
-import numpy as np
 
 from fbmodel.errors import FbmodelError, SerializationError
 from fbmodel.formats.origin import Origin
 from fbmodel.identification.probing import identify
-from fbmodel.ir.model import Model, tree_was_modified
-from fbmodel.ir.stored import StoredTensor
-from fbmodel.ir.tensors import PackedTensor
+from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, GraphLoadConfig
 from fbmodel.serializer.losses import lost_by_options, lost_by_passes
 from fbmodel.serializer.opening import open_model
@@ -21,13 +17,12 @@ from fbmodel.serializer.overwriting import has_content, replaced_places
 from fbmodel.serializer.parts import is_named_like_a_part, owners_of, shards_of
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.paths import is_same_place
-from fbmodel.storage.provenance import Provenance, Sources, statuses_of
+from fbmodel.storage.provenance import Provenance, statuses_of
 from fbmodel.storage.urls import is_url
 from fbmodel.storage.urls import without_credentials as shown
-from fbmodel.storage.watch import buffer_behind
+from fbmodel.wording import first_few
 
 _ACCEPT = "or accept that with allow_loss=True (--allow-loss)"
-_MOST_NAMED = 8
 _BASE_FORMATS = GraphDumpFormat.FLATBUFFERS, GraphDumpFormat.SAFETENSORS, GraphDumpFormat.GGUF
 
 
@@ -38,7 +33,7 @@ class ReplacedError(SerializationError):
 def check_replacing(
     target: OutputFile, format: GraphDumpFormat, model: Model, origin: Origin | None, config: GraphDumpConfig
 ) -> None:
-    """Refuse a save that would lose something for good. `target` is left with the checks that must wait."""
+    """`target` is left with the checks that must wait until the new file is written."""
     if (path := target.path) is None:
         return
     places = replaced_places(path, format)
@@ -70,37 +65,6 @@ def check_replacing(
             _check_overlays(path, config, None)
     elif is_url(path) and is_named_like_a_part(path):  # Looking costs a request.
         _check_no_owner(places, format, provenance, origin)
-
-
-def sources_of(model: Model, target: OutputFile, bases: Iterable[InputFile]) -> Sources:
-    """The files whose contents go into `target`, apart from the one that it replaces."""
-    sources = dict(model._provenance.sources() if model._provenance else {})
-    if model._provenance is None or tree_was_modified(model):
-        sources = {**_viewed_files(model), **sources}
-    sources |= statuses_of(file.path for file in bases if file.path is not None)
-    if target.path is not None and os.path.exists(target.path):
-        return {path: status for path, status in sources.items() if not is_same_place(path, target.path)}
-    return sources
-
-
-def _viewed_files(model: Model) -> Sources:
-    """For a model that was put together from the tensors of loaded ones."""
-    array = np.ndarray
-    # This runs at every save, so arrays in plain memory, and views of those, are passed over quickly.
-    owners = {
-        id(owner): owner
-        for _, tensor in model.tensors.entries()
-        if (owner := tensor.base if type(tensor) is array else tensor) is not None
-        and (type(owner) is not array or owner.base is not None)
-    }
-    return statuses_of(set(filter(None, map(_file_behind, owners.values()))))
-
-
-def _file_behind(owner: object) -> str | None:
-    if isinstance(owner, StoredTensor):
-        return owner.extent.source.path
-    found = buffer_behind(owner.data if isinstance(owner, PackedTensor) else owner)
-    return found[1].path if found else None
 
 
 def _own_places(places: list[str], provenance: Provenance) -> list[str]:
@@ -220,7 +184,7 @@ def _check_overlays(path: str, config: GraphDumpConfig, written: IO[bytes] | Non
 
 def _overlays_at_stake(path: str, config: GraphDumpConfig, written: IO[bytes] | None) -> str:
     """The names of those that `written` could not serve, or without it, of all."""
-    from fbmodel.formats.fbm.dependents import broken_overlays
+    from fbmodel.formats.fbm.dependents import broken_overlays  # The save of a new file does without it.
 
     new = None
     if written is not None:
@@ -229,5 +193,4 @@ def _overlays_at_stake(path: str, config: GraphDumpConfig, written: IO[bytes] | 
         new.path = os.path.abspath(path)  # It may have a base of its own beside it.
     overlays = broken_overlays(path, new, config.limits)
     folder = os.path.realpath(os.path.dirname(path))
-    names = ", ".join(overlay.removeprefix(folder + os.sep) for overlay in overlays[:_MOST_NAMED])
-    return names + (f" and {len(overlays) - _MOST_NAMED:,} more" if len(overlays) > _MOST_NAMED else "")
+    return first_few([overlay.removeprefix(folder + os.sep) for overlay in overlays])

@@ -24,9 +24,14 @@ from fbmodel.storage.urls import is_url
 if TYPE_CHECKING:
     from fbmodel.runtime.executable import Executable
 
+# The runtime and the notebook summary are imported on first use, to keep them out of `import fbmodel`.
+
 
 class LoadResult:
-    """A loaded model. Safe to read from many threads, and a context manager."""
+    """A loaded model, and a context manager. Many threads may read it, and so may forked children.
+
+    It pickles as its path and content hash, unless it was changed, opened with "cow", or is not a local file.
+    """
 
     def __init__(self, model: Model, origin: Origin) -> None:
         self._open: tuple[Model, Origin] | None = model, origin
@@ -34,6 +39,7 @@ class LoadResult:
 
     @property
     def model(self) -> Model:
+        """The whole `Model`, which passes take."""
         self._provenance()
         return self._opened()[0]
 
@@ -44,6 +50,7 @@ class LoadResult:
 
     @property
     def format(self) -> GraphDumpFormat:
+        """The file's format."""
         return self.origin.format
 
     @property
@@ -53,24 +60,29 @@ class LoadResult:
 
     @property
     def tensors(self) -> TensorMap:
+        """The tensors by name, as a read-only mapping. Each is a view that is made when it is asked for."""
         model, origin = self._opened()
         origin.source.watch.confirm_if_due()
         return model.tensors
 
     @property
     def metadata(self) -> LazyDict[Any]:
+        """The metadata, decoded on first use. Changing it changes the model, and not the file."""
         return self._opened()[0].metadata
 
     @property
     def assets(self) -> LazyDict[bytes]:
+        """The named files that go with the model, as bytes. Changing them does not change the file."""
         return self._opened()[0].assets
 
     @property
     def module(self) -> Module | None:
+        """The root module, or None for a file of only tensors."""
         return self.model.module
 
     @property
     def graph(self) -> Graph | None:
+        """The graph of the root's `forward` method, or None."""
         return self.model.graph
 
     @property
@@ -80,6 +92,7 @@ class LoadResult:
 
     @property
     def output_var_map(self) -> dict[str, Value]:
+        """The outputs of `graph`, by name."""
         return {value.name: value for value in self.output_var_list}
 
     @property
@@ -111,7 +124,11 @@ class LoadResult:
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
     ) -> "Executable":
-        """Make a method runnable on ONNX Runtime: from a saved plan if one fits, and else from its graph."""
+        """Make `method` runnable on ONNX Runtime: from a saved plan if one fits, and else from its graph.
+
+        `outputs` names the values to compute, `threads` limits the engine's threads, and `providers` lists
+        ONNX Runtime's execution providers. Compile after forking, since those threads do not survive a fork.
+        """
         from fbmodel.runtime.compiling import compile_model
         from fbmodel.runtime.request import CompileRequest
 

@@ -9,6 +9,8 @@ from fbmodel.serializer.overwriting import check_no_model
 from fbmodel.storage import OutputFile
 from fbmodel.storage.extents import Extent
 
+# The signing library is imported on first use, since it is an extra and `fbmodel --help` imports this.
+
 
 def sign(
     file: Location, key: Location, *, password: str | bytes | None = None, limits: Limits = DEFAULT_LIMITS
@@ -16,6 +18,7 @@ def sign(
     """Verify a file, then sign it in the OpenSSF model-signing format. Returns the signature's place.
 
     `key` is the path of a private elliptic-curve key in PEM form, and `password` that of an encrypted one.
+    The curve is P-256, P-384 or P-521. It refuses a plan that cannot be derived on this machine.
     """
     from fbmodel.interop.signature_bundle import PrivateKey
     from fbmodel.serializer.signatures import borrowed_extents, bundle_place, digest_of

@@ -1,13 +1,11 @@
 """A loaded file's checksums, and which of them its bytes have passed."""
 
-import os
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from typing import NamedTuple
 
 from fbmodel.errors import ChecksumError, SerializationError
-from fbmodel.storage import passed_checks
 from fbmodel.storage.mapping import Bytes
 
 
@@ -42,9 +40,9 @@ class ChecksumState:
 
     def __init__(self, name: str, list_checksums: ChecksumLister, header: bytes, digest: bytes = b"") -> None:
         self._name, self._list_checksums, self._header = name, list_checksums, header
-        self._key = header + digest
+        self.key = header + digest
         self._table: ChecksumTable | None = None
-        self._began_ns = time.time_ns()
+        self.began_ns = time.time_ns()
         # By position in the table, and what was hashed elsewhere by its start, end and digest.
         self.passed: set[int] = set()
         self.noted: set[tuple[int, int, int]] = set()
@@ -92,18 +90,6 @@ class ChecksumState:
             return False
         self.passed = set(relied_on)
         return True
-
-    def was_checked_before(self, status: os.stat_result) -> bool:
-        if self.is_trusted is None:
-            self.is_trusted = passed_checks.has_passed(status, self._key)
-        return self.is_trusted
-
-    def remember(self, status: os.stat_result) -> None:
-        passed_checks.remember(status, self._key, self._began_ns)
-
-    def forget(self, status: os.stat_result) -> None:
-        self.is_trusted = False
-        passed_checks.forget(status, self._key)
 
 
 def mismatch(subject: str) -> ChecksumError:

@@ -1,7 +1,7 @@
 """Where stored bytes lie. Every read and every check of a tensor's bytes goes through this module."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import xxhash
 
@@ -93,6 +93,13 @@ class Extent(NamedTuple):
             pass
 
 
+def xxh3_of(chunks: Iterable[Any]) -> int:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(memoryview(chunk))
+    return digest.intdigest()
+
+
 class SequentialReader:
     """Goes over a file's extents from front to back, with no object and no request for each of them."""
 
@@ -106,10 +113,7 @@ class SequentialReader:
     def xxh3(self, start: int, end: int) -> int:
         if end <= self._end:
             return xxhash.xxh3_64_intdigest(self._memory[start - self._start : end - self._start])
-        digest = xxhash.xxh3_64()
-        for piece in self._pieces(start, end):
-            digest.update(piece)
-        return digest.intdigest()
+        return xxh3_of(self._pieces(start, end))
 
     def is_zero(self, start: int, end: int) -> bool:
         return not any(piece.tobytes().strip(b"\0") for piece in self._pieces(start, end))

@@ -60,19 +60,17 @@ class _Head:
 class InputFile:
     """The bytes of a path, a buffer, or a binary file object from its current position.
 
-    `name` is for messages, and has no credentials. `place` has, so it is never shown or stored. `path` and
-    `identity` are set for a local file. `buffer` is all the bytes, or None in a subclass that fetches each
-    range on demand. `watch` is that of the buffer.
+    `mode` is as for `load`. `size` is in bytes. `name` is for messages, and has no credentials.
     """
 
     name: str
     size: int
     mode: Mode
-    buffer: Bytes | None = None
-    path: str | None = None
+    buffer: Bytes | None = None  # All the bytes, or None in a subclass that fetches each range on demand.
+    path: str | None = None  # Set for a local file.
     _url: str | None = None
     _status: os.stat_result | None = None
-    watch: Watch = UNWATCHED
+    watch: Watch = UNWATCHED  # That of the buffer.
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
     _read_cache: ReadCache | None = None
@@ -96,7 +94,7 @@ class InputFile:
 
     @property
     def place(self) -> str:
-        """The absolute path, or else the whole URL. Not for messages."""
+        """The absolute path, or else the whole URL with its credentials. It is never shown or stored."""
         return self.path or self._url or self.name
 
     def read(self, offset: int, length: int) -> Bytes:

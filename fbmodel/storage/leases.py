@@ -1,4 +1,7 @@
-"""Find a mapped file again. On Linux, also hold its writers back, and notice that one has truncated it."""
+"""Find a mapped file again. On Linux, also hold its writers back, and notice that one has truncated it.
+
+Linux grants a lease only to the file's owner or with CAP_LEASE, and ends it once a writer has waited 45 s.
+"""
 
 import contextlib
 import ctypes

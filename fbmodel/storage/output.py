@@ -57,13 +57,10 @@ class HashingWriter:
 
 
 class OutputFile:
-    """A path or URL, replaced atomically, or a binary file object, written from its current position.
-
-    `name` is for messages. `path` has a URL whole, with its credentials.
-    """
+    """A path or URL, replaced atomically, or a binary file object, written from its current position."""
 
     def __init__(self, file: Target) -> None:
-        self.path: str | None = None
+        self.path: str | None = None  # Unlike `name`, it has a URL whole, with its credentials.
         self._stream: IO[bytes] | None = None
         self._access_from: str | None = None
         # Files that a second file must not replace.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fbmodel.storage.urls import is_http, is_url, local_path
 
 _MOST_LINKS = 40
-# Compiled on need.
+# Compiled on first use.
 _IN_STORE = r".*/(blobs/(\w\w/)?(sha256-)?[0-9a-f]{40,64}|annex/objects/.+--[0-9a-f]{32}[^/]*)"
 
 

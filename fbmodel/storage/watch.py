@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fbmodel.errors import SerializationError
-from fbmodel.storage import leases
+from fbmodel.storage import leases, passed_checks
 from fbmodel.storage.checksum_state import ChecksumLister, ChecksumState
 from fbmodel.storage.mapping import Bytes, map_file
 from fbmodel.storage.system import changed_ns, open_to_read
@@ -104,8 +104,11 @@ class Watch:
         """The checksums, if anything is left to check. With `trusting`, an earlier process's check counts."""
         if (checksums := self.checksums) is None or checksums.is_complete:
             return None
-        is_trusted = trusting and self.status and not self.start and checksums.was_checked_before(self.status)
-        return None if is_trusted else checksums
+        if not trusting or self.status is None or self.start:
+            return checksums
+        if checksums.is_trusted is None:
+            checksums.is_trusted = passed_checks.has_passed(self.status, checksums.key)
+        return None if checksums.is_trusted else checksums
 
     def as_loaded(self, buffer: Bytes) -> Bytes:
         if not self.is_writable:
@@ -126,18 +129,16 @@ class Watch:
     def remember_check(self) -> None:
         """Spare later processes the check, if all of the file has passed it."""
         # One that writes through a mapping of its own does not change the file's times at each write.
-        if (
-            self.status
-            and self.checksums
-            and self.checksums.is_complete
-            and not (self._has_had_writer or self.start)
-        ):
-            self.checksums.remember(self.status)
+        if self._has_had_writer or self.start:
+            return
+        if self.status and self.checksums and self.checksums.is_complete:
+            passed_checks.remember(self.status, self.checksums.key, self.checksums.began_ns)
 
     def forget_check(self) -> None:
         """For a file that was found to be damaged."""
         if self.status and self.checksums:
-            self.checksums.forget(self.status)
+            self.checksums.is_trusted = False
+            passed_checks.forget(self.status, self.checksums.key)
 
     def _lease(self, strictly: bool) -> int | None:
         assert self.status is not None

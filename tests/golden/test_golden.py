@@ -147,12 +147,12 @@ def whole_numbers(seed, *shape):
     return ((np.arange(np.prod(shape)) + seed) ** 2 % 101 % 7 - 3).astype("f4").reshape(shape)
 
 
-def blocked(path):
+def interleaved(path):
     entries = fbmodel.load(path, verify=True).tensors.entries()
     return {name for name, tensor in entries if tensor.extent.layout.interleaving}
 
 
-def assert_answers_of_blocked(path, seed):
+def assert_answers_of_interleaved(path, seed):
     embedding, kernel = whole_numbers(10, 35, 16), whole_numbers(12, 16, 16, 2, 2)
     ids, image = np.array([3, 0, 34]), whole_numbers(0, 2, 16, 3, 4)
     logits = embedding[ids] @ whole_numbers(11, 16, 20) @ whole_numbers(seed, 20, 16) @ embedding.T
@@ -165,36 +165,36 @@ def assert_answers_of_blocked(path, seed):
 
 
 @pytest.fixture
-def blocked_pair(tmp_path):
-    """A base and an overlay that differs in `tuned`, from when matrices were prepared in blocks too."""
+def interleaved_pair(tmp_path):
+    """A base and an overlay that differs in `tuned`, of lowering 0, which interleaves matrices too."""
     optional("onnxruntime")
     return [Path(shutil.copy(FOLDER / f"v1-blocked-{name}.fbm", tmp_path)) for name in ("base", "overlay")]
 
 
 @pytest.mark.parametrize("prepare", [None, False, True], ids=["as released", "converted", "prepared"])
-def test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base(blocked_pair, prepare):
-    base, overlay = blocked_pair
-    assert blocked(base) == blocked(overlay) == {"embedding", "matrix", "tuned", "kernel"}
+def test_an_overlay_on_interleaved_matrices_outlives_the_conversion_of_its_base(interleaved_pair, prepare):
+    base, overlay = interleaved_pair
+    assert interleaved(base) == interleaved(overlay) == {"embedding", "matrix", "tuned", "kernel"}
     if prepare is not None:
         fbmodel.convert(base, base, prepare=prepare)
-        assert blocked(base) <= ({"kernel"} if prepare else set())
+        assert interleaved(base) <= ({"kernel"} if prepare else set())
     assert fbmodel.load(overlay).origin.contents.base.names("names") == ["embedding", "matrix", "kernel"]
-    assert_answers_of_blocked(base, 0)
-    assert_answers_of_blocked(overlay, 1)
+    assert_answers_of_interleaved(base, 0)
+    assert_answers_of_interleaved(overlay, 1)
     assert fbmodel.load(overlay).graph_compile_ahead()
-    assert_answers_of_blocked(overlay, 1)
+    assert_answers_of_interleaved(overlay, 1)
 
 
 @pytest.mark.parametrize("prepare", [False, True])
-def test_a_new_overlay_on_blocked_matrices_writes_none_itself(blocked_pair, prepare):
-    base, overlay = blocked_pair
+def test_a_new_overlay_on_interleaved_matrices_writes_none_itself(interleaved_pair, prepare):
+    base, overlay = interleaved_pair
     fbmodel.convert(overlay, new := base.with_name("new.fbm"), base=base, prepare=prepare)
     borrowed = fbmodel.load(new).origin.contents.base
-    assert blocked(new) <= {"kernel", *(borrowed.names("names") if borrowed else ())}
-    assert_answers_of_blocked(new, 1)
+    assert interleaved(new) <= {"kernel", *(borrowed.names("names") if borrowed else ())}
+    assert_answers_of_interleaved(new, 1)
 
 
-def test_a_store_says_that_blocked_matrices_are_copied():
+def test_a_store_says_that_interleaved_matrices_are_copied():
     optional("onnxruntime")
     assert not fbmodel.serving.ModelStore(FOLDER / "v1-blocked-base.fbm").get("v1-blocked-base").prepared
 

@@ -16,7 +16,7 @@ from fbmodel.cli import main
 from fbmodel.formats.fbm import foreign_borrowing
 from fbmodel.storage import passed_checks
 from fbmodel.storage.checksum_state import ChecksumTable
-from tests.foreign import NAMES, lent, misaligned, save_base, save_chain, save_overlay, weights
+from tests.foreign import NAMES, borrowed_extents, misaligned, save_base, save_chain, save_overlay, weights
 from tests.hostile import inspected
 from tests.models import plain, saved
 from tests.serving.models import cache_files, flipped, overwrite, replace
@@ -29,7 +29,7 @@ forms = pytest.mark.parametrize("form", NAMES)
 
 def damage(overlay, position=1):
     """Change one byte of a tensor that it borrows."""
-    source, offset, *_ = lent(overlay)[position]
+    source, offset, *_ = borrowed_extents(overlay)[position]
     path = overlay.with_name(os.path.basename(source.path))
     replace(path, flipped(path.read_bytes(), offset + 3))
 
@@ -136,9 +136,9 @@ def test_an_unchanged_header_is_not_parsed(tmp_path, monkeypatch):
 )
 def test_a_base_that_is_written_anew_with_the_same_tensors_still_serves(tmp_path, form, options):
     _, middle, top = save_chain(tmp_path, form)
-    places = [extent[:2] for extent in lent(middle)]
+    places = [extent[:2] for extent in borrowed_extents(middle)]
     save_base(tmp_path, form, dict(reversed(weights().items())), **options)
-    assert [offset for _, offset in places] != [extent.offset for extent in lent(middle)]
+    assert [offset for _, offset in places] != [extent.offset for extent in borrowed_extents(middle)]
     for seed, overlay in enumerate((middle, top), 1):
         fbmodel.verify(overlay)
         assert plain(fbmodel.load(overlay).model.replace(assets={})) == plain(tuned(seed))
@@ -235,7 +235,7 @@ def test_misaligned_matrices_run_in_place(tmp_path, route):
     base.write_bytes(misaligned(base.read_bytes()))
     fbmodel.save(tuned(1), middle := tmp_path / "m.fbm", base=base)
     fbmodel.save(tuned(2), top := tmp_path / "top.fbm", base=middle, prepare=route == "prepared")
-    assert all(extent.offset % 2 for extent in lent(top))
+    assert all(extent.offset % 2 for extent in borrowed_extents(top))
     if route == "cached":
         assert fbmodel.load(top).graph_compile_ahead()
         assert 0 < sum(map(os.path.getsize, cache_files())) < 10_000
@@ -282,7 +282,7 @@ def test_a_gguf_model_in_several_parts_is_a_base(tmp_path):
     writer.close()
     fbmodel.save(tuned(), overlay := tmp_path / "m.fbm", base=tmp_path)
     fbmodel.verify(overlay)
-    assert len({extent.source for extent in lent(overlay)}) == 2
+    assert len({extent.source for extent in borrowed_extents(overlay)}) == 2
     assert plain(fbmodel.load(overlay).model) == plain(tuned())
     with pytest.raises(SerializationError, match=r"is the base of m\.fbm|would destroy"):
         fbmodel.save(weights(), tmp_path / "m-00002-of-00002.gguf", metadata={"general.architecture": "none"})
@@ -320,7 +320,7 @@ def test_a_cycle_is_refused(tmp_path):
 @forms
 def test_no_save_destroys_a_base(tmp_path, form):
     base, middle, top = save_chain(tmp_path, form)
-    shard, before = lent(middle)[1].source.path, contents(tmp_path)
+    shard, before = borrowed_extents(middle)[1].source.path, contents(tmp_path)
     other = weights() | {"model.body": random(5)}
     for target in {base, shard}:
         for save in (
@@ -341,7 +341,7 @@ def test_no_save_destroys_a_base(tmp_path, form):
 @forms
 def test_what_an_overlay_holds_is_salvaged_when_the_checkpoint_is_gone(tmp_path, form):
     _, middle, top = save_chain(tmp_path, form)
-    os.unlink(lent(middle)[0].source.path)
+    os.unlink(borrowed_extents(middle)[0].source.path)
     for seed, overlay in enumerate((middle, top), 1):
         with pytest.raises(CorruptFileError, match="beside it"):
             fbmodel.load(overlay)

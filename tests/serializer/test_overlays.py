@@ -193,7 +193,7 @@ def test_a_missing_or_changed_base_is_named_with_the_tensor(tmp_path):
 
 
 def save_convolved_pair(folder, **options):
-    """As `save_pair`, with a kernel that has padding in blocks, and which both files have twice."""
+    """As `save_pair`, with weights that are padded when interleaved, and which both files have twice."""
     for seed, name in enumerate(("base", "tuned")):
         g = fbmodel.GraphBuilder()
         x = g.Conv(g.input("x", "float32", [1, 20, 3, 3]), g.parameter("first", random(9, 20, 20, 1, 1)))
@@ -237,7 +237,7 @@ def test_a_truncated_base_is_named(tmp_path, prepare):
         fbmodel.load(overlay)
 
 
-def test_a_small_asset_of_the_base_is_not_lent_as_a_tensor(tmp_path):
+def test_a_small_asset_of_the_base_is_not_borrowed_as_a_tensor(tmp_path):
     fbmodel.save({}, base := tmp_path / "base.fbm", assets={"note": b"abc"})
     fbmodel.save({"w": np.frombuffer(b"abc", "u1")}, tmp_path / "tuned.fbm", base=base)
     assert not borrowed(tmp_path / "tuned.fbm")

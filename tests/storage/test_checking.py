@@ -142,7 +142,7 @@ def test_what_an_overlay_borrows_is_checked(tmp_path):
 
 
 @needs_blocks
-def test_a_copy_out_of_blocks_is_checked(tmp_path):
+def test_a_deinterleaved_copy_is_checked(tmp_path):
     save_scaling(path := tmp_path / "m.fbm", 2, convolved=True, prepare=True)
     offset = fbmodel.load(path).tensors.entry("second").extent.offset
     replace(path, flipped(path.read_bytes(), offset))

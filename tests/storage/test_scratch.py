@@ -29,7 +29,7 @@ weights = {"w": np.ones(9)}
 
 @contextlib.contextmanager
 def stopped(script, folder):
-    """A process that has reached `stop`. It is killed after the block."""
+    """A process that has reached `stop`. It is killed afterwards."""
     environment = ENVIRONMENT | {"TMPDIR": str(folder), "FBMODEL_CACHE_DIR": str(folder)}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
@@ -92,11 +92,13 @@ def test_an_empty_folder_can_be_filled_after_a_kill(tmp_path):
     assert os.listdir(tmp_path / "out") == ["model.safetensors"]
 
 
-def test_a_file_system_without_locks_is_saved_to(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["m.fbm", "m.safetensors.index.json"])
+def test_a_file_system_without_locks_is_saved_to(tmp_path, monkeypatch, name):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(locks.fcntl, "flock", refuse)
     for value in (1, 2):
-        fbmodel.save({"w": np.full(1, value)}, tmp_path / "m.fbm")
-    assert (os.listdir(tmp_path), fbmodel.load(tmp_path / "m.fbm").tensors["w"][0]) == (["m.fbm"], 2)
+        fbmodel.save({"w": np.full(1, value)}, tmp_path / name)
+    assert (list(tmp_path.glob(".*")), fbmodel.load(tmp_path / name).tensors["w"][0]) == ([], 2)
+    assert len(os.listdir(tmp_path)) == (1 if name == "m.fbm" else 2)

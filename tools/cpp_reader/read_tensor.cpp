@@ -6,7 +6,7 @@
 //
 // Checks the header, both index checksums and FlatBuffers' own verifier. Given a name, it finds that tensor
 // through the hash index, checks it, and prints its dtype, its shape and its first values, or as many
-// as COUNT asks for. The values of a blocked tensor come in C order, like any other's. A tensor that an
+// as COUNT asks for. The values of an interleaved tensor come in C order, like any other's. A tensor that an
 // overlay borrows is found in its base. One of another format must be a single file with its header unchanged,
 // since this reader parses no other format.
 
@@ -41,7 +41,7 @@ struct Header {
 };
 static_assert(sizeof(Header) == 72 && FLATBUFFERS_LITTLEENDIAN);
 
-constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kBase = 0x2, kForeign = 0x4, kLargestBlock = 64;
+constexpr uint64_t kShownValues = 8, kBlocked = 0x1, kBase = 0x2, kForeign = 0x4, kMostLanes = 64;
 
 void require(bool condition, const char* problem) {
   if (condition) return;
@@ -83,7 +83,7 @@ const fbmodel::Index& checked_index(const uint8_t* file, uint64_t size) {
   require(fbmodel::VerifyIndexBuffer(verifier), "the index is not a valid FlatBuffer");
   const fbmodel::Index& index = *fbmodel::GetIndex(file);
   require((size_of(index.blockings()) != 0) == ((header.required_features & kBlocked) != 0),
-          "the blocked tensors do not match the feature bits");
+          "the interleaved tensors do not match the feature bits");
   require((size_of(index.borrowed()) != 0) == ((header.required_features & kBase) != 0),
           "the borrowed tensors do not match the feature bits");
   require((size_of(index.borrowed_names()) != 0) == ((header.required_features & kForeign) != 0),
@@ -192,31 +192,31 @@ uint32_t find_in_base(const fbmodel::Index& overlay, uint32_t id, const fbmodel:
 }
 
 uint64_t times(uint64_t first, uint64_t second) {
-  require(second != 0 && first <= UINT64_MAX / second, "the tensor does not fit its blocks");
+  require(second != 0 && first <= UINT64_MAX / second, "the tensor does not fit its lanes");
   return first * second;
 }
 
-void print_blocked(const uint8_t* data, const fbmodel::Index& index, const fbmodel::Tensor& tensor,
-                   const fbmodel::Blocking& blocking, uint64_t count) {
+void print_interleaved(const uint8_t* data, const fbmodel::Index& index, const fbmodel::Tensor& tensor,
+                       const fbmodel::Blocking& blocking, uint64_t count) {
   const uint64_t bo = blocking.output_block(), bi = blocking.input_block(), axis = blocking.output_axis();
-  require(1 <= bo && bo <= kLargestBlock && 1 <= bi && bi <= kLargestBlock && axis <= 1 &&
+  require(1 <= bo && bo <= kMostLanes && 1 <= bi && bi <= kMostLanes && axis <= 1 &&
               tensor.dtype() == fbmodel::DType::FLOAT32 && tensor.rank() >= 2,
-          "the tensor cannot have these blocks");
+          "the tensor cannot have these lanes");
   auto dim = [&](uint64_t position) -> uint64_t {
     int64_t size = at(index.dims(), tensor.dims_start() + position);
-    require(size >= 1, "the tensor cannot have these blocks");
+    require(size >= 1, "the tensor cannot have these lanes");
     return size;
   };
   uint64_t rest = 1;
   for (uint64_t position = 2; position < tensor.rank(); ++position) rest = times(rest, dim(position));
-  const uint64_t output_blocks = (dim(axis) + bo - 1) / bo, input_blocks = (dim(1 - axis) + bi - 1) / bi;
-  require(times(times(times(output_blocks, input_blocks), rest), 4 * bi * bo) == tensor.size(),
-          "the tensor does not fit its blocks");
+  const uint64_t output_tiles = (dim(axis) + bo - 1) / bo, input_tiles = (dim(1 - axis) + bi - 1) / bi;
+  require(times(times(times(output_tiles, input_tiles), rest), 4 * bi * bo) == tensor.size(),
+          "the tensor does not fit its lanes");
 
   for (uint64_t element = 0; element < std::min(dim(0) * dim(1) * rest, count); ++element) {
     const uint64_t r = element % rest, leading[2] = {element / rest / dim(1), element / rest % dim(1)};
     const uint64_t o = leading[axis], i = leading[1 - axis];
-    const uint64_t position = (((o / bo * input_blocks + i / bi) * rest + r) * bi + i % bi) * bo + o % bo;
+    const uint64_t position = (((o / bo * input_tiles + i / bi) * rest + r) * bi + i % bi) * bo + o % bo;
     float value;
     std::memcpy(&value, data + 4 * position, 4);
     std::cout << value << " ";
@@ -270,7 +270,7 @@ void print_tensor(const File& file, uint32_t id, uint64_t count) {
   }
   std::cout << "\n" << std::setprecision(17);
   if (const fbmodel::Blocking* blocking = find_blocking(index, id)) {
-    print_blocked(data, index, tensor, *blocking, count);
+    print_interleaved(data, index, tensor, *blocking, count);
     std::cout << "\n";
     return;
   }

@@ -4,6 +4,11 @@
     .venv/bin/python tools/fuzz/run.py fbm -max_total_time=600
 
 Arguments after the target go to libFuzzer. A finding's input is written to the working folder.
+Without arguments it lists the targets: one for each parser, cache entries and overlays included.
+
+The tests mutate 1,500 .fbm files, with their checksums recomputed. For more:
+
+    FBMODEL_TEST_MUTATIONS=100000 .venv/bin/pytest tests/formats/fbm/test_damage.py -k mutated
 """
 
 import argparse
@@ -39,7 +44,7 @@ PAIR = Path(tempfile.mkdtemp(prefix="fbmodel-fuzz-pair-"))
 
 def fbm_seeds() -> list[bytes]:
     unprepared = models.full_model(), models.blocks_model(), WEIGHTS
-    prepared = planned.prepared(), planned.prepared(blocked=False)
+    prepared = planned.prepared(), planned.prepared(interleaved=False)
     return [*(models.saved(model, alignment=16) for model in unprepared), *prepared, ENTRY]
 
 

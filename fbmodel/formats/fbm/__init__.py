@@ -17,7 +17,7 @@ from fbmodel.storage import InputFile
 if TYPE_CHECKING:
     from fbmodel.ir.plan import Plan
 
-# Plans, bases, writing and verifying are imported on need, to keep them out of the time to open a file.
+# Plans, bases, writing and verifying are imported on first use, to keep them out of the time to open a file.
 
 
 class _Fbm(Codec):

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from fbmodel.storage import InputFile
 from fbmodel.storage.input import MissingSiblingError
 from fbmodel.storage.sharing import share_memory
 from fbmodel.storage.urls import is_url, without_credentials
+
+# Other formats and the verifier are imported on first use, to keep them out of opening an overlay.
 
 
 def attach_nothing(store: TensorStore) -> None:
@@ -44,8 +46,7 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
     if not is_foreign and index.vector("tensors")["offset"][tensors].any():
         raise index.corrupt("a tensor that is borrowed by its content has an offset")
     file = _base_file(index, path, tensors[0], config)
-    content_hash: Callable[[], str | None] = _no_hash
-    further = None
+    base = further = None
     if is_foreign:
         from fbmodel.formats.fbm.foreign_reader import attach_foreign
 
@@ -59,11 +60,10 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
         except CorruptFileError as error:
             raise type(error)(f"{index.name}: borrows {label(index, tensors[0])} from {error}") from None
         _attach_by_content(store, tensors, base)
-        content_hash = base.index.content_hash
     return Borrowing(
         path,
         file,
-        content_hash,
+        base.index.content_hash if base else lambda: None,
         lambda: list(map(store.extent, tensors)),
         functools.partial(_borrowed_names, store),
         functools.partial(_verify_copy, store),
@@ -74,14 +74,14 @@ def attach_base(store: TensorStore, config: GraphLoadConfig) -> Borrowing:
 def _attach_by_content(store: TensorStore, tensors: list[int], base: TensorStore) -> None:
     ids, offsets = ids_by_content(base), base.index.vector("tensors")["offset"].tolist()
     store.base_files = base.index.source, *base.bases
-    bases, relaid = list(store.base_files), None
+    bases, other_layouts = list(store.base_files), None
     for tensor, content in zip(tensors, contents_of(store, tensors), strict=True):
         if ids.get(content):
             further, offset = base.borrowed.get(found := ids[content].pop(), (-1, offsets[found]))
             store.borrowed[tensor] = further + 1, offset
             continue
-        relaid = relaid or OtherLayouts(base, ids)
-        if (copy := relaid.take(content)) is None:
+        other_layouts = other_layouts or OtherLayouts(base, ids)
+        if (copy := other_layouts.take(content)) is None:
             raise store.lacking(tensor, base.index.name)
         store.borrowed[tensor] = len(bases), 0
         bases.append(copy)
@@ -135,10 +135,6 @@ def _base_file(index: Index, path: str, tensor: int, config: GraphLoadConfig) ->
         raise CorruptFileError(
             f"{index.name}: borrows {label(index, tensor)} from its base {path[:200]!r}, {problem}"
         ) from error
-
-
-def _no_hash() -> None:
-    return None
 
 
 def _verify_copy(store: TensorStore, copy: InputFile) -> None:

@@ -28,7 +28,7 @@ from fbmodel.ir.types import ValueType
 _KINDS = {kind.value: kind for kind in AttributeKind}
 _NODE_TEXTS = ("domain", "name", "doc_string", "scope", "source_location", "overload")
 # Going through numpy costs as much for one record as for fifty, and a module tree is many small graphs.
-# So their records are decoded a block at a time.
+# So their records are decoded a chunk at a time.
 _CHUNK_RECORDS = 512
 
 
@@ -52,7 +52,7 @@ class BodyReader:
         self._initializers, self._value_info = table.vector("initializers"), table.vector("value_info")
         self._sparse_tensors = table.rows("sparse_tensors")
         self._records = {field: table.vector(field) for field in GraphBody._fields}
-        self._blocks: dict[tuple[str, int], tuple[Any, ...] | None] = {}
+        self._chunks: dict[tuple[str, int], tuple[Any, ...] | None] = {}
         for field in GraphBody._fields:
             store.index.check_limit("max_nodes", table.span(field)[1], f"the number of {field}")
         if not store.bodies_are_checked:
@@ -78,14 +78,14 @@ class BodyReader:
         start, count = span
         if not count:
             return ()
-        records, (block, place) = self._records[field], divmod(start, _CHUNK_RECORDS)
+        records, (chunk, place) = self._records[field], divmod(start, _CHUNK_RECORDS)
         if place + count <= _CHUNK_RECORDS:
-            if (field, block) not in self._blocks:
+            if (field, chunk) not in self._chunks:
                 whole = records[start - place : start - place + _CHUNK_RECORDS]
                 # A nested graph has its owner's depth, and would tie this reader into a reference cycle.
                 is_shared = field != "nodes" or not self._hold_graphs(whole)
-                self._blocks[field, block] = tuple(read(whole)) if is_shared else None
-            if decoded := self._blocks[field, block]:
+                self._chunks[field, chunk] = tuple(read(whole)) if is_shared else None
+            if decoded := self._chunks[field, chunk]:
                 return decoded[place : place + count]
         return tuple(read(records[start : start + count]))
 

@@ -18,11 +18,11 @@ from fbmodel.formats.progress import ProgressMeter
 from fbmodel.ir.stored import bytes_in_layout, extent_among
 from fbmodel.ir.tensors import AnyTensor, Tensor, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
-from fbmodel.storage.extents import Extent, Interleaving, Layout
+from fbmodel.storage.extents import Extent, Interleaving, Layout, xxh3_of
 from fbmodel.storage.in_use import checked
 from fbmodel.storage.mapping import are_equal
 
-# Smaller assets and metadata values are copied, so that they can be edited in the base. A vocabulary is lent.
+# Smaller assets and metadata values are copied, so that the base's can be edited. A vocabulary is borrowed.
 _LEAST_BORROWED_BLOB = 64 << 10
 
 
@@ -32,9 +32,9 @@ class Borrower(Protocol):
     headers: Sequence[tuple[int, int]]
 
     def borrow(self, table: TensorTable, model_tensors: int, meter: ProgressMeter) -> None:
-        """Fill in the table's borrowed. Its first `model_tensors` are the model's, and the rest only plans'.
+        """Fill in `table.borrowed`. Its first `model_tensors` are the model's, and the rest only plans'.
 
-        `meter` is for one that has to read all that it lends.
+        `meter` is for one that has to read all that it borrows.
         """
 
 
@@ -58,15 +58,14 @@ class FileBorrower:
                 and not extent.offset % info_of(tensor).dtype._word_bytes
             ):
                 checksum = xxhash.xxh3_64_intdigest(checked(extent.read(verify=False)).data)
-                table.borrowed[position] = BorrowedTensor(
-                    self._files.index(extent.source), extent.offset, checksum
-                )
+                base = self._files.index(extent.source)
+                table.borrowed[position] = BorrowedTensor(base, extent.offset, checksum)
 
 
 class ModelBorrower:
     """For an overlay: the model's tensors that `base` has, under any name.
 
-    Nothing of a plan's own is lent, since preparing the base again would take it away. Afterwards,
+    Nothing of a plan's own is borrowed, since preparing the base again would take it away. Afterwards,
     `in_other_layout` counts the bytes that the base has, but not as a plan needs them.
     """
 
@@ -76,7 +75,7 @@ class ModelBorrower:
     def __init__(self, base: TensorStore, path: str, views: ViewFinder) -> None:
         base.check_shapes()
         self.paths: Sequence[str] = [path]
-        self.lent = self.in_other_layout = 0
+        self.borrowed_bytes = self.in_other_layout = 0
         self._base, self._views, self._ids = base, views, ids_by_content(base)
         index = base.index
         self._places = [(index.source, offset) for offset in index.vector("tensors")["offset"].tolist()]
@@ -93,9 +92,7 @@ class ModelBorrower:
         self._at = {self._places[tensor]: content for tensor, content in contents.items()}
         self._checks: list[Future[None]] = []
         # By dtype and shape, and then by layout: the base's tensors, with the first one last.
-        self._alike = defaultdict[
-            tuple[int, tuple[int, ...]], dict[Interleaving | None, list[TensorContent]]
-        ](dict)
+        self._alike: dict[object, dict[Interleaving | None, list[TensorContent]]] = defaultdict(dict)
         for _, content in sorted(contents.items(), reverse=True):
             self._alike[content.dtype, content.shape].setdefault(content.interleaving, []).append(content)
 
@@ -115,13 +112,13 @@ class ModelBorrower:
         if content is None:
             values, wanted = resolve(tensor), table.layouts.get(position)
             layouts = sorted(alike, key=lambda interleaving: interleaving != wanted)
-            content = next(filter(None, (self._by_bytes(values, b, alike[b]) for b in layouts)), None)
+            content = next(filter(None, (self._by_bytes(values, k, alike[k]) for k in layouts)), None)
         if content is None:
             return
         if table.layouts.setdefault(position, content.interleaving) == content.interleaving:
             self._ids[content].pop()
             table.borrowed[position] = BorrowedTensor(0, 0, content.checksum)
-            self.lent += nbytes
+            self.borrowed_bytes += nbytes
         else:
             self.in_other_layout += nbytes
 
@@ -151,10 +148,8 @@ class ModelBorrower:
         if alike and is_local and self._holds(likely := alike.pop(), stored):
             self._check(self._base.extent(self._ids[likely][-1]))
             return likely
-        digest, (dtype, shape, _) = xxhash.xxh3_64(), info_of(tensor)
-        for chunk in stored_chunks(stored):
-            digest.update(chunk.data)
-        content = TensorContent(dtype.value, shape, interleaving, info_of(stored).nbytes, digest.intdigest())
+        (dtype, shape, _), checksum = info_of(tensor), xxh3_of(stored_chunks(stored))
+        content = TensorContent(dtype.value, shape, interleaving, info_of(stored).nbytes, checksum)
         return content if self._holds(content, stored) else None
 
     def _check(self, extent: Extent) -> None:

@@ -27,7 +27,7 @@ from fbmodel.options import GraphDumpConfig
 class CatalogWriter:
     """After construction, `catalog` and `bodies` hold the fields of the two tables.
 
-    `read_bytes` is the progress that lending has reported.
+    `read_bytes` is the progress that borrowing has reported.
     """
 
     def __init__(
@@ -57,10 +57,7 @@ class CatalogWriter:
             borrower.borrow(self.tensors, model_tensors, meter)
             self.read_bytes = meter.done
             self._add_bases(borrower)
-        rows.extend(
-            "blockings",
-            [(tensor, *interleaving) for tensor, interleaving in self.tensors.blockings().items()],
-        )
+        rows.extend("blockings", [(tensor, *lanes) for tensor, lanes in self.tensors.interleaved().items()])
         fields |= {"tensors": self.tensors.records(), "dims": self.tensors.dims}
         self.catalog = fields | rows.columns()
         self.bodies = self._graphs.bodies.columns() if rows.vectors["graphs"] else None

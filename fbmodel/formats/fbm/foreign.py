@@ -4,17 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-import xxhash
-
 from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.codec import Codec, Contents, Part, Split
 from fbmodel.formats.registry import codec_for
 from fbmodel.formats.stored import Located, records_of
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits, Mode
 from fbmodel.storage import InputFile, Source, open_input
-from fbmodel.storage.extents import PLAIN, Extent
+from fbmodel.storage.extents import PLAIN, Extent, xxh3_of
 from fbmodel.storage.sharing import apart_from
 from fbmodel.storage.urls import file_name, is_url
+
+# What only a folder or shards need is imported on first use, to keep it out of opening an overlay.
 
 _FORMATS = GraphDumpFormat.GGUF, GraphDumpFormat.SAFETENSORS
 
@@ -63,10 +63,7 @@ def part_names(file: InputFile, limits: Limits) -> Sequence[str]:
 
 
 def checksum_of(extent: Extent) -> int:
-    digest = xxhash.xxh3_64()
-    for chunk in extent.source.chunks(extent.offset, extent.size):
-        digest.update(chunk.data)
-    return digest.intdigest()
+    return xxh3_of(extent.source.chunks(extent.offset, extent.size))
 
 
 def _read(file: InputFile, limits: Limits) -> Contents | Split:

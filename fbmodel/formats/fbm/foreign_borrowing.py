@@ -13,7 +13,7 @@ from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.stored import Located
 from fbmodel.ir.tensors import AnyTensor, Tensor, TensorInfo, info_of, resolve, stored_chunks
 from fbmodel.storage import InputFile
-from fbmodel.storage.extents import PLAIN, Extent
+from fbmodel.storage.extents import PLAIN, Extent, xxh3_of
 from fbmodel.storage.mapping import are_equal
 
 # So much of a tensor's beginning nearly always tells it from the others of its shape.
@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 256
 class ForeignBorrower:
     """The model's tensors that `base` has, under any name. `held` are its tensors.
 
-    The base has no checksums, so each tensor that is lent is read once to give it one.
+    The base has no checksums, so each tensor that is borrowed is read once to give it one.
     """
 
     kind = BaseKind.FOREIGN
@@ -31,14 +31,14 @@ class ForeignBorrower:
     def __init__(self, base: InputFile, held: Mapping[str, Located], path: str, views: ViewFinder) -> None:
         self.paths: Sequence[str] = [path]
         self.headers: Sequence[tuple[int, int]] = []
-        self.lent = self.in_other_layout = 0
+        self.borrowed_bytes = self.in_other_layout = 0
         self._base, self._held, self._views = base, held, views
         self._at = {extent[:2]: name for name, (_, extent) in held.items()}
         self._taken: set[str] = set()
         self._alike = defaultdict[TensorInfo, list[str]](list)
         for name, (info, _) in held.items():
             self._alike[info].append(name)
-        # Filled on need. The names in each list are to be popped.
+        # Filled on first use. The names in each list are to be popped.
         self._by_sample: dict[TensorInfo, dict[bytes, list[str]]] = {}
         self._by_checksum: dict[tuple[TensorInfo, bytes], dict[int, list[str]]] = {}
 
@@ -68,7 +68,7 @@ class ForeignBorrower:
         table.borrowed[position] = BorrowedTensor(
             0, 0 if self._base.siblings else extent.offset, checksum, name
         )
-        self.lent += extent.size
+        self.borrowed_bytes += extent.size
         meter.advance(extent.size)
 
     def _by_place(self, tensor: AnyTensor) -> tuple[str, int] | None:
@@ -103,10 +103,7 @@ class ForeignBorrower:
             self._by_checksum[info, sample] = defaultdict(list)
             for name in names:
                 self._by_checksum[info, sample][checksum_of(self._held[name][1])].append(name)
-        digest = xxhash.xxh3_64()
-        for chunk in stored_chunks(values):
-            digest.update(chunk.data)
-        yield from self._first_free(self._by_checksum[info, sample].get(digest.intdigest(), []))
+        yield from self._first_free(self._by_checksum[info, sample].get(xxh3_of(stored_chunks(values)), []))
 
     def _first_free(self, names: list[str]) -> list[str]:
         while names and names[-1] in self._taken:

@@ -23,18 +23,18 @@ def attach_foreign(store: TensorStore, tensors: Sequence[int], base: InputFile) 
     if not is_foreign(base):
         raise UnsupportedFormatError(f"{index.name}: its base {base.name} is neither safetensors nor GGUF")
     if not store.interleaved_layouts().keys().isdisjoint(tensors):
-        raise index.corrupt("a tensor that is borrowed from another format is in blocks")
+        raise index.corrupt("a tensor that is borrowed from another format is interleaved")
     names = _names(store)
     places = _by_offset(store, tensors, base) or _by_name(store, tensors, names, base)
     store.bases = store.base_files = files = (base, *base.siblings)
     positions = {file: position for position, file in enumerate(files)}
     records = index.vector("tensors").take(tensors)[["size", "checksum"]].tolist()
-    lent = defaultdict[InputFile, list[tuple[int, int, int, str]]](list)
+    by_file = defaultdict[InputFile, list[tuple[int, int, int, str]]](list)
     for tensor, name, (file, offset), (size, checksum) in zip(tensors, names, places, records, strict=True):
         file.check_range(offset, size)
         store.borrowed[tensor] = positions[file], offset
-        lent[file].append((offset, offset + size, checksum, name))
-    for file, rows in lent.items():
+        by_file[file].append((offset, offset + size, checksum, name))
+    for file, rows in by_file.items():
         starts, ends, checksums, own_names = map(list, zip(*sorted(rows), strict=True))
         columns = np.array([starts, ends, checksums], np.uint64)
         if (columns[0, 1:] < columns[1, :-1]).any():

@@ -1,4 +1,4 @@
-"""Decode graphs: inputs and outputs from the catalog at once, and the bodies on need."""
+"""Decode graphs: inputs and outputs from the catalog at once, and the bodies on first use."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -61,7 +61,7 @@ class GraphReader:
 
     def _body_reader(self) -> "BodyReader":
         if self._bodies is None:
-            from fbmodel.formats.fbm.body_reader import BodyReader
+            from fbmodel.formats.fbm.body_reader import BodyReader  # A prepared file runs without it.
 
             self._bodies = BodyReader(self.store)
         return self._bodies

@@ -1,4 +1,4 @@
-"""Preparing a base puts its convolutions in blocks. An overlay still finds what it borrowed, in any order."""
+"""Preparing a base interleaves its convolutions. An overlay still finds what it borrowed, in any order."""
 
 from collections import defaultdict
 
@@ -21,7 +21,7 @@ _MOST_GROWTH = 32
 
 
 class OtherLayouts:
-    """A base's tensors in other layouts than their own. `ids` has those not yet lent, and loses what is."""
+    """A base's tensors in other layouts. `ids` has those that are still free, and loses what is taken."""
 
     def __init__(self, base: TensorStore, ids: dict[TensorContent, list[int]]) -> None:
         self._base, self._ids = base, ids

@@ -37,7 +37,7 @@ class StoredModel(Model):
 
 
 def _program(tensors: NameTable) -> Any:
-    from fbmodel.formats.fbm.program_reader import ProgramReader
+    from fbmodel.formats.fbm.program_reader import ProgramReader  # Reading tensors does without it.
 
     return ProgramReader(tensors).program()
 

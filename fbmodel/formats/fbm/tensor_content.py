@@ -29,7 +29,7 @@ def contents_of(store: TensorStore, tensors: Sequence[int]) -> list[TensorConten
 
 
 def ids_by_content(store: TensorStore) -> dict[TensorContent, list[int]]:
-    """Each list is to be popped: a tensor is lent once, or two that are only equal would come back tied."""
+    """Each list is to be popped: a tensor serves once, or two that are only equal would come back tied."""
     store.check_placement()
     ids, backwards = defaultdict(list), range(store.count - 1, -1, -1)
     for tensor, content in zip(backwards, contents_of(store, backwards), strict=True):

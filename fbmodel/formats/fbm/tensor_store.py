@@ -58,7 +58,7 @@ class TensorStore:
             index.check_limit("max_tensors", self.count, "the number of tensors")
         self._verify = verify
         self._placed = self.bodies_are_checked = False
-        # Without their bit, blocks must be refused rather than read as if in C order.
+        # Without their bit, interleaved tensors must be refused rather than read as if in C order.
         self._has_features = index.header.required_features or index.field_position("blockings")
         self._interleaved: dict[int, Layout] | None = None
         self._entries: dict[int, AnyTensor] = {}
@@ -165,7 +165,7 @@ class TensorStore:
         _, sizes, _, forms = self._columns()
         _, firsts, groups = np.unique(forms, return_index=True, return_inverse=True)
         odd = np.flatnonzero(sizes != sizes[firsts][groups]).tolist()
-        # A blocked tensor's size says nothing of a plain one with its shape.
+        # An interleaved tensor's size says nothing of a plain one with its shape.
         for tensor in range(self.count) if self.interleaved_layouts() else [*firsts.tolist(), *odd]:
             self.info(tensor)
 
@@ -210,7 +210,7 @@ class TensorStore:
             or min(shape) < 1
             or interleaved_nbytes(shape, interleaving) != size
         ):
-            raise self.index.corrupt(f"{label(self.index, tensor)} does not fit its blocks")
+            raise self.index.corrupt(f"{label(self.index, tensor)} does not fit its lanes")
         return TensorInfo(DType.FLOAT32, shape, 4 * math.prod(shape))
 
 

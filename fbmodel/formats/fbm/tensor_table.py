@@ -78,15 +78,13 @@ class TensorTable:
             self.dims += shape
         return start
 
-    def blockings(self) -> dict[int, Interleaving]:
-        return {
-            position: interleaving for position, interleaving in sorted(self.layouts.items()) if interleaving
-        }
+    def interleaved(self) -> dict[int, Interleaving]:
+        return {position: lanes for position, lanes in sorted(self.layouts.items()) if lanes}
 
     def stored_bytes(self) -> int:
         """Of all tensors, wherever they will lie."""
         sizes = [info_of(tensor).nbytes for tensor in self.tensors]
-        for position, interleaving in self.blockings().items():
+        for position, interleaving in self.interleaved().items():
             sizes[position] = interleaved_nbytes(self.tensors[position].shape, interleaving)
         return sum(sizes)
 
@@ -101,22 +99,17 @@ class TensorTable:
         ]
         positions = list(map({form: position for position, form in enumerate(examples)}.__getitem__, forms))
         records = np.array(distinct, layout.TENSOR).take(positions)
-        for position, interleaving in self.blockings().items():
+        for position, interleaving in self.interleaved().items():
             records["size"][position] = interleaved_nbytes(self.tensors[position].shape, interleaving)
         for position, (_, offset, checksum, _) in self.borrowed.items():
             records["offset"][position], records["checksum"][position] = offset, checksum
         return records
 
     def as_stored(self) -> list[AnyTensor]:
-        """The file's own tensors, with the bytes of its blocks in the place of each that is blocked."""
+        """The file's own tensors, each interleaved one as its stored bytes."""
         stored = self.tensors.copy()
-        for position, interleaving in self.blockings().items():
-            blocks = functools.partial(bytes_in_layout, stored[position], interleaving)
-            stored[position] = LazyTensor(
-                np.uint8, [interleaved_nbytes(stored[position].shape, interleaving)], blocks
-            )
-        return (
-            [t for position, t in enumerate(stored) if position not in self.borrowed]
-            if self.borrowed
-            else stored
-        )
+        for position, interleaving in self.interleaved().items():
+            size = interleaved_nbytes(stored[position].shape, interleaving)
+            read = functools.partial(bytes_in_layout, stored[position], interleaving)
+            stored[position] = LazyTensor(np.uint8, [size], read)
+        return [t for n, t in enumerate(stored) if n not in self.borrowed] if self.borrowed else stored

@@ -34,6 +34,7 @@ def read_types(index: Index, text: Callable[[int], str]) -> list["ValueType"]:
         if kind in (TypeKind.TENSOR, TypeKind.SPARSE_TENSOR):
             types.append(TensorType(dtype, shape if has_shape else None, kind == TypeKind.SPARSE_TENSOR))
             continue
+        # These are rare, and slow to define.
         from fbmodel.ir.types import MapType, OpaqueType, OptionalType, SequenceType
 
         match kind:

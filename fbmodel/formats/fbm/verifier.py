@@ -71,12 +71,12 @@ def _check_lane_padding(store: TensorStore) -> None:
         spare_outputs, spare_inputs = outputs - shape[axis], inputs - shape[1 - axis]
         if spare_outputs or spare_inputs:
             words = store.extent(tensor).read(verify=False).view("<u4")
-            blocks = words.reshape(
+            tiles = words.reshape(
                 outputs // output_lanes, inputs // input_lanes, -1, input_lanes, output_lanes
             )
             if (
-                blocks[-1, ..., output_lanes - spare_outputs :].any()
-                or blocks[:, -1, :, input_lanes - spare_inputs :].any()
+                tiles[-1, ..., output_lanes - spare_outputs :].any()
+                or tiles[:, -1, :, input_lanes - spare_inputs :].any()
             ):
                 raise store.index.corrupt(f"the padding in {label(store.index, tensor)} is not all zero")
 

@@ -25,7 +25,7 @@ from fbmodel.storage import OutputFile, Written
 
 # Up to this size a system call costs more than a copy, so tensors are gathered before they are written.
 _SMALL_BYTES = 64 << 10
-# The engine's kernels load a cache line at a time.
+# The engine loads a cache line at a time.
 _PLANNED_ALIGNMENT = 64
 
 

@@ -5,6 +5,8 @@ from fbmodel.formats.gguf.probe import probe, shortfall
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
 
+# Imports stand inside the methods, since identifying any file imports this module.
+
 
 class _Gguf(Codec):
     suffixes = (".gguf",)

@@ -5,6 +5,8 @@ from fbmodel.formats.pytorch.probe import probe
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
 
+# Imports stand inside the methods, since identifying any file imports this module.
+
 
 class _Pytorch(Codec):
     suffixes = (".pt", ".pth")

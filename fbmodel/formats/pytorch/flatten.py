@@ -77,7 +77,7 @@ class _Walk:
                 return
             if (array := from_numpy(inner, self.spend)) is not None:
                 value = array
-            elif type(value := self._plain(value)) is Call:
+            elif type(value := plain(value, self.spend)) is Call:
                 self._visit_object(path, value, depth)
                 return
         if type(value) is np.ndarray:
@@ -123,16 +123,13 @@ class _Walk:
         if unknown.is_module:
             del self._places[call]
 
-    def _plain(self, value: Any) -> Any:
-        return plain(value, self.spend)
-
     def _scalars(self, sequence: list[Any] | tuple[Any, ...]) -> list[Any] | None:
         """A sequence of nothing else is one value. Bytes are a call in the usual protocol."""
         items = []
         for item in sequence:
             if type(item) is Call and item.function == "builtins.bytearray":
                 return None
-            if type(item) is Call and not isinstance(item := self._plain(item), bytes | np.generic):
+            if type(item) is Call and not isinstance(item := plain(item, self.spend), bytes | np.generic):
                 return None
             if type(item) not in _SCALARS and (
                 not isinstance(item, np.generic) or type(item) is np.complex128
@@ -149,7 +146,7 @@ class _Walk:
     def _key(self, path: str, key: Any, depth: int) -> str:
         self._limits.check("max_depth", depth, f"{self._source.name}: the nesting of a key")
         self.spend(BYTES_PER_ITEM)
-        if type(key := self._plain(key)) is Call:
+        if type(key := plain(key, self.spend)) is Call:
             # Such as a member of an enum.
             name = Unknown(key, self.spend).class_name
             self.spend(len(path) + len(name))
@@ -161,7 +158,7 @@ class _Walk:
 
     def _part(self, path: str, part: Any, depth: int) -> str:
         self.spend(len(path))
-        part = self._plain(part)
+        part = plain(part, self.spend)
         if isinstance(part, list | tuple) and (items := self._scalars(part)) is not None:
             part = type(part)(items)
         elif isinstance(part, list | tuple | Call):

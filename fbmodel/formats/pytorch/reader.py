@@ -44,10 +44,9 @@ def _from_zip(source: InputFile, config: GraphLoadConfig, names: list[Name]) -> 
     if (member := storages.member("data.pkl")) is None:
         raise CorruptFileError(f"{source.name}: a damaged PyTorch checkpoint (it has no data.pkl)")
     config.limits.check("max_index_bytes", member.size, f"{source.name}: the size of its pickle")
+    data = member.read(0, member.size).tobytes()
     try:
-        return _parsed(source, member.read(0, member.size).tobytes(), 0, config.limits, [], names)[
-            0
-        ], storages
+        return _parsed(source, data, 0, config.limits, [], names)[0], storages
     except EndsEarly:
         raise CorruptFileError(
             f"{source.name}: a damaged PyTorch checkpoint (its pickle has no end)"

@@ -150,11 +150,8 @@ class Tensors:
         subject = f"{self._source.name}: what tensor {name!r} repeats of its own data, in bytes,"
         self._limits.check("max_index_bytes", info.nbytes - length, subject)
         packed = tuple(width * math.prod(shape[n + 1 :]) if size > 1 else 0 for n, size in enumerate(shape))
-        return (
-            info,
-            length,
-            Layout(None if steps == packed else steps, self._storages.is_big_endian and width > 1),
-        )
+        is_swapped = self._storages.is_big_endian and width > 1
+        return info, length, Layout(None if steps == packed else steps, is_swapped)
 
     def _bad_geometry(self, name: str) -> CorruptFileError:
         return CorruptFileError(f"{self._source.name}: tensor {name!r} has a bad offset, shape or stride")

@@ -13,6 +13,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from fbmodel.ir.attributes import text_or_bytes
+
 
 class Name(str):
     """A class or function, as "module.name"."""
@@ -209,14 +211,6 @@ def _name(module: Any, name: Any) -> Name:
     return Name(f"{_RENAMED.get(module, module)}.{name}")
 
 
-def _old_string(raw: bytes) -> str | bytes:
-    """Python 2 had one type for text and data."""
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return raw
-
-
 def _unicode(raw: bytes) -> str:
     return raw.decode("utf-8", "surrogatepass")
 
@@ -302,8 +296,8 @@ _SKIPPED = {ord(pickle.PROTO): 1, ord(pickle.FRAME): 8}
 _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     ord(pickle.SHORT_BINUNICODE): (1, _unicode),
     ord(pickle.BINUNICODE8): (8, _unicode),
-    ord(pickle.SHORT_BINSTRING): (1, _old_string),
-    ord(pickle.BINSTRING): (4, _old_string),
+    ord(pickle.SHORT_BINSTRING): (1, text_or_bytes),  # Python 2 had one type for text and data.
+    ord(pickle.BINSTRING): (4, text_or_bytes),
     ord(pickle.SHORT_BINBYTES): (1, bytes),
     ord(pickle.BINBYTES): (4, bytes),
     ord(pickle.BINBYTES8): (8, bytes),
@@ -316,7 +310,7 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
     ord(pickle.LONG): lambda line: int(line.removesuffix(b"L")),
     ord(pickle.FLOAT): float,
     ord(pickle.UNICODE): lambda line: line.decode("raw-unicode-escape"),
-    ord(pickle.STRING): lambda line: _old_string(line[1:-1].decode("unicode-escape").encode("latin-1")),
+    ord(pickle.STRING): lambda line: text_or_bytes(line[1:-1].decode("unicode-escape").encode("latin-1")),
     ord(pickle.PERSID): _persistent_line,
 }
 _ON_TOP: dict[int, Callable[[list[Any]], None]] = {

@@ -3,10 +3,13 @@
 import os
 
 from fbmodel.formats.codec import Codec, Contents, Evidence, Split, Writer
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX, is_text, probe, shortfall
+from fbmodel.formats.part_names import SHARD_INDEX_SUFFIX
+from fbmodel.formats.safetensors.probe import is_text, probe, shortfall
 from fbmodel.options import GraphLoadConfig
 from fbmodel.storage import InputFile
 from fbmodel.storage.urls import is_url
+
+# Imports stand inside the methods, since identifying any file imports this module.
 
 
 class _Safetensors(Codec):

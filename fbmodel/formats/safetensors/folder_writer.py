@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from fbmodel.errors import SerializationError, ValidationError
 from fbmodel.formats.lossy import Entry, loss
+from fbmodel.formats.part_names import SHARD_INDEX_SUFFIX
 from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors import writer
 from fbmodel.formats.safetensors.built.checkpoint import checkpoint_of, naming, other_metadata
 from fbmodel.formats.safetensors.built.settings import tokenizer_losses
 from fbmodel.formats.safetensors.built.weights import is_built, unrelated_tensors
 from fbmodel.formats.safetensors.pipeline_index import INDEX, components
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.shard_writer import split, together, write_shards
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig
@@ -39,7 +39,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     total = sum(entry.info.nbytes for entries, _ in files.values() for entry in entries)
     meter, written = ProgressMeter(config.progress, total), []
     check_file_names(assets)
-    with staging_folder(target.name, lambda: check_empty(target.name), _turn) as folder:
+    with staging_folder(target.name, lambda: check_empty(target.name), _move_order) as folder:
 
         def file(name: str) -> OutputFile:
             check_file_names([name])
@@ -81,7 +81,7 @@ def _of_tensors(model: Model) -> tuple[Files, Mapping[str, bytes]]:
     return _by_file(model, writer.fitted_entries(model)), model.assets
 
 
-def _turn(name: str) -> int:
+def _move_order(name: str) -> int:
     """What makes a folder load comes last, so that it never loads without the rest."""
     if name == INDEX:
         return 3

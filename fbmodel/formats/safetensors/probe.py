@@ -9,7 +9,6 @@ from fbmodel.formats.text import as_utf8
 from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 
-SHARD_INDEX_SUFFIX = ".safetensors.index.json"
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 100_000_000
 

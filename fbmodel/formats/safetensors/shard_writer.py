@@ -9,9 +9,9 @@ import xxhash
 
 from fbmodel.errors import SerializationError
 from fbmodel.formats.lossy import Entry
+from fbmodel.formats.part_names import SHARD_INDEX_SUFFIX
 from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors.forms import beside, in_place_of, shard_files, single_name, stale_shards
-from fbmodel.formats.safetensors.probe import SHARD_INDEX_SUFFIX
 from fbmodel.formats.safetensors.writer import losses, metered_entries, write
 from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpConfig

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -68,7 +67,7 @@ class FilesystemTransport:
     def download(self, stream: IO[bytes]) -> None:
         self._follow_fork()
         with self._filesystem.open(self._path, "rb") as remote:
-            shutil.copyfileobj(remote, stream)
+            stream.writelines(iter(lambda: remote.read(1 << 20), b""))
         self._check_unchanged()
 
     def _open(self) -> tuple[int | None, str]:

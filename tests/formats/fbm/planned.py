@@ -1,4 +1,4 @@
-"""Files with plans, blocks and bases that are the same on every machine, and need no engine to make."""
+"""Files with plans, interleaving and bases that are alike on every machine, and need no engine to make."""
 
 import io
 
@@ -32,11 +32,11 @@ def small_model():
     return g.model().replace(tensors=loose, metadata={"rev": 1})
 
 
-def small_plans(model, *, blocked=True):
+def small_plans(model, *, interleaved=True):
     """Their graphs are no ONNX, and they fit no machine."""
 
     def weight(name, interleaving, use=Use.STREAMED):
-        return PlanWeight(model.tensors.entry(name), interleaving if blocked else None, use)
+        return PlanWeight(model.tensors.entry(name), interleaving if interleaved else None, use)
 
     def plan(method, finished, *weights):
         x, y = (Value(name, TensorType("float32", ("n", size))) for name, size in (("x", 3), ("y", 5)))
@@ -62,10 +62,10 @@ def written(model, plans, bases=()):
     return file.getvalue()
 
 
-def prepared(*, blocked=True, **changes):
+def prepared(*, interleaved=True, **changes):
     """`changes` are made to the plan of `forward`."""
     model = small_model()
-    forward, other = small_plans(model, blocked=blocked)
+    forward, other = small_plans(model, interleaved=interleaved)
     return written(model, [forward._replace(**changes), other])
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import fbmodel
 from fbmodel.formats.fbm.header import BASE, FOREIGN
-from tests.foreign import SMALL_BASES, lent, small_overlays
+from tests.foreign import SMALL_BASES, borrowed_extents, small_overlays
 from tests.formats.fbm.planned import small_model
 from tests.hostile import Crafted, assign, mutated, resealed, walk
 from tests.models import plain, saved
@@ -24,7 +24,11 @@ FIELDS = ("bases", "borrowed", "borrowed_names", "base_headers", "tensors")
 def test_no_flipped_byte_of_the_base_changes_the_model(tmp_path, form):
     small_overlays(tmp_path)
     overlay, sound = tmp_path / f"{form}.fbm", (base := tmp_path / SMALL_BASES[form]).read_bytes()
-    used = {position for _, offset, size, *_ in lent(overlay) for position in range(offset, offset + size)}
+    used = {
+        position
+        for _, offset, size, *_ in borrowed_extents(overlay)
+        for position in range(offset, offset + size)
+    }
     expected = plain(small_model())
     for position in range(len(sound)):
         replace(base, flipped(sound, position))

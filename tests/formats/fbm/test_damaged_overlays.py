@@ -18,9 +18,9 @@ MUTATIONS = int(os.environ.get("FBMODEL_TEST_MUTATIONS", "1500")) // 5
 def test_verify_catches_every_flipped_byte_of_the_overlay_and_of_what_it_borrows(tmp_path):
     overlay, base = overlay_pair(tmp_path), tmp_path / "base.fbm"
     extents = fbmodel.load(overlay).origin.contents.base.extents()
-    lent = [position for _, offset, size, *_ in extents for position in range(offset, offset + size)]
+    borrowed = [position for _, offset, size, *_ in extents for position in range(offset, offset + size)]
     assert len(extents) == 3
-    for path, positions in ((overlay, range(overlay.stat().st_size)), (base, lent)):
+    for path, positions in ((overlay, range(overlay.stat().st_size)), (base, borrowed)):
         sound = path.read_bytes()
         for position in positions:
             replace(path, flipped(sound, position))

@@ -1,4 +1,4 @@
-"""Accidents in prepared files, and crafted blockings, plans and bases."""
+"""Accidents in prepared files, and crafted interleavings, plans and bases."""
 
 import io
 import os
@@ -67,16 +67,16 @@ def test_a_damaged_plan_is_named_and_never_copied():
         (assign("blockings", "output_block", 0, 0), "impossible size"),
         (assign("blockings", "input_block", 0, 65), "impossible size"),
         (assign("blockings", "output_axis", 0, 2), "impossible size or axis"),
-        (assign("blockings", "input_block", 0, 64), "does not fit its blocks"),
-        (assign("tensors", "size", 0, 124), "does not fit its blocks"),
-        (assign("tensors", "dtype", 0, fbmodel.DType.INT32.value), "does not fit its blocks"),
-        (assign("tensors", "rank", 0, 1), "does not fit its blocks"),
-        (assign("dims", None, 0, 2**62), "does not fit its blocks"),
-        (assign("dims", None, 0, -3), "does not fit its blocks"),
+        (assign("blockings", "input_block", 0, 64), "does not fit its lanes"),
+        (assign("tensors", "size", 0, 124), "does not fit its lanes"),
+        (assign("tensors", "dtype", 0, fbmodel.DType.INT32.value), "does not fit its lanes"),
+        (assign("tensors", "rank", 0, 1), "does not fit its lanes"),
+        (assign("dims", None, 0, 2**62), "does not fit its lanes"),
+        (assign("dims", None, 0, -3), "does not fit its lanes"),
         (lambda crafted: crafted.hide("blockings"), "feature bits"),
     ],
 )
-def test_crafted_blockings_are_refused(change, message):
+def test_crafted_interleavings_are_refused(change, message):
     crafted = Crafted(PREPARED)
     change(crafted)
     for use in (*USES, lambda data: fbmodel.load(data).tensors["padded"]):
@@ -84,7 +84,7 @@ def test_crafted_blockings_are_refused(change, message):
             use(crafted.sealed())
 
 
-def test_blocks_without_their_bit_are_never_read_in_the_wrong_order():
+def test_interleaved_tensors_without_their_bit_are_never_read_in_the_wrong_order():
     data = resealed(PREPARED, required_features=0)
     # This one has no padding, so its size does not give it away.
     for use in (*USES, lambda data: fbmodel.load(data).tensors["whole"]):
@@ -100,7 +100,7 @@ def test_a_spurious_bit_is_refused(features):
 
 
 @pytest.mark.parametrize("position", [12, 17], ids=["input", "output"])
-def test_verify_finds_a_number_in_the_padding_of_blocks(position):
+def test_verify_finds_a_number_in_the_padding_of_lanes(position):
     crafted = Crafted(PREPARED)
     np.frombuffer(crafted.data, "<f4", 32, crafted["tensors"]["offset"][0])[position] = np.nan
     assert not fbmodel.diff(crafted.sealed(), PREPARED, tensors_only=True)
@@ -194,7 +194,7 @@ def test_a_missing_base_is_noticed():
     ],
 )
 def test_plans_are_held_to_the_limits(limits, subject):
-    data = prepared(weights=(PlanWeight(np.zeros(1), None, Use.STREAMED),) * 9, blocked=False)
+    data = prepared(weights=(PlanWeight(np.zeros(1), None, Use.STREAMED),) * 9, interleaved=False)
     origin = fbmodel.load(data, limits=limits).origin
     with pytest.raises(fbmodel.LimitError, match=subject):
         origin.contents.plans(None)

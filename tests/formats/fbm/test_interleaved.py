@@ -1,4 +1,4 @@
-"""Blocked tensors read as any others do, and plans stay with a file only while its graphs do."""
+"""Interleaved tensors read as any others do, and plans stay with a file only while its graphs do."""
 
 import io
 
@@ -61,7 +61,7 @@ def test_writes_to_a_private_mapping_are_kept_and_saved(path):
     assert path.read_bytes() == prepared()
 
 
-def test_a_damaged_blocked_tensor_is_named():
+def test_a_damaged_interleaved_tensor_is_named():
     crafted = Crafted(prepared())
     crafted.data[crafted["tensors"]["offset"][0]] ^= 1
     with pytest.raises(fbmodel.ChecksumError, match="tensor 'padded'"):
@@ -75,10 +75,10 @@ def test_the_stored_bytes_follow_the_specified_formula():
     for id, bo, bi, axis in crafted["blockings"].tolist():
         weight = tensors[names[id]].swapaxes(0, axis)
         weight = weight.reshape(*weight.shape[:2], -1)
-        output_blocks, input_blocks, rest = -(-len(weight) // bo), -(-weight.shape[1] // bi), weight.shape[2]
-        expected = np.zeros(output_blocks * input_blocks * rest * bi * bo, "<f4")
+        output_tiles, input_tiles, rest = -(-len(weight) // bo), -(-weight.shape[1] // bi), weight.shape[2]
+        expected = np.zeros(output_tiles * input_tiles * rest * bi * bo, "<f4")
         for (o, i, r), value in np.ndenumerate(weight):
-            expected[(((o // bo * input_blocks + i // bi) * rest + r) * bi + i % bi) * bo + o % bo] = value
+            expected[(((o // bo * input_tiles + i // bi) * rest + r) * bi + i % bi) * bo + o % bo] = value
         offset, size = crafted["tensors"][["offset", "size"]][id].tolist()
         assert crafted.data[offset : offset + size] == expected.tobytes()
 
@@ -89,7 +89,7 @@ def test_converting_gives_the_very_bytes_of_the_unprepared_file():
     assert back.getvalue() == saved(small_model())
 
 
-def test_an_edit_keeps_plans_and_blocks(path):
+def test_an_edit_keeps_plans_and_interleaving(path):
     fbmodel.edit(path, metadata={"rev": 2})
     model = small_model().replace(metadata={"rev": 2})
     assert path.read_bytes() == written(model, small_plans(model))
@@ -98,7 +98,7 @@ def test_an_edit_keeps_plans_and_blocks(path):
 def test_one_weight_is_never_written_for_two_layouts():
     model = small_model()
     with pytest.raises(fbmodel.ValidationError, match="two layouts"):
-        written(model, [small_plans(model)[0], small_plans(model, blocked=False)[1]])
+        written(model, [small_plans(model)[0], small_plans(model, interleaved=False)[1]])
 
 
 def test_borrowed_tensors_stay_in_their_bases():
@@ -113,13 +113,13 @@ def test_borrowed_tensors_stay_in_their_bases():
 
 
 def test_a_feature_bit_is_set_only_in_a_file_that_needs_it():
-    files = saved(small_model()), prepared(blocked=False), prepared(), with_bases()[0]
+    files = saved(small_model()), prepared(interleaved=False), prepared(), with_bases()[0]
     assert [Header.from_bytes(data).required_features for data in files] == [0, 0, BLOCKED, BLOCKED | BASE]
 
 
-def test_a_reader_of_the_first_release_refuses_blocks_and_overlays_and_ignores_plans(tmp_path, monkeypatch):
+def test_a_reader_without_features_refuses_interleaving_and_overlays_and_ignores_plans(tmp_path, monkeypatch):
     """That reader knows no feature bit, and sees no field after those of its own schema."""
-    overlay, crafted = overlay_pair(tmp_path), Crafted(prepared(blocked=False))
+    overlay, crafted = overlay_pair(tmp_path), Crafted(prepared(interleaved=False))
     monkeypatch.setattr("fbmodel.formats.fbm.header.KNOWN_FEATURES", 0)
     for file, bits in ((prepared(), "0x1"), (overlay, "0x3")):
         with pytest.raises(fbmodel.UnsupportedFormatError, match=rf"requires features.*{bits}.*upgrade"):

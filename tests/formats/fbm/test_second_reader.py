@@ -53,7 +53,7 @@ def test_it_prints_the_same_values(read, tmp_path, model):
 
 
 @pytest.mark.parametrize("golden", [None, "v1-prepared-16.fbm", "v1-prepared-8.fbm"])
-def test_it_puts_every_blocked_value_in_its_place(read, tmp_path, golden):
+def test_it_puts_every_interleaved_value_in_its_place(read, tmp_path, golden):
     path = tmp_path / "m.fbm"
     path.write_bytes((ROOT / "tests/golden" / golden).read_bytes() if golden else prepared())
     assert_same_tensors(read, path)
@@ -61,13 +61,13 @@ def test_it_puts_every_blocked_value_in_its_place(read, tmp_path, golden):
         assert list(map(float, read(path, name, "1000000")[2].split())) == tensor.ravel().tolist()
 
 
-def test_it_refuses_blocks_that_do_not_add_up(read, tmp_path):
+def test_it_refuses_lanes_that_do_not_add_up(read, tmp_path):
     crafted = Crafted(prepared())
     crafted["blockings"]["input_block"][0] = 64
     for data, problem in (
         (resealed(prepared(), required_features=9), "needs a newer reader"),
         (resealed(prepared(), required_features=0), "do not match the feature bits"),
-        (crafted.sealed(), "does not fit its blocks"),
+        (crafted.sealed(), "does not fit its lanes"),
     ):
         (tmp_path / "m.fbm").write_bytes(data)
         assert problem in read(tmp_path / "m.fbm", "padded")

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.storage.download_entry import describe
 from tests.serving.models import X, cache_files, cache_is_mapped, factor_of, flipped, replace, scaling
 from tests.support import optional
 
 optional("onnxruntime")
+describe = optional("fbmodel.runtime.entry_reader").describe
 
 
 def save_large(path, factor, **options):
@@ -81,11 +81,20 @@ def test_a_wrong_download_is_refused_and_not_kept(site, tag, fault):
     assert cache_files() == []
 
 
-def test_a_damaged_copy_is_downloaded_again(site):
+def test_a_download_is_not_described_by_its_own_metadata(site):
+    save_large(site.folder / "m.fbm", 2, metadata={"description": "a small model"})
+    fbmodel.load(f"{site.url}/m.fbm").prefetch()
+    assert [describe(str(entry)) for entry in cache_files()] == [{"source": f"{site.url}/m.fbm"}]
+
+
+@pytest.mark.parametrize("damage", ["data", "index", "cut", "empty", "bare copy"])
+def test_a_damaged_copy_is_downloaded_again(site, damage):
     save_large(site.folder / "m.fbm", 2)
     fbmodel.load(f"{site.url}/m.fbm").prefetch()
     [entry] = cache_files()
-    replace(entry, flipped(entry.read_bytes(), -1000))
+    data, bare = entry.read_bytes(), (site.folder / "m.fbm").read_bytes()
+    damaged = {"data": flipped(data, -1000), "index": flipped(data, 100), "cut": data[:-1], "bare copy": bare}
+    replace(entry, damaged.get(damage, b""))
     run, requests = requests_of(site, fbmodel.load(f"{site.url}/m.fbm").graph_compile)
     assert (factor_of(run.run(X)), requests) == (2, 1)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from tests.foreign import NAMES, lent, save_base, save_chain
+from tests.foreign import NAMES, borrowed_extents, save_base, save_chain
 from tests.serving.models import cache_files, flipped, replace
 from tests.storage.remote.test_hub import OLD, hub  # noqa: F401
 from tests.support import optional
@@ -28,7 +28,7 @@ def test_a_changed_checkpoint_gives_no_answer_and_is_not_kept(site, tag):
     optional("onnxruntime")
     site.tag = tag
     base, middle, _ = save_chain(site.folder / "m")
-    replace(base, flipped(base.read_bytes(), lent(middle)[1].offset))
+    replace(base, flipped(base.read_bytes(), borrowed_extents(middle)[1].offset))
     for name in ("model", "top"):
         with pytest.raises(fbmodel.ChecksumError, match="'body'"):
             fbmodel.compile(f"{site.url}/m/{name}.fbm").run(X)
@@ -41,7 +41,7 @@ def test_no_cached_plan_reads_a_checkpoint_that_has_no_version(site):
     base, middle, _ = save_chain(site.folder / "m")
     url = f"{site.url}/m/model.fbm"
     assert not fbmodel.load(url).graph_compile_ahead()
-    replace(base, flipped(base.read_bytes(), lent(middle)[1].offset))
+    replace(base, flipped(base.read_bytes(), borrowed_extents(middle)[1].offset))
     with pytest.raises(fbmodel.ChecksumError, match="'body'"):
         fbmodel.compile(url).run(X)
 

@@ -1,6 +1,6 @@
 """The files that list and configure the stages of sentence-transformers, for a build that lacks them.
 
-Builds of the first release stored none, so they are read off the module tree and the graphs.
+Some stored files have none, so they are read off the module tree and the graphs.
 """
 
 from collections import Counter

@@ -82,10 +82,8 @@ def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool 
         state = {path: tensor for path, tensor in state.items() if path not in untrained}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
-    second_names, names = (
-        _by_identity((name, tensors[name]) for name in loose_tensors(model)),
-        dict[str, str](),
-    )
+    second_names = _by_identity((name, tensors[name]) for name in loose_tensors(model))
+    names: dict[str, str] = {}
     for key, paths in _by_identity(state.items()).items():
         # An overlay may borrow one tensor for slots that are merely equal, and transformers ties only these.
         shape = state[paths[0]].shape
