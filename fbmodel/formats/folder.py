@@ -16,7 +16,7 @@ from fbmodel.options import GraphDumpFormat
 from fbmodel.storage import InputFile
 from fbmodel.storage.folders import Folder
 from fbmodel.storage.urls import is_url, without_credentials
-from fbmodel.wording import first_few, listed
+from fbmodel.wording import first_few
 
 log = logging.getLogger("fbmodel")
 
@@ -107,10 +107,12 @@ def _main(place: str, names: list[str]) -> str:
     if best := _best_copy(whole):
         return best
     if whole:
-        raise SerializationError(f"{place}: holds several models ({listed(whole)}); name the one to load")
+        several = first_few(whole, show=repr)
+        raise SerializationError(f"{place}: holds several models ({several}); name the one to load")
     if shards:
+        found = first_few(shards, show=repr)
         raise SerializationError(
-            f"{place}: holds shards ({listed(shards)}) but not their index or first part; fetch it"
+            f"{place}: holds shards ({found}) but not their index or first part; fetch it"
         )
     raise UnsupportedFormatError(
         f"{place}: has no .fbm, safetensors, ONNX, GGUF, NPZ or PyTorch file at its top level; "

@@ -9,11 +9,11 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fbmodel.storage.system import c_function
 
-if sys.platform == "linux":
+if TYPE_CHECKING or sys.platform == "linux":
     import fcntl
 
 # NFS, SMB and SMB2 refuse a lease that their server has not granted, just as if the file had a writer.

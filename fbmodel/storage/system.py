@@ -75,7 +75,6 @@ if sys.platform == "win32":
 
 else:
     import fcntl
-    import resource
 
     BINARY = 0
     read_at = os.pread
@@ -191,6 +190,8 @@ def descriptor_limit(raise_to: int = 0) -> int:
     """How many files this process may have open, after trying for `raise_to`. Negative for no limit."""
     if sys.platform == "win32":
         return -1
+    import resource  # Windows lacks it.
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < (wanted := raise_to if hard < 0 else min(hard, raise_to)):
         with contextlib.suppress(OSError, ValueError):
@@ -206,6 +207,8 @@ def allowed_cores() -> int:
 def limit_memory(nbytes: int) -> None:
     """Bound this process's private memory for good. Only Linux leaves mapped files out of that count."""
     if sys.platform == "linux":
+        import resource
+
         soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (nbytes if soft < 0 else min(soft, nbytes), hard))
 

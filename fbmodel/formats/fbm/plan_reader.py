@@ -52,7 +52,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
         raise index.corrupt("its plans and their lowerings differ in number")
     lowerings = index.rows("plan_lowerings") or [(0, False)] * len(rows)
     for method, state, (lowering, kernel), row in zip(methods, states, lowerings, rows, strict=True):
-        _, version, machine, block, graph, *ranges, finished = row
+        _, version, machine, lanes, graph, *ranges, finished = row
         if only not in (None, method):
             continue
         weights_start, weights_count, start, *counts = ranges
@@ -66,7 +66,7 @@ def read_plans(store: TensorStore, only: str | None) -> list[Plan]:
         plans.append(
             Plan(
                 method,
-                Platform(catalog.text(version), catalog.text(machine), block, lowering, bool(kernel)),
+                Platform(catalog.text(version), catalog.text(machine), lanes, lowering, bool(kernel)),
                 StoredTensor(info, store.extent(graph), verify=True),
                 tuple(weight(*row) for row in weights.take(weights_start, weights_count)),
                 bool(finished),
