@@ -998,7 +998,7 @@ def CreateFunction(builder, name, domain, overload, graph, parametersStart, para
     return builder.Offset()
 
 
-# A FLOAT32 tensor of rank 2 or more whose bytes are in blocks rather than in C order. `output_axis`, 0 or 1,
+# A FLOAT32 tensor of rank 2 or more whose bytes are interleaved, and not in C order. `output_axis`, 0 or 1,
 # has O elements, and the other of the first two axes has I. The bytes are those of an array of shape
 # [ceil(O / output_block), ceil(I / input_block), the remaining axes..., input_block, output_block],
 # padded with zeros. Needs the feature bit BLOCKED.
