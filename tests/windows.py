@@ -8,7 +8,7 @@ _NEEDS = {
         "test_a_file_can_be_saved_over_itself",
         "test_a_file_that_claims_the_same_hash_gets_no_answer_from_the_entry",
         "test_an_entry_borrows_from_the_download_of_a_model_on_s3",
-        "test_an_overlay_on_blocked_matrices_outlives_the_conversion_of_its_base",
+        "test_an_overlay_on_interleaved_matrices_outlives_the_conversion_of_its_base",
         "test_an_overlay_outlives_the_preparing_and_unpreparing_of_its_base",
         "test_a_load_and_a_verify_open_the_index_once",
         "test_a_missing_or_changed_base_is_named_with_the_tensor",

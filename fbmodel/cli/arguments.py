@@ -37,7 +37,7 @@ def whole_number(text: str) -> int:
 
 
 def byte_count(text: str) -> int:
-    from fbmodel.storage.cache import parse_size
+    from fbmodel.wording import parse_size
 
     if (nbytes := parse_size(text)) < 1:
         raise ValueError("it must be at least one byte")

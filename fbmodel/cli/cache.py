@@ -7,7 +7,7 @@ import click
 
 from fbmodel.cli.output import Styled, json_option, print_json, print_line, print_table
 from fbmodel.runtime.entry_reader import describe
-from fbmodel.storage import cache, download_entry, passed_checks
+from fbmodel.storage import cache_space, passed_checks
 from fbmodel.storage.cache_folder import folder
 from fbmodel.wording import counted, size
 
@@ -21,7 +21,7 @@ def command(clear: bool, as_json: bool) -> None:
     FBMODEL_CACHE_DIR moves the cache, and FBMODEL_CACHE_LIMIT caps its size.
     """
     if clear:
-        removed = cache.trim(None)
+        removed = cache_space.trim(None)
         passed_checks.forget_all()
         freed = sum(entry.nbytes for entry in removed)
         if as_json:
@@ -29,8 +29,8 @@ def command(clear: bool, as_json: bool) -> None:
         else:
             print_line(f"{folder()}: removed {counted(len(removed), 'file')}, {size(freed)}")
         return
-    entries = [_report(entry) for entry in cache.entries()]
-    total, limit = sum(entry["bytes"] for entry in entries), cache.limit()
+    entries = [_report(entry) for entry in cache_space.entries()]
+    total, limit = sum(entry["bytes"] for entry in entries), cache_space.limit()
     if as_json:
         print_json({"folder": folder(), "bytes": total, "limit": limit, "entries": entries})
         return
@@ -38,11 +38,10 @@ def command(clear: bool, as_json: bool) -> None:
     print_table(map(_row, entries), "<><<<", "  ")
 
 
-def _report(entry: cache.CachedFile) -> dict[str, Any]:
+def _report(entry: cache_space.CachedFile) -> dict[str, Any]:
     used = datetime.datetime.fromtimestamp(entry.last_used).astimezone().isoformat(timespec="seconds")
     known = {"path": entry.path, "kind": entry.kind, "bytes": entry.nbytes, "last_used": used}
-    described = describe(entry.path) or download_entry.describe(entry.path)
-    return known | {"source": None, "method": None, "outputs": None} | described
+    return known | {"source": None, "method": None, "outputs": None} | describe(entry.path)
 
 
 def _row(entry: dict[str, Any]) -> list[str | Styled]:

@@ -21,7 +21,8 @@ from fbmodel.cli.output import (
 )
 from fbmodel.editing.edit import edit
 from fbmodel.options import Limits
-from fbmodel.storage.provenance import deriving_from, statuses_of
+from fbmodel.storage.permissions import deriving_from
+from fbmodel.storage.provenance import statuses_of
 from fbmodel.wording import size
 
 _STYLES = {"added": "green", "replaced": "yellow", "removed": "red"}

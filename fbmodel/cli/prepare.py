@@ -21,6 +21,7 @@ from fbmodel.serializer.opening import open_model
 from fbmodel.serving.served import FORWARD
 from fbmodel.serving.store import SUFFIX, ModelStore
 from fbmodel.storage import cache
+from fbmodel.storage.cache_space import limit
 from fbmodel.wording import size
 
 
@@ -59,7 +60,7 @@ def command(
         raise click.exceptions.Exit(exit_code(failures[0]))
     if any(report["entry"] and not os.path.exists(report["entry"]) for report in reports):
         raise cache.CacheError(
-            f"these models do not all fit in the cache; raise FBMODEL_CACHE_LIMIT from {size(cache.limit())}"
+            f"these models do not all fit in the cache; raise FBMODEL_CACHE_LIMIT from {size(limit())}"
         )
 
 

@@ -23,7 +23,7 @@ from fbmodel.options import Limits
 from fbmodel.passes.made_up import generate_inputs
 from fbmodel.serializer.overwriting import check_elsewhere
 from fbmodel.serializer.result import LoadResult
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
 
 
 def run_once(

@@ -16,10 +16,9 @@ from fbmodel.serving.server.request_limits import RequestLimits
 from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
-from fbmodel.storage.cache import parse_size
 from fbmodel.storage.system import CAN_FORK
 from fbmodel.text.stepping.steps import MOST_AT_ONCE
-from fbmodel.wording import counted
+from fbmodel.wording import counted, parse_size
 
 _PORT = click.IntRange(0, 65535)
 _COUNT = click.IntRange(min=1)

@@ -19,7 +19,7 @@ from fbmodel.options import Limits
 from fbmodel.serializer.overwriting import check_elsewhere, check_no_model, has_content
 from fbmodel.storage import OutputFile
 from fbmodel.storage.opening import open_to_peek
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
 from fbmodel.storage.urls import local_path, without_credentials
 from fbmodel.wording import size
 

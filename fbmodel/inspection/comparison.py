@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fbmodel.api import load
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.inspection.changes import Change, changes_between
 from fbmodel.inspection.fingerprints import attributes_fingerprint, fingerprints, value_fingerprint
 from fbmodel.inspection.numbers import distance
@@ -20,7 +20,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.module import EntityType, join_path
 from fbmodel.ir.tensor_map import TensorMap
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
-from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
+from fbmodel.serializer.dumpable import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
 from fbmodel.storage.in_use import using_files
 from fbmodel.wording import counted, inert, size
@@ -93,7 +93,7 @@ def _compare_tensors(
     """What differs, and how many tensors are the same."""
     ours, theirs = ({name: tensors.info(name) for name in tensors} for tensors in (first, second))
     comparable = {name for name in ours.keys() & theirs.keys() if ours[name].shape == theirs[name].shape}
-    meter = Meter(progress, sum(ours[name].nbytes for name in comparable))
+    meter = ProgressMeter(progress, sum(ours[name].nbytes for name in comparable))
     changes = []
     names = ours | theirs
     for name in names:

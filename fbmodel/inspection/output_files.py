@@ -8,7 +8,7 @@ from fbmodel.formats.registry import format_for_name
 from fbmodel.identification import identify
 from fbmodel.ir.model import Model, top_graphs
 from fbmodel.serializer.overwriting import check_no_part, has_content, replaced_places
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.urls import local_path, without_credentials
 
 

@@ -25,7 +25,7 @@ from fbmodel.ir.tensors import (
 )
 from fbmodel.storage import Bytes
 from fbmodel.storage.extents import Extent, Interleaving
-from fbmodel.storage.gathering import gather
+from fbmodel.storage.strided_reads import gather
 
 _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype("<f4")
 

@@ -90,7 +90,9 @@ def _found_or_built(
     bases = _bases(origin)
     with contextlib.suppress(CacheError, OSError):
         return open_entry(key, bases, verify=verify), False
-    with cache.writing(key.path) as scratch:
+    from fbmodel.storage.cache_space import writing  # A worker that finds its entry does without shutil.
+
+    with writing(key.path) as scratch:
         try:
             return open_entry(key, bases, verify=verify), False  # Another worker was first.
         except FileNotFoundError:

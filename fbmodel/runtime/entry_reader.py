@@ -97,5 +97,5 @@ def describe(path: str) -> dict[str, Any]:
     """What an entry was made from. Empty if it cannot be read."""
     try:
         return dict(fbm.read(InputFile(path), GraphLoadConfig(), []).model.metadata.get("description", {}))
-    except (SerializationError, OSError):
+    except (SerializationError, OSError, TypeError, ValueError):
         return {}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from fbmodel.formats.fbm.borrowing import FileBorrower
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import PlanWeight
 from fbmodel.ir.tensors import resolve
@@ -13,9 +13,10 @@ from fbmodel.options import NO_LIMITS, GraphDumpConfig, Limits
 from fbmodel.runtime.planning.planner import PlanningError, plan_methods
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.storage import InputFile, OutputFile
-from fbmodel.storage.cache import CacheError, Key, check_room
+from fbmodel.storage.cache import CacheError, Key
+from fbmodel.storage.cache_space import check_room
 from fbmodel.storage.in_use import using_files
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
 
 
 @using_files
@@ -28,7 +29,7 @@ def build_entry(
         raise CacheError(str(error)) from error
     plan = plan._replace(weights=tuple(map(_as_view, plan.weights)))
     empty = Model(metadata={"state": key.state, "description": key.description})
-    draft = Draft(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileBorrower(bases))
+    draft = FileWriter(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileBorrower(bases))
     check_room(draft.size)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(key.path)  # It may be anything by now, and must not pass on its permissions.

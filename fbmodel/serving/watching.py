@@ -11,7 +11,7 @@ from fbmodel.formats.fbm.header import BASE, has_magic, read_header
 from fbmodel.formats.fbm.index import Index
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.storage.input import FileIdentity, InputFile
-from fbmodel.storage.places import is_inside_folder, paths_beside, signature_place
+from fbmodel.storage.paths import is_inside_folder, paths_beside, signature_place
 from fbmodel.storage.watch import FileChangedError
 
 # By path. None is a file that is not there, and may come.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fbmodel.ir.module import join_path
-from fbmodel.serializer.dumper import EXTRA_STATE
+from fbmodel.serializer.dumpable import EXTRA_STATE
 
 
 def keepers(root: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module]]:

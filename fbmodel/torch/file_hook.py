@@ -51,7 +51,7 @@ class _FileHook:
         for file in self.files:
             if found := buffer_behind(file()):
                 try:
-                    found[1].glance()
+                    found[1].confirm_if_due()
                 except FileChangedError:
                     if module is None or _has_view_of(module, found[0]):
                         raise

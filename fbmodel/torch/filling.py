@@ -12,7 +12,7 @@ from fbmodel.interop.torch_tensors import memory_of
 from fbmodel.ir.model import Model
 from fbmodel.ir.module import join_path
 from fbmodel.ir.tensors import info_of
-from fbmodel.serializer.dumper import as_model
+from fbmodel.serializer.dumpable import as_model
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.torch.extra_state import is_guess, is_part_of, keepers, rebuilt

@@ -16,7 +16,7 @@ import transformers
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, HFValidationError
 
 from fbmodel.errors import FbmodelError, SerializationError, ValidationError
-from fbmodel.formats.belonging import is_known, is_stray_link
+from fbmodel.formats.known_files import is_known, is_stray_link
 from fbmodel.ir.tensors import AnyTensor
 from fbmodel.storage.folders import Folder
 from fbmodel.storage.provenance import Sources, statuses_of

@@ -10,11 +10,11 @@ import transformers
 
 from fbmodel.api import load, save
 from fbmodel.errors import ValidationError
-from fbmodel.formats.belonging import STAGE, is_tokenizers
-from fbmodel.formats.safetensors.built.checkpoint import naming, other_metadata, unbuilt
+from fbmodel.formats.known_files import STAGE, is_tokenizers
+from fbmodel.formats.safetensors.built.checkpoint import checkpoint_of, naming, other_metadata
 from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG
 from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
-from fbmodel.formats.safetensors.built.weights import is_built, stages_of, strangers
+from fbmodel.formats.safetensors.built.weights import is_built, stages_of, unrelated_tensors
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.scratch import scratch_folder
@@ -48,7 +48,9 @@ class Rebuild(NamedTuple):
             metadata["quantization"] = old.metadata["quantization"]
         stages = stages_of(old)
         added = {name: old.assets[name] for name in old.assets if not _is_made_anew(name, stages)}
-        others = (name for name in (strangers(old) if old.module else ()) if name not in model.tensors)
+        others = (
+            name for name in (unrelated_tensors(old) if old.module else ()) if name not in model.tensors
+        )
         tensors = dict(loose_tensors(model).entries()) | {name: old.tensors.entry(name) for name in others}
         model = model.replace(tensors=tensors, metadata=metadata, assets=added | dict(model.assets))
         model._provenance = old._provenance
@@ -65,7 +67,7 @@ def rebuilding(source: str | os.PathLike[str], revision: str | None = None) -> I
     with naming(f"{name}:"):
         if old.module is None and "adapter_config.json" in old.assets:
             raise ValidationError("was converted from an adapter's folder; convert it back, and build that")
-        weights, stages, files = unbuilt(old, keeps_blocks=True)
+        weights, stages, files = checkpoint_of(old, keeps_blocks=True)
     stage_files = {f"{stage}/model.safetensors": state for stage, state in stages.items()}
     check_file_names([*files, *stage_files])
     if is_url(local_path(os.fspath(source))):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.options import Progress
 from fbmodel.wording import size
 
@@ -25,4 +25,4 @@ def in_lines(tell: Callable[[str], None], step: str) -> Progress:
 
 def byte_counter(tell: Callable[[str], None], step: str, total: int) -> Callable[[int], None]:
     tell(step)
-    return Meter(in_lines(tell, step), total).advance
+    return ProgressMeter(in_lines(tell, step), total).advance

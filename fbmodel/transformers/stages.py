@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fbmodel.errors import UnsupportedFormatError
-from fbmodel.formats.belonging import STAGE
+from fbmodel.formats.known_files import STAGE
 from fbmodel.formats.safetensors.built.settings import as_json
 from fbmodel.formats.safetensors.built.stages import (
     MODE_FLAGS,

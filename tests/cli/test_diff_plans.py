@@ -65,7 +65,7 @@ def test_weights_are_known_by_name_layout_and_use_or_else_by_value():
         (using(np.ones(2)), using(np.zeros(2))),
     ):
         assert changed(first, second) == ["forward: weights"]
-    assert changed(prepared(), prepared(blocked=False)) == ["forward: weights", "other: weights"]
+    assert changed(prepared(), prepared(interleaved=False)) == ["forward: weights", "other: weights"]
 
 
 def test_a_loaded_model_has_its_plans_until_its_tree_changes():

@@ -10,7 +10,7 @@ from fbmodel.ir.interleaving import interleave
 from fbmodel.ir.slicing import TensorSlice
 from fbmodel.ir.stored import tensor_at
 from fbmodel.ir.tensors import info_of, to_array
-from fbmodel.storage import InputFile, gathering
+from fbmodel.storage import InputFile, strided_reads
 from fbmodel.storage.extents import Extent, Interleaving, Layout
 from tests.formats.fbm.planned import counting, prepared
 from tests.models import saved
@@ -67,8 +67,8 @@ def test_a_slice_is_what_numpy_gives(data, shape, form, source, near, merged):
     array = np.arange(int(np.prod(shape)), dtype="f4").reshape(shape)
     index = data.draw(arrays.basic_indices(shape, allow_newaxis=True))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gathering, "NEAR_BYTES", near)
-        patch.setattr(gathering, "MERGED_BYTES", merged)
+        patch.setattr(strided_reads, "NEAR_BYTES", near)
+        patch.setattr(strided_reads, "MERGED_BYTES", merged)
         np.testing.assert_array_equal(stored(array, form, source)[1][index], array[index], strict=True)
 
 

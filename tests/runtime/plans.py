@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import fbmodel
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.ir.tensors import copy_stored_bytes
 from fbmodel.runtime import starting
 from fbmodel.runtime.kernels.operators import DOMAIN
@@ -86,7 +86,9 @@ def started_graphs(monkeypatch):
 def rewrite(path, change):
     """Put `change(plan)` in the place of a file's one plan, with every checksum right."""
     loaded = fbmodel.load(path, mode="read")
-    Draft(loaded.model, fbmodel.GraphDumpConfig(), [change(plan_of(loaded))]).write(fbmodel.OutputFile(path))
+    FileWriter(loaded.model, fbmodel.GraphDumpConfig(), [change(plan_of(loaded))]).write(
+        fbmodel.OutputFile(path)
+    )
 
 
 def with_graph(proto):

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import fbmodel
 from fbmodel.cli import main
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.ir.plan import Use
 from fbmodel.ir.tensors import copy_stored_bytes, stored_bytes
 from fbmodel.runtime.kernels.library import usable_paths
@@ -134,7 +134,7 @@ def with_a_plan_for(g, value, path):
     """Such a graph cannot be prepared, so it gets another's plan."""
     g.output(g.Add(g.input("x", "int64", [1]), value), "y")
     plan = plan_of(prepared(counter()))
-    Draft(g.model(), fbmodel.GraphDumpConfig(), [plan]).write(fbmodel.OutputFile(path))
+    FileWriter(g.model(), fbmodel.GraphDumpConfig(), [plan]).write(fbmodel.OutputFile(path))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only there is this division a fault")

@@ -6,7 +6,7 @@ import pytest
 
 import fbmodel
 from fbmodel.serving import ModelStore
-from tests.foreign import lent, save_chain
+from tests.foreign import borrowed_extents, save_chain
 from tests.serving.models import cache_files, flipped, replace
 from tests.support import optional
 from tests.tuning import assert_answers, key_pair
@@ -32,7 +32,7 @@ def test_every_file_of_a_chain_counts_once(tmp_path, is_signed):
 
 def test_a_replaced_shard_is_noticed(tmp_path, caplog):
     _, middle, _ = save_chain(tmp_path, "shards")
-    source, offset, *_ = lent(middle)[1]
+    source, offset, *_ = borrowed_extents(middle)[1]
     store, sound = ModelStore(tmp_path), (shard := Path(source.path)).read_bytes()
     served = store.get("top")
     for harm in (lambda: replace(shard, flipped(sound, offset)), shard.unlink):

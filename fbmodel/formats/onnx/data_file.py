@@ -17,6 +17,7 @@ from fbmodel.interop.onnx_types import text
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.file_set import FileSet, Kind, lock_of
+from fbmodel.storage.remote.filesystems import list_files
 from fbmodel.storage.urls import is_url
 
 SUFFIX = ".data"
@@ -31,8 +32,6 @@ def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
         models = list(filter(may_be_onnx, names))
         if not is_url(place):
             return models
-        from fbmodel.storage.remote import list_files
-
         sizes = list_files(place.removesuffix(os.path.basename(place)), recursive=False) if models else {}
         return [name for name in models if sizes.get(name, 0) <= MOST_FETCHED_BYTES]
 

@@ -16,7 +16,7 @@ from fbmodel.formats.onnx.data_file import (
     own_data,
 )
 from fbmodel.formats.onnx.export import exportable, to_proto
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.interop.external import is_large
 from fbmodel.interop.onnx_tensors import mark_external
 from fbmodel.ir.graph import Initializer
@@ -24,7 +24,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import AnyTensor, info_of
 from fbmodel.options import GraphDumpConfig
 from fbmodel.storage import OutputFile, Written
-from fbmodel.storage.file_set import head_place, taking_turns
+from fbmodel.storage.file_set import head_place, locking_set
 from fbmodel.storage.output import HashingWriter
 
 _PROTOBUF_LIMIT = (1 << 31) - 1
@@ -60,7 +60,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
     if skeleton_bytes + sum(size for size, large in sizes if not (external and large)) > _PROTOBUF_LIMIT:
         raise SerializationError(f"{target.name}: an ONNX file holds under 2 GiB; allow `external_data`")
 
-    meter = Meter(config.progress, tensor_bytes)
+    meter = ProgressMeter(config.progress, tensor_bytes)
     if not external and not (target.has_folder() and may_have_data(head_place(target.path_in_folder()))):
         with target.sequential(durable=config.durable) as main:
             main.write(to_proto(model, flat, _Placer(None, "", meter)).SerializeToString(deterministic=True))
@@ -76,7 +76,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
     renamed: list[onnx.StringStringEntryProto] = []
     # A save follows a link, so the data lies beside the link's target.
-    with taking_turns(place := head_place(target.path_in_folder())):
+    with locking_set(place := head_place(target.path_in_folder())):
         files = model_files(place, target, config.limits)
         name = data_name(files, target) if external else ""
         with (
@@ -97,7 +97,7 @@ def dump(model: Model, target: OutputFile, config: GraphDumpConfig) -> Written:
 
 
 class _Placer:
-    def __init__(self, data: HashingWriter | None, location: str, meter: Meter) -> None:
+    def __init__(self, data: HashingWriter | None, location: str, meter: ProgressMeter) -> None:
         self._data, self._location, self._meter = data, location, meter
 
     def __call__(self, proto: onnx.TensorProto, tensor: AnyTensor, _: Initializer | None) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fbmodel.formats.origin import Origin
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.inspection.comparison import DiffResult, diff
 from fbmodel.inspection.facts import facts, plan_words
 from fbmodel.inspection.statistics import Statistics, statistics
@@ -124,7 +124,7 @@ def _value(model: Model, key: str) -> str:
 
 def _statistics(origin: Origin, held: Inventory, progress: Progress | None) -> list[Any]:
     own = {name: held.tensors[name] for name in held.owners.values()}
-    meter, found = Meter(progress, sum(held.infos[name].nbytes for name in own)), {}
+    meter, found = ProgressMeter(progress, sum(held.infos[name].nbytes for name in own)), {}
     with origin.reading_ahead(own.values):
         for name, tensor in own.items():
             found[name] = _compact(statistics(resolve(tensor)))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fbmodel.api import save
-from fbmodel.formats.belonging import is_tokenizers
+from fbmodel.formats.known_files import is_tokenizers
 from fbmodel.formats.safetensors.built.checkpoint import naming
 from fbmodel.formats.safetensors.built.settings import TOKENIZER_CONFIG, checkpoint_files
 from fbmodel.formats.safetensors.built.stages import MODULES, NETWORK, PIPELINE
