@@ -13,8 +13,8 @@ from fbmodel.serializer.overwriting import check_elsewhere, check_no_model
 from fbmodel.storage import Source, system
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.atomic import replacing
-from fbmodel.storage.filling import filling
-from fbmodel.storage.provenance import deriving_from
+from fbmodel.storage.permissions import deriving_from
+from fbmodel.storage.staging import staging_folder
 from fbmodel.storage.urls import refuse_url
 
 
@@ -41,7 +41,7 @@ def extract(
             check_elsewhere(weights, path := os.path.join(folder, name))
             if force and not _holds(path, loaded.assets[name]):
                 check_no_model(path)
-        with deriving_from(loaded._provenance().sources()):
+        with deriving_from(origin.provenance().sources()):
             return extract_assets(loaded.assets, os.fspath(folder), chosen, replace=force)
 
 
@@ -58,7 +58,7 @@ def extract_assets(
             _check_place(folder, name, paths, replace)
 
     if paths:
-        with filling(folder, check) as stage:
+        with staging_folder(folder, check) as stage:
             for name, path in paths.items():
                 os.makedirs(os.path.dirname(staged := os.path.join(stage, name)), exist_ok=True)
                 with replacing(staged, durable=True, access_from=path) as stream:

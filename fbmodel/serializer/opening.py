@@ -15,6 +15,8 @@ from fbmodel.storage import InputFile, Source, open_input
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.urls import is_url
 
+# What only folders, shards, signatures or faults need is imported on first use, to keep a plain open quick.
+
 _MOST_TRIES = 20
 
 
@@ -33,9 +35,9 @@ def open_model(
         try:
             return _open_whole(source, format, config)
         except (CorruptFileError, UnsupportedFormatError, LimitError):
-            from fbmodel.formats.mangling import mangling
+            from fbmodel.formats.reencoding import reencoding_fault
 
-            if fault := mangling(source):
+            if fault := reencoding_fault(source):
                 raise fault.cause(f"{source.name}: {fault.text}") from None
             raise
     return _open_folder(location, format, config)

@@ -2,22 +2,18 @@
 
 import errno
 import functools
-import logging
-import os
-import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
-from fbmodel.errors import SerializationError, UnsupportedFormatError
+from fbmodel.errors import SerializationError, UnsupportedFormatError, warn
 from fbmodel.formats.fbm.bases import open_base
 from fbmodel.formats.fbm.borrowing import ModelBorrower
 from fbmodel.formats.fbm.foreign import base_input, foreign_tensors, is_foreign
 from fbmodel.formats.fbm.foreign_borrowing import ForeignBorrower
 from fbmodel.formats.fbm.header import has_magic
 from fbmodel.formats.fbm.views import ViewFinder
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.registry import format_for_name
 from fbmodel.ir.model import Model
@@ -26,10 +22,9 @@ from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.storage import InputFile, OutputFile, Written
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import family_of
-from fbmodel.storage.places import is_same_place, location_from
-from fbmodel.storage.urls import is_url
+from fbmodel.storage.paths import is_same_place, location_from
+from fbmodel.storage.urls import file_name, is_url
 
-_log = logging.getLogger("fbmodel")
 _HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
 
 
@@ -52,15 +47,10 @@ def base_for(
     if file.path is None and not is_url(file.name):
         raise SerializationError(f"{target.name}: its base must be given by a path or a URL")
     _check_is_spared(target, [file])
-    if (
-        target.path
-        and _stored_path(target, file) is None
-        and _file_name(file.place) == _file_name(target.path)
-    ):
+    if target.path and _stored_path(target, file) is None and file_name(file.name) == file_name(target.name):
         raise SerializationError(
             f"{target.name}: its base {file.name} is outside its folder, and has the "
-            "same name, so could never be put beside it; keep the base under another name or in a "
-            "subfolder"
+            "same name, so could never be put beside it; keep the base under another name or in a subfolder"
         )
     borrower: Callable[..., ModelBorrower | ForeignBorrower]
     if has_magic(file):
@@ -83,12 +73,12 @@ def dump_overlay(
     file = base.file
     path = _stored_path(target, file)
     with FilesInUse(part.watch for part in family_of(file)):
-        borrower = base.borrower(path or _file_name(file.place))
-        written = Draft(model, config, plans, borrower).write(target)
+        borrower = base.borrower(path or file_name(file.name))
+        written = FileWriter(model, config, plans, borrower).write(target)
     name, base_name = target.name, file.name
     if borrower.in_other_layout:
         is_whole = has_magic(file) and not file.siblings
-        _log.warning(
+        warn(
             "%s: holds %s bytes that %s has too, but not in the order that its plans read; %s",
             name,
             f"{borrower.in_other_layout:,}",
@@ -97,12 +87,10 @@ def dump_overlay(
             if is_whole
             else "without `prepare` it would borrow them",
         )
-    elif not borrower.lent:
-        _log.warning("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
-    if borrower.lent and path is None and target.has_folder():
-        _log.warning(
-            "%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name
-        )
+    elif not borrower.borrowed_bytes:
+        warn("%s: is a whole file, because it has no tensor in common with %s", name, base_name)
+    if borrower.borrowed_bytes and path is None and target.has_folder():
+        warn("%s: its base %s is outside its folder; put it or a link to it beside it", name, base_name)
     return written
 
 
@@ -129,7 +117,3 @@ def _check_is_spared(target: OutputFile, files: Iterable[InputFile]) -> None:
 
 def _stored_path(target: OutputFile, base: InputFile) -> str | None:
     return location_from(target.path, base.place) if target.path and target.has_folder() else None
-
-
-def _file_name(place: str) -> str:
-    return unquote(posixpath.basename(urlsplit(place).path)) if is_url(place) else os.path.basename(place)

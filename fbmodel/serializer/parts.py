@@ -4,14 +4,14 @@ import os
 import re
 
 from fbmodel.errors import FbmodelError
-from fbmodel.formats.codec import Split
+from fbmodel.formats.fbm.foreign import part_names
 from fbmodel.formats.part_names import MOST_FETCHED_BYTES, may_be_index, may_be_onnx
-from fbmodel.formats.registry import codec_for
 from fbmodel.identification.probing import identify
-from fbmodel.options import DEFAULT_LOAD, GraphDumpFormat
+from fbmodel.options import DEFAULT_LIMITS, DEFAULT_LOAD, GraphDumpFormat
 from fbmodel.serializer.opening import open_model
 from fbmodel.storage import open_input
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
+from fbmodel.storage.remote.filesystems import list_files
 from fbmodel.storage.urls import is_url
 
 _NUMBER = r"-\d+(?=-of-\d+\.)"
@@ -24,13 +24,9 @@ def is_named_like_a_part(place: str) -> bool:
 def shards_of(place: str) -> list[str]:
     """What a shard index, or the first part of a GGUF model, names. Any other file names nothing."""
     try:
-        found = identify(place)
-        if found.format and found.kind in ("safetensors-index", "gguf"):
-            split = codec_for(found.format).read(open_input(place), DEFAULT_LOAD)
-            return [_beside(place, name) for name in split.names] if isinstance(split, Split) else []
+        return [_beside(place, name) for name in part_names(open_input(place), DEFAULT_LIMITS)]
     except (FbmodelError, OSError):
-        pass
-    return []
+        return []
 
 
 def owners_of(place: str) -> list[str]:
@@ -61,8 +57,6 @@ def _beside(place: str, name: str) -> str:
 def _neighbours(place: str) -> dict[str, int]:
     """The other names in its folder, each with the bytes that reading it would fetch."""
     if is_url(place):
-        from fbmodel.storage.remote import list_files
-
         names = list_files(_beside(place, ""), recursive=False)
     else:
         names = dict.fromkeys(os.listdir(os.path.dirname(place) or os.curdir), 0)

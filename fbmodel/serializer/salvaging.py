@@ -1,9 +1,8 @@
 """Get what an overlay holds by itself, when its base is gone."""
 
-import logging
 import os
 
-from fbmodel.errors import SerializationError
+from fbmodel.errors import SerializationError, warn
 from fbmodel.formats.codec import Contents
 from fbmodel.formats.fbm.bases import attach_nothing, base_path
 from fbmodel.formats.fbm.header import BASE, has_magic, read_header
@@ -16,7 +15,7 @@ from fbmodel.ir.model import Model
 from fbmodel.options import GraphDumpFormat, GraphLoadConfig, Limits
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import InputFile, OutputFile, Source, Target, open_input
-from fbmodel.storage.places import is_same_place
+from fbmodel.storage.paths import is_same_place
 from fbmodel.storage.urls import is_url
 from fbmodel.wording import inert
 
@@ -53,7 +52,7 @@ def _own_part(source: InputFile, limits: Limits) -> Model:
         own[part] = [name for name, tensor in by_name.items() if tensor not in store.borrowed]
         if borrowed := [name for name, tensor in by_name.items() if tensor in store.borrowed]:
             lost.append(f"the {part} {borrowed}")
-    logging.getLogger("fbmodel").warning(
+    warn(
         "%s: without its base %s, these are left out: %s",
         source.name,
         inert(base, 200),

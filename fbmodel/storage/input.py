@@ -15,7 +15,7 @@ from fbmodel.errors import CorruptFileError, SerializationError, TruncatedFileEr
 from fbmodel.options import Mode
 from fbmodel.storage.in_use import use_under_way
 from fbmodel.storage.mapping import Bytes, map_file, read_file
-from fbmodel.storage.places import is_inside_folder, paths_beside
+from fbmodel.storage.paths import is_inside_folder, paths_beside
 from fbmodel.storage.read_cache import ReadCache
 from fbmodel.storage.system import advise, changed_ns, open_to_read
 from fbmodel.storage.urls import local_path, refuse_url, without_credentials
@@ -60,22 +60,20 @@ class _Head:
 class InputFile:
     """The bytes of a path, a buffer, or a binary file object from its current position.
 
-    `name` is for messages, and has no credentials. `place` has, so it is never shown or stored. `path` and
-    `identity` are set for a local file. `buffer` is all the bytes, or None in a subclass that fetches each
-    range on demand. `watch` is that of the buffer.
+    `mode` is as for `load`. `size` is in bytes. `name` is for messages, and has no credentials.
     """
 
     name: str
     size: int
     mode: Mode
-    buffer: Bytes | None = None
-    path: str | None = None
+    buffer: Bytes | None = None  # All the bytes, or None in a subclass that fetches each range on demand.
+    path: str | None = None  # Set for a local file.
     _url: str | None = None
     _status: os.stat_result | None = None
-    watch: Watch = UNWATCHED
+    watch: Watch = UNWATCHED  # That of the buffer.
     head = cast(bytes, _Head())
     siblings: tuple["InputFile", ...] = ()
-    _blocks: ReadCache | None = None
+    _read_cache: ReadCache | None = None
     _has_page_cache = False
 
     def __init__(self, file: Source, mode: Mode = "mmap") -> None:
@@ -96,7 +94,7 @@ class InputFile:
 
     @property
     def place(self) -> str:
-        """The absolute path, or else the whole URL. Not for messages."""
+        """The absolute path, or else the whole URL with its credentials. It is never shown or stored."""
         return self.path or self._url or self.name
 
     def read(self, offset: int, length: int) -> Bytes:
@@ -118,9 +116,9 @@ class InputFile:
             return self.head[offset:end]
         if self.buffer is not None or self._has_page_cache:
             return self._copy_of(offset, end - offset)
-        if self._blocks is None:
-            self._blocks = ReadCache(self.size)
-        return self._blocks.read(offset, end - offset, self._copy_of)
+        if self._read_cache is None:
+            self._read_cache = ReadCache(self.size)
+        return self._read_cache.read(offset, end - offset, self._copy_of)
 
     def _copy_of(self, offset: int, length: int) -> bytes:
         if self.buffer is None:
@@ -139,7 +137,7 @@ class InputFile:
         """Say that checksums will tell if two ranges come from different states of the file."""
 
     def expecting(self, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[None]:
-        """For a block that reads these offsets and sizes, which a remote file then fetches together."""
+        """While these offsets and sizes are read, a remote file fetches them together."""
         return nullcontext()
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fbmodel.errors import ExecutionError, ValidationError
-from fbmodel.formats.progress import Meter
+from fbmodel.formats.progress import ProgressMeter
 from fbmodel.formats.safetensors.built.weights import UNTRAINED
 from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import info_of
@@ -120,7 +120,7 @@ def _built(checkpoint: Checkpoint, asked: Task | None, report: Callable[[str], N
                 recipe = FAMILIES[task].recipe(draft)
             total = len(recipe.trials) * sum(info_of(tensor).nbytes for tensor in weights.values())
             report(step := "Running PyTorch on its weights")
-            with placeholders.running(Meter(_in_lines(report, step), total).advance):
+            with placeholders.running(ProgressMeter(_in_lines(report, step), total).advance):
                 reference = Reference(network, recipe)
         if lacking := missing.intersection(reference.used):
             raise ValidationError(f"{checkpoint.name}: lacks {listed(sorted(lacking))}, which {task} needs")

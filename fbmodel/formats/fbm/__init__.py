@@ -17,7 +17,7 @@ from fbmodel.storage import InputFile
 if TYPE_CHECKING:
     from fbmodel.ir.plan import Plan
 
-# Plans, bases, writing and verifying are imported on need, to keep them out of the time to open a file.
+# Plans, bases, writing and verifying are imported on first use, to keep them out of the time to open a file.
 
 
 class _Fbm(Codec):
@@ -55,7 +55,7 @@ def read(source: InputFile, config: GraphLoadConfig, bases: Sequence[InputFile] 
 
 
 def _plans(tensors: NameTable, method: str | None) -> list["Plan"]:
-    tensors.store.index.source.watch.glance()
+    tensors.store.index.source.watch.confirm_if_due()
     if not tensors.store.index.span("plans")[1]:
         return []
     from fbmodel.formats.fbm.plan_reader import read_plans

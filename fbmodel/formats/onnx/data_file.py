@@ -18,6 +18,7 @@ from fbmodel.interop.onnx_types import text
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.file_set import FileSet, Kind, lock_of
+from fbmodel.storage.remote.filesystems import list_files
 from fbmodel.storage.urls import is_url
 
 SUFFIX = ".data"
@@ -28,8 +29,6 @@ def model_files(place: str, target: OutputFile, limits: Limits) -> FileSet:
         models = list(filter(may_be_onnx, names))
         if not is_url(place):
             return models
-        from fbmodel.storage.remote import list_files  # Slow to import, and only a URL needs it.
-
         sizes = list_files(place.removesuffix(os.path.basename(place)), recursive=False) if models else {}
         return [name for name in models if sizes.get(name, 0) <= MOST_FETCHED_BYTES]
 

@@ -1,11 +1,10 @@
 """Turn a nested checkpoint into tensors and metadata with dotted names."""
 
-import logging
 from typing import Any
 
 import numpy as np
 
-from fbmodel.errors import CorruptFileError, ValidationError
+from fbmodel.errors import CorruptFileError, ValidationError, warn
 from fbmodel.formats.pytorch.objects import CLASS, Children, Unknown, pairs_of
 from fbmodel.formats.pytorch.tensors import QUANTIZED, Tensors, from_numpy, unwrapped
 from fbmodel.formats.pytorch.unpickling import Call, Members, Name, Pairs
@@ -16,8 +15,6 @@ from fbmodel.ir.module import join_path
 from fbmodel.ir.names import NameSource
 from fbmodel.options import Limits
 from fbmodel.storage import InputFile
-
-log = logging.getLogger("fbmodel")
 
 BYTES_PER_ITEM = 32
 
@@ -44,7 +41,7 @@ def flatten(
             for kind, places in list(walk.unknown.items())[:_CLASSES_SHOWN]
         ]
         others = len(walk.unknown) - len(shown)
-        log.warning(
+        warn(
             "%s: read as plain data, with no code run: %s%s. The metadata has each class under %s",
             source.name,
             "; ".join(shown),
@@ -80,7 +77,7 @@ class _Walk:
                 return
             if (array := from_numpy(inner, self.spend)) is not None:
                 value = array
-            elif type(value := self._plain(value)) is Call:
+            elif type(value := plain(value, self.spend)) is Call:
                 self._visit_object(path, value, depth)
                 return
         if type(value) is np.ndarray:
@@ -126,16 +123,13 @@ class _Walk:
         if unknown.is_module:
             del self._places[call]
 
-    def _plain(self, value: Any) -> Any:
-        return plain(value, self.spend)
-
     def _scalars(self, sequence: list[Any] | tuple[Any, ...]) -> list[Any] | None:
         """A sequence of nothing else is one value. Bytes are a call in the usual protocol."""
         items = []
         for item in sequence:
             if type(item) is Call and item.function == "builtins.bytearray":
                 return None
-            if type(item) is Call and not isinstance(item := self._plain(item), bytes | np.generic):
+            if type(item) is Call and not isinstance(item := plain(item, self.spend), bytes | np.generic):
                 return None
             if type(item) not in _SCALARS and (
                 not isinstance(item, np.generic) or type(item) is np.complex128
@@ -152,7 +146,7 @@ class _Walk:
     def _key(self, path: str, key: Any, depth: int) -> str:
         self._limits.check("max_depth", depth, f"{self._source.name}: the nesting of a key")
         self.spend(BYTES_PER_ITEM)
-        if type(key := self._plain(key)) is Call:
+        if type(key := plain(key, self.spend)) is Call:
             # Such as a member of an enum.
             name = Unknown(key, self.spend).class_name
             self.spend(len(path) + len(name))
@@ -164,7 +158,7 @@ class _Walk:
 
     def _part(self, path: str, part: Any, depth: int) -> str:
         self.spend(len(path))
-        part = self._plain(part)
+        part = plain(part, self.spend)
         if isinstance(part, list | tuple) and (items := self._scalars(part)) is not None:
             part = type(part)(items)
         elif isinstance(part, list | tuple | Call):
@@ -174,7 +168,7 @@ class _Walk:
     def _name(self, path: str) -> str:
         name = self._names.fresh(path or _UNNAMED)
         if path and name != path:
-            log.warning("%s: two entries flatten to %r; the later is named %r", self._source.name, path, name)
+            warn("%s: two entries flatten to %r; the later is named %r", self._source.name, path, name)
         return name
 
     def _leaf(self, name: str, value: Any) -> Any:

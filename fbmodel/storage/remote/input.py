@@ -10,7 +10,6 @@ from urllib.parse import quote, urlsplit
 import numpy as np
 
 from fbmodel.options import Mode
-from fbmodel.storage.gathering import MERGED_BYTES
 from fbmodel.storage.input import InputFile
 from fbmodel.storage.mapping import Bytes
 from fbmodel.storage.remote import filesystems
@@ -18,6 +17,7 @@ from fbmodel.storage.remote.http import HttpTransport
 from fbmodel.storage.remote.hub import commit_of, hub_transport
 from fbmodel.storage.remote.read_ahead import ReadAhead
 from fbmodel.storage.remote.transport import RangesIgnored, Transport, changed, translated_errors
+from fbmodel.storage.strided_reads import MERGED_BYTES
 from fbmodel.storage.urls import is_http, without_credentials
 
 
@@ -66,7 +66,7 @@ class RemoteInputFile(InputFile):
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
-        """Keep the ranges that this thread reads inside the block, so that they are never fetched again."""
+        """Keep the ranges that this thread reads meanwhile, so that they are never fetched again."""
         self._keeping_threads.add(threading.get_ident())
         try:
             yield
@@ -75,7 +75,7 @@ class RemoteInputFile(InputFile):
 
     @contextlib.contextmanager
     def expecting(self, ranges: Iterable[tuple[int, int]]) -> Iterator[None]:
-        """Inside the block, these offsets and sizes come in merged requests, several at a time."""
+        """Meanwhile, these offsets and sizes come in merged requests, several at a time."""
         if self._copy is not None or not self._ranges_are_safe or self._ahead is not None:
             yield
             return

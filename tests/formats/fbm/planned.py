@@ -1,4 +1,4 @@
-"""Files with plans, blocks and bases that are the same on every machine, and need no engine to make."""
+"""Files with plans, interleaving and bases that are alike on every machine, and need no engine to make."""
 
 import io
 
@@ -8,7 +8,7 @@ import fbmodel
 from fbmodel import GraphDumpConfig, GraphLoadConfig, TensorType, Value
 from fbmodel.formats import fbm
 from fbmodel.formats.fbm.borrowing import FileBorrower
-from fbmodel.formats.fbm.writer import Draft
+from fbmodel.formats.fbm.writer import FileWriter
 from fbmodel.ir.plan import Plan, PlanWeight, Platform, Use
 from fbmodel.storage import InputFile, OutputFile
 from fbmodel.storage.extents import Interleaving
@@ -32,11 +32,11 @@ def small_model():
     return g.model().replace(tensors=loose, metadata={"rev": 1})
 
 
-def small_plans(model, *, blocked=True):
+def small_plans(model, *, interleaved=True):
     """Their graphs are no ONNX, and they fit no machine."""
 
     def weight(name, interleaving, use=Use.STREAMED):
-        return PlanWeight(model.tensors.entry(name), interleaving if blocked else None, use)
+        return PlanWeight(model.tensors.entry(name), interleaving if interleaved else None, use)
 
     def plan(method, finished, *weights):
         x, y = (Value(name, TensorType("float32", ("n", size))) for name, size in (("x", 3), ("y", 5)))
@@ -56,14 +56,16 @@ def small_plans(model, *, blocked=True):
 
 def written(model, plans, bases=()):
     file = io.BytesIO()
-    Draft(model, GraphDumpConfig(), plans, FileBorrower(bases) if bases else None).write(OutputFile(file))
+    FileWriter(model, GraphDumpConfig(), plans, FileBorrower(bases) if bases else None).write(
+        OutputFile(file)
+    )
     return file.getvalue()
 
 
-def prepared(*, blocked=True, **changes):
+def prepared(*, interleaved=True, **changes):
     """`changes` are made to the plan of `forward`."""
     model = small_model()
-    forward, other = small_plans(model, blocked=blocked)
+    forward, other = small_plans(model, interleaved=interleaved)
     return written(model, [forward._replace(**changes), other])
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fbmodel.errors import ValidationError
-from fbmodel.formats.belonging import STAGE
 from fbmodel.formats.gguf.built import in_checkpoint_layout
+from fbmodel.formats.known_files import STAGE
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.model import Model, loose_tensors
 from fbmodel.ir.module import Module, distinct_modules
@@ -82,10 +82,8 @@ def network_weights(model: Model, config: Mapping[str, Any], *, tied_once: bool 
         state = {path: tensor for path, tensor in state.items() if path not in untrained}
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
-    second_names, names = (
-        _by_identity((name, tensors[name]) for name in loose_tensors(model)),
-        dict[str, str](),
-    )
+    second_names = _by_identity((name, tensors[name]) for name in loose_tensors(model))
+    names: dict[str, str] = {}
     for key, paths in _by_identity(state.items()).items():
         # An overlay may borrow one tensor for slots that are merely equal, and transformers ties only these.
         shape = state[paths[0]].shape
@@ -111,7 +109,7 @@ def stage_weights(model: Model) -> dict[str, Tensors]:
     return {name: state for name, state in states.items() if state}
 
 
-def strangers(model: Model) -> list[str]:
+def unrelated_tensors(model: Model) -> list[str]:
     """The tensors that are in no slot, and are no second name for one."""
     loose, entries = loose_tensors(model), dict(model.tensors.entries())
     held = {identity_of(tensor) for name, tensor in entries.items() if name not in loose}
