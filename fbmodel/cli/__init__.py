@@ -42,7 +42,7 @@ class _Commands(click.Group):
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] not in _COMMANDS and not ctx.resilient_parsing:
-            import difflib
+            import difflib  # Only a mistake pays for it.
 
             nearest = difflib.get_close_matches(args[0], _COMMANDS, n=1)
             ctx.fail(f"no command {args[0]!r}" + "".join(f"; did you mean {name!r}?" for name in nearest))

@@ -1,4 +1,4 @@
-"""Option types that several commands share."""
+"""Options, and types of option, that several commands share."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from fbmodel.cli.output import LOCATION
-from fbmodel.options import CAST_DTYPES, DEFAULT_LIMITS, QUANTIZED_BITS, Limits
+from fbmodel.options import DEFAULT_LIMITS, Limits
 
 
 class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -37,11 +37,17 @@ def whole_number(text: str) -> int:
 
 
 def byte_count(text: str) -> int:
-    from fbmodel.storage.cache import parse_size
+    from fbmodel.storage.cache import parse_size  # Most commands start without the cache.
 
     if (nbytes := parse_size(text)) < 1:
         raise ValueError("it must be at least one byte")
     return nbytes
+
+
+def repeatable(flags: str, name: str, metavar: str, meaning: str, **others: Any) -> Callable[..., Any]:
+    """An option whose values reach the command as a tuple, under `name`."""
+    text = f"{meaning} Repeatable."
+    return click.option(*flags.split(), name, multiple=True, metavar=metavar, help=text, **others)
 
 
 def _as_limits(ctx: click.Context, param: click.Parameter, pairs: tuple[tuple[str, int], ...]) -> Limits:
@@ -59,24 +65,19 @@ base_option = click.option(
     "--base",
     type=LOCATION,
     metavar="FILE",
-    help="Write an overlay, with only what this lacks: an .fbm file, safetensors, GGUF, or their folder.",
+    help="Write an overlay that borrows from this .fbm, safetensors, shard index, GGUF or folder.",
 )
 allow_loss_option = click.option(
     "--allow-loss",
     is_flag=True,
-    help="Go ahead although the format cannot hold it all, or the file that is replaced is still needed.",
+    help="Drop what the format cannot hold, replace a file that is still needed, or do without a lost base.",
 )
 prepare_option = click.option("--prepare", is_flag=True, help="Save plans, so that it starts sooner.")
-dtype_option = click.option("--dtype", type=click.Choice(CAST_DTYPES), help="Store the weights in this type.")
-quantize_option = click.option(
-    "--quantize", type=click.Choice(list(QUANTIZED_BITS)), help="Store the matrices as integers."
-)
-limits_option = click.option(
+limits_option = repeatable(
     "--limit",
     "limits",
-    multiple=True,
+    "NAME=N",
+    "Change a limit on what a file may ask for, such as max_nodes.",
     type=Assignment(whole_number),
     callback=_as_limits,
-    metavar="NAME=N",
-    help="Change a limit on what a file may ask for, such as max_nodes. Repeatable.",
 )

@@ -2,31 +2,14 @@
 
 import dataclasses
 import os
-from pathlib import Path
+from typing import Any
 
 import click
 
 from fbmodel.api import save
-from fbmodel.cli.arguments import (
-    allow_loss_option,
-    base_option,
-    dtype_option,
-    prepare_option,
-    quantize_option,
-)
-from fbmodel.cli.output import (
-    LOCATION,
-    Styled,
-    json_option,
-    making_folder_of,
-    print_json,
-    print_line,
-    print_table,
-    progress_bar,
-    reporting_beside,
-    step_reporter,
-)
-from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
+from fbmodel.cli import output
+from fbmodel.cli.arguments import allow_loss_option, base_option, prepare_option
+from fbmodel.cli.shrinking import shrinking_options
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.serializer.overlays import base_for
@@ -38,74 +21,49 @@ _REPORTED = ("task", "source", "revision", "license", "adapter", "quantization",
 
 
 @click.command("build")
-@click.argument("source", type=LOCATION)
-@click.argument("target", type=LOCATION)
-@click.option("--task", metavar="NAME", help="By the hub's name, if not the checkpoint's own.")
+@click.argument("source", type=output.LOCATION)
+@click.argument("target", type=output.LOCATION)
+@click.option(
+    "--task", metavar="NAME", help="The task, as the hub names it. By default the checkpoint's own."
+)
 @click.option("--revision", metavar="NAME", help="A branch, tag or commit on the hub.")
 @prepare_option
 @base_option
-@dtype_option
-@quantize_option
-@keep_option
-@texts_option
-@measure_option
+@shrinking_options
 @allow_loss_option
-@json_option
+@output.json_option
 def command(
     source: str,
     target: str,
     task: str | None,
     revision: str | None,
-    prepare: bool,
     base: str | None,
-    dtype: str | None,
-    quantize: str | None,
-    keep: tuple[str, ...],
-    texts: tuple[Path, ...] | None,
-    measure: bool,
-    allow_loss: bool,
+    shrinking: dict[str, Any],
     as_json: bool,
+    **saving: Any,
 ) -> None:
     """Write the model SOURCE to TARGET with all that it needs to run.
 
     SOURCE is a name on the hub, a checkpoint's folder, a GGUF file, a built file or a PEFT adapter. It is
     checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run.
-    """
-    check_shrinking(dtype, quantize, keep, texts, measure)
-    with reporting_beside(target), making_folder_of(target):
-        _check_target(target, base)
-        (step := step_reporter())("Importing PyTorch")
-        from fbmodel.transformers import build
 
-        model = build(
-            source,
-            task,
-            revision=revision,
-            base=base,
-            dtype=dtype,
-            quantize=quantize,
-            keep=keep,
-            texts=texts,
-            measure=measure,
-            progress=step,
-        )
-        with progress_bar(f"Writing {target}") as progress:
-            result = save(
-                model,
-                target,
-                prepare=prepare,
-                base=base,
-                allow_loss=allow_loss,
-                durable=True,
-                progress=progress,
-            )
+    JSON has target, the fields of DumpResult, and whichever the model has of task, source, revision, license,
+    adapter, quantization, cast and drift.
+    """
+    with output.reporting_beside(target), output.making_folder_of(target):
+        _check_target(target, base)
+        (step := output.step_reporter())("Importing PyTorch")
+        from fbmodel.transformers import build  # It takes seconds, and needs an extra.
+
+        model = build(source, task, revision=revision, base=base, progress=step, **shrinking)
+        with output.progress_bar(f"Writing {target}") as progress:
+            result = save(model, target, base=base, durable=True, progress=progress, **saving)
         facts = {key: model.metadata[key] for key in _REPORTED if key in model.metadata}
         if as_json:
-            print_json({"target": target, **facts, **dataclasses.asdict(result)})
+            output.print_json({"target": target, **facts, **dataclasses.asdict(result)})
             return
-        sizes = f" ({size(result.total_bytes)}, {counted(len(result.params), 'tensor')})"
-        print_line("Wrote ", Styled(target, "bold"), Styled(sizes, "dim"))
-        print_table(([Styled(key, "dim"), text] for key, text in facts.items()), "<<", "  ")
+        output.print_written(target, size(result.total_bytes), counted(len(result.params), "tensor"))
+        output.print_table(([output.Styled(key, "dim"), text] for key, text in facts.items()), "<<", "  ")
 
 
 def _check_target(target: str, base: str | None) -> None:

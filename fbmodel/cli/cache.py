@@ -19,6 +19,9 @@ def command(clear: bool, as_json: bool) -> None:
     """List the prepared and downloaded models in the cache, the most recently used first.
 
     FBMODEL_CACHE_DIR moves the cache, and FBMODEL_CACHE_LIMIT caps its size.
+
+    JSON has folder, bytes, limit and entries. Each entry has path, kind, bytes, last_used, source, method and
+    outputs. With --clear it has folder, removed and bytes.
     """
     if clear:
         removed = cache.trim(None)

@@ -1,33 +1,13 @@
 """`fbmodel convert`."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 import click
 
 from fbmodel.api import _load_to_convert, convert, save
-from fbmodel.cli.arguments import (
-    allow_loss_option,
-    base_option,
-    byte_count,
-    dtype_option,
-    limits_option,
-    prepare_option,
-    quantize_option,
-)
-from fbmodel.cli.output import (
-    LOCATION,
-    Steps,
-    Styled,
-    json_option,
-    making_folder_of,
-    print_json,
-    print_line,
-    print_table,
-    reporting_beside,
-)
-from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
+from fbmodel.cli import arguments, output
+from fbmodel.cli.shrinking import shrinking_options
 from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
@@ -52,21 +32,15 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 
 
 @click.command("convert")
-@click.argument("source", type=LOCATION)
-@click.argument("target", type=LOCATION)
+@click.argument("source", type=output.LOCATION)
+@click.argument("target", type=output.LOCATION)
 @click.option("--format", type=click.Choice(_WRITABLE), help="The format to write, whatever the suffix.")
-@allow_loss_option
-@click.option(
-    "--outputs", multiple=True, metavar="NAME", help="Keep only what this output needs. Repeatable."
-)
+@arguments.allow_loss_option
+@arguments.repeatable("--outputs", "outputs", "NAME", "Keep only what this output needs.")
 @click.option("--optimize", "optimize_for_inference", is_flag=True, help="Simplify the graph for inference.")
-@prepare_option
-@base_option
-@dtype_option
-@quantize_option
-@keep_option
-@texts_option
-@measure_option
+@arguments.prepare_option
+@arguments.base_option
+@shrinking_options
 @click.option(
     "--strip", multiple=True, type=click.Choice(list(_STRIPPED)), help="Leave these out. Repeatable."
 )
@@ -76,7 +50,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
     show_default=True,
     metavar="BYTES",
     callback=_checked_alignment,
-    help="Start each tensor at a multiple of this.",
+    help="Start each tensor at a multiple of this power of two.",
 )
 @click.option(
     "--external-data/--no-external-data",
@@ -85,26 +59,22 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 )
 @click.option(
     "--max-shard-size",
-    type=byte_count,
+    type=arguments.byte_count,
     default=f"{GraphDumpConfig.max_shard_size // 10**9}GB",
     show_default=True,
     metavar="SIZE",
     help="For a folder or a shard index: the most tensor data in one file.",
 )
 @click.option("--durable/--no-durable", default=True, help="Wait until the file is on disk, as by default.")
-@limits_option
-@json_option
+@arguments.limits_option
+@output.json_option
 def command(
     source: str,
     target: str,
     format: str | None,
     outputs: tuple[str, ...],
     strip: tuple[str, ...],
-    dtype: str | None,
-    quantize: str | None,
-    keep: tuple[str, ...],
-    texts: tuple[Path, ...] | None,
-    measure: bool,
+    shrinking: dict[str, Any],
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -112,47 +82,45 @@ def command(
 
     SOURCE's content gives its format. TARGET's suffix gives the new one: .onnx, .safetensors, .gguf,
     .npz, and otherwise .fbm. NAME.safetensors.index.json gives shards, and FOLDER/ a new hub-style
-    folder with the assets.
+    folder with the assets. SOURCE's plans are dropped unless --prepare makes new ones.
+
+    JSON has source, target, format and the fields of DumpResult. With --dtype or --quantize, changes says
+    what was changed and left, and drift says how far the answers moved.
     """
-    check_shrinking(dtype, quantize, keep, texts, measure)
-    shrinking = {"dtype": dtype, "quantize": quantize, "keep": keep, "texts": texts, "measure": measure}
     options |= {_STRIPPED[part]: False for part in strip}
-    with reporting_beside(target), making_folder_of(target):
-        with Steps() as steps:
+    with output.reporting_beside(target), output.making_folder_of(target):
+        with output.StepProgress() as steps:
             options |= {"format": format, "outputs": outputs or None, "progress": steps.progress}
-            if dtype or quantize:
+            if shrinking["dtype"] or shrinking["quantize"]:
                 result, changes, drift = _shrunk_and_saved(source, target, shrinking, steps, **options)
             else:
                 steps.begin(f"Writing {target}")
                 result, changes, drift = convert(source, target, **options), [], None
         format = format or (format_for_name(target) or GraphDumpFormat.FLATBUFFERS).value
         if as_json:
-            print_json(
-                {
-                    "source": source,
-                    "target": target,
-                    "format": format,
-                    "changes": changes,
-                    "drift": drift,
-                    **dataclasses.asdict(result),
-                }
-            )
+            report = {"source": source, "target": target, "format": format, "changes": changes}
+            output.print_json(report | {"drift": drift} | dataclasses.asdict(result))
             return
         facts = [format, size(result.total_bytes), counted(len(result.params), "tensor")]
         if result.node_count and format in (GraphDumpFormat.FLATBUFFERS.value, GraphDumpFormat.ONNX.value):
             facts.append(counted(result.node_count, "node"))
-        print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})", "dim"))
-        print_table(([text] for text in changes), "<", "  ")
+        output.print_written(target, *facts)
+        output.print_table(([text] for text in changes), "<", "  ")
         if drift:
-            print_line(f"  drift: {drift}")
+            output.print_line(f"  drift: {drift}")
 
 
 @replacing_afterwards
 def _shrunk_and_saved(
-    source: str, target: str, shrinking: dict[str, Any], steps: Steps, limits: Limits, **options: Any
+    source: str,
+    target: str,
+    shrinking: dict[str, Any],
+    steps: output.StepProgress,
+    limits: Limits,
+    **options: Any,
 ) -> tuple[DumpResult, list[str], str | None]:
     """Also what the passes say that they changed, and what that cost."""
-    from fbmodel.text.drift import shrunk_with_drift
+    from fbmodel.text.drift import shrunk_with_drift  # A plain conversion starts without it.
 
     with _load_to_convert(source, target, limits, options["allow_loss"]) as loaded:
         model = shrunk_with_drift(

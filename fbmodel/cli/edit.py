@@ -7,20 +7,10 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import Assignment, allow_loss_option, base_option, limits_option
-from fbmodel.cli.output import (
-    LOCATION,
-    Styled,
-    json_option,
-    making_folder_of,
-    print_json,
-    print_line,
-    print_table,
-    progress_bar,
-    reporting_beside,
-)
+from fbmodel.cli import output
+from fbmodel.cli.arguments import Assignment, allow_loss_option, base_option, limits_option, repeatable
+from fbmodel.cli.output import Styled
 from fbmodel.editing.edit import edit
-from fbmodel.options import Limits
 from fbmodel.storage.provenance import deriving_from, statuses_of
 from fbmodel.wording import size
 
@@ -30,33 +20,17 @@ Pairs = tuple[tuple[str, Any], ...]
 
 
 @click.command("edit")
-@click.argument("model", type=LOCATION)
-@click.option(
-    "--set", "texts", multiple=True, type=Assignment(), metavar="KEY=TEXT", help="Set metadata to text."
-)
-@click.option(
-    "--set-json",
-    "values",
-    multiple=True,
-    type=Assignment(json.loads),
-    metavar="KEY=JSON",
-    help="Set metadata to a number, list or other JSON value.",
-)
-@click.option("--remove", "keys", multiple=True, metavar="KEY", help="Remove metadata.")
-@click.option(
-    "--set-asset",
-    "files",
-    multiple=True,
-    type=Assignment(),
-    metavar="NAME=FILE",
-    help="Store a file as an asset.",
-)
-@click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
-@click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
+@click.argument("model", type=output.LOCATION)
+@repeatable("--set", "texts", "KEY=TEXT", "Set metadata to text.", type=Assignment())
+@repeatable("--set-json", "values", "KEY=JSON", "Set metadata to a JSON value.", type=Assignment(json.loads))
+@repeatable("--remove", "keys", "KEY", "Remove metadata.")
+@repeatable("--set-asset", "files", "NAME=FILE", "Store a file as an asset.", type=Assignment())
+@repeatable("--remove-asset", "names", "NAME", "Remove an asset.")
+@click.option("-o", "--output", "copy", type=output.LOCATION, help="Write here, in the format of its suffix.")
 @base_option
 @allow_loss_option
 @limits_option
-@json_option
+@output.json_option
 def command(
     model: str,
     texts: Pairs,
@@ -64,42 +38,40 @@ def command(
     keys: tuple[str, ...],
     files: Pairs,
     names: tuple[str, ...],
-    output: str | None,
-    base: str | None,
-    allow_loss: bool,
-    limits: Limits,
+    copy: str | None,
     as_json: bool,
+    **options: Any,
 ) -> None:
-    """Change MODEL's metadata and assets. Every option can be repeated.
+    """Change MODEL's metadata and assets. Removals come first.
 
-    The file is checked as it is copied and then replaced atomically. All else in it stays as it was.
+    The file is checked as it is copied, and then replaced atomically. All else in it stays as it was. Edits
+    that run at once all take effect. A folder, a model in several files and an .npy file need -o. With -o and
+    MODEL itself as --base, no weight is copied. A GGUF key keeps its type, unless you --remove it too.
+
+    JSON has path, content_hash and changes. Each change has action, part and name.
     """
     if not (texts or values or keys or files or names):
         raise click.UsageError(
             "nothing to do; give --set, --set-json, --remove, --set-asset or --remove-asset"
         )
-    target = output or model
+    target = copy or model
     sources = statuses_of(file for _, file in files if os.path.isfile(file))
-    with reporting_beside(target), making_folder_of(target), deriving_from(sources):
-        with progress_bar(f"Writing {target}") as progress:
+    with output.reporting_beside(target), output.making_folder_of(target), deriving_from(sources):
+        with output.progress_bar(f"Writing {target}") as progress:
             result = edit(
                 model,
                 metadata=dict(texts + values),
                 assets={name: Path(file).read_bytes() for name, file in files},
                 remove_metadata=keys,
                 remove_assets=names,
-                output=output or None,
-                base=base,
-                allow_loss=allow_loss,
+                output=copy or None,
                 progress=progress,
-                limits=limits,
+                **options,
             )
         if as_json:
             changed = [change._asdict() for change in result.changes]
-            print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
+            output.print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
             return
-        print_table(
-            ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in result.changes),
-            "<<<",
-        )
-        print_line("Wrote ", Styled(target, "bold"), Styled(f" ({size(result.total_bytes)})", "dim"))
+        rows = ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in result.changes)
+        output.print_table(rows, "<<<")
+        output.print_written(target, size(result.total_bytes))

@@ -15,13 +15,17 @@ from fbmodel.wording import size
 @click.argument("model", type=LOCATION)
 @click.argument("folder", type=LOCATION)
 @click.argument("names", nargs=-1)
-@click.option("--force", is_flag=True, help="Replace files that are there already.")
+@click.option("--force", is_flag=True, help="Replace files that are there already, unless they are models.")
 @limits_option
 @json_option
 def command(
     model: str, folder: str, names: tuple[str, ...], force: bool, limits: Limits, as_json: bool
 ) -> None:
-    """Write MODEL's assets, or those in NAMES, into FOLDER. Nothing is written outside it."""
+    """Write MODEL's assets, or those in NAMES, into FOLDER. Nothing is written outside it.
+
+    Nothing is written at all if an asset fails its checksum, if its name is no plain relative path, or if a
+    symbolic link lies on that path. JSON is a list with the name, path and bytes of each.
+    """
     written = extract(model, folder, names or None, force=force, limits=limits)
     if as_json:
         print_json([{"name": n, "path": path, "bytes": os.path.getsize(path)} for n, path in written.items()])

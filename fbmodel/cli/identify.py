@@ -13,9 +13,10 @@ from fbmodel.inspection.survey import survey
 @click.option("--known", is_flag=True, help="Leave out files of no known kind.")
 @json_option
 def command(paths: tuple[str, ...], known: bool, as_json: bool) -> None:
-    """Say what each file is, from its content alone. Folders are searched.
+    """Say what each file is, from its content alone. Folders are searched, except hidden ones.
 
-    Exits with 1 if a file has a problem, such as being cut short.
+    Exits with 1 if a file has a problem, such as being cut short. JSON is a list with the path, kind,
+    format, version and problem of each file.
     """
     status = 0
     listed = []

@@ -50,6 +50,10 @@ def print_heading(title: str, note: str = "") -> None:
     print_line(Styled(title, "bold"), Styled(f"  {note}" if note else "", "dim"))
 
 
+def print_written(target: str, *facts: str) -> None:
+    print_line("Wrote ", Styled(target, "bold"), Styled(f" ({', '.join(facts)})" if facts else "", "dim"))
+
+
 def print_table(rows: Iterable[Sequence[Cell]], align: str, indent: str = "") -> None:
     """Columns, aligned by one "<" or ">" each. A row stays one whole line, so that grep works on it."""
     from fbmodel.cli import terminal
@@ -87,7 +91,7 @@ def progress_bar(label: str, *, measured: bool = True) -> Iterator[Progress | No
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-class Steps(contextlib.ExitStack):
+class StepProgress(contextlib.ExitStack):
     """A bar for one step after another. It shows bytes once the step reports some."""
 
     def __init__(self) -> None:
@@ -123,7 +127,7 @@ def print_piece(text: str) -> None:
 
 @contextlib.contextmanager
 def making_folder_of(target: str) -> Iterator[None]:
-    """If the block fails, a folder that was made for it goes again."""
+    """If the `with` statement fails, a folder that was made for it goes again."""
     missing, folder = [], "" if is_url(target) else os.path.dirname(local_path(target).rstrip("/"))
     while folder and not os.path.lexists(folder) and folder not in missing:
         missing.append(folder)

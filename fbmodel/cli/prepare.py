@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fbmodel.cli.arguments import limits_option
+from fbmodel.cli.arguments import limits_option, repeatable
 from fbmodel.cli.credentials import concealed
 from fbmodel.cli.failures import complain, exit_code, message
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
@@ -27,7 +27,7 @@ from fbmodel.wording import size
 @click.command("prepare")
 @click.argument("models", nargs=-1, required=True, type=LOCATION)
 @click.option("--method", metavar="PATH", help="The method.  [default: forward, or else all of the root's]")
-@click.option("--output", "outputs", multiple=True, metavar="NAME", help="Just this output. Repeatable.")
+@repeatable("--output", "outputs", "NAME", "Prepare just this output.")
 @limits_option
 @json_option
 def command(
@@ -37,6 +37,10 @@ def command(
 
     The files stay as they are. To make one that holds its own plans, use `fbmodel convert --prepare`.
     A folder of .fbm files stands for every model that `fbmodel serve` would find in it.
+
+    It goes on after a failure, and exits with the code of the first. JSON is a list, with the path and status
+    ("prepared", "up to date" or "failed") of each method. A failure has error. The others have method, bytes,
+    seconds and entry, which is the path in the cache, or null if the file needs none.
     """
     reports, failures = [], []
     for location in _expanded(models):

@@ -1,4 +1,4 @@
-"""`fbmodel run` with --text, --image or --audio: a built file does its task."""
+"""`fbmodel run` with --text, --image or --audio: a built file does its task. Only its medium is imported."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ Report = dict[str, Any]
 _FLAGS = {Medium.TEXT: "--text", Medium.IMAGE: "--image", Medium.SPEECH: "--audio"}
 
 
-class Asked(NamedTuple):
+class TaskArguments(NamedTuple):
     """`names` says what to call each of the `inputs`, which are texts, paths or the bytes of files."""
 
     medium: Medium
@@ -32,21 +32,21 @@ class Asked(NamedTuple):
     seed: int
 
 
-def answer(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> None:
+def answer(loaded: LoadResult, args: TaskArguments, threads: int | None, as_json: bool) -> None:
     if task := built_task(loaded.model):
-        _check_suits(asked, task)
-    if asked.medium is Medium.IMAGE:
-        report = _of_images(loaded, asked, threads)
-    elif asked.medium is Medium.SPEECH:
-        report = _of_speech(loaded, asked, threads, as_json)
+        _check_suits(args, task)
+    if args.medium is Medium.IMAGE:
+        report = _of_images(loaded, args, threads)
+    elif args.medium is Medium.SPEECH:
+        report = _of_speech(loaded, args, threads, as_json)
     elif task is Task.GENERATION:
-        report = _generated(loaded, asked, threads, as_json)
+        report = _generated(loaded, args, threads, as_json)
     else:
-        report = _of_texts(TextModel(loaded, threads), asked)
+        report = _of_texts(TextModel(loaded, threads), args)
     if as_json:
         print_json({"path": loaded._name, "task": task, **report})
     else:
-        print_answers(report, asked.names, has_own_labels=bool(asked.labels))
+        print_answers(report, args.names, has_own_labels=bool(args.labels))
 
 
 def check_takes_tensors(model: Model, method: str) -> None:
@@ -59,23 +59,23 @@ def check_takes_tensors(model: Model, method: str) -> None:
         )
 
 
-def _check_suits(asked: Asked, task: Task) -> None:
-    if task.medium is not asked.medium:
+def _check_suits(args: TaskArguments, task: Task) -> None:
+    if task.medium is not args.medium:
         raise click.UsageError(f"this model was built for {task}; give it {_FLAGS[task.medium]}")
-    if task is not Task.GENERATION and (asked.raw or (asked.max_tokens, asked.temperature) != (None, None)):
+    if task is not Task.GENERATION and (args.raw or (args.max_tokens, args.temperature) != (None, None)):
         raise click.UsageError(f"--max-tokens, --temperature and --raw are not for {task}")
-    if asked.labels and task is not Task.CLASSIFICATION:
+    if args.labels and task is not Task.CLASSIFICATION:
         raise click.UsageError(f"--label is for an entailment model, and not for {task}")
-    if task is Task.RANKING and len(asked.inputs) < 2:
+    if task is Task.RANKING and len(args.inputs) < 2:
         raise click.UsageError("this model ranks documents; give the query as --text, and then each document")
-    if task is Task.QUESTIONS and len(asked.inputs) < 2:
+    if task is Task.QUESTIONS and len(args.inputs) < 2:
         raise click.UsageError(
             "this model finds answers in a context; give the question as --text, and then each context"
         )
 
 
-def _of_texts(model: TextModel, asked: Asked) -> Report:
-    texts, truncate = asked.inputs, asked.truncate
+def _of_texts(model: TextModel, args: TaskArguments) -> Report:
+    texts, truncate = args.inputs, args.truncate
     if model.task == Task.EMBEDDING:
         return {"embeddings": model.embed(texts, truncate=truncate).tolist()}
     if model.task == Task.ENTITIES:
@@ -84,14 +84,14 @@ def _of_texts(model: TextModel, asked: Asked) -> Report:
         return {"answers": [model.answer(texts[0], context)._asdict() for context in texts[1:]]}
     if model.task == Task.RANKING:
         return {"scores": model.rerank(texts[0], texts[1:], truncate=truncate).tolist()}
-    return {"labels": model.classify(texts, labels=asked.labels or None, truncate=truncate)}
+    return {"labels": model.classify(texts, labels=args.labels or None, truncate=truncate)}
 
 
-def _generated(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> Report:
+def _generated(loaded: LoadResult, args: TaskArguments, threads: int | None, as_json: bool) -> Report:
     """Without JSON it prints each piece as it comes, and has nothing left to report."""
-    model, is_chat = TextModel(loaded, threads), CHAT_TEMPLATE in loaded.assets and not asked.raw
-    prompts = [[{"role": "user", "content": text}] if is_chat else text for text in asked.inputs]
-    streams = [model.stream(p, asked.max_tokens, asked.temperature, seed=asked.seed) for p in prompts]
+    model, is_chat = TextModel(loaded, threads), CHAT_TEMPLATE in loaded.assets and not args.raw
+    prompts = [[{"role": "user", "content": text}] if is_chat else text for text in args.inputs]
+    streams = [model.stream(p, args.max_tokens, args.temperature, seed=args.seed) for p in prompts]
     if as_json:
         return {"texts": ["".join(stream) for stream in streams]}
     for stream in streams:
@@ -101,21 +101,21 @@ def _generated(loaded: LoadResult, asked: Asked, threads: int | None, as_json: b
     return {}
 
 
-def _of_images(loaded: LoadResult, asked: Asked, threads: int | None) -> Report:
+def _of_images(loaded: LoadResult, args: TaskArguments, threads: int | None) -> Report:
     from fbmodel.vision import ImageModel
 
     model = ImageModel(loaded, threads)
     if model.task == Task.IMAGE_FEATURES:
-        return {"embeddings": model.embed(asked.inputs).tolist()}
-    return {"labels": model.classify(asked.inputs)}
+        return {"embeddings": model.embed(args.inputs).tolist()}
+    return {"labels": model.classify(args.inputs)}
 
 
-def _of_speech(loaded: LoadResult, asked: Asked, threads: int | None, as_json: bool) -> Report:
+def _of_speech(loaded: LoadResult, args: TaskArguments, threads: int | None, as_json: bool) -> Report:
     """Without JSON it prints each text as it comes, so that a bad file loses no earlier one."""
     from fbmodel.speech import SpeechModel
 
     model = SpeechModel(loaded, threads)
-    texts = (model.transcribe(audio, language=asked.language) for audio in asked.inputs)
+    texts = (model.transcribe(audio, language=args.language) for audio in args.inputs)
     if as_json:
         return {"texts": list(texts)}
     for text in texts:

@@ -5,16 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from fbmodel.cli.output import (
-    Cell,
-    Styled,
-    print_heading,
-    print_json,
-    print_line,
-    print_table,
-    progress_bar,
-    reporting_beside,
-)
+from fbmodel.cli import output
+from fbmodel.cli.output import Cell, Styled, print_heading, print_line, print_table
 from fbmodel.errors import ValidationError
 from fbmodel.inspection.output_files import check_replaceable
 from fbmodel.inspection.trial_inputs import read_inputs
@@ -42,14 +34,14 @@ def run_once(
     as_json: bool,
 ) -> None:
     """`loaded` is closed once it has run. `model` is its place as the user gave it."""
-    with loaded, progress_bar(f"Running {model}", measured=False):
+    with loaded, output.progress_bar(f"Running {model}", measured=False):
         if target is not None:
             check_elsewhere(loaded.origin, target)
         start = time.perf_counter()
         try:
             executable = loaded.graph_compile(outputs or None, method, threads, providers or None)
         except ValidationError:
-            from fbmodel.cli.run_built import check_takes_tensors
+            from fbmodel.cli.run_built import check_takes_tensors  # It imports all of `text`.
 
             check_takes_tensors(loaded.model, method)
             raise
@@ -73,11 +65,11 @@ def run_once(
         "run_seconds": run_seconds,
         "saved": target,
     }
-    with reporting_beside(target):
+    with output.reporting_beside(target):
         if target is not None:
             with deriving_from(sources):
                 save_arrays(arrays, target)
-        (print_json if as_json else _print_report)(report)
+        (output.print_json if as_json else _print_report)(report)
 
 
 def _print_report(report: dict[str, Any]) -> None:
@@ -96,7 +88,7 @@ def _print_report(report: dict[str, Any]) -> None:
         print_line(Styled(f"    {_first_values(array)}", "dim"))
     if target is not None:
         print_line()
-        print_line("Wrote ", Styled(target, "bold"))
+        output.print_written(target)
 
 
 def _named(array: dict[str, Any]) -> list[Cell]:

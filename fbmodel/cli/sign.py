@@ -3,7 +3,7 @@
 import click
 
 from fbmodel.cli.arguments import limits_option
-from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
+from fbmodel.cli.output import LOCATION, json_option, print_json, print_written, progress_bar
 from fbmodel.options import Limits
 from fbmodel.serializer.signing import sign
 from fbmodel.storage.keys import read_key
@@ -17,6 +17,7 @@ from fbmodel.storage.keys import read_key
 def command(models: tuple[str, ...], key: str, limits: Limits, as_json: bool) -> None:
     """Verify each model, and write its signature to MODEL.sig, in the OpenSSF model-signing format.
 
+    It stops at the first failure. JSON is a list with the path and signature of each model.
     The password of an encrypted key is asked for, or read from standard input. To make a key pair:
 
     \b
@@ -32,6 +33,6 @@ def command(models: tuple[str, ...], key: str, limits: Limits, as_json: bool) ->
             place = sign(path, private, password=password, limits=limits)
         reports.append({"path": path, "signature": place})
         if not as_json:
-            print_line("Wrote ", Styled(place, "bold"))
+            print_written(place)
     if as_json:
         print_json(reports)

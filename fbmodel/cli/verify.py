@@ -28,36 +28,24 @@ def command(models: tuple[str, ...], key: str | None, limits: Limits, as_json: b
 
     Where a format has no checksums, as safetensors, GGUF and ONNX do not, a changed weight can pass,
     unless --key checks the signature in MODEL.sig too. A prepared file's plans are derived again from its
-    graphs, and must be the same.
+    graphs, and must be the same. A PyTorch checkpoint that could run code fails.
+
+    JSON is a list with the path, ok and error of each model. Its checksums is true if every tensor had one,
+    and its unchecked_plans gives the reason for each method whose plan could not be derived here.
     """
     status, public = 0, None if key is None else read_key(key)
-    reports = []
+    reports: list[dict[str, object]] = []
     for path in models:
+        reports.append({"path": path, "ok": False, "checksums": False, "unchecked_plans": {}, "error": None})
         try:
             with progress_bar(f"Verifying {path}", measured=False):
                 _, checked, unchecked = audit = audited(path, limits, public)
         except (OSError, FbmodelError) as error:
             complain(message(error))
             status = max(status, exit_code(error))
-            reports.append(
-                {
-                    "path": path,
-                    "ok": False,
-                    "checksums": False,
-                    "unchecked_plans": {},
-                    "error": message(error),
-                }
-            )
+            reports[-1]["error"] = message(error)
             continue
-        reports.append(
-            {
-                "path": path,
-                "ok": True,
-                "checksums": checked is Checked.ALL,
-                "unchecked_plans": unchecked,
-                "error": None,
-            }
-        )
+        reports[-1] |= {"ok": True, "checksums": checked is Checked.ALL, "unchecked_plans": unchecked}
         if not as_json:
             extent = (
                 _EXTENTS[checked] if key is None else f"signature, {_EXTENTS[checked].removesuffix(' only')}"

@@ -89,14 +89,14 @@ class _Joining:
 _joinings: weakref.WeakKeyDictionary[ServedModel, _Joining] = weakref.WeakKeyDictionary()
 
 
-def joining_of(model: ServedModel, limits: Scheduling) -> _Joining:
-    if (joining := _joinings.get(model)) is None:
-        joining = _joinings[model] = _Joining(model, limits.batch)
+def joining_of(ticket: Ticket) -> _Joining:
+    if (joining := _joinings.get(model := ticket.model)) is None:
+        joining = _joinings[model] = _Joining(model, ticket.limits.batch)
     return joining
 
 
-def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
-    joining = joining_of(model, limits)
+def tensor_work(ticket: Ticket, inputs: Inputs) -> Work:
+    model, joining = ticket.model, joining_of(ticket)
     rows, tokens = joining.rows_and_tokens(inputs)
     size = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim)
     alone = Work(functools.partial(_one_by_one, model), inputs, model.method, size)
@@ -105,9 +105,8 @@ def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
     if joining.encoder and _is_padded_text(model, inputs, joining.encoder.pad_id):
         tokens = int(inputs["attention_mask"].sum())
         run = functools.partial(_together, model, joining, functools.partial(_padded, joining.encoder))
-        return Work(
-            run, inputs, model.method, tokens, model if tokens <= BATCH_TOKENS else None, rows, tokens
-        )
+        kind = model if tokens <= BATCH_TOKENS else None
+        return Work(run, inputs, model.method, tokens, kind, rows, tokens)
     if joining.stacks:
         kind = model, {name: (array.dtype, array.shape[1:]) for name, array in inputs.items()}
         run = functools.partial(_together, model, joining, functools.partial(_stacked, joining))
@@ -115,23 +114,17 @@ def tensor_work(model: ServedModel, inputs: Inputs, limits: Scheduling) -> Work:
     return alone._replace(rows=rows)
 
 
-async def embedded(
-    ticket: Ticket, texts: Sequence[str], prompt: Prompt, limits: Scheduling, *, truncate: bool = True
-) -> Rows:
+async def embedded(ticket: Ticket, texts: Sequence[str], prompt: Prompt, *, truncate: bool = True) -> Rows:
     model: TextModel = ticket.model
-    limits.check_response(len(texts) * model._encoder.width * 4)
+    ticket.limits.check_response(len(texts) * model._encoder.width * 4)
     answer = functools.partial(model._embedded, prompt=prompt, truncate=truncate)
-    return await _in_slices(ticket, texts, len, answer, (model, prompt, truncate), limits, sorts=truncate)
+    return await _in_slices(ticket, texts, len, answer, (model, prompt, truncate), sorts=truncate)
 
 
-async def ranked(
-    ticket: Ticket, pairs: Sequence[tuple[str, str]], limits: Scheduling, *, truncate: bool = True
-) -> Rows:
+async def ranked(ticket: Ticket, pairs: Sequence[tuple[str, str]], *, truncate: bool = True) -> Rows:
     model: TextModel = ticket.model
     answer, kind = functools.partial(model._ranked, truncate=truncate), (model, truncate)
-    return await _in_slices(
-        ticket, pairs, lambda pair: sum(map(len, pair)), answer, kind, limits, sorts=truncate
-    )
+    return await _in_slices(ticket, pairs, lambda pair: sum(map(len, pair)), answer, kind, sorts=truncate)
 
 
 async def _in_slices(
@@ -140,7 +133,6 @@ async def _in_slices(
     characters: Callable[[Any], int],
     answer: Callable[[list[Any]], Rows],
     kind: object,
-    limits: Scheduling,
     *,
     sorts: bool,
 ) -> Rows:
@@ -153,7 +145,7 @@ async def _in_slices(
     # Texts of like length need the least padding.
     order = sorted(range(len(texts)), key=sizes.__getitem__ if sorts else None)
     texts, sizes = [texts[n] for n in order], [sizes[n] for n in order]
-    parts = in_order(ticket, texts, sizes, with_tokens, kind, limits, as_sent=not sorts)
+    parts = in_order(ticket, texts, sizes, with_tokens, kind, as_sent=not sorts)
     rows = dict(zip(order, [row async for part in parts for row in part], strict=True))
     values, tokens = zip(*map(rows.__getitem__, range(len(rows))), strict=True)
     return Rows(np.array(values), list(tokens))
@@ -165,7 +157,6 @@ async def in_order(
     sizes: Sequence[int],
     answer: Callable[[list[Any]], list[T]],
     kind: object,
-    limits: Scheduling,
     *,
     as_sent: bool = True,
 ) -> AsyncIterator[list[T]]:
@@ -178,7 +169,7 @@ async def in_order(
         answers = answer([item for part in slices for item in part])
         return [answers[span] for span in _spans(list(map(len, slices)))]
 
-    for span, size in _slices(sizes, limits):
+    for span, size in _slices(sizes, ticket.limits):
         try:
             answers = await ticket.run(Work(run, part := items[span], FORWARD, size, kind, len(part), size))
         except ValidationError as error:

@@ -5,11 +5,12 @@ import collections
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.serving import meters
-from fbmodel.serving.turns import LONGEST_TURN, Share
+from fbmodel.serving.lane import Lane, Pending
+from fbmodel.serving.turns import LONGEST_TURN
 from fbmodel.text.decoding import TOKENS_AT_ONCE
 
 if TYPE_CHECKING:
@@ -25,41 +26,20 @@ _PIECE_SECONDS = 0.6 * LONGEST_TURN
 _LEAST_PIECE = 16
 
 
-class Host(Protocol):
-    """What a stepper needs of its lane."""
-
-    meter: meters.Meter
-    share: Share
-
-    def count_running(self, requests: int) -> None: ...
-
-    def in_thread(self, function: Callable[[], object], then: Callable[[object], object]) -> None: ...
-
-    def explained(self, error: BaseException) -> Exception: ...
-
-
-class _Request:
+class _Request(Pending):
     def __init__(self, generations: Sequence["Generation"], on_news: Callable[[], object] | None) -> None:
+        super().__init__()
         self.waiting, self.on_news = collections.deque(generations), on_news
         self.running: set[Generation] = set()
-        self.arrived, self.began = time.monotonic(), 0.0
-        # None once its request is over. An error's traceback holds this, so it must not hold the error.
-        self.result: asyncio.Future[None] | None = asyncio.get_running_loop().create_future()
-
-    @property
-    def is_wanted(self) -> bool:
-        return self.result is not None and not self.result.done()
-
-    def end(self, error: Exception | None) -> None:
-        if self.result is not None and self.is_wanted:
-            self.result.set_exception(error) if error else self.result.set_result(None)
+        self.began = 0.0
 
 
 class Stepper:
     """A generation begins only when the steps have room for it, so one that waits costs them nothing."""
 
-    def __init__(self, steps: "Steps", host: Host, on_idle: Callable[[], object]) -> None:
-        self._steps, self._host, self._on_idle = steps, host, on_idle
+    def __init__(self, steps: "Steps", lane: Lane) -> None:
+        self._steps, self._lane, lane.steppers[steps] = steps, lane, self
+        steps.most_at_once = lane.limits.max_runs or steps.most_at_once
         self._loop = asyncio.get_running_loop()
         self._waiting: collections.OrderedDict[_Request, None] = collections.OrderedDict()
         self._started: set[_Request] = set()
@@ -76,18 +56,17 @@ class Stepper:
         self._waiting[request] = None
         try:
             self._dispatch()
-            assert request.result
-            await request.result
+            await request.wait()
             self._record(request, len(generations))
         finally:
-            request.result = request.on_news = None
+            request.on_news = None
             self._waiting.pop(request, None)
             for generation in request.running:
                 generation.cancel()
             self._stop_if_unwanted()
             if request in self._started:
                 self._started.remove(request)
-                self._host.count_running(-1)
+                self._lane.count(running_jobs=-1)
             self._dispatch()
 
     def _dispatch(self) -> None:
@@ -97,9 +76,9 @@ class Stepper:
             return
         if not self._steps.is_idle:
             self._has_thread = True
-            self._host.in_thread(self._take_steps, self._after_steps)
+            self._lane.in_thread(self._take_steps, self._after_steps)
         elif not (self._running or self._waiting or self._started):
-            self._on_idle()
+            del self._lane.steppers[self._steps]  # Or a replaced model would never go.
 
     def _next(self) -> _Request | None:
         """The oldest of those with the fewest running, so that one with many prompts keeps nobody out."""
@@ -114,9 +93,9 @@ class Stepper:
     def _begin(self, request: _Request) -> None:
         if request not in self._started:
             self._started.add(request)
-            self._host.count_running(1)
+            self._lane.count(running_jobs=1)
             request.began = time.monotonic()
-            meters.WAIT.observe(self._host.meter, request.began - request.arrived)
+            meters.WAIT.observe(self._lane.meter, request.began - request.arrived)
         request.running.add(generation := request.waiting.popleft())
         self._running += 1
         if not request.waiting:
@@ -148,7 +127,7 @@ class Stepper:
             self._stop_if_unwanted()
             result = stopper.call(step)
         except Exception as error:
-            raise self._host.explained(error)  # noqa: B904
+            raise self._lane.explained(error)  # noqa: B904
         finally:
             self._step = None
         self._size_pieces(min(getattr(jobs[0], "unread", 0), self._steps.most_read))
@@ -156,7 +135,7 @@ class Stepper:
 
     def _size_pieces(self, just_read: int = 0) -> None:
         """A run that outlasts its turn goes on beside the others, which then take many times as long."""
-        share = self._host.share
+        share = self._lane.share
         if just_read >= _LEAST_PIECE and share.last_run:
             fitting = int(just_read * _PIECE_SECONDS / share.last_run)
             self._piece = min(max(fitting, _LEAST_PIECE), TOKENS_AT_ONCE)
@@ -195,13 +174,13 @@ class Stepper:
         request.running.remove(generation)
         self._running -= 1
         for kind, column in meters.TOKENS.items():
-            self._host.meter[column] += getattr(generation, f"{kind}_tokens")
+            self._lane.meter[column] += getattr(generation, f"{kind}_tokens")
         if generation.error:
             request.end(generation.error)
             generation.error = None  # Its traceback holds the generation.
 
     def _record(self, request: _Request, rows: int) -> None:
-        meter = self._host.meter
+        meter = self._lane.meter
         meters.BATCH.observe(meter, len(self._started))
         meter[meters.RUN_SECONDS] += time.monotonic() - request.began
         meter[meters.ROWS] += rows

@@ -8,19 +8,14 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.runtime.working_memory import SharedArena, is_lack_of_memory
 from fbmodel.serving import meters
-from fbmodel.serving.generating import Stepper
 from fbmodel.serving.pace import Pace
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.turns import Share
-
-if TYPE_CHECKING:
-    from fbmodel.text.generation import Generation
-    from fbmodel.text.stepping.steps import Steps
 
 T = TypeVar("T")
 
@@ -53,22 +48,34 @@ class Work(NamedTuple):
     tokens: int = 0
 
 
-class _Job:
-    def __init__(self, work: Work, deadline: float, most_company: int, seconds: float) -> None:
-        self.work, self.deadline, self.most_company, self.seconds = work, deadline, most_company, seconds
+class Pending:
+    """A result that a request waits for, and which may come after the request has gone."""
+
+    def __init__(self) -> None:
         self.arrived = time.monotonic()
-        # None once its request is over. An error's traceback holds the job, so it must not hold the error.
-        self.result: asyncio.Future[Any] | None = asyncio.get_running_loop().create_future()
-        self.run: _Run | None = None
-        self.was_tried = False
+        self._result: asyncio.Future[Any] | None = asyncio.get_running_loop().create_future()
 
     @property
     def is_wanted(self) -> bool:
-        return self.result is not None and not self.result.done()
+        return self._result is not None and not self._result.done()
 
     def end(self, outcome: Any) -> None:
-        if self.result is not None and self.is_wanted:
-            (self.result.set_exception if isinstance(outcome, Exception) else self.result.set_result)(outcome)
+        if (result := self._result) is not None and not result.done():
+            (result.set_exception if isinstance(outcome, Exception) else result.set_result)(outcome)
+
+    async def wait(self) -> Any:
+        try:
+            return await cast("asyncio.Future[Any]", self._result)
+        finally:
+            self._result = None  # An error's traceback holds this, so this must not hold the error.
+
+
+class _Job(Pending):
+    def __init__(self, work: Work, deadline: float, most_company: int, seconds: float) -> None:
+        super().__init__()
+        self.work, self.deadline, self.most_company, self.seconds = work, deadline, most_company, seconds
+        self.run: _Run | None = None
+        self.was_tried = False
 
 
 class _Queue:
@@ -124,49 +131,49 @@ class Lane:
     def __init__(
         self, limits: Scheduling, threads: Executor, meter: meters.Meter, arena: SharedArena, share: Share
     ) -> None:
-        self._limits, self._threads, self.meter, self._arena = limits, threads, meter, arena
+        self.limits, self._threads, self.meter, self._arena = limits, threads, meter, arena
         self.share = share
         self._requests = self._bytes = self._running_jobs = 0
         self._alone = _Queue(limits.runs_at_once)
         self._together = _Queue(min(limits.cores, limits.runs_at_once))
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
         self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
-        self._steppers: dict[Steps, Stepper] = {}
+        # One for each version of the model that is generating. `generating.py` adds and removes them.
+        self.steppers: dict[object, Any] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not (self._requests or self._running_jobs or self._steppers)
+        return not (self._requests or self._running_jobs or self.steppers)
 
     @property
     def is_full(self) -> bool:
-        return self._depth() >= self._limits.max_queue
+        return self._depth() >= self.limits.max_queue
 
     def enter(self, nbytes: int, timeout: float | None) -> None:
         """Take a place in the queue, from before the model is loaded until the request is answered."""
         if self.is_full:
             raise QueueFull(f"{self._depth():,} requests are waiting for it")
-        if self._requests and self._bytes + nbytes > self._limits.max_queue_bytes:
+        if self._requests and self._bytes + nbytes > self.limits.max_queue_bytes:
             raise QueueFull(f"its requests hold {self._bytes:,} bytes")
         # Where all requests go one way, there is no need to decode this one to know which.
         if timeout is not None and self._alone.was_used != self._together.was_used:
             (self._alone if self._alone.was_used else self._together).check_time(timeout)
-        self._count(1, nbytes)
+        self.count(1, nbytes)
 
     def leave(self, nbytes: int) -> None:
-        self._count(-1, -nbytes)
+        self.count(-1, -nbytes)
 
     async def run(self, work: Work, deadline: float) -> Any:
         """If it cannot end in time and others are waiting, raises `QueueFull` now or `TimeoutError` later."""
-        if work.rows > self._limits.max_batch or self._limits.max_batch == 1:
+        if work.rows > self.limits.max_batch or self.limits.max_batch == 1:
             work = work._replace(kind=None)
-        queue, company = (self._alone, 1) if work.kind is None else (self._together, self._limits.max_batch)
+        queue, company = (self._alone, 1) if work.kind is None else (self._together, self.limits.max_batch)
         queue.check_time(deadline - time.monotonic())
         queue.add(job := _Job(work, deadline, company, self._paces[work.method].under_load(work.size)))
         self._dispatch()
         try:
-            return await cast("asyncio.Future[Any]", job.result)
+            return await job.wait()
         finally:
-            job.result = None
             if job in queue.jobs:
                 queue.remove(job)
             elif job.run:
@@ -174,26 +181,14 @@ class Lane:
 
     async def prepare(self, function: Callable[[], T]) -> T:
         await self._preparing.acquire()
-        outcome: asyncio.Future[T] | None = asyncio.get_running_loop().create_future()
+        pending = Pending()
 
-        def finish(result: Any) -> None:
+        def finish(outcome: object) -> None:
             self._preparing.release()
-            if outcome is not None and not outcome.done():
-                (outcome.set_exception if isinstance(result, Exception) else outcome.set_result)(result)
+            pending.end(outcome)
 
         self.in_thread(function, finish)
-        try:
-            return await cast("asyncio.Future[T]", outcome)
-        finally:
-            outcome = None  # An error's traceback holds this frame.
-
-    async def generate(
-        self, steps: "Steps", generations: Sequence["Generation"], on_news: Callable[[], object] | None
-    ) -> None:
-        if steps not in self._steppers:
-            steps.most_at_once = self._limits.max_runs or steps.most_at_once
-            self._steppers[steps] = Stepper(steps, self, functools.partial(self._forget, steps))
-        await self._steppers[steps].generate(generations, on_news)
+        return cast(T, await pending.wait())
 
     def in_thread(self, function: Callable[[], object], then: Callable[[Any], object]) -> None:
         """`then` gets its result or its error, on the event loop."""
@@ -207,17 +202,10 @@ class Lane:
 
         self._threads.submit(execute)
 
-    def count_running(self, requests: int) -> None:
-        self._count(running_jobs=requests)
-
-    def _forget(self, steps: "Steps") -> None:
-        """Or a replaced model would never go."""
-        del self._steppers[steps]
-
     def _depth(self) -> int:
         return max(self._requests - self._running_jobs, 0)
 
-    def _count(self, requests: int = 0, nbytes: int = 0, running_jobs: int = 0) -> None:
+    def count(self, requests: int = 0, nbytes: int = 0, running_jobs: int = 0) -> None:
         self._requests += requests
         self._bytes += nbytes
         self._running_jobs += running_jobs
@@ -233,7 +221,7 @@ class Lane:
         """A batch that takes far longer than usual lets the next one start."""
         run.is_stuck = True
         self._stop_if_unwanted(run)
-        if self._alone.runs + self._together.runs < self._limits.runs_at_once:
+        if self._alone.runs + self._together.runs < self.limits.runs_at_once:
             run.move_to(self._alone)
             self._dispatch()
 
@@ -261,7 +249,7 @@ class Lane:
         share = math.ceil((self._running_jobs + len(queue.jobs)) / queue.most_runs)
         for job in itertools.islice(alike, min(first.most_company, share) - 1):
             rows, tokens, seconds = rows + job.work.rows, tokens + job.work.tokens, seconds + job.seconds
-            if rows > self._limits.max_batch or tokens > BATCH_TOKENS or seconds > left:
+            if rows > self.limits.max_batch or tokens > BATCH_TOKENS or seconds > left:
                 break
             jobs.append(job)
         return jobs
@@ -273,7 +261,7 @@ class Lane:
             if not job.was_tried:
                 meters.WAIT.observe(self.meter, run.began - job.arrived)
             job.run, job.was_tried = run, True
-        self._count(running_jobs=len(jobs))
+        self.count(running_jobs=len(jobs))
         if queue is self._together:
             usual = self._paces[run.work.method].seconds(run.size)
             run.patience = loop.call_later(max(_STUCK_SECONDS, _STUCK_FACTOR * usual), self._set_aside, run)
@@ -288,13 +276,13 @@ class Lane:
             return error if isinstance(error, Exception) else RuntimeError(error)
         self._arena.shrink()
         return MemoryError(
-            f"the run found too little memory, of the {self._limits.working_memory:,} bytes that all runs "
+            f"the run found too little memory, of the {self.limits.working_memory:,} bytes that all runs "
             "share; send less at a time, try again later, or raise the server's --working-memory"
         )
 
     def _finish(self, run: _Run, outcome: Sequence[Any] | Exception) -> None:
         run.leave()
-        self._count(running_jobs=-len(run.jobs))
+        self.count(running_jobs=-len(run.jobs))
         for job in run.jobs:
             job.run = None
         if not isinstance(outcome, Exception):

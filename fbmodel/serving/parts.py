@@ -11,38 +11,35 @@ from fbmodel.errors import LimitError
 from fbmodel.serving.batching import Inputs, Outputs, has_rows, joining_of, tensor_work
 from fbmodel.serving.lane import BATCH_TOKENS
 from fbmodel.serving.scheduler import Ticket
-from fbmodel.serving.scheduling import Scheduling
 
 
-async def answered(ticket: Ticket, inputs: Inputs, limits: Scheduling) -> Outputs:
+async def answered(ticket: Ticket, inputs: Inputs) -> Outputs:
     """Raises `LimitError` if it asks for too much, and `MemoryError` if the worker has too little."""
-    model, joining = ticket.model, joining_of(ticket.model, limits)
+    model, joining = ticket.model, joining_of(ticket)
     rows, tokens = joining.rows_and_tokens(inputs)
     if rows > 1 and tokens > BATCH_TOKENS and await asyncio.to_thread(joining.has_independent_rows, model):
         step = max(rows * BATCH_TOKENS // tokens, 1)
-        if (outputs := await _in_parts(ticket, inputs, rows, step, limits)) is not None:
+        if (outputs := await _in_parts(ticket, inputs, rows, step)) is not None:
             return outputs
-    return await _in_one_run(ticket, inputs, limits)
+    return await _in_one_run(ticket, inputs)
 
 
 def size_of(values: Mapping[str, Any]) -> int:
     return sum(getattr(value, "nbytes", 0) for value in values.values())
 
 
-async def _in_parts(
-    ticket: Ticket, inputs: Inputs, rows: int, step: int, limits: Scheduling
-) -> Outputs | None:
+async def _in_parts(ticket: Ticket, inputs: Inputs, rows: int, step: int) -> Outputs | None:
     """None if their outputs do not fit together. Each goes to the back of the queue, so others get a turn."""
     whole: Outputs = {}
     for start in range(0, rows, step):
         span, count = slice(start, start + step), min(step, rows - start)
-        part = await _in_one_run(ticket, {name: array[span] for name, array in inputs.items()}, limits)
+        part = await _in_one_run(ticket, {name: array[span] for name, array in inputs.items()})
         if not all(
             has_rows(value, count) and _fits(value, whole.get(name, value)) for name, value in part.items()
         ):
             return None
         if not whole:
-            limits.check_response(size_of(part) * rows // count)
+            ticket.limits.check_response(size_of(part) * rows // count)
             whole = {name: _room_for(value, rows) for name, value in part.items()}
         for name, value in part.items():
             whole[name][span] = value
@@ -65,15 +62,15 @@ def _tokens_in(inputs: Inputs) -> int:
     return rows * math.prod(shape[1:])
 
 
-async def _in_one_run(ticket: Ticket, inputs: Inputs, limits: Scheduling) -> Outputs:
-    most = max(limits.max_run_tokens, joining_of(ticket.model, limits).longest_text)
+async def _in_one_run(ticket: Ticket, inputs: Inputs) -> Outputs:
+    most = max(ticket.limits.max_run_tokens, joining_of(ticket).longest_text)
     if (tokens := _tokens_in(inputs)) > most:
         raise LimitError(
             f"input_ids has {tokens:,} tokens that must run together, and the limit is {most:,}; send fewer "
             "or shorter rows, name the model with --batch if its rows are independent, "
             "or raise the server's --max-run-tokens"
         )
-    work = tensor_work(ticket.model, inputs, limits)
+    work = tensor_work(ticket, inputs)
     try:
         outputs: Outputs = await ticket.run(work)
     except MemoryError:

@@ -1,6 +1,7 @@
-"""A Ray Serve deployment over a `ModelStore`."""
+"""A Ray Serve deployment over a `ModelStore`. Ray and asyncio are imported late, for the store's sake."""
 
 import functools
+import inspect
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from fbmodel.errors import require
 from fbmodel.runtime.cores import usable_cores
 from fbmodel.serving.scheduling import Scheduling
-from fbmodel.serving.server.request_limits import RequestLimits
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
 
 if TYPE_CHECKING:
     from fbmodel.serving.server.access import ApiKeys
 
-_DEFAULT, _REQUESTS = Scheduling(), RequestLimits()
+_LIMITS = [name for name in Scheduling._fields if name not in ("batch", "cores")]
 # A model has a run for each of a replica's cores at most, and those are not known until it starts.
 _MOST_CORES = 256
 _HTTP_PACKAGES = "httptools", "msgspec", "python_multipart", "tokenizers"
@@ -23,49 +23,35 @@ _NO_ROUTES = "this deployment has no HTTP routes; make it with ray_deployment(ht
 
 def ray_deployment(
     *,
-    max_models: int = DEFAULT_MAX_MODELS,
-    max_queue: int | None = None,
-    max_queue_bytes: int = _DEFAULT.max_queue_bytes,
-    max_runs: int | None = None,
-    max_batch: int = _DEFAULT.max_batch,
-    batch: Iterable[str] = (),
-    timeout: float | None = None,
-    max_run_tokens: int = _DEFAULT.max_run_tokens,
-    max_response_size: int | None = None,
-    working_memory: int | None = None,
     http: bool = False,
     api_key_file: str | os.PathLike[str] | None = None,
     allow_host: Iterable[str] = (),
-    max_request_size: int = _REQUESTS.max_request_size,
-    max_transfer_size: int = _REQUESTS.max_transfer_size,
-    max_texts: int = _REQUESTS.max_texts,
-    max_characters: int = _REQUESTS.max_characters,
-    max_audio_seconds: float = _REQUESTS.max_audio_seconds,
-    client_timeout: float = _REQUESTS.client_timeout,
-    **store_options: Any,
+    batch: Iterable[str] = (),
+    **options: Any,
 ) -> Any:
-    """A deployment to `.bind(directory)`, whose replicas each keep a `ModelStore` with these options.
+    """A Ray Serve deployment to `.bind(directory)`, whose replicas each keep a `ModelStore` of that folder.
 
-    Call it through a handle with `multiplexed_model_id` set to a model's name, and a dict of inputs.
-    With `http`, it also has the HTTP routes of `fbmodel serve`, whose flags the other options are.
+    Call it as `handle.options(multiplexed_model_id=name).remote(inputs)`. With `http`, it also has the REST
+    routes of `fbmodel serve`, which `api_key_file` and `allow_host` guard. Otherwise those give HTTP 404.
+
+    `options` are those of `ModelStore`, and these limits for each replica. They and `batch` have the meanings
+    and defaults of [the server's flags](commands.md#serve), in bytes and seconds: `max_queue`,
+    `max_queue_bytes`, `max_runs`, `max_batch`, `timeout`, `max_run_tokens`, `max_response_size`,
+    `working_memory`, `max_request_size`, `max_transfer_size`, `max_texts`, `max_characters`,
+    `max_audio_seconds` and `client_timeout`. A body that stalls gets HTTP 408, and one beyond
+    `max_transfer_size` gets 429.
+
+    Without `max_queue`, calls enter a model's queue 64 at a time, or `max_batch` if that is more. Their
+    deadlines start then, and about 17,000 more may wait. If you set Ray's `max_ongoing_requests`, keep it
+    well above `max_queue`, or one busy model can fill a replica.
     """
-    limits = Scheduling(
-        max_queue=_DEFAULT.max_queue if max_queue is None else max_queue,
-        max_queue_bytes=max_queue_bytes,
-        max_runs=max_runs,
-        max_batch=max_batch,
-        batch=_as_tuple(batch),
-        timeout=timeout,
-        max_run_tokens=max_run_tokens,
-        max_response_size=max_response_size,
-        working_memory=working_memory,
-    )
-    of_requests = RequestLimits(
-        max_request_size, max_transfer_size, max_texts, max_characters, max_audio_seconds, client_timeout
-    )
-    for option, value in (limits._asdict() | of_requests._asdict()).items():
-        if option != "batch" and value is not None and not value > 0:
+    given = {name: options.pop(name) for name in _LIMITS if name in options}
+    given = {name: value for name, value in given.items() if value is not None}
+    for option, value in given.items():
+        if not value > 0:
             raise ValueError(f"{option} must be more than 0, not {value}")
+    inspect.signature(ModelStore).bind("", **options)  # A misspelled option should stop here too.
+    limits, max_queue = Scheduling(batch=_as_tuple(batch), **given), given.get("max_queue")
     hosts = _as_tuple(allow_host)
     keys = _checked_access(api_key_file, hosts) if http else None
     serve = require("ray.serve", "ray")
@@ -79,16 +65,18 @@ def ray_deployment(
     from fbmodel.serving.parts import answered, size_of
     from fbmodel.serving.scheduler import Scheduler
 
+    at_once = max(limits.max_batch, Scheduling().max_batch)
+    max_models = options.get("max_models", DEFAULT_MAX_MODELS)
     # Ray gives its places to whoever comes first, so a replica has twice as many as one model can hold.
-    most_held = limits.max_queue + (max_runs or _MOST_CORES) * max_batch
+    most_held = limits.max_queue + (limits.max_runs or _MOST_CORES) * limits.max_batch
 
     class FbmodelStore:
         async def __init__(self, directory: str | os.PathLike[str]) -> None:  # type: ignore[misc]
-            store = ModelStore(directory, max_models=max_models, **store_options)
-            cores = max(usable_cores() // (store_options.get("threads") or usable_cores()), 1)
+            store = ModelStore(directory, **options)
+            cores = max(usable_cores() // (options.get("threads") or usable_cores()), 1)
             self._scheduler = Scheduler(store, limits._replace(cores=cores), Meters())
             most_calls = most_held if max_queue is None else None
-            self._crowds = Crowds(max(max_batch, _DEFAULT.max_batch), most_calls, max_queue_bytes)
+            self._crowds = Crowds(at_once, most_calls, limits.max_queue_bytes)
             self._handle: Any = None
             self._routes = None
             if keys is not None:
@@ -96,7 +84,7 @@ def ray_deployment(
                 from fbmodel.serving.server.behind_ray import Routes
 
                 # A key that is set on either side must never leave the routes open.
-                self._routes = Routes(self._scheduler, keys or ApiKeys(None), hosts, of_requests)
+                self._routes = Routes(self._scheduler, keys or ApiKeys(None), hosts)
 
         @serve.multiplexed(max_num_models_per_replica=max_models)  # type: ignore[untyped-decorator]
         async def _announce(self, name: str) -> str:
@@ -129,7 +117,7 @@ def ray_deployment(
                     scheduler.admit(name, method, nbytes, None) as ticket,
                 ):
                     await self._announce(address)
-                    outputs = await answered(ticket, inputs, scheduler.limits)
+                    outputs = await answered(ticket, inputs)
                     scheduler.limits.check_response(size_of(outputs))
                     return dict(outputs)
             except QueueFull as error:

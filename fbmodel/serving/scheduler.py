@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 from fbmodel.runtime.working_memory import shared_arena
 from fbmodel.serving import meters
 from fbmodel.serving.faults import Faults
+from fbmodel.serving.generating import Stepper
 from fbmodel.serving.lane import Lane, Work
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.served import Part
@@ -32,7 +33,7 @@ _TIDYING_SECONDS = 5
 class Ticket:
     """An admitted request. Inside `async with`, `model` is the one version that answers it.
 
-    Entering raises what the store does, and the block ends with `TimeoutError` when the deadline passes.
+    Entering raises what the store does, and the `with` statement raises `TimeoutError` at the deadline.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Ticket:
     ) -> None:
         lane.enter(nbytes, timeout)
         self.model, self._load, self._lane, self._nbytes = model, load, lane, nbytes
+        self.limits = lane.limits
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
         self._timer = None if timeout is None else asyncio.timeout(timeout)
 
@@ -73,7 +75,10 @@ class Ticket:
         `on_news` is called on the event loop when any has new pieces, or has ended.
         """
         if generations:
-            await self._lane.generate(self.model._generator.steps, generations, on_news)
+            steps = self.model._generator.steps
+            await (self._lane.steppers.get(steps) or Stepper(steps, self._lane)).generate(
+                generations, on_news
+            )
 
 
 class Scheduler:

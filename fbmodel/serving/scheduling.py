@@ -1,4 +1,4 @@
-"""The limits within which requests are queued and run."""
+"""The limits of one worker of `fbmodel serve`, or of one Ray replica, with the defaults of both."""
 
 from typing import NamedTuple
 
@@ -10,11 +10,7 @@ _RESPONSE_SIZE = 256 << 20
 
 
 class Scheduling(NamedTuple):
-    """The limits are for each model. `cores` is how many runs at once keep this process's cores busy.
-
-    `batch` has patterns of the names whose requests may be stacked. `working_memory` is for all models
-    together, and by default leaves half of this process's share for weights, requests and answers.
-    """
+    """`fbmodel serve --help` explains each field but `cores`, which is how many runs keep the cores busy."""
 
     max_queue: int = 1024
     max_queue_bytes: int = 1 << 30
@@ -25,11 +21,18 @@ class Scheduling(NamedTuple):
     max_run_tokens: int = 16384
     max_response_size: int | None = None
     working_memory: int | None = None
+    max_request_size: int = 64 << 20
+    max_transfer_size: int = 256 << 20
+    max_texts: int = 16384
+    max_characters: int = 1_000_000
+    max_audio_seconds: float = 3600
+    # Longer than the idle time of common load balancers, which would else reuse a closed connection.
+    client_timeout: float = 75
     cores: int = 1
 
     def sized_for(self, processes: int) -> "Scheduling":
         """With the defaults that go by the machine's memory. An answer is copied a few times as it leaves."""
-        half = usable_memory() // processes // 2
+        half = usable_memory() // processes // 2  # The other half is for weights, requests and answers.
         return self._replace(
             working_memory=self.working_memory or half,
             max_response_size=self.max_response_size or min(_RESPONSE_SIZE, half // 4),
@@ -45,3 +48,8 @@ class Scheduling(NamedTuple):
     @property
     def runs_at_once(self) -> int:
         return self.max_runs or max(self.cores, LEAST_RUNS)
+
+    @property
+    def max_decoded_size(self) -> int:
+        """For the values of one request. JSON needs that much, for an int64 in every two bytes."""
+        return 4 * max(self.max_request_size, 64 << 20)

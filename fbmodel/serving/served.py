@@ -5,19 +5,17 @@ import functools
 import importlib.util
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.graph import Value
 from fbmodel.ir.model import Model
+from fbmodel.runtime.executable import Executable
 from fbmodel.serializer.result import LoadResult
 from fbmodel.text.built import BuiltModel, FromStore
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Medium, Settings, built_task
 from fbmodel.text.stepping.memory import KeyValueMemory
-
-if TYPE_CHECKING:
-    from fbmodel.runtime.executable import Executable
 
 FORWARD = "forward"
 
@@ -35,7 +33,7 @@ class Whole(enum.Enum):
 
 # The name of a root method, or the whole file as a model of text, pictures or speech.
 Part: TypeAlias = str | Whole
-Compiler: TypeAlias = Callable[[Model, Origin, str], "Executable"]
+Compiler: TypeAlias = Callable[[Model, Origin, str], Executable]
 
 
 class NoSuchPart(KeyError):
@@ -120,7 +118,7 @@ class _Version:
         self._lock = threading.RLock()
         self.whole: BuiltModel | None = None
 
-    def executable(self, method: str) -> "Executable":
+    def executable(self, method: str) -> Executable:
         if method not in self.executables:
             with self._lock:
                 if method not in self.executables:

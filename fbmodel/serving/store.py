@@ -13,26 +13,19 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fbmodel.errors import ExecutionError, FbmodelError, LimitError
 from fbmodel.formats.origin import Origin
 from fbmodel.ir.model import Model
 from fbmodel.options import DEFAULT_LIMITS, GraphDumpFormat, GraphLoadConfig, Limits, Location
 from fbmodel.runtime.compiling import compile_model
+from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
+from fbmodel.serving import served
 from fbmodel.serving.residents import Resident, Residents
-from fbmodel.serving.served import (
-    FORWARD,
-    Part,
-    ServedFile,
-    ServedModel,
-    Whole,
-    has_part,
-    main_part,
-    methods_of,
-)
+from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, Whole
 from fbmodel.serving.watching import FileState, was_written_over
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import FileIdentity
@@ -41,9 +34,6 @@ from fbmodel.storage.system import after_fork, can_name, descriptor_limit
 from fbmodel.storage.urls import refuse_url
 from fbmodel.storage.watch import FileChangedError
 from fbmodel.text.stepping.memory import KeyValueMemory
-
-if TYPE_CHECKING:
-    from fbmodel.runtime.executable import Executable
 
 SUFFIX = ".fbm"
 DEFAULT_MAX_MODELS = 64
@@ -155,8 +145,8 @@ class ModelStore:
         `name` may be "NAME:METHOD", unless a file has that whole name.
         """
         stem, named = self._split(name) if method in (None, FORWARD) else (name, method)
-        served: ServedModel = self._get(stem, Whole.DEFAULT if method is None and stem == name else named)
-        return served
+        model: ServedModel = self._get(stem, Whole.DEFAULT if method is None and stem == name else named)
+        return model
 
     def _split(self, address: str) -> tuple[str, str]:
         if not isinstance(address, str) or ":" not in address or self._has(address):
@@ -221,18 +211,18 @@ class ModelStore:
                     self._reserve(reserved, name, {state.file, *filter(None, state.bases.values())})
                 model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
                 held = {file.place: file.identity for file in origin.files if file.identity}
-                served = ServedFile(name, model, origin, self._compiler, self._memory)
-                served.check_has(part)
+                opened = ServedFile(name, model, origin, self._compiler, self._memory)
+                opened.check_has(part)
                 if self._config.key is None:
                     self._reserve(reserved, name, held.values())
             with self._remembering_refusal(name, part, state):
-                compiled = served.compiled(part)
-            for other in filter(functools.partial(has_part, model), in_use):
+                compiled = opened.compiled(part)
+            for other in filter(functools.partial(served.has_part, model), in_use):
                 with self._remembering_refusal(name, other, state):
-                    served.compiled(other)
+                    opened.compiled(other)
             self._refused.pop(name, None)
-            self._residents.put(name, Resident(served, state, held))
-        log.info("%s: serving version %s", name, served.version)
+            self._residents.put(name, Resident(opened, state, held))
+        log.info("%s: serving version %s", name, opened.version)
         return compiled
 
     def _reserve(self, until: contextlib.ExitStack, name: str, files: Collection[FileIdentity]) -> None:
@@ -277,7 +267,7 @@ class ModelStore:
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
             if FORWARD in errors and not (known and known.file.at_hand(FORWARD)):
-                methods = self._from_index(name, methods_of)
+                methods = self._from_index(name, served.methods_of)
                 if methods and FORWARD not in methods:
                     del errors[FORWARD]
         version = known.file.version if known else None
@@ -303,7 +293,7 @@ class ModelStore:
         in_use = known.file.in_use() if known else []
 
         def likeliest(model: Model) -> Part:
-            return next((part for part in in_use if has_part(model, part)), main_part(model))
+            return next((part for part in in_use if served.has_part(model, part)), served.main_part(model))
 
         try:
             return self._from_index(name, likeliest)
@@ -345,7 +335,7 @@ class ModelStore:
 
 def _compiled(
     request: CompileRequest, prepare: bool, model: Model, origin: Origin, method: str
-) -> "Executable":
+) -> Executable:
     return compile_model(model, origin, request._replace(method=method), verify=True, share=prepare)
 
 

@@ -12,7 +12,6 @@ from fbmodel.serving.meters import Meters
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.scheduling import Scheduling
 from fbmodel.serving.server.access import ApiKeys
-from fbmodel.serving.server.request_limits import RequestLimits
 from tests.support import optional
 
 optional("onnxruntime")
@@ -20,8 +19,8 @@ behind_ray = optional("fbmodel.serving.server.behind_ray")
 
 
 def routes(folder, **limits):
-    scheduler = Scheduler(ModelStore(folder), Scheduling(), Meters())
-    return behind_ray.Routes(scheduler, ApiKeys(None), (), RequestLimits(**limits))
+    scheduler = Scheduler(ModelStore(folder), Scheduling(**limits), Meters())
+    return behind_ray.Routes(scheduler, ApiKeys(None), ())
 
 
 async def status(app, host="localhost", arrived_at="127.0.0.1", unfinished_body=None):
@@ -78,8 +77,15 @@ def test_a_crowd_waits_within_its_limits_and_holds_up_no_other_model():
 def test_bad_options_are_refused_before_any_replica_starts(tmp_path):
     with pytest.raises(ValueError, match="max_texts must be more than 0"):
         ray_deployment(max_texts=0)
+    for unknown in ("max_text", "cores"):
+        with pytest.raises(TypeError, match=unknown):
+            ray_deployment(**{unknown: 1})
     with pytest.raises(ValidationError, match="no scheme or port"):
         ray_deployment(http=True, allow_host=["https://ours.example"])
     (tmp_path / "keys").touch()
     with pytest.raises(ValidationError, match="is empty"):
         ray_deployment(http=True, api_key_file=tmp_path / "keys")
+
+
+def test_the_docstring_names_every_limit():
+    assert [name for name in Scheduling._fields if f"`{name}`" not in ray_deployment.__doc__] == ["cores"]

@@ -36,7 +36,7 @@ def folder(tmp_path):
 
 
 def gathered(folder, name, calls, part="forward", timeouts=None, **limits):
-    """What each `call(ticket, limits)` gave or raised, and the number of runs that succeeded."""
+    """What each `call(ticket)` gave or raised, and the number of runs that succeeded."""
 
     async def main():
         scheduler = Scheduler(ModelStore(folder, threads=1), Scheduling(**limits), meters.Meters())
@@ -44,7 +44,7 @@ def gathered(folder, name, calls, part="forward", timeouts=None, **limits):
 
         async def ask(call, timeout):
             async with scheduler.admit(name, part, 0, timeout) as ticket:
-                return await call(ticket, scheduler.limits)
+                return await call(ticket)
 
         asked = map(ask, calls, timeouts or [None] * len(calls))
         results = await asyncio.gather(*asked, return_exceptions=True)
@@ -55,7 +55,7 @@ def gathered(folder, name, calls, part="forward", timeouts=None, **limits):
 
 def ran(folder, name, requests, **options):
     def call(inputs):
-        return lambda ticket, limits: parts.answered(ticket, inputs, limits)
+        return lambda ticket: parts.answered(ticket, inputs)
 
     return gathered(folder, name, list(map(call, requests)), **options)
 
@@ -135,10 +135,7 @@ def test_padding_that_is_not_the_tokenizers_own_is_left_as_it_is(folder):
 
 def test_texts_of_many_requests_share_runs_and_keep_their_order_and_prompt(folder):
     asked = [([text], "") for text in TEXTS] + [(TEXTS, "q: "), (TEXTS * 30, "")]
-    calls = [
-        lambda ticket, limits, a=a: batching.embedded(ticket, a[0], Prompt(a[1], is_plain=True), limits)
-        for a in asked
-    ]
+    calls = [lambda ticket, a=a: batching.embedded(ticket, a[0], Prompt(a[1], is_plain=True)) for a in asked]
     results, runs = gathered(folder, "embedder", calls, Whole.BUILT)
     single = TextModel(folder / "embedder.fbm", threads=1)
     for (texts, prompt), rows in zip(asked, results, strict=True):
@@ -222,7 +219,7 @@ def test_a_request_that_cannot_end_in_time_gives_its_turn_to_one_that_can(folder
         time.sleep(1)
         return items
 
-    calls = [lambda ticket, _, n=n: ticket.run(Work(slow, n, size=1)) for n in range(3)]
+    calls = [lambda ticket, n=n: ticket.run(Work(slow, n, size=1)) for n in range(3)]
     results, _ = gathered(folder, "double", calls, timeouts=[None, 2, None], max_runs=1)
     assert (started, type(results[1])) == ([0, 2], TimeoutError)
 
@@ -267,7 +264,7 @@ def test_short_requests_are_not_judged_by_the_time_of_long_ones(folder):
 def test_a_batch_that_is_stuck_lets_the_next_one_start(folder):
     released = threading.Event()
     works = Work(lambda _: [released.wait(60)], None, kind=1), Work(lambda _: [released.set()], None, kind=2)
-    calls = [lambda ticket, _, work=work: ticket.run(work) for work in works]
+    calls = [lambda ticket, work=work: ticket.run(work) for work in works]
     assert gathered(folder, "double", calls)[0] == [True, None]
 
 
@@ -282,6 +279,6 @@ def test_no_more_runs_go_on_at_once_than_are_allowed(folder):
         active.difference_update(items)
         return items
 
-    calls = [lambda ticket, _, n=n: ticket.run(Work(meet, n)) for n in range(9)]
+    calls = [lambda ticket, n=n: ticket.run(Work(meet, n)) for n in range(9)]
     assert gathered(folder, "double", calls, max_runs=3)[0] == list(range(9))
     assert set(most) == {3}

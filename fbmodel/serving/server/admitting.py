@@ -11,7 +11,7 @@ from fbmodel.serving.served import Whole
 from fbmodel.serving.server.bodies import header, parsed_body
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.gateway import Gateway, deadline_header
-from fbmodel.serving.server.openai_requests import too_many_texts
+from fbmodel.serving.server.openai_requests import TextRequest, parsed, too_many_texts
 from fbmodel.text.settings import Settings, Task
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
@@ -28,14 +28,19 @@ class _ForModel(Protocol):
 
 
 R = TypeVar("R", bound=_ForModel)
+T = TypeVar("T", bound=TextRequest)
 
 
-async def admitted(
+async def read_request(
     gateway: Gateway, request: Request, parse: Callable[[bytearray], R]
 ) -> tuple[R, Admission]:
     asked, nbytes = await parsed_body(request, gateway, parse)
     timeout = deadline_header(header(request, b"request-timeout"))
     return asked, gateway.request(asked.model, Whole.BUILT, "rest", nbytes, timeout)
+
+
+async def read_json(gateway: Gateway, request: Request, kind: type[T]) -> tuple[T, Admission]:
+    return await read_request(gateway, request, lambda body: parsed(body, kind, gateway.limits.max_texts))
 
 
 def check_route(ticket: Ticket, route: str) -> None:
@@ -46,11 +51,11 @@ def check_route(ticket: Ticket, route: str) -> None:
         )
 
 
-def check_count(gateway: Gateway, count: int, parameter: str) -> None:
+def check_count(ticket: Ticket, count: int, parameter: str) -> None:
     if not count:
         raise Invalid(f"{parameter} must not be an empty list", parameter)
-    if count > gateway.settings.max_texts:
-        raise too_many_texts(gateway.settings.max_texts)
+    if count > ticket.limits.max_texts:
+        raise too_many_texts(ticket.limits.max_texts)
 
 
 def _routes_of(settings: Settings) -> tuple[str, ...]:

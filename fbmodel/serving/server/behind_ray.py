@@ -12,15 +12,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys
 from fbmodel.serving.server.failures import Busy, Failure, log
-from fbmodel.serving.server.gateway import Gateway
+from fbmodel.serving.server.gateway import UPLOAD_STALL_SECONDS, Gateway
 from fbmodel.serving.server.origins import Origins
-from fbmodel.serving.server.request_limits import RequestLimits
 from fbmodel.serving.server.rest import RestApp, error_response
-from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.transfers import Transfer, Transfers
 
 _LOOPBACK, _ANY = "127.0.0.1", "0.0.0.0"
-_SWEEP_SECONDS, _UPLOAD_PATIENCE = 0.5, 2
+_SWEEP_SECONDS = 0.5
 
 
 class _Stalled(Failure):
@@ -37,24 +35,10 @@ class _Uploads(Transfers):
 class Routes(RestApp):
     """Make it on the replica's event loop."""
 
-    def __init__(
-        self, scheduler: Scheduler, keys: ApiKeys, allowed: Sequence[str], limits: RequestLimits
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, keys: ApiKeys, allowed: Sequence[str]) -> None:
         self._local, self._public = (Origins(h, allowed, is_guarded=bool(keys)) for h in (_LOOPBACK, _ANY))
-        settings = Settings(
-            http=Address(_LOOPBACK, 0),
-            grpc=None,
-            workers=1,
-            scheduling=scheduler.limits,
-            keys=keys,
-            certificate=None,
-            origins=self._local,
-            max_connections=0,
-            grace=0,
-            **limits._asdict(),
-        )
-        gateway = Gateway(scheduler, settings, [scheduler.meters])
-        gateway.uploads = _Uploads(limits.max_transfer_size, limits.max_request_size, _UPLOAD_PATIENCE)
+        gateway = Gateway(scheduler, keys, self._local, [scheduler.meters])
+        gateway.uploads = _Uploads(gateway.limits, UPLOAD_STALL_SECONDS)
         super().__init__(gateway)
         self._should_warn = not keys
         scheduler.warm_up()
@@ -62,7 +46,7 @@ class Routes(RestApp):
 
     def response(self) -> Response:
         """Ray takes an ASGI application from a deployment only in this guise."""
-        return _Exchange(self, self._gateway.settings.client_timeout)
+        return _Exchange(self, self._gateway.limits.client_timeout)
 
     def _origins(self, scope: Scope) -> Origins:
         """A replica is not told where the proxy listens, so this goes by where the request arrived."""
@@ -85,8 +69,8 @@ class Routes(RestApp):
 class _Exchange(Response):
     """One request and its answer. It is to the routes what a `Connection` is in our own server."""
 
-    def __init__(self, app: ASGIApp, patience: float) -> None:
-        self._app, self._patience = app, patience
+    def __init__(self, app: ASGIApp, client_timeout: float) -> None:
+        self._app, self._client_timeout = app, client_timeout
         self._timer = asyncio.timeout(None)
         self._is_aborted = self._has_answered = False
         self._watching: asyncio.Task[None] | None = None
@@ -113,7 +97,9 @@ class _Exchange(Response):
 
     def waits_for_client(self, is_waiting: bool = True) -> None:
         if not (self._is_aborted or self._timer.expired()):
-            self._timer.reschedule(asyncio.get_running_loop().time() + self._patience if is_waiting else None)
+            self._timer.reschedule(
+                asyncio.get_running_loop().time() + self._client_timeout if is_waiting else None
+            )
 
     def abort(self) -> None:
         if not (self._is_aborted or self._timer.expired()):

@@ -34,7 +34,7 @@ async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytea
     """What `parse` makes of the body, and its size. From then on, its model's queue should count it."""
     if header(request, b"content-encoding") not in (None, "identity"):
         raise Compressed("compressed requests are not supported; send the body as it is")
-    limit, declared = gateway.settings.max_request_size, int(header(request, b"content-length") or 0)
+    limit, declared = gateway.limits.max_request_size, int(header(request, b"content-length") or 0)
     connection: Connection = request.scope["state"]["connection"]
     body, has_more = bytearray(), True
     while has_more and len(body) <= SMALL:
@@ -79,10 +79,12 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 class ChunkedResponse(Response):
     """Never joins large chunks, and hands the socket only as much as it takes."""
 
-    def __init__(self, gateway: Gateway, chunks: Sequence[Chunk], headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, gateway: Gateway, chunks: Sequence[Chunk], media_type: str = JSON, **headers: str
+    ) -> None:
         self._gateway, self._nbytes = gateway, sum(map(len, chunks))
         self._chunks = chunks if self._nbytes > SMALL else [b"".join(chunks)]
-        super().__init__(headers={**headers, "content-length": str(self._nbytes)})
+        super().__init__(headers={"content-type": media_type, **headers, "content-length": str(self._nbytes)})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

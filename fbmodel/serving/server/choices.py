@@ -91,7 +91,7 @@ class Choices:
     async def _generate(self, gateway: Gateway, ticket: Ticket, answer: Answer) -> Usage:
         generator: Generator = ticket.model._generator
         asked, each = self._asked, self._asked.choices_per_prompt()
-        check_count(gateway, count := asked.prompt_count() * each, "prompt")
+        check_count(ticket, count := asked.prompt_count() * each, "prompt")
         waves, usage, done = self._waves(generator), Usage(), 0
 
         def pass_on() -> None:

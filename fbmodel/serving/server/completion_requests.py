@@ -6,15 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from fbmodel.serving.server import conversations
-from fbmodel.serving.server.conversations import Allowed, Mode, RefusalPart, TextPart
+from fbmodel.serving.server.conversations import ANY_OBJECT, Allowed, Mode, RefusalPart, TextPart
 from fbmodel.serving.server.failures import Invalid
-from fbmodel.serving.server.generation_requests import (
-    ANY_OBJECT,
-    Alternatives,
-    GenerationRequest,
-    Json,
-    Limit,
-)
+from fbmodel.serving.server.generation_requests import GenerationRequest, Json, Limit, TopLogprobs
 from fbmodel.serving.server.openai_requests import Strict
 from fbmodel.text.generating import Extras
 
@@ -83,7 +77,7 @@ class CompletionRequest(ChoicesRequest, kw_only=True):
 
     prompt: str | list[str]
     echo: bool | None = None
-    logprobs: Alternatives | bool | None = None
+    logprobs: TopLogprobs | bool | None = None
 
     def prompts(self) -> Sequence[str]:
         return [self.prompt] if isinstance(self.prompt, str) else self.prompt
@@ -111,12 +105,6 @@ class Tool(Strict):
     type: Literal["function"]
     function: Function
     cache_control: Any = None
-
-    def for_template(self) -> Json:
-        own = self.function
-        return conversations.function(
-            own.name, description=own.description, parameters=own.parameters, strict=own.strict
-        )
 
 
 class NamedTool(Strict, tag_field="type", tag="function"):
@@ -210,7 +198,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=conversations.MOST_MESSAGES)]
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     tools: list[Tool] | None = None
     tool_choice: Mode | NamedTool | SomeTools | None = None
     parallel_tool_calls: bool | None = None
@@ -227,8 +215,8 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     def extras(self) -> Extras:
         if self.top_logprobs and not self.logprobs:
             raise Invalid("top_logprobs needs logprobs: true", "top_logprobs")
-        tools, given = [tool.for_template() for tool in self.tools or ()], self.tool_choice
-        choice = given.chosen() if isinstance(given, Strict) else given
+        tools = [conversations.function(tool.function.name, tool.function) for tool in self.tools or ()]
+        choice = self.tool_choice.chosen() if isinstance(self.tool_choice, Strict) else self.tool_choice
         extras = conversations.with_tools(super().extras(), tools, choice, self.parallel_tool_calls)
         return extras._replace(
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,

@@ -149,7 +149,7 @@ class Connections:
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=settings.client_timeout,  # type: ignore[arg-type]
+            timeout_keep_alive=settings.limits.client_timeout,  # type: ignore[arg-type]
         )
         logging.getLogger("uvicorn.access").propagate = False
         self.state = ServerState()
@@ -171,7 +171,7 @@ class Connections:
         self._collections.postpone(self._count > _CROWD)
         self._newcomers //= 2
         self.state.default_headers = [(b"date", email.utils.formatdate(usegmt=True).encode())]
-        while self._drop_one_idle_for(self._settings.client_timeout):
+        while self._drop_one_idle_for(self._settings.limits.client_timeout):
             pass
 
     def connect(self, accepted: socket.socket) -> None:

@@ -12,9 +12,11 @@ from fbmodel.text.generating import Extras
 
 Mode = Literal["none", "auto", "required"]
 
+ANY_OBJECT = {"type": "object"}
 MOST_MESSAGES = 100_000
 # Every value in JSON comes after one of these marks. No model reads so many.
 _MARKS, _MOST_MARKS = (b",", b"[", b"{"), 1_000_000
+_OF_FUNCTION = "description", "parameters", "strict"
 
 UNSUPPORTED = {
     **dict.fromkeys(("add_generation_prompt", "include_reasoning"), (True,)),
@@ -75,9 +77,9 @@ def call(identifier: str | None, name: str, arguments: str | Json) -> Json:
     return head | {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function(name: str, **others: Any) -> Json:
-    """A tool, or with only its name the choice of one."""
-    given = {key: value for key, value in others.items() if value is not None}
+def function(name: str, described: object = None) -> Json:
+    """A tool as it is `described` in either API, or with only its name the choice of one."""
+    given = {key: value for key in _OF_FUNCTION if (value := getattr(described, key, None)) is not None}
     return {"type": "function", "function": {"name": name, **given}}
 
 

@@ -34,7 +34,7 @@ class EventStream:
         *,
         named: bool = False,
     ) -> None:
-        self._limits, self._admission, self._run = gateway.scheduler.limits, admission, run
+        self._limits, self._admission, self._run = gateway.limits, admission, run
         self._is_named, self._count = named, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,9 +1,8 @@
 """Every way in which a request can fail, as each protocol and the metrics tell it."""
 
-import logging
 from typing import Any
 
-log = logging.getLogger("fbmodel.serving")
+from fbmodel.serving.store import log
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ERROR_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded", 504: "timeout"}

@@ -14,17 +14,9 @@ from fbmodel.serving import meters
 from fbmodel.serving.lane import QueueFull
 from fbmodel.serving.scheduler import Scheduler, Ticket
 from fbmodel.serving.served import LacksExtra, NoSuchPart, Part, ServedModel
-from fbmodel.serving.server.failures import (
-    Busy,
-    Failure,
-    Invalid,
-    Late,
-    NotFound,
-    NotReady,
-    TooLarge,
-    Unimplemented,
-)
-from fbmodel.serving.server.settings import Settings
+from fbmodel.serving.server import failures
+from fbmodel.serving.server.access import ApiKeys
+from fbmodel.serving.server.origins import Origins
 from fbmodel.serving.server.transfers import SMALL, Transfers
 from fbmodel.storage.watch import FileChangedError
 from fbmodel.text.stepping.memory import MemoryInUse
@@ -34,15 +26,17 @@ T = TypeVar("T")
 # Triton numbers versions, and its tools ask for the first.
 VERSION_ALIAS = "1"
 # The system's buffers make a reader's progress show in leaps.
-_UPLOAD_PATIENCE, _DOWNLOAD_PATIENCE = 2, 10
+UPLOAD_STALL_SECONDS, _DOWNLOAD_STALL_SECONDS = 2, 10
 
 
 class Gateway:
-    def __init__(self, scheduler: Scheduler, settings: Settings, workers: Sequence[meters.Meters]) -> None:
-        self.scheduler, self.store = scheduler, scheduler.store
-        self.settings, self.workers = settings, workers
-        self.uploads = Transfers(settings.max_transfer_size, settings.max_request_size, _UPLOAD_PATIENCE)
-        self.downloads = Transfers(settings.max_transfer_size, settings.max_request_size, _DOWNLOAD_PATIENCE)
+    def __init__(
+        self, scheduler: Scheduler, keys: ApiKeys, origins: Origins, workers: Sequence[meters.Meters]
+    ) -> None:
+        self.scheduler, self.store, self.limits = scheduler, scheduler.store, scheduler.limits
+        self.keys, self.origins, self.workers = keys, origins, workers
+        self.uploads = Transfers(self.limits, UPLOAD_STALL_SECONDS)
+        self.downloads = Transfers(self.limits, _DOWNLOAD_STALL_SECONDS)
         self.is_stopping = False
         # Decoding holds the interpreter's lock, so more threads would only take more memory.
         self._coders = ThreadPoolExecutor(2)
@@ -67,15 +61,15 @@ class Gateway:
             try:
                 raise self._failure(name, error, is_loaded=ticket is not None) from None
             # Under no lasting name, or its traceback would hold the body in a cycle.
-            except Failure as failure:
+            except failures.Failure as failure:
                 outcome = failure.outcome
                 raise
         finally:
             seconds = time.monotonic() - start
             # gRPC cancels a call when its deadline passes, which its own clock may see first.
             if outcome == "cancelled" and timeout is not None and seconds > 0.9 * timeout:
-                outcome = Late.outcome
-            meter = self.scheduler.meters.of("" if outcome == NotFound.outcome else name)
+                outcome = failures.Late.outcome
+            meter = self.scheduler.meters.of("" if outcome == failures.NotFound.outcome else name)
             meter[meters.REQUESTS[protocol, outcome]] += 1
             if outcome == "ok":
                 meters.SECONDS.observe(meter, seconds)
@@ -94,39 +88,39 @@ class Gateway:
 
     async def check_model_ready(self, address: str, version: str) -> None:
         if self.scheduler.is_full((await self.model(address, version)).name):
-            raise NotReady(f"Model with name {address} is not ready. Its queue is full.")
+            raise failures.NotReady(f"Model with name {address} is not ready. Its queue is full.")
 
     async def check_ready(self) -> None:
         if reason := "it is stopping" if self.is_stopping else await self.scheduler.why_not_ready():
-            raise NotReady(f"Server is not ready. {reason.capitalize()}.")
+            raise failures.NotReady(f"Server is not ready. {reason.capitalize()}.")
 
     def without_paths(self, error: BaseException) -> str:
         """Clients have no use for the server's."""
         return str(error).replace(os.path.join(self.store.directory, ""), "")
 
-    def _failure(self, name: str, error: Exception, *, is_loaded: bool) -> Failure:
+    def _failure(self, name: str, error: Exception, *, is_loaded: bool) -> failures.Failure:
         if isinstance(error, QueueFull | MemoryInUse):
-            return Busy(f"model {name!r} is busy, as {error}; try again shortly")
+            return failures.Busy(f"model {name!r} is busy, as {error}; try again shortly")
         if isinstance(error, TimeoutError):
-            return Late(f"model {name!r} could not answer before the request's deadline")
+            return failures.Late(f"model {name!r} could not answer before the request's deadline")
         if is_loaded and isinstance(error, LimitError):
-            return TooLarge(str(error))
+            return failures.TooLarge(str(error))
         if is_loaded and not isinstance(error, FileChangedError):
             is_of_request = isinstance(error, ExecutionError | ValidationError)
-            return Invalid(str(error)) if is_of_request else Failure.of(error)
+            return failures.Invalid(str(error)) if is_of_request else failures.Failure.of(error)
         if isinstance(error, LacksExtra):
-            return Unimplemented(f"model {error}", "model")
+            return failures.Unimplemented(f"model {error}", "model")
         if isinstance(error, NoSuchPart):
-            return NotFound(f"model {error}", "model")
+            return failures.NotFound(f"model {error}", "model")
         if isinstance(error, KeyError):
             return no_such_model(name)
         if isinstance(error, FbmodelError | OSError):
-            return NotReady(f"Model with name {name} is not ready. {self.without_paths(error)}")
-        return Failure.of(error)
+            return failures.NotReady(f"Model with name {name} is not ready. {self.without_paths(error)}")
+        return failures.Failure.of(error)
 
 
-def no_such_model(name: str) -> NotFound:
-    return NotFound(f"Model with name {name[:256]} does not exist.", "model")
+def no_such_model(name: str) -> failures.NotFound:
+    return failures.NotFound(f"Model with name {name[:256]} does not exist.", "model")
 
 
 def check_version(model: ServedModel, version: str) -> None:
@@ -145,4 +139,4 @@ def deadline_header(text: str | None) -> float | None:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    raise Invalid(f"the header Request-Timeout must be a number of seconds above 0, not {text!r}")
+    raise failures.Invalid(f"the header Request-Timeout must be a number of seconds above 0, not {text!r}")

@@ -16,10 +16,9 @@ from fbmodel.text.rules import Leanings
 Json = dict[str, Any]
 # To other servers, -1 is no limit.
 Limit = Annotated[int, Meta(ge=-1)] | None
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
 NO_LIMIT = 2**62
-ANY_OBJECT = {"type": "object"}
 
 _Penalty = Annotated[float, Meta(ge=-2, le=2)] | None
 _Share = Annotated[float, Meta(ge=0, le=1)] | None

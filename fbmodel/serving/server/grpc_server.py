@@ -9,7 +9,7 @@ import grpc
 
 from fbmodel.serving.server.failures import Busy, Failure, Invalid, Late
 from fbmodel.serving.server.gateway import Gateway
-from fbmodel.serving.server.settings import Address
+from fbmodel.serving.server.settings import Settings
 
 if TYPE_CHECKING:
     from fbmodel.serving.server.grpc_service import Service
@@ -28,13 +28,13 @@ _HANDSHAKE_SECONDS = 10
 _RETRY = (("retry-after", "1"), ("grpc-retry-pushback-ms", "1000"))
 
 
-def grpc_server(gateway: Gateway, address: Address) -> Any:
-    settings, calls = gateway.settings, _Calls(gateway)
+def grpc_server(gateway: Gateway, settings: Settings) -> Any:
+    limits, calls, address = gateway.limits, _Calls(gateway), str(settings.grpc)
     options = {
-        "max_receive_message_length": settings.max_request_size,
+        "max_receive_message_length": limits.max_request_size,
         "max_allowed_incoming_connections": settings.max_connections,
-        "server_handshake_timeout_ms": 1000 * min(settings.client_timeout, _HANDSHAKE_SECONDS),
-        "max_connection_idle_ms": 1000 * settings.client_timeout,
+        "server_handshake_timeout_ms": 1000 * min(limits.client_timeout, _HANDSHAKE_SECONDS),
+        "max_connection_idle_ms": 1000 * limits.client_timeout,
         "so_reuseport": 1,
     }
     # Taken as streams, so that the key is checked before a message is read, and the reading can be timed.
@@ -45,11 +45,9 @@ def grpc_server(gateway: Gateway, address: Address) -> Any:
         options=[(f"grpc.{name}", int(min(value, 2**31 - 1))) for name, value in options.items()],
     )
     if certificate := settings.certificate:
-        server.add_secure_port(
-            str(address), grpc.ssl_server_credentials([(certificate.key, certificate.chain)])
-        )
+        server.add_secure_port(address, grpc.ssl_server_credentials([(certificate.key, certificate.chain)]))
     else:
-        server.add_insecure_port(str(address))
+        server.add_insecure_port(address)
     return server
 
 
@@ -69,8 +67,8 @@ class _Calls:
                 metadata = dict(context.invocation_metadata())
                 # With TLS a browser speaks HTTP/2. A call is a POST, so it names the page.
                 if "origin" in metadata:
-                    self._gateway.settings.origins.check_origin(metadata["origin"])
-                if (keys := self._gateway.settings.keys) and method not in _OPEN_METHODS:
+                    self._gateway.origins.check_origin(metadata["origin"])
+                if (keys := self._gateway.keys) and method not in _OPEN_METHODS:
                     keys.check(metadata.get("authorization", ""))
                 message = await self._received(context)
                 return await self._service.answer(method, message, context.time_remaining())
@@ -82,7 +80,7 @@ class _Calls:
 
     async def _received(self, context: Any) -> bytes:
         try:
-            async with asyncio.timeout(self._gateway.settings.client_timeout) as limit:
+            async with asyncio.timeout(self._gateway.limits.client_timeout) as limit:
 
                 def abandon() -> None:
                     if not limit.expired():

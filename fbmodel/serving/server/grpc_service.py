@@ -31,7 +31,7 @@ class Service:
         if method in ("RepositoryModelLoad", "RepositoryModelUnload"):
             raise Unimplemented("models are loaded on first use, and unloaded when room is needed")
         try:
-            kind, room = getattr(pb, f"{method}Request"), self._gateway.settings.decoding_room
+            kind, room = getattr(pb, f"{method}Request"), self._gateway.limits.max_decoded_size
             if may_outgrow(message, room) and await self._gateway.aside(
                 len(message), outgrows, message, kind.DESCRIPTOR, room
             ):

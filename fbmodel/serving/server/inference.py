@@ -42,10 +42,10 @@ async def infer(
             raise Invalid(f"model {model.name!r} has no output {name!r}; it has {known}")
         if unsupported := _OTHER_EXTENSIONS.intersection(parameters):
             raise Invalid(f"output {name!r}: the parameter {min(unsupported)!r} is not supported")
-    arrays = await gateway.aside(nbytes, _decoded, inputs, nbytes, gateway.settings.decoding_room)
-    outputs = await answered(ticket, arrays, limits := gateway.scheduler.limits)
+    arrays = await gateway.aside(nbytes, _decoded, inputs, nbytes, gateway.limits.max_decoded_size)
+    outputs = await answered(ticket, arrays)
     results = {name: tensors.as_tensor(name, outputs[name]) for name in wanted or known}
-    limits.check_response(size_of(results))
+    gateway.limits.check_response(size_of(results))
     return results
 
 

@@ -7,14 +7,8 @@ import msgspec
 from msgspec import Meta
 
 from fbmodel.serving.server import conversations
-from fbmodel.serving.server.conversations import Allowed, Mode, RefusalPart, TextPart
-from fbmodel.serving.server.generation_requests import (
-    ANY_OBJECT,
-    Alternatives,
-    GenerationRequest,
-    Json,
-    Limit,
-)
+from fbmodel.serving.server.conversations import ANY_OBJECT, Allowed, Mode, RefusalPart, TextPart
+from fbmodel.serving.server.generation_requests import GenerationRequest, Json, Limit, TopLogprobs
 from fbmodel.serving.server.openai_requests import Strict
 from fbmodel.text.generating import Extras
 
@@ -106,11 +100,6 @@ class FunctionTool(_MaybeAsync):
         super().__post_init__()
         self.refuse("defer_loading")
 
-    def for_template(self) -> Json:
-        return conversations.function(
-            self.name, description=self.description, parameters=self.parameters, strict=self.strict
-        )
-
 
 class NamedTool(Strict, tag_field="type", tag="function"):
     name: str
@@ -200,7 +189,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
     parallel_tool_calls: bool | None = None
     # Its other values are about items that no response has.
     include: list[str] | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     reasoning: Reasoning | None = None
     chat_template_kwargs: Json | None = None
     prompt_cache_options: CacheOptions | None = None
@@ -225,8 +214,8 @@ class ResponseRequest(GenerationRequest, kw_only=True):
         return [messages]
 
     def extras(self) -> Extras:
-        tools, given = [tool.for_template() for tool in self.tools or ()], self.tool_choice
-        choice = given.chosen() if isinstance(given, Strict) else given
+        tools = [conversations.function(tool.name, tool) for tool in self.tools or ()]
+        choice = self.tool_choice.chosen() if isinstance(self.tool_choice, Strict) else self.tool_choice
         form = (self.text and self.text.format) or Format("text")
         has_chances = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         effort = self.reasoning.effort if self.reasoning else None

@@ -11,11 +11,9 @@ from starlette.types import Receive, Scope, Send
 from fbmodel.serving.server.bodies import header, json_response
 from fbmodel.serving.server.failures import Failure, error_body
 from fbmodel.serving.server.gateway import Gateway
-from fbmodel.serving.server.openai_routes import OpenAiRoutes
+from fbmodel.serving.server.openai_routes import openai_routes
 from fbmodel.serving.server.origins import Origins
-from fbmodel.serving.server.run_route import run_route
 from fbmodel.serving.server.tensor_routes import TensorRoutes
-from fbmodel.serving.server.transcriptions import transcription_route
 
 # A load balancer's probes carry no key.
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
@@ -27,9 +25,7 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 class RestApp:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._openai = Router(
-            [*OpenAiRoutes(gateway).routes(), transcription_route(gateway), run_route(gateway)]
-        )
+        self._openai = Router(openai_routes(gateway))
         self._others = Router([*TensorRoutes(gateway).routes(), Route("/metrics", self._metrics)])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +33,7 @@ class RestApp:
         path = _own_path(scope)
         try:
             self._origins(scope).check(scope["headers"])
-            if (keys := self._gateway.settings.keys) and path not in _OPEN_PATHS:
+            if (keys := self._gateway.keys) and path not in _OPEN_PATHS:
                 keys.check(header(Request(scope), b"authorization") or "")
             await (self._openai if path.startswith(_OPENAI) else self._others)(scope, receive, send)
         except ClientDisconnect:
@@ -46,7 +42,7 @@ class RestApp:
             await error_response(scope, error)(scope, receive, send)
 
     def _origins(self, scope: Scope) -> Origins:
-        return self._gateway.settings.origins
+        return self._gateway.origins
 
     async def _metrics(self, request: Request) -> Response:
         def response() -> Response:

@@ -1,18 +1,16 @@
 """`/v1/run`: the tasks that OpenAI's API has no route for. It answers as `fbmodel run --json` does."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from fbmodel.serving import batching
 from fbmodel.serving.server import openai_requests as requests
-from fbmodel.serving.server.admitting import RUN, admitted, check_count, check_route
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse
+from fbmodel.serving.server.admitting import RUN, check_count, check_route, read_json
+from fbmodel.serving.server.bodies import ChunkedResponse
 from fbmodel.serving.server.failures import Invalid, TooLarge
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.text.settings import Task
@@ -36,94 +34,74 @@ class RunRequest(requests.TextRequest, kw_only=True):
     truncate: bool | None = None
 
 
-def _classified(model: Any, asked: RunRequest, texts: list[Any]) -> Iterable[Any]:
-    given = {name: value for name in _CLASSIFY_OPTIONS if (value := getattr(asked, name)) is not None}
-    return _likeliest(model.classify(texts, **given), asked)
+class _Fields(NamedTuple):
+    """A task's results are under `key`. The first of `needs` is the field of its inputs."""
 
-
-def _entities(model: Any, asked: RunRequest, texts: list[Any]) -> Iterable[Any]:
-    return ([entity._asdict() for entity in found] for found in model.entities(texts))
-
-
-def _answers(model: Any, asked: RunRequest, texts: list[Any]) -> Iterable[Any]:
-    aligns = asked.align_to_words is not False
-    return (model.answer(asked.question, context, align_to_words=aligns)._asdict() for context in texts)
-
-
-def _classified_images(model: Any, asked: RunRequest, images: list[Any]) -> Iterable[Any]:
-    return _likeliest(model.classify(images), asked)
-
-
-def _embedded_images(model: Any, asked: RunRequest, images: list[Any]) -> Iterable[Any]:
-    return (row.tolist() for row in model.embed(images))
-
-
-def _likeliest(rows: list[dict[str, float]], asked: RunRequest) -> Iterable[Any]:
-    return (dict(list(row.items())[: asked.top_k]) for row in rows)
-
-
-class _Call(NamedTuple):
-    """`answer` gives something for each input, under `key`. The first of `needs` is the field of inputs."""
-
-    answer: Callable[[Any, RunRequest, list[Any]], Iterable[Any]]
     key: str
     needs: tuple[str, ...]
     allows: tuple[str, ...] = ()
 
 
-_CLASSIFYING = _Call(_classified, "labels", ("texts",), ("top_k", *_CLASSIFY_OPTIONS))
-_CALLS = {
+_CLASSIFYING = _Fields("labels", ("texts",), ("top_k", *_CLASSIFY_OPTIONS))
+_FIELDS = {
     Task.CLASSIFICATION: _CLASSIFYING,
     Task.RANKING: _CLASSIFYING,
     # These read the whole text, whatever `truncate` allows.
-    Task.ENTITIES: _Call(_entities, "entities", ("texts",), ("truncate",)),
-    Task.QUESTIONS: _Call(_answers, "answers", ("texts", "question"), ("truncate", "align_to_words")),
-    Task.IMAGE_CLASSIFICATION: _Call(_classified_images, "labels", ("images",), ("top_k",)),
-    Task.IMAGE_FEATURES: _Call(_embedded_images, "embeddings", ("images",)),
+    Task.ENTITIES: _Fields("entities", ("texts",), ("truncate",)),
+    Task.QUESTIONS: _Fields("answers", ("texts", "question"), ("truncate", "align_to_words")),
+    Task.IMAGE_CLASSIFICATION: _Fields("labels", ("images",), ("top_k",)),
+    Task.IMAGE_FEATURES: _Fields("embeddings", ("images",)),
 }
 
 
-def run_route(gateway: Gateway) -> Route:
-    return Route(RUN, functools.partial(_run, gateway), methods=["POST"])
+def _results(model: Any, asked: RunRequest, inputs: list[Any]) -> Iterable[Any]:
+    if model.task == Task.ENTITIES:
+        return ([entity._asdict() for entity in found] for found in model.entities(inputs))
+    if model.task == Task.QUESTIONS:
+        aligns = asked.align_to_words is not False
+        return (model.answer(asked.question, context, align_to_words=aligns)._asdict() for context in inputs)
+    if model.task == Task.IMAGE_FEATURES:
+        return (row.tolist() for row in model.embed(inputs))
+    given = {name: value for name in _CLASSIFY_OPTIONS if (value := getattr(asked, name)) is not None}
+    return (dict(list(row.items())[: asked.top_k]) for row in model.classify(inputs, **given))
 
 
-async def _run(gateway: Gateway, request: Request) -> Response:
-    limits, most = gateway.scheduler.limits, gateway.settings.max_texts
-    asked, admission = await admitted(gateway, request, lambda body: requests.parsed(body, RunRequest, most))
+async def run_task(gateway: Gateway, request: Request) -> Response:
+    asked, admission = await read_json(gateway, request, RunRequest)
     async with admission as ticket:
         check_route(ticket, RUN)
         model, task = ticket.model, ticket.model._settings.task
-        _check_fields(asked, task, call := _CALLS[task])
-        inputs = getattr(asked, call.needs[0])
+        _check_fields(asked, task, fields := _FIELDS[task])
+        inputs = getattr(asked, fields.needs[0])
         # A text is read once for each label.
-        check_count(gateway, len(inputs) * len(asked.labels or [None]), call.needs[0])
+        check_count(ticket, len(inputs) * len(asked.labels or [None]), fields.needs[0])
         if task.is_of_text:
-            cut = model._settings.max_length if call is _CLASSIFYING else None
-            sizes = _text_sizes(asked, cut, gateway.settings.max_characters)
+            cut = model._settings.max_length if fields is _CLASSIFYING else None
+            sizes = _text_sizes(asked, cut, gateway.limits.max_characters)
         else:
             sizes = [_PICTURE_TOKENS] * len(inputs)
 
         def answer(items: list[Any]) -> list[bytes]:
-            return list(map(msgspec.json.encode, call.answer(model, asked, items)))
+            return list(map(msgspec.json.encode, _results(model, asked, items)))
 
         kind = model, *(getattr(asked, name) for name in _OPTIONS)
-        head = msgspec.json.encode({"model": asked.model, "task": task, call.key: []})
+        head = msgspec.json.encode({"model": asked.model, "task": task, fields.key: []})
         chunks, nbytes = [head.removesuffix(b"]}")], 0
-        async for answers in batching.in_order(ticket, inputs, sizes, answer, kind, limits):
+        async for answers in batching.in_order(ticket, inputs, sizes, answer, kind):
             chunks.append(b"," * bool(nbytes) + b",".join(answers))
-            limits.check_response(nbytes := nbytes + len(chunks[-1]))
-    return ChunkedResponse(gateway, [*chunks, b"]}"], {"content-type": JSON})
+            gateway.limits.check_response(nbytes := nbytes + len(chunks[-1]))
+    return ChunkedResponse(gateway, [*chunks, b"]}"])
 
 
-def _check_fields(asked: RunRequest, task: Task, call: _Call) -> None:
+def _check_fields(asked: RunRequest, task: Task, fields: _Fields) -> None:
     built = f"model {asked.model!r} was built for {task}"
-    for name in call.needs:
+    for name in fields.needs:
         if getattr(asked, name) is None:
             raise Invalid(f"{built}, and needs {name!r}", name)
     for name in ("texts", "images", *_OPTIONS):
-        if getattr(asked, name) is not None and name not in call.needs + call.allows:
+        if getattr(asked, name) is not None and name not in fields.needs + fields.allows:
             raise Invalid(f"{built}, and takes no {name!r}; leave it out", name)
-    if call is not _CLASSIFYING and any(isinstance(text, tuple) for text in asked.texts or ()):
+    if fields is not _CLASSIFYING and any(isinstance(text, tuple) for text in asked.texts or ()):
         raise Invalid(f"{built}, and takes strings, not pairs", "texts")
 
 

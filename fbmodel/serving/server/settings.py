@@ -16,25 +16,14 @@ class Address(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The fields are flags of `fbmodel serve`. The limits are for each worker."""
+    """The options of `fbmodel serve`."""
 
     http: Address
     grpc: Address | None
     workers: int
-    scheduling: Scheduling
+    limits: Scheduling
     keys: ApiKeys
     certificate: Certificate | None
     origins: Origins
-    max_request_size: int
-    max_transfer_size: int
     max_connections: int
-    max_texts: int
-    max_characters: int
-    max_audio_seconds: float
-    client_timeout: float
     grace: float
-
-    @property
-    def decoding_room(self) -> int:
-        """For the values of one request. JSON needs that much, for an int64 in every two bytes."""
-        return 4 * max(self.max_request_size, 64 << 20)

@@ -21,6 +21,7 @@ from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.store import ModelStore, log
 from fbmodel.storage.system import descriptor_limit
 
+_HTTP_PACKAGES = "httptools", "msgspec", "python_multipart", "starlette", "uvicorn", "uvloop"
 _ENOUGH_DESCRIPTORS = 1 << 16
 # A worker ends by itself when its grace is over. This much later it is killed.
 _LAST_SECONDS = 1
@@ -73,15 +74,7 @@ def warn_if_exposed(settings: Settings) -> None:
 def _import_stacks(settings: Settings) -> None:
     """A lone worker imports the rest when a request needs it. Several would each hold a copy."""
     engine()
-    for package in (
-        "httptools",
-        "msgspec",
-        "python_multipart",
-        "starlette",
-        "uvicorn",
-        "uvloop",
-        *["grpc"] * bool(settings.grpc),
-    ):
+    for package in (*_HTTP_PACKAGES, *["grpc"] * bool(settings.grpc)):
         require(package, "serve")
     for package in ("tokenizers", "prometheus_client", *["tritonclient"] * bool(settings.grpc)):
         if settings.workers > 1 or not importlib.util.find_spec(package):

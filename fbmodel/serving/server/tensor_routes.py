@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from fbmodel.serving.parts import size_of
 from fbmodel.serving.server import reports, tensors
-from fbmodel.serving.server.bodies import JSON, ChunkedResponse, header, json_response, parsed_body
+from fbmodel.serving.server.bodies import ChunkedResponse, header, json_response, parsed_body
 from fbmodel.serving.server.failures import Invalid
 from fbmodel.serving.server.gateway import Gateway, deadline_header, deadline_parameter
 from fbmodel.serving.server.inference import infer
@@ -105,12 +105,14 @@ class TensorRoutes:
             else:
                 text.append(b',"data":')
                 for part in to_json(array):
-                    self._gateway.scheduler.limits.check_response(nbytes := nbytes + len(part))
+                    self._gateway.limits.check_response(nbytes := nbytes + len(part))
                     text.append(part)
                 text.append(b"}")
         text.append(b"]}")
-        headers = {"content-type": "application/octet-stream", JSON_LENGTH: str(sum(map(len, text)))}
-        return ChunkedResponse(self._gateway, [*text, *binary], headers if binary else {"content-type": JSON})
+        if not binary:
+            return ChunkedResponse(self._gateway, text)
+        headers = {JSON_LENGTH: str(sum(map(len, text)))}
+        return ChunkedResponse(self._gateway, [*text, *binary], "application/octet-stream", **headers)
 
 
 async def _model_ready(gateway: Gateway, address: str, version: str) -> reports.Report:

@@ -8,12 +8,11 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from fbmodel.runtime.stopping import raise_if_stopped
 from fbmodel.serving.lane import Work
 from fbmodel.serving.scheduler import Ticket
-from fbmodel.serving.server.admitting import TRANSCRIPTIONS, admitted, check_route
+from fbmodel.serving.server.admitting import TRANSCRIPTIONS, check_route, read_request
 from fbmodel.serving.server.bodies import ChunkedResponse, header
 from fbmodel.serving.server.events import Emit, EventStream
 from fbmodel.serving.server.failures import Invalid, TooLarge
@@ -40,36 +39,28 @@ class _Asked:
     stream: bool
 
 
-def transcription_route(gateway: Gateway) -> Route:
-    return Route(TRANSCRIPTIONS, functools.partial(_transcribe, gateway), methods=["POST"])
-
-
-async def _transcribe(gateway: Gateway, request: Request) -> Response | EventStream:
+async def transcribe(gateway: Gateway, request: Request) -> Response | EventStream:
     parse = functools.partial(_parsed, header(request, b"content-type"))
-    asked, admission = await admitted(gateway, request, parse)
+    asked, admission = await read_request(gateway, request, parse)
     if asked.stream:
-        return EventStream(gateway, admission, functools.partial(_stream, gateway, asked))
+        return EventStream(gateway, admission, functools.partial(_stream, asked))
     async with admission as ticket:
-        body = await _heard(gateway, ticket, asked, asked.format.write)
-        gateway.scheduler.limits.check_response(len(body))
-    return ChunkedResponse(gateway, [body], {"content-type": asked.format.media_type})
+        body = await _heard(ticket, asked, asked.format.write)
+        gateway.limits.check_response(len(body))
+    return ChunkedResponse(gateway, [body], asked.format.media_type)
 
 
-async def _stream(gateway: Gateway, asked: _Asked, ticket: Ticket, emit: Emit) -> None:
+async def _stream(asked: _Asked, ticket: Ticket, emit: Emit) -> None:
     events = Events(emit)
-    await _heard(gateway, ticket, asked, events.done, events.grown)
+    await _heard(ticket, asked, events.done, events.grown)
 
 
 async def _heard(
-    gateway: Gateway,
-    ticket: Ticket,
-    asked: _Asked,
-    finish: Callable[[Any], Any],
-    on_text: Callable[[str], None] | None = None,
+    ticket: Ticket, asked: _Asked, finish: Callable[[Any], Any], on_text: Callable[[str], None] | None = None
 ) -> Any:
     """What `finish` gives for the transcript. Both functions are called on the run's thread."""
     check_route(ticket, TRANSCRIPTIONS)
-    on_read = functools.partial(_check_reading, gateway.settings.max_audio_seconds)
+    on_read = functools.partial(_check_reading, ticket.limits.max_audio_seconds)
     hear = functools.partial(
         ticket.model._transcript, timed=asked.format.is_timed, on_read=on_read, on_text=on_text
     )

@@ -7,6 +7,8 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+from fbmodel.serving.scheduling import Scheduling
+
 # A body of this size is not worth counting. The limit on connections bounds those.
 SMALL = 64 << 10
 # gRPC shows neither the size nor the progress of a message. One that takes this long is feared the largest.
@@ -35,10 +37,11 @@ class Transfer:
 
 
 class Transfers:
-    """One that has got no further for `patience` seconds is dropped, but only when the room has run out."""
+    """One that has got no further for `stall_seconds` is dropped, but only when the room has run out."""
 
-    def __init__(self, budget: int, largest: int, patience: float) -> None:
-        self._budget, self._largest, self._patience, self._used = budget, largest, patience, 0
+    def __init__(self, limits: Scheduling, stall_seconds: float) -> None:
+        self._budget, self._largest = limits.max_transfer_size, limits.max_request_size
+        self._stall_seconds, self._used = stall_seconds, 0
         self._active: dict[Transfer, None] = {}
         self._waiting: dict[Transfer, asyncio.Future[None]] = {}
 
@@ -74,7 +77,7 @@ class Transfers:
         for transfer in self._active:
             if not transfer.is_seen and now - transfer.since > _UNSEEN_SECONDS:
                 self.hold(transfer, self._largest)
-        slow = [t for t in self._active if t.held and now - t.since > self._patience]
+        slow = [t for t in self._active if t.held and now - t.since > self._stall_seconds]
         is_crowded = bool(self._waiting)
         for transfer in sorted(slow, key=lambda transfer: transfer.since):
             if is_crowded or self._used > max(self._budget, transfer.held):

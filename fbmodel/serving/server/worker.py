@@ -33,17 +33,18 @@ def run(
 ) -> None:
     async def serve() -> None:
         meters[slot].take_over()
-        gateway = Gateway(Scheduler(store, settings.scheduling, meters[slot]), settings, meters)
+        scheduler = Scheduler(store, settings.limits, meters[slot])
+        gateway = Gateway(scheduler, settings.keys, settings.origins, meters)
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         loop.add_reader(parent.fileno(), stopping.set)
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stopping.set)
-        gateway.scheduler.warm_up()
+        scheduler.warm_up()
         rpc = None
         if settings.grpc:
             from fbmodel.serving.server.grpc_server import grpc_server
 
-            await (rpc := grpc_server(gateway, settings.grpc)).start()
+            await (rpc := grpc_server(gateway, settings)).start()
         connections = Connections(RestApp(gateway), listener, settings)
 
         def sweep() -> None:

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fbmodel.serving.scheduling import Scheduling
 from tests.serving.models import BUILT
 from tests.serving.server.running import eventually, running
 from tests.support import optional
@@ -46,7 +47,9 @@ def test_a_health_check_passes_the_burst_that_came_before_it(is_connected_first)
         await send({"type": "http.response.body"})
 
     async def main(listener, sockets):
-        settings = types.SimpleNamespace(client_timeout=60, max_connections=1000, certificate=None, workers=1)
+        settings = types.SimpleNamespace(
+            limits=Scheduling(), max_connections=1000, certificate=None, workers=1
+        )
         connections = Connections(app, listener, settings)
         clients = [
             sockets.enter_context(socket.create_connection(listener.getsockname())) for _ in range(280)
