@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from fbmodel.cli.output import LOCATION
 from fbmodel.options import DEFAULT_LIMITS, Limits
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Assignment(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -44,7 +46,7 @@ def byte_count(text: str) -> int:
     return nbytes
 
 
-def repeatable(flags: str, name: str, metavar: str, meaning: str, **others: Any) -> Callable[..., Any]:
+def repeatable(flags: str, name: str, metavar: str, meaning: str, **others: Any) -> Callable[[F], F]:
     """An option whose values reach the command as a tuple, under `name`."""
     text = f"{meaning} Repeatable."
     return click.option(*flags.split(), name, multiple=True, metavar=metavar, help=text, **others)

@@ -23,9 +23,7 @@ _REPORTED = ("task", "source", "revision", "license", "adapter", "quantization",
 @click.command("build")
 @click.argument("source", type=output.LOCATION)
 @click.argument("target", type=output.LOCATION)
-@click.option(
-    "--task", metavar="NAME", help="The task, as the hub names it. By default the checkpoint's own."
-)
+@click.option("--task", metavar="NAME", help="As the hub names it. By default the checkpoint's own.")
 @click.option("--revision", metavar="NAME", help="A branch, tag or commit on the hub.")
 @prepare_option
 @base_option

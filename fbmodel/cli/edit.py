@@ -72,6 +72,8 @@ def command(
             changed = [change._asdict() for change in result.changes]
             output.print_json({"path": target, "content_hash": result.content_hash, "changes": changed})
             return
-        rows = ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in result.changes)
-        output.print_table(rows, "<<<")
+        output.print_table(
+            ([Styled(c.action, _STYLES[c.action]), Styled(c.part, "dim"), c.name] for c in result.changes),
+            "<<<",
+        )
         output.print_written(target, size(result.total_bytes))

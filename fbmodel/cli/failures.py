@@ -53,7 +53,7 @@ def message(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
-def complain(text: str) -> None:
+def print_error(text: str) -> None:
     """One line on stderr."""
     line = inert(" ".join(redacted(concealed(text)).strip().split("\n")), _MESSAGE_CHARACTERS)
     label = "error:" if os.environ.get("NO_COLOR") else click.style("error:", fg="red", bold=True)
@@ -73,7 +73,7 @@ def reporting_failures() -> Iterator[None]:
             # Python flushes stdout as it exits, which would fail again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise click.exceptions.Exit(ExitCode.PIPE_CLOSED) from None
-        complain(message(error))
+        print_error(message(error))
         if isinstance(error, click.UsageError) and error.ctx:
             click.echo(f"See '{error.ctx.command_path} --help'.", err=True)
         raise click.exceptions.Exit(exit_code(error)) from error

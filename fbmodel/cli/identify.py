@@ -2,7 +2,7 @@
 
 import click
 
-from fbmodel.cli.failures import ExitCode, complain, exit_code, message
+from fbmodel.cli.failures import ExitCode, exit_code, message, print_error
 from fbmodel.cli.output import LOCATION, Cell, Styled, json_option, print_json, print_table
 from fbmodel.identification import Identification
 from fbmodel.inspection.survey import survey
@@ -22,7 +22,7 @@ def command(paths: tuple[str, ...], known: bool, as_json: bool) -> None:
     listed = []
     for path, found in survey(paths):
         if not isinstance(found, Identification):
-            complain(message(found))
+            print_error(message(found))
             status = max(status, exit_code(found))
         elif not known or found.kind != "unknown" or found.problem:
             listed.append((path, found))

@@ -9,7 +9,7 @@ import click
 
 from fbmodel.cli.arguments import limits_option, repeatable
 from fbmodel.cli.credentials import concealed
-from fbmodel.cli.failures import complain, exit_code, message
+from fbmodel.cli.failures import exit_code, message, print_error
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
 from fbmodel.formats.origin import Origin
@@ -51,7 +51,7 @@ def command(
             failures.append(error)
             made = [{"status": "failed", "error": message(error)}]
             is_named = concealed(location) in message(error)
-            complain(message(error) if is_named else f"{location}: {message(error)}")
+            print_error(message(error) if is_named else f"{location}: {message(error)}")
         else:
             for report in [] if as_json else made:
                 which = f", {report['method']}" if len(made) > 1 else ""

@@ -9,7 +9,7 @@ import click
 from fbmodel.cli.arguments import byte_count, key_option, limits_option, repeatable
 from fbmodel.cli.output import LOCATION, json_option, print_json, print_line
 from fbmodel.runtime.cores import usable_cores
-from fbmodel.serving.scheduling import LEAST_RUNS, Scheduling
+from fbmodel.serving.limits import LEAST_RUNS, ServingLimits
 from fbmodel.serving.server.access import ApiKeys, Certificate
 from fbmodel.serving.server.origins import Origins
 from fbmodel.serving.server.settings import Address, Settings
@@ -21,7 +21,7 @@ from fbmodel.text.stepping.steps import MOST_AT_ONCE
 from fbmodel.wording import counted
 
 _PORT = click.IntRange(0, 65535)
-_DEFAULT = Scheduling()
+_DEFAULT = ServingLimits()
 _YEAR = 365 * 24 * 3600
 
 
@@ -126,7 +126,8 @@ def command(
     The limits are for each worker, and a number in parentheses is the HTTP status beyond one. "memory" is the
     machine's or container's, divided by the workers. Headers may have 64 KiB, an inference request 1 MiB of
     JSON beside its data, and a chat 100,000 messages and a million commas and brackets (400). Values may take
-    256 MiB once decoded, or four times --max-request-size if that is more (413).
+    256 MiB once decoded, or four times --max-request-size if that is more (413). String tensors and decoded
+    pictures lie outside --working-memory.
 
     Once it is ready, --json prints http, grpc, models and workers.
     """
@@ -143,7 +144,7 @@ def command(
     workers, descriptors = options["workers"], allow_more_descriptors()
     cores = max(usable_cores() // workers, 1)
     options["max_connections"] = options["max_connections"] or descriptors // 3
-    limits = Scheduling(cores=max(cores // (threads or cores), 1), **taken(Scheduling._fields))
+    limits = ServingLimits(cores=max(cores // (threads or cores), 1), **taken(ServingLimits._fields))
     keys = ApiKeys(api_key_file)
     settings = Settings(
         http=Address(host, http_port),

@@ -3,7 +3,7 @@
 import click
 
 from fbmodel.cli.arguments import key_option, limits_option
-from fbmodel.cli.failures import complain, exit_code, message
+from fbmodel.cli.failures import exit_code, message, print_error
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, progress_bar
 from fbmodel.errors import FbmodelError
 from fbmodel.formats.codec import Checked
@@ -41,7 +41,7 @@ def command(models: tuple[str, ...], key: str | None, limits: Limits, as_json: b
             with progress_bar(f"Verifying {path}", measured=False):
                 _, checked, unchecked = audit = audited(path, limits, public)
         except (OSError, FbmodelError) as error:
-            complain(message(error))
+            print_error(message(error))
             status = max(status, exit_code(error))
             reports[-1]["error"] = message(error)
             continue

@@ -1,4 +1,8 @@
-"""Which requests may share a run, and how they are joined and parted again."""
+"""Dynamic batching: which requests may share a run, and how they are joined and split again.
+
+Built embedders, classifiers and rankers are padded to one length. Other built encoders, and the models that
+--batch names, are stacked where their shapes agree. Neither moves an answer by more than 1e-5.
+"""
 
 import fnmatch
 import functools
@@ -12,9 +16,9 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import FbmodelError, ValidationError
 from fbmodel.ir.model import top_graphs
-from fbmodel.serving.lane import BATCH_TOKENS, Work
-from fbmodel.serving.scheduler import Ticket
-from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.limits import ServingLimits
+from fbmodel.serving.model_queue import BATCH_TOKENS, Work
+from fbmodel.serving.scheduler import AdmittedRequest
 from fbmodel.serving.served import FORWARD, ServedModel
 from fbmodel.serving.store import log
 from fbmodel.text.encoding import Encoder
@@ -40,8 +44,8 @@ class _Tokens(NamedTuple):
     type_ids: list[int]
 
 
-class _Joining:
-    """What is known of batching one model. It does not hold the model, which would then never go."""
+class _BatchPolicy:
+    """How one model is batched. It does not hold the model, which would then never go."""
 
     def __init__(self, model: ServedModel, patterns: Sequence[str]) -> None:
         address = model.name if model.method == FORWARD else f"{model.name}:{model.method}"
@@ -86,53 +90,59 @@ class _Joining:
         log.warning("%s is not batched, because %s", self.address, reason)
 
 
-_joinings: weakref.WeakKeyDictionary[ServedModel, _Joining] = weakref.WeakKeyDictionary()
+_policies: weakref.WeakKeyDictionary[ServedModel, _BatchPolicy] = weakref.WeakKeyDictionary()
 
 
-def joining_of(ticket: Ticket) -> _Joining:
-    if (joining := _joinings.get(model := ticket.model)) is None:
-        joining = _joinings[model] = _Joining(model, ticket.limits.batch)
-    return joining
+def policy_of(admitted: AdmittedRequest) -> _BatchPolicy:
+    if (policy := _policies.get(model := admitted.model)) is None:
+        policy = _policies[model] = _BatchPolicy(model, admitted.limits.batch)
+    return policy
 
 
-def tensor_work(ticket: Ticket, inputs: Inputs) -> Work:
-    model, joining = ticket.model, joining_of(ticket)
-    rows, tokens = joining.rows_and_tokens(inputs)
+def tensor_work(admitted: AdmittedRequest, inputs: Inputs) -> Work:
+    model, policy = admitted.model, policy_of(admitted)
+    rows, tokens = policy.rows_and_tokens(inputs)
     size = sum(value.size for value in inputs.values() if isinstance(value, np.ndarray) and value.ndim)
     alone = Work(functools.partial(_one_by_one, model), inputs, model.method, size)
     if not rows:
         return alone
-    if joining.encoder and _is_padded_text(model, inputs, joining.encoder.pad_id):
+    if policy.encoder and _is_padded_text(model, inputs, policy.encoder.pad_id):
         tokens = int(inputs["attention_mask"].sum())
-        run = functools.partial(_together, model, joining, functools.partial(_padded, joining.encoder))
-        kind = model if tokens <= BATCH_TOKENS else None
-        return Work(run, inputs, model.method, tokens, kind, rows, tokens)
-    if joining.stacks:
-        kind = model, {name: (array.dtype, array.shape[1:]) for name, array in inputs.items()}
-        run = functools.partial(_together, model, joining, functools.partial(_stacked, joining))
-        return alone._replace(run=run, kind=kind, rows=rows, tokens=tokens)
+        run = functools.partial(_together, model, policy, functools.partial(_padded, policy.encoder))
+        batch_key = model if tokens <= BATCH_TOKENS else None
+        return Work(run, inputs, model.method, tokens, batch_key, rows, tokens)
+    if policy.stacks:
+        batch_key = model, {name: (array.dtype, array.shape[1:]) for name, array in inputs.items()}
+        run = functools.partial(_together, model, policy, functools.partial(_stacked, policy))
+        return alone._replace(run=run, batch_key=batch_key, rows=rows, tokens=tokens)
     return alone._replace(rows=rows)
 
 
-async def embedded(ticket: Ticket, texts: Sequence[str], prompt: Prompt, *, truncate: bool = True) -> Rows:
-    model: TextModel = ticket.model
-    ticket.limits.check_response(len(texts) * model._encoder.width * 4)
+async def embedded(
+    admitted: AdmittedRequest, texts: Sequence[str], prompt: Prompt, *, truncate: bool = True
+) -> Rows:
+    model: TextModel = admitted.model
+    admitted.limits.check_response(len(texts) * model._encoder.width * 4)
     answer = functools.partial(model._embedded, prompt=prompt, truncate=truncate)
-    return await _in_slices(ticket, texts, len, answer, (model, prompt, truncate), sorts=truncate)
+    return await _in_slices(admitted, texts, len, answer, (model, prompt, truncate), sorts=truncate)
 
 
-async def ranked(ticket: Ticket, pairs: Sequence[tuple[str, str]], *, truncate: bool = True) -> Rows:
-    model: TextModel = ticket.model
-    answer, kind = functools.partial(model._ranked, truncate=truncate), (model, truncate)
-    return await _in_slices(ticket, pairs, lambda pair: sum(map(len, pair)), answer, kind, sorts=truncate)
+async def ranked(
+    admitted: AdmittedRequest, pairs: Sequence[tuple[str, str]], *, truncate: bool = True
+) -> Rows:
+    model: TextModel = admitted.model
+    answer, batch_key = functools.partial(model._ranked, truncate=truncate), (model, truncate)
+    return await _in_slices(
+        admitted, pairs, lambda pair: sum(map(len, pair)), answer, batch_key, sorts=truncate
+    )
 
 
 async def _in_slices(
-    ticket: Ticket,
+    admitted: AdmittedRequest,
     texts: Sequence[Any],
     characters: Callable[[Any], int],
     answer: Callable[[list[Any]], Rows],
-    kind: object,
+    batch_key: object,
     *,
     sorts: bool,
 ) -> Rows:
@@ -141,37 +151,39 @@ async def _in_slices(
     def with_tokens(part: list[Any]) -> list[tuple[NDArray[np.float32], int]]:
         return list(zip(*answer(part), strict=True))
 
-    sizes = [likely_tokens(n, ticket.model._settings.max_length) for n in map(characters, texts)]
+    sizes = [likely_tokens(n, admitted.model._settings.max_length) for n in map(characters, texts)]
     # Texts of like length need the least padding.
     order = sorted(range(len(texts)), key=sizes.__getitem__ if sorts else None)
     texts, sizes = [texts[n] for n in order], [sizes[n] for n in order]
-    parts = in_order(ticket, texts, sizes, with_tokens, kind, as_sent=not sorts)
+    parts = in_order(admitted, texts, sizes, with_tokens, batch_key, as_sent=not sorts)
     rows = dict(zip(order, [row async for part in parts for row in part], strict=True))
     values, tokens = zip(*map(rows.__getitem__, range(len(rows))), strict=True)
     return Rows(np.array(values), list(tokens))
 
 
 async def in_order(
-    ticket: Ticket,
+    admitted: AdmittedRequest,
     items: Sequence[Any],
     sizes: Sequence[int],
     answer: Callable[[list[Any]], list[T]],
-    kind: object,
+    batch_key: object,
     *,
     as_sent: bool = True,
 ) -> AsyncIterator[list[T]]:
     """The answers of one slice after another. Each goes to the back of the queue, so that others get a turn.
 
-    `sizes` are in tokens, and `kind` is as for `Work`. `as_sent` says that the order is the client's own.
+    `sizes` are in tokens, and `batch_key` is as for `Work`. `as_sent` says that the client chose the order.
     """
 
     def run(slices: list[list[Any]]) -> list[list[T]]:
         answers = answer([item for part in slices for item in part])
         return [answers[span] for span in _spans(list(map(len, slices)))]
 
-    for span, size in _slices(sizes, ticket.limits):
+    for span, size in _slices(sizes, admitted.limits):
         try:
-            answers = await ticket.run(Work(run, part := items[span], FORWARD, size, kind, len(part), size))
+            answers = await admitted.run(
+                Work(run, part := items[span], FORWARD, size, batch_key, len(part), size)
+            )
         except ValidationError as error:
             if not (as_sent and span.start):
                 raise
@@ -186,9 +198,9 @@ def likely_tokens(characters: int, most: int | None = None) -> int:
     return tokens if most is None else min(tokens, most + characters // 64)
 
 
-def _slices(sizes: Sequence[int], limits: Scheduling) -> Iterator[tuple[slice, int]]:
+def _slices(sizes: Sequence[int], limits: ServingLimits) -> Iterator[tuple[slice, int]]:
     """Each fills a batch, and comes with its size."""
-    start, longest = 0, limits.max_batch if limits.max_batch > 1 else Scheduling().max_batch
+    start, longest = 0, limits.max_batch if limits.max_batch > 1 else ServingLimits().max_batch
     while start < len(sizes):
         totals = list(itertools.accumulate(sizes[start : start + longest]))
         count = max(sum(total <= BATCH_TOKENS for total in totals), 1)
@@ -202,20 +214,20 @@ def _one_by_one(model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
 
 def _together(
     model: ServedModel,
-    joining: _Joining,
+    policy: _BatchPolicy,
     run: Callable[[ServedModel, list[Inputs]], list[Outputs]],
     requests: list[Inputs],
 ) -> list[Outputs]:
-    may_join = len(requests) > 1 and joining.has_independent_rows(model)
+    may_join = len(requests) > 1 and policy.has_independent_rows(model)
     return run(model, requests) if may_join else _one_by_one(model, requests)
 
 
-def _stacked(joining: _Joining, model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
+def _stacked(policy: _BatchPolicy, model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
     rows = [len(next(iter(inputs.values()))) for inputs in requests]
     outputs = model.run({name: np.concatenate([inputs[name] for inputs in requests]) for name in requests[0]})
     for name, value in outputs.items():
         if not has_rows(value, sum(rows)):
-            joining.give_up(f"its output {name!r} does not have a row for each row of its inputs")
+            policy.give_up(f"its output {name!r} does not have a row for each row of its inputs")
             return _one_by_one(model, requests)
     return [{name: value[span] for name, value in outputs.items()} for span in _spans(rows)]
 

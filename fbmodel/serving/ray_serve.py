@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import require
 from fbmodel.runtime.cores import usable_cores
-from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.limits import ServingLimits
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
 
 if TYPE_CHECKING:
     from fbmodel.serving.server.access import ApiKeys
 
-_LIMITS = [name for name in Scheduling._fields if name not in ("batch", "cores")]
+_LIMITS = [name for name in ServingLimits._fields if name not in ("batch", "cores")]
 # A model has a run for each of a replica's cores at most, and those are not known until it starts.
 _MOST_CORES = 256
 _HTTP_PACKAGES = "httptools", "msgspec", "python_multipart", "tokenizers"
@@ -33,6 +33,8 @@ def ray_deployment(
 
     Call it as `handle.options(multiplexed_model_id=name).remote(inputs)`. With `http`, it also has the REST
     routes of `fbmodel serve`, which `api_key_file` and `allow_host` guard. Otherwise those give HTTP 404.
+    Keys are read here, from that file and `FBMODEL_API_KEY`. If there are none, each replica reads its own
+    `FBMODEL_API_KEY`.
 
     `options` are those of `ModelStore`, and these limits for each replica. They and `batch` have the meanings
     and defaults of [the server's flags](commands.md#serve), in bytes and seconds: `max_queue`,
@@ -51,7 +53,7 @@ def ray_deployment(
         if not value > 0:
             raise ValueError(f"{option} must be more than 0, not {value}")
     inspect.signature(ModelStore).bind("", **options)  # A misspelled option should stop here too.
-    limits, max_queue = Scheduling(batch=_as_tuple(batch), **given), given.get("max_queue")
+    limits, max_queue = ServingLimits(batch=_as_tuple(batch), **given), given.get("max_queue")
     hosts = _as_tuple(allow_host)
     keys = _checked_access(api_key_file, hosts) if http else None
     serve = require("ray.serve", "ray")
@@ -59,13 +61,13 @@ def ray_deployment(
     from starlette.requests import Request
     from starlette.responses import JSONResponse
 
-    from fbmodel.serving.crowds import Crowds
-    from fbmodel.serving.lane import QueueFull
-    from fbmodel.serving.meters import Meters
-    from fbmodel.serving.parts import answered, size_of
+    from fbmodel.serving.call_limiter import CallLimiter
+    from fbmodel.serving.model_queue import QueueFull
     from fbmodel.serving.scheduler import Scheduler
+    from fbmodel.serving.splitting import run_tensors, size_of
+    from fbmodel.serving.stats import WorkerStats
 
-    at_once = max(limits.max_batch, Scheduling().max_batch)
+    at_once = max(limits.max_batch, ServingLimits().max_batch)
     max_models = options.get("max_models", DEFAULT_MAX_MODELS)
     # Ray gives its places to whoever comes first, so a replica has twice as many as one model can hold.
     most_held = limits.max_queue + (limits.max_runs or _MOST_CORES) * limits.max_batch
@@ -74,17 +76,17 @@ def ray_deployment(
         async def __init__(self, directory: str | os.PathLike[str]) -> None:  # type: ignore[misc]
             store = ModelStore(directory, **options)
             cores = max(usable_cores() // (options.get("threads") or usable_cores()), 1)
-            self._scheduler = Scheduler(store, limits._replace(cores=cores), Meters())
+            self._scheduler = Scheduler(store, limits._replace(cores=cores), WorkerStats())
             most_calls = most_held if max_queue is None else None
-            self._crowds = Crowds(at_once, most_calls, limits.max_queue_bytes)
+            self._limiter = CallLimiter(at_once, most_calls, limits.max_queue_bytes)
             self._handle: Any = None
             self._routes = None
             if keys is not None:
                 from fbmodel.serving.server.access import ApiKeys
-                from fbmodel.serving.server.behind_ray import Routes
+                from fbmodel.serving.server.ray_app import RayApp
 
                 # A key that is set on either side must never leave the routes open.
-                self._routes = Routes(self._scheduler, keys or ApiKeys(None), hosts)
+                self._routes = RayApp(self._scheduler, keys or ApiKeys(None), hosts)
 
         @serve.multiplexed(max_num_models_per_replica=max_models)  # type: ignore[untyped-decorator]
         async def _announce(self, name: str) -> str:
@@ -92,15 +94,15 @@ def ray_deployment(
             # the name: a kept model would outlive its eviction, and hide its replacement.
             return name
 
-        async def _help_with(self, address: str) -> None:
+        async def _take_up(self, address: str) -> None:
             await self._announce(address)
 
-        def _call_help(self, address: str) -> None:
+        def _recruit_replica(self, address: str) -> None:
             """Ray itself turns to another replica only when this one is full. This call finds an idle one."""
             if self._handle is None:
                 own = serve.get_replica_context()
                 self._handle = serve.get_deployment_handle(own.deployment, own.app_name)
-            self._handle._help_with.remote(address)
+            self._handle._take_up.remote(address)
 
         async def __call__(self, inputs: Mapping[str, Any]) -> Any:
             if isinstance(inputs, Request):
@@ -113,11 +115,11 @@ def ray_deployment(
             (name, method), nbytes = scheduler.store._split(address), size_of(inputs)
             try:
                 async with (
-                    self._crowds.turn(name, nbytes, functools.partial(self._call_help, address)),
-                    scheduler.admit(name, method, nbytes, None) as ticket,
+                    self._limiter.turn(name, nbytes, functools.partial(self._recruit_replica, address)),
+                    scheduler.admit(name, method, nbytes, None) as admitted,
                 ):
                     await self._announce(address)
-                    outputs = await answered(ticket, inputs)
+                    outputs = await run_tensors(admitted, inputs)
                     scheduler.limits.check_response(size_of(outputs))
                     return dict(outputs)
             except QueueFull as error:

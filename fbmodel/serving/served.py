@@ -1,4 +1,7 @@
-"""One version of a served file, and what has been compiled from it."""
+"""One version of a served file, and what has been compiled from it.
+
+Pictures and speech are imported on need, so that other models start without them.
+"""
 
 import enum
 import functools
@@ -23,34 +26,35 @@ FORWARD = "forward"
 _DECODERS = {Medium.IMAGE: ("PIL", "vision"), Medium.SPEECH: ("av", "speech")}
 
 
-class Whole(enum.Enum):
-    """Asked for in place of a method."""
+class Auto(enum.Enum):
+    """A target that the file itself determines, asked for in place of a method's name."""
 
-    BUILT = enum.auto()
+    # Its `TextModel`, `ImageModel` or `SpeechModel`.
+    TASK_MODEL = enum.auto()
     # The method of a caller who names none, which is only known once the file is open.
-    DEFAULT = enum.auto()
+    DEFAULT_METHOD = enum.auto()
 
 
-# The name of a root method, or the whole file as a model of text, pictures or speech.
-Part: TypeAlias = str | Whole
+# What of a file a request needs compiled. A string is the name of a root method.
+Target: TypeAlias = str | Auto
 Compiler: TypeAlias = Callable[[Model, Origin, str], Executable]
 
 
-class NoSuchPart(KeyError):
+class NoSuchTarget(KeyError):
     """The file is there, and is not what was asked for."""
 
     def __str__(self) -> str:
         return str(self.args[0])
 
 
-class LacksExtra(NoSuchPart):
+class MissingExtra(NoSuchTarget):
     """The server has no decoder for the model's input."""
 
 
-def main_part(model: Model) -> Part:
+def main_target(model: Model) -> Target:
     """What a file is most likely to be asked for."""
-    if _why_not_whole(model, "") is None:
-        return Whole.BUILT
+    if _why_no_task_model(model, "") is None:
+        return Auto.TASK_MODEL
     methods = methods_of(model)
     return FORWARD if FORWARD in methods or not methods else methods[0]
 
@@ -62,24 +66,24 @@ def default_method(model: Model) -> str:
     return "encode" if FORWARD not in methods and "encode" in methods else FORWARD
 
 
-def has_part(model: Model, part: Part) -> bool:
-    return main_part(model) is part if part is Whole.BUILT else part in methods_of(model)
+def has_target(model: Model, target: Target) -> bool:
+    return main_target(model) is target if target is Auto.TASK_MODEL else target in methods_of(model)
 
 
 def methods_of(model: Model) -> list[str]:
     return list(model.module.methods) if model.module else []
 
 
-def _why_not_whole(model: Model, name: str) -> NoSuchPart | None:
+def _why_no_task_model(model: Model, name: str) -> NoSuchTarget | None:
     """None of these is a fault of the file, which can still be served tensors."""
     if not (task := built_task(model)):
-        return NoSuchPart(
+        return NoSuchTarget(
             f"{name!r} takes only tensors; send those to /v2/models/{name}/infer, "
             "or make a model of text, pictures or speech with `fbmodel build`"
         )
     package, extra = _DECODERS.get(task.medium, ("", ""))
     if package and not importlib.util.find_spec(package):
-        return LacksExtra(
+        return MissingExtra(
             f"{name!r} was built for {task}, which needs the package {package!r}; "
             f"install fbmodel on the server with the extra [{extra}]"
         )
@@ -87,7 +91,7 @@ def _why_not_whole(model: Model, name: str) -> NoSuchPart | None:
         from fbmodel.vision.preprocessing import PREPROCESSING
 
         if PREPROCESSING not in model.metadata:
-            return NoSuchPart(
+            return NoSuchTarget(
                 f"{name!r} does not say how to prepare a picture; send tensors to /v2/models/{name}/infer, "
                 "or build it again from a checkpoint that has an image processor"
             )
@@ -96,7 +100,7 @@ def _why_not_whole(model: Model, name: str) -> NoSuchPart | None:
 
 def _class_for(medium: Medium) -> type[BuiltModel]:
     if medium is Medium.IMAGE:
-        from fbmodel.serving.pictures import ServedImageModel
+        from fbmodel.serving.images import ServedImageModel
 
         return ServedImageModel
     if medium is Medium.SPEECH:
@@ -116,7 +120,7 @@ class _Version:
         self._origin, self._compiler, self._memory = origin, compiler, memory
         self.executables: dict[str, Executable] = {}
         self._lock = threading.RLock()
-        self.whole: BuiltModel | None = None
+        self.task_model: BuiltModel | None = None
 
     def executable(self, method: str) -> Executable:
         if method not in self.executables:
@@ -126,20 +130,23 @@ class _Version:
         return self.executables[method]
 
     def built(self, medium: Medium) -> BuiltModel:
-        if self.whole is None or self.whole._MEDIUM is not medium:
+        if self.task_model is None or self.task_model._MEDIUM is not medium:
             settings = Settings(self.model, self.name, medium)  # It refuses any medium but the file's.
             with self._lock:
-                if self.whole is None:
-                    self.whole = _class_for(medium)._compiled_by(settings, self.executable, self._memory)
-        return self.whole
+                if self.task_model is None:
+                    self.task_model = _class_for(medium)._compiled_by(settings, self.executable, self._memory)
+        return self.task_model
 
 
 class ServedModel(FromStore):
     """One version of a model. It works for as long as it is held, even if its file is replaced or removed.
 
-    `version` is the file's content hash, and `loaded` gives its metadata and assets.
+    `ModelStore.get` gives one. `name` is the model's name in the store, and `method` is the method that `run`
+    calls. `version` is the file's content hash, and `loaded` is its `LoadResult`, for metadata and assets.
     `prepared` says whether all of its large weights run in place, and so are shared between processes.
-    `TextModel`, `ImageModel` and `SpeechModel` take one, and compile nothing twice.
+
+    `TextModel`, `ImageModel` and `SpeechModel` take one, and compile nothing twice. They use the store's
+    threads and memory, and so refuse their own arguments for those.
     """
 
     name: str
@@ -158,14 +165,16 @@ class ServedModel(FromStore):
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """The name and type of each input that `run` requires."""
         return tuple(self._executable.inputs)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """The name and type of each output that `run` gives."""
         return tuple(self._executable.outputs)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The same as `Executable.run`."""
+        """Run the method on `inputs`, and give its outputs by name. `out` is as for `Executable.run`."""
         return self._executable.run(inputs, out)
 
     def _built(self, medium: Medium) -> BuiltModel:
@@ -176,7 +185,7 @@ class ServedModel(FromStore):
 
 
 class ServedFile:
-    """The parts of one version that a store has been asked for."""
+    """The targets of one version that a store has been asked for."""
 
     def __init__(
         self, name: str, model: Model, origin: Origin, compiler: Compiler, memory: KeyValueMemory | None
@@ -187,27 +196,29 @@ class ServedFile:
         self.loaded = self._version.loaded
         self.version = str(self.loaded.content_hash)
 
-    def in_use(self) -> list[Part]:
-        return [*self._version.executables, *[Whole.BUILT] * (self._version.whole is not None)]
+    def in_use(self) -> list[Target]:
+        return [*self._version.executables, *[Auto.TASK_MODEL] * (self._version.task_model is not None)]
 
-    def at_hand(self, part: Part) -> Any:
+    def if_compiled(self, target: Target) -> Any:
         """None if it is yet to be compiled."""
-        if part is Whole.BUILT:
-            return self._version.whole
-        return self.compiled(part) if self._method(part) in self._version.executables else None
+        if target is Auto.TASK_MODEL:
+            return self._version.task_model
+        return self.compiled(target) if self._method(target) in self._version.executables else None
 
-    def check_has(self, part: Part) -> None:
+    def check_has(self, target: Target) -> None:
         """A file without `forward` is rather one that cannot be compiled, and the compiler says why."""
-        if part is Whole.BUILT:
-            if lack := _why_not_whole(self._model, self._name):
+        if target is Auto.TASK_MODEL:
+            if lack := _why_no_task_model(self._model, self._name):
                 raise lack
-        elif part not in (FORWARD, Whole.DEFAULT) and part not in (methods := methods_of(self._model)):
-            raise NoSuchPart(f"{self._name!r} has no method {part!r:.100}; it has {methods}")
+        elif target not in (FORWARD, Auto.DEFAULT_METHOD) and target not in (
+            methods := methods_of(self._model)
+        ):
+            raise NoSuchTarget(f"{self._name!r} has no method {target!r:.100}; it has {methods}")
 
-    def compiled(self, part: Part) -> Any:
-        if part is Whole.BUILT:
+    def compiled(self, target: Target) -> Any:
+        if target is Auto.TASK_MODEL:
             return self._version.built(task.medium if (task := built_task(self._model)) else Medium.TEXT)
-        if (method := self._method(part)) not in self._methods:
+        if (method := self._method(target)) not in self._methods:
             self._methods.setdefault(method, ServedModel(self._version, method))
         return self._methods[method]
 
@@ -215,5 +226,5 @@ class ServedFile:
     def _default(self) -> str:
         return default_method(self._model)
 
-    def _method(self, part: Part) -> str:
-        return part if isinstance(part, str) else self._default
+    def _method(self, target: Target) -> str:
+        return target if isinstance(target, str) else self._default

@@ -24,9 +24,9 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.opening import open_model
 from fbmodel.serving import served
-from fbmodel.serving.residents import Resident, Residents
-from fbmodel.serving.served import FORWARD, Part, ServedFile, ServedModel, Whole
-from fbmodel.serving.watching import FileState, was_written_over
+from fbmodel.serving.file_state import FileState, was_written_over
+from fbmodel.serving.loaded_models import LoadedModel, LoadedModels
+from fbmodel.serving.served import FORWARD, Auto, ServedFile, ServedModel, Target
 from fbmodel.storage.in_use import FilesInUse
 from fbmodel.storage.input import FileIdentity
 from fbmodel.storage.keys import read_key
@@ -52,7 +52,7 @@ class _Refusal(NamedTuple):
         return self.state.is_current(file) and time.monotonic() < self.until
 
 
-class Fault(NamedTuple):
+class LoadFailure(NamedTuple):
     """Why a file is not served. `version` is the one that answers, which `is_old` or lacks some method."""
 
     error: FbmodelError | OSError
@@ -63,10 +63,18 @@ class Fault(NamedTuple):
 class ModelStore:
     """The `.fbm` files of a folder, or one file, by name without the suffix. Safe to use from many threads.
 
-    It keeps at most `max_models` compiled, whose files add up to at most `memory_budget` bytes. A base
-    counts once. With `prepare`, an unprepared model with convolutions is planned in the cache. With `key`,
-    the path of a public key, only signed files are served, each from a private copy and with no cache.
-    `prompt_cache` and `key_value_memory` are as for `TextModel`, but for all its generators together.
+    `directory` is that folder or file. Only visible files directly in it count, and symlinks are followed.
+
+    - `memory_budget` is the most bytes that the files of the loaded models may add up to. A base counts once.
+      A load waits while other loads fill the budget, and a file larger than all of it raises `LimitError`.
+    - `max_models` is the most models that stay loaded, and is capped at a quarter of the descriptor limit.
+      Beyond either bound, the least recently used model is evicted.
+    - `threads` is the number of threads for one run. By default it uses all the cores that it may.
+    - With `prepare`, the first use of an unprepared model with convolutions saves a plan in the cache, so
+      that processes share those weights too. Without it, the store only uses the plans that exist.
+    - `limits` bounds what each file may ask for.
+    - With `key`, the path of a public key, only signed files are served, each from a private copy.
+    - `prompt_cache` and `key_value_memory` are as for `TextModel`, but for all of its generators together.
     """
 
     def __init__(
@@ -100,7 +108,7 @@ class ModelStore:
         self._max_models = max_models if descriptors < 0 else min(max_models, max(descriptors // 4, 1))
         self._request = CompileRequest.of(threads=threads)._replace(is_served=True)
         if key is not None:
-            from fbmodel.interop.signature_bundle import PublicKey
+            from fbmodel.interop.signature_bundle import PublicKey  # It needs an extra.
 
             PublicKey(key := read_key(key))  # A bad key should stop the start, not every model.
         self._compiler = functools.partial(_compiled, self._request, prepare and key is None)
@@ -117,9 +125,9 @@ class ModelStore:
     def _start_empty(self) -> None:
         has_own = self._memory_limits != (None, None) or self._processes > 1
         self._memory = KeyValueMemory(*self._memory_limits, self._processes) if has_own else None
-        self._residents = Residents(self._budget, self._max_models)
-        # By name, and by the part that failed. None stands for a file that cannot be opened.
-        self._refused: dict[str, dict[Part | None, _Refusal]] = {}
+        self._loaded = LoadedModels(self._budget, self._max_models)
+        # By name, and by the target that failed. None stands for a file that cannot be opened.
+        self._refused: dict[str, dict[Target | None, _Refusal]] = {}
         self._lock = threading.Lock()
         self._loading: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
@@ -136,16 +144,22 @@ class ModelStore:
 
         A shared base is counted for the last that uses it, since it stays until that one goes.
         """
-        return self._residents.sizes()
+        return self._loaded.sizes()
 
     def get(self, name: str, method: str | None = None) -> ServedModel:
         """The newest sound version of a model's root method. Raises `KeyError` if there is no such thing.
 
-        The method is by default `forward`, or `encode` for a built encoder and decoder. As on the wire,
-        `name` may be "NAME:METHOD", unless a file has that whole name.
+        `method` is by default `forward`, or `encode` for a built encoder and decoder. `name` may also be
+        "NAME:METHOD", unless a file has that whole name. The methods of one file count as one model.
+
+        If the file or its base was replaced, this call loads it again, and the old version answers other
+        callers meanwhile. If that fails, it gives the old version, or raises the error if there is none.
+        A model that the engine could not compile is tried again after 30 seconds.
         """
         stem, named = self._split(name) if method in (None, FORWARD) else (name, method)
-        model: ServedModel = self._get(stem, Whole.DEFAULT if method is None and stem == name else named)
+        model: ServedModel = self._get(
+            stem, Auto.DEFAULT_METHOD if method is None and stem == name else named
+        )
         return model
 
     def _split(self, address: str) -> tuple[str, str]:
@@ -154,48 +168,48 @@ class ModelStore:
         name, _, method = address.rpartition(":")
         return name, method
 
-    def _get(self, name: str, part: Part) -> Any:
-        if found := self._at_hand(name, part):
+    def _get(self, name: str, target: Target) -> Any:
+        if found := self._if_compiled(name, target):
             return found
         with self._lock:
             loading = self._loading.setdefault(name, threading.Lock())
         with loading:
-            return self._refresh(name, part)
+            return self._refresh(name, target)
 
-    def _at_hand(self, name: str, part: Part) -> Any:
+    def _if_compiled(self, name: str, target: Target) -> Any:
         """What `_get` gives, or None if that would have to wait."""
-        file, known = self._identify(name), self._residents.use(name)
+        file, known = self._identify(name), self._loaded.use(name)
         # One caller waits for a replacement to compile. The old version answers the others meanwhile.
         if known and (known.state.is_current(file) or ((lock := self._loading.get(name)) and lock.locked())):
-            return known.file.at_hand(part)
+            return known.file.if_compiled(target)
         return None
 
-    def _refresh(self, name: str, part: Part) -> Any:
-        file, known = self._identify(name), self._residents.use(name)
+    def _refresh(self, name: str, target: Target) -> Any:
+        file, known = self._identify(name), self._loaded.use(name)
         is_current = known is not None and known.state.is_current(file)
         # With a key its weights are a private copy. Otherwise those that the old version maps may be gone.
         if known and not self._config.key and any(itertools.starmap(was_written_over, known.held.items())):
-            self._residents.drop(name)
+            self._loaded.drop(name)
             known, is_current = None, False
-        old = known.file.at_hand(part) if known else None
+        old = known.file.if_compiled(target) if known else None
         if old and is_current:
             return old
         # A replacement has to do all that the old version is used for.
         in_use = known.file.in_use() if known and not is_current else []
-        if refusal := self._refusal(name, [part, *in_use], file):
+        if refusal := self._refusal(name, [target, *in_use], file):
             if old:
                 return old
             raise copy.copy(refusal.error)
         try:
             if known and is_current:
-                with self._remembering_refusal(name, part, known.state):
-                    known.file.check_has(part)
-                    return known.file.compiled(part)
+                with self._remembering_refusal(name, target, known.state):
+                    known.file.check_has(target)
+                    return known.file.compiled(target)
             # The state is taken before the load, so that no change during it is missed.
             with FilesInUse(strictly=True):
                 with self._remembering_refusal(name, None, FileState(file, {}, {})):
                     state = FileState.of(self._path(name), file, self._config)
-                return self._load(name, part, in_use, state)
+                return self._load(name, target, in_use, state)
         except (FbmodelError, OSError) as error:
             if known is None or old is None:
                 self._identify(name)  # Removed a moment ago is the same as never there.
@@ -204,7 +218,7 @@ class ModelStore:
             log.warning("%s: still serving version %s, because %s", name, version, str(error))
             return old
 
-    def _load(self, name: str, part: Part, in_use: list[Part], state: FileState) -> Any:
+    def _load(self, name: str, target: Target, in_use: list[Target], state: FileState) -> Any:
         with contextlib.ExitStack() as reserved:
             with self._remembering_refusal(name, None, state):
                 if self._config.key is not None:  # Opening then takes the memory already.
@@ -212,16 +226,16 @@ class ModelStore:
                 model, origin = open_model(self._path(name), GraphDumpFormat.FLATBUFFERS, self._config)
                 held = {file.place: file.identity for file in origin.files if file.identity}
                 opened = ServedFile(name, model, origin, self._compiler, self._memory)
-                opened.check_has(part)
+                opened.check_has(target)
                 if self._config.key is None:
                     self._reserve(reserved, name, held.values())
-            with self._remembering_refusal(name, part, state):
-                compiled = opened.compiled(part)
-            for other in filter(functools.partial(served.has_part, model), in_use):
+            with self._remembering_refusal(name, target, state):
+                compiled = opened.compiled(target)
+            for other in filter(functools.partial(served.has_target, model), in_use):
                 with self._remembering_refusal(name, other, state):
                     opened.compiled(other)
             self._refused.pop(name, None)
-            self._residents.put(name, Resident(opened, state, held))
+            self._loaded.put(name, LoadedModel(opened, state, held))
         log.info("%s: serving version %s", name, opened.version)
         return compiled
 
@@ -231,10 +245,10 @@ class ModelStore:
                 f"{self._path(name)}: takes {nbytes:,} bytes, and the store's whole memory budget is "
                 f"{self._budget:,}; raise the budget"
             )
-        until.enter_context(self._residents.room_for(name, files))
+        until.enter_context(self._loaded.room_for(name, files))
 
     @contextlib.contextmanager
-    def _remembering_refusal(self, name: str, part: Part | None, state: FileState) -> Iterator[None]:
+    def _remembering_refusal(self, name: str, target: Target | None, state: FileState) -> Iterator[None]:
         try:
             yield
         except (FbmodelError, OSError) as error:
@@ -246,36 +260,40 @@ class ModelStore:
             # A copy has no traceback, which would keep the file mapped.
             refusal = _Refusal(copy.copy(error), state, time.monotonic() + wait)
             standing = {key: old for key, old in self._refused.get(name, {}).items() if old.state == state}
-            self._refused[name] = standing | {part: refusal}
+            self._refused[name] = standing | {target: refusal}
             raise
 
-    def _refusal(self, name: str, parts: list[Part], file: FileIdentity) -> _Refusal | None:
+    def _refusal(self, name: str, targets: list[Target], file: FileIdentity) -> _Refusal | None:
         refusals = self._refused.get(name, {})
-        return next((r for r in map(refusals.get, (None, *parts)) if r and r.stands(file)), None)
+        return next((r for r in map(refusals.get, (None, *targets)) if r and r.stands(file)), None)
 
-    def _fault(self, name: str) -> Fault | None:
+    def _fault(self, name: str) -> LoadFailure | None:
         """What was wrong when the file, as it is now, was last tried."""
         if not (refusals := self._refused.get(name)):
             return None
-        file, known = self._identify(name), self._residents.peek(name)
+        file, known = self._identify(name), self._loaded.peek(name)
         is_old = known is not None and not known.state.is_current(file)
-        errors = {part: refusal.error for part, refusal in refusals.items() if refusal.state.is_current(file)}
+        errors = {
+            target: refusal.error for target, refusal in refusals.items() if refusal.state.is_current(file)
+        }
         if known and not is_old:
             errors = {
-                part: error for part, error in errors.items() if not (part and known.file.at_hand(part))
+                target: error
+                for target, error in errors.items()
+                if not (target and known.file.if_compiled(target))
             }
         with contextlib.suppress(FbmodelError, OSError):
             # To be asked for a `forward` that it never had is no fault of a file.
-            if FORWARD in errors and not (known and known.file.at_hand(FORWARD)):
+            if FORWARD in errors and not (known and known.file.if_compiled(FORWARD)):
                 methods = self._from_index(name, served.methods_of)
                 if methods and FORWARD not in methods:
                     del errors[FORWARD]
         version = known.file.version if known else None
-        return next((Fault(error, version, is_old) for error in errors.values()), None)
+        return next((LoadFailure(error, version, is_old) for error in errors.values()), None)
 
     def _untried(self, name: str, *, again: bool) -> bool:
         """Whether a model in use has another file now, or a refused one is due to be tried `again`."""
-        file, known = self._identify(name), self._residents.peek(name)
+        file, known = self._identify(name), self._loaded.peek(name)
         if known and known.state.is_current(file):
             return False
         tried = [
@@ -287,13 +305,15 @@ class ModelStore:
             self._refused.pop(name, None)
         return known is not None
 
-    def _likeliest_part(self, name: str) -> Part:
+    def _likeliest_target(self, name: str) -> Target:
         """If the file cannot even be opened, any will show why."""
-        known = self._residents.peek(name)
+        known = self._loaded.peek(name)
         in_use = known.file.in_use() if known else []
 
-        def likeliest(model: Model) -> Part:
-            return next((part for part in in_use if served.has_part(model, part)), served.main_part(model))
+        def likeliest(model: Model) -> Target:
+            return next(
+                (target for target in in_use if served.has_target(model, target)), served.main_target(model)
+            )
 
         try:
             return self._from_index(name, likeliest)
@@ -322,7 +342,7 @@ class ModelStore:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP):
                 raise
-        self._residents.drop(name)
+        self._loaded.drop(name)
         self._refused.pop(name, None)
         raise KeyError(f"{self.directory} has no model named {name!r}")
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.serving import ModelStore, batching, meters, parts
-from fbmodel.serving.lane import QueueFull, Work
+from fbmodel.serving import ModelStore, batching, splitting, stats
+from fbmodel.serving.limits import ServingLimits
+from fbmodel.serving.model_queue import QueueFull, Work
 from fbmodel.serving.scheduler import Scheduler
-from fbmodel.serving.scheduling import Scheduling
-from fbmodel.serving.served import Whole
+from fbmodel.serving.served import Auto
 from fbmodel.text import TextModel
 from fbmodel.text.reading import Prompt
 from tests.serving.models import BUILT, ENDLESS, WIDTH, save_looping, save_onnx_text, save_scaling, turns
@@ -39,23 +39,23 @@ def gathered(folder, name, calls, part="forward", timeouts=None, **limits):
     """What each `call(ticket)` gave or raised, and the number of runs that succeeded."""
 
     async def main():
-        scheduler = Scheduler(ModelStore(folder, threads=1), Scheduling(**limits), meters.Meters())
+        scheduler = Scheduler(ModelStore(folder, threads=1), ServingLimits(**limits), stats.WorkerStats())
         await scheduler.model(name, part)
 
         async def ask(call, timeout):
-            async with scheduler.admit(name, part, 0, timeout) as ticket:
-                return await call(ticket)
+            async with scheduler.admit(name, part, 0, timeout) as admitted:
+                return await call(admitted)
 
         asked = map(ask, calls, timeouts or [None] * len(calls))
         results = await asyncio.gather(*asked, return_exceptions=True)
-        return results, scheduler.meters.read()[name][meters.BATCH.buckets].sum()
+        return results, scheduler.stats.read()[name][stats.BATCH.buckets].sum()
 
     return asyncio.run(main())
 
 
 def ran(folder, name, requests, **options):
     def call(inputs):
-        return lambda ticket: parts.answered(ticket, inputs)
+        return lambda admitted: splitting.run_tensors(admitted, inputs)
 
     return gathered(folder, name, list(map(call, requests)), **options)
 
@@ -135,8 +135,10 @@ def test_padding_that_is_not_the_tokenizers_own_is_left_as_it_is(folder):
 
 def test_texts_of_many_requests_share_runs_and_keep_their_order_and_prompt(folder):
     asked = [([text], "") for text in TEXTS] + [(TEXTS, "q: "), (TEXTS * 30, "")]
-    calls = [lambda ticket, a=a: batching.embedded(ticket, a[0], Prompt(a[1], is_plain=True)) for a in asked]
-    results, runs = gathered(folder, "embedder", calls, Whole.BUILT)
+    calls = [
+        lambda admitted, a=a: batching.embedded(admitted, a[0], Prompt(a[1], is_plain=True)) for a in asked
+    ]
+    results, runs = gathered(folder, "embedder", calls, Auto.TASK_MODEL)
     single = TextModel(folder / "embedder.fbm", threads=1)
     for (texts, prompt), rows in zip(asked, results, strict=True):
         expected = [single.embed(text, prompt=prompt) for text in texts]
@@ -219,7 +221,7 @@ def test_a_request_that_cannot_end_in_time_gives_its_turn_to_one_that_can(folder
         time.sleep(1)
         return items
 
-    calls = [lambda ticket, n=n: ticket.run(Work(slow, n, size=1)) for n in range(3)]
+    calls = [lambda admitted, n=n: admitted.run(Work(slow, n, size=1)) for n in range(3)]
     results, _ = gathered(folder, "double", calls, timeouts=[None, 2, None], max_runs=1)
     assert (started, type(results[1])) == ([0, 2], TimeoutError)
 
@@ -230,11 +232,11 @@ def test_a_request_is_refused_at_once_if_the_queue_would_outlast_its_deadline(fo
         return items
 
     async def main():
-        scheduler = Scheduler(ModelStore(folder), Scheduling(max_runs=1), meters.Meters())
+        scheduler = Scheduler(ModelStore(folder), ServingLimits(max_runs=1), stats.WorkerStats())
 
         async def ask(timeout):
-            async with scheduler.admit("double", "forward", 0, timeout) as ticket:
-                return await ticket.run(Work(slow, "answered", size=1))
+            async with scheduler.admit("double", "forward", 0, timeout) as admitted:
+                return await admitted.run(Work(slow, "answered", size=1))
 
         await ask(None)
         return await asyncio.gather(*map(ask, [None] * 4 + [0.5, 600]), return_exceptions=True)
@@ -249,11 +251,11 @@ def test_short_requests_are_not_judged_by_the_time_of_long_ones(folder):
         return sizes
 
     async def main():
-        scheduler = Scheduler(ModelStore(folder), Scheduling(), meters.Meters())
+        scheduler = Scheduler(ModelStore(folder), ServingLimits(), stats.WorkerStats())
 
         async def ask(size, timeout):
-            async with scheduler.admit("double", "forward", 0, timeout) as ticket:
-                return await ticket.run(Work(sleep, size, size=size, kind="text"))
+            async with scheduler.admit("double", "forward", 0, timeout) as admitted:
+                return await admitted.run(Work(sleep, size, size=size, batch_key="text"))
 
         await asyncio.gather(*(ask(1000, None) for _ in range(3)))
         return await asyncio.gather(*(ask(1, 5) for _ in range(60)))
@@ -263,8 +265,11 @@ def test_short_requests_are_not_judged_by_the_time_of_long_ones(folder):
 
 def test_a_batch_that_is_stuck_lets_the_next_one_start(folder):
     released = threading.Event()
-    works = Work(lambda _: [released.wait(60)], None, kind=1), Work(lambda _: [released.set()], None, kind=2)
-    calls = [lambda ticket, work=work: ticket.run(work) for work in works]
+    works = (
+        Work(lambda _: [released.wait(60)], None, batch_key=1),
+        Work(lambda _: [released.set()], None, batch_key=2),
+    )
+    calls = [lambda admitted, work=work: admitted.run(work) for work in works]
     assert gathered(folder, "double", calls)[0] == [True, None]
 
 
@@ -279,6 +284,6 @@ def test_no_more_runs_go_on_at_once_than_are_allowed(folder):
         active.difference_update(items)
         return items
 
-    calls = [lambda ticket, n=n: ticket.run(Work(meet, n)) for n in range(9)]
+    calls = [lambda admitted, n=n: admitted.run(Work(meet, n)) for n in range(9)]
     assert gathered(folder, "double", calls, max_runs=3)[0] == list(range(9))
     assert set(most) == {3}

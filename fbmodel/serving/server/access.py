@@ -1,4 +1,4 @@
-"""API keys and TLS."""
+"""API keys and TLS. Both are read once, at the start."""
 
 import hashlib
 import hmac
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fbmodel.errors import ValidationError
-from fbmodel.serving.server.failures import Unauthorized
+from fbmodel.serving.server.errors import Unauthorized
 
 KEY_VARIABLE = "FBMODEL_API_KEY"
 
@@ -64,7 +64,7 @@ def _credentials(authorization: str) -> tuple[str, bytes]:
 
 
 class Certificate:
-    """A chain and its private key, both in PEM. They are read once, at the start."""
+    """A chain and its private key, both in PEM."""
 
     def __init__(self, chain: str, key: str) -> None:
         def refuse_password() -> NoReturn:

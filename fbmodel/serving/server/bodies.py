@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from fbmodel.serving.server.connections import Connection
-from fbmodel.serving.server.failures import Compressed, TooLarge
+from fbmodel.serving.server.errors import TooLarge, UnsupportedEncoding
 from fbmodel.serving.server.gateway import Gateway
 from fbmodel.serving.server.transfers import SMALL
 
@@ -33,7 +33,7 @@ def header(request: Request, name: bytes) -> str | None:
 async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytearray], T]) -> tuple[T, int]:
     """What `parse` makes of the body, and its size. From then on, its model's queue should count it."""
     if header(request, b"content-encoding") not in (None, "identity"):
-        raise Compressed("compressed requests are not supported; send the body as it is")
+        raise UnsupportedEncoding("compressed requests are not supported; send the body as it is")
     limit, declared = gateway.limits.max_request_size, int(header(request, b"content-length") or 0)
     connection: Connection = request.scope["state"]["connection"]
     body, has_more = bytearray(), True
@@ -41,7 +41,7 @@ async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytea
         has_more = await _receive(request, body, declared, limit)
     if len(body) <= SMALL:
         return parse(body), len(body)
-    with gateway.uploads.watching(connection.abort, declared) as transfer:
+    with gateway.uploads.tracking(connection.abort, declared) as transfer:
         gateway.uploads.hold(transfer, len(body))
         while has_more:
             await gateway.uploads.room_to_grow(transfer)
@@ -51,7 +51,7 @@ async def parsed_body(request: Request, gateway: Gateway, parse: Callable[[bytea
         transfer.waits_for_server()
         # A large body pauses the reading, and the client could then leave unnoticed.
         connection.flow.resume_reading()
-        return await gateway.aside(len(body), parse, body), len(body)
+        return await gateway.offload(len(body), parse, body), len(body)
 
 
 async def _receive(request: Request, body: bytearray, declared: int, limit: int) -> bool:
@@ -92,7 +92,7 @@ class ChunkedResponse(Response):
             await send({"type": "http.response.body", "body": self._chunks[0]})
             return
         downloads = self._gateway.downloads
-        with downloads.watching(scope["state"]["connection"].abort) as transfer:
+        with downloads.tracking(scope["state"]["connection"].abort) as transfer:
             downloads.hold(transfer, self._nbytes)
             for chunk in self._chunks:
                 for start in range(0, len(chunk), _SENT_AT_ONCE):

@@ -1,4 +1,4 @@
-"""HTTP connections: how many there may be, how long a client may dawdle, and what happens when it leaves.
+"""HTTP connections: how many there may be, how long a client may stall, and what happens when it leaves.
 
 uvicorn speaks the protocol. Its own server is not used, since that has no limit on a silent socket.
 """
@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from fbmodel.serving.server.pacing import FullCollections, Pacer
 from fbmodel.serving.server.settings import Settings
+from fbmodel.serving.server.throttling import GcPostponer, Throttle
 
 _MOST_HEADER_BYTES, _MOST_UNSENT_BYTES = 64 << 10, 512 << 10
 # A connection that has only just come, or been answered, is about to be used.
@@ -28,7 +28,7 @@ _RETRY_SECONDS = 0.05
 _SOCKETS_AT_ONCE, _CONNECTIONS_AT_ONCE, _REQUESTS_AT_ONCE = 192, 2, 4
 # Until so many have come lately, sockets are taken one in a pass, which spreads them over the workers.
 _BURST = 32
-_CROWD = 256
+_MANY_CONNECTIONS = 256
 
 
 class Connection(HttpToolsProtocol):
@@ -68,7 +68,7 @@ class Connection(HttpToolsProtocol):
         self.forget()
 
     def eof_received(self) -> bool:  # type: ignore[override]
-        """A crowd may leave at once. TLS does not let a connection stay until its turn."""
+        """Many may leave at once. TLS does not let a connection stay until its turn."""
         if is_plain := self.scheme == "http":
             self._owner.leaving.call(self.transport.close)
         return is_plain
@@ -98,15 +98,15 @@ class Connection(HttpToolsProtocol):
         self.waits_for_client(self.task is None)
 
 
-class Arrival:
+class PendingSocket:
     """A socket until its turn to become a connection, which takes several times as long as to accept it."""
 
     def __init__(self, owner: "Connections", accepted: socket.socket) -> None:
         self._owner, self._socket = owner, accepted
-        owner.arriving.add(self)
+        owner.pending.add(self)
 
     def look(self) -> None:
-        """A health check begins with GET, and does not wait."""
+        """A health check begins with GET, and does not wait. With TLS that is hidden, so it waits."""
         try:
             first = self._socket.recv(3, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -126,11 +126,11 @@ class Arrival:
 
     def abort(self) -> None:
         self._stop_watching()
-        self._owner.arriving.remove(self)
+        self._owner.pending.remove(self)
         self._socket.close()
 
     def _connect(self) -> None:
-        self._owner.arriving.remove(self)
+        self._owner.pending.remove(self)
         self._owner.connect(self._socket)
 
     def _stop_watching(self) -> None:
@@ -154,22 +154,22 @@ class Connections:
         logging.getLogger("uvicorn.access").propagate = False
         self.state = ServerState()
         self.open: set[Connection] = set()
-        self.arriving: set[Arrival] = set()
+        self.pending: set[PendingSocket] = set()
         # Those that wait for their client, and since when, the longest first.
-        self.idle: dict[Connection | Arrival, float] = {}
-        self.connecting, self._asking = Pacer(_CONNECTIONS_AT_ONCE), Pacer(_REQUESTS_AT_ONCE)
-        self.leaving, self._newcomers = Pacer(_REQUESTS_AT_ONCE), 0
-        self._collections = FullCollections()
+        self.idle: dict[Connection | PendingSocket, float] = {}
+        self.connecting, self._requests = Throttle(_CONNECTIONS_AT_ONCE), Throttle(_REQUESTS_AT_ONCE)
+        self.leaving, self._recent_accepts = Throttle(_REQUESTS_AT_ONCE), 0
+        self._gc = GcPostponer()
         self.sweep()
         self._accepting = asyncio.create_task(self._accept())
 
     @property
     def _count(self) -> int:
-        return len(self.open) + len(self.arriving)
+        return len(self.open) + len(self.pending)
 
     def sweep(self) -> None:
-        self._collections.postpone(self._count > _CROWD)
-        self._newcomers //= 2
+        self._gc.postpone(self._count > _MANY_CONNECTIONS)
+        self._recent_accepts //= 2
         self.state.default_headers = [(b"date", email.utils.formatdate(usegmt=True).encode())]
         while self._drop_one_idle_for(self._settings.limits.client_timeout):
             pass
@@ -186,9 +186,9 @@ class Connections:
         self._listener.close()
         while self._count:
             await asyncio.sleep(_RETRY_SECONDS)
-            for arrival in list(self.arriving):
-                if arrival in self.idle and time.monotonic() - self.idle[arrival] > _FRESH_SECONDS:
-                    arrival.abort()
+            for pending in list(self.pending):
+                if pending in self.idle and time.monotonic() - self.idle[pending] > _FRESH_SECONDS:
+                    pending.abort()
             for connection in list(self.open):
                 if connection.cycle:
                     connection.shutdown()
@@ -211,15 +211,15 @@ class Connections:
                 self._drop_one_idle_for(_FRESH_SECONDS)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            Arrival(self, accepted).look()
-            if self._count == _CROWD + 1:
-                self._collections.postpone(True)
+            PendingSocket(self, accepted).look()
+            if self._count == _MANY_CONNECTIONS + 1:
+                self._gc.postpone(True)
 
     async def _next_socket(self) -> socket.socket:
         """A burst is taken from the system quickly, since a health check may be behind it."""
-        self._newcomers += 1
-        may_hurry = self._newcomers > _BURST or self._settings.workers == 1
-        if may_hurry and self._newcomers % _SOCKETS_AT_ONCE:
+        self._recent_accepts += 1
+        may_hurry = self._recent_accepts > _BURST or self._settings.workers == 1
+        if may_hurry and self._recent_accepts % _SOCKETS_AT_ONCE:
             with contextlib.suppress(BlockingIOError):
                 return self._listener.accept()[0]
         return (await asyncio.get_running_loop().sock_accept(self._listener))[0]
@@ -244,7 +244,7 @@ class Connections:
         # A request is cancelled when its client leaves, and there is then no one to tell.
         with contextlib.suppress(asyncio.CancelledError):
             if scope["method"] != "GET":
-                await self._asking.wait()
+                await self._requests.wait()
             if connection in self.open:
                 await self._app(scope, receive, send)
         if connection.task is task:

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Iterable, Sequence
 
 from fbmodel.errors import ValidationError
-from fbmodel.serving.server.failures import Forbidden
+from fbmodel.serving.server.errors import Forbidden
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)(?:%[\w.%-]+)?]|([a-z0-9._-]+?)\.?)(?::\d*)?")
 _PATTERN = re.compile(r"[a-z0-9._*-]+")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.limits import ServingLimits
 from fbmodel.serving.server.access import ApiKeys, Certificate
 from fbmodel.serving.server.origins import Origins
 
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     http: Address
     grpc: Address | None
     workers: int
-    limits: Scheduling
+    limits: ServingLimits
     keys: ApiKeys
     certificate: Certificate | None
     origins: Origins

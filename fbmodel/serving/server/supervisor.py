@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from fbmodel.errors import ExecutionError, require
 from fbmodel.interop.engine import engine
-from fbmodel.serving.meters import Meters
 from fbmodel.serving.server.access import KEY_VARIABLE
 from fbmodel.serving.server.settings import Address, Settings
+from fbmodel.serving.stats import WorkerStats
 from fbmodel.serving.store import ModelStore, log
 from fbmodel.storage.system import descriptor_limit
 
@@ -48,12 +48,12 @@ def serve(store: ModelStore, settings: Settings, on_ready: Callable[[Settings], 
         # Forked workers share the imported libraries, if the collector does not write to their pages.
         gc.disable()
         _import_stacks(settings)
-        from fbmodel.serving.server import worker
+        from fbmodel.serving.server import worker  # It needs the packages that were just checked.
 
         gc.freeze()
         gc.enable()
-        meters = [Meters() for _ in range(settings.workers)]
-        pool = _Pool(lambda slot, parent: worker.run(store, settings, listener, meters, slot, parent))
+        stats = [WorkerStats() for _ in range(settings.workers)]
+        pool = _Pool(lambda slot, parent: worker.run(store, settings, listener, stats, slot, parent))
         stop = stack.enter_context(_stop_signals())
         stack.callback(pool.close, settings.grace)
         pool.start_all(settings.workers)
@@ -80,7 +80,7 @@ def _import_stacks(settings: Settings) -> None:
         if settings.workers > 1 or not importlib.util.find_spec(package):
             require(package, "serve")
     if settings.workers > 1:
-        for module in ("metrics", *["grpc_server", "grpc_service"] * bool(settings.grpc)):
+        for module in ("metrics", *["kserve.grpc_server", "kserve.grpc_service"] * bool(settings.grpc)):
             importlib.import_module(f"{__package__}.{module}")
 
 

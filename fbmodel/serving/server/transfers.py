@@ -7,14 +7,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
-from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.limits import ServingLimits
 
 # A body of this size is not worth counting. The limit on connections bounds those.
 SMALL = 64 << 10
 # gRPC shows neither the size nor the progress of a message. One that takes this long is feared the largest.
 _UNSEEN_SECONDS = 10
 # Once the room is full, the oldest uploads go on, so that some end.
-_LEADERS = 2
+_EXEMPT_UPLOADS = 2
 # So do those of a modest share of the room, in a little more, so that large ones cannot keep them out.
 _MODEST_SHARE, _MORE_ROOM = 1 / 32, 1.25
 
@@ -39,14 +39,14 @@ class Transfer:
 class Transfers:
     """One that has got no further for `stall_seconds` is dropped, but only when the room has run out."""
 
-    def __init__(self, limits: Scheduling, stall_seconds: float) -> None:
+    def __init__(self, limits: ServingLimits, stall_seconds: float) -> None:
         self._budget, self._largest = limits.max_transfer_size, limits.max_request_size
         self._stall_seconds, self._used = stall_seconds, 0
         self._active: dict[Transfer, None] = {}
         self._waiting: dict[Transfer, asyncio.Future[None]] = {}
 
     @contextlib.contextmanager
-    def watching(
+    def tracking(
         self, abandon: Callable[[], object], size: int = 0, *, is_seen: bool = True
     ) -> Iterator[Transfer]:
         """A `size` of 0 is unknown."""
@@ -78,9 +78,9 @@ class Transfers:
             if not transfer.is_seen and now - transfer.since > _UNSEEN_SECONDS:
                 self.hold(transfer, self._largest)
         slow = [t for t in self._active if t.held and now - t.since > self._stall_seconds]
-        is_crowded = bool(self._waiting)
+        is_busy = bool(self._waiting)
         for transfer in sorted(slow, key=lambda transfer: transfer.since):
-            if is_crowded or self._used > max(self._budget, transfer.held):
+            if is_busy or self._used > max(self._budget, transfer.held):
                 transfer.abandon()
                 self._end(transfer)
 
@@ -88,7 +88,9 @@ class Transfers:
         is_modest = (transfer.size or transfer.held) <= _MODEST_SHARE * self._budget
         if self._used < self._budget * (_MORE_ROOM if is_modest else 1):
             return True
-        return transfer in itertools.islice((other for other in self._active if other.is_seen), _LEADERS)
+        return transfer in itertools.islice(
+            (other for other in self._active if other.is_seen), _EXEMPT_UPLOADS
+        )
 
     def _end(self, transfer: Transfer) -> None:
         self._active.pop(transfer, None)

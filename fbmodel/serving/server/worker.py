@@ -10,12 +10,12 @@ from multiprocessing.connection import Connection
 
 import uvloop
 
-from fbmodel.serving.meters import Meters
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.server.connections import Connections
 from fbmodel.serving.server.gateway import Gateway
-from fbmodel.serving.server.rest import RestApp
+from fbmodel.serving.server.http_app import HttpApp
 from fbmodel.serving.server.settings import Settings
+from fbmodel.serving.stats import WorkerStats
 from fbmodel.serving.store import ModelStore, log
 
 _SWEEP_SECONDS = 0.5
@@ -27,14 +27,14 @@ def run(
     store: ModelStore,
     settings: Settings,
     listener: socket.socket,
-    meters: Sequence[Meters],
+    stats: Sequence[WorkerStats],
     slot: int,
     parent: Connection,
 ) -> None:
     async def serve() -> None:
-        meters[slot].take_over()
-        scheduler = Scheduler(store, settings.limits, meters[slot])
-        gateway = Gateway(scheduler, settings.keys, settings.origins, meters)
+        stats[slot].take_over()
+        scheduler = Scheduler(store, settings.limits, stats[slot])
+        gateway = Gateway(scheduler, settings.keys, settings.origins, stats)
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
         loop.add_reader(parent.fileno(), stopping.set)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -42,10 +42,10 @@ def run(
         scheduler.warm_up()
         rpc = None
         if settings.grpc:
-            from fbmodel.serving.server.grpc_server import grpc_server
+            from fbmodel.serving.server.kserve.grpc_server import grpc_server  # --no-grpc starts without it.
 
             await (rpc := grpc_server(gateway, settings)).start()
-        connections = Connections(RestApp(gateway), listener, settings)
+        connections = Connections(HttpApp(gateway), listener, settings)
 
         def sweep() -> None:
             loop.call_later(_SWEEP_SECONDS, sweep)

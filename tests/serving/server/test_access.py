@@ -10,7 +10,7 @@ import pytest
 
 from fbmodel import ValidationError
 from fbmodel.serving.server.access import KEY_VARIABLE, ApiKeys
-from fbmodel.serving.server.failures import Unauthorized
+from fbmodel.serving.server.errors import Unauthorized
 from fbmodel.serving.server.settings import Address
 from fbmodel.serving.server.supervisor import warn_if_exposed
 from tests.serving.models import X, save_scaling

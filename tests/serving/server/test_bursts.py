@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fbmodel.serving.scheduling import Scheduling
+from fbmodel.serving.limits import ServingLimits
 from tests.serving.models import BUILT
 from tests.serving.server.running import eventually, running
 from tests.support import optional
@@ -48,13 +48,13 @@ def test_a_health_check_passes_the_burst_that_came_before_it(is_connected_first)
 
     async def main(listener, sockets):
         settings = types.SimpleNamespace(
-            limits=Scheduling(), max_connections=1000, certificate=None, workers=1
+            limits=ServingLimits(), max_connections=1000, certificate=None, workers=1
         )
         connections = Connections(app, listener, settings)
         clients = [
             sockets.enter_context(socket.create_connection(listener.getsockname())) for _ in range(280)
         ]
-        while is_connected_first and len(connections.arriving) < len(clients):
+        while is_connected_first and len(connections.pending) < len(clients):
             await asyncio.sleep(0)
         for client in clients:
             client.sendall(b"%b / HTTP/1.1\r\n\r\n" % (b"GET" if client is clients[-1] else b"POST"))

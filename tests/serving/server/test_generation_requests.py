@@ -9,11 +9,11 @@ from tests.support import optional
 
 msgspec, openai = optional("msgspec"), optional("openai")
 optional("tokenizers")
-requests = optional("fbmodel.serving.server.openai_requests")
-chats = optional("fbmodel.serving.server.completion_requests")
-responses = optional("fbmodel.serving.server.response_requests")
-conversations = optional("fbmodel.serving.server.conversations")
-Invalid = optional("fbmodel.serving.server.failures").Invalid
+requests = optional("fbmodel.serving.server.openai.requests")
+chats = optional("fbmodel.serving.server.openai.completion_requests")
+responses = optional("fbmodel.serving.server.openai.response_requests")
+conversations = optional("fbmodel.serving.server.openai.conversations")
+BadRequest = optional("fbmodel.serving.server.errors").BadRequest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 LEAST = {
@@ -60,7 +60,7 @@ def test_every_field_inside_a_parameter_is_known():
         "ResponseFunctionToolCallParam",
         "ResponseReasoningItemParam",
     )
-    generation = optional("fbmodel.serving.server.generation_requests")
+    generation = optional("fbmodel.serving.server.openai.generation_requests")
     pairs = {
         chats.Message: [f"chat.ChatCompletion{role}MessageParam" for role in roles],
         chats.ToolCall: ["chat.ChatCompletionMessageFunctionToolCallParam"],
@@ -95,7 +95,7 @@ def test_what_asks_for_nothing_changes_nothing_and_the_rest_is_refused_by_name(k
         for value in (None, *idle):
             assert meaning(kind, **{name: value}) == plain
         for value in ("something", 7, *(not flag for flag in idle if isinstance(flag, bool))):
-            with pytest.raises(Invalid, match=f"'{name}' is not supported") as caught:
+            with pytest.raises(BadRequest, match=f"'{name}' is not supported") as caught:
                 read(kind, **{name: value})
             assert caught.value.parameter == name
     assert meaning(kind, repeat_penalty=1.0, seed=-1) == plain
@@ -158,7 +158,7 @@ def test_a_response_and_a_chat_mean_the_same():
     ],
 )
 def test_a_refusal_inside_a_parameter_names_both(fields, words):
-    with pytest.raises(Invalid, match=words) as caught:
+    with pytest.raises(BadRequest, match=words) as caught:
         meaning(responses.ResponseRequest, **fields)
     assert [caught.value.parameter] == list(fields)
 
@@ -169,5 +169,5 @@ def test_a_schema_may_have_many_strings_but_not_millions_of_values():
         read(chats.ChatRequest, response_format={"type": "json_object", "schema": many}).extras().schema
         == many
     )
-    with pytest.raises(Invalid, match="shorten it"):
+    with pytest.raises(BadRequest, match="shorten it"):
         read(chats.ChatRequest, chat_template_kwargs={"a": [[]] * 600_000})

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from tests.support import optional
 
 optional("uvloop")
-from fbmodel.serving.server import json_tensors, tensors  # noqa: E402
-from fbmodel.serving.server.failures import Invalid  # noqa: E402
-from fbmodel.serving.server.json_request import JsonRequest  # noqa: E402
+from fbmodel.serving.server.errors import BadRequest  # noqa: E402
+from fbmodel.serving.server.kserve import json_tensors, tensors  # noqa: E402
+from fbmodel.serving.server.kserve.json_request import JsonRequest  # noqa: E402
 
 TRICKY_TEXT = st.lists(st.sampled_from(['"', "\\", "[", "]", ",", "{", "NaN", "é", " "]), max_size=3).map(
     "".join
@@ -39,7 +39,7 @@ def test_it_takes_the_lists_that_numpy_finds_regular_and_no_others(case):
         np.testing.assert_array_equal(decoded(datatype, cells.shape, data, indent=1), expected, strict=True)
         return
     for count in range(1, 9):
-        with pytest.raises(Invalid):
+        with pytest.raises(BadRequest):
             decoded(datatype, [count], data)
 
 
@@ -68,5 +68,5 @@ def test_data_of_many_parts_comes_whole_with_any_axes_merged(datatype, nesting):
     ],
 )
 def test_a_value_that_the_datatype_cannot_hold_is_named(datatype, data, cause):
-    with pytest.raises(Invalid, match=cause):
+    with pytest.raises(BadRequest, match=cause):
         decoded(datatype, [2], data)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from fbmodel import ValidationError
-from fbmodel.serving.server.failures import Forbidden
+from fbmodel.serving.server.errors import Forbidden
 from fbmodel.serving.server.origins import Origins
 from tests.serving.models import BUILT, X, save_scaling
 from tests.serving.server.running import as_json, running, utils

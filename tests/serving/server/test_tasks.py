@@ -14,14 +14,14 @@ import fbmodel
 from fbmodel.errors import ExecutionError
 from fbmodel.runtime.stopping import Stopper
 from fbmodel.serving import ModelStore
-from fbmodel.serving.served import LacksExtra, NoSuchPart, Whole
+from fbmodel.serving.served import Auto, MissingExtra, NoSuchTarget
 from fbmodel.text import TextModel
 from tests.serving.server.running import running
 from tests.serving.tasks import CONTEXT, GOLDEN, QUESTION, TOPICS, picture, recording, save_entailment
 from tests.support import optional
 
 openai, vision, speech, _ = map(optional, ["openai", "fbmodel.vision", "fbmodel.speech", "av"])
-transcripts = optional("fbmodel.serving.server.transcripts")
+transcripts = optional("fbmodel.serving.server.openai.transcript_formats")
 
 KEY = {"authorization": "Bearer a-key-for-the-tests"}
 TRANSCRIPTIONS, SOUND = "/v1/audio/transcriptions", recording(0.7)
@@ -260,15 +260,15 @@ def test_an_image_file_that_cannot_take_pictures_still_takes_tensors(tmp_path, m
         del loaded.model.metadata["image.preprocessing"]
     fbmodel.save(loaded.model, tmp_path / "m.fbm")
     store = ModelStore(tmp_path, prepare=False)
-    kind, words = (LacksExtra, r"\[vision]") if lacks == "Pillow" else (NoSuchPart, "build it again")
+    kind, words = (MissingExtra, r"\[vision]") if lacks == "Pillow" else (NoSuchTarget, "build it again")
     with pytest.raises(kind, match=words):
-        store._get("m", Whole.BUILT)
-    assert (store._likeliest_part("m"), store._fault("m")) == ("forward", None)
+        store._get("m", Auto.TASK_MODEL)
+    assert (store._likeliest_target("m"), store._fault("m")) == ("forward", None)
     assert "logits" in store.get("m").run({"pixel_values": np.zeros((1, 3, *size), "f4")})
 
 
 def test_large_pictures_are_decoded_in_turn_and_not_for_a_stopped_run(monkeypatch):
-    pictures = optional("fbmodel.serving.pictures")
+    pictures = optional("fbmodel.serving.images")
     monkeypatch.setattr(pictures, "_LARGE_PIXELS", 2000)
     model, stopper = pictures.ServedImageModel(GOLDEN["images"]), Stopper()
     large = threading.Thread(target=model.classify, args=[picture(0, (50, 50))])

@@ -12,8 +12,9 @@ from tests.serving.tasks import GOLDEN
 from tests.support import optional
 
 optional("onnxruntime"), optional("tokenizers")
-transcriptions, transcripts, failures = (
-    optional(f"fbmodel.serving.server.{name}") for name in ("transcriptions", "transcripts", "failures")
+transcriptions, transcripts, errors = (
+    optional(f"fbmodel.serving.server.{name}")
+    for name in ("openai.transcriptions", "openai.transcript_formats", "errors")
 )
 
 
@@ -32,7 +33,7 @@ def test_decoding_ends_at_the_limit_and_for_a_stopped_run():
         return model._transcript((np.broadcast_to(np.float32(0), samples), 16000), on_read=on_read)
 
     assert hear(48000, 3).duration == 3
-    with pytest.raises(failures.TooLarge, match="limit of 3 seconds"):
+    with pytest.raises(errors.TooLarge, match="limit of 3 seconds"):
         hear(10**12, 3)
     (stopper := Stopper()).stop()
     with pytest.raises(ExecutionError, match="was stopped"):
