@@ -157,15 +157,17 @@ class GenerationLoop:
         self._is_delivery_due = False
         if not (outputs := [self._outputs.popleft() for _ in range(len(self._outputs))]):
             return
-        for request, generation in outputs:
-            if generation.is_over and generation in request.running:
-                self._finish(request, generation)
+        ended = [(request, generation) for request, generation in outputs if generation.is_over]
+        # First, so that a stream gets the tokens that came before an error.
         for request in dict.fromkeys(request for request, _ in outputs):
             try:
                 if request.on_output and request.is_wanted:
                     request.on_output()
             except Exception as error:
                 request.end(error)
+        for request, generation in ended:
+            if generation in request.running:
+                self._finish(request, generation)
             if not (request.running or request.waiting):
                 request.end(None)
         self._dispatch()

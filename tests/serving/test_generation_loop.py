@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import math
 import shutil
 import threading
@@ -256,3 +257,23 @@ def test_a_replaced_model_ends_its_generations_and_is_then_let_go(serve, held, t
         serve(main)
     finally:
         gc.enable()
+
+
+def test_the_tokens_before_an_error_are_delivered_though_both_arrive_at_once(serve, monkeypatch):
+    step, steps, delivered = Decoder.step, itertools.count(), []
+    monkeypatch.setattr(Decoder, "step", lambda *given: step(*given) if next(steps) < 2 else 1 / 0)
+
+    async def main(serving):
+        async with serving.scheduler.admit("chat", Auto.TASK_MODEL, 0, None) as admitted:
+            generation = admitted.model._generator.start("Hello", max_tokens=9, **SETTINGS)
+
+            def hold_the_loop():
+                while not generation.is_over:
+                    threading.Event().wait(0.001)
+
+            asyncio.get_running_loop().call_soon(hold_the_loop)
+            with pytest.raises(ZeroDivisionError):
+                await admitted.generate([generation], lambda: delivered.append(len(generation.news)))
+
+    serve(main)
+    assert delivered == [2]
