@@ -66,7 +66,13 @@ def command(
 ) -> None:
     """Compare two models: tensors, graphs, modules, metadata, assets and plans. Their formats need not match.
 
-    With --answers, say how far the answers of SECOND are from those of FIRST.
+    Tensors are matched by name, across dtypes, and NaN equals NaN. In graphs the order of nodes counts, but
+    inner names and source locations do not. JSON has first, second, same, equal_tensors, largest_difference
+    and a list for each part. A change has name, first and second, and a tensor's also has differing and
+    largest_difference.
+
+    With --answers, say how far the answers of SECOND are from those of FIRST. JSON then has first, second,
+    same, distance and the fields of fbmodel.text.compare's result.
 
     Exits with 0 if they are the same and with 1 if they differ.
     """

@@ -67,7 +67,21 @@ def command(
     limits: Limits,
     as_json: bool,
 ) -> None:
-    """Show what MODEL holds, without reading its weights."""
+    """Show what MODEL holds, without reading its weights.
+
+    Layers that are alike share a row. A tied tensor counts once in the summary, and under each of its names
+    in the tree. Without --all, a metadata value over 1 KiB is not read, and only its size is shown.
+
+    JSON has path, format, version, content_hash, file_bytes, producer, parameters, tensor_count, tied_count,
+    tensor_bytes, dtypes, node_count, opsets, functions, inputs, outputs, operators, modules, tensors,
+    metadata, large_metadata, assets, unsafe_names, base, kernel and plans. A tensor has name, dtype, shape,
+    bytes, tied_to and borrowed. An overlay's base has path, content_hash, borrowed_bytes, borrowed_tensors
+    and borrowed_assets. kernel has the path that would run here, or the reason why none would.
+
+    A plan has method, engine_version, machine, block, lowering and kernel, which say what it is for. fits and
+    reason say whether it runs here, and fits is null without ONNX Runtime. finished is false if the engine
+    optimizes it at each start. packed lists the weights that are copied, and runs_in_place says that none is.
+    """
     loaded, origin = open_model(model, None, GraphLoadConfig(limits=limits))
     if method is not None:
         lines = str(find_method(loaded, method)[2].graph).split("\n")
