@@ -2,7 +2,7 @@
 
 import click
 
-from fbmodel.cli.failures import ExitCode, complain, exit_code, message
+from fbmodel.cli.failures import ExitCode, exit_code, message, print_error
 from fbmodel.cli.output import LOCATION, Cell, Styled, json_option, print_json, print_table
 from fbmodel.identification import Identification
 from fbmodel.inspection.survey import survey
@@ -13,15 +13,16 @@ from fbmodel.inspection.survey import survey
 @click.option("--known", is_flag=True, help="Leave out files of no known kind.")
 @json_option
 def command(paths: tuple[str, ...], known: bool, as_json: bool) -> None:
-    """Say what each file is, from its content alone. Folders are searched.
+    """Say what each file is, from its content alone. Folders are searched, except hidden ones.
 
-    Exits with 1 if a file has a problem, such as being cut short.
+    Exits with 1 if a file has a problem, such as being cut short. JSON is a list with the path, kind,
+    format, version and problem of each file.
     """
     status = 0
     listed = []
     for path, found in survey(paths):
         if not isinstance(found, Identification):
-            complain(message(found))
+            print_error(message(found))
             status = max(status, exit_code(found))
         elif not known or found.kind != "unknown" or found.problem:
             listed.append((path, found))
