@@ -12,10 +12,9 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.speech.features import Frames
 from fbmodel.speech.prompts import Prompts
 from fbmodel.speech.timestamps import Timestamps
-from fbmodel.text.beams import BeamSearch
-from fbmodel.text.continuing import Continuations
+from fbmodel.text.beams import BeamSearch, Continuations
 from fbmodel.text.decoding import Decoding
-from fbmodel.text.generation_settings import FOLLOWED, checked
+from fbmodel.text.generation_settings import FOLLOWED, checked, filled
 from fbmodel.text.rules import Rules
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
@@ -50,7 +49,10 @@ class Listener:
     def tokens(self, heard: Heard, prompt: list[int], is_timed: bool, earlier_windows: int) -> list[int]:
         """Those after the prompt, without the end token."""
         longest, end = self._longest(prompt, earlier_windows), self.timestamps.end_token
-        rules, search = Rules.of(self._config | {"max_length": longest}), BeamSearch.of(self._config)
+        rules, search = (
+            filled(Rules, self._config | {"max_length": longest}),
+            filled(BeamSearch, self._config),
+        )
 
         def adjust(scores: NDArray[np.float32], tokens: list[int]) -> None:
             with self._blaming_settings():
@@ -59,9 +61,15 @@ class Listener:
                     self.timestamps.restrict(scores, tokens[len(prompt) :])
 
         texts, most = Continuations(lambda: self._decoding(heard), prompt, 0), max(longest - len(prompt), 0)
-        choose = search.best if search.num_beams > 1 else Continuations.one_by_one
-        new = list(choose(texts, most, adjust, Sampler(), lambda new: new[-1] == end))
-        return new[:-1] if new[-1:] == [end] else new
+        if search.num_beams > 1:
+            *_, new = search.steps(texts, most, adjust, Sampler(), lambda new: new[-1] == end)
+            return new[:-1] if new[-1:] == [end] else new
+        for _ in range(most):
+            adjust(logits := texts.logits()[0], texts.rows[0])
+            if (token := Sampler().choose(logits)) == end:
+                break
+            texts.extend([0], [token])
+        return texts.rows[0][len(prompt) :]
 
     def _longest(self, prompt: list[int], earlier_windows: int) -> int:
         config, positions = self._config, self._settings.max_length

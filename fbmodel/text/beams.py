@@ -1,16 +1,54 @@
 """Beam search, which finds the text that transformers' finds."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.text.continuing import Continuations
-from fbmodel.text.generation_settings import filled
+from fbmodel.text.decoding import Decoding
 from fbmodel.text.sampling import Sampler, largest, no_finite_score
 
 Scores = NDArray[np.float32]
+
+
+class Continuations:
+    """One generation's text, or its beams. `rows` are the tokens of each, with the `start` that they share.
+
+    Phi-3 reads a text anew when it passes `restart_after` tokens, since its positions then change.
+    """
+
+    def __init__(self, begin: Callable[[], Decoding], start: list[int], restart_after: int) -> None:
+        self._begin, self._restart_after, self._start = begin, restart_after, start
+        self._decoding, self.rows, self.made = begin(), [start.copy()], 0
+
+    def logits(self) -> Scores:
+        """For each row, of the token that follows. Call it once after each `extend`."""
+        if not self.made:
+            return self._decoding.feed(self._start)[None]
+        if len(self.rows[0]) - 1 == self._restart_after:
+            return self._read_anew()
+        return self._decoding.step(np.array([row[-1:] for row in self.rows], np.int64))
+
+    def extend(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
+        """Row n becomes the row `parents[n]` and then `tokens[n]`."""
+        if list(parents) != list(range(len(self.rows))):
+            self._decoding.select(np.array(parents, np.intp))
+            self.rows = [self.rows[parent].copy() for parent in parents]
+        for row, token in zip(self.rows, tokens, strict=True):
+            row.append(token)
+        self.made += 1
+
+    def _read_anew(self) -> Scores:
+        decoding = self._decoding = self._begin()
+        if len(self.rows) == 1:
+            return decoding.feed(self.rows[0])[None]
+        decoding.expect(len(self.rows[0]))
+        decoding.feed(self._start)
+        decoding.select(np.zeros(len(self.rows), np.intp))
+        for column in np.array(self.rows, np.int64).T[len(self._start) :]:
+            logits = decoding.step(column[:, None].copy())
+        return logits
 
 
 class BeamSearch(NamedTuple):
@@ -22,22 +60,6 @@ class BeamSearch(NamedTuple):
     renormalize_logits: bool = False
     eos_token_id: Sequence[int] = ()
 
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "BeamSearch":
-        return filled(cls, settings)
-
-    def best(
-        self,
-        texts: Continuations,
-        most: int,
-        adjust: Callable[[Scores, list[int]], None],
-        sampler: Sampler,
-        ends: Callable[[list[int]], bool],
-    ) -> list[int]:
-        """The new tokens. `adjust` changes the scores after a row, and `ends` says if new tokens are all."""
-        *_, best = self.steps(texts, most, adjust, sampler, ends)
-        return best
-
     def steps(
         self,
         texts: Continuations,
@@ -46,7 +68,10 @@ class BeamSearch(NamedTuple):
         sampler: Sampler,
         ends: Callable[[list[int]], bool],
     ) -> Iterator[list[int]]:
-        """Nothing after each step, and at last what `best` gives."""
+        """Nothing after each step, and at last the new tokens of the best text.
+
+        `adjust` changes the scores after a row, and `ends` says whether new tokens are a whole text.
+        """
         count, totals = self.num_beams, np.zeros(1, np.float32)
         finished: list[tuple[float, list[int]]] = []
         for length in range(1, most + 1):

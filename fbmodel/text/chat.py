@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from fbmodel.errors import ValidationError
 from fbmodel.text.arguments import BadArgument, PromptTooLong
 from fbmodel.text.settings import CHAT_TEMPLATE, Settings
-from fbmodel.text.tokenizing import Tokenizer
+from fbmodel.text.tokenizing import Tokenizer, any_of
 from fbmodel.text.tools import for_strict_template, for_template
 
 Messages = Sequence[Mapping[str, Any]]
@@ -39,8 +39,7 @@ class Chat:
         added = tokenizer.backend.get_added_tokens_decoder().items()
         self._controls = {token.content: n for n, token in added if token.special or token.content in others}
         self._control_texts = {n: text for text, n in self._controls.items()}
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._control = any_of(self._controls)
         # The options and helpers that checkpoints' templates are written for.
         environment = self._environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]

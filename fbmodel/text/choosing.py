@@ -1,24 +1,17 @@
 """From the logits of one generation to its next token."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.beams import normalized
-from fbmodel.text.rules import Leanings, Rules
+from fbmodel.text.rules import Rules
 from fbmodel.text.sampling import Sampler, largest
 
-
-class Constraint(Protocol):
-    """What one text must look like. It follows that text, token by token."""
-
-    def restrict(self, logits: NDArray[np.float32]) -> None:
-        """Make those of the tokens that cannot come next minus infinity."""
-
-    def advance(self, token: int) -> bool:
-        """False if it cannot come next after all. Another is then chosen."""
+if TYPE_CHECKING:
+    from fbmodel.text.guiding import Guide
 
 
 class Chances(NamedTuple):
@@ -34,8 +27,7 @@ class Chooser(NamedTuple):
     start: int
     rules: Rules
     sampler: Sampler
-    leanings: Leanings | None = None
-    constraint: Constraint | None = None
+    guide: "Guide | None" = None
     top_logprobs: int | None = None
 
     def adjust(self, logits: NDArray[np.float32], row: list[int]) -> None:
@@ -44,16 +36,14 @@ class Chooser(NamedTuple):
             self.rules.apply(logits, row, len(row) - self.start)
         except IndexError as error:
             raise ValidationError(f"a setting names a token that the model lacks: {error}") from None
-        if self.leanings:
-            self.leanings.apply(logits, row[self.start :])
 
     def choose(self, logits: NDArray[np.float32], row: list[int]) -> tuple[int, Chances | None]:
         own = None if self.top_logprobs is None else normalized(logits.copy())
         self.adjust(logits, row)
-        if self.constraint:
-            self.constraint.restrict(logits)
+        if self.guide:
+            self.guide.restrict(logits)
         token = self.sampler.choose(logits)
-        while self.constraint and not self.constraint.advance(token):
+        while self.guide and not self.guide.advance(token):
             logits[token] = -np.inf
             token = self.sampler.choose(logits)
         if own is None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.tokenizing import Tokenizer
+from fbmodel.text.tokenizing import Tokenizer, checked_text
 
 T = TypeVar("T")
 Item = str | os.PathLike[str]
@@ -83,21 +83,18 @@ def windows(items: Iterable[Item], tokenizer: Tokenizer, most: int, *, by_line: 
 
 
 def _cut(pieces: Iterator[str], tokenizer: Tokenizer, room: int) -> Iterator[str]:
-    rest, enough = "", room * _CHARACTERS_PER_TOKEN
+    rest, done, enough = "", 0, room * _CHARACTERS_PER_TOKEN
     while True:
         while len(rest) < enough and (piece := next(pieces, None)) is not None:
             rest += piece
         if not rest:
             return
-        try:
-            (head := rest[:enough]).encode()
-        except UnicodeEncodeError:
-            raise ValidationError("a text is not valid Unicode") from None
+        head = checked_text(rest[:enough], done)
         offsets = tokenizer.backend.encode(head, add_special_tokens=False).offsets
         # From the end of a token, since the start of the next may leave out its space.
         end = max(min(offsets[room - 1][1], offsets[room][0]), 1) if len(offsets) > room else len(head)
         yield rest[:end]
-        rest = rest[end:]
+        rest, done = rest[end:], done + end
 
 
 def batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

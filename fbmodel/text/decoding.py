@@ -1,4 +1,4 @@
-"""Feed tokens to a decoder, which keeps its cache of keys and values from step to step."""
+"""Feed tokens to a decoder, with a KV cache that no other generation shares."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,10 @@ from numpy.typing import NDArray
 
 from fbmodel.interop.engine import SOURCES
 from fbmodel.runtime.executable import Executable
-from fbmodel.runtime.reserved import ReservedSequence
+from fbmodel.text.stepping.decoder import TOKENS_AT_ONCE, Decoder, Logits
+from fbmodel.text.stepping.keys_values import KeysValues
 
-# Attention works through the masked half of a part too, and takes memory by its size. Smaller parts would
-# slow the products.
-TOKENS_AT_ONCE = 256
-# An input of those decoders whose rotary positions depend on how long the whole text is.
-TEXT_LENGTH = "text_length"
+_LEAST_CAPACITY = 256
 
 
 class Decoding:
@@ -23,39 +20,39 @@ class Decoding:
     """
 
     def __init__(
-        self, decoder: Executable, context: dict[str, Any], *, in_place: bool, longest: int | None = None
+        self, executable: Executable, context: dict[str, Any], *, in_place: bool, longest: int | None = None
     ) -> None:
-        self._sequence = ReservedSequence(decoder, longest) if in_place else decoder.start()
-        self._context, self._length, self._rows = context, 0, 1
-        self._takes_length = TEXT_LENGTH not in context and any(v.name == TEXT_LENGTH for v in decoder.inputs)
-        self._expected = 0
-        taken = decoder._session.get_inputs() if context and decoder.inputs else ()
+        self._decoder, self._context = Decoder(executable, in_place=in_place), context
+        # Any other graph gives its whole state anew with each step.
+        self._sequence = None if in_place and self._decoder.layout else executable.start()
+        self._cache: KeysValues | None = None
+        self._length, self._rows, self._expected, self._longest = 0, 1, 0, longest
+        taken = executable._session.get_inputs() if context and executable.inputs else ()
         self._for_all_rows = {value.name for value in taken if value.shape[:1] in ([1], [SOURCES])}
 
     def expect(self, length: int) -> None:
         """The tokens up to `length` will count as if they had come at once."""
         self._expected = max(self._expected, length)
 
-    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def feed(self, tokens: Sequence[int]) -> Logits:
         """The logits of what follows."""
         self.expect(self._length + len(tokens))
         for start in range(0, len(tokens), TOKENS_AT_ONCE):
-            logits: NDArray[np.float32] = self.step(
-                np.array([tokens[start : start + TOKENS_AT_ONCE]], np.int64)
-            )[0]
+            logits: Logits = self.step(np.array([tokens[start : start + TOKENS_AT_ONCE]], np.int64))[0]
         return logits
 
-    def step(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+    def step(self, ids: NDArray[np.int64]) -> Logits:
         """The logits of each row. After its first step, a batch of several goes on by one token."""
-        self._length, self._rows = self._length + ids.shape[1], len(ids)
-        mask = np.ones((len(ids), self._length), np.int64)
-        feed, sequence = {"input_ids": ids, "attention_mask": mask, **self._context}, self._sequence
-        if self._takes_length:
-            feed[TEXT_LENGTH] = np.array([max(self._length, self._expected)], np.int64)
-        outputs = (
-            sequence.run(feed, self._length) if isinstance(sequence, ReservedSequence) else sequence.run(feed)
-        )
-        logits: NDArray[np.float32] = outputs["logits"]
+        length, self._rows = self._length + ids.shape[1], len(ids)
+        inputs = self._decoder.inputs(ids, self._length, max(length, self._expected)) | self._context
+        if self._sequence:
+            logits: Logits = self._sequence.run(inputs)["logits"]
+        else:
+            if not self._cache or length > self._cache.room:
+                capacity = max(length, self._longest or max(2 * length, _LEAST_CAPACITY))
+                self._cache = self._copied(np.arange(len(ids)), capacity)
+            logits = self._decoder.run(self._cache, inputs, self._length)
+        self._length = length
         return logits
 
     def select(self, rows: NDArray[np.intp]) -> None:
@@ -65,11 +62,19 @@ class Decoding:
                 name: array if name in self._for_all_rows else array[rows]
                 for name, array in self._context.items()
             }
-            self._rows = len(rows)
-        if isinstance(sequence := self._sequence, ReservedSequence):
-            sequence.select(rows, self._length)
-        elif state := sequence._state:
+            self._rows, self._cache = len(rows), self._cache and self._copied(rows, self._cache.room)
+        elif self._cache:
+            moved = np.flatnonzero(rows != np.arange(len(rows)))
+            for array in self._cache.arrays.values():
+                array[moved, :, : self._length] = array[rows[moved], :, : self._length]
+        if (sequence := self._sequence) and (state := sequence._state):
             sequence._state = {name: part[rows] if part.ndim > 1 else part for name, part in state.items()}
+
+    def _copied(self, rows: NDArray[np.intp], capacity: int) -> KeysValues:
+        cache = KeysValues(self._decoder.layout, len(rows), capacity)
+        for name, old in self._cache.arrays.items() if self._cache else ():
+            cache.arrays[name][:, :, : self._length] = old[rows, :, : self._length]
+        return cache
 
 
 def encoded(encoder: Executable, ids: NDArray[np.int64], mask: NDArray[np.int64]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.text.every_position import with_every_position
-from fbmodel.text.rules import Rules
 from fbmodel.text.samples import OPENINGS, SENTENCES
 from fbmodel.text.settings import GENERATION
 from fbmodel.text.subject import Subject, unlike
@@ -150,7 +149,7 @@ class _Pair:
 
     def _sample(self, decodings: Sequence[Decoding], ids: NDArray[Any], steps: int, *, may_end: bool) -> None:
         """From the reference's own probabilities. A text that may not end never draws an end token."""
-        ends, going = Rules.of(self._config).eos_token_id, np.ones(len(ids), bool)
+        ends, going = np.array(self._config.get("eos_token_id", []), int, ndmin=1), np.ones(len(ids), bool)
         for _ in range(steps):
             first, second = (decoding.step(ids.astype(np.int64)) for decoding in decodings)
             # The largest after Gumbel noise is a fair draw, which a processor's rounding seldom changes.

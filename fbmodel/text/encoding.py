@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,18 +12,18 @@ from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.settings import Settings
 
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
 # More tokens at once outgrow the processor's cache, and gain nothing.
 BATCH_TOKENS = 1024
 # Reading the weights for another run takes as long as about so many tokens.
 _RUN_TOKENS = 14
 
 
-class Tokens(Protocol):
-    @property
-    def ids(self) -> list[int]: ...
-
-    @property
-    def type_ids(self) -> list[int]: ...
+class Input(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
 
 
 class Encoder:
@@ -42,11 +42,11 @@ class Encoder:
                     f"the model gives {executable.outputs[0]}, and not one row for each text"
                 )
 
-    def run(self, encodings: Sequence[Tokens], unpooled: int = 0) -> NDArray[np.float32]:
+    def run(self, encodings: Sequence["Input | Encoding"], unpooled: int = 0) -> NDArray[np.float32]:
         """A row for each, in order. A model may leave its first `unpooled` tokens out of its pooling."""
         ids = [encoding.ids for encoding in encodings]
         rows = np.empty((len(ids), self.width), np.float32)
-        for batch in _batches(list(map(len, ids)), [row.count(self._end_id) for row in ids]):
+        for batch in batched_rows(list(map(len, ids)), [row.count(self._end_id) for row in ids]):
             lengths = np.array([len(ids[row]) for row in batch])
             mask = np.arange(lengths[0]) < lengths[:, None]
             feed = {"input_ids": _padded([ids[row] for row in batch], mask, self.pad_id)}
@@ -59,7 +59,7 @@ class Encoder:
         return rows
 
 
-def _batches(lengths: Sequence[int], kinds: Sequence[int]) -> Iterator[list[int]]:
+def batched_rows(lengths: Sequence[int], kinds: Sequence[int]) -> Iterator[list[int]]:
     """Positions of one kind, the longest first."""
     order = sorted(range(len(lengths)), key=lambda row: (kinds[row], -lengths[row]))
     for _, alike in itertools.groupby(order, kinds.__getitem__):

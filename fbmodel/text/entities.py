@@ -14,7 +14,7 @@ from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Entity
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Tokens, keeps_the_end, tokens_of, windows_of
+from fbmodel.text.windows import Frame, Tokens, tokens_of, windows_of
 
 MOST_OVERLAP = 128
 _OUTSIDE = "O"
@@ -22,13 +22,14 @@ _OUTSIDE = "O"
 
 class Tagger:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, executable: Executable) -> None:
-        self._name, self._backend = settings.name, tokenizer.backend
+        self._settings, self._backend = settings, tokenizer.backend
         self._scorer = TokenScorer(executable, settings.name, ["logits"])
-        self._tags = [str(label) for label in settings.get("labels", list, [])]
-        self._frame, self._from_end = Frame(self._backend), keeps_the_end(settings)
+        self._frame, self._from_end = Frame(self._backend), tokenizer.keeps_the_end
         self._room = settings.max_length - len(self._frame)
         if self._room < 1:
-            raise ValidationError(f"{self._name}: the metadata 'text.max_length' leaves no room for a text")
+            raise ValidationError(
+                f"{settings.name}: the metadata 'text.max_length' leaves no room for a text"
+            )
         # Without such a mark, words could only be guessed from spaces, which Chinese lacks and commas defeat.
         self._joins_words = bool(getattr(self._backend.model, "continuing_subword_prefix", None))
         self._unknown = getattr(self._backend.model, "unk_token", None)
@@ -54,14 +55,13 @@ class Tagger:
         for batch in batches(windows, WINDOWS_AT_ONCE):
             scores = self._scorer.run([self._frame.around(tokens["id"].tolist()) for _, tokens in batch])
             for (position, tokens), logits in zip(batch, scores, strict=True):
-                if (count := logits.shape[1]) != len(self._tags):
-                    raise ValidationError(f"{self._name}: has {count} classes, and {len(self._tags)} labels")
+                self._settings.check_classes(logits.shape[1])
                 yield position, tokens, softmax(logits[self._frame.inside(tokens)], axis=1)
 
     def _in_window(self, text: str, tokens: Tokens, probabilities: NDArray[np.floating]) -> Iterator[Entity]:
         """A word has the tag of its first token, which is the one that such models are trained on."""
         firsts = self._word_starts(tokens)
-        tags = [self._tags[best] for best in probabilities[firsts].argmax(axis=1).tolist()]
+        tags = [self._settings.labels[best] for best in probabilities[firsts].argmax(axis=1).tolist()]
         scores, bounds = probabilities[firsts].max(axis=1), [*firsts, len(tokens)]
         openings = [word for word, tag in enumerate(tags) if not word or not _continues(tags[word - 1], tag)]
         for first, stop in itertools.pairwise([*openings, len(tags)]):

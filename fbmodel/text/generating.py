@@ -10,14 +10,13 @@ import numpy as np
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.arguments import BadArgument, PromptTooLong, blaming
-from fbmodel.text.beams import BeamSearch
+from fbmodel.text.beams import BeamSearch, Continuations
 from fbmodel.text.choosing import Chooser
-from fbmodel.text.continuing import Continuations
 from fbmodel.text.decoding import Decoding, encoded
 from fbmodel.text.generation import Generation, Order
-from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked
+from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked, filled
 from fbmodel.text.pieces import Detokenizer
-from fbmodel.text.rules import Leanings, Rules
+from fbmodel.text.rules import Rules
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
 from fbmodel.text.stepping.decoder import Decoder
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from fbmodel.text.call_forms import CallForm
     from fbmodel.text.chat import Chat, Messages
     from fbmodel.text.outlining import Outline
-    from fbmodel.text.tool_calls import CallReader
     from fbmodel.text.tools import Tools
     from fbmodel.text.vocabulary import Vocabulary
 
@@ -43,8 +41,10 @@ class Extras(NamedTuple):
     `default_tokens` is the limit where neither the caller nor the checkpoint has one.
     """
 
-    leanings: Leanings | None = None
     default_tokens: int = 256
+    logit_bias: Mapping[int, float] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     owner: Hashable = None
     top_logprobs: int | None = None
     schema: Mapping[str, Any] | None = None
@@ -55,12 +55,6 @@ class Extras(NamedTuple):
 
 
 _NO_EXTRAS = Extras()
-
-
-class Replying(Generation):
-    """With a schema or tools it has a `reader`, which its text must go through."""
-
-    reader: "CallReader | None" = None
 
 
 class Generator:
@@ -86,7 +80,6 @@ class Generator:
         # A model that was tuned to chat may end its turns with a token that only its tokenizer names.
         named = backend.token_to_id(str(settings.get("text.special_tokens", dict, {}).get("eos_token", "")))
         self.config["eos_token_id"] = ends if named is None or named in ends else [*ends, named]
-        self._special = {n: t.content for n, t in backend.get_added_tokens_decoder().items() if t.special}
         own = settings.json("tokenizer_config.json")
         self._cleans_spaces = bool(own.get("clean_up_tokenization_spaces")) and (
             type(backend.model).__name__ != "BPE" or bool(own.get(CLEANS_AFTER_BPE))
@@ -100,7 +93,7 @@ class Generator:
         *,
         seed: int | None = None,
         **given: Any,
-    ) -> Replying:
+    ) -> Generation:
         """Whatever is wrong with the request is raised at once, and not by the first piece."""
         return self.start_many(prompt, extras, [seed], **given)[0]
 
@@ -113,7 +106,7 @@ class Generator:
         *,
         task: str | None = None,
         **given: Any,
-    ) -> list[Replying]:
+    ) -> list[Generation]:
         """One for each seed. The prompt is tokenized once, and a schema compiled once."""
         of_task, given = {} if task is None else self._of_task(task), checked(given)
         own, tools, outline = self.config | of_task, None, None
@@ -177,7 +170,7 @@ class Generator:
         continues_text: bool,
         extras: Extras,
         outline: "Outline | None" = None,
-    ) -> Replying:
+    ) -> Generation:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
         if start[0] < 0:
@@ -185,24 +178,24 @@ class Generator:
         most = min(
             _most_tokens(settings, len(start), extras.default_tokens), self._settings.max_length - len(start)
         )
-        rules = Rules.of(settings | {"prompt": ids, "max_length": len(start) + most})
+        rules = filled(Rules, settings | extras._asdict() | {"prompt": ids, "max_length": len(start) + most})
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
-        guide, backend = None, self._tokenizer.backend
+        guide, backend, special = None, self._tokenizer.backend, self._tokenizer.special
         if outline:
             from fbmodel.text.guiding import Guide, GuidedText
 
             guide = Guide(outline, rules.eos_token_id)
             text: Detokenizer = GuidedText(outline, guide, context, () if outline.is_forced else stops)
         else:
-            text = Detokenizer(backend, self._special, context, stops, cleans_spaces=self._cleans_spaces)
-        search = BeamSearch.of(settings)
+            text = Detokenizer(backend, special, context, stops, cleans_spaces=self._cleans_spaces)
+        search = filled(BeamSearch, settings)
         if search.num_beams > 1 and extras.top_logprobs is not None:
             raise BadArgument("a beam search cannot give log probabilities; set num_beams to 1", "num_beams")
         is_alone = search.num_beams > 1 or not self._can_share
         alone = functools.partial(self._continuations, ids, start) if is_alone else None
         order = Order(ids, start, most, settings.get("max_time", math.inf), extras.owner, search, alone)
-        chooser = Chooser(len(start), rules, sampler, extras.leanings, guide, extras.top_logprobs)
-        generation = Replying(order, chooser, text, self.steps)
+        chooser = Chooser(len(start), rules, sampler, guide, extras.top_logprobs)
+        generation = Generation(order, chooser, text, self.steps)
         generation.reader = outline.reader() if outline else None
         return generation
 
@@ -228,9 +221,8 @@ class Generator:
 
     def _of_task(self, task: str) -> dict[str, Any]:
         tasks = self._settings.json("config.json").get("task_specific_params")
-        tasks = (
-            {name: v for name, v in tasks.items() if isinstance(v, dict)} if isinstance(tasks, dict) else {}
-        )
+        listed = tasks.items() if isinstance(tasks, dict) else ()
+        tasks = {name: settings for name, settings in listed if isinstance(settings, dict)}
         if task not in tasks:
             raise ValidationError(
                 f"{self._settings.name}: has no settings for {task!r}; it has {list(tasks)}"
@@ -246,7 +238,7 @@ class Generator:
     def _vocabulary(self) -> "Vocabulary":
         from fbmodel.text.vocabulary import Vocabulary
 
-        return Vocabulary(self._tokenizer.backend, self._settings.name)
+        return Vocabulary(self._tokenizer, self._settings.name)
 
     @functools.cached_property
     def _call_form(self) -> "CallForm":
@@ -255,7 +247,7 @@ class Generator:
         def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
             return self._chat.conversation(messages, {"tools": tools, "add_generation_prompt": False})
 
-        ends = [self._special.get(token, "") for token in self.config["eos_token_id"]]
+        ends = [self._tokenizer.special.get(token, "") for token in self.config["eos_token_id"]]
         return learned(render, ends, self._settings.name)
 
     @functools.cached_property

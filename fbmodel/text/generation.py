@@ -4,17 +4,19 @@ import collections
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.text.beams import BeamSearch
+from fbmodel.text.beams import BeamSearch, Continuations
 from fbmodel.text.choosing import Chances, Chooser
-from fbmodel.text.continuing import Continuations
 from fbmodel.text.pieces import Detokenizer
 from fbmodel.text.stepping.jobs import Job, Solo, Text
 from fbmodel.text.stepping.steps import Steps
+
+if TYPE_CHECKING:
+    from fbmodel.text.tool_calls import CallReader
 
 
 class Piece(NamedTuple):
@@ -34,18 +36,20 @@ class Order(NamedTuple):
     prompt: list[int]
     start: list[int]
     most_tokens: int
-    most_seconds: float = math.inf
-    owner: Hashable = None
-    search: BeamSearch = BeamSearch()
-    continuations: Callable[[], Continuations] | None = None
+    most_seconds: float
+    owner: Hashable
+    search: BeamSearch
+    continuations: Callable[[], Continuations] | None
 
 
 class Generation:
     """Iterate once: over it for the text, or over `pieces` or `tokens`. That takes the steps too.
 
     A server calls `begin` instead, has another thread take the steps, and empties `news`.
-    The counts are final once it `is_over`.
+    The counts are final once it `is_over`. With a schema or tools, its text must go through its `reader`.
     """
+
+    reader: "CallReader | None" = None
 
     def __init__(self, order: Order, chooser: Chooser, text: Detokenizer, steps: Steps) -> None:
         self._order, self._chooser, self._text, self._steps = order, chooser, text, steps

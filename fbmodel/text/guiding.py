@@ -20,7 +20,7 @@ _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.in
 
 
 class Guide:
-    """The `Constraint` of one reply. Reasoning is free, and so is text before a call that is not required."""
+    """For one reply. Reasoning is free, and so is text before a call that is not required."""
 
     def __init__(self, outline: Outline, ends: Sequence[int]) -> None:
         self._outline, self._vocabulary, self._ends = outline, outline.vocabulary, ends
@@ -49,6 +49,7 @@ class Guide:
         return self.has_begun and all(one.is_stopped() and one.is_accepting() for one in self._matchers)
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
+        """Make those of the tokens that cannot come next minus infinity."""
         ends = [token for token in self._ends if 0 <= token < len(logits)]
         if not self._matchers:
             if self._outline.is_forced:
@@ -72,6 +73,7 @@ class Guide:
             )
 
     def advance(self, token: int) -> bool:
+        """False if it cannot come next after all. Another is then chosen."""
         thinks, self._thinks = self._thinks, None
         if token in self._ends:
             return True

@@ -88,7 +88,7 @@ class TextModel(BuiltModel):
             self._reader = Reader(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
             # Made on first use, and then once for all who have this model from a store.
-            self._made_zero_shot = functools.cache(functools.partial(_zero_shot, settings, self._encoder))
+            self._zero_shot = functools.cache(functools.partial(_zero_shot, settings, self._encoder))
 
     def embed(
         self,
@@ -124,16 +124,12 @@ class TextModel(BuiltModel):
         self._require("classify")
         if labels is not None:
             texts = _as_texts(texts)
-            return self._zero_shot.classify(texts, labels, hypothesis_template, multi_label, truncate)
+            return self._zero_shot().classify(texts, labels, hypothesis_template, multi_label, truncate)
         if hypothesis_template is not None or multi_label:
             raise ValidationError("hypothesis_template and multi_label are for labels of your own; give some")
         scores = self._classified(_as_texts(texts, pairs=True), truncate)
-        labels = self._settings.get("labels", list, [])
-        if len(labels) != scores.shape[1]:
-            raise ValidationError(
-                f"{self._settings.name}: has {scores.shape[1]} classes, and {len(labels)} labels"
-            )
-        return [by_label(labels, row) for row in scores]
+        self._settings.check_classes(scores.shape[1])
+        return [by_label(self._settings.labels, row) for row in scores]
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = True) -> NDArray[np.float32]:
         """A score for each document, in their order. A higher one is a better match."""
@@ -161,18 +157,7 @@ class TextModel(BuiltModel):
         prompt: str | Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
         temperature: float | None = None,
-        *,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        schema: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        tool_choice: str | Mapping[str, Any] | None = None,
-        parallel_tool_calls: bool = True,
-        template_variables: Mapping[str, Any] | None = None,
-        cache_salt: str | None = None,
-        **settings: Any,
+        **options: Any,
     ) -> str:
         """The text that follows a string, or the reply to a list of messages, each with a role and content.
 
@@ -185,11 +170,8 @@ class TextModel(BuiltModel):
         `cache_salt` share remembered prompts.
         """
         self._require("generate")
-        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop, "schema": schema}
-        settings |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
-        settings |= {"template_variables": template_variables, "cache_salt": cache_salt}
-        pieces: list[Any] = list(self.stream(prompt, max_tokens, temperature, **settings))
-        if tools is None:
+        pieces: list[Any] = list(self.stream(prompt, max_tokens, temperature, **options))
+        if options.get("tools") is None:
             return "".join(pieces)
         from fbmodel.text.replies import Reply
 
@@ -240,10 +222,6 @@ class TextModel(BuiltModel):
             return contents(generation)
         return replies(generation, needs_call=tool_choice not in (None, "auto", "none"))
 
-    @property
-    def _zero_shot(self) -> "ZeroShot":
-        return self._made_zero_shot()
-
     def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
         return self._reader.prompt(name, text)
 
@@ -255,7 +233,7 @@ class TextModel(BuiltModel):
         return activated(logits, self._settings.get("text.activation", str, ""))
 
     def _ranked(self, pairs: Sequence[tuple[str, str]], truncate: bool = True) -> Rows:
-        if (labels := len(self._settings.get("labels", list, []))) != 1:
+        if (labels := len(self._settings.labels)) != 1:
             raise ValidationError(f"{self._settings.name}: gives {labels} scores and not one; use classify")
         logits, tokens = self._rows(pairs, self._prompt(None), truncate)
         return Rows(activated(logits, self._settings.get("text.rank_activation", str, ""))[:, 0], tokens)
@@ -284,11 +262,7 @@ def _as_texts(texts: Any, *, pairs: bool = False) -> list[Any]:
         raise ValidationError(f"expected a string or a list of strings, not {type(texts).__name__}")
     items = [texts] if isinstance(texts, str) else list(texts)
     for position, item in enumerate(items):
-        if (
-            pairs
-            and isinstance(item, list | tuple)
-            and [isinstance(part, str) for part in item] == [True, True]
-        ):
+        if pairs and isinstance(item, list | tuple) and [isinstance(t, str) for t in item] == [True, True]:
             items[position] = tuple(item)
         elif not isinstance(item, str):
             raise ValidationError(f"text {position} is {type(item).__name__}, and not a string")

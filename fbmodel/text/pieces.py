@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 _BROKEN = "\ufffd"
-_BYTE, _LATER_BYTE = re.compile("<0x[0-9A-Fa-f]{2}>"), re.compile("<0x[89ABab].>")
+BYTE_TOKEN, _LATER_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>"), re.compile("<0x[89ABab].>")
 # What `clean_up_tokenization_spaces` takes the spaces from, in its order.
 _SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
 # No text has these code points, so each can stand for a special token.
@@ -89,7 +89,7 @@ class Detokenizer:
             return ""
         self._held.append(token)
         # With SentencePiece, a byte that makes no character spoils all the bytes next to it.
-        if _BYTE.fullmatch(spelling):
+        if BYTE_TOKEN.fullmatch(spelling):
             return ""
         if (text := self._unsaid()).endswith(_BROKEN):
             self._given += len(text) - 1
@@ -110,7 +110,7 @@ class Detokenizer:
             return []
         for token in itertools.chain(reversed(words), range(self._backend.get_vocab_size(False))):
             spelling = self._backend.id_to_token(token)
-            is_word = spelling and token not in self._special and not _BYTE.fullmatch(spelling)
+            is_word = spelling and token not in self._special and not BYTE_TOKEN.fullmatch(spelling)
             if is_word and _BROKEN not in self._backend.decode([token]):
                 return [token]
         return []

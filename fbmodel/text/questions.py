@@ -14,7 +14,7 @@ from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Answer
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Tokens, is_longer, keeps_the_end, tokens_of, windows_of
+from fbmodel.text.windows import Frame, Tokens, is_longer, tokens_of, windows_of
 
 # Tokens of the context, and how likely the answer is to start and to end at each.
 Window = tuple[Tokens, NDArray[np.floating]]
@@ -29,7 +29,7 @@ CANDIDATES = 12
 class Answerer:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, executable: Executable) -> None:
         self._backend, self._scorer = tokenizer.backend, TokenScorer(executable, settings.name, OUTPUTS)
-        self._window, self._from_end = min(settings.max_length, LONGEST_WINDOW), keeps_the_end(settings)
+        self._window, self._from_end = min(settings.max_length, LONGEST_WINDOW), tokenizer.keeps_the_end
         self._context_first = settings.get("text.context_first", bool, False)
         self._no_answer_id = settings.get("text.no_answer_id", int, -1)
 

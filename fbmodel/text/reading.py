@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.encoding import Tokens
+from fbmodel.text.encoding import Input
 from fbmodel.text.settings import MODULES, Settings
 from fbmodel.text.tokenizing import Text, Tokenizer
 
 if TYPE_CHECKING:
+    from tokenizers import Encoding
+
     from fbmodel.text.messages import Messages
 
 # The prompts of these names also tell a model what it reads, as `encode_query` and `encode_document` do.
@@ -26,11 +28,6 @@ class Prompt(NamedTuple):
     role: str | None = None
     is_plain: bool = False
     as_pipeline: bool = False
-
-
-class _Tokens(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
 
 
 class Reader:
@@ -78,12 +75,11 @@ class Reader:
         if not (prompt.text and prompt.is_plain):
             return 0
         ids = (tokenizer := self._tokenizer(None)).batch([prompt.text])[0].ids
-        ends_specially = ids and tokenizer.special.fullmatch(tokenizer.backend.id_to_token(ids[-1]))
-        return len(ids) - bool(ends_specially)
+        return len(ids) - bool(ids and ids[-1] in tokenizer.special)
 
     def read(
         self, texts: Sequence[Text], prompt: Prompt, truncate: bool = True, first: int = 0
-    ) -> Sequence[Tokens]:
+    ) -> Sequence["Input | Encoding"]:
         """`first` is the number that the first text has in an error."""
         tokenizer, most, framed = self._tokenizer(prompt.role), self._limit(prompt.role), list[Text]()
         for text in texts:
@@ -128,5 +124,5 @@ class Reader:
         return Messages(self._settings, self._tokenizer(None))
 
 
-def _ending_in(tokens: Tokens, suffix: list[int]) -> Tokens:
-    return _Tokens(tokens.ids[: len(tokens.ids) - len(suffix)] + suffix, tokens.type_ids)
+def _ending_in(tokens: "Encoding", suffix: list[int]) -> Input:
+    return Input(tokens.ids[: len(tokens.ids) - len(suffix)] + suffix, tokens.type_ids)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.generating import Replying
+from fbmodel.text.generation import Generation
 from fbmodel.text.tool_calls import CallPiece, CallReader, Part
 from fbmodel.text.tools import ID_LENGTH
 
@@ -29,11 +29,11 @@ class Reply(str):
         return {"role": "assistant", "content": str(self)} | {key: v for key, v in others.items() if v}
 
 
-def contents(generation: Replying) -> Iterator[str]:
+def contents(generation: Generation) -> Iterator[str]:
     return (part for part in _parts(generation) if isinstance(part, str))
 
 
-def replies(generation: Replying, *, needs_call: bool) -> Iterator[Reply]:
+def replies(generation: Generation, *, needs_call: bool) -> Iterator[Reply]:
     """Each piece of content, and at last one with no text that has the calls and the reasoning."""
     names, arguments = list[str](), list[list[str]]()
     for part in _parts(generation):
@@ -51,7 +51,7 @@ def replies(generation: Replying, *, needs_call: bool) -> Iterator[Reply]:
     yield Reply("", map(_call, names, map("".join, arguments)), reader.reasoning.strip())
 
 
-def _parts(generation: Replying) -> Iterator[str | CallPiece]:
+def _parts(generation: Generation) -> Iterator[str | CallPiece]:
     if (reader := generation.reader) is None:
         yield from generation
         return
@@ -62,7 +62,7 @@ def _parts(generation: Replying) -> Iterator[str | CallPiece]:
         raise _cut_short(generation, "the model's reasoning was over")
 
 
-def _cut_short(generation: Replying, before: str) -> ValidationError:
+def _cut_short(generation: Generation, before: str) -> ValidationError:
     return ValidationError(
         f"the reply was cut short after {generation.new_tokens:,} tokens, before {before}; raise max_tokens"
     )

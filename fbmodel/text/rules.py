@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.text.arguments import BadArgument
-from fbmodel.text.generation_settings import filled
 
 
 class Rules(NamedTuple):
-    """Under transformers' names, but for `prompt`, which the penalties of the encoder look at.
+    """Under transformers' names, and then OpenAI's. The penalties of the encoder look at `prompt`.
 
     `max_length` is the most tokens that the decoder will have, with those that it starts from.
     """
@@ -33,11 +32,9 @@ class Rules(NamedTuple):
     suppress_tokens: Sequence[int] = ()
     begin_suppress_tokens: Sequence[int] = ()
     prompt: Sequence[int] = ()
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Rules":
-        rules = filled(cls, settings)
-        return rules._replace(eos_token_id=np.atleast_1d(rules.eos_token_id).astype(int).tolist())
+    logit_bias: Mapping[int, float] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
 
     def apply(self, logits: NDArray[Any], tokens: list[int], made: int) -> None:
         """`tokens` are all that the decoder has seen, of which it `made` the last.
@@ -64,6 +61,13 @@ class Rules(NamedTuple):
         first_was_forced = len(tokens) - made == 1 and self.forced_bos_token_id is not None
         begins = made == (1 if first_was_forced else 0)
         _ban(logits, [*self.suppress_tokens, *(self.begin_suppress_tokens if begins else ())])
+        if biases := self.logit_bias:
+            if min(biases) < 0 or max(biases) >= len(logits):
+                raise BadArgument(f"a biased token must be from 0 to {len(logits) - 1:,}", "logit_bias")
+            logits[list(biases)] += list(biases.values())
+        if self.presence_penalty or self.frequency_penalty:
+            seen, counts = np.unique(np.array(tokens[len(tokens) - made :], np.intp), return_counts=True)
+            logits[seen] -= (self.presence_penalty or 0) + (self.frequency_penalty or 0) * counts
 
     def _banned(self, tokens: list[int], made: int) -> list[int]:
         banned = _repeating(tokens, tokens, self.no_repeat_ngram_size)
@@ -74,24 +78,6 @@ class Rules(NamedTuple):
         if len(tokens) < self.min_length if self.min_new_tokens is None else made < self.min_new_tokens:
             banned += self.eos_token_id
         return banned
-
-
-class Leanings(NamedTuple):
-    """Added to the logits: `bias` by token, less a penalty for a token made so far, and for each time."""
-
-    bias: Mapping[int, float]
-    presence_penalty: float
-    frequency_penalty: float
-
-    def apply(self, logits: NDArray[Any], made: Sequence[int]) -> None:
-        bias, presence, frequency = self
-        if not 0 <= min(bias, default=0) <= max(bias, default=0) < len(logits):
-            raise BadArgument(f"a biased token must be from 0 to {len(logits) - 1:,}", "logit_bias")
-        if bias:
-            logits[list(bias)] += list(bias.values())
-        if presence or frequency:
-            tokens, counts = np.unique(np.array(made, np.intp), return_counts=True)
-            logits[tokens] -= presence + frequency * counts
 
 
 def _within(logits: NDArray[Any], tokens: Sequence[int]) -> list[int]:

@@ -1,6 +1,7 @@
-"""What a built file says of its task, in its metadata and assets. docs/building.md lists the keys."""
+"""What a built file says of its task, in its metadata and assets. docs/built-files.md lists the keys."""
 
 import enum
+import functools
 import io
 import json
 from typing import Any, TypeVar
@@ -41,13 +42,9 @@ class Task(enum.StrEnum):
 
     @property
     def medium(self) -> Medium:
-        return (
-            Medium.SPEECH
-            if self is Task.SPEECH
-            else Medium.IMAGE
-            if self.startswith("image")
-            else Medium.TEXT
-        )
+        if self is Task.SPEECH:
+            return Medium.SPEECH
+        return Medium.IMAGE if self.startswith("image") else Medium.TEXT
 
     @property
     def is_of_text(self) -> bool:
@@ -87,6 +84,14 @@ class Settings:
                 f"{type(value).__name__}; set it with --set-json"
             )
         return value
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return [str(label) for label in self.get("labels", list, [])]
+
+    def check_classes(self, count: int) -> None:
+        if count != len(self.labels):
+            raise ValidationError(f"{self.name}: has {count} classes, and {len(self.labels)} labels")
 
     def text(self, asset: str) -> str | None:
         if asset not in self.model.assets:

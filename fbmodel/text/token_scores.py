@@ -1,6 +1,5 @@
 """Run a model that gives numbers for each token."""
 
-import collections
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,8 +7,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
-from fbmodel.text.encoding import BATCH_TOKENS
-from fbmodel.text.windows import Input
+from fbmodel.text.encoding import Input, batched_rows
 
 Scores = NDArray[np.float32]
 
@@ -28,14 +26,9 @@ class TokenScorer:
 
     def run(self, inputs: Sequence[Input]) -> list[Scores]:
         """For each input, a row for each token, with the outputs side by side."""
-        by_length, scores = collections.defaultdict(list), dict[int, Scores]()
-        for position, each in enumerate(inputs):
-            by_length[len(each.ids)].append(position)
-        for length, positions in by_length.items():
-            size = max(BATCH_TOKENS // length, 1)
-            for start in range(0, len(positions), size):
-                batch = positions[start : start + size]
-                scores.update(zip(batch, self._batch([inputs[position] for position in batch]), strict=True))
+        lengths, scores = [len(each.ids) for each in inputs], dict[int, Scores]()
+        for batch in batched_rows(lengths, kinds=lengths):
+            scores.update(zip(batch, self._batch([inputs[position] for position in batch]), strict=True))
         return [scores[position] for position in range(len(inputs))]
 
     def _batch(self, inputs: Sequence[Input]) -> Scores:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import ValidationError, require
@@ -46,7 +46,8 @@ class Tokenizer:
     def __init__(self, settings: Settings, *, truncates: bool, most: int | None = None) -> None:
         self._settings, self._most, self._truncates = settings, most or settings.max_length, truncates
         self._held: list[_Shared] = []
-        self._side = "left" if settings.get("text.truncation_side", str, "") == "left" else "right"
+        self.keeps_the_end = settings.get("text.truncation_side", str, "") == "left"
+        self._side = "left" if self.keeps_the_end else "right"
         self.backend = self._backend(cut_at=self._most if truncates else None)
 
     def batch(self, texts: Sequence[Text], *, add_special_tokens: bool = True) -> list["Encoding"]:
@@ -79,20 +80,17 @@ class Tokenizer:
         return list(_encoded(self.backend, [self._shortened(text)], add_special_tokens)[0].ids)
 
     @functools.cached_property
-    def special(self) -> re.Pattern[str]:
-        """Finds the special tokens, as its one group."""
-        tokens = [
-            token.content for token in self.backend.get_added_tokens_decoder().values() if token.special
-        ]
-        return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+    def special(self) -> dict[int, str]:
+        """The special tokens by id."""
+        return {n: t.content for n, t in self.backend.get_added_tokens_decoder().items() if t.special}
 
     def _shortened(self, text: str) -> str:
         """Enough of a huge text to be well over the limit, so that the rest is never tokenized."""
         step, tokens = min(_CHARACTERS_PER_TOKEN * self._most, _COUNTED_AT_ONCE), 0
         for size in range(step, len(text), step):
-            kept = slice(-size, None) if self._side == "left" else slice(size)
-            new = slice(-size, step - size or None) if self._side == "left" else slice(size - step, size)
-            [encoding] = _encoded(self.backend, [_checked_text(text[new])], False)
+            kept = slice(-size, None) if self.keeps_the_end else slice(size)
+            new = slice(-size, step - size or None) if self.keeps_the_end else slice(size - step, size)
+            [encoding] = _encoded(self.backend, [checked_text(text[new])], False)
             tokens += len(encoding) + sum(map(len, encoding.overflowing))
             if tokens > 2 * self._most:
                 return text[kept]
@@ -100,7 +98,7 @@ class Tokenizer:
                 if self._truncates:
                     return text[kept]
                 raise ValidationError(f"the prompt has {len(text):,} characters, and hardly a token in them")
-        return _checked_text(text)
+        return checked_text(text)
 
     def _long_pair(self, first: str, second: str, add_special_tokens: bool) -> "Encoding":
         """Cut by the library's rule. Left to itself, it keeps every pair of the pieces that it cuts off."""
@@ -127,12 +125,11 @@ class Tokenizer:
     def _counts_by_piece(self, text: str) -> Iterator[int]:
         """What a cut does to the tokens around it is counted in two pieces, once with each sign."""
         for start in range(0, len(text), _COUNTED_AT_ONCE):
-            piece = _checked_text(text[start : start + _COUNTED_AT_ONCE + _OVERLAP])
-            overlap = piece[_COUNTED_AT_ONCE:]
-            yield self._count(piece) - self._count(overlap)
-
-    def _count(self, text: str) -> int:
-        return len(_encoded(self._uncut_backend, [text], False)[0])
+            piece = checked_text(text[start : start + _COUNTED_AT_ONCE + _OVERLAP])
+            whole, overlap = (
+                self.whole(t, add_special_tokens=False) for t in (piece, piece[_COUNTED_AT_ONCE:])
+            )
+            yield len(whole) - len(overlap)
 
     @functools.cached_property
     def _uncut_backend(self) -> Any:
@@ -163,6 +160,11 @@ class Tokenizer:
         return backend
 
 
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Finds them in a text, as its one group. Of two at one place, it takes the longer."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+
+
 def _encoded(backend: Any, texts: Sequence[Any], add_special_tokens: bool = True) -> list["Encoding"]:
     """For one short text the library's thread pool costs more than it saves. But only that frees the GIL."""
     if len(texts) == 1:
@@ -172,10 +174,13 @@ def _encoded(backend: Any, texts: Sequence[Any], add_special_tokens: bool = True
     return list(backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens))
 
 
-def _checked_text(text: str) -> str:
+def checked_text(text: str, offset: int = 0) -> str:
+    """`offset` is where it begins in the user's text."""
     if not text.isascii():
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValidationError(f"a text is not valid Unicode at character {error.start:,}") from None
+            raise ValidationError(
+                f"a text is not valid Unicode at character {offset + error.start:,}"
+            ) from None
     return text

@@ -1,15 +1,14 @@
 """The bytes that each token stands for."""
 
-import functools
 import json
-import re
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from fbmodel.errors import ValidationError, require
+from fbmodel.text.pieces import BYTE_TOKEN
+from fbmodel.text.tokenizing import Tokenizer, any_of
 
-_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary writes these bytes as themselves, and the others as the characters from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _AS_LATIN = dict(enumerate(sorted({*range(256)} - {*_VISIBLE}), 0x100))
@@ -24,8 +23,9 @@ class Vocabulary:
     `markers` are the tokens that were added to it to give a text structure, by their text.
     """
 
-    def __init__(self, backend: Any, name: str) -> None:
-        self._backend, self._name = backend, name
+    def __init__(self, tokenizer: Tokenizer, name: str) -> None:
+        backend = tokenizer.backend
+        self._backend, self._name, self.special = backend, name, tokenizer.special
         self.id_to_token, self.get_vocab_size = backend.id_to_token, backend.get_vocab_size
         decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {"type": None}
         steps = decoder.get("decoders", [decoder])
@@ -36,13 +36,12 @@ class Vocabulary:
         self._drops_first_space = any(
             step.get("start") or step.get("prepend_scheme", "never") != "never" for step in steps
         )
-        added = backend.get_added_tokens_decoder()
-        self.special = {n: token.content for n, token in added.items() if token.special}
         self.markers = {
             token.content: n
-            for n, token in added.items()
+            for n, token in backend.get_added_tokens_decoder().items()
             if token.content.strip() and (token.special or token.content[0] in "<[")
         }
+        self._marker = any_of(self.markers)
         self._lock, self._for_grammars = threading.Lock(), None
 
     def bytes_of(self, token: int) -> bytes:
@@ -54,7 +53,7 @@ class Vocabulary:
             return str(decode([token, token])[len(decode([token])) :]).encode()
         if "ByteLevel" in self._steps and _BYTE_LEVEL.issuperset(text):
             return bytes(text.translate(_AS_LATIN), "latin-1")
-        if "ByteFallback" in self._steps and (byte := _BYTE.fullmatch(text)):
+        if "ByteFallback" in self._steps and (byte := BYTE_TOKEN.fullmatch(text)):
             return bytes.fromhex(byte[1])
         for old, new in self._replaced:
             text = text.replace(old, new)
@@ -67,11 +66,6 @@ class Vocabulary:
     def parts(self, text: str) -> list[str]:
         """Every second one is a marker."""
         return self._marker.split(text)
-
-    @functools.cached_property
-    def _marker(self) -> re.Pattern[str]:
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def for_grammars(self) -> Any:
         """llguidance's tokenizer, which is made once. Its end token is one more, which no model has."""

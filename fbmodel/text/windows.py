@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.settings import Settings
+from fbmodel.text.encoding import Input
+from fbmodel.text.tokenizing import checked_text
 
 # A token, the characters that it stands for, and whether the tokenizer begins a word with it.
 TOKEN = np.dtype([("id", np.int64), ("start", np.int64), ("end", np.int64), ("opens_word", np.bool_)])
@@ -20,16 +21,11 @@ _PIECE, _MARGIN = 1 << 15, 1 << 10
 _ANY_TEXT = "A text."
 
 
-class Input(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
-
-
 class Frame:
     """What stands around a text in a model's input: special tokens, and a text `before` or `after` it."""
 
     def __init__(self, backend: Any, *, before: str | None = None, after: str | None = None) -> None:
-        texts = [_unicode(text) for text in (before, _ANY_TEXT, after) if text is not None]
+        texts = [checked_text(text) for text in (before, _ANY_TEXT, after) if text is not None]
         encoding, wanted = backend.encode(*texts), int(before is not None)
         places = [place for place, sequence in enumerate(encoding.sequence_ids) if sequence == wanted]
         if not places:
@@ -66,7 +62,7 @@ def _pieces(backend: Any, text: str) -> Iterator[Tokens]:
 
 def _piece(backend: Any, text: str, start: int) -> Tokens:
     first, stop = max(start - _MARGIN, 0), start + _PIECE
-    encoding = backend.encode(_unicode(text[first : stop + _MARGIN], first), add_special_tokens=False)
+    encoding = backend.encode(checked_text(text[first : stop + _MARGIN], first), add_special_tokens=False)
     tokens = np.empty(len(encoding), TOKEN)
     tokens["id"] = encoding.ids
     tokens["start"], tokens["end"] = np.array(encoding.offsets, np.int64).reshape(-1, 2).T + first
@@ -85,20 +81,6 @@ def windows_of(tokens: Tokens, room: int, overlap: int, *, from_end: bool) -> It
             return
 
 
-def keeps_the_end(settings: Settings) -> bool:
-    return settings.get("text.truncation_side", str, "") == "left"
-
-
 def is_longer(backend: Any, text: str, most: int) -> bool:
     """In tokens. No more of a huge text is read than it takes to tell."""
     return any(count > most for count in itertools.accumulate(map(len, _pieces(backend, text))))
-
-
-def _unicode(text: str, position: int = 0) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValidationError(
-            f"a text is not valid Unicode at character {position + error.start:,}"
-        ) from None
-    return text

@@ -9,11 +9,11 @@ import numpy as np
 from fbmodel.errors import ValidationError
 from fbmodel.text.built import by_label, softmax
 from fbmodel.text.corpus import batches
-from fbmodel.text.encoding import Encoder
+from fbmodel.text.encoding import Encoder, Input
 from fbmodel.text.settings import Settings
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Input, keeps_the_end
+from fbmodel.text.windows import Frame
 from fbmodel.wording import listed
 
 _TEMPLATE = "This example is {}."
@@ -25,16 +25,15 @@ def entailment_of(classes: Sequence[Any]) -> int | None:
 
 class ZeroShot:
     def __init__(self, settings: Settings, encoder: Encoder) -> None:
-        classes = settings.get("labels", list, [])
-        if len(classes) != encoder.width:
-            raise ValidationError(f"{settings.name}: has {encoder.width} classes, and {len(classes)} labels")
+        settings.check_classes(encoder.width)
+        classes = settings.labels
         if (entailment := entailment_of(classes)) is None or len(classes) < 2:
             raise ValidationError(
-                f"{settings.name}: has the classes {listed(map(str, classes))}, so it takes no labels; use "
+                f"{settings.name}: has the classes {listed(classes)}, so it takes no labels; use "
                 "an entailment model, or if it is one, name that class 'entailment' in the metadata 'labels'"
             )
         self._entailment, self._contradiction = entailment, 0 if entailment else -1
-        self._most, self._from_end = settings.max_length, keeps_the_end(settings)
+        self._most = settings.max_length
         # One that truncates shares the model's own backend, and another would take as long again to load.
         self._encoder, self._tokenizer = encoder, Tokenizer(settings, truncates=True)
 
@@ -82,7 +81,7 @@ class ZeroShot:
             ids = self._ids(text)
             for frame in frames:
                 room = self._most - len(frame)
-                yield frame.around(ids[-room:] if self._from_end else ids[:room])
+                yield frame.around(ids[-room:] if self._tokenizer.keeps_the_end else ids[:room])
 
     def _fits(self, text: str, room: int) -> bool:
         """`room` must be under the model's limit."""

@@ -39,7 +39,6 @@ class ImageModel(BuiltModel):
         settings = self._settings
         self._preprocessing = Preprocessing.of(settings)
         self._network = compiled("forward")
-        self._labels = [str(label) for label in settings.get("labels", list, [])]
         self._problem = settings.json("config.json").get("problem_type")
 
     def classify(self, images: Picture | Iterable[Picture]) -> list[dict[str, float]]:
@@ -82,13 +81,10 @@ class ImageModel(BuiltModel):
         yield self._preprocessing.check_size
 
     def _labelled(self, logits: NDArray[np.float32]) -> dict[str, float]:
-        if len(logits) != len(self._labels):
-            raise ValidationError(
-                f"{self._settings.name}: has {len(logits)} classes, and {len(self._labels)} labels"
-            )
+        self._settings.check_classes(len(logits))
         is_alone = self._problem == "multi_label_classification" or len(logits) == 1
         activation = "none" if self._problem == "regression" else "sigmoid" if is_alone else "softmax"
-        return by_label(self._labels, activated(logits.astype(np.float64), activation))
+        return by_label(self._settings.labels, activated(logits.astype(np.float64), activation))
 
     def _pooled(self, outputs: dict[str, NDArray[np.float32]]) -> NDArray[np.float32]:
         if (pooled := outputs.get("pooler_output")) is not None:

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from fbmodel.text.encoding import _RUN_TOKENS, BATCH_TOKENS, _batches, _cheapest_cuts, _runs
+from fbmodel.text.encoding import _RUN_TOKENS, BATCH_TOKENS, _cheapest_cuts, _runs, batched_rows
 
 
 def cost(lengths, cuts):
@@ -27,7 +27,7 @@ def test_no_other_cuts_between_lengths_cost_less():
 def test_many_texts_whose_lengths_differ_by_little_each_run_once_with_their_kind():
     draw = random.Random(0)
     lengths, kinds = draw.choices(range(20, 60), k=4096), draw.choices([1, 2], k=4096)
-    batches = list(_batches(lengths, kinds))
+    batches = list(batched_rows(lengths, kinds))
     assert sorted(itertools.chain(*batches)) == list(range(4096))
     for batch in batches:
         assert len({kinds[row] for row in batch}) == 1

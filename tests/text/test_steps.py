@@ -16,6 +16,7 @@ from fbmodel.text.decoding import Decoding
 from fbmodel.text.generating import Extras, Generator
 from fbmodel.text.stepping.decoder import Decoder
 from fbmodel.text.stepping.memory import KeyValueMemory, Known, MemoryInUse
+from fbmodel.text.stepping.steps import Steps
 from tests.support import ROOT, optional
 
 for package in ("onnxruntime", "tokenizers", "jinja2"):
@@ -48,8 +49,8 @@ def generator(chat):
 @pytest.fixture
 def shapes(monkeypatch):
     """The rows and tokens of every step."""
-    seen, step = [], Decoder.step
-    monkeypatch.setattr(Decoder, "step", lambda *given: seen.append(given[2].shape) or step(*given))
+    seen, feed = [], Steps._feed
+    monkeypatch.setattr(Steps, "_feed", lambda *given: seen.append((len(given[1]), given[2])) or feed(*given))
     return seen
 
 
@@ -258,8 +259,11 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
-def test_an_interrupt_during_a_step_loses_nothing(chat, generator, monkeypatch):
+@pytest.mark.parametrize("is_trial", [False, True])
+def test_an_interrupt_during_a_step_loses_nothing(chat, generator, monkeypatch, is_trial):
+    """Trial steps come before a model's first batch."""
     shared = generator()
+    assert is_trial or shared.steps._decoder.shares_steps
     stream, other = iter(shared.start(letters(50), max_tokens=20, **ENDLESS)), begun(shared, "xyz")
     next(stream)
     with monkeypatch.context() as patch:

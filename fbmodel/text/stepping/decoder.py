@@ -13,10 +13,15 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensor_type import TensorType
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.stopping import run_options
-from fbmodel.text.decoding import TEXT_LENGTH
-from fbmodel.text.stepping.keys_values import Claim, KeysValues, Layout, token_bytes
+from fbmodel.text.stepping.keys_values import KeysValues, Layout
 
 Logits = NDArray[np.float32]
+
+# Attention works through the masked half of a chunk too, and takes memory by its size. Smaller chunks would
+# slow the products.
+TOKENS_AT_ONCE = 256
+# An input of those decoders whose rotary positions depend on how long the whole text is.
+TEXT_LENGTH = "text_length"
 
 
 class Decoder:
@@ -33,31 +38,28 @@ class Decoder:
         self.layout: Layout = (
             {name: pair for name, pair in heads.items() if pair} if all(heads.values()) else {}
         )
-        self._takes_padding = (
-            in_place
-            and bool(self.layout)
-            and any(value.name == PADDING for value in executable._session.get_overridable_initializers())
-        )
-        self._ignores_padding: bool | None = None
+        self._shares_steps: bool | None = None if in_place and self.layout else False
 
     @property
     def shares_steps(self) -> bool:
-        """The first time, this takes two steps."""
-        if self._takes_padding and self._ignores_padding is None:
+        """Whether texts of different lengths can be in one batch. The first time, this takes two steps."""
+        if self._shares_steps is None:
+            optional = self._executable._session.get_overridable_initializers()
             # The texts' own steps will meet the error, or else it has passed by the next time.
             with contextlib.suppress(ExecutionError):
-                pairs = zip(self._beside(1), self._beside(2), strict=True)
-                self._ignores_padding = all(np.allclose(*pair, rtol=1e-4, atol=1e-5) for pair in pairs)
-        return bool(self._ignores_padding)
+                self._shares_steps = any(value.name == PADDING for value in optional) and all(
+                    np.allclose(*pair, rtol=1e-4, atol=1e-5)
+                    for pair in zip(self._beside(1), self._beside(2), strict=True)
+                )
+        return bool(self._shares_steps)
 
     def _beside(self, length: int) -> list[NDArray[np.float32]]:
         """All that a step gives a text of one token, when another has `length`.
 
         BART's decoder and its kin count positions from the start of the padding, and would answer wrongly.
         """
-        rows, room = 2, 3
-        store = KeysValues(self.layout, rows, room, Claim(rows * room * token_bytes(self.layout)))
-        logits = self._step(store, np.ones((rows, 1), np.int64), [1, length], length + 1)
+        store = KeysValues(self.layout, rows=2, room=3)
+        logits = self.step(store, np.ones((2, 1), np.int64), [1, length], length + 1)
         return [logits[0], *(array[0] for array in store.arrays.values())]
 
     def step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
@@ -65,24 +67,25 @@ class Decoder:
 
         `whole` is how long the longest will be once all its known tokens are read.
         """
-        return self._step(store, ids, lengths, whole)
-
-    def _step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
-        past = max(lengths)
-        padding = past - np.array(lengths, np.int64)
-        mask = (np.arange(past + ids.shape[1]) >= padding[:, None]).astype(np.int64)
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        inputs |= dict.fromkeys(self._counts, np.array([past], np.int64))
-        if self.takes_length:
-            inputs[TEXT_LENGTH] = np.array([whole], np.int64)
+        inputs = self.inputs(ids, past := max(lengths), whole)
         if len(lengths) > 1:
-            inputs[PADDING] = padding
+            inputs[PADDING] = padding = past - np.array(lengths, np.int64)
+            inputs["attention_mask"] *= np.arange(past + ids.shape[1]) >= padding[:, None]
+        return self.run(store, inputs, past)
+
+    def inputs(self, ids: NDArray[np.int64], past: int, whole: int) -> dict[str, Any]:
+        """For rows that all have `past` tokens."""
+        inputs = {"input_ids": ids, "attention_mask": np.ones((len(ids), past + ids.shape[1]), np.int64)}
+        return inputs | {TEXT_LENGTH: np.array([whole], np.int64)} if self.takes_length else inputs
+
+    def run(self, store: KeysValues, inputs: dict[str, Any], past: int) -> Logits:
+        inputs = inputs | dict.fromkeys(self._counts, np.array([past], np.int64))
         if not self._in_place:
             return self._by_copy(store, inputs, past)
-        logits: Logits = self._executable._checked(self._where_it_lies, store, inputs)["logits"]
+        logits: Logits = self._executable._checked(self._run_in_place, store, inputs)["logits"]
         return logits
 
-    def _where_it_lies(self, store: KeysValues, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _run_in_place(self, store: KeysValues, inputs: dict[str, Any]) -> dict[str, Any]:
         try:
             binding = self._binding(store, len(inputs["input_ids"]))
             binding.bind_output("logits")
@@ -91,7 +94,8 @@ class Decoder:
             self._executable._session.run_with_iobinding(binding, run_options.get())
         except Exception as error:  # The engine's errors share no base class.
             raise ExecutionError(f"the model failed on these inputs: {error}") from error
-        logits = binding.get_outputs()[0].numpy()
+        # `get_outputs` would also make a Python object for each layer's keys and values.
+        logits = binding.get_outputs_as_ortvaluevector()[0].numpy()
         # Or the binding would keep them, and with them a part of the engine's memory.
         binding.bind_output("logits")
         return {"logits": logits}

@@ -25,11 +25,13 @@ def token_bytes(layout: Layout) -> int:
 
 
 class KeysValues:
-    """A row for each text, with `room` for so many tokens."""
+    """A row for each text, with `room` for so many tokens. Only with a `claim` may their lengths differ."""
 
-    def __init__(self, layout: Layout, rows: int, room: int, claim: Claim) -> None:
-        self.rows, self.room, self.claim = rows, room, claim
-        memory, offset = _one_row(claim.nbytes) if rows == 1 else _many_rows(claim.nbytes), 0
+    def __init__(self, layout: Layout, rows: int, room: int, claim: Claim | None = None) -> None:
+        self.rows, self.room, self._claim = rows, room, claim
+        self.nbytes, offset = rows * room * token_bytes(layout), 0
+        # numpy asks for huge pages, and every step reads all of these. A graph may read its unused room too.
+        memory = _in_small_pages(self.nbytes) if claim and rows > 1 else np.zeros(self.nbytes, np.uint8)
         self.arrays: dict[str, NDArray[np.float32]] = {}
         for name, (heads, width) in layout.items():
             self.arrays[name] = np.ndarray((rows, heads, room, width), np.float32, memory, offset)
@@ -51,13 +53,8 @@ class Place(NamedTuple):
             array[self.row, :, here] = source.store.arrays[name][source.row, :, there]
 
 
-def _one_row(nbytes: int) -> Any:
-    """numpy asks for huge pages, and every step reads all of these. A graph may read its unused room too."""
-    return np.zeros(nbytes, np.uint8)
-
-
-def _many_rows(nbytes: int) -> Any:
-    """In small pages, the room that the shorter texts leave unused takes no memory."""
+def _in_small_pages(nbytes: int) -> Any:
+    """The room that the shorter texts leave unused then takes no memory."""
     memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with contextlib.suppress(OSError):  # The system has no huge pages.

@@ -93,7 +93,7 @@ class KeyValueMemory:
         )
 
     def _cached(self) -> int:
-        return sum(text.place.store.claim.nbytes for texts in self.remembered.values() for text in texts)
+        return sum(text.place.store.nbytes for texts in self.remembered.values() for text in texts)
 
     def _forget_oldest(self) -> bool:
         if not (lists := list(filter(None, self.remembered.values()))):

@@ -1,15 +1,15 @@
 """One model's generations, which advance in rounds: a token for each, and a piece of the unread prompts."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from fbmodel.errors import ExecutionError
-from fbmodel.text.decoding import TOKENS_AT_ONCE
 from fbmodel.text.stepping.batch import Batch
-from fbmodel.text.stepping.decoder import Decoder
+from fbmodel.text.stepping.decoder import TOKENS_AT_ONCE, Decoder
 from fbmodel.text.stepping.jobs import Job, Solo, Text
 from fbmodel.text.stepping.keys_values import Place
 from fbmodel.text.stepping.memory import KeyValueMemory, Known, MemoryInUse
@@ -126,7 +126,7 @@ class Steps:
         batch = self._batch
         texts = [t for t in self._texts() if t.read and t.unread == 1 and self._has_room(t)]
         sharing = [text for text in texts if text.may_share]
-        if len(sharing) > 1 and self._decoder.shares_steps:
+        if len(sharing) > 1 and self._interruptible(lambda: self._decoder.shares_steps):
             is_long = self._is_long((batch.texts or sharing)[0])
             for text in sharing:
                 if text not in batch.texts and self._is_long(text) == is_long:
@@ -153,13 +153,11 @@ class Steps:
         assert texts[0].place
         ids = np.array([text.tokens[text.read : text.read + count] for text in texts], np.int64)
         whole = max(len(text.tokens) for text in texts)
-        store, lengths = texts[0].place.store, [text.read for text in texts]
-        # A step does not touch what was read before, so one that is interrupted or stopped loses nothing.
+        step = functools.partial(
+            self._decoder.step, texts[0].place.store, ids, [t.read for t in texts], whole
+        )
         try:
-            logits = self._step_for(texts, lambda: self._decoder.step(store, ids, lengths, whole))
-        except KeyboardInterrupt:
-            self._is_in_flux = False
-            raise
+            logits = self._interruptible(lambda: self._step_for(texts, step))
         except Exception as error:
             self._after_failure(texts, error)
             return
@@ -188,6 +186,14 @@ class Steps:
                 # The fault may be another's, such as a token that the model lacks.
                 text.may_share = False
                 self._put_back(text)
+
+    def _interruptible(self, step: Callable[[], Any]) -> Any:
+        """A step does not touch what was read before, so one that is interrupted loses nothing."""
+        try:
+            return step()
+        except KeyboardInterrupt:
+            self._is_in_flux = False
+            raise
 
     def _step_for(self, jobs: Sequence[Job], step: Callable[[], Any]) -> Any:
         return self.take_step(jobs, step) if self.take_step else step()
