@@ -33,10 +33,10 @@ _NO_PICTURES = {"max_pixels": "1"}
 
 
 class Recording(NamedTuple):
-    """Each call of `blocks` starts from the beginning."""
+    """Each call of `chunks` starts from the beginning."""
 
     name: str
-    blocks: Callable[[], Iterator[Samples]]
+    chunks: Callable[[], Iterator[Samples]]
 
 
 @contextlib.contextmanager
@@ -89,17 +89,17 @@ def _as_rows(samples: ArrayLike) -> NDArray[Any]:
 
 
 def _of_array(rows: NDArray[Any], given_rate: int, rate: int) -> Iterator[Samples]:
-    blocks = (_mixed(rows[at : at + _SAMPLES_AT_ONCE]) for at in range(0, len(rows), _SAMPLES_AT_ONCE))
+    chunks = (_mixed(rows[at : at + _SAMPLES_AT_ONCE]) for at in range(0, len(rows), _SAMPLES_AT_ONCE))
     if given_rate == rate:
-        return blocks
+        return chunks
     av = require("av", "speech")
 
-    def frame_of(block: Samples) -> Any:
-        frame = av.AudioFrame.from_ndarray(block[None], format="flt", layout="mono")
+    def frame_of(chunk: Samples) -> Any:
+        frame = av.AudioFrame.from_ndarray(chunk[None], format="flt", layout="mono")
         frame.sample_rate = given_rate
         return frame
 
-    return _resampled(av, map(frame_of, blocks), rate)
+    return _resampled(av, map(frame_of, chunks), rate)
 
 
 def _mixed(rows: NDArray[Any]) -> Samples:

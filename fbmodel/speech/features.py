@@ -27,7 +27,7 @@ _DYNAMIC_RANGE = 8
 _FRAMES_AT_ONCE = 512
 
 
-class Extractor:
+class FeatureExtractor:
     """The model hears `window` frames at a time, each of which is `hop` samples after the one before."""
 
     def __init__(self, settings: Settings) -> None:
@@ -47,12 +47,12 @@ class Extractor:
         self._taper = np.hanning(self._span + 1)[:-1].astype(np.float32)
         self._filters = list(_mel_filters(self.bands, self._span // 2 + 1, self.rate))
 
-    def frames(self, blocks: Iterable[Samples]) -> Iterator[Frames]:
+    def frames(self, chunks: Iterable[Samples]) -> Iterator[Frames]:
         """Rows of the logarithms of each band's power. The sound is mirrored at both ends."""
         half, hop, enough = self._span // 2, self.hop, self._span + _FRAMES_AT_ONCE * self.hop
         rest, is_first = np.empty(0, np.float32), True
-        for block in _regrouped(blocks, enough):
-            rest = np.concatenate([block[half:0:-1] if is_first else rest, block])
+        for chunk in _regrouped(chunks, enough):
+            rest = np.concatenate([chunk[half:0:-1] if is_first else rest, chunk])
             # A frame is held back, since the very last is not used.
             count, is_first = max((len(rest) - self._span) // hop, 0), False
             yield self._transformed(rest, count)
@@ -79,7 +79,10 @@ class Spectrogram:
     """
 
     def __init__(
-        self, extractor: Extractor, recording: Recording, on_read: Callable[[float], None] | None = None
+        self,
+        extractor: FeatureExtractor,
+        recording: Recording,
+        on_read: Callable[[float], None] | None = None,
     ) -> None:
         self._extractor, self._recording, self._on_read = extractor, recording, on_read
         self._samples, self.length, loudest, kept = 0, 0, -math.inf, []
@@ -91,7 +94,7 @@ class Spectrogram:
                 kept.append(frames)
         self.seconds, self._floor = self._samples / extractor.rate, loudest - _DYNAMIC_RANGE
         self.is_long = self.length > extractor.window
-        self._coming = extractor.frames(recording.blocks()) if self.is_long else iter(kept)
+        self._coming = extractor.frames(recording.chunks()) if self.is_long else iter(kept)
         self._held, self._held_from = np.empty((0, extractor.bands), np.float32), 0
 
     def window(self, start: int) -> Frames:
@@ -107,22 +110,22 @@ class Spectrogram:
 
     def _padded(self) -> Iterator[Samples]:
         extractor, name = self._extractor, self._recording.name
-        for block in self._recording.blocks():
-            self._samples += len(block)
+        for chunk in self._recording.chunks():
+            self._samples += len(chunk)
             if self._on_read:
                 self._on_read(self._samples / extractor.rate)
-            yield block
+            yield chunk
         if not self._samples:
             raise ValidationError(f"{name}: has no samples")
         yield np.full(max(extractor.window_samples - self._samples, 0), extractor.padding, np.float32)
 
 
-def _regrouped(blocks: Iterable[Samples], size: int) -> Iterator[Samples]:
-    """Into blocks of `size`, and what is left. A decoder's may be of any size."""
+def _regrouped(chunks: Iterable[Samples], size: int) -> Iterator[Samples]:
+    """Into chunks of `size`, and what is left. A decoder's may be of any size."""
     parts, held = [], 0
-    for block in blocks:
-        parts.append(block)
-        if (held := held + len(block)) >= size:
+    for chunk in chunks:
+        parts.append(chunk)
+        if (held := held + len(chunk)) >= size:
             joined, whole = np.concatenate(parts), held - held % size
             yield from joined[:whole].reshape(-1, size)
             parts, held = [joined[whole:]], held - whole

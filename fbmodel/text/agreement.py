@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 from fbmodel.errors import ExecutionError, ValidationError
 from fbmodel.inspection.trial_outputs import flattened
 from fbmodel.passes.made_up import generate_inputs
+from fbmodel.text.compared_model import ModelPair
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.samples import SENTENCES, TOPICS
 from fbmodel.text.settings import Task
-from fbmodel.text.subject import Subject, unlike
 from fbmodel.wording import counted
 
 Rows = NDArray[np.float64]
 
-_WINDOW, TEXTS_AT_ONCE = 512, 256
+TEXTS_AT_ONCE = 256
 _RANKED_TOGETHER, _QUERY_CHARACTERS = 4, 48
 _TRIALS, _MOST_TRIAL_ELEMENTS = 8, 1 << 26
 
 
-class Tally:
+class Metrics:
     def __init__(self) -> None:
         self._sums: dict[str, tuple[float, int]] = {}
         self._extremes: dict[str, float] = {}
@@ -43,55 +43,50 @@ class Tally:
         self.add("cosine", cosines)
         self._extremes["least_cosine"] = float(cosines.min(initial=self._extremes.get("least_cosine", 1)))
 
-    def result(self, count: int, inputs: str, kind: type[Comparison] = Comparison) -> Comparison:
+    def result(self, count: int, unit: str, of: str = "", kind: type[Comparison] = Comparison) -> Comparison:
+        if not count:
+            raise ValidationError("the tokenizer finds no token in the texts; give others, or leave them out")
         figures: dict[str, Any] = {name: total / size for name, (total, size) in self._sums.items() if size}
         figures.update(self._extremes)
-        return kind(count, inputs, **figures)
+        return kind(count, counted(count, unit) + of, **figures)
 
 
-def window_for(reference: Subject, other: Subject, most: int = _WINDOW) -> int:
-    """In tokens, so that neither model cuts a text."""
-    return min(most, reference.settings.max_length, other.settings.max_length)
-
-
-def of_texts(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    both, most, tally, count = (reference, other), window_for(reference, other), Tally(), 0
-    if reference.task is Task.RANKING:
-        return _of_rankers(reference, other, texts, most)
-    given = windows(SENTENCES if texts is None else texts, reference.tokenizer, most, by_line=True)
+def of_texts(pair: ModelPair, texts: Iterable[Item] | None) -> Comparison:
+    most, metrics, count = pair.window(), Metrics(), 0
+    given = windows(SENTENCES if texts is None else texts, pair.reference.tokenizer, most, by_line=True)
     for batch in batches(given, TEXTS_AT_ONCE):
         count += len(batch)
-        if reference.task is Task.EMBEDDING:
-            first, second = (subject.finite(subject.text_model.embed(batch)) for subject in both)
+        if pair.reference.task is Task.EMBEDDING:
+            first, second = (side.finite(side.text_model.embed(batch)) for side in pair)
             if first.shape != second.shape:
                 sizes = f"their vectors have {first.shape[1]:,} and {second.shape[1]:,} numbers"
-                raise unlike(reference, other, sizes)
-            tally.add_cosines(first, second)
+                raise pair.incomparable(sizes)
+            metrics.add_cosines(first, second)
             continue
-        first, second = (subject.finite(subject.text_model._classified(batch)) for subject in both)
-        tally.add_gap(first, second)
-        activation = reference.settings.get("text.activation", str, "")
+        first, second = (side.finite(side.text_model._classified(batch)) for side in pair)
+        metrics.add_gap(first, second)
+        activation = pair.reference.settings.get("text.activation", str, "")
         if activation == "softmax":
-            tally.add("top1", first.argmax(axis=1) == second.argmax(axis=1))
+            metrics.add("top1", first.argmax(axis=1) == second.argmax(axis=1))
         elif activation == "sigmoid":
-            tally.add("top1", ((first > 0.5) == (second > 0.5)).all(axis=1))
-    return tally.result(count, counted(count, "sample sentence" if texts is None else "given text"))
+            metrics.add("top1", ((first > 0.5) == (second > 0.5)).all(axis=1))
+    return metrics.result(count, "sample sentence" if texts is None else "given text")
 
 
-def _of_rankers(reference: Subject, other: Subject, texts: Iterable[Item] | None, most: int) -> Comparison:
-    tally, count = Tally(), 0
+def of_rankers(pair: ModelPair, texts: Iterable[Item] | None) -> Comparison:
+    most, metrics, count = pair.window(), Metrics(), 0
     # The rest is for the query.
-    given = None if texts is None else windows(texts, reference.tokenizer, most * 3 // 4, by_line=True)
+    given = None if texts is None else windows(texts, pair.reference.tokenizer, most * 3 // 4, by_line=True)
     for queries, documents in TOPICS if given is None else _as_topics(given):
         for query in queries:
-            first, second = (s.finite(s.text_model.rerank(query, documents)) for s in (reference, other))
+            first, second = (s.finite(s.text_model.rerank(query, documents)) for s in pair)
             count += len(documents)
-            tally.add_gap(first, second)
+            metrics.add_gap(first, second)
             if len(documents) > 1:
                 one, another = np.triu_indices(len(documents), 1)
-                tally.add("top1", np.array(first.argmax() == second.argmax()))
-                tally.add("order", np.equal(*(np.sign(s[one] - s[another]) for s in (first, second))))
-    return tally.result(count, f"{counted(count, 'pair')} of {'sample' if given is None else 'given'} texts")
+                metrics.add("top1", np.array(first.argmax() == second.argmax()))
+                metrics.add("order", np.equal(*(np.sign(s[one] - s[another]) for s in (first, second))))
+    return metrics.result(count, "pair", f" of {'sample' if given is None else 'given'} texts")
 
 
 def _as_topics(texts: Iterator[str]) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
@@ -100,40 +95,40 @@ def _as_topics(texts: Iterator[str]) -> Iterator[tuple[Sequence[str], Sequence[s
         yield [text[:_QUERY_CHARACTERS] for text in documents], documents
 
 
-def of_graphs(reference: Subject, other: Subject) -> Comparison:
+def of_graphs(pair: ModelPair) -> Comparison:
     """For image models, and graphs of which only the inputs' types are known."""
-    runs, tally = (reference.compiled(), other.compiled()), Tally()
+    runs, metrics = [side.compiled() for side in pair], Metrics()
     for side in ("inputs", "outputs"):
         first_names, second_names = (sorted(value.name for value in getattr(run, side)) for run in runs)
         if first_names != second_names:
-            raise unlike(reference, other, f"their {side} are {first_names[:8]} and {second_names[:8]}")
+            raise pair.incomparable(f"their {side} are {first_names[:8]} and {second_names[:8]}")
     shapes = (getattr(value.type, "shape", None) or () for value in runs[0].inputs)
     if sum(math.prod(d for d in shape if isinstance(d, int)) for shape in shapes) > _MOST_TRIAL_ELEMENTS:
-        raise ExecutionError(f"{reference.name}: its inputs are too large to make up")
+        raise ExecutionError(f"{pair.reference.name}: its inputs are too large to make up")
     has_numbers = False
     for seed in range(_TRIALS):
         try:
             inputs = generate_inputs(runs[0].inputs, {}, {}, seed)
         except ExecutionError as error:  # Its advice is for `fbmodel run`.
-            raise ExecutionError(f"{reference.name}: {str(error).partition('; give it')[0]}") from None
+            raise ExecutionError(f"{pair.reference.name}: {str(error).partition('; give it')[0]}") from None
         ours, theirs = (flattened(run.run(inputs)) for run in runs)
         for name, first, second in _numbers(ours, theirs):
             if first.shape != second.shape:
-                if reference.task is None:
+                if pair.reference.task is None:
                     continue  # A detector's output is as long as the list of what it found.
-                raise unlike(reference, other, f"their {name!r} are {first.shape} and {second.shape}")
+                raise pair.incomparable(f"their {name!r} are {first.shape} and {second.shape}")
             # Random inputs may lie outside of what a graph is for.
             if not (sound := np.isfinite(first)).any():
                 continue
-            has_numbers, first, second = True, first[sound][None], other.finite(second[sound][None])
-            tally.add_gap(first, second)
+            has_numbers, first, second = True, first[sound][None], pair.other.finite(second[sound][None])
+            metrics.add_gap(first, second)
             if first.size > 1:
-                tally.add_cosines(first, second)
-            if reference.task is Task.IMAGE_CLASSIFICATION and name == "logits":
-                tally.add("top1", first.argmax(axis=1) == second.argmax(axis=1))
+                metrics.add_cosines(first, second)
+            if pair.reference.task is Task.IMAGE_CLASSIFICATION and name == "logits":
+                metrics.add("top1", first.argmax(axis=1) == second.argmax(axis=1))
     if not has_numbers:
-        raise ValidationError(f"{reference.name}: gives no finite numbers to compare on random inputs")
-    return tally.result(_TRIALS, f"{_TRIALS} seeded random {'images' if reference.task else 'inputs'}")
+        raise ValidationError(f"{pair.reference.name}: gives no finite numbers to compare on random inputs")
+    return metrics.result(_TRIALS, f"seeded random {'image' if pair.reference.task else 'input'}")
 
 
 def _numbers(ours: dict[str, Any], theirs: dict[str, Any]) -> Iterator[tuple[str, Rows, Rows]]:

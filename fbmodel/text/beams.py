@@ -6,19 +6,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.text.decoding import Decoding
+from fbmodel.text.decoding import DecodingState
 from fbmodel.text.sampling import Sampler, largest, no_finite_score
 
 Scores = NDArray[np.float32]
 
 
-class Continuations:
+class Hypotheses:
     """One generation's text, or its beams. `rows` are the tokens of each, with the `start` that they share.
 
     Phi-3 reads a text anew when it passes `restart_after` tokens, since its positions then change.
     """
 
-    def __init__(self, begin: Callable[[], Decoding], start: list[int], restart_after: int) -> None:
+    def __init__(self, begin: Callable[[], DecodingState], start: list[int], restart_after: int) -> None:
         self._begin, self._restart_after, self._start = begin, restart_after, start
         self._decoding, self.rows, self.made = begin(), [start.copy()], 0
 
@@ -62,7 +62,7 @@ class BeamSearch(NamedTuple):
 
     def steps(
         self,
-        texts: Continuations,
+        texts: Hypotheses,
         most: int,
         adjust: Callable[[Scores, list[int]], None],
         sampler: Sampler,

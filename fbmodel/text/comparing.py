@@ -5,15 +5,17 @@ from collections.abc import Iterable
 from fbmodel.errors import ValidationError
 from fbmodel.options import DEFAULT_LIMITS, Limits
 from fbmodel.text import agreement, span_agreement
+from fbmodel.text.compared_model import Comparable, ComparedModel, ModelPair
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, Texts, as_items
-from fbmodel.text.divergence import divergence, speech_divergence
-from fbmodel.text.settings import TOKENIZER, Task
-from fbmodel.text.subject import Comparable, Subject, unlike
+from fbmodel.text.divergence import divergence
+from fbmodel.text.settings import TOKENIZER, Medium, Task
 from fbmodel.wording import listed
 
 _MEASURES = {
     Task.GENERATION: divergence,
+    Task.SPEECH: divergence,
+    Task.RANKING: agreement.of_rankers,
     Task.ENTITIES: span_agreement.of_taggers,
     Task.QUESTIONS: span_agreement.of_answerers,
 }
@@ -22,60 +24,62 @@ _MEASURES = {
 def compare(
     reference: Comparable, other: Comparable, texts: Texts | None = None, *, limits: Limits = DEFAULT_LIMITS
 ) -> Comparison:
-    """Run both models on the same inputs. Each is anything that `TextModel` takes, or a `TextModel`.
+    """Run two models on the same inputs, and return a `Comparison` of their answers.
 
-    `texts` are strings, or `pathlib.Path`s of text files. Without them, a generator is compared on text that
-    the reference writes from a fixed seed, other text models on sample sentences, and any other graph on
-    seeded random inputs.
+    Each is a source, a `LoadResult`, a `Model` or a `TextModel`. Files are opened within `limits`. Both must
+    have the same task, tokens and labels, or the same inputs and outputs if they are not built files.
+
+    `texts` are strings, or `pathlib.Path`s of UTF-8 or UTF-16 files. A decoder reads a file as one text, and
+    other models read each line as one. A ranker's query, or a question, is the start of a text.
+    Without `texts`, a generator is compared on up to 1,024 tokens that the reference writes from a fixed
+    seed, and other text models on sample sentences. All other models take only seeded random inputs.
     """
     items = None if texts is None else as_items(texts)
-    return compared(Subject(reference, "the reference", limits), Subject(other, "the other", limits), items)
+    sides = ComparedModel(reference, "the reference", limits), ComparedModel(other, "the other", limits)
+    return compared(ModelPair(*sides), items)
 
 
-def compared(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    for subject in (reference, other):
-        if subject.model.module is None:
-            raise ValidationError(f"{subject.name}: holds only tensors, and no graph to run; build it first")
-    if reference.task is not other.task:
-        tasks = " and ".join(subject.task or "none" for subject in (reference, other))
-        raise unlike(reference, other, f"the tasks that they were built for are {tasks}")
-    if reference.task in (Task.CLASSIFICATION, Task.ENTITIES, Task.IMAGE_CLASSIFICATION):
-        _check_labels(reference, other)
+def compared(pair: ModelPair, texts: Iterable[Item] | None) -> Comparison:
+    for side in pair:
+        if side.model.module is None:
+            raise ValidationError(f"{side.name}: holds only tensors, and no graph to run; build it first")
+    if (task := pair.reference.task) is not pair.other.task:
+        tasks = " and ".join(side.task or "none" for side in pair)
+        raise pair.incomparable(f"the tasks that they were built for are {tasks}")
+    if task in (Task.CLASSIFICATION, Task.ENTITIES, Task.IMAGE_CLASSIFICATION):
+        _check_labels(pair)
     if texts is not None:
-        require_text_model(reference)
-    if reference.task is Task.SPEECH:
-        _check_tokens(reference, other)
-        return speech_divergence(reference, other)
-    if reference.task is None or not reference.task.is_of_text:
-        return agreement.of_graphs(reference, other)
-    _check_tokens(reference, other)
-    return _MEASURES.get(reference.task, agreement.of_texts)(reference, other, texts)
+        require_text_model(pair.reference)
+    if task is None or task.medium is Medium.IMAGE:
+        return agreement.of_graphs(pair)
+    _check_tokens(pair)
+    return _MEASURES.get(task, agreement.of_texts)(pair, texts)
 
 
-def require_text_model(subject: Subject) -> None:
-    if subject.task is None or not subject.task.is_of_text:
-        raise ValidationError(f"{subject.name}: is no text model from `fbmodel build`; leave the texts out")
+def require_text_model(side: ComparedModel) -> None:
+    if side.task is None or not side.task.is_of_text:
+        raise ValidationError(f"{side.name}: is no text model from `fbmodel build`; leave the texts out")
 
 
-def _check_labels(reference: Subject, other: Subject) -> None:
-    first, second = (subject.model.metadata.get("labels") for subject in (reference, other))
+def _check_labels(pair: ModelPair) -> None:
+    first, second = (side.model.metadata.get("labels") for side in pair)
     if first != second:
         shown = (listed(map(str, names if isinstance(names, list) else ())) for names in (first, second))
-        raise unlike(reference, other, "their labels are [{}] and [{}]".format(*shown))
+        raise pair.incomparable("their labels are [{}] and [{}]".format(*shown))
 
 
-def _check_tokens(reference: Subject, other: Subject) -> None:
+def _check_tokens(pair: ModelPair) -> None:
     """By what the ids stand for, since a GGUF gives the same tokens in other bytes.
 
     Added tokens do not count: a fine-tune renames spare ones, and a GGUF pads its list with them.
     """
-    if reference.model.assets.get(TOKENIZER) == other.model.assets.get(TOKENIZER):
+    if pair.reference.model.assets.get(TOKENIZER) == pair.other.model.assets.get(TOKENIZER):
         return
-    backends = [subject.tokenizer.backend for subject in (reference, other)]
+    backends = [side.tokenizer.backend for side in pair]
     added = {number for backend in backends for number in backend.get_added_tokens_decoder()}
     # A model with more tokens than the other shows in its logits, or cannot be given them.
     for number in range(min(backend.get_vocab_size() for backend in backends)):
         first, second = (backend.id_to_token(number) for backend in backends)
         if first != second and number not in added:
             difference = f"their tokenizers differ, and token {number:,} is {first!r} and {second!r}"
-            raise unlike(reference, other, difference)
+            raise pair.incomparable(difference)

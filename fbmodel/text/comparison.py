@@ -5,9 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Comparison:
-    """A figure that does not apply to the task is None. docs/comparing.md says what each one means.
+    """How far two models' answers are apart. A figure that does not apply to the task is None.
 
-    The figures are over `count` tokens, texts, pairs or inputs, and `inputs` says in words what those were.
+    - `kl` is the mean KL divergence of the other's next token from the reference's, in nats.
+    - `perplexity` is a pair: the reference's and the other's.
+    - `top1` is the share of cases in which both choose the same token, label, tag, answer or best document.
+    - `cosine` and `least_cosine` are the mean and the least cosine between their vectors.
+    - `order` is the share of the pairs of documents that two rankers put in the same order.
+    - `gap` is the largest difference in a probability, a score or an output.
+    - `count` is the number of tokens, texts, pairs or inputs, and `inputs` says in words what they were.
     """
 
     count: int
@@ -22,7 +28,7 @@ class Comparison:
 
     @property
     def distance(self) -> float:
-        """The one figure to put a limit on. It is 0 for the same answers."""
+        """The one figure to put a limit on: `kl`, or else `gap`, or else 1 minus `least_cosine`."""
         if self.kl is not None:
             return self.kl
         if self.gap is not None:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Item = str | os.PathLike[str]
 Texts = Item | Iterable[Item]
 
-_PIECE_CHARACTERS = 1 << 14
+_CHUNK_CHARACTERS = 1 << 14
 # Nearly always enough to fill a window. If not, the window is merely shorter.
 _CHARACTERS_PER_TOKEN = 12
 
@@ -34,36 +34,36 @@ def _checked(item: Any) -> Item:
         raise ValidationError(f"texts must be strings or paths, not {type(item).__name__}")
     # A pipe can be read only once.
     is_file = not isinstance(item, str) and (os.path.isfile(item) or not os.path.exists(item))
-    if is_file and not sum(not piece.isspace() for piece in _pieces(item)):
+    if is_file and not sum(not chunk.isspace() for chunk in _chunks(item)):
         raise ValidationError(f"{os.fspath(item)}: has no text in it")
     return item
 
 
-def _pieces(item: Item) -> Iterator[str]:
+def _chunks(item: Item) -> Iterator[str]:
     """Those of a file end where its lines do, or sooner."""
     if isinstance(item, str):
-        yield from (item[at : at + _PIECE_CHARACTERS] for at in range(0, len(item), _PIECE_CHARACTERS))
+        yield from (item[at : at + _CHUNK_CHARACTERS] for at in range(0, len(item), _CHUNK_CHARACTERS))
         return
     with open(item, "rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
         try:
-            while piece := text.readline(_PIECE_CHARACTERS):
-                if "\0" in piece:
+            while chunk := text.readline(_CHUNK_CHARACTERS):
+                if "\0" in chunk:
                     raise UnicodeError
-                yield piece
+                yield chunk
         except UnicodeError:
             raise ValidationError(f"{os.fspath(item)}: is not Unicode text; save it as UTF-8") from None
 
 
-def _lines(pieces: Iterator[str]) -> Iterator[Iterator[str]]:
+def _lines(chunks: Iterator[str]) -> Iterator[Iterator[str]]:
     """Each must be used up before the next is taken."""
 
-    def line(piece: str) -> Iterator[str]:
-        while piece and not piece.endswith("\n"):
-            yield piece
-            piece = next(pieces, "")
-        yield piece.removesuffix("\n")
+    def line(chunk: str) -> Iterator[str]:
+        while chunk and not chunk.endswith("\n"):
+            yield chunk
+            chunk = next(chunks, "")
+        yield chunk.removesuffix("\n")
 
-    return map(line, pieces)
+    return map(line, chunks)
 
 
 def windows(items: Iterable[Item], tokenizer: Tokenizer, most: int, *, by_line: bool) -> Iterator[str]:
@@ -73,8 +73,8 @@ def windows(items: Iterable[Item], tokenizer: Tokenizer, most: int, *, by_line: 
     """
     room, is_empty = max(most - tokenizer.backend.num_special_tokens_to_add(False), 1), True
     for item in items:
-        pieces = _pieces(item)
-        for text in _lines(pieces) if by_line and not isinstance(item, str) else [pieces]:
+        chunks = _chunks(item)
+        for text in _lines(chunks) if by_line and not isinstance(item, str) else [chunks]:
             for window in filter(str.strip, _cut(text, tokenizer, room)):
                 is_empty = False
                 yield window
@@ -82,11 +82,11 @@ def windows(items: Iterable[Item], tokenizer: Tokenizer, most: int, *, by_line: 
         raise ValidationError("the texts are empty; give some, or none for the default")
 
 
-def _cut(pieces: Iterator[str], tokenizer: Tokenizer, room: int) -> Iterator[str]:
+def _cut(chunks: Iterator[str], tokenizer: Tokenizer, room: int) -> Iterator[str]:
     rest, done, enough = "", 0, room * _CHARACTERS_PER_TOKEN
     while True:
-        while len(rest) < enough and (piece := next(pieces, None)) is not None:
-            rest += piece
+        while len(rest) < enough and (chunk := next(chunks, None)) is not None:
+            rest += chunk
         if not rest:
             return
         head = checked_text(rest[:enough], done)

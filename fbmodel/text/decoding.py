@@ -8,13 +8,13 @@ from numpy.typing import NDArray
 
 from fbmodel.interop.engine import SOURCES
 from fbmodel.runtime.executable import Executable
-from fbmodel.text.stepping.decoder import TOKENS_AT_ONCE, Decoder, Logits
-from fbmodel.text.stepping.keys_values import KeysValues
+from fbmodel.text.stepping.decoder import PREFILL_CHUNK, Decoder, Logits
+from fbmodel.text.stepping.kv_cache import KVCache
 
 _LEAST_CAPACITY = 256
 
 
-class Decoding:
+class DecodingState:
     """One sequence, or a batch of one length. `context` has the further inputs of each step, as an encoder
     gave them. `longest` is the most tokens that a sequence will get, if that is known.
     """
@@ -25,7 +25,7 @@ class Decoding:
         self._decoder, self._context = Decoder(executable, in_place=in_place), context
         # Any other graph gives its whole state anew with each step.
         self._sequence = None if in_place and self._decoder.layout else executable.start()
-        self._cache: KeysValues | None = None
+        self._cache: KVCache | None = None
         self._length, self._rows, self._expected, self._longest = 0, 1, 0, longest
         taken = executable._session.get_inputs() if context and executable.inputs else ()
         self._for_all_rows = {value.name for value in taken if value.shape[:1] in ([1], [SOURCES])}
@@ -37,8 +37,8 @@ class Decoding:
     def feed(self, tokens: Sequence[int]) -> Logits:
         """The logits of what follows."""
         self.expect(self._length + len(tokens))
-        for start in range(0, len(tokens), TOKENS_AT_ONCE):
-            logits: Logits = self.step(np.array([tokens[start : start + TOKENS_AT_ONCE]], np.int64))[0]
+        for start in range(0, len(tokens), PREFILL_CHUNK):
+            logits: Logits = self.step(np.array([tokens[start : start + PREFILL_CHUNK]], np.int64))[0]
         return logits
 
     def step(self, ids: NDArray[np.int64]) -> Logits:
@@ -48,7 +48,7 @@ class Decoding:
         if self._sequence:
             logits: Logits = self._sequence.run(inputs)["logits"]
         else:
-            if not self._cache or length > self._cache.room:
+            if not self._cache or length > self._cache.capacity:
                 capacity = max(length, self._longest or max(2 * length, _LEAST_CAPACITY))
                 self._cache = self._copied(np.arange(len(ids)), capacity)
             logits = self._decoder.run(self._cache, inputs, self._length)
@@ -62,7 +62,7 @@ class Decoding:
                 name: array if name in self._for_all_rows else array[rows]
                 for name, array in self._context.items()
             }
-            self._rows, self._cache = len(rows), self._cache and self._copied(rows, self._cache.room)
+            self._rows, self._cache = len(rows), self._cache and self._copied(rows, self._cache.capacity)
         elif self._cache:
             moved = np.flatnonzero(rows != np.arange(len(rows)))
             for array in self._cache.arrays.values():
@@ -70,8 +70,8 @@ class Decoding:
         if (sequence := self._sequence) and (state := sequence._state):
             sequence._state = {name: part[rows] if part.ndim > 1 else part for name, part in state.items()}
 
-    def _copied(self, rows: NDArray[np.intp], capacity: int) -> KeysValues:
-        cache = KeysValues(self._decoder.layout, len(rows), capacity)
+    def _copied(self, rows: NDArray[np.intp], capacity: int) -> KVCache:
+        cache = KVCache(self._decoder.layout, len(rows), capacity)
         for name, old in self._cache.arrays.items() if self._cache else ():
             cache.arrays[name][:, :, : self._length] = old[rows, :, : self._length]
         return cache

@@ -9,9 +9,9 @@ from fbmodel.ir.tensors import info_of
 from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.passes.shrinking import shrunk
 from fbmodel.passes.spilling import spilled
+from fbmodel.text.compared_model import ComparedModel, ModelPair
 from fbmodel.text.comparing import compared, require_text_model
 from fbmodel.text.corpus import Item, Texts, as_items
-from fbmodel.text.subject import Subject
 from fbmodel.wording import inert
 
 _CANNOT_RUN = (ExecutionError, MissingDependencyError, UnsupportedFormatError, ValidationError)
@@ -37,7 +37,7 @@ def shrunk_with_drift(
     """
     items = None if texts is None else as_items(texts)
     if items is not None:
-        require_text_model(Subject(model, "the model", limits))
+        require_text_model(ComparedModel(model, "the model", limits))
     tell("Making it smaller")
     will_run = measure and model.module is not None and (quantize is not None or dtype != "float32")
     # The engine would keep a private copy of each weight that has to be fetched or computed.
@@ -61,15 +61,16 @@ def _was_rounded(model: Model, small: Model, dtype: str | None) -> bool:
 
 
 def _drift(model: Model, small: Model, texts: Iterable[Item] | None, limits: Limits) -> str:
-    before = Subject(model, "the model", limits)
+    before = ComparedModel(model, "the model", limits)
     try:
-        return str(compared(before, Subject(small, "the model with smaller weights", limits), texts))
+        after = ComparedModel(small, "the model with smaller weights", limits)
+        return str(compared(ModelPair(before, after), texts))
     except _CANNOT_RUN as error:
         if texts is not None:
             raise
         fault = error.with_traceback(None)  # Its frames hold both engines.
     try:
-        compared(before, before, None)
+        compared(ModelPair(before, before), None)
     except _CANNOT_RUN as error:
         return f"not measured: {inert(str(error).splitlines()[0], _REASON_CHARACTERS)}"
     raise type(fault)(f"{fault}; choose a wider type") from fault

@@ -21,7 +21,7 @@ BATCH_TOKENS = 1024
 _RUN_TOKENS = 14
 
 
-class Input(NamedTuple):
+class ModelInput(NamedTuple):
     ids: list[int]
     type_ids: list[int]
 
@@ -42,7 +42,7 @@ class Encoder:
                     f"the model gives {executable.outputs[0]}, and not one row for each text"
                 )
 
-    def run(self, encodings: Sequence["Input | Encoding"], unpooled: int = 0) -> NDArray[np.float32]:
+    def run(self, encodings: Sequence["ModelInput | Encoding"], unpooled: int = 0) -> NDArray[np.float32]:
         """A row for each, in order. A model may leave its first `unpooled` tokens out of its pooling."""
         ids = [encoding.ids for encoding in encodings]
         rows = np.empty((len(ids), self.width), np.float32)

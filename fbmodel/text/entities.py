@@ -14,7 +14,7 @@ from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Entity
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Tokens, tokens_of, windows_of
+from fbmodel.text.windows import InputTemplate, Tokens, tokens_of, windows_of
 
 MOST_OVERLAP = 128
 _OUTSIDE = "O"
@@ -24,8 +24,8 @@ class Tagger:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, executable: Executable) -> None:
         self._settings, self._backend = settings, tokenizer.backend
         self._scorer = TokenScorer(executable, settings.name, ["logits"])
-        self._frame, self._from_end = Frame(self._backend), tokenizer.keeps_the_end
-        self._room = settings.max_length - len(self._frame)
+        self._template, self._from_end = InputTemplate(self._backend), tokenizer.keeps_the_end
+        self._room = settings.max_length - len(self._template)
         if self._room < 1:
             raise ValidationError(
                 f"{settings.name}: the metadata 'text.max_length' leaves no room for a text"
@@ -53,10 +53,10 @@ class Tagger:
             )
         )
         for batch in batches(windows, WINDOWS_AT_ONCE):
-            scores = self._scorer.run([self._frame.around(tokens["id"].tolist()) for _, tokens in batch])
+            scores = self._scorer.run([self._template.around(tokens["id"].tolist()) for _, tokens in batch])
             for (position, tokens), logits in zip(batch, scores, strict=True):
                 self._settings.check_classes(logits.shape[1])
-                yield position, tokens, softmax(logits[self._frame.inside(tokens)], axis=1)
+                yield position, tokens, softmax(logits[self._template.inside(tokens)], axis=1)
 
     def _in_window(self, text: str, tokens: Tokens, probabilities: NDArray[np.floating]) -> Iterator[Entity]:
         """A word has the tag of its first token, which is the one that such models are trained on."""

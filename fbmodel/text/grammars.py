@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from fbmodel.errors import ValidationError, require
-from fbmodel.text.call_forms import ID, CallForm
 from fbmodel.text.schemas import Budget, TooLarge, as_json, enforceable
+from fbmodel.text.tool_call_format import ID, ToolCallFormat
 from fbmodel.text.tools import ID_LENGTH, Tools
 from fbmodel.text.vocabulary import Vocabulary
 
@@ -30,16 +30,16 @@ def of_schema(schema: Any, vocabulary: Vocabulary) -> Any:
     return _compiled(f"start: LEAD? answer\nanswer: {rule}", "the schema", vocabulary)
 
 
-def of_calls(tools: Tools, form: CallForm, vocabulary: Vocabulary) -> Any:
-    def frame(text: str) -> str:
-        return _frame(text, vocabulary)
+def of_calls(tools: Tools, form: ToolCallFormat, vocabulary: Vocabulary) -> Any:
+    def syntax(text: str) -> str:
+        return _call_syntax(text, vocabulary)
 
-    more = f"({frame(form.between)} call)*" if tools.is_parallel and form.between is not None else ""
-    calls = " | ".join(f"{frame(name + form.middle)} arguments{n}" for n, name in enumerate(tools.functions))
+    more = f"({syntax(form.between)} call)*" if tools.is_parallel and form.between is not None else ""
+    calls = " | ".join(f"{syntax(name + form.middle)} arguments{n}" for n, name in enumerate(tools.functions))
 
     def compiled(*, checks_each: bool) -> Any:
         budget = Budget()
-        rules = [f"start: LEAD? {frame(form.first)} call {more} {frame(form.last)}", f"call: {calls}"]
+        rules = [f"start: LEAD? {syntax(form.first)} call {more} {syntax(form.last)}", f"call: {calls}"]
         rules += (
             f"arguments{n}: {_arguments(function, tools, budget, vocabulary if checks_each else None)}"
             for n, function in enumerate(tools.functions.values())
@@ -77,7 +77,7 @@ def _json(schema: dict[str, Any], spaces: str) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
-def _frame(text: str, vocabulary: Vocabulary) -> str:
+def _call_syntax(text: str, vocabulary: Vocabulary) -> str:
     """A marker is its one token. SentencePiece may put a space after it."""
     terms = []
     for position, part in enumerate(vocabulary.parts(text)):

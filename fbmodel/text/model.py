@@ -13,12 +13,13 @@ from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
 from fbmodel.text.built import BuiltModel, Compiled, FromStore, activated, by_label
 from fbmodel.text.encoding import Encoder
-from fbmodel.text.reading import Prompt, Reader
+from fbmodel.text.preprocessing import Preprocessor, Prompt
 from fbmodel.text.settings import Medium, Settings, Task
 from fbmodel.text.spans import Answer, Entity
 from fbmodel.text.stepping.memory import KeyValueMemory
 from fbmodel.text.tokenizing import Text, Tokenizer
 
+# Each task's code is imported on first use, since a process starts sooner without the others'.
 if TYPE_CHECKING:
     from fbmodel.text.zero_shot import ZeroShot
 
@@ -34,11 +35,14 @@ class Rows(NamedTuple):
 
 
 class TextModel(BuiltModel):
-    """A file that `fbmodel build` made, compiled. Many threads may use it at once.
+    """A text model that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded, in memory or from a `ModelStore`. A
-    generator remembers prompts in `prompt_cache` bytes, and all its keys and values take at most
-    `key_value_memory`. With neither, it shares the default limits with the process's other models.
+    `file` is anything that `load` takes, a `LoadResult`, a `Model`, or a model from a `ModelStore`. `threads`
+    is as for `compile`. A call that the file's task lacks raises `ValidationError`.
+
+    A generator keeps finished texts in `prompt_cache` bytes, by default an eighth of the memory up to 2 GiB.
+    Its whole KV cache takes at most `key_value_memory` bytes, by default half of the memory. All models of a
+    process that are given neither share those two limits.
     """
 
     _MEDIUM = Medium.TEXT
@@ -73,7 +77,7 @@ class TextModel(BuiltModel):
         has_windows = settings.task in (Task.ENTITIES, Task.QUESTIONS)
         self._tokenizer = Tokenizer(settings, truncates=not (generates or has_windows))
         if generates:
-            from fbmodel.text.generating import Generator
+            from fbmodel.text.generator import Generator
 
             self._generator = Generator(settings, self._tokenizer, encoder, network, self._memory)
         elif settings.task is Task.ENTITIES:
@@ -85,7 +89,7 @@ class TextModel(BuiltModel):
 
             self._answerer = Answerer(settings, self._tokenizer, network)
         else:
-            self._reader = Reader(settings, self._tokenizer)
+            self._preprocessor = Preprocessor(settings, self._tokenizer)
             self._encoder = Encoder(network, settings)
             # Made on first use, and then once for all who have this model from a store.
             self._zero_shot = functools.cache(functools.partial(_zero_shot, settings, self._encoder))
@@ -98,10 +102,11 @@ class TextModel(BuiltModel):
         prompt: str | None = None,
         truncate: bool = True,
     ) -> NDArray[np.float32]:
-        """A row for each text, or a vector for one string.
+        """Return a row for each text, or one vector for one string, pooled as the checkpoint says.
 
-        `prompt`, or the checkpoint's prompt named `prompt_name`, goes before each text. A text past the
-        model's limit is cut, or refused if `truncate` is false.
+        `prompt` goes before each text. Without it, the checkpoint's prompt named `prompt_name` does, or else
+        its default one. The names "query" and "document" act as `encode_query` and `encode_document` do in
+        sentence-transformers. A text past the model's limit is cut, or refused if `truncate` is false.
         """
         self._require("embed")
         rows = self._embedded(_as_texts(texts), self._prompt(prompt_name, prompt), truncate).values
@@ -116,10 +121,13 @@ class TextModel(BuiltModel):
         multi_label: bool = False,
         truncate: bool = True,
     ) -> list[dict[str, float]]:
-        """For each text or pair of texts, the probability of every label, the likeliest first.
+        """Return every label's probability, the likeliest first, for each text or pair of texts.
 
-        An entailment model takes any `labels`, each of which goes into the `{}` of `hypothesis_template`.
-        With `multi_label`, each is judged by itself, and their probabilities need not add up to 1.
+        A regression gives its raw values. `truncate` is as for `embed`.
+
+        An entailment model takes any `labels`, at the cost of one run for each text and label. Each goes into
+        `hypothesis_template`, by default "This example is {}.". With `multi_label`, or with only one label,
+        each is judged by itself. Otherwise their probabilities add up to 1.
         """
         self._require("classify")
         if labels is not None:
@@ -132,20 +140,25 @@ class TextModel(BuiltModel):
         return [by_label(self._settings.labels, row) for row in scores]
 
     def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = True) -> NDArray[np.float32]:
-        """A score for each document, in their order. A higher one is a better match."""
+        """Return how well each document matches `query`, in their order. `truncate` is as for `embed`."""
         self._require("rerank")
         [query] = _as_texts([query])
         return self._ranked([(query, text) for text in _as_texts(documents)], truncate).values
 
     def entities(self, texts: str | Iterable[str]) -> list[list[Entity]]:
-        """For each text, its named entities in order. A text of any length is read whole."""
+        """Return a list of `Entity` for each text, in order. A long text is read in overlapping windows.
+
+        They are those of transformers' pipeline. Its `aggregation_strategy` is "first" for a tokenizer that
+        marks the later pieces of a word, as BERT's does, and "simple" for any other.
+        """
         self._require("entities")
         return self._tagger.entities(_as_texts(texts))
 
     def answer(self, question: str, context: str, *, align_to_words: bool = True) -> Answer:
-        """The part of `context` that best answers `question`. A context of any length is read whole.
+        """Return the span of `context` that best answers `question`, as transformers 4.57's pipeline does.
 
-        With `align_to_words`, it is widened to whole words, as the tokenizer knows them.
+        There is always an `Answer`, of at most 15 tokens before `align_to_words` widens it to whole words.
+        Turn that off for Chinese or Japanese with a SentencePiece model. The context may have any length.
         """
         self._require("answer")
         if not (isinstance(question, str) and isinstance(context, str)):
@@ -159,23 +172,17 @@ class TextModel(BuiltModel):
         temperature: float | None = None,
         **options: Any,
     ) -> str:
-        """The text that follows a string, or the reply to a list of messages, each with a role and content.
+        """Return the whole text that `stream` would yield, for the same arguments.
 
-        It ends at an end token, before a `stop` string, after `max_tokens`, or where the model's context
-        ends. `settings` are those of generation_config.json, such as `num_beams`. What is None or left out
-        is as the checkpoint sets it. At a `temperature` of 0 nothing is sampled.
-
-        With a JSON `schema`, the text satisfies it, unless it is cut short. With `tools`, the string also has
-        the model's `tool_calls`, and the `message` to add to the conversation. Only calls with the same
-        `cache_salt` share remembered prompts.
+        With `tools` it is a `Reply`, which also has the model's calls.
         """
         self._require("generate")
-        pieces: list[Any] = list(self.stream(prompt, max_tokens, temperature, **options))
+        chunks: list[Any] = list(self.stream(prompt, max_tokens, temperature, **options))
         if options.get("tools") is None:
-            return "".join(pieces)
+            return "".join(chunks)
         from fbmodel.text.replies import Reply
 
-        return Reply("".join(pieces), pieces[-1].tool_calls, pieces[-1].reasoning)
+        return Reply("".join(chunks), chunks[-1].tool_calls, chunks[-1].reasoning)
 
     def stream(
         self,
@@ -195,16 +202,30 @@ class TextModel(BuiltModel):
         cache_salt: str | None = None,
         **settings: Any,
     ) -> Iterator[str]:
-        """What `generate` gives, in pieces of whole characters, each as soon as it is known.
+        """Yield the new text in chunks of whole characters. With beams, they come when the search is over.
 
-        With `tools`, each piece has `tool_calls`. The calls come in the last, which has no text.
+        `prompt` is a string to continue, or a list of messages for the chat template, which also gets the
+        `template_variables`. The text ends at an end token, before a `stop` string, after `max_tokens`, or
+        where the model's context ends. A `temperature` above 0 samples, from the `top_k` likeliest tokens
+        (0 for all) and the fewest that have the probability `top_p`. The same `seed` gives the same text.
+
+        `settings` are those of generation_config.json, such as `num_beams`. `task` names one of the
+        `task_specific_params` of config.json, such as T5's "summarization". What is None is as the checkpoint
+        sets it. If that is silent too, nothing is sampled, `max_tokens` is 256 and `top_k` is 50.
+
+        With a JSON `schema`, the text satisfies it unless it is cut short. Properties come in the schema's
+        order. `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat API. With `tools`,
+        each chunk is a `Reply`, and the last has the calls. A reply that is cut short inside a call or its
+        reasoning raises `ValidationError`. `stop` then only ends free text, and is an error inside JSON.
+
+        Only calls with the same `cache_salt` share cached prompts.
         """
         self._require("stream")
         if not isinstance(cache_salt, str | None):
             raise ValidationError(f"cache_salt must be a string, not {type(cache_salt).__name__}")
-        from fbmodel.text.generating import Extras
+        from fbmodel.text.generator import GenerationOptions
 
-        extras = Extras(
+        options = GenerationOptions(
             owner=cache_salt,
             schema=schema,
             tools=tools,
@@ -213,7 +234,7 @@ class TextModel(BuiltModel):
             template_variables=template_variables,
         )
         settings |= {"max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        generation = self._generator.start(prompt, extras, seed=seed, stop=stop, **settings)
+        generation = self._generator.start(prompt, options, seed=seed, stop=stop, **settings)
         if tools is None and schema is None:
             return iter(generation)
         from fbmodel.text.replies import contents, replies
@@ -223,13 +244,13 @@ class TextModel(BuiltModel):
         return replies(generation, needs_call=tool_choice not in (None, "auto", "none"))
 
     def _prompt(self, name: str | None, text: str | None = None) -> Prompt:
-        return self._reader.prompt(name, text)
+        return self._preprocessor.prompt(name, text)
 
     def _embedded(self, texts: Sequence[str], prompt: Prompt, truncate: bool = True) -> Rows:
-        return self._rows(texts, prompt, truncate, self._reader.unpooled(prompt))
+        return self._rows(texts, prompt, truncate, self._preprocessor.unpooled(prompt))
 
     def _classified(self, texts: Sequence[Text], truncate: bool = True) -> NDArray[np.float32]:
-        logits = self._rows(texts, self._reader.prompt_to_classify(), truncate).values
+        logits = self._rows(texts, self._preprocessor.prompt_to_classify(), truncate).values
         return activated(logits, self._settings.get("text.activation", str, ""))
 
     def _ranked(self, pairs: Sequence[tuple[str, str]], truncate: bool = True) -> Rows:
@@ -241,7 +262,9 @@ class TextModel(BuiltModel):
     def _rows(self, texts: Sequence[Text], prompt: Prompt, truncate: bool = True, unpooled: int = 0) -> Rows:
         parts, tokens = [], list[int]()
         for start in range(0, len(texts) or 1, _TEXTS_AT_ONCE):
-            encodings = self._reader.read(texts[start : start + _TEXTS_AT_ONCE], prompt, truncate, start)
+            encodings = self._preprocessor.read(
+                texts[start : start + _TEXTS_AT_ONCE], prompt, truncate, start
+            )
             tokens += (len(encoding.ids) for encoding in encodings)
             if 0 in tokens[start:]:
                 raise ValidationError(

@@ -14,7 +14,7 @@ from fbmodel.text.settings import Settings
 from fbmodel.text.spans import Answer
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE, TokenScorer
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame, Tokens, is_longer, tokens_of, windows_of
+from fbmodel.text.windows import InputTemplate, Tokens, is_longer, tokens_of, windows_of
 
 # Tokens of the context, and how likely the answer is to start and to end at each.
 Window = tuple[Tokens, NDArray[np.floating]]
@@ -30,6 +30,7 @@ class Answerer:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, executable: Executable) -> None:
         self._backend, self._scorer = tokenizer.backend, TokenScorer(executable, settings.name, OUTPUTS)
         self._window, self._from_end = min(settings.max_length, LONGEST_WINDOW), tokenizer.keeps_the_end
+        # For a tokenizer that pads on the left. Unlike the pipeline's, the answer is still in the context.
         self._context_first = settings.get("text.context_first", bool, False)
         self._no_answer_id = settings.get("text.no_answer_id", int, -1)
 
@@ -41,22 +42,22 @@ class Answerer:
             raise ValidationError("the question is empty")
         if is_longer(self._backend, question, self._window):
             raise self._too_long()
-        frame = Frame(self._backend, **{"after" if self._context_first else "before": question})
+        template = InputTemplate(self._backend, **{"after" if self._context_first else "before": question})
         if not len(whole := tokens_of(self._backend, context)):
             raise ValidationError("the context is empty, so no part of it can be the answer")
-        if (room := self._window - len(frame)) < min(len(whole), max(self._window // 4, 1)):
+        if (room := self._window - len(template)) < min(len(whole), max(self._window // 4, 1)):
             raise self._too_long()
         # After a long question the pipeline's windows would hardly move on.
         overlap = min(MOST_OVERLAP, self._window // 2, room * 7 // 8)
         windows = windows_of(whole, room, overlap, from_end=self._from_end)
         for batch in batches(windows, WINDOWS_AT_ONCE):
-            inputs = [frame.around(tokens["id"].tolist()) for tokens in batch]
+            inputs = [template.around(tokens["id"].tolist()) for tokens in batch]
             for tokens, given, logits in zip(batch, inputs, self._scorer.run(inputs), strict=True):
                 # A window without the answer puts its weight on this token, and so yields to the others.
                 may_be_chosen = np.equal(given.ids, self._no_answer_id)
-                may_be_chosen[frame.inside(tokens)] = True
+                may_be_chosen[template.inside(tokens)] = True
                 allowed = np.where(may_be_chosen[:, None], logits.astype(np.float64), -np.inf)
-                yield tokens, softmax(allowed, axis=0)[frame.inside(tokens)]
+                yield tokens, softmax(allowed, axis=0)[template.inside(tokens)]
 
     def _too_long(self) -> ValidationError:
         return ValidationError(

@@ -7,12 +7,16 @@ from typing import Any, Self
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.generation import Generation
-from fbmodel.text.tool_calls import CallPiece, CallReader, Part
+from fbmodel.text.tool_call_parser import ReplyPart, ToolCallDelta, ToolCallParser
 from fbmodel.text.tools import ID_LENGTH
 
 
 class Reply(str):
-    """The text of a reply, its `tool_calls`, whose arguments are dicts, and the `reasoning` before both."""
+    """What `generate` returns when it is given tools: a string with the text before the calls.
+
+    `tool_calls` is a list of dicts, each with an "id" and a "function" that has a "name" and a dict of
+    "arguments". `reasoning` is what a reasoning model thought first.
+    """
 
     tool_calls: list[dict[str, Any]]
     reasoning: str
@@ -24,7 +28,7 @@ class Reply(str):
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to add to the conversation."""
+        """The assistant's whole turn, to append to the messages."""
         others = {"tool_calls": self.tool_calls, "reasoning_content": self.reasoning}
         return {"role": "assistant", "content": str(self)} | {key: v for key, v in others.items() if v}
 
@@ -34,7 +38,7 @@ def contents(generation: Generation) -> Iterator[str]:
 
 
 def replies(generation: Generation, *, needs_call: bool) -> Iterator[Reply]:
-    """Each piece of content, and at last one with no text that has the calls and the reasoning."""
+    """Each chunk of content, and at last one with no text that has the calls and the reasoning."""
     names, arguments = list[str](), list[list[str]]()
     for part in _parts(generation):
         if isinstance(part, str):
@@ -44,21 +48,21 @@ def replies(generation: Generation, *, needs_call: bool) -> Iterator[Reply]:
             names.append(part.name)
             arguments.append([])
         arguments[-1].append(part.arguments)
-    reader = generation.reader or CallReader(None)
+    parser = generation.parser or ToolCallParser(None)
     # Also between two calls, or the later ones would be lost without a word.
-    if (needs_call or reader.opening) and generation.was_cut_short:
+    if (needs_call or parser.opening) and generation.was_cut_short:
         raise _cut_short(generation, "its call was whole")
-    yield Reply("", map(_call, names, map("".join, arguments)), reader.reasoning.strip())
+    yield Reply("", map(_call, names, map("".join, arguments)), parser.reasoning.strip())
 
 
-def _parts(generation: Generation) -> Iterator[str | CallPiece]:
-    if (reader := generation.reader) is None:
+def _parts(generation: Generation) -> Iterator[str | ToolCallDelta]:
+    if (parser := generation.parser) is None:
         yield from generation
         return
     for text in generation:
-        yield from reader.add(text)
-    yield from reader.finish()
-    if generation.was_cut_short and reader.part is Part.REASONING:
+        yield from parser.add(text)
+    yield from parser.finish()
+    if generation.was_cut_short and parser.part is ReplyPart.REASONING:
         raise _cut_short(generation, "the model's reasoning was over")
 
 

@@ -17,8 +17,8 @@ _GROUPS = 1024
 # transformers takes the entropy for `top_h` from so many tokens.
 _TOP_H_TOKENS = 100
 
-Chances = NDArray[np.float64]
-Places = NDArray[np.intp]
+Probabilities = NDArray[np.float64]
+Indices = NDArray[np.intp]
 
 
 class Sampler(NamedTuple):
@@ -49,17 +49,17 @@ class Sampler(NamedTuple):
         place = _drawn(self._weights(logits if tokens is None else logits[tokens]), self.random.random())
         return place if tokens is None else int(tokens[place])
 
-    def allowed(self, logits: NDArray[Any], least: int = 1) -> Places:
+    def allowed(self, logits: NDArray[Any], least: int = 1) -> Indices:
         """The tokens that pass each filter in turn, by their ids. All but `top_h` keep `least` of them."""
         tokens = self._filtered(logits, least)
         return np.arange(len(logits)) if tokens is None else tokens
 
-    def _filtered(self, logits: NDArray[Any], least: int) -> Places | None:
+    def _filtered(self, logits: NDArray[Any], least: int) -> Indices | None:
         """None stands for all, which spares copying a whole vocabulary."""
-        tokens: Places | None = None
+        tokens: Indices | None = None
         if self.top_h:
             tokens = largest(logits, _TOP_H_TOKENS)
-            terms = _entropy_terms(self._chances(logits[tokens])).cumsum()
+            terms = _entropy_terms(self._probabilities(logits[tokens])).cumsum()
             tokens = tokens[: max(int(np.searchsorted(terms, self.top_h * terms[-1], "right")), 1)]
         if self.top_k:
             kept = _top_k(logits if tokens is None else logits[tokens], max(self.top_k, least))
@@ -75,17 +75,17 @@ class Sampler(NamedTuple):
             (_eta, self.eta_cutoff, (0, 1)),
         ):
             if value not in idle:
-                kept = keep(self._chances(logits if tokens is None else logits[tokens]), value, least)
+                kept = keep(self._probabilities(logits if tokens is None else logits[tokens]), value, least)
                 tokens = kept if tokens is None else tokens[kept]
         return None if tokens is None else np.sort(tokens)
 
-    def _chances(self, logits: NDArray[Any]) -> Chances:
-        chances = self._weights(logits)
-        chances *= 1 / chances.sum()
-        return chances
+    def _probabilities(self, logits: NDArray[Any]) -> Probabilities:
+        probs = self._weights(logits)
+        probs *= 1 / probs.sum()
+        return probs
 
-    def _weights(self, logits: NDArray[Any]) -> Chances:
-        weights: Chances = np.subtract(logits, logits.max(), dtype=np.float64)
+    def _weights(self, logits: NDArray[Any]) -> Probabilities:
+        weights: Probabilities = np.subtract(logits, logits.max(), dtype=np.float64)
         if self.temperature != 1:
             with np.errstate(over="ignore"):
                 weights /= self.temperature
@@ -96,7 +96,7 @@ def no_finite_score() -> ExecutionError:
     return ExecutionError("the model gave no finite score for the next token, or its settings allow none")
 
 
-def _drawn(weights: Chances, share: float) -> int:
+def _drawn(weights: Probabilities, share: float) -> int:
     """The first place where their running sum passes that `share` of the whole."""
     size = max(len(weights) // _GROUPS, 256)
     sums = np.add.reduceat(weights, np.arange(0, len(weights), size)).cumsum()
@@ -105,22 +105,22 @@ def _drawn(weights: Chances, share: float) -> int:
     return group * size + _passing(within, sought - (sums[group - 1] if group else 0))
 
 
-def _passing(sums: Chances, sought: float) -> int:
+def _passing(sums: Probabilities, sought: float) -> int:
     """Should rounding leave all below it, the last that adds anything."""
     return int(min(sums.searchsorted(sought, "right"), sums.searchsorted(sums[-1])))
 
 
-def _top_k(logits: NDArray[Any], count: int) -> Places:
+def _top_k(logits: NDArray[Any], count: int) -> Indices:
     """With all that tie for the last place, unless they have no chance."""
-    places = _contenders(logits, count)
-    if len(places) <= count:
-        return places
-    kept: Places = places[(scores := logits[places]) >= np.partition(scores, -count)[-count]]
+    indices = _contenders(logits, count)
+    if len(indices) <= count:
+        return indices
+    kept: Indices = indices[(scores := logits[indices]) >= np.partition(scores, -count)[-count]]
     return kept
 
 
-def _contenders(values: NDArray[Any], count: int) -> Places:
-    """A few places, in order, that have all the `count` largest but for minus infinity."""
+def _contenders(values: NDArray[Any], count: int) -> Indices:
+    """A few indices, in order, that have all the `count` largest but for minus infinity."""
     floor = np.finfo(values.dtype).min
     if 2 * count <= _GROUPS <= len(values):
         # So many groups have a value that reaches it.
@@ -129,45 +129,45 @@ def _contenders(values: NDArray[Any], count: int) -> Places:
     return np.flatnonzero(values >= floor)
 
 
-def _top_p(chances: Chances, mass: float, least: int) -> Places:
-    places = _contenders(chances, max(_LIKELY_ENOUGH, least))
-    if (among := chances[places]).sum() < mass:
+def _top_p(probs: Probabilities, mass: float, least: int) -> Indices:
+    indices = _contenders(probs, max(_LIKELY_ENOUGH, least))
+    if (among := probs[indices]).sum() < mass:
         # All below this are together no more than what is left out.
-        places = np.flatnonzero(chances >= min((1 - mass) / len(chances), among.min()))
-        among = chances[places]
-    # Sorting values is many times quicker than sorting places.
+        indices = np.flatnonzero(probs >= min((1 - mass) / len(probs), among.min()))
+        among = probs[indices]
+    # Sorting values is many times quicker than sorting indices.
     falling = np.sort(among)[::-1]
     count = min(max(int(falling.cumsum().searchsorted(mass)) + 1, least), len(falling))
     is_kept = among > falling[count - 1]
     is_kept[np.flatnonzero(among == falling[count - 1])[: count - np.count_nonzero(is_kept)]] = True
-    return places[np.flatnonzero(is_kept)]
+    return indices[np.flatnonzero(is_kept)]
 
 
-def _min_p(chances: Chances, share: float, least: int) -> Places:
-    return _epsilon(chances, share * chances.max(), least)
+def _min_p(probs: Probabilities, share: float, least: int) -> Indices:
+    return _epsilon(probs, share * probs.max(), least)
 
 
-def _typical(chances: Chances, mass: float, least: int) -> Places:
+def _typical(probs: Probabilities, mass: float, least: int) -> Indices:
     with np.errstate(divide="ignore"):
-        distances = np.abs(np.log(chances) + _entropy_terms(chances).sum())
+        distances = np.abs(np.log(probs) + _entropy_terms(probs).sum())
     order = np.argsort(distances)
-    last = min(int(np.searchsorted(chances[order].cumsum(), mass)), len(order) - 1)
+    last = min(int(np.searchsorted(probs[order].cumsum(), mass)), len(order) - 1)
     return order[: max(int((distances <= distances[order[last]]).sum()), least)]
 
 
-def _epsilon(chances: Chances, cutoff: float, least: int) -> Places:
-    return np.flatnonzero(chances >= min(cutoff, chances[largest(chances, least)[-1]]))
+def _epsilon(probs: Probabilities, cutoff: float, least: int) -> Indices:
+    return np.flatnonzero(probs >= min(cutoff, probs[largest(probs, least)[-1]]))
 
 
-def _eta(chances: Chances, cutoff: float, least: int) -> Places:
-    return _epsilon(chances, min(cutoff, cutoff**0.5 * math.exp(-_entropy_terms(chances).sum())), least)
+def _eta(probs: Probabilities, cutoff: float, least: int) -> Indices:
+    return _epsilon(probs, min(cutoff, cutoff**0.5 * math.exp(-_entropy_terms(probs).sum())), least)
 
 
-def _entropy_terms(chances: Chances) -> Chances:
-    return -chances * np.log(np.where(chances > 0, chances, 1))
+def _entropy_terms(probs: Probabilities) -> Probabilities:
+    return -probs * np.log(np.where(probs > 0, probs, 1))
 
 
-def largest(values: NDArray[Any], count: int) -> Places:
+def largest(values: NDArray[Any], count: int) -> Indices:
     """Their positions, the largest first."""
     if len(positions := _contenders(values, count)) < count:
         positions = np.arange(len(values))

@@ -5,14 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 
 import numpy as np
 
-from fbmodel.errors import ValidationError
-from fbmodel.text.agreement import TEXTS_AT_ONCE, Tally, window_for
+from fbmodel.text.agreement import TEXTS_AT_ONCE, Metrics
+from fbmodel.text.compared_model import ModelPair
 from fbmodel.text.comparison import Comparison
 from fbmodel.text.corpus import Item, batches, windows
 from fbmodel.text.questions import LONGEST_WINDOW, best_answer
 from fbmodel.text.samples import SENTENCES, TOPICS
-from fbmodel.text.subject import Subject, unlike
-from fbmodel.wording import counted
 
 # The other samples name hardly anyone, and any tagger agrees on a text without names.
 _NAMING = (
@@ -29,40 +27,35 @@ class _OfAnswers(Comparison):
         return [(name.replace("label", "answer"), value) for name, value in super().rows()]
 
 
-def of_taggers(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    most, tally, count = window_for(reference, other), Tally(), 0
-    given = windows(SENTENCES + _NAMING if texts is None else texts, reference.tokenizer, most, by_line=True)
+def of_taggers(pair: ModelPair, texts: Iterable[Item] | None) -> Comparison:
+    tokenizer, metrics, count = pair.reference.tokenizer, Metrics(), 0
+    given = windows(SENTENCES + _NAMING if texts is None else texts, tokenizer, pair.window(), by_line=True)
     for batch in batches(given, TEXTS_AT_ONCE):
-        first, second = (
-            [rows for *_, rows in subject.text_model._tagger.probabilities(batch)]
-            for subject in (reference, other)
-        )
-        _require_same_tokens(reference, other, first, second)
+        first, second = ([rows for *_, rows in side.text_model._tagger.probabilities(batch)] for side in pair)
+        _require_same_tokens(pair, first, second)
         for ours, theirs in zip(first, second, strict=True):
             count += len(ours)
-            tally.add("top1", ours.argmax(axis=1) == theirs.argmax(axis=1))
-            tally.add_gap(ours, theirs)
-    _require_some(count)
-    return tally.result(count, f"{counted(count, 'token')} of {'sample' if texts is None else 'given'} texts")
+            metrics.add("top1", ours.argmax(axis=1) == theirs.argmax(axis=1))
+            metrics.add_gap(ours, theirs)
+    return metrics.result(count, "token", f" of {'sample' if texts is None else 'given'} texts")
 
 
-def of_answerers(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Comparison:
-    answerers, tally, count = (reference.text_model._answerer, other.text_model._answerer), Tally(), 0
-    for question, context in _questions(reference, other, texts):
-        first, second = (list(one.probabilities(question, context)) for one in answerers)
+def of_answerers(pair: ModelPair, texts: Iterable[Item] | None) -> Comparison:
+    metrics, count = Metrics(), 0
+    for question, context in _questions(pair, texts):
+        first, second = (list(side.text_model._answerer.probabilities(question, context)) for side in pair)
         ours, theirs = ([rows for _, rows in each] for each in (first, second))
-        _require_same_tokens(reference, other, ours, theirs)
+        _require_same_tokens(pair, ours, theirs)
         count += 1
-        tally.add("top1", np.array(best_answer(context, first).text == best_answer(context, second).text))
-        tally.add_gap(np.concatenate(ours), np.concatenate(theirs))
-    _require_some(count)
-    inputs = f"{counted(count, 'question')} about {'sample' if texts is None else 'given'} texts"
-    return tally.result(count, inputs, _OfAnswers)
+        metrics.add("top1", np.array(best_answer(context, first).text == best_answer(context, second).text))
+        metrics.add_gap(np.concatenate(ours), np.concatenate(theirs))
+    about = " about sample texts" if texts is None else " about given texts"
+    return metrics.result(count, "question", about, _OfAnswers)
 
 
-def _questions(reference: Subject, other: Subject, texts: Iterable[Item] | None) -> Iterator[tuple[str, str]]:
+def _questions(pair: ModelPair, texts: Iterable[Item] | None) -> Iterator[tuple[str, str]]:
     """The start of a given text is the question about it. Each pair fits one window of both models."""
-    most, tokenizer = window_for(reference, other, LONGEST_WINDOW), reference.tokenizer
+    most, tokenizer = pair.window(LONGEST_WINDOW), pair.reference.tokenizer
 
     def start(text: str, tokens: int) -> str:
         return next(windows([text], tokenizer, tokens, by_line=False))
@@ -78,17 +71,8 @@ def _questions(reference: Subject, other: Subject, texts: Iterable[Item] | None)
             yield start(context, min(_QUESTION_TOKENS, most // 3)), context
 
 
-def _require_some(count: int) -> None:
-    if not count:
-        raise ValidationError(
-            "the tokenizer finds no token in the texts; give others, or none for the default"
-        )
-
-
-def _require_same_tokens(
-    reference: Subject, other: Subject, first: Sequence[Sized], second: Sequence[Sized]
-) -> None:
+def _require_same_tokens(pair: ModelPair, first: Sequence[Sized], second: Sequence[Sized]) -> None:
     """`first` and `second` have each window's rows."""
     for ours, theirs in itertools.zip_longest(map(len, first), map(len, second), fillvalue=0):
         if ours != theirs:
-            raise unlike(reference, other, f"they read the same text as {ours:,} and {theirs:,} tokens")
+            raise pair.incomparable(f"they read the same text as {ours:,} and {theirs:,} tokens")

@@ -1,10 +1,13 @@
-"""The parts of a text that a model points at. `start` and `end` count characters, as a slice does."""
+"""The parts of a text that a model points at."""
 
 from typing import NamedTuple
 
 
 class Entity(NamedTuple):
-    """`score` is the mean probability of the tags that it was joined from."""
+    """A named entity. Its `text` is the slice from `start` to `end` of the text that was given.
+
+    `label` is its tag without a prefix such as "B-". `score` is the mean probability of its tags.
+    """
 
     label: str
     start: int
@@ -14,7 +17,10 @@ class Entity(NamedTuple):
 
 
 class Answer(NamedTuple):
-    """`score` is the sum of the probabilities of the candidates that have this text."""
+    """The answer to a question. Its `text` is the slice from `start` to `end` of the context.
+
+    `score` adds up the probabilities of the candidates with this text, so it can pass 1 in a long context.
+    """
 
     text: str
     start: int

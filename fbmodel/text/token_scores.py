@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.runtime.executable import Executable
-from fbmodel.text.encoding import Input, batched_rows
+from fbmodel.text.encoding import ModelInput, batched_rows
 
 Scores = NDArray[np.float32]
 
@@ -24,14 +24,14 @@ class TokenScorer:
         if lacking := set(outputs) - {value.name for value in executable.outputs}:
             raise ValidationError(f"{name}: has no output {min(lacking)!r}; build it again for its task")
 
-    def run(self, inputs: Sequence[Input]) -> list[Scores]:
+    def run(self, inputs: Sequence[ModelInput]) -> list[Scores]:
         """For each input, a row for each token, with the outputs side by side."""
         lengths, scores = [len(each.ids) for each in inputs], dict[int, Scores]()
         for batch in batched_rows(lengths, kinds=lengths):
             scores.update(zip(batch, self._batch([inputs[position] for position in batch]), strict=True))
         return [scores[position] for position in range(len(inputs))]
 
-    def _batch(self, inputs: Sequence[Input]) -> Scores:
+    def _batch(self, inputs: Sequence[ModelInput]) -> Scores:
         ids = np.array([each.ids for each in inputs], np.int64)
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
         if self._has_types:

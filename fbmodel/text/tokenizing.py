@@ -101,7 +101,7 @@ class Tokenizer:
         return checked_text(text)
 
     def _long_pair(self, first: str, second: str, add_special_tokens: bool) -> "Encoding":
-        """Cut by the library's rule. Left to itself, it keeps every pair of the pieces that it cuts off."""
+        """Cut by the library's rule. Left to itself, it keeps every pair of the chunks that it cuts off."""
         parts = [_encoded(self.backend, [self._shortened(text)], False)[0] for text in (first, second)]
         room = max(self._most - add_special_tokens * self.backend.num_special_tokens_to_add(True), 0)
         # Two long texts share the room, and an odd token goes to the one that has more in all.
@@ -114,7 +114,7 @@ class Tokenizer:
 
     def _has_more_tokens(self, first: str, second: str) -> bool:
         """It reads little more of either than the shorter has."""
-        counts, totals = (self._counts_by_piece(first), self._counts_by_piece(second)), [0, 0]
+        counts, totals = (self._counts_by_chunk(first), self._counts_by_chunk(second)), [0, 0]
         while first != second:
             behind = 0 if totals[0] <= totals[1] else 1
             if (count := next(counts[behind], None)) is None:
@@ -122,12 +122,12 @@ class Tokenizer:
             totals[behind] += count
         return False
 
-    def _counts_by_piece(self, text: str) -> Iterator[int]:
-        """What a cut does to the tokens around it is counted in two pieces, once with each sign."""
+    def _counts_by_chunk(self, text: str) -> Iterator[int]:
+        """What a cut does to the tokens around it is counted in two chunks, once with each sign."""
         for start in range(0, len(text), _COUNTED_AT_ONCE):
-            piece = checked_text(text[start : start + _COUNTED_AT_ONCE + _OVERLAP])
+            chunk = checked_text(text[start : start + _COUNTED_AT_ONCE + _OVERLAP])
             whole, overlap = (
-                self.whole(t, add_special_tokens=False) for t in (piece, piece[_COUNTED_AT_ONCE:])
+                self.whole(t, add_special_tokens=False) for t in (chunk, chunk[_COUNTED_AT_ONCE:])
             )
             yield len(whole) - len(overlap)
 

@@ -77,14 +77,12 @@ def _with_parsed_arguments(call: Any) -> dict[str, Any]:
         )
     arguments = function.get("arguments") or {}
     try:
-        function = {
-            **function,
-            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
-        }
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:
         raise ValidationError(
             f"the arguments of an earlier call of {function['name']!r:.80} are not JSON: {error}"
         ) from None
+    function = {**function, "arguments": arguments}
     return {**call, "function": function} if "function" in call else function
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fbmodel.errors import ValidationError, require
-from fbmodel.text.pieces import BYTE_TOKEN
+from fbmodel.text.detokenizer import BYTE_TOKEN
 from fbmodel.text.tokenizing import Tokenizer, any_of
 
 # A byte-level vocabulary writes these bytes as themselves, and the others as the characters from U+0100 on.

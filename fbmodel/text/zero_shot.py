@@ -9,11 +9,11 @@ import numpy as np
 from fbmodel.errors import ValidationError
 from fbmodel.text.built import by_label, softmax
 from fbmodel.text.corpus import batches
-from fbmodel.text.encoding import Encoder, Input
+from fbmodel.text.encoding import Encoder, ModelInput
 from fbmodel.text.settings import Settings
 from fbmodel.text.token_scores import WINDOWS_AT_ONCE
 from fbmodel.text.tokenizing import Tokenizer
-from fbmodel.text.windows import Frame
+from fbmodel.text.windows import InputTemplate
 from fbmodel.wording import listed
 
 _TEMPLATE = "This example is {}."
@@ -41,10 +41,10 @@ class ZeroShot:
         self, texts: Sequence[str], labels: Any, template: str | None, multi_label: bool, truncate: bool
     ) -> list[dict[str, float]]:
         labels, parts = _checked(labels), _parts(_TEMPLATE if template is None else template)
-        frames = [self._frame(label, parts) for label in labels]
+        layouts = [self._layout(label, parts) for label in labels]
         if not truncate:
-            self._refuse_long(texts, self._most - max(map(len, frames)))
-        inputs, rows = self._inputs(texts, frames), [np.empty((0, self._encoder.width), np.float32)]
+            self._refuse_long(texts, self._most - max(map(len, layouts)))
+        inputs, rows = self._inputs(texts, layouts), [np.empty((0, self._encoder.width), np.float32)]
         for batch in batches(inputs, WINDOWS_AT_ONCE):
             rows.append(self._encoder.run(batch))
         logits = np.concatenate(rows).reshape(len(texts), len(labels), self._encoder.width)
@@ -54,14 +54,14 @@ class ZeroShot:
             scores = softmax(logits[..., self._entailment], axis=1)
         return [by_label(labels, row) for row in scores]
 
-    def _frame(self, label: str, parts: Sequence[str]) -> Frame:
+    def _layout(self, label: str, parts: Sequence[str]) -> InputTemplate:
         # Each place for the label takes a token, and a great many would make a huge sentence.
         if len(parts) <= self._most and self._fits(label, self._most - 1):
             hypothesis = label.join(parts)
             if self._fits(hypothesis, self._most - 1):
-                frame = Frame(self._tokenizer.backend, after=hypothesis)
-                if frame.least_length < self._most:
-                    return frame
+                layout = InputTemplate(self._tokenizer.backend, after=hypothesis)
+                if layout.least_length < self._most:
+                    return layout
         raise ValidationError(
             f"the sentence about {label[:40]!r} leaves too few of the model's {self._most:,} tokens for a "
             "text; shorten the label or the template"
@@ -75,13 +75,13 @@ class ZeroShot:
                     "the longest label; shorten or split it, or let it be cut with truncate=True"
                 )
 
-    def _inputs(self, texts: Sequence[str], frames: Sequence[Frame]) -> Iterator[Input]:
+    def _inputs(self, texts: Sequence[str], layouts: Sequence[InputTemplate]) -> Iterator[ModelInput]:
         """Only the text is ever cut, and not the sentence about the label."""
         for text in texts:
             ids = self._ids(text)
-            for frame in frames:
-                room = self._most - len(frame)
-                yield frame.around(ids[-room:] if self._tokenizer.keeps_the_end else ids[:room])
+            for layout in layouts:
+                room = self._most - len(layout)
+                yield layout.around(ids[-room:] if self._tokenizer.keeps_the_end else ids[:room])
 
     def _fits(self, text: str, room: int) -> bool:
         """`room` must be under the model's limit."""

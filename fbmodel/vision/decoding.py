@@ -14,6 +14,7 @@ from fbmodel.storage.urls import is_url
 
 Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
 
+# Decoding takes up to 16 bytes for each, which is 1.1 GB for a WebP.
 MOST_PIXELS = 8192 * 8192
 # Pillow's memory also grows with the rows, and a resizing filter's with the length of a side.
 LONGEST_SIDE = 65535

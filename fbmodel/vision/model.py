@@ -28,8 +28,9 @@ _ONE_PICTURE = str, os.PathLike, bytes, bytearray, memoryview, Image.Image
 class ImageModel(BuiltModel):
     """An image model that `fbmodel build` made, compiled. Many threads may use it at once.
 
-    `file` is anything that `load` takes, or a model that is loaded, in memory or from a `ModelStore`. A
-    picture is a path, the bytes of a file, or a PIL image.
+    `file` and `threads` are as for `TextModel`. A picture is a path, the bytes of a file, or a PIL image.
+    A file may be JPEG, PNG, GIF, BMP or WebP, of up to 67,108,864 pixels and 65,535 on a side. It is turned
+    as its EXIF data says. Its alpha channel and colour profile are ignored, and 16-bit grey clips at 255.
     """
 
     _MEDIUM = Medium.IMAGE
@@ -42,12 +43,15 @@ class ImageModel(BuiltModel):
         self._problem = settings.json("config.json").get("problem_type")
 
     def classify(self, images: Picture | Iterable[Picture]) -> list[dict[str, float]]:
-        """For each picture, the probability of every label, the likeliest first."""
+        """Return every label's probability for each picture, likeliest first, or a regression's values."""
         self._require("classify")
         return [self._labelled(row) for outputs in self._runs(images) for row in outputs["logits"]]
 
     def embed(self, images: Picture | Iterable[Picture]) -> NDArray[np.float32]:
-        """A row for each picture, or a vector for one that is in no list."""
+        """Return a row for each picture, or one vector for a picture that is in no list.
+
+        It is the network's `pooler_output`, or else its class token's state, or else the mean of all states.
+        """
         self._require("embed")
         if not (parts := [self._pooled(outputs) for outputs in self._runs(images)]):
             return self.embed([Image.new("RGB", (1, 1))])[:0]

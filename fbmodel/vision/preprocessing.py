@@ -17,7 +17,10 @@ MOST_RESIZED_PIXELS = 4096 * 4096
 
 
 class Preprocessing(NamedTuple):
-    """A size is a height and a width. docs/vision.md describes the fields."""
+    """A size is a height and a width. docs/built-files.md describes the fields.
+
+    The pixels are those of transformers' Pillow backend. torchvision's differ by up to 2 of 255 steps.
+    """
 
     whiten: bool
     fit: str

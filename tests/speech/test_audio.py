@@ -16,7 +16,7 @@ av = optional("av")
 
 def samples_of(audio):
     with opened(audio, 16000) as recording:
-        first, second = (np.concatenate(list(recording.blocks())) for _ in range(2))
+        first, second = (np.concatenate(list(recording.chunks())) for _ in range(2))
     np.testing.assert_array_equal(first, second)
     return first
 

@@ -5,8 +5,8 @@ import json
 
 import fbmodel
 from fbmodel.text import TextModel
-from fbmodel.text.choosing import Chooser
 from fbmodel.text.settings import Settings
+from fbmodel.text.token_selector import TokenSelector
 from tests.support import ROOT, optional
 
 tokenizers = optional("tokenizers")
@@ -64,20 +64,20 @@ def chat_with(backend, template=None, assets=(), **settings):
 
 def wish(monkeypatch, chat, *parts):
     """The model will want these tokens and texts, and then to end. One that it may not write is lost."""
-    backend, adjust = chat._tokenizer.backend, Chooser.adjust
+    backend, adjust = chat._tokenizer.backend, TokenSelector.adjust
     adjust = getattr(adjust, "original", adjust)
     tokens = []
     for part in parts:
         after = len(backend.encode("\n").ids)
         tokens += [part] if isinstance(part, int) else backend.encode("\n" + part).ids[after:]
 
-    def wishing(chooser, logits, row):
-        made = len(row) - chooser.start
+    def wishing(selector, logits, row):
+        made = len(row) - selector.start
         logits[tokens[made] if made < len(tokens) else 2] += 1000
-        adjust(chooser, logits, row)
+        adjust(selector, logits, row)
 
     wishing.original = adjust
-    monkeypatch.setattr(Chooser, "adjust", wishing)
+    monkeypatch.setattr(TokenSelector, "adjust", wishing)
 
 
 def brisk(chat):

@@ -12,9 +12,9 @@ import fbmodel
 from fbmodel import ChecksumError, ValidationError, passes
 from fbmodel.options import DEFAULT_LIMITS
 from fbmodel.text import TextModel, compare, divergence
+from fbmodel.text.compared_model import ComparedModel
 from fbmodel.text.corpus import as_items, windows
 from fbmodel.text.samples import SENTENCES, TOPICS
-from fbmodel.text.subject import Subject
 from tests.support import ROOT, optional
 from tests.tuning import random
 
@@ -51,7 +51,7 @@ def chat():
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Subject(EMBEDDER, "", DEFAULT_LIMITS).tokenizer
+    return ComparedModel(EMBEDDER, "", DEFAULT_LIMITS).tokenizer
 
 
 def test_a_model_is_its_own_equal_in_every_form(chat):
@@ -71,8 +71,10 @@ def test_the_text_depends_on_the_reference_alone(chat):
 
 
 def test_a_text_is_read_at_once_and_else_token_by_token_with_the_same_figures(chat, monkeypatch):
-    other, steps, step = noisy(chat), [], divergence.Decoding.step
-    monkeypatch.setattr(divergence.Decoding, "step", lambda self, ids: steps.append(1) or step(self, ids))
+    other, steps, step = noisy(chat), [], divergence.DecodingState.step
+    monkeypatch.setattr(
+        divergence.DecodingState, "step", lambda self, ids: steps.append(1) or step(self, ids)
+    )
     at_once = compare(chat, other, "x" * 60)
     assert (at_once.count, len(steps)) == (57, 2 * (1 + 3))
     monkeypatch.setattr(divergence, "with_every_position", lambda model, limits: model)

@@ -9,7 +9,7 @@ import pytest
 import fbmodel
 from fbmodel import ValidationError
 from fbmodel.text import TextModel
-from fbmodel.text.pieces import Detokenizer
+from fbmodel.text.detokenizer import Detokenizer
 from tests.support import ROOT, optional
 from tests.text.sentencepieces import SPECIAL, byte_fallback, decoders, pieces_of, unigram
 

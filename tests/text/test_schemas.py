@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import pytest
 
 from fbmodel import ValidationError
-from fbmodel.text.generating import CLEANS_AFTER_BPE, Extras
+from fbmodel.text.generator import CLEANS_AFTER_BPE, GenerationOptions
 from tests.support import optional
 from tests.text.chats import brisk, byte_level, chat_with, sentencepiece, tokenizers, wish
 
@@ -96,12 +96,14 @@ def test_every_answer_that_ends_by_itself_is_valid(tokenizer, seeds):
     )
     generator = chat._generator
     for schema in SCHEMAS:
-        made = generator.start_many(HELLO, Extras(schema=schema), range(seeds), max_tokens=300, **brisk(chat))
+        made = generator.start_many(
+            HELLO, GenerationOptions(schema=schema), range(seeds), max_tokens=300, **brisk(chat)
+        )
         for generation in made:
             generation.begin()
         generator.steps.run_until(lambda: generator.steps.is_idle)
         assert [generation.error for generation in made] == [None] * seeds
-        ended = ["".join(piece.text for piece in one.news) for one in made if not one.was_cut_short]
+        ended = ["".join(piece.text for piece in one.outputs) for one in made if not one.was_cut_short]
         assert len(ended) > seeds // 2, schema
         for text in ended:
             jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
@@ -138,12 +140,14 @@ def test_what_it_must_not_write_is_kept_from_it(chat, monkeypatch, wanted, schem
 def test_a_whole_answer_ends_without_another_step_and_a_cut_one_says_so(chat, monkeypatch):
     wish(monkeypatch, chat, '{"a":true}')
     for most, is_cut in ((10, False), (9, True)):
-        generation = chat._generator.start(HELLO, Extras(schema=FLAG), max_tokens=most, suppress_tokens=[2])
+        generation = chat._generator.start(
+            HELLO, GenerationOptions(schema=FLAG), max_tokens=most, suppress_tokens=[2]
+        )
         assert ("".join(generation), generation.was_cut_short) == ('{"a":true}'[:most], is_cut)
 
 
 def test_seeds_that_share_a_compiled_schema_give_what_each_gives_alone(chat):
-    made = chat._generator.start_many(HELLO, Extras(schema=SCHEMAS[5]), [1, 2], **brisk(chat))
+    made = chat._generator.start_many(HELLO, GenerationOptions(schema=SCHEMAS[5]), [1, 2], **brisk(chat))
     alone = [chat.generate(HELLO, schema=SCHEMAS[5], seed=seed, **brisk(chat)) for seed in (1, 2)]
     assert ["".join(one).lstrip() for one in made] == alone
     assert alone[0] != alone[1]

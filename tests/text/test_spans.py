@@ -58,7 +58,7 @@ def test_the_answers_are_the_pipelines(answerer):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_no_word_of_a_long_text_is_passed_over(side, monkeypatch):
-    monkeypatch.setattr(windows, "_PIECE", 500)
+    monkeypatch.setattr(windows, "_CHUNK", 500)
     every_word = changed(TAGGER, labels=["B-WORD"] * 7, **{"text.truncation_side": side})
     words = [f"{'abcdefg'[: n % 7]}x" for n in range(600)]
     [found] = TextModel(every_word, threads=1).entities(" ".join(words))
@@ -67,7 +67,7 @@ def test_no_word_of_a_long_text_is_passed_over(side, monkeypatch):
 
 @pytest.mark.parametrize("path", [TAGGER, RANKER])
 def test_pieces_have_the_tokens_of_the_whole_text(path, monkeypatch):
-    monkeypatch.setattr(windows, "_PIECE", 37)
+    monkeypatch.setattr(windows, "_CHUNK", 37)
     monkeypatch.setattr(windows, "_MARGIN", 20)
     backend = tokenizers.Tokenizer.from_buffer(bytes(fbmodel.load(path).model.assets["tokenizer.json"]))
     whole = backend.encode(STORY * 3, add_special_tokens=False)
@@ -78,7 +78,7 @@ def test_pieces_have_the_tokens_of_the_whole_text(path, monkeypatch):
 
 
 def test_a_long_context_takes_little_memory_for_each_token(answerer, monkeypatch):
-    monkeypatch.setattr(windows, "_PIECE", 1000)
+    monkeypatch.setattr(windows, "_CHUNK", 1000)
     monkeypatch.setattr("fbmodel.text.questions.WINDOWS_AT_ONCE", 4)
 
     def peak(copies):

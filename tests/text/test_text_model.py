@@ -11,7 +11,7 @@ import pytest
 import fbmodel
 from fbmodel import ValidationError
 from fbmodel.text import TextModel
-from fbmodel.text.pieces import Detokenizer, Until
+from fbmodel.text.detokenizer import Detokenizer, StopMatcher
 from fbmodel.text.sampling import Sampler
 from tests.support import ROOT, optional, program
 from tests.text.sentencepieces import pieces_of
@@ -181,7 +181,7 @@ def test_pieces_are_whole_characters(chat):
     ],
 )
 def test_nothing_from_a_stop_string_on_is_given(pieces, stops, expected):
-    until = Until(stops)
+    until = StopMatcher(stops)
     assert list(filter(None, [*map(until.add, pieces), until.add("", is_last=True)])) == expected
 
 

@@ -8,8 +8,8 @@ import random
 import pytest
 
 from fbmodel import ValidationError
-from fbmodel.text.generating import Extras
-from fbmodel.text.tool_calls import CallPiece
+from fbmodel.text.generator import GenerationOptions
+from fbmodel.text.tool_call_parser import ToolCallDelta
 from tests.support import optional
 from tests.text.chats import MARKERS, brisk, byte_level, chat_with, sentencepiece, tokenizers, wish
 
@@ -81,13 +81,13 @@ def functions(calls):
 
 
 def shown(chat, messages, **extras):
-    ids = chat._generator.start(messages, Extras(**extras))._order.prompt
+    ids = chat._generator.start(messages, GenerationOptions(**extras))._spec.prompt
     return chat._tokenizer.backend.decode(ids, skip_special_tokens=False), ids
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
 def test_calls_come_back_as_the_template_writes_them(any_chat, monkeypatch, choice):
-    calls = CALLS if any_chat._generator._call_form.between else CALLS[:1]
+    calls = CALLS if any_chat._generator._call_format.between else CALLS[:1]
     wish(monkeypatch, any_chat, written(any_chat, calls))
     reply = any_chat.generate(HELLO, tools=TOOLS, tool_choice=choice)
     assert (reply, functions(reply.tool_calls)) == ("", functions(calls))
@@ -96,16 +96,16 @@ def test_calls_come_back_as_the_template_writes_them(any_chat, monkeypatch, choi
 
 
 def test_a_reader_gives_the_same_however_the_text_is_cut(any_chat):
-    calls, draw = CALLS if any_chat._generator._call_form.between else CALLS[:1], random.Random(0)
-    said, text = "a <tool [" if any_chat._generator._call_form.marker else "", written(any_chat, calls)
+    calls, draw = CALLS if any_chat._generator._call_format.between else CALLS[:1], random.Random(0)
+    said, text = "a <tool [" if any_chat._generator._call_format.marker else "", written(any_chat, calls)
     text = f"{said}\n{text}"
-    for generation in any_chat._generator.start_many(HELLO, Extras(tools=TOOLS), [None] * 20):
+    for generation in any_chat._generator.start_many(HELLO, GenerationOptions(tools=TOOLS), [None] * 20):
         cuts = [0, *sorted(draw.sample(range(len(text)), draw.randrange(30))), None]
-        pieces = [p for a, b in itertools.pairwise(cuts) for p in generation.reader.add(text[a:b])]
-        pieces += generation.reader.finish()
+        pieces = [p for a, b in itertools.pairwise(cuts) for p in generation.parser.add(text[a:b])]
+        pieces += generation.parser.finish()
         assert "".join(piece for piece in pieces if isinstance(piece, str)) == said
         for index, function in enumerate(functions(calls)):
-            own = [piece for piece in pieces if isinstance(piece, CallPiece) and piece.index == index]
+            own = [piece for piece in pieces if isinstance(piece, ToolCallDelta) and piece.index == index]
             assert [piece.name for piece in own] == [function["name"]] + [None] * (len(own) - 1)
             assert json.loads("".join(piece.arguments for piece in own)) == function["arguments"]
 

@@ -1,1 +1,1 @@
-"""How generations take their steps: together, from remembered prompts, and within a limit on memory."""
+"""How generations take their steps: together, from the prompt cache, and within a limit on memory."""

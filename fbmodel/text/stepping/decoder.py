@@ -13,13 +13,13 @@ from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensor_type import TensorType
 from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.stopping import run_options
-from fbmodel.text.stepping.keys_values import KeysValues, Layout
+from fbmodel.text.stepping.kv_cache import KVCache, Layout
 
 Logits = NDArray[np.float32]
 
 # Attention works through the masked half of a chunk too, and takes memory by its size. Smaller chunks would
 # slow the products.
-TOKENS_AT_ONCE = 256
+PREFILL_CHUNK = 256
 # An input of those decoders whose rotary positions depend on how long the whole text is.
 TEXT_LENGTH = "text_length"
 
@@ -49,45 +49,45 @@ class Decoder:
             with contextlib.suppress(ExecutionError):
                 self._shares_steps = any(value.name == PADDING for value in optional) and all(
                     np.allclose(*pair, rtol=1e-4, atol=1e-5)
-                    for pair in zip(self._beside(1), self._beside(2), strict=True)
+                    for pair in zip(self._padded_step(1), self._padded_step(2), strict=True)
                 )
         return bool(self._shares_steps)
 
-    def _beside(self, length: int) -> list[NDArray[np.float32]]:
+    def _padded_step(self, length: int) -> list[NDArray[np.float32]]:
         """All that a step gives a text of one token, when another has `length`.
 
         BART's decoder and its kin count positions from the start of the padding, and would answer wrongly.
         """
-        store = KeysValues(self.layout, rows=2, room=3)
-        logits = self.step(store, np.ones((2, 1), np.int64), [1, length], length + 1)
-        return [logits[0], *(array[0] for array in store.arrays.values())]
+        kv = KVCache(self.layout, rows=2, capacity=3)
+        logits = self.step(kv, np.ones((2, 1), np.int64), [1, length], length + 1)
+        return [logits[0], *(array[0] for array in kv.arrays.values())]
 
-    def step(self, store: KeysValues, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
-        """Add `ids` to the first rows of `store`, which have `lengths`, and give the logits that follow.
+    def step(self, kv: KVCache, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
+        """Add `ids` to the first rows of `kv`, which have `lengths`, and give the logits that follow.
 
-        `whole` is how long the longest will be once all its known tokens are read.
+        `whole` is how long the longest will be once all its cached tokens are read.
         """
         inputs = self.inputs(ids, past := max(lengths), whole)
         if len(lengths) > 1:
             inputs[PADDING] = padding = past - np.array(lengths, np.int64)
             inputs["attention_mask"] *= np.arange(past + ids.shape[1]) >= padding[:, None]
-        return self.run(store, inputs, past)
+        return self.run(kv, inputs, past)
 
     def inputs(self, ids: NDArray[np.int64], past: int, whole: int) -> dict[str, Any]:
         """For rows that all have `past` tokens."""
         inputs = {"input_ids": ids, "attention_mask": np.ones((len(ids), past + ids.shape[1]), np.int64)}
         return inputs | {TEXT_LENGTH: np.array([whole], np.int64)} if self.takes_length else inputs
 
-    def run(self, store: KeysValues, inputs: dict[str, Any], past: int) -> Logits:
+    def run(self, kv: KVCache, inputs: dict[str, Any], past: int) -> Logits:
         inputs = inputs | dict.fromkeys(self._counts, np.array([past], np.int64))
         if not self._in_place:
-            return self._by_copy(store, inputs, past)
-        logits: Logits = self._executable._checked(self._run_in_place, store, inputs)["logits"]
+            return self._by_copy(kv, inputs, past)
+        logits: Logits = self._executable._checked(self._run_in_place, kv, inputs)["logits"]
         return logits
 
-    def _run_in_place(self, store: KeysValues, inputs: dict[str, Any]) -> dict[str, Any]:
+    def _run_in_place(self, kv: KVCache, inputs: dict[str, Any]) -> dict[str, Any]:
         try:
-            binding = self._binding(store, len(inputs["input_ids"]))
+            binding = self._binding(kv, len(inputs["input_ids"]))
             binding.bind_output("logits")
             for name, array in inputs.items():
                 binding.bind_ortvalue_input(name, engine().OrtValue.ortvalue_from_numpy(array))
@@ -100,20 +100,20 @@ class Decoder:
         binding.bind_output("logits")
         return {"logits": logits}
 
-    def _binding(self, store: KeysValues, rows: int) -> Any:
-        if store.bound[0] != rows:
+    def _binding(self, kv: KVCache, rows: int) -> Any:
+        if kv.bound[0] != rows:
             binding = self._executable._session.io_binding()
             binding.bind_output("logits")
-            for name, array in store.arrays.items():
+            for name, array in kv.arrays.items():
                 value = engine().OrtValue.ortvalue_from_numpy(array[:rows])
                 binding.bind_ortvalue_input(name, value)
                 binding.bind_ortvalue_output(self._outputs[name], value)
-            store.bound = rows, binding
-        return store.bound[1]
+            kv.bound = rows, binding
+        return kv.bound[1]
 
-    def _by_copy(self, store: KeysValues, inputs: dict[str, Any], past: int) -> Logits:
-        outputs = self._executable.run(inputs | {name: a[:, :, :past] for name, a in store.arrays.items()})
-        for name, array in store.arrays.items():
+    def _by_copy(self, kv: KVCache, inputs: dict[str, Any], past: int) -> Logits:
+        outputs = self._executable.run(inputs | {name: a[:, :, :past] for name, a in kv.arrays.items()})
+        for name, array in kv.arrays.items():
             present, whole = outputs[self._outputs[name]], array[:, :, : inputs["attention_mask"].shape[1]]
             if present.shape != whole.shape:
                 raise ExecutionError(

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from fbmodel.errors import ExecutionError, LimitError
 from fbmodel.runtime.cores import usable_memory
 from fbmodel.storage.system import after_fork
-from fbmodel.text.stepping.keys_values import Claim, Place
+from fbmodel.text.stepping.kv_cache import KVSlot, Reservation
 
 _PROMPT_CACHE = 2 << 30
 # Each prompt is compared with all of them.
-_MOST_REMEMBERED = 256
+_MOST_CACHED = 256
 _clock = itertools.count()
 
 
@@ -24,11 +24,11 @@ class MemoryInUse(ExecutionError):
     """Other generations hold the memory, so a later try may succeed."""
 
 
-class Known:
-    """Tokens, whose keys and values are at `place` from its `start` on. Only their `scope` may use them."""
+class CachedText:
+    """Tokens, whose keys and values are at `slot` from its `start` on. Only their `scope` may use them."""
 
-    def __init__(self, scope: Hashable, tokens: NDArray[np.int64], place: Place) -> None:
-        self.scope, self.tokens, self.place = scope, tokens, place
+    def __init__(self, scope: Hashable, tokens: NDArray[np.int64], slot: KVSlot) -> None:
+        self.scope, self.tokens, self.slot = scope, tokens, slot
         self.touch()
 
     def touch(self) -> None:
@@ -38,7 +38,7 @@ class Known:
 class KeyValueMemory:
     """All keys and values take at most `limit` bytes, and those of finished texts at most `prompt_cache`.
 
-    The defaults are for one of so many `processes`. Hold `lock` to use `remembered`.
+    The defaults are for one of so many `processes`. Hold `lock` to use `cached_texts`.
     """
 
     def __init__(self, prompt_cache: int | None = None, limit: int | None = None, processes: int = 1) -> None:
@@ -50,8 +50,8 @@ class KeyValueMemory:
         self.prompt_cache = min(_PROMPT_CACHE, share // 8) if prompt_cache is None else prompt_cache
         self.lock = threading.RLock()
         # By the model, with which they go.
-        self.remembered: weakref.WeakKeyDictionary[object, list[Known]] = weakref.WeakKeyDictionary()
-        self._claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+        self.cached_texts: weakref.WeakKeyDictionary[object, list[CachedText]] = weakref.WeakKeyDictionary()
+        self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
         _memories.add(self)
 
     @property
@@ -62,29 +62,29 @@ class KeyValueMemory:
     @property
     def used(self) -> int:
         with self.lock:
-            return sum(claim.nbytes for claim in self._claims)
+            return sum(reservation.nbytes for reservation in self._reservations)
 
-    def claim(self, nbytes: int) -> Claim | None:
+    def reserve(self, nbytes: int) -> Reservation | None:
         """Finished texts are forgotten to make room, if that can help."""
         with self.lock:
-            if self.used - self._cached() + nbytes > self.limit:
+            if self.used - self._cached_bytes() + nbytes > self.limit:
                 return None
             while self.used + nbytes > self.limit:
-                if not self._forget_oldest():
+                if not self._evict_oldest():
                     return None
-            self._claims.add(claim := Claim(nbytes))
-            return claim
+            self._reservations.add(reservation := Reservation(nbytes))
+            return reservation
 
     def trim(self) -> None:
         with self.lock:
-            while self._cached() > self.prompt_cache:
-                self._forget_oldest()
-            for texts in self.remembered.values():
-                while len(texts) > _MOST_REMEMBERED:
+            while self._cached_bytes() > self.prompt_cache:
+                self._evict_oldest()
+            for texts in self.cached_texts.values():
+                while len(texts) > _MOST_CACHED:
                     texts.remove(min(texts, key=lambda text: text.last_use))
 
-    def lack(self, nbytes: int) -> ExecutionError | LimitError:
-        """What to raise for a claim that failed, and cannot wait."""
+    def shortage(self, nbytes: int) -> ExecutionError | LimitError:
+        """What to raise for a reservation that failed, and cannot wait."""
         if nbytes <= self.limit:
             return MemoryInUse("other generations hold all the memory for keys and values")
         return LimitError(
@@ -92,11 +92,11 @@ class KeyValueMemory:
             "shorten it, or raise key_value_memory, which is --key-value-memory to the server"
         )
 
-    def _cached(self) -> int:
-        return sum(text.place.store.nbytes for texts in self.remembered.values() for text in texts)
+    def _cached_bytes(self) -> int:
+        return sum(text.slot.kv.nbytes for texts in self.cached_texts.values() for text in texts)
 
-    def _forget_oldest(self) -> bool:
-        if not (lists := list(filter(None, self.remembered.values()))):
+    def _evict_oldest(self) -> bool:
+        if not (lists := list(filter(None, self.cached_texts.values()))):
             return False
         oldest = [(min(texts, key=lambda text: text.last_use), texts) for texts in lists]
         text, texts = min(oldest, key=lambda pair: pair[0].last_use)

@@ -1,107 +1,109 @@
-"""One model's remembered texts, from which a prompt takes the keys and values of its longest known start."""
+"""One model's finished texts, from which a prompt takes the keys and values of its longest cached prefix."""
 
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fbmodel.text.stepping.keys_values import KeysValues, Layout, Place, token_bytes
-from fbmodel.text.stepping.memory import KeyValueMemory, Known
+from fbmodel.text.stepping.kv_cache import KVCache, KVSlot, Layout, token_bytes
+from fbmodel.text.stepping.memory import CachedText, KeyValueMemory
 
-_LEAST_SPARE, _ROOM_MULTIPLE = 128, 16
+_LEAST_SPARE, _CAPACITY_MULTIPLE = 128, 16
 
 
 class PromptCache:
-    """No text has over `longest` tokens. What is remembered goes when this does."""
+    """No text has over `longest` tokens. What is cached goes when this does."""
 
     def __init__(self, memory: KeyValueMemory, layout: Layout, longest: int) -> None:
         self.memory, self._layout, self._longest = memory, layout, longest
         self.token_bytes = token_bytes(layout)
         with memory.lock:
-            self._texts = memory.remembered[self] = []
+            self._texts = memory.cached_texts[self] = []
 
-    def room_for(self, length: int, *, spare: float = 0.125) -> int:
+    def capacity_for(self, length: int, *, spare: float = 0.125) -> int:
         """With some to grow in, so that a text is seldom moved."""
-        room = length + max(int(spare * length), _LEAST_SPARE)
+        capacity = length + max(int(spare * length), _LEAST_SPARE)
         most = min(self._longest, self.memory.limit // self.token_bytes)
-        return max(min(room + -room % _ROOM_MULTIPLE, most), length)
+        return max(min(capacity + -capacity % _CAPACITY_MULTIPLE, most), length)
 
-    def new_store(self, room: int, rows: int = 1) -> KeysValues | None:
-        claim = self.memory.claim(rows * room * self.token_bytes)
-        return KeysValues(self._layout, rows, room, claim) if claim else None
+    def new_slot(self, capacity: int, rows: int = 1) -> KVSlot | None:
+        """The first row of a new `KVCache`. None for want of memory."""
+        reservation = self.memory.reserve(rows * capacity * self.token_bytes)
+        return KVSlot(KVCache(self._layout, rows, capacity, reservation)) if reservation else None
 
-    def recall(
-        self, scope: Hashable, prompt: list[int], running: Sequence[Known]
-    ) -> tuple[Place, int] | None:
-        """A place for the prompt, and how many of its tokens are there already. None for want of memory."""
+    def lookup(
+        self, scope: Hashable, prompt: list[int], running: Sequence[CachedText]
+    ) -> tuple[KVSlot, int] | None:
+        """A slot for the prompt, and how many of its tokens are there already. None for want of memory."""
         with self.memory.lock:
-            if found := self._recalled(scope, prompt, running):
+            if found := self._found(scope, prompt, running):
                 return found
             # What it would have copied from may have been in the way.
-            store = self.new_store(self.room_for(len(prompt)))
-            return (Place(store), 0) if store else None
+            slot = self.new_slot(self.capacity_for(len(prompt)))
+            return (slot, 0) if slot else None
 
-    def remember(self, scope: Hashable, text: list[int], place: Place) -> None:
-        """As much of its start as the budget holds. A place with a store to itself may be kept as it is."""
+    def insert(self, scope: Hashable, text: list[int], slot: KVSlot) -> None:
+        """As much of its start as the budget holds. A slot that is alone in its array may be kept."""
         most = self.memory.prompt_cache // self.token_bytes
         if self.memory.is_being_changed or not len(tokens := np.array(text[:most], np.int64)):
             return
         with self.memory.lock:
             if self._has_already(scope, tokens):
                 return
-            if place.store.rows > 1 or place.store.room > most:
-                if not (store := self.new_store(min(self.room_for(len(tokens)), most))):
+            if slot.kv.rows > 1 or slot.kv.capacity > most:
+                if not (smaller := self.new_slot(min(self.capacity_for(len(tokens)), most))):
                     return
-                Place(store).fill(place, 0, len(tokens))
-                place = Place(store)
-            self._texts.append(Known(scope, tokens, place))
+                slot = smaller.fill(slot, 0, len(tokens))
+            self._texts.append(CachedText(scope, tokens, slot))
             self.memory.trim()
 
     def _has_already(self, scope: Hashable, tokens: NDArray[np.int64]) -> bool:
         """Texts that it goes on from are forgotten."""
-        for known in [known for known in self._texts if known.scope == scope]:
-            if (same := common_length(known.tokens, tokens)) == len(tokens) and not known.place.start:
-                known.touch()
+        for cached in [cached for cached in self._texts if cached.scope == scope]:
+            if (same := common_length(cached.tokens, tokens)) == len(tokens) and not cached.slot.start:
+                cached.touch()
                 return True
-            if same == len(known.tokens):
-                self._texts.remove(known)
+            if same == len(cached.tokens):
+                self._texts.remove(cached)
         return False
 
-    def _recalled(
-        self, scope: Hashable, prompt: list[int], running: Sequence[Known]
-    ) -> tuple[Place, int] | None:
+    def _found(
+        self, scope: Hashable, prompt: list[int], running: Sequence[CachedText]
+    ) -> tuple[KVSlot, int] | None:
         # The last token is always read, for its logits.
         if not (parts := _parts(scope, np.array(prompt[:-1], np.int64), [*self._texts, *running])):
             return None
         length = parts[-1][2]
-        for known, _, _ in reversed(parts):
-            known.touch()
+        for cached, _, _ in reversed(parts):
+            cached.touch()
         first, _, same = parts[0]
-        if first in self._texts and len(prompt) <= first.place.store.room and len(first.tokens) <= 2 * same:
-            place = self._taken_over(first, same)
+        if first in self._texts and len(prompt) <= first.slot.kv.capacity and len(first.tokens) <= 2 * same:
+            slot = self._taken_over(first, same)
             del parts[0]
-        elif store := self.new_store(self.room_for(len(prompt))):
-            place = Place(store)
+        elif new := self.new_slot(self.capacity_for(len(prompt))):
+            slot = new
         else:
             return None
-        for known, begin, end in parts:
-            place.fill(known.place, begin, end)
-        return place, length
+        for cached, begin, end in parts:
+            slot.fill(cached.slot, begin, end)
+        return slot, length
 
-    def _taken_over(self, known: Known, same: int) -> Place:
+    def _taken_over(self, cached: CachedText, same: int) -> KVSlot:
         """So a conversation's next turn copies nothing. Only the end in which the two differ is set aside."""
-        self._texts.remove(known)
-        if (rest := len(known.tokens) - same) and (store := self.new_store(rest)):
-            (place := Place(store, start=same)).fill(known.place, same, len(known.tokens))
-            self._texts.append(Known(known.scope, known.tokens, place))
-        return known.place
+        self._texts.remove(cached)
+        if (rest := len(cached.tokens) - same) and (slot := self.new_slot(rest)):
+            slot = slot._replace(start=same).fill(cached.slot, same, len(cached.tokens))
+            self._texts.append(CachedText(cached.scope, cached.tokens, slot))
+        return cached.slot
 
 
-def _parts(scope: Hashable, sought: NDArray[np.int64], texts: list[Known]) -> list[tuple[Known, int, int]]:
-    """The texts that have its longest start between them, each with where its part begins and ends."""
-    alike = {known: common_length(known.tokens, sought) for known in texts if known.scope == scope}
+def _parts(
+    scope: Hashable, sought: NDArray[np.int64], texts: list[CachedText]
+) -> list[tuple[CachedText, int, int]]:
+    """The texts that have its longest prefix between them, each with where its part begins and ends."""
+    alike = {cached: common_length(cached.tokens, sought) for cached in texts if cached.scope == scope}
     parts, length = [], 0
-    while useful := [known for known, same in alike.items() if known.place.start <= length < same]:
+    while useful := [cached for cached, same in alike.items() if cached.slot.start <= length < same]:
         best = max(useful, key=alike.__getitem__)
         parts.append((best, length, length := alike[best]))
     return parts

@@ -1,4 +1,4 @@
-"""Turn tokens into pieces of text as they come. The pieces add up to what decoding all at once gives."""
+"""Turn tokens into chunks of text as they come. The chunks add up to what decoding all at once gives."""
 
 import itertools
 import re
@@ -25,7 +25,6 @@ class Detokenizer:
         special: Mapping[int, str],
         prompt: Sequence[int] = (),
         stops: Sequence[str] = (),
-        *,
         cleans_spaces: bool = False,
     ) -> None:
         self._backend, self._special = backend, special
@@ -39,11 +38,11 @@ class Detokenizer:
         self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
         self._last, self._held, self._given = self._context, list[int](), 0
         self._cleaners = [_Replacer(spaced, spaced.strip()) for spaced in _SPACED if cleans_spaces]
-        self._until = Until(self._stops)
+        self._stop_matcher = StopMatcher(self._stops)
 
     @property
     def has_stopped(self) -> bool:
-        return self._until.was_found
+        return self._stop_matcher.was_found
 
     def add(self, token: int) -> str:
         """The whole characters that are certain now."""
@@ -51,7 +50,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """What was held back."""
-        return self._passed_on(self._unsaid(), is_last=True)
+        return self._passed_on(self._pending_text(), is_last=True)
 
     def has_stop(self, tokens: Sequence[int]) -> bool:
         """Whether the last of these new tokens completed one."""
@@ -78,11 +77,11 @@ class Detokenizer:
     def _passed_on(self, text: str, *, is_last: bool) -> str:
         for cleaner in self._cleaners:
             text = cleaner.add(text, is_last=is_last)
-        return self._until.add(text, is_last=is_last).translate(self._unmarked)
+        return self._stop_matcher.add(text, is_last=is_last).translate(self._unmarked)
 
     def _decoded(self, token: int) -> str:
         if token in self._marks:
-            text = self._unsaid() + self._marks[token]
+            text = self._pending_text() + self._marks[token]
             self._last, self._held, self._given = self._context_for([*self._last, *self._held]), [], 0
             return text
         if token in self._special or (spelling := self._backend.id_to_token(token)) is None:
@@ -91,13 +90,13 @@ class Detokenizer:
         # With SentencePiece, a byte that makes no character spoils all the bytes next to it.
         if BYTE_TOKEN.fullmatch(spelling):
             return ""
-        if (text := self._unsaid()).endswith(_BROKEN):
+        if (text := self._pending_text()).endswith(_BROKEN):
             self._given += len(text) - 1
             return text[:-1]
         self._last, self._held, self._given = self._held, [], 0
         return text
 
-    def _unsaid(self) -> str:
+    def _pending_text(self) -> str:
         return self._after(self._last, self._held)[self._given :]
 
     def _after(self, context: list[int], tokens: list[int]) -> str:
@@ -121,7 +120,7 @@ class Detokenizer:
         return stop
 
 
-class Until:
+class StopMatcher:
     """Passes text on up to the first of `stops`. What could be the start of one waits until that is known."""
 
     def __init__(self, stops: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from fbmodel.text.tokenizing import Text, Tokenizer
 _FILLERS = "0", "1 2 3 4"
 
 
-class Messages:
+class TextTemplate:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         self._chat, self._tokenizer = Chat(settings, tokenizer), tokenizer
         own = settings.get("text.messages", dict, {})

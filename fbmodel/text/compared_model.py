@@ -1,7 +1,7 @@
-"""One of the two models of a comparison."""
+"""The two models of a comparison."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.runtime.request import CompileRequest
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
+from fbmodel.text.decoding import DecodingState
 from fbmodel.text.model import TextModel
 from fbmodel.text.settings import Medium, Settings, built_task
 from fbmodel.text.tokenizing import Tokenizer
@@ -22,7 +23,7 @@ from fbmodel.text.tokenizing import Tokenizer
 Comparable = Source | LoadResult | Model | TextModel
 
 
-class Subject:
+class ComparedModel:
     """`name` is for a model that has no file."""
 
     def __init__(self, given: Comparable, name: str, limits: Limits) -> None:
@@ -64,11 +65,24 @@ class Subject:
         with origin.in_use(trusting=not origin.config.verify):
             return compile_in_memory(changed, request, origin.config.limits)
 
+    def decoding(self, decoder: Executable, context: dict[str, Any], longest: int) -> DecodingState:
+        in_place = self.settings.get("text.cache_in_place", bool, False)
+        return DecodingState(decoder, context, in_place=in_place, longest=longest)
+
     def finite(self, answer: NDArray[Any]) -> NDArray[np.float64]:
         if not np.isfinite(wide := answer.astype(np.float64)).all():
             raise ValidationError(f"{self.name}: gives numbers that are not finite")
         return wide
 
 
-def unlike(reference: Subject, other: Subject, difference: str) -> ValidationError:
-    return ValidationError(f"cannot compare the answers of {reference.name} and {other.name}: {difference}")
+class ModelPair(NamedTuple):
+    reference: ComparedModel
+    other: ComparedModel
+
+    def window(self, most: int = 512) -> int:
+        """In tokens, so that neither model cuts a text."""
+        return min(most, *(side.settings.max_length for side in self))
+
+    def incomparable(self, difference: str) -> ValidationError:
+        names = f"{self.reference.name} and {self.other.name}"
+        return ValidationError(f"cannot compare the answers of {names}: {difference}")

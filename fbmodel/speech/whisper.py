@@ -12,56 +12,54 @@ from fbmodel.runtime.executable import Executable
 from fbmodel.speech.features import Frames
 from fbmodel.speech.prompts import Prompts
 from fbmodel.speech.timestamps import Timestamps
-from fbmodel.text.beams import BeamSearch, Continuations
-from fbmodel.text.decoding import Decoding
+from fbmodel.text.beams import BeamSearch, Hypotheses
+from fbmodel.text.decoding import DecodingState
 from fbmodel.text.generation_settings import FOLLOWED, checked, filled
-from fbmodel.text.rules import Rules
+from fbmodel.text.logits_processor import LogitsProcessor
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
 
 # The decoder's keys and values for a window.
-Heard = dict[str, Any]
+EncoderOutput = dict[str, Any]
 
 # The pipeline's own, where the checkpoint is silent.
 _BEAMS, _NEW_TOKENS = 5, 256
 
 
-class Listener:
+class WindowTranscriber:
     def __init__(self, settings: Settings, encoder: Executable, decoder: Executable) -> None:
         self._settings, self._encoder, self._decoder = settings, encoder, decoder
         self._in_place, config = settings.get("text.cache_in_place", bool, False), settings.json(GENERATION)
         with self._blaming_settings():
-            self._config: dict[str, Any] = {"num_beams": _BEAMS} | checked(
-                {key: config.get(key) for key in FOLLOWED}
-            )
+            self._config = checked({key: config.get(key) for key in FOLLOWED})
+            self._config.setdefault("num_beams", _BEAMS)
             self.prompts, self.always_times = Prompts(settings, config), bool(config.get("return_timestamps"))
             [end], latest = self._config["eos_token_id"], config.get("max_initial_timestamp_index")
             zero = int(config["no_timestamps_token_id"]) + 1
             self.timestamps = Timestamps(zero, end, None if latest is None else int(latest))
 
-    def heard(self, features: Frames) -> Heard:
+    def encode(self, features: Frames) -> EncoderOutput:
         return self._encoder.run({"input_features": features})
 
-    def prompt(self, heard: Heard, language: int | None, is_timed: bool) -> list[int]:
+    def prompt(self, encoded: EncoderOutput, language: int | None, is_timed: bool) -> list[int]:
         with self._blaming_settings():
-            return self.prompts.tokens(language, is_timed, self._decoding(heard).feed)
+            return self.prompts.tokens(language, is_timed, self._decoding(encoded).feed)
 
-    def tokens(self, heard: Heard, prompt: list[int], is_timed: bool, earlier_windows: int) -> list[int]:
+    def tokens(
+        self, encoded: EncoderOutput, prompt: list[int], is_timed: bool, earlier_windows: int
+    ) -> list[int]:
         """Those after the prompt, without the end token."""
         longest, end = self._longest(prompt, earlier_windows), self.timestamps.end_token
-        rules, search = (
-            filled(Rules, self._config | {"max_length": longest}),
-            filled(BeamSearch, self._config),
-        )
+        processor = filled(LogitsProcessor, self._config | {"max_length": longest})
 
         def adjust(scores: NDArray[np.float32], tokens: list[int]) -> None:
             with self._blaming_settings():
-                rules.apply(scores, tokens, len(tokens) - len(prompt))
+                processor.apply(scores, tokens, len(tokens) - len(prompt))
                 if is_timed:
                     self.timestamps.restrict(scores, tokens[len(prompt) :])
 
-        texts, most = Continuations(lambda: self._decoding(heard), prompt, 0), max(longest - len(prompt), 0)
-        if search.num_beams > 1:
+        texts, most = Hypotheses(lambda: self._decoding(encoded), prompt, 0), max(longest - len(prompt), 0)
+        if (search := filled(BeamSearch, self._config)).num_beams > 1:
             *_, new = search.steps(texts, most, adjust, Sampler(), lambda new: new[-1] == end)
             return new[:-1] if new[-1:] == [end] else new
         for _ in range(most):
@@ -78,8 +76,8 @@ class Listener:
         # transformers adds the prompt to this limit once more for each window.
         return min(int(config["max_length"]) + len(prompt) * (earlier_windows + 1), positions)
 
-    def _decoding(self, heard: Heard) -> Decoding:
-        return Decoding(self._decoder, heard, in_place=self._in_place)
+    def _decoding(self, encoded: EncoderOutput) -> DecodingState:
+        return DecodingState(self._decoder, encoded, in_place=self._in_place)
 
     @contextmanager
     def _blaming_settings(self) -> Iterator[None]:

@@ -1,14 +1,14 @@
 """From a request's schema and tools to what its replies may be."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from fbmodel.errors import ValidationError
 from fbmodel.text import grammars
 from fbmodel.text.arguments import blaming
-from fbmodel.text.call_forms import CallForm
-from fbmodel.text.tool_calls import CallReader, Thinking
+from fbmodel.text.tool_call_format import ToolCallFormat
+from fbmodel.text.tool_call_parser import ReasoningTags, ToolCallParser
 from fbmodel.text.tools import Tools
 from fbmodel.text.vocabulary import Vocabulary
 
@@ -23,52 +23,43 @@ AGAINST_GRAMMARS = (
 _AROUND_REASONING = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
 
 
-class Outline(NamedTuple):
+class ReplyFormat:
     """A reply satisfies one of the `matchers`, or is free text unless it `is_forced`.
 
-    Its text has no `hidden` tokens, and goes through a `reader`.
+    Its text has no `hidden` tokens, and goes through a `parser`.
     """
 
-    vocabulary: Vocabulary
-    matchers: list[Any]
-    is_forced: bool
-    thinking: Thinking | None
-    hidden: dict[int, str]
-    reader: Callable[[], CallReader]
-
-    @classmethod
-    def of(
-        cls,
+    def __init__(
+        self,
         vocabulary: Vocabulary,
         schema: Any,
         tools: Tools | None,
-        form: CallForm | None,
-        thinking: Thinking | None,
+        form: ToolCallFormat | None,
+        tags: ReasoningTags | None,
         settings: Mapping[str, Any],
-    ) -> "Outline":
-        is_required = bool(tools and tools.is_required)
-        is_forced = is_required or schema is not None
+    ) -> None:
         _check(settings)
+        is_required = bool(tools and tools.is_required)
+        self.vocabulary, self.tags, self.is_forced = vocabulary, tags, is_required or schema is not None
         with blaming("tools"):
-            matchers = [grammars.of_calls(tools, form, vocabulary)] if tools and form else []
+            self.matchers = [grammars.of_calls(tools, form, vocabulary)] if tools and form else []
         if schema is not None and not is_required:
             with blaming("schema"):
-                matchers.append(grammars.of_schema(schema, vocabulary))
-        marks = [*(form or ()), *(thinking[:2] if thinking else ())]
+                self.matchers.append(grammars.of_schema(schema, vocabulary))
+        marks = [*(form or ()), *(tags[:2] if tags else ())]
         shown = {marker for text in marks for marker in vocabulary.parts(text or "")[1::2]}
-        hidden = {token: text for token, text in vocabulary.special.items() if text not in shown}
-        names = tools.functions if tools else ()
-        stops = settings.get("stop_strings", ())
-        reader = functools.partial(CallReader, form, names, thinking, is_json=schema is not None, stops=stops)
-        return cls(vocabulary, matchers, is_forced, thinking, hidden, reader)
+        self.hidden = {token: text for token, text in vocabulary.special.items() if text not in shown}
+        names, stops = tools.functions if tools else (), settings.get("stop_strings", ())
+        is_json = schema is not None
+        self.parser = functools.partial(ToolCallParser, form, names, tags, is_json=is_json, stops=stops)
 
 
-def thinking_after(prompt: list[int], chat: "Chat", vocabulary: Vocabulary) -> Thinking | None:
+def reasoning_tags_after(prompt: list[int], chat: "Chat", vocabulary: Vocabulary) -> ReasoningTags | None:
     """None if the model does not reason, or its template has closed the reasoning already."""
     end = vocabulary.decode(prompt[-24:]).rstrip()
     for opening, closing in _AROUND_REASONING:
         if (opening in chat.source or closing in chat.source) and not end.endswith(closing):
-            return Thinking(opening, closing, end.endswith(opening))
+            return ReasoningTags(opening, closing, end.endswith(opening))
     return None
 
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.text import grammars
-from fbmodel.text.outlining import Outline
-from fbmodel.text.pieces import Detokenizer, Until
-from fbmodel.text.tool_calls import Part
+from fbmodel.text.detokenizer import Detokenizer, StopMatcher
+from fbmodel.text.reply_format import ReplyFormat
+from fbmodel.text.tool_call_parser import ReplyPart
 
 # For each byte of a mask, the most that the logits of its eight tokens may be.
 _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
@@ -22,16 +22,17 @@ _CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.in
 class Guide:
     """For one reply. Reasoning is free, and so is text before a call that is not required."""
 
-    def __init__(self, outline: Outline, ends: Sequence[int]) -> None:
-        self._outline, self._vocabulary, self._ends = outline, outline.vocabulary, ends
-        self._reader, self._unfinished = outline.reader(), b""
+    def __init__(self, reply_format: ReplyFormat, ends: Sequence[int]) -> None:
+        self.format, self._vocabulary, self._ends = reply_format, reply_format.vocabulary, ends
+        self._parser, self._unfinished = reply_format.parser(), b""
         # Those that the reply still satisfies. There are none while it is free.
         self._matchers: list[Any] = []
-        self._thinks: int | None = None
-        self._has_reasoned = False
-        if outline.is_forced and self._reader.part is Part.START:
-            self._matchers = self._begun("")
-            self._thinks = outline.thinking and self._vocabulary.markers.get(outline.thinking.opening)
+        # In place of its first token, a forced reply may begin to reason.
+        self._reasoning_tokens: list[int] = []
+        self._has_reasoned, markers = False, self._vocabulary.markers
+        if reply_format.is_forced and self._parser.part is ReplyPart.START:
+            self._matchers, tags = self._begun(""), reply_format.tags
+            self._reasoning_tokens = [markers[tags.opening]] if tags and tags.opening in markers else []
 
     @property
     def has_begun(self) -> bool:
@@ -40,8 +41,9 @@ class Guide:
     @property
     def is_in_text(self) -> bool:
         """Whether the last token was free text. Reasoning is none, nor is the space after it."""
-        part = self._reader.part
-        return not self.has_begun and (part is Part.TEXT or (part is Part.START and not self._has_reasoned))
+        part = self._parser.part
+        is_free = part is ReplyPart.TEXT or (part is ReplyPart.START and not self._has_reasoned)
+        return is_free and not self.has_begun
 
     @property
     def is_complete(self) -> bool:
@@ -52,7 +54,7 @@ class Guide:
         """Make those of the tokens that cannot come next minus infinity."""
         ends = [token for token in self._ends if 0 <= token < len(logits)]
         if not self._matchers:
-            if self._outline.is_forced:
+            if self.format.is_forced:
                 logits[ends] = -np.inf
             return
         masks = [np.frombuffer(matcher.compute_bitmask(), np.uint8) for matcher in self._matchers]
@@ -60,7 +62,7 @@ class Guide:
             _check(matcher)
         ceilings = _CEILINGS.take(functools.reduce(np.bitwise_or, masks), axis=0).ravel()
         may_end = any(matcher.is_accepting() for matcher in self._matchers)
-        spared = [*(ends if may_end else ()), *(() if self._thinks is None else [self._thinks])]
+        spared = [*(ends if may_end else ()), *self._reasoning_tokens]
         # A model may have more tokens than its tokenizer, or fewer.
         known, kept = logits[: self._vocabulary.for_grammars().vocab_size - 1], logits[spared]
         np.minimum(known, ceilings[: len(known)], out=known)
@@ -74,13 +76,13 @@ class Guide:
 
     def advance(self, token: int) -> bool:
         """False if it cannot come next after all. Another is then chosen."""
-        thinks, self._thinks = self._thinks, None
+        begins_reasoning, self._reasoning_tokens = token in self._reasoning_tokens, []
         if token in self._ends:
             return True
-        if token == thinks:
+        if begins_reasoning:
             self._matchers = []
         if not self._matchers:
-            return token in self._outline.hidden or self._read(self._vocabulary.bytes_of(token))
+            return token in self.format.hidden or self._read(self._vocabulary.bytes_of(token))
         going = [matcher for matcher in self._matchers if matcher.consume_token(token)]
         if not going:
             _check(self._matchers[0])
@@ -89,28 +91,25 @@ class Guide:
 
     def _read(self, data: bytes) -> bool:
         """False for a token that runs on from free text into the grammar, and breaks it there."""
-        reader, data = copy.copy(self._reader), self._unfinished + data
+        parser, data = copy.copy(self._parser), self._unfinished + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         for count, character in enumerate(text, 1):
-            was_reasoning = reader.part is Part.REASONING
+            was_reasoning = parser.part is ReplyPart.REASONING
             self._has_reasoned |= was_reasoning
-            reader.add(character)
-            if reader.opening or (self._outline.is_forced and was_reasoning and reader.part is Part.START):
-                self._matchers = self._begun(reader.opening + text[count:]) if used == len(data) else []
+            parser.add(character)
+            ends_reasoning = was_reasoning and parser.part is ReplyPart.START
+            if parser.opening or (self.format.is_forced and ends_reasoning):
+                self._matchers = self._begun(parser.opening + text[count:]) if used == len(data) else []
                 return self.has_begun
-        self._reader, self._unfinished = reader, data[used:]
-        reader.reasoning = ""
+        self._parser, self._unfinished = parser, data[used:]
+        parser.reasoning = ""
         return True
 
     def _begun(self, text: str) -> list[Any]:
-        vocabulary, tokens = self._vocabulary, list[int]()
+        vocabulary, tokens, tokenizer = self._vocabulary, list[int](), self._vocabulary.for_grammars()
         for position, part in enumerate(vocabulary.parts(text)):
-            tokens += (
-                [vocabulary.markers[part]]
-                if position % 2
-                else vocabulary.for_grammars().greedy_tokenize(part)
-            )
-        matchers = (matcher.deep_copy() for matcher in self._outline.matchers)
+            tokens += [vocabulary.markers[part]] if position % 2 else tokenizer.greedy_tokenize(part)
+        matchers = (matcher.deep_copy() for matcher in self.format.matchers)
         return [matcher for matcher in matchers if matcher.consume_tokens(tokens)]
 
 
@@ -120,11 +119,12 @@ def _check(matcher: Any) -> None:
         raise ValidationError(f"the schema cannot be followed: {grammars.reason(matcher.get_error())}")
 
 
-class GuidedText(Detokenizer):
+class GuidedDetokenizer(Detokenizer):
     """Just what the grammar saw, with no spaces cleaned up. A stop string counts only in free text."""
 
-    def __init__(self, outline: Outline, guide: Guide, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        super().__init__(outline.vocabulary, outline.hidden, prompt, stops)
+    def __init__(self, guide: Guide, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        vocabulary, hidden = guide.format.vocabulary, guide.format.hidden
+        super().__init__(vocabulary, hidden, prompt, () if guide.format.is_forced else stops)
         self._guide, self._looks_for_stops = guide, True
 
     @property
@@ -135,5 +135,6 @@ class GuidedText(Detokenizer):
         held = ""
         if self._stops and (is_in_text := self._guide.is_in_text) != self._looks_for_stops:
             held = self._passed_on("", is_last=True)
-            self._looks_for_stops, self._until = is_in_text, Until(self._stops if is_in_text else ())
+            self._looks_for_stops = is_in_text
+            self._stop_matcher = StopMatcher(self._stops if is_in_text else ())
         return held + super().add(token)

@@ -28,12 +28,12 @@ _WRITTEN = re.compile(r"\s*".join(map(re.escape, re.findall(r'"\w+"|\S', json.du
 _CALL = re.compile(rf"(?:{'|'.join(_NAMES)})(.*?){_WRITTEN.pattern}", re.DOTALL)
 _MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]|<\S+$")
 # Any more is something else that the template adds, such as instructions.
-_LONGEST_FRAME = 256
+_LONGEST_SYNTAX = 256
 
 Render = Callable[[list[dict[str, Any]], list[dict[str, Any]]], str]
 
 
-class CallForm(NamedTuple):
+class ToolCallFormat(NamedTuple):
     """A reply is `first`, a name, `middle`, the arguments as JSON, and `last`.
 
     `between` leads from the arguments of one call to the name of the next. Without it, a reply has only one.
@@ -50,7 +50,7 @@ class CallForm(NamedTuple):
         return found[0] if (found := _MARKER.match(self.first)) else ""
 
 
-def learned(render: Render, ends: Collection[str], name: str) -> CallForm:
+def infer_format(render: Render, ends: Collection[str], name: str) -> ToolCallFormat:
     """`render` takes messages and tools. `ends` are the tokens that end a turn."""
     asked = {"role": "user", "content": "Hello"}
     try:
@@ -78,9 +78,9 @@ def learned(render: Render, ends: Collection[str], name: str) -> CallForm:
         return re.sub("|".join(_IDS), ID, text).strip()
 
     match _CALL.split(one := reply(1)):
-        case [first, middle, last] if first and "probe_" not in (frame := first + middle + last):
-            form = CallForm(first, middle, None, last)
-            if len(frame) <= _LONGEST_FRAME and (form.marker or ID not in first + middle):
+        case [first, middle, last] if first and "probe_" not in (syntax := first + middle + last):
+            form = ToolCallFormat(first, middle, None, last)
+            if len(syntax) <= _LONGEST_SYNTAX and (form.marker or ID not in first + middle):
                 two = _CALL.split(reply(2))
                 is_alike = len(two) == 5 and two[:2] + two[3:] == [first, middle, middle, last]
                 return form._replace(between=two[2]) if is_alike else form

@@ -12,11 +12,11 @@ import pytest
 import fbmodel
 from fbmodel.ir.builder import make_node
 from fbmodel.text import TextModel
-from fbmodel.text.decoding import Decoding
-from fbmodel.text.generating import Extras, Generator
+from fbmodel.text.decoding import DecodingState
+from fbmodel.text.generator import GenerationOptions, Generator
 from fbmodel.text.stepping.decoder import Decoder
-from fbmodel.text.stepping.memory import KeyValueMemory, Known, MemoryInUse
-from fbmodel.text.stepping.steps import Steps
+from fbmodel.text.stepping.memory import CachedText, KeyValueMemory, MemoryInUse
+from fbmodel.text.stepping.scheduler import StepScheduler
 from tests.support import ROOT, optional
 
 for package in ("onnxruntime", "tokenizers", "jinja2"):
@@ -49,8 +49,10 @@ def generator(chat):
 @pytest.fixture
 def shapes(monkeypatch):
     """The rows and tokens of every step."""
-    seen, feed = [], Steps._feed
-    monkeypatch.setattr(Steps, "_feed", lambda *given: seen.append((len(given[1]), given[2])) or feed(*given))
+    seen, feed = [], StepScheduler._feed
+    monkeypatch.setattr(
+        StepScheduler, "_feed", lambda *given: seen.append((len(given[1]), given[2])) or feed(*given)
+    )
     return seen
 
 
@@ -64,7 +66,8 @@ def one_round(generator):
 
 def finished(generator, *prompts, tokens=4, owner=None, **settings):
     made = [
-        generator.start(p, Extras(owner=owner), max_tokens=tokens, **ENDLESS, **settings) for p in prompts
+        generator.start(p, GenerationOptions(owner=owner), max_tokens=tokens, **ENDLESS, **settings)
+        for p in prompts
     ]
     for generation in made:
         generation.begin()
@@ -79,7 +82,7 @@ def begun(generator, prompt, tokens=20):
 
 
 def tokens_of(generation):
-    return [piece.token for piece in generation.news if piece.token is not None]
+    return [piece.token for piece in generation.outputs if piece.token is not None]
 
 
 def memory_of(generator):
@@ -109,7 +112,11 @@ def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(
             settings |= draw.choice([{}, {}, {"temperature": 1, "seed": len(asked)}])
             for _ in range(draw.choice([1, 1, 3])):
                 asked.append(
-                    (generation := shared.start(prompt, Extras(top_logprobs=0), **settings), prompt, settings)
+                    (
+                        generation := shared.start(prompt, GenerationOptions(top_logprobs=0), **settings),
+                        prompt,
+                        settings,
+                    )
                 )
                 generation.begin()
         if asked and draw.random() < 0.03:
@@ -121,20 +128,20 @@ def test_texts_are_the_same_under_random_joins_leaves_and_cancellations(
     assert (max(shapes)[0] > 1) == (limits not in ({"in_place": False}, {"limit": 620}))
     assert sum(generation.cached_tokens for generation, _, _ in asked) > 500
     for generation, prompt, settings in asked:
-        alone = list(chat._generator.start(prompt, Extras(top_logprobs=0), **settings).pieces())
-        ours = list(generation.news)
+        alone = list(chat._generator.start(prompt, GenerationOptions(top_logprobs=0), **settings).stream())
+        ours = list(generation.outputs)
         if generation in cancelled:
             ours = [piece for piece in ours if piece.token is not None]
             alone = alone[: len(ours)]
         assert generation.error is None
         assert [piece[:2] for piece in ours] == [piece[:2] for piece in alone]
-        chances = [[piece.chances.chosen for piece in pieces if piece.chances] for pieces in (ours, alone)]
-        np.testing.assert_allclose(*chances, atol=1e-4)
+        logprobs = [[piece.logprobs.chosen for piece in pieces if piece.logprobs] for pieces in (ours, alone)]
+        np.testing.assert_allclose(*logprobs, atol=1e-4)
 
 
 def test_a_text_alone_has_the_logits_of_the_stored_graph(chat):
     generator = chat._generator
-    ids, plain = generator.prompt_ids(letters(300)), Decoding(generator._decoder, {}, in_place=False)
+    ids, plain = generator.prompt_ids(letters(300)), DecodingState(generator._decoder, {}, in_place=False)
     for token in generator.tokens(ids, 200, suppress_tokens=[], **ENDLESS):
         assert token == plain.feed(ids).argmax()
         ids = [token]
@@ -153,7 +160,7 @@ def test_the_next_turn_goes_on_where_the_last_one_lies(generator):
     finished(shared, letters(100), tokens=1)
     [first] = shared.steps._cache._texts
     finished(shared, letters(100) + "more", tokens=1)
-    assert [known.place.store for known in shared.steps._cache._texts] == [first.place.store]
+    assert [cached.slot.kv for cached in shared.steps._cache._texts] == [first.slot.kv]
 
 
 def test_owners_and_models_share_nothing(generator):
@@ -161,7 +168,7 @@ def test_owners_and_models_share_nothing(generator):
     second, prompt = generator(memory=memory_of(first)), letters(100)
     uses = (first, "a"), (first, "b"), (second, "a"), (first, "a")
     assert [finished(model, prompt, owner=owner)[0].cached_tokens for model, owner in uses] == [0, 0, 0, 99]
-    together = [first.start("z" + prompt, Extras(owner=owner), max_tokens=9) for owner in "cd"]
+    together = [first.start("z" + prompt, GenerationOptions(owner=owner), max_tokens=9) for owner in "cd"]
     for generation in together:
         generation.begin()
     first.steps.run_until(lambda: first.steps.is_idle)
@@ -190,7 +197,7 @@ def test_choices_read_their_prompt_once_and_then_share_each_step(generator, shap
 
 def test_a_long_prompt_is_read_in_pieces_between_the_steps_of_others(generator, shapes):
     shared = generator()
-    going = shared.start("a", max_tokens=50, **ENDLESS).pieces()
+    going = shared.start("a", max_tokens=50, **ENDLESS).stream()
     next(going)
     long, short = finished(shared, letters(200), "zyx", tokens=1)
     assert shapes[1:9] == [(1, 1), (1, 64), (1, 1), (1, 3), (1, 1), (1, 64), (1, 1), (1, 64)]
@@ -225,7 +232,7 @@ def test_a_text_that_can_never_fit_does_not_wait_for_the_others(generator):
 def test_memory_that_another_model_holds_is_a_reason_to_try_again(generator):
     first = generator(limit=300)
     second = generator(memory=memory_of(first))
-    holding = first.start(letters(100), max_tokens=9, **ENDLESS).pieces()
+    holding = first.start(letters(100), max_tokens=9, **ENDLESS).stream()
     next(holding)
     assert isinstance(finished(second, letters(100))[0].error, MemoryInUse)
     list(holding)
@@ -281,7 +288,7 @@ def test_an_interrupt_at_any_line_leaves_no_hang_and_no_wrong_text(chat, generat
 
     def trace(frame, event, _):
         place = frame.f_code.co_filename, frame.f_lineno
-        if os.path.basename(place[0]) not in ("steps.py", "batch.py", "generation.py"):
+        if os.path.basename(place[0]) not in ("scheduler.py", "batch.py", "generation.py"):
             return None
         if event == "line" and place not in seen:
             seen.add(place)
@@ -338,9 +345,11 @@ def test_a_stream_that_is_collected_while_another_model_makes_room(generator, mo
     first = generator(prompt_cache=200)
     second = generator(memory=(memory := memory_of(first)))
     finished(second, letters(50))
-    dropped = first.start(letters(50, 1), max_tokens=9, **ENDLESS).pieces()
+    dropped = first.start(letters(50, 1), max_tokens=9, **ENDLESS).stream()
     next(dropped)
-    monkeypatch.setattr(Known, "touch", lambda known, touch=Known.touch: dropped.close() or touch(known))
+    monkeypatch.setattr(
+        CachedText, "touch", lambda cached, touch=CachedText.touch: dropped.close() or touch(cached)
+    )
     [again] = finished(second, letters(50))
     assert (again.error, again.cached_tokens, first.steps.is_idle) == (None, 49, True)
     assert memory.used <= memory.prompt_cache

@@ -1,7 +1,6 @@
 """Generation by a decoder, or by an encoder and a decoder."""
 
 import functools
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,24 +9,25 @@ import numpy as np
 from fbmodel.errors import ValidationError, require
 from fbmodel.runtime.executable import Executable
 from fbmodel.text.arguments import BadArgument, PromptTooLong, blaming
-from fbmodel.text.beams import BeamSearch, Continuations
-from fbmodel.text.choosing import Chooser
-from fbmodel.text.decoding import Decoding, encoded
-from fbmodel.text.generation import Generation, Order
+from fbmodel.text.beams import BeamSearch, Hypotheses
+from fbmodel.text.decoding import DecodingState, encoded
+from fbmodel.text.detokenizer import Detokenizer
+from fbmodel.text.generation import Generation, GenerationSpec
 from fbmodel.text.generation_settings import FOLLOWED, SAMPLING, checked, filled
-from fbmodel.text.pieces import Detokenizer
-from fbmodel.text.rules import Rules
+from fbmodel.text.logits_processor import LogitsProcessor
 from fbmodel.text.sampling import Sampler
 from fbmodel.text.settings import GENERATION, Settings
 from fbmodel.text.stepping.decoder import Decoder
 from fbmodel.text.stepping.memory import KeyValueMemory, common_memory
-from fbmodel.text.stepping.steps import Steps
+from fbmodel.text.stepping.scheduler import StepScheduler
+from fbmodel.text.token_selector import TokenSelector
 from fbmodel.text.tokenizing import Tokenizer
 
+# Chat, schemas and tools are imported on first use, since a plain prompt starts sooner without them.
 if TYPE_CHECKING:
-    from fbmodel.text.call_forms import CallForm
     from fbmodel.text.chat import Chat, Messages
-    from fbmodel.text.outlining import Outline
+    from fbmodel.text.reply_format import ReplyFormat
+    from fbmodel.text.tool_call_format import ToolCallFormat
     from fbmodel.text.tools import Tools
     from fbmodel.text.vocabulary import Vocabulary
 
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 CLEANS_AFTER_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
-class Extras(NamedTuple):
+class GenerationOptions(NamedTuple):
     """What is no setting of transformers'. Only generations of one `owner` share keys and values.
 
     `default_tokens` is the limit where neither the caller nor the checkpoint has one.
@@ -54,7 +54,7 @@ class Extras(NamedTuple):
     template_variables: Mapping[str, Any] | None = None
 
 
-_NO_EXTRAS = Extras()
+_NO_OPTIONS = GenerationOptions()
 
 
 class Generator:
@@ -70,11 +70,13 @@ class Generator:
         self._encoder, self._decoder = encoder, decoder
         self._in_place = settings.get("text.cache_in_place", bool, False)
         self._restart_after = settings.get("text.restart_after", int, 0)
-        stepped = Decoder(decoder, in_place=self._in_place)
-        self.steps = Steps(stepped, memory or common_memory(), settings.max_length, self._restart_after)
+        runner = Decoder(decoder, in_place=self._in_place)
+        self.steps = StepScheduler(
+            runner, memory or common_memory(), settings.max_length, self._restart_after
+        )
         # Without a restart, long rotary positions leave keys and values that depend on how a text was read.
-        is_plain = not stepped.takes_length or self._restart_after > 0
-        self._can_share = encoder is None and bool(stepped.layout) and is_plain
+        is_plain = not runner.takes_length or self._restart_after > 0
+        self._can_share = encoder is None and bool(runner.layout) and is_plain
         self.config = settings.json(GENERATION)
         ends = self._checked({"eos_token_id": self.config.get("eos_token_id", [])})["eos_token_id"]
         # A model that was tuned to chat may end its turns with a token that only its tokenizer names.
@@ -88,19 +90,19 @@ class Generator:
     def start(
         self,
         prompt: "str | Messages",
-        extras: Extras = _NO_EXTRAS,
+        options: GenerationOptions = _NO_OPTIONS,
         /,
         *,
         seed: int | None = None,
         **given: Any,
     ) -> Generation:
-        """Whatever is wrong with the request is raised at once, and not by the first piece."""
-        return self.start_many(prompt, extras, [seed], **given)[0]
+        """Whatever is wrong with the request is raised at once, and not by the first token."""
+        return self.start_many(prompt, options, [seed], **given)[0]
 
     def start_many(
         self,
         prompt: "str | Messages",
-        extras: Extras,
+        options: GenerationOptions,
         seeds: Sequence[int | None],
         /,
         *,
@@ -109,30 +111,30 @@ class Generator:
     ) -> list[Generation]:
         """One for each seed. The prompt is tokenized once, and a schema compiled once."""
         of_task, given = {} if task is None else self._of_task(task), checked(given)
-        own, tools, outline = self.config | of_task, None, None
-        if extras.tools is not None or extras.tool_choice is not None:
+        own, tools, reply_format = self.config | of_task, None, None
+        if options.tools is not None or options.tool_choice is not None:
             from fbmodel.text.tools import offered
 
             with blaming("tools"):
-                tools = offered(extras.tools, extras.tool_choice, extras.parallel_tool_calls)
+                tools = offered(options.tools, options.tool_choice, options.parallel_tool_calls)
         if is_text := isinstance(prompt, str):
-            if tools or extras.template_variables:
+            if tools or options.template_variables:
                 raise ValidationError("tools and a template's variables need messages, and not a string")
             prompt = f"{of_task.get('prefix') or ''}{prompt}"
-        if tools or extras.schema is not None:
-            from fbmodel.text.outlining import AGAINST_GRAMMARS, Outline, thinking_after
+        if tools or options.schema is not None:
+            from fbmodel.text.reply_format import AGAINST_GRAMMARS, ReplyFormat, reasoning_tags_after
 
             settings = self._merged({key: own[key] for key in own if key not in AGAINST_GRAMMARS}, given)
             with blaming("tools"):
-                form = self._call_form if tools else None
-            ids = self.prompt_ids(prompt, settings, tools, extras.template_variables)
-            thinking = None if is_text else thinking_after(ids, self._chat, self._vocabulary)
-            outline = Outline.of(self._vocabulary, extras.schema, tools, form, thinking, settings)
+                calls = self._call_format if tools else None
+            ids = self.prompt_ids(prompt, settings, tools, options.template_variables)
+            tags = None if is_text else reasoning_tags_after(ids, self._chat, self._vocabulary)
+            reply_format = ReplyFormat(self._vocabulary, options.schema, tools, calls, tags, settings)
         else:
             settings = self._merged(own, given)
-            ids = self.prompt_ids(prompt, settings, None, extras.template_variables)
+            ids = self.prompt_ids(prompt, settings, None, options.template_variables)
         samplers = (Sampler.of(settings, seed) for seed in seeds)
-        return [self._started(ids, settings, sampler, is_text, extras, outline) for sampler in samplers]
+        return [self._started(ids, settings, sampler, is_text, options, reply_format) for sampler in samplers]
 
     def token_bytes(self, token: int) -> bytes:
         return self._vocabulary.bytes_of(token)
@@ -140,7 +142,7 @@ class Generator:
     def tokens(self, ids: list[int], max_tokens: int, **given: Any) -> Iterator[int]:
         """The new ones after `ids`, with nothing sampled."""
         settings = self._merged(self.config, checked(given | {"max_tokens": max_tokens, "temperature": 0}))
-        return self._started(ids, settings, Sampler(), True, _NO_EXTRAS).tokens()
+        return self._started(ids, settings, Sampler(), True, _NO_OPTIONS).tokens()
 
     def prompt_ids(
         self,
@@ -168,43 +170,43 @@ class Generator:
         settings: dict[str, Any],
         sampler: Sampler,
         continues_text: bool,
-        extras: Extras,
-        outline: "Outline | None" = None,
+        options: GenerationOptions,
+        reply_format: "ReplyFormat | None" = None,
     ) -> Generation:
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id", 0))
         start = [first] if self._encoder else ids
         if start[0] < 0:
             raise ValidationError(f"a setting names a first token that the model lacks: {start[0]}")
         most = min(
-            _most_tokens(settings, len(start), extras.default_tokens), self._settings.max_length - len(start)
+            _most_tokens(settings, len(start), options.default_tokens), self._settings.max_length - len(start)
         )
-        rules = filled(Rules, settings | extras._asdict() | {"prompt": ids, "max_length": len(start) + most})
+        others = options._asdict() | {"prompt": ids, "max_length": len(start) + most}
+        processor, tokenizer, guide = filled(LogitsProcessor, settings | others), self._tokenizer, None
         context, stops = ids if continues_text and not self._encoder else (), settings.get("stop_strings", ())
-        guide, backend, special = None, self._tokenizer.backend, self._tokenizer.special
-        if outline:
-            from fbmodel.text.guiding import Guide, GuidedText
+        if reply_format:
+            from fbmodel.text.guided_decoding import Guide, GuidedDetokenizer
 
-            guide = Guide(outline, rules.eos_token_id)
-            text: Detokenizer = GuidedText(outline, guide, context, () if outline.is_forced else stops)
+            guide = Guide(reply_format, processor.eos_token_id)
+            text: Detokenizer = GuidedDetokenizer(guide, context, stops)
         else:
-            text = Detokenizer(backend, special, context, stops, cleans_spaces=self._cleans_spaces)
+            text = Detokenizer(tokenizer.backend, tokenizer.special, context, stops, self._cleans_spaces)
         search = filled(BeamSearch, settings)
-        if search.num_beams > 1 and extras.top_logprobs is not None:
+        if search.num_beams > 1 and options.top_logprobs is not None:
             raise BadArgument("a beam search cannot give log probabilities; set num_beams to 1", "num_beams")
         is_alone = search.num_beams > 1 or not self._can_share
-        alone = functools.partial(self._continuations, ids, start) if is_alone else None
-        order = Order(ids, start, most, settings.get("max_time", math.inf), extras.owner, search, alone)
-        chooser = Chooser(len(start), rules, sampler, guide, extras.top_logprobs)
-        generation = Generation(order, chooser, text, self.steps)
-        generation.reader = outline.reader() if outline else None
+        alone = functools.partial(self._hypotheses, ids, start) if is_alone else None
+        spec = GenerationSpec(ids, start, most, settings.get("max_time"), options.owner, search, alone)
+        selector = TokenSelector(len(start), processor, sampler, guide, options.top_logprobs)
+        generation = Generation(spec, selector, text, self.steps)
+        generation.parser = reply_format.parser() if reply_format else None
         return generation
 
-    def _continuations(self, ids: list[int], start: list[int]) -> Continuations:
+    def _hypotheses(self, ids: list[int], start: list[int]) -> Hypotheses:
         context = {}
         if self._encoder is not None:
             context = encoded(self._encoder, np.array([ids]), np.ones((1, len(ids)), np.int64))
-        begin = functools.partial(Decoding, self._decoder, context, in_place=self._in_place)
-        return Continuations(begin, start, self._restart_after)
+        begin = functools.partial(DecodingState, self._decoder, context, in_place=self._in_place)
+        return Hypotheses(begin, start, self._restart_after)
 
     def _merged(self, own: Mapping[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """Of the file's `own`, what is not followed or not used may have any value."""
@@ -241,14 +243,14 @@ class Generator:
         return Vocabulary(self._tokenizer, self._settings.name)
 
     @functools.cached_property
-    def _call_form(self) -> "CallForm":
-        from fbmodel.text.call_forms import learned
+    def _call_format(self) -> "ToolCallFormat":
+        from fbmodel.text.tool_call_format import infer_format
 
         def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
             return self._chat.conversation(messages, {"tools": tools, "add_generation_prompt": False})
 
         ends = [self._tokenizer.special.get(token, "") for token in self.config["eos_token_id"]]
-        return learned(render, ends, self._settings.name)
+        return infer_format(render, ends, self._settings.name)
 
     @functools.cached_property
     def _chat(self) -> "Chat":

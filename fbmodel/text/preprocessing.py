@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fbmodel.errors import ValidationError
-from fbmodel.text.encoding import Input
+from fbmodel.text.encoding import ModelInput
 from fbmodel.text.settings import MODULES, Settings
 from fbmodel.text.tokenizing import Text, Tokenizer
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
 
-    from fbmodel.text.messages import Messages
+    from fbmodel.text.text_template import TextTemplate
 
 # The prompts of these names also tell a model what it reads, as `encode_query` and `encode_document` do.
 ROLES = "query", "document"
@@ -30,7 +30,7 @@ class Prompt(NamedTuple):
     as_pipeline: bool = False
 
 
-class Reader:
+class Preprocessor:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         self._settings, self._tokenizers = settings, {settings.max_length: tokenizer}
         self._template = settings.get("text.messages", dict, {})
@@ -79,23 +79,25 @@ class Reader:
 
     def read(
         self, texts: Sequence[Text], prompt: Prompt, truncate: bool = True, first: int = 0
-    ) -> Sequence["Input | Encoding"]:
+    ) -> Sequence["ModelInput | Encoding"]:
         """`first` is the number that the first text has in an error."""
-        tokenizer, most, framed = self._tokenizer(prompt.role), self._limit(prompt.role), list[Text]()
+        tokenizer, most, prompted = self._tokenizer(prompt.role), self._limit(prompt.role), list[Text]()
         for text in texts:
             if not prompt.is_plain:
-                framed.append(self._messages.rendered(tokenizer.shortened(text), prompt.text, prompt.role))
+                prompted.append(
+                    self._text_template.rendered(tokenizer.shortened(text), prompt.text, prompt.role)
+                )
             elif not isinstance(text, tuple):
-                framed.append(prompt.text + text)
+                prompted.append(prompt.text + text)
             elif prompt.as_pipeline and not text[1]:
-                framed.append(prompt.text + text[0])
+                prompted.append(prompt.text + text[0])
             else:
-                framed.append((prompt.text + text[0], text[1]))
-        encodings = tokenizer.batch(framed, add_special_tokens=prompt.is_plain)
+                prompted.append((prompt.text + text[0], text[1]))
+        encodings = tokenizer.batch(prompted, add_special_tokens=prompt.is_plain)
         for n in () if truncate else range(len(texts)):
             was_shortened = not prompt.is_plain and tokenizer.shortened(texts[n]) != texts[n]
             if was_shortened or tokenizer.cuts(
-                framed[n], len(encodings[n]), add_special_tokens=prompt.is_plain
+                prompted[n], len(encodings[n]), add_special_tokens=prompt.is_plain
             ):
                 raise ValidationError(
                     f"text {first + n} is too long for this model, which reads at most {most:,} tokens at a "
@@ -103,7 +105,9 @@ class Reader:
                 )
         if prompt.is_plain:
             return encodings
-        suffix = functools.cache(lambda is_pair: self._messages.suffix(is_pair, prompt.text, prompt.role))
+        suffix = functools.cache(
+            lambda is_pair: self._text_template.suffix(is_pair, prompt.text, prompt.role)
+        )
         return [
             _ending_in(tokens, suffix(isinstance(text, tuple))[-most:]) if len(tokens) >= most else tokens
             for text, tokens in zip(texts, encodings, strict=True)
@@ -118,11 +122,11 @@ class Reader:
         return self._tokenizers[most]
 
     @functools.cached_property
-    def _messages(self) -> "Messages":
-        from fbmodel.text.messages import Messages  # Jinja is slow to import.
+    def _text_template(self) -> "TextTemplate":
+        from fbmodel.text.text_template import TextTemplate  # Jinja is slow to import.
 
-        return Messages(self._settings, self._tokenizer(None))
+        return TextTemplate(self._settings, self._tokenizer(None))
 
 
-def _ending_in(tokens: "Encoding", suffix: list[int]) -> Input:
-    return Input(tokens.ids[: len(tokens.ids) - len(suffix)] + suffix, tokens.type_ids)
+def _ending_in(tokens: "Encoding", suffix: list[int]) -> ModelInput:
+    return ModelInput(tokens.ids[: len(tokens.ids) - len(suffix)] + suffix, tokens.type_ids)

@@ -7,25 +7,25 @@ from numpy.typing import NDArray
 
 from fbmodel.errors import ValidationError
 from fbmodel.text.beams import normalized
-from fbmodel.text.rules import Rules
+from fbmodel.text.logits_processor import LogitsProcessor
 from fbmodel.text.sampling import Sampler, largest
 
 if TYPE_CHECKING:
-    from fbmodel.text.guiding import Guide
+    from fbmodel.text.guided_decoding import Guide
 
 
-class Chances(NamedTuple):
+class Logprobs(NamedTuple):
     """Logarithms of the model's own probabilities: of the `chosen` token, and of the `likeliest` by id."""
 
     chosen: float
     likeliest: dict[int, float]
 
 
-class Chooser(NamedTuple):
-    """The decoder begins with `start` tokens. With `top_logprobs`, each choice comes with its chances."""
+class TokenSelector(NamedTuple):
+    """The decoder begins with `start` tokens. With `top_logprobs`, each choice comes with its logprobs."""
 
     start: int
-    rules: Rules
+    processor: LogitsProcessor
     sampler: Sampler
     guide: "Guide | None" = None
     top_logprobs: int | None = None
@@ -33,11 +33,11 @@ class Chooser(NamedTuple):
     def adjust(self, logits: NDArray[np.float32], row: list[int]) -> None:
         """`row` has all the tokens that the decoder has seen."""
         try:
-            self.rules.apply(logits, row, len(row) - self.start)
+            self.processor.apply(logits, row, len(row) - self.start)
         except IndexError as error:
             raise ValidationError(f"a setting names a token that the model lacks: {error}") from None
 
-    def choose(self, logits: NDArray[np.float32], row: list[int]) -> tuple[int, Chances | None]:
+    def choose(self, logits: NDArray[np.float32], row: list[int]) -> tuple[int, Logprobs | None]:
         own = None if self.top_logprobs is None else normalized(logits.copy())
         self.adjust(logits, row)
         if self.guide:
@@ -49,4 +49,4 @@ class Chooser(NamedTuple):
         if own is None:
             return token, None
         likeliest = largest(own, self.top_logprobs).tolist() if self.top_logprobs else []
-        return token, Chances(float(own[token]), {other: float(own[other]) for other in likeliest})
+        return token, Logprobs(float(own[token]), {other: float(own[other]) for other in likeliest})

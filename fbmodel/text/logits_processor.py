@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fbmodel.text.arguments import BadArgument
 
 
-class Rules(NamedTuple):
+class LogitsProcessor(NamedTuple):
     """Under transformers' names, and then OpenAI's. The penalties of the encoder look at `prompt`.
 
     `max_length` is the most tokens that the decoder will have, with those that it starts from.

@@ -1,4 +1,4 @@
-"""The keys and values of some texts, in one piece of memory."""
+"""The KV cache of some texts, in one allocation."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Layout = Mapping[str, tuple[int, int]]
 
 
-class Claim:
+class Reservation:
     """Memory that counts against the limit for as long as this lives."""
 
     def __init__(self, nbytes: int) -> None:
@@ -24,37 +24,40 @@ def token_bytes(layout: Layout) -> int:
     return 4 * sum(map(math.prod, layout.values()))
 
 
-class KeysValues:
-    """A row for each text, with `room` for so many tokens. Only with a `claim` may their lengths differ."""
+class KVCache:
+    """A row for each text, of `capacity` tokens. Only with a `reservation` may their lengths differ."""
 
-    def __init__(self, layout: Layout, rows: int, room: int, claim: Claim | None = None) -> None:
-        self.rows, self.room, self._claim = rows, room, claim
-        self.nbytes, offset = rows * room * token_bytes(layout), 0
-        # numpy asks for huge pages, and every step reads all of these. A graph may read its unused room too.
-        memory = _in_small_pages(self.nbytes) if claim and rows > 1 else np.zeros(self.nbytes, np.uint8)
+    def __init__(
+        self, layout: Layout, rows: int, capacity: int, reservation: Reservation | None = None
+    ) -> None:
+        self.rows, self.capacity, self._reserve = rows, capacity, reservation
+        self.nbytes, offset = rows * capacity * token_bytes(layout), 0
+        # numpy asks for huge pages, and every step reads all of these. A graph may read the unused part too.
+        memory = _in_small_pages(self.nbytes) if reservation and rows > 1 else np.zeros(self.nbytes, np.uint8)
         self.arrays: dict[str, NDArray[np.float32]] = {}
         for name, (heads, width) in layout.items():
-            self.arrays[name] = np.ndarray((rows, heads, room, width), np.float32, memory, offset)
+            self.arrays[name] = np.ndarray((rows, heads, capacity, width), np.float32, memory, offset)
             offset += self.arrays[name].nbytes
         # The engine's hold on the first so many rows, which takes too long to make for each step.
         self.bound: tuple[int, Any] = 0, None
 
 
-class Place(NamedTuple):
+class KVSlot(NamedTuple):
     """Where one text's keys and values are. The first there are those of the token at `start`."""
 
-    store: KeysValues
+    kv: KVCache
     row: int = 0
     start: int = 0
 
-    def fill(self, source: "Place", begin: int, end: int) -> None:
-        here, there = (slice(begin - place.start, end - place.start) for place in (self, source))
-        for name, array in self.store.arrays.items():
-            array[self.row, :, here] = source.store.arrays[name][source.row, :, there]
+    def fill(self, source: "KVSlot", begin: int, end: int) -> "KVSlot":
+        here, there = (slice(begin - slot.start, end - slot.start) for slot in (self, source))
+        for name, array in self.kv.arrays.items():
+            array[self.row, :, here] = source.kv.arrays[name][source.row, :, there]
+        return self
 
 
 def _in_small_pages(nbytes: int) -> Any:
-    """The room that the shorter texts leave unused then takes no memory."""
+    """The capacity that the shorter texts leave unused then takes no memory."""
     memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
         with contextlib.suppress(OSError):  # The system has no huge pages.

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from fbmodel.storage.system import after_fork
 
 
-class Relay:
+class StepLock:
     """One thread works at a time. The others wait until it has done their work too, or it is their turn."""
 
     def __init__(self) -> None:
         self.reset()
-        _relays.add(self)
+        _locks.add(self)
 
     def reset(self) -> None:
         self._changed = threading.Condition()
@@ -37,13 +37,13 @@ class Relay:
                     self._changed.notify_all()
 
 
-_relays: weakref.WeakSet[Relay] = weakref.WeakSet()
+_locks: weakref.WeakSet[StepLock] = weakref.WeakSet()
 
 
-def _reset_relays() -> None:
+def _reset_locks() -> None:
     """A forked child lacks the thread whose turn it was."""
-    for relay in _relays:
-        relay.reset()
+    for lock in _locks:
+        lock.reset()
 
 
-after_fork(_reset_relays)
+after_fork(_reset_locks)
