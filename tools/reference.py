@@ -20,14 +20,23 @@ FOLDER = Path(__file__).parent.parent / "docs/reference"
 MODULES = ("", ".passes", ".text", ".vision", ".speech", ".transformers", ".torch", ".serving")
 # Users get these from a call and never import them. Each is shown under the expression that gives one.
 RETURNED = {
-    "Model.tensors": "fbmodel.ir.tensor_map.TensorMap",
-    "Model.tensors.slice()": "fbmodel.ir.slicing.TensorSlice",
-    "Model.metadata": "fbmodel.ir.lazy_dict.LazyDict",
-    "Executable.start()": "fbmodel.runtime.sequence.Sequence",
+    "fbmodel": {
+        "Model.tensors": "fbmodel.ir.tensor_map.TensorMap",
+        "Model.tensors.slice()": "fbmodel.ir.slicing.TensorSlice",
+        "Model.metadata": "fbmodel.ir.lazy_dict.LazyDict",
+        "Executable.start()": "fbmodel.runtime.sequence.Sequence",
+    },
+    "fbmodel.text": {
+        "compare()": "fbmodel.text.comparison.Comparison",
+        "TextModel.answer()": "fbmodel.text.spans.Answer",
+        "TextModel.entities()": "fbmodel.text.spans.Entity",
+        "TextModel.generate()": "fbmodel.text.replies.Reply",
+    },
 }
 # Shared between our own layers, and promised to no one.
 INTERNAL = {
     "Attribute": {"element_kind", "elements", "with_elements"},
+    "Comparison": {"rows"},
     "DType": {"block_bits", "gguf", "is_native", "safetensors"},
     "InputFile": {"buffer", "check_range", "identity", "mode", "path", "read", "sibling", "siblings"}
     | {"chunks", "head", "peek", "place", "release", "release_pages", "trust_ranges", "whole"}
@@ -37,7 +46,7 @@ INTERNAL = {
     "LoadResult": {"origin"},
     "Module": {"contents"},
     "Node": {"map_subgraphs"},
-    "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential", "sibling"},
+    "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential"},
     "Slot": {"tensor"},
     "TensorMap": {"entries", "entry"},
 }
@@ -45,6 +54,7 @@ INTERNAL = {
 NOT_CONSTRUCTED = {
     *("DiffResult", "DumpResult", "EditResult", "Executable", "GraphDumper", "GraphLoader", "Identification"),
     *("LazyDict", "LoadResult", "Sequence", "ServedModel", "Slot", "TensorInfo", "TensorMap", "TensorSlice"),
+    *("Answer", "Comparison", "Entity", "Reply"),
 }
 
 
@@ -100,7 +110,7 @@ def entries(module_name: str) -> Iterator[Entry]:
     for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
         if name != "__version__":
             yield _entry(f"{module_name}.{name}", getattr(module, name))
-    for shown, path in RETURNED.items() if module is fbmodel else ():
+    for shown, path in RETURNED.get(module_name, {}).items():
         home, _, name = path.rpartition(".")
         yield _entry(shown, getattr(importlib.import_module(home), name))
 

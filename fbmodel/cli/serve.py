@@ -16,7 +16,7 @@ from fbmodel.serving.server.settings import Address, Settings
 from fbmodel.serving.server.supervisor import allow_more_descriptors, serve
 from fbmodel.serving.store import DEFAULT_MAX_MODELS, ModelStore
 from fbmodel.storage.system import CAN_FORK
-from fbmodel.text.stepping.steps import MOST_AT_ONCE
+from fbmodel.text.stepping.scheduler import MOST_AT_ONCE
 from fbmodel.wording import counted, parse_size
 
 _PORT = click.IntRange(0, 65535)

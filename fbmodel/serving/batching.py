@@ -23,7 +23,7 @@ from fbmodel.serving.served import FORWARD, ServedModel
 from fbmodel.serving.store import log
 from fbmodel.text.encoding import Encoder
 from fbmodel.text.model import Rows, TextModel
-from fbmodel.text.reading import Prompt
+from fbmodel.text.preprocessing import Prompt
 from fbmodel.text.settings import Settings, Task, built_task
 
 T = TypeVar("T")

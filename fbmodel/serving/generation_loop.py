@@ -11,12 +11,12 @@ from fbmodel.runtime.stopping import Stopper
 from fbmodel.serving import stats
 from fbmodel.serving.fair_share import LONGEST_TURN
 from fbmodel.serving.model_queue import ModelQueue, Pending
-from fbmodel.text.decoding import TOKENS_AT_ONCE
+from fbmodel.text.stepping.decoder import PREFILL_CHUNK
 
 if TYPE_CHECKING:
     from fbmodel.text.generation import Generation
     from fbmodel.text.stepping.jobs import Job
-    from fbmodel.text.stepping.steps import Steps
+    from fbmodel.text.stepping.scheduler import StepScheduler
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class _Request(Pending):
 class GenerationLoop:
     """A generation begins only when the steps have room for it, so one that waits costs them nothing."""
 
-    def __init__(self, steps: "Steps", queue: ModelQueue) -> None:
+    def __init__(self, steps: "StepScheduler", queue: ModelQueue) -> None:
         self._steps, self._queue, queue.generation_loops[steps] = steps, queue, self
         steps.most_at_once = queue.limits.max_runs or steps.most_at_once
         self._loop = asyncio.get_running_loop()
@@ -138,8 +138,8 @@ class GenerationLoop:
         account = self._queue.account
         if just_read >= _LEAST_PIECE and account.last_run:
             fitting = int(just_read * _PIECE_SECONDS / account.last_run)
-            self._piece = min(max(fitting, _LEAST_PIECE), TOKENS_AT_ONCE)
-        self._steps.most_read = self._piece if account.is_contended else TOKENS_AT_ONCE
+            self._piece = min(max(fitting, _LEAST_PIECE), PREFILL_CHUNK)
+        self._steps.most_read = self._piece if account.is_contended else PREFILL_CHUNK
 
     def _stop_if_unwanted(self) -> None:
         if (step := self._step) and all(job.is_cancelled for job in step[0]):

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from fbmodel.ir.model import Model
 from fbmodel.runtime.executable import Executable
-from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.text.decoding import DecodingState, encoded
 from fbmodel.torch.dimensions import CheckedSize
 from fbmodel.transformers.attention import TracedCache
 from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check
@@ -179,7 +179,7 @@ def fed_in_parts(decoder: Executable, trial: Trial, context: dict[str, Any], fus
     """The logits at each cut, in rows."""
     ids, mask, parts = trial.ids.numpy(), trial.mask.numpy(), list(itertools.pairwise([0, *trial.cuts]))
     if len(ids) == 1:
-        decoding = Decoding(decoder, context, in_place=fused)
+        decoding = DecodingState(decoder, context, in_place=fused)
         steps = [decoding.feed(ids[0, start:end].tolist())[None].copy() for start, end in parts]
     else:
         sequence = decoder.start()

@@ -13,7 +13,7 @@ from fbmodel.errors import UnsupportedFormatError
 from fbmodel.formats.safetensors.built.settings import PLAIN_TOKENIZER, TOKENIZER_CONFIG, as_json
 from fbmodel.storage.asset_names import check_asset_name
 from fbmodel.storage.scratch import scratch_folder
-from fbmodel.text.reading import ROLES
+from fbmodel.text.preprocessing import ROLES
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION, TOKENIZER, Task
 from fbmodel.transformers.checkpoint import Checkpoint
 from fbmodel.transformers.loading import quiet

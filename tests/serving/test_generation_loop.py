@@ -95,7 +95,7 @@ async def until(condition):
 
 
 def text_of(generation):
-    return "".join(piece.text for piece in generation.news)
+    return "".join(piece.text for piece in generation.outputs)
 
 
 def alone(prompt, tokens=4):
@@ -273,7 +273,7 @@ def test_the_tokens_before_an_error_are_delivered_though_both_arrive_at_once(ser
 
             asyncio.get_running_loop().call_soon(hold_the_loop)
             with pytest.raises(ZeroDivisionError):
-                await admitted.generate([generation], lambda: delivered.append(len(generation.news)))
+                await admitted.generate([generation], lambda: delivered.append(len(generation.outputs)))
 
     serve(main)
     assert delivered == [2]

@@ -15,7 +15,7 @@ from fbmodel.serving.model_queue import QueueFull, Work
 from fbmodel.serving.scheduler import Scheduler
 from fbmodel.serving.served import Auto
 from fbmodel.text import TextModel
-from fbmodel.text.reading import Prompt
+from fbmodel.text.preprocessing import Prompt
 from tests.serving.models import BUILT, ENDLESS, WIDTH, save_looping, save_onnx_text, save_scaling, turns
 from tests.serving.tasks import GOLDEN
 from tests.support import optional

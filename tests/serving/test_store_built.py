@@ -104,7 +104,7 @@ def test_pictures_and_zero_shot_labels(store, tmp_path):
     save_entailment(path := tmp_path / "entailment.fbm")
     first, second = (TextModel(store.get("entailment")) for _ in range(2))
     assert first.classify("a", labels=TOPICS) == TextModel(path, 1).classify("a", labels=TOPICS)
-    assert first._zero_shot is second._zero_shot
+    assert first._zero_shot() is second._zero_shot()
 
 
 def test_a_replaced_model_has_its_own_prompts_and_frees_the_old(store, without_collector):

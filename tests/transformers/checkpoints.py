@@ -5,7 +5,7 @@ import string
 import numpy as np
 
 from fbmodel.text import TextModel
-from fbmodel.text.generating import Extras
+from fbmodel.text.generator import GenerationOptions
 from tests.support import optional
 
 torch, transformers, tokenizers = map(optional, ("torch", "transformers", "tokenizers"))
@@ -119,7 +119,9 @@ def check_together(loaded, prompts, count):
     """In shared steps, and from remembered prompts, each has the chances that it has alone and afresh."""
 
     def begun(generator, prompt):
-        generation = generator.start(prompt, Extras(top_logprobs=0), max_tokens=count, eos_token_id=[])
+        generation = generator.start(
+            prompt, GenerationOptions(top_logprobs=0), max_tokens=count, eos_token_id=[]
+        )
         generation.begin()
         return generation
 
@@ -130,7 +132,7 @@ def check_together(loaded, prompts, count):
         alone, again = begun(fresh, prompt), begun(shared, prompt)
         for generator in (fresh, shared):
             generator.steps.run_until(lambda steps=generator.steps: steps.is_idle)
-        chances = [[p.chances.chosen for p in one.news if p.chances] for one in (alone, together, again)]
+        chances = [[p.logprobs.chosen for p in one.outputs if p.logprobs] for one in (alone, together, again)]
         assert len(chances[0]) == count
         np.testing.assert_allclose(chances[1:], [chances[0]] * 2, atol=1e-3)
 

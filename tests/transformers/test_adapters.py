@@ -14,7 +14,7 @@ import fbmodel
 from fbmodel.cli import main
 from fbmodel.errors import FbmodelError, LimitError, UnsupportedFormatError, ValidationError
 from fbmodel.passes.merging import ADAPTER_SLOTS, floats, merged_weights
-from fbmodel.text.decoding import Decoding, encoded
+from fbmodel.text.decoding import DecodingState, encoded
 from tests.support import ROOT, optional
 from tests.transformers import whisper
 from tests.transformers.adapters import (
@@ -189,7 +189,7 @@ def test_a_template_in_an_older_tokenizer_config_goes_before_the_bases(place, ad
 
 @pytest.mark.parametrize("kind", ["adapter", "built file", "GGUF"])
 def test_a_file_that_would_answer_otherwise_than_generate_is_refused(place, tmp_path, monkeypatch, kind):
-    generator = fbmodel.text.generating.Generator
+    generator = fbmodel.text.generator.Generator
     ids = generator.prompt_ids
     monkeypatch.setattr(generator, "prompt_ids", lambda *args, **options: [1, *ids(*args, **options)])
     source, base = place / "qv", place / "chat.fbm"
@@ -272,10 +272,12 @@ def test_every_tensor_is_used_or_the_build_fails(place, adapter, extra, message)
 
 
 def test_a_wrong_edit_is_found_at_build_time(place, monkeypatch):
-    from fbmodel.transformers.adapters.methods import Draft
+    from fbmodel.transformers.adapters.methods import MethodEditor
 
-    add = Draft._add
-    monkeypatch.setattr(Draft, "_add", lambda d, op, *a, **k: add(d, op.replace("Add", "Sub"), *a, **k))
+    add = MethodEditor._add
+    monkeypatch.setattr(
+        MethodEditor, "_add", lambda d, op, *a, **k: add(d, op.replace("Add", "Sub"), *a, **k)
+    )
     with pytest.raises(UnsupportedFormatError, match="other numbers than numpy"):
         build(place / "qv", base=place / "chat.fbm")
 
@@ -581,7 +583,7 @@ def test_an_encoder_and_a_decoder_with_more_tokens(tmp_path):
     context = encoded(
         fbmodel.compile(model := build(tmp_path / "lora"), method="encode"), IDS[:1], IDS[:1] * 0 + 1
     )
-    ours = Decoding(fbmodel.compile(model, method="decode"), context, in_place=False).feed([0, 263])
+    ours = DecodingState(fbmodel.compile(model, method="decode"), context, in_place=False).feed([0, 263])
     with torch.no_grad():
         theirs = tuned(input_ids=torch.from_numpy(IDS[:1]), decoder_input_ids=torch.tensor([[0, 263]])).logits
     assert_close(ours, theirs[0, -1].numpy())

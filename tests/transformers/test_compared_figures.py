@@ -47,10 +47,10 @@ def assert_figures(found, networks, logits_of, targets):
 
 def compared_on_written_text(*arguments):
     """Also what the reference's decoder was fed, and the tokens that were scored at each step."""
-    fed, scored, step, add = [], [], divergence.Decoding.step, divergence._Pair._add
+    fed, scored, step, add = [], [], divergence.DecodingState.step, divergence._DecoderPair._add
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(divergence.Decoding, "step", lambda self, ids: fed.append(ids) or step(self, ids))
-        patch.setattr(divergence._Pair, "_add", lambda *given: scored.append(given[-1]) or add(*given))
+        patch.setattr(divergence.DecodingState, "step", lambda self, ids: fed.append(ids) or step(self, ids))
+        patch.setattr(divergence._DecoderPair, "_add", lambda *given: scored.append(given[-1]) or add(*given))
         found = compare(*arguments)
     return found, torch.cat(list(map(torch.tensor, fed[::2])), dim=1), list(map(torch.tensor, scored))
 

@@ -9,7 +9,7 @@ import pytest
 import fbmodel
 from fbmodel import UnsupportedFormatError, ValidationError
 from fbmodel.text import TextModel
-from fbmodel.text.pieces import Detokenizer
+from fbmodel.text.detokenizer import Detokenizer
 from tests.support import ROOT, hub_folder
 from tests.text.sentencepieces import SPECIAL, byte_fallback, pieces_of, unigram
 from tests.transformers.checkpoints import (

@@ -19,7 +19,7 @@ torch, transformers = optional("torch"), optional("transformers")
 optional("accelerate")
 
 from fbmodel.text import TextModel  # noqa: E402
-from fbmodel.text.decoding import Decoding  # noqa: E402
+from fbmodel.text.decoding import DecodingState  # noqa: E402
 from fbmodel.transformers import build  # noqa: E402
 from fbmodel.transformers.recipes import compiled_for_check  # noqa: E402
 from tests.transformers.adapters import assert_close, our_logits, peft_logits, save_adapter  # noqa: E402
@@ -68,10 +68,10 @@ def assert_answers_as_transformers(file, path, tolerance):
     theirs = network(torch.tensor([whole])).logits[0, len(ids) - 1 :].detach().numpy()
     margin = tolerance * np.abs(theirs).max()
     assert (theirs[range(len(new)), new] >= theirs[:-1].max(axis=1) - margin).all()
-    ours = Decoding(text_model._generator._decoder, {}, in_place=True).feed(whole)
+    ours = DecodingState(text_model._generator._decoder, {}, in_place=True).feed(whole)
     assert np.abs(ours - theirs[-1]).max() < margin
 
-    unrounded, fed = Decoding(compiled_for_check(text_model._settings.model), {}, in_place=True), ids
+    unrounded, fed = DecodingState(compiled_for_check(text_model._settings.model), {}, in_place=True), ids
     for _ in range(8):
         ours, theirs = unrounded.feed(fed), network(torch.tensor([ids])).logits[0, -1].detach().numpy()
         assert_close(ours, theirs)

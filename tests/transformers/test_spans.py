@@ -198,7 +198,7 @@ def test_the_sentence_about_a_label_is_whole_or_refused(judge):
 
 def test_zero_shot_labels_load_no_second_tokenizer(judge):
     model = TextModel(judge[2])
-    assert model._zero_shot._tokenizer.backend is model._tokenizer.backend
+    assert model._zero_shot()._tokenizer.backend is model._tokenizer.backend
 
 
 def test_the_check_takes_class_numbers_that_are_written_as_text(spans, judge, monkeypatch):

@@ -13,7 +13,7 @@ import fbmodel
 from fbmodel.errors import UnsupportedFormatError, ValidationError
 from fbmodel.speech import SpeechModel
 from fbmodel.speech.audio import opened
-from fbmodel.speech.features import Extractor, Spectrogram
+from fbmodel.speech.features import FeatureExtractor, Spectrogram
 from fbmodel.text.settings import Medium, Settings, Task
 from tests.speech.sounds import as_wav, warble
 from tests.support import optional, program
@@ -133,7 +133,7 @@ def test_features_of_the_real_sizes(bands, seconds, built):
     options = {"truncation": False, "padding": "longest"} if seconds > 30 else {}
     expected = theirs(warble(seconds), sampling_rate=16000, **options)["input_features"]
     with opened((warble(seconds), 16000), 16000) as recording:
-        sound = Spectrogram(Extractor(Settings(model, "", Medium.SPEECH)), recording)
+        sound = Spectrogram(FeatureExtractor(Settings(model, "", Medium.SPEECH)), recording)
         assert sound.length == expected.shape[2]
         for start in range(0, sound.length, 2222):
             part = expected[..., start : start + 3000]

@@ -83,7 +83,7 @@ def refusals(folder):
 
 
 def torchvision_gap(folder):
-    """In steps of a colour, as docs/vision.md gives it."""
+    """In steps of a colour, as vision/preprocessing.py gives it."""
     (folder := folder / "gap").mkdir()
     files = [encoded(scene(500, 333)), encoded(scene(150, 210, 1), "JPEG")]
     known = {*PROCESSOR_KEYS.followed, *PROCESSOR_KEYS.ignored, *PROCESSOR_KEYS.neutral}

@@ -129,11 +129,11 @@ def held_by_each(models: str, is_served: bool) -> float:
 def token_times(models: str) -> dict[str, float]:
     """On one thread, by the processor's time. The two take turns, so that both meet the same machine."""
     from fbmodel.text import TextModel
-    from fbmodel.text.decoding import Decoding
+    from fbmodel.text.decoding import DecodingState
 
     files = {"fbmodel": "0.fbm", BASE: "base.fbm"}
     decoders = {name: TextModel(f"{models}/{file}", 1)._generator._decoder for name, file in files.items()}
-    steps = {name: Decoding(decoder, {}, in_place=True) for name, decoder in decoders.items()}
+    steps = {name: DecodingState(decoder, {}, in_place=True) for name, decoder in decoders.items()}
     first, second = (decoding.feed(range(100, 132)) for decoding in steps.values())
     assert not np.allclose(first, second, atol=0.01)
     times: dict[str, list[float]] = {name: [] for name in files}

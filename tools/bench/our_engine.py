@@ -6,7 +6,7 @@ import tokenizers.decoders  # noqa: F401
 
 import fbmodel.formats.fbm.plan_reader
 import fbmodel.runtime.compiling
-import fbmodel.text.generating  # noqa: F401
+import fbmodel.text.generator  # noqa: F401
 from fbmodel.text import TextModel
 from tools.bench.processors import check_kernel
 
@@ -40,7 +40,7 @@ class Ours:
 
     def wipe_state(self) -> int:
         [text] = self._model._generator.steps._running
-        state = text.place.store.arrays.values()
+        state = text.slot.kv.arrays.values()
         for array in state:
             array.fill(0)
         return sum(array.nbytes for array in state)

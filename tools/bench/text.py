@@ -168,11 +168,11 @@ def _genai_models(place: Path) -> dict[str, Path]:
 
 def perplexity(path: str) -> float:
     from fbmodel.text import TextModel
-    from fbmodel.text.decoding import Decoding
+    from fbmodel.text.decoding import DecodingState
 
     generator = TextModel(path)._generator
     ids = generator.prompt_ids(" ".join(prose()[:100]))[: PERPLEXITY_TOKENS + 1]
-    decoding, surprise = Decoding(generator._decoder, {}, in_place=True), []
+    decoding, surprise = DecodingState(generator._decoder, {}, in_place=True), []
     for token, following in itertools.pairwise(ids):
         logits = decoding.feed([token]).astype("f8")
         surprise.append(np.log(np.exp(logits - logits.max()).sum()) + logits.max() - logits[following])

@@ -24,7 +24,7 @@ from fbmodel.passes.merging import (
     is_table,
 )
 from fbmodel.transformers.adapters.config import MERGE_IT
-from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection, table_factor
+from fbmodel.transformers.adapters.methods import Editor, MethodEditor, is_projection, table_factor
 from fbmodel.transformers.adapters.reading import B_BIAS, MAGNITUDE, TOKENS, A, Adapter, B
 from fbmodel.transformers.adapters.running import ModuleRunner, stored_matrix
 from fbmodel.transformers.adapters.tree import Tree
@@ -159,7 +159,7 @@ class AdapterApplier:
         if not is_matrix or (is_known and weight.shape[first:] != expected[first:]):
             raise self._other_shape(f"{path}.weight", weight, expected)
         tree.put(path, "weight", weight)
-        self._editor.edit(module, Draft.use_own_weight, self._factors.get(path, 1.0))
+        self._editor.edit(module, MethodEditor.use_own_weight, self._factors.get(path, 1.0))
         if is_known and weight.shape != expected:
             self._resized[expected[0]] = weight.shape[0]
             if is_projection(module):
@@ -186,7 +186,7 @@ class AdapterApplier:
             self._check_adaptable(owner)
             (module := tree.modules[owner]).add_parameter(TOKEN_ROWS, rows)
             module.add_attribute(TOKEN_ORDER, order)
-            self._editor.edit(module, Draft.use_trained_rows, self._factors.get(owner, 1.0))
+            self._editor.edit(module, MethodEditor.use_trained_rows, self._factors.get(owner, 1.0))
 
     def _add_lora(self, name: str, parts: dict[str, AnyTensor]) -> None:
         path = self._paths[name]
@@ -211,7 +211,7 @@ class AdapterApplier:
             if value is not None:
                 # As computed buffers, they stay float32 in a cast.
                 module.add_attribute(slot, value.astype(np.float32), persistent=False)
-        self._editor.edit(module, Draft.add_products, self._factors.get(path, 1.0))
+        self._editor.edit(module, MethodEditor.add_products, self._factors.get(path, 1.0))
         if before and is_checked:
             self._check_lora(path, before, floats(parts[A]), floats(parts[B]) * scale, gain, shift)
 

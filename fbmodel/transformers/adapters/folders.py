@@ -16,7 +16,7 @@ from fbmodel.ir.model import Model
 from fbmodel.storage.asset_names import check_file_names
 from fbmodel.storage.scratch import scratch_folder
 from fbmodel.text.settings import CHAT_TEMPLATE, GENERATION
-from fbmodel.transformers.adapters.methods import Draft, Editor, is_projection
+from fbmodel.transformers.adapters.methods import Editor, MethodEditor, is_projection
 from fbmodel.transformers.adapters.reading import Adapter
 from fbmodel.transformers.adapters.running import ModuleRunner
 from fbmodel.transformers.adapters.tree import Tree
@@ -96,5 +96,5 @@ def with_float_stages(model: Model) -> Model:
         if path.partition(".")[0] in stages and is_projection(module):
             weight, _ = ModuleRunner(tree.model, module).matrix(tree.sizes(path)[0])
             tree.put(path, "weight", weight.T.copy())
-            editor.edit(module, Draft.use_own_weight, 1.0)
+            editor.edit(module, MethodEditor.use_own_weight, 1.0)
     return tree.finished()

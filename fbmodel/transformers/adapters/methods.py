@@ -60,7 +60,7 @@ def table_factor(module: Module) -> float:
     return 1.0
 
 
-class Draft(GraphEditor):
+class MethodEditor(GraphEditor):
     """Nodes that follow those of a method. `x` is its input, and `y` the result so far."""
 
     def __init__(self, module: Module, method: Method, factor: float) -> None:
@@ -150,12 +150,12 @@ class Editor:
     def __init__(self) -> None:
         self._edited: dict[object, Graph] = {}
 
-    def edit(self, module: Module, step: Callable[[Draft], None], factor: float) -> None:
+    def edit(self, module: Module, step: Callable[[MethodEditor], None], factor: float) -> None:
         slots = tuple((s.name, info_of(s.tensor)) for s in module.slots() if s.tensor is not None)
         for name, method in module.methods.items():
             # Which rows were trained is written into a graph.
             key = method.graph, step, slots, factor, TOKEN_ORDER in module and module
             if key not in self._edited:
-                step(draft := Draft(module, method, factor))
+                step(draft := MethodEditor(module, method, factor))
                 self._edited[key] = draft.finished()
             module[name] = method._replace(graph=self._edited[key])

@@ -9,7 +9,7 @@ import pytest
 
 import fbmodel
 from fbmodel.text import TextModel
-from fbmodel.text.decoding import Decoding
+from fbmodel.text.decoding import DecodingState
 from tests.serving.models import BUILT, save_scaling
 from tests.serving.server.running import eventually, running
 from tests.support import optional
@@ -274,7 +274,7 @@ def test_log_probabilities_are_those_of_the_model(client, local):
     ids = generator.prompt_ids("Once")
     ids += generator.tokens(ids, 6)
     logits = [
-        Decoding(generator._decoder, {}, in_place=True).step(np.array([ids[:n]]))[0]
+        DecodingState(generator._decoder, {}, in_place=True).step(np.array([ids[:n]]))[0]
         for n in range(len(ids) - 6, len(ids))
     ]
     expected = [np.sort(row - np.logaddexp.reduce(row))[::-1][:3] for row in logits]

@@ -12,8 +12,9 @@ from fbmodel.serving.server.openai.admission import CHAT, check_count, check_rou
 from fbmodel.serving.server.openai.generation_requests import GenerationRequest, Json
 from fbmodel.serving.server.openai.logprobs import Token
 from fbmodel.text.arguments import BadArgument, PromptTooLong
-from fbmodel.text.generating import Generator, Replying
-from fbmodel.text.tool_calls import CallPiece, Part
+from fbmodel.text.generation import Generation
+from fbmodel.text.generator import Generator
+from fbmodel.text.tool_call_parser import ReplyPart, ToolCallDelta
 
 Reason = Literal["stop", "length", "tool_calls"]
 
@@ -29,7 +30,7 @@ class ReasoningDelta(NamedTuple):
     text: str
 
 
-Parts = Sequence[str | CallPiece | ReasoningDelta]
+Parts = Sequence[str | ToolCallDelta | ReasoningDelta]
 
 
 class Usage(NamedTuple):
@@ -56,16 +57,16 @@ class Answer(Protocol):
 
 
 class _Choice:
-    def __init__(self, index: int, prompt: Any, generation: Replying) -> None:
+    def __init__(self, index: int, prompt: Any, generation: Generation) -> None:
         self.index, self.prompt, self.generation = index, prompt, generation
         self.has_called = self.has_ended = False
         self.reasoning_tokens = self._reasoning_sent = 0
 
     def parts(self, text: str | None) -> Parts:
         """What the text of a piece brings, or with None the end."""
-        if (reader := self.generation.reader) is None:
+        if (reader := self.generation.parser) is None:
             return [text] if text else []
-        self.reasoning_tokens += text is not None and reader.part is Part.REASONING
+        self.reasoning_tokens += text is not None and reader.part is ReplyPart.REASONING
         parts = reader.finish() if text is None else reader.add(text)
         self.has_called = reader.calls > 0
         reasoning, self._reasoning_sent = reader.reasoning[self._reasoning_sent :], len(reader.reasoning)
@@ -102,7 +103,7 @@ class Choices:
             generations = [choice.generation for choice in self._group]
             # Plain text can wait for the end, and spare the event loop a turn for each token.
             await admitted.generate(generations, pass_on if params.stream or self.has_logprobs else None)
-            await gateway.offload(_BYTES_PER_PIECE * sum(len(one.news) for one in generations), pass_on)
+            await gateway.offload(_BYTES_PER_PIECE * sum(len(one.outputs) for one in generations), pass_on)
             firsts = [choice.generation for choice in self._group if not choice.index % each]
             usage = Usage(
                 usage.prompt + sum(one.prompt_tokens for one in firsts),
@@ -135,12 +136,12 @@ class Choices:
             # Looked at first, since the thread that steps may add a last piece and end meanwhile.
             ends = generation.is_over and not (generation.error or choice.has_ended)
             # Not sooner, so that a stream which fails before its first piece gets its status.
-            if (ends or generation.news) and not self._has_begun:
+            if (ends or generation.outputs) and not self._has_begun:
                 self._has_begun = True
                 for other in self._group:
                     answer.begin(other.index, other.prompt)
-            while generation.news:
-                text, token, chances = generation.news.popleft()
+            while generation.outputs:
+                text, token, chances = generation.outputs.popleft()
                 chosen = Token.of(token, chances, token_bytes) if chances and token is not None else None
                 if (parts := choice.parts(text)) or chosen:
                     answer.add(choice.index, parts, chosen)

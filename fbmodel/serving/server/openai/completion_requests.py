@@ -10,7 +10,7 @@ from fbmodel.serving.server.openai import conversations
 from fbmodel.serving.server.openai.conversations import ANY_OBJECT, Allowed, Mode, RefusalPart, TextPart
 from fbmodel.serving.server.openai.generation_requests import GenerationRequest, Json, Limit, TopLogprobs
 from fbmodel.serving.server.openai.requests import Strict
-from fbmodel.text.generating import Extras
+from fbmodel.text.generator import GenerationOptions
 
 # OpenAI's own limit, where neither the request nor the checkpoint has one. A chat has none.
 _COMPLETION_TOKENS = 16
@@ -60,7 +60,7 @@ class ChoicesRequest(GenerationRequest, kw_only=True):
             raise BadRequest(f"{' and '.join(given)} differ; give only one", next(iter(given)))
         return next(iter(given.values()), None)
 
-    def extras(self) -> Extras:
+    def extras(self) -> GenerationOptions:
         schema = self.response_format.to_follow() if self.response_format else None
         return super().extras()._replace(schema=schema)
 
@@ -85,7 +85,7 @@ class CompletionRequest(ChoicesRequest, kw_only=True):
     def prompt_count(self) -> int:
         return len(self.prompts())
 
-    def extras(self) -> Extras:
+    def extras(self) -> GenerationOptions:
         count = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         if self.echo and count is not None:
             raise BadRequest(
@@ -212,7 +212,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     def prompts(self) -> Sequence[list[Json]]:
         return [[message.for_template() for message in self.messages]]
 
-    def extras(self) -> Extras:
+    def extras(self) -> GenerationOptions:
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true", "top_logprobs")
         tools = [conversations.function(tool.function.name, tool.function) for tool in self.tools or ()]

@@ -12,7 +12,7 @@ from fbmodel.serving.server.openai.completion_requests import ChatRequest, Compl
 from fbmodel.serving.server.openai.event_stream import Emit
 from fbmodel.serving.server.openai.generation_requests import Json
 from fbmodel.serving.server.openai.logprobs import ChatLogprobs, TextLogprobs, Token
-from fbmodel.text.tool_calls import CallPiece
+from fbmodel.text.tool_call_parser import ToolCallDelta
 
 
 class _Completion:
@@ -39,7 +39,7 @@ class WholeCompletion(_Completion):
     ) -> None:
         super().__init__(params, has_logprobs)
         self._check_size, self._nbytes = check_size, 0
-        self._parts: dict[int, list[str | CallPiece | ReasoningDelta]] = {}
+        self._parts: dict[int, list[str | ToolCallDelta | ReasoningDelta]] = {}
         self._choices: dict[int, Json] = {}
 
     def begin(self, index: int, prompt: Any) -> None:
@@ -112,9 +112,9 @@ def _choice(index: int, content: Json, logprobs: Json | None, reason: Reason | N
 
 
 def _message(text: str, parts: Parts) -> Json:
-    pieces: dict[int, list[CallPiece]] = {}
+    pieces: dict[int, list[ToolCallDelta]] = {}
     for part in parts:
-        if isinstance(part, CallPiece):
+        if isinstance(part, ToolCallDelta):
             pieces.setdefault(part.index, []).append(part)
     message = {"role": "assistant", "content": text, "refusal": None}
     if reasoning := "".join(part.text for part in parts if isinstance(part, ReasoningDelta)):
@@ -127,7 +127,7 @@ def _call(name: str | None, arguments: str) -> Json:
     return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _delta(part: str | CallPiece | ReasoningDelta) -> Json:
+def _delta(part: str | ToolCallDelta | ReasoningDelta) -> Json:
     if isinstance(part, str):
         return {"content": part}
     if isinstance(part, ReasoningDelta):

@@ -8,7 +8,7 @@ import msgspec
 from fbmodel.serving.server.errors import BadRequest
 from fbmodel.serving.server.openai.generation_requests import Json
 from fbmodel.serving.server.openai.requests import Strict
-from fbmodel.text.generating import Extras
+from fbmodel.text.generator import GenerationOptions
 
 Mode = Literal["none", "auto", "required"]
 
@@ -84,8 +84,11 @@ def function(name: str, described: object = None) -> Json:
 
 
 def with_tools(
-    extras: Extras, tools: list[Json], choice: str | Json | Allowed | None, is_parallel: bool | None
-) -> Extras:
+    extras: GenerationOptions,
+    tools: list[Json],
+    choice: str | Json | Allowed | None,
+    is_parallel: bool | None,
+) -> GenerationOptions:
     if isinstance(choice, Allowed):
         tools, choice = _only(tools, choice.names), choice.mode
     return extras._replace(tools=tools or None, tool_choice=choice, parallel_tool_calls=is_parallel)

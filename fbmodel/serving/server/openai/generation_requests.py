@@ -10,8 +10,7 @@ from msgspec import Meta
 
 from fbmodel.serving.server.errors import BadRequest
 from fbmodel.serving.server.openai.requests import Strict, TextRequest
-from fbmodel.text.generating import Extras
-from fbmodel.text.rules import Leanings
+from fbmodel.text.generator import GenerationOptions
 
 Json = dict[str, Any]
 # To other servers, -1 is no limit.
@@ -102,9 +101,8 @@ class GenerationRequest(TextRequest, kw_only=True):
         """To other servers, -1 is no seed."""
         return None if self.seed is None or self.seed == -1 else (self.seed + choice) % 2**64
 
-    def extras(self) -> Extras:
-        leanings = Leanings(self.logit_bias or {}, self.presence_penalty or 0, self.frequency_penalty or 0)
-        return Extras(leanings if any(leanings) else None, NO_LIMIT)
+    def extras(self) -> GenerationOptions:
+        return GenerationOptions(NO_LIMIT, self.logit_bias, self.presence_penalty, self.frequency_penalty)
 
     def settings(self, end_tokens: Sequence[int]) -> Json:
         """Under the names of `TextModel.generate`. One that is None is left to the checkpoint."""
@@ -117,7 +115,7 @@ class GenerationRequest(TextRequest, kw_only=True):
             given["eos_token_id"] = [*(() if self.ignore_eos else end_tokens), *(self.stop_token_ids or ())]
         return given
 
-    def check_can_end(self, extras: Extras) -> None:
+    def check_can_end(self, extras: GenerationOptions) -> None:
         is_guided = extras.schema is not None or (extras.tools and extras.tool_choice != "none")
         for name in ("ignore_eos", "min_tokens"):
             if is_guided and getattr(self, name):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from fbmodel.text.choosing import Chances
+from fbmodel.text.token_selector import Logprobs
 
 # JSON has no infinity, and OpenAI gives this in its place.
 _IMPOSSIBLE = -9999.0
@@ -24,7 +24,7 @@ class Token(NamedTuple):
     likeliest: Sequence["Token"] = ()
 
     @classmethod
-    def of(cls, token: int, chances: Chances, token_bytes: Callable[[int], bytes]) -> "Token":
+    def of(cls, token: int, chances: Logprobs, token_bytes: Callable[[int], bytes]) -> "Token":
         others = [cls(token_bytes(n), max(value, _IMPOSSIBLE)) for n, value in chances.likeliest.items()]
         return cls(token_bytes(token), max(chances.chosen, _IMPOSSIBLE), others)
 

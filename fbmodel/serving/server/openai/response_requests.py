@@ -10,7 +10,7 @@ from fbmodel.serving.server.openai import conversations
 from fbmodel.serving.server.openai.conversations import ANY_OBJECT, Allowed, Mode, RefusalPart, TextPart
 from fbmodel.serving.server.openai.generation_requests import GenerationRequest, Json, Limit, TopLogprobs
 from fbmodel.serving.server.openai.requests import Strict
-from fbmodel.text.generating import Extras
+from fbmodel.text.generator import GenerationOptions
 
 NO_STATE = "this server keeps no responses, so send the whole conversation as input"
 
@@ -213,7 +213,7 @@ class ResponseRequest(GenerationRequest, kw_only=True):
             messages.insert(0, conversations.message("system", self.instructions))
         return [messages]
 
-    def extras(self) -> Extras:
+    def extras(self) -> GenerationOptions:
         tools = [conversations.function(tool.name, tool) for tool in self.tools or ()]
         choice = self.tool_choice.chosen() if isinstance(self.tool_choice, Strict) else self.tool_choice
         form = (self.text and self.text.format) or Format("text")

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from fbmodel.formats.safetensors.built.settings import TOKENIZER_CONFIG, as_json
-from fbmodel.text.generating import CLEANS_AFTER_BPE
+from fbmodel.text.generator import CLEANS_AFTER_BPE
 from fbmodel.transformers.decoders import DecoderRecipe
 from fbmodel.transformers.loading import rotary_modules
 from fbmodel.transformers.recipes import Recipe

@@ -11,7 +11,7 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from fbmodel.ir.model import Model
-from fbmodel.text.generating import Generator
+from fbmodel.text.generator import Generator
 from fbmodel.text.settings import Settings
 from fbmodel.text.tokenizing import Tokenizer
 from fbmodel.transformers.tasks.draft import ModelDraft

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fbmodel.ir.model import Model
-from fbmodel.text.decoding import TEXT_LENGTH
+from fbmodel.text.stepping.decoder import TEXT_LENGTH
 from fbmodel.transformers.decoders import DecoderRecipe, fed_in_parts
 from fbmodel.transformers.loading import rotary_modules
 from fbmodel.transformers.recipes import MethodToTrace, compiled_for_check

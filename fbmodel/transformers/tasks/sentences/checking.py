@@ -19,7 +19,7 @@ import transformers
 from fbmodel.errors import require
 from fbmodel.ir.model import Model
 from fbmodel.text.model import TextModel
-from fbmodel.text.reading import ROLES, Prompt
+from fbmodel.text.preprocessing import ROLES, Prompt
 from fbmodel.text.settings import Settings, Task
 from fbmodel.text.tokenizing import Text
 from fbmodel.transformers.recipes import compiled_for_check
@@ -77,7 +77,7 @@ def _check_embedder(draft: ModelDraft, ours: TextModel, long: str) -> None:
             for given in (*_ODD, long) if named in (None, *ROLES) else (_DOCUMENT,):
                 features = theirs.preprocess([given], prompt=text, **role)
                 _compare_tokens(draft, name, ours, given, prompt, features)
-            unpooled, expected = ours._reader.unpooled(prompt), features.get("prompt_length", 0)
+            unpooled, expected = ours._preprocessor.unpooled(prompt), features.get("prompt_length", 0)
             if "pooling_mask" in ours._encoder._inputs and unpooled != expected:
                 raise draft.differs(name, text, f"{unpooled} tokens to leave out", expected)
         text = theirs._resolve_prompt(None, None) or next(filter(None, prompts.values()), "")
@@ -123,7 +123,7 @@ def _check_pipeline(draft: ModelDraft, ours: TextModel, texts: list[Any], *, cla
     for text in texts:
         given = {"text": text[0], "text_pair": text[1]} if isinstance(text, tuple) else text
         features = theirs.preprocess(given, **cut)
-        _compare_tokens(draft, _PIPELINE, ours, text, ours._reader.prompt_to_classify(), features)
+        _compare_tokens(draft, _PIPELINE, ours, text, ours._preprocessor.prompt_to_classify(), features)
     if classifies:
         # A decoder's head looks for the last token, which may be the one that the file pads with.
         text = _DOCUMENT + (tokenizer.eos_token or "")
@@ -173,7 +173,7 @@ def _running(draft: ModelDraft) -> contextlib.AbstractContextManager[Any]:
 def _compare_tokens(
     draft: ModelDraft, name: str, ours: TextModel, text: Text, prompt: Prompt, features: Mapping[str, Any]
 ) -> None:
-    [tokens] = ours._reader.read([text], prompt)
+    [tokens] = ours._preprocessor.read([text], prompt)
     kept = features["attention_mask"][0].bool() if "attention_mask" in features else slice(None)
     for key, mine in (("input_ids", tokens.ids), ("token_type_ids", tokens.type_ids)):
         if key in features and mine != (expected := features[key][0][kept].tolist()):

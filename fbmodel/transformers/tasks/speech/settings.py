@@ -11,8 +11,8 @@ from fbmodel.speech.features import PREPROCESSOR
 from fbmodel.speech.model import SPECIAL_IDS
 from fbmodel.speech.prompts import LANGUAGE_NAMES
 from fbmodel.speech.timestamps import FRAMES_PER_TIMESTAMP
-from fbmodel.text.generating import CLEANS_AFTER_BPE
 from fbmodel.text.generation_settings import SAMPLING
+from fbmodel.text.generator import CLEANS_AFTER_BPE
 from fbmodel.text.settings import GENERATION
 from fbmodel.transformers import text_metadata
 from fbmodel.transformers.keys import KnownKeys, unfollowed
