@@ -62,7 +62,10 @@ def confined_options(*, rewrite: bool, threads: int | None) -> "SessionOptions":
 
 
 def add_external_weights(options: "SessionOptions", buffers: Sequence[Bytes]) -> None:
-    """Let the engine read external data in place, by position. The buffers must outlive the session."""
+    """Let the engine read external data in place, by position. The buffers must outlive the session.
+
+    Its prepacking stays on, since its own 4-bit products are many times slower without that.
+    """
     if buffers:
         locations, sizes = list(map(str, range(len(buffers)))), [buffer.size for buffer in buffers]
         options.add_external_initializers_from_files_in_memory(locations, buffers, sizes)

@@ -1,6 +1,8 @@
 """Find a mapped file again. On Linux, also hold its writers back, and notice that one has truncated it.
 
 Linux grants a lease only to the file's owner or with CAP_LEASE, and ends it once a writer has waited 45 s.
+Ours lasts for one use. A longer one would need a thread to give it up, and a writer in this process can
+hold Python's lock against that thread.
 """
 
 import contextlib

@@ -1,10 +1,13 @@
 """The pages that a new user reads first, and the figures."""
 
+import ast
+import re
+
 import pytest
 
 import fbmodel
 from tests.docs.following import follow
-from tests.support import hub_folder, optional
+from tests.support import ROOT, hub_folder, optional
 
 pytestmark = pytest.mark.heavy
 
@@ -27,3 +30,11 @@ def test_installing(tmp_path):
 def test_the_figures_are_those_of_the_data_files():
     pages = optional("tools.bench.publishing").pages()
     assert pages == {path: path.read_text(encoding="utf-8") for path in pages}
+
+
+def test_the_common_errors_are_worded_as_in_the_source(tmp_path):
+    follow("docs/errors.md", tmp_path)
+    trees = (ast.parse(path.read_bytes()) for path in (ROOT / "fbmodel").rglob("*.py"))
+    source = "\n".join(str(n.value) for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/errors.md").read_text(), re.M)
+    assert (len(quoted) > 10, [words for words in quoted if words not in source]) == (True, [])

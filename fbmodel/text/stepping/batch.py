@@ -1,4 +1,7 @@
-"""The texts whose keys and values lie side by side, so that one step serves them all."""
+"""The texts whose keys and values lie side by side, so that one step serves them all.
+
+The engine's attention wants one array, so texts are copied into its rows when they join, and back out.
+"""
 
 from fbmodel.text.stepping.jobs import BatchableJob
 from fbmodel.text.stepping.kv_cache import KVCache, KVSlot
