@@ -50,7 +50,7 @@ def flat_model(model: Model, method: str, inlined: Graph) -> FlatModel:
 
 
 def hoist(graph: Graph, selected: Callable[[Initializer], bool]) -> Graph:
-    """Move the selected initializers of nested graphs up to the main graph, where alone they can be external."""
+    """Move the selected initializers up to the main graph, since only there can they be external."""
     if not any(selected(bound) for nested in list(graph.walk())[1:] for bound in nested.initializers):
         return graph
     editor = GraphEditor(without_shadowing(graph))
