@@ -22,7 +22,7 @@ _FLAGS = (
 def chromium() -> Iterator:
     """Needs `chromium` and `chromedriver` on the path."""
     os.environ.update(SE_AVOID_STATS="true", SE_OFFLINE="true")
-    from selenium import webdriver
+    from selenium import webdriver  # Optional: the tests skip without it.
 
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
