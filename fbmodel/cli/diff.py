@@ -21,13 +21,13 @@ from fbmodel.cli.output import (
     progress_bar,
 )
 from fbmodel.cli.shrinking import texts_option
-from fbmodel.inspection.changes import Change
-from fbmodel.inspection.comparison import TensorChange, diff
+from fbmodel.inspection.changes import Change, excerpts
+from fbmodel.inspection.comparison import OTHER_PARTS, TensorChange, diff
 from fbmodel.options import Limits
 from fbmodel.wording import counted
 
 _SHOWN_ROWS = 15
-_PARTS = ("tensors", "graph", "modules", "metadata", "assets", "plans")
+_SHOWN_CHARACTERS = 80
 
 
 def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float:
@@ -47,8 +47,8 @@ def _refuse_nan(ctx: click.Context, param: click.Parameter, gap: float) -> float
     metavar="GAP",
     help="Count elements, or answers, as equal when they are at most this far apart.",
 )
-@click.option("--tensors-only", is_flag=True, help="Ignore graphs, modules, metadata, assets and plans.")
-@click.option("-a", "--all", "everything", is_flag=True, help="Show every difference.")
+@click.option("--tensors-only", is_flag=True, help="Compare nothing but the tensors.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Show every difference, and values in full.")
 @click.option("--answers", is_flag=True, help="Run both models, and compare what they answer instead.")
 @texts_option
 @limits_option
@@ -68,6 +68,8 @@ def command(
 
     With --answers, say how far the answers of SECOND are from those of FIRST.
 
+    With --json, the report has first, second, and the members of `fbmodel.DiffResult`.
+
     Exits with 0 if they are the same and with 1 if they differ.
     """
     if answers and (tensors_only or everything):
@@ -81,7 +83,7 @@ def command(
         found = diff(
             first, second, tolerance=tolerance, tensors_only=tensors_only, progress=progress, limits=limits
         )
-    parts = {part: getattr(found, part) for part in (_PARTS[:1] if tensors_only else _PARTS)}
+    parts = {part: getattr(found, part) for part in ("tensors", *(() if tensors_only else OTHER_PARTS))}
     same, equal, largest = found.same, found.equal_tensors, found.largest_difference
     if as_json:
         listed = {part: [change._asdict() for change in changes] for part, changes in parts.items()}
@@ -106,7 +108,7 @@ def _compare_answers(
     first: str, second: str, texts: Sequence[Path] | None, tolerance: float, limits: Limits, as_json: bool
 ) -> bool:
     """Whether they are within the tolerance."""
-    from fbmodel.text.comparing import compare
+    from fbmodel.text.comparing import compare  # It needs the extra [text].
 
     with progress_bar("Running both", measured=False):
         found = compare(first, second, texts, limits=limits)
@@ -129,6 +131,8 @@ def _print_part(title: str, changes: Sequence[Change | TensorChange], everything
         "added": [change for change in changes if change.first is None],
     }
     shown = [change for group in groups.values() for change in group[: None if everything else _SHOWN_ROWS]]
+    if title == "Metadata" and not everything:
+        shown = [excerpts(Change(*change[:3]), _SHOWN_CHARACTERS) for change in shown]
     if changes:
         counts = ", ".join(f"{len(group):,} {verb}" for verb, group in groups.items() if group)
         print_heading(title, counts if len(shown) == len(changes) else f"{counts}; --all shows them all")
@@ -145,5 +149,9 @@ def _row(change: Change | TensorChange) -> list[Cell]:
     if isinstance(change, TensorChange) and change.differing is not None:
         note = f"differs in {counted(change.differing, 'element')}" if change.differing else "equal values"
         note += f", by up to {change.largest_difference:.3g}" if change.largest_difference else ""
+        note += f", {100 * change.relative_difference:.3g}% of its norm" if change.relative_difference else ""
+        for kind, counts in (("NaN", change.nans), ("infinite", change.infinities)):
+            sides = zip(counts, ("first", "second"), strict=True)
+            note += "".join(f"; {n:,} {kind} in the {side}" for n, side in sides if n)
     forms = change.first if looks_alike else f"{change.first} -> {change.second}"
     return [Styled(f"~ {change.name}", "yellow"), forms, note]

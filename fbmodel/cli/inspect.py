@@ -19,7 +19,7 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
 )
-from fbmodel.inspection.facts import facts, plan_words
+from fbmodel.inspection.facts import describe_plan, facts
 from fbmodel.inspection.summary import summarize
 from fbmodel.ir.model import find_method
 from fbmodel.options import GraphLoadConfig, Limits
@@ -67,7 +67,21 @@ def command(
     limits: Limits,
     as_json: bool,
 ) -> None:
-    """Show what MODEL holds, without reading its weights."""
+    """Show what MODEL holds, without reading its weights.
+
+    Numbered layers that are alike share a row of the tree. A tied tensor counts once in the summary, and
+    under each of its names in the tree. To tell whether a plan fits this machine, it loads ONNX Runtime.
+
+    \b
+    With --json, some keys need a word:
+      large_metadata  the sizes of values over 1 KiB, which only --all reads
+      base            null, or path, content_hash, borrowed_bytes, borrowed_tensors and borrowed_assets
+      kernel          the path that the kernel takes here, or the reason why there is none
+      unsafe_names    what a checkpoint names that could run code in torch.load
+      plans           what each is for: method, engine_version, machine, block, lowering and kernel;
+                      fits (null without ONNX Runtime) and reason; finished, unless each start optimizes it;
+                      packed, the weights that the engine copies; and runs_in_place, if there are none
+    """
     loaded, origin = open_model(model, None, GraphLoadConfig(limits=limits))
     if method is not None:
         lines = str(find_method(loaded, method)[2].graph).split("\n")
@@ -141,7 +155,7 @@ def _asset_rows(report: Report) -> list[Row]:
 
 
 def _plan_row(plan: Report) -> Row:
-    platform, how = plan_words(plan)
+    platform, how = describe_plan(plan)
     if plan["fits"]:
         fit = Styled("fits here", "green")
     else:

@@ -10,6 +10,7 @@ import click
 from fbmodel.api import load
 from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, making_folder_of, print_line, progress_bar, reporting_beside
+from fbmodel.cli.targets import file_target
 from fbmodel.errors import SerializationError
 from fbmodel.formats.fbm.bulk import collector_paused
 from fbmodel.formats.registry import format_for_name
@@ -28,14 +29,20 @@ from fbmodel.wording import size
 @click.argument("model", type=LOCATION)
 @click.argument("other", type=LOCATION, required=False)
 @click.option(
-    "-o", "--output", type=LOCATION, metavar="PAGE", help="Write the page here, and open no browser."
+    "-o",
+    "--output",
+    type=LOCATION,
+    callback=file_target,
+    metavar="PAGE",
+    help="Write the page here, or to standard output for -, and open no browser.",
 )
 @click.option("--stats", is_flag=True, help="Read the weights, for ranges, histograms, NaN and infinity.")
 @limits_option
 def command(model: str, other: str | None, output: str | None, stats: bool, limits: Limits) -> None:
     """Show MODEL in the browser: its summary, sizes, graphs and tensors. With OTHER, also what changed.
 
-    The page is one file that makes no request. It holds names and metadata, and no weights.
+    The page is one file that makes no request. It holds names, metadata and small text assets, and no
+    weights. Without -o it stays in the temporary folder.
     """
     if output is not None and (os.path.isdir(output) or format_for_name(output)):
         raise click.UsageError(f"{output} names a folder or a model; name an .html file")
@@ -49,7 +56,7 @@ def command(model: str, other: str | None, output: str | None, stats: bool, limi
     with progress_bar("Reading", measured=reads_weights) as progress, collector_paused():
         html = page(content(models, stats=stats, progress=progress), layout)
     target = output or os.path.join(tempfile.mkdtemp(prefix="fbmodel-"), "view.html")
-    sources = {path: status for m in models for path, status in m._provenance().sources().items()}
+    sources = {path: status for m in models for path, status in m.origin.provenance().sources().items()}
     with reporting_beside(target), making_folder_of(target):
         with deriving_from(sources), OutputFile(target).seekable(durable=True) as stream:
             stream.write(html)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from fbmodel.api import load
 from fbmodel.formats.progress import Meter
 from fbmodel.inspection.changes import Change, changes_between
+from fbmodel.inspection.distance import Distance, distance
 from fbmodel.inspection.fingerprints import attributes_fingerprint, fingerprints, value_fingerprint
-from fbmodel.inspection.numbers import distance
 from fbmodel.inspection.plan_comparison import plan_changes
-from fbmodel.inspection.summary import operator_counts
+from fbmodel.inspection.summary import Inventory, operator_counts
 from fbmodel.inspection.tree import function_name, graphs_by_name, modules_by_path
 from fbmodel.inspection.values import plain
 from fbmodel.ir.graph import Graph
@@ -23,24 +23,38 @@ from fbmodel.options import DEFAULT_LIMITS, Limits, Progress
 from fbmodel.serializer.dumper import Dumpable, as_model, is_dumpable
 from fbmodel.storage import Source
 from fbmodel.storage.in_use import using_files
-from fbmodel.wording import counted, inert, size
+from fbmodel.wording import counted, size
 
-_VALUE_CHARACTERS = 80
+# The fields of a `DiffResult` that hold a `Change` each.
+OTHER_PARTS = ("ties", "graph", "modules", "metadata", "assets", "plans")
 
 
 class TensorChange(NamedTuple):
-    """A `Change`, with the number of elements that differ and the largest gap where shapes agree."""
+    """A `Change` of a tensor. `DiffResult` explains its fields."""
 
     name: str
     first: str | None
     second: str | None
     differing: int | None = None
     largest_difference: float | None = None
+    relative_difference: float | None = None
+    nans: tuple[int, int] = (0, 0)
+    infinities: tuple[int, int] = (0, 0)
 
 
 @dataclass(frozen=True)
 class DiffResult:
-    """What differs between two models. It is true if anything does."""
+    """What differs between two models. It is true if anything does.
+
+    `equal_tensors` counts the tensors that are the same. `tensors`, `graph`, `modules`, `metadata`, `assets`
+    and `plans` list the changes, and `ties` the tensors that are tied in one model and not in the other.
+    A change has a `name`, and `first` and `second` as text, or None where that model lacks it.
+
+    Where a tensor's shapes agree, its change also has `differing`, a count of elements, and
+    `largest_difference`. Its `relative_difference` is the L2 norm of the difference over that of the first
+    tensor, among finite values. Each is None if it cannot be measured. Its `nans` and `infinities` are
+    pairs of counts, one for each model.
+    """
 
     equal_tensors: int
     tensors: tuple[TensorChange, ...]
@@ -49,14 +63,16 @@ class DiffResult:
     metadata: tuple[Change, ...] = ()
     assets: tuple[Change, ...] = ()
     plans: tuple[Change, ...] = ()
+    ties: tuple[Change, ...] = ()
 
     @property
     def same(self) -> bool:
-        return not (self.tensors or self.graph or self.modules or self.metadata or self.assets or self.plans)
+        """Whether nothing differs."""
+        return not any(getattr(self, part) for part in ("tensors", *OTHER_PARTS))
 
     @property
     def largest_difference(self) -> float | None:
-        """Among the tensors that differ and could be measured."""
+        """The largest gap between two elements of the tensors that differ, or None if none was measured."""
         gaps = (change.largest_difference for change in self.tensors)
         return max((gap for gap in gaps if gap is not None), default=None)
 
@@ -76,7 +92,13 @@ def diff(
 ) -> DiffResult:
     """Compare two models, each in memory or in a file of any readable format.
 
-    Elements that are at most `tolerance` apart count as equal.
+    Tensors are matched by name and compared across dtypes. Elements that are at most `tolerance` apart count
+    as equal, but a change of dtype still counts. NaN equals NaN, and is infinitely far from any number.
+    GGUF's quantized blocks are dequantized if the extra `[gguf]` is installed, or else compared as bytes.
+
+    Graphs and plans are compared method by method, up to the first node that differs. The order of nodes
+    counts, while inner names and source locations do not. `tensors_only` compares nothing but the tensors.
+    `progress(done, total)` is told the bytes compared, and `limits` bounds what a file may ask for.
     """
     if not tolerance >= 0:
         raise ValueError(f"tolerance must be a number that is not negative, not {tolerance}")
@@ -94,21 +116,22 @@ def _compare_tensors(
     ours, theirs = ({name: tensors.info(name) for name in tensors} for tensors in (first, second))
     comparable = {name for name in ours.keys() & theirs.keys() if ours[name].shape == theirs[name].shape}
     meter = Meter(progress, sum(ours[name].nbytes for name in comparable))
-    changes = []
-    names = ours | theirs
+    changes, names = [], ours | theirs
     for name in names:
-        described = [str(infos[name]) if name in infos else None for infos in (ours, theirs)]
-        if name not in comparable:
-            changes.append(TensorChange(name, described[0], described[1]))
-            continue
-        gap = distance(first[name], second[name], tolerance, meter.advance)
-        if gap.differing != 0 or described[0] != described[1]:
-            changes.append(TensorChange(name, described[0], described[1], *gap))
+        before, after = (str(infos[name]) if name in infos else None for infos in (ours, theirs))
+        gap = (
+            distance(first[name], second[name], tolerance, meter.advance)
+            if name in comparable
+            else Distance()
+        )
+        if gap.differing != 0 or before != after:
+            changes.append(TensorChange(name, before, after, *gap))
     return changes, len(names) - len(changes)
 
 
 def _compare_the_rest(first: Model, second: Model) -> dict[str, list[Change]]:
     return {
+        "ties": _tie_changes(first, second),
         "graph": list(_graph_changes(first, second)),
         "modules": changes_between(_settings(first), _settings(second), str, str)
         if first.module and second.module
@@ -118,8 +141,21 @@ def _compare_the_rest(first: Model, second: Model) -> dict[str, list[Change]]:
     }
 
 
+def _tie_changes(first: Model, second: Model) -> list[Change]:
+    """Among the tensors that both have. An empty one has no bytes to share."""
+    sides = dict(first.tensors.entries()), dict(second.tensors.entries())
+    common = [name for name in sides[0] if all(name in side and all(side[name].shape) for side in sides)]
+    ours, theirs = (Inventory((name, side[name]) for name in common) for side in sides)
+    owners = ((name, (ours.tied_to(name), theirs.tied_to(name))) for name in common)
+    return [
+        Change(name, *("not tied" if owner is None else f"tied to {owner}" for owner in pair))
+        for name, pair in owners
+        if pair[0] != pair[1]
+    ]
+
+
 def _shown(value: Any) -> str:
-    text = inert(json.dumps(plain(value), ensure_ascii=False), _VALUE_CHARACTERS)
+    text = json.dumps(plain(value), ensure_ascii=False)
     return f"{text} ({value.dtype})" if hasattr(value, "dtype") else text
 
 

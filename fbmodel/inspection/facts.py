@@ -21,7 +21,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
     yield "size", size(report["file_bytes"])
     if base := report["base"]:
         share = f"{base['borrowed_tensors']:,} of {counted(report['tensor_count'], 'tensor')}"
-        yield "base", f"{base['path']}, which lends {size(base['borrowed_bytes'])}: {share}"
+        yield "base", f"{base['path']}, from which it borrows {size(base['borrowed_bytes'])}: {share}"
     yield "hash", report["content_hash"]
     yield "producer", report["producer"]
     tied = f" ({report['tied_count']:,} tied)" if report["tied_count"] else ""
@@ -35,7 +35,7 @@ def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
         yield "kernel", kernel["path"] or f"none, so each process copies the matrices: {kernel['reason']}"
 
 
-def plan_words(plan: Report) -> tuple[str, str]:
+def describe_plan(plan: Report) -> tuple[str, str]:
     """What a plan is for, and how it runs."""
     notes = [] if plan["finished"] else ["optimized at each start"]
     if packed := plan["packed"]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fbmodel.errors import MissingDependencyError, UnsupportedFormatError
-from fbmodel.inspection.numbers import chunks
+from fbmodel.inspection.distance import chunks
 from fbmodel.ir.dtypes import DType
 from fbmodel.ir.tensors import Tensor, info_of, to_array
 

@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -65,7 +66,7 @@ def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) ->
         "format": origin.format.value,
         "version": origin.found.version,
         "content_hash": origin.content_hash(),
-        "file_bytes": sum({file.place: file.size for file in origin.own_files}.values()),
+        "file_bytes": _file_bytes(model, origin),
         "base": base and _base(base),
         "unsafe_names": list(dict.fromkeys(origin.contents.hazards())),
         "producer": f"{model.info.producer_name} {model.info.producer_version}".strip() or None,
@@ -84,6 +85,14 @@ def overview(model: Model, origin: Origin, held: Inventory, *, try_fit: bool) ->
         "kernel": _kernel() if try_fit and operators else None,
         "plans": summarize_plans(origin, held.names_by_identity, try_fit=try_fit),
     }
+
+
+def _file_bytes(model: Model, origin: Origin) -> int:
+    """A folder's assets are files of their own. A pipeline's index is both an asset and the source."""
+    assets = (name for name in origin.asset_files if name != os.path.basename(origin.source.name))
+    return sum({file.place: file.size for file in origin.own_files}.values()) + sum(
+        map(model.assets.nbytes, assets)
+    )
 
 
 def _kernel() -> dict[str, str | None]:

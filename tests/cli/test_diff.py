@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import fbmodel
-from fbmodel.inspection.numbers import distance
+from fbmodel.inspection.distance import distance
 from tests.support import optional
 
 
@@ -21,7 +21,7 @@ def diff(cli):
 
 def test_names_shapes_dtypes_and_values(cli, diff):
     ones = np.ones(4, np.float32)
-    first = {"same": ones, "gone": ones, "shape": ones, "dtype": ones, "value": ones}
+    first = {name: ones.copy() for name in ("same", "gone", "shape", "dtype", "value")}
     second = {"same": ones, "shape": ones.reshape(2, 2), "dtype": ones.astype(ml_dtypes.bfloat16)}
     second |= {"value": ones + np.float32([0, 0.5, -2, 0]), "new": ones}
     report = diff(first, second)
@@ -30,7 +30,7 @@ def test_names_shapes_dtypes_and_values(cli, diff):
         "Tensors 3 changed, 1 removed, 1 added",
         "~ shape float32[4] -> float32[2, 2]",
         "~ dtype float32[4] -> bfloat16[4] equal values",
-        "~ value float32[4] differs in 2 elements, by up to 2",
+        "~ value float32[4] differs in 2 elements, by up to 2, 103% of its norm",
         "- gone float32[4]",
         "+ new float32[4]",
         "",
@@ -58,6 +58,38 @@ def test_the_largest_difference(diff, first, second, differing, largest):
     assert (change["differing"], change["largest_difference"]) == (differing, largest)
 
 
+def test_the_relative_difference_counts_equal_chunks_and_leaves_out_what_is_not_finite(cli, diff):
+    first = np.random.default_rng(0).standard_normal(600_000)
+    second = first.copy()
+    second[-5:] += 1
+    expected = 5**0.5 / np.linalg.norm(first[4:])
+    first[0], second[1:3], second[3] = np.nan, np.nan, -np.inf
+    (change,) = diff({"t": first}, {"t": second})["tensors"]
+    assert change["relative_difference"] == pytest.approx(expected)
+    assert (change["nans"], change["infinities"]) == ([1, 2], [0, 1])
+    printed = cli("diff", "a.fbm", "b.fbm", status=1).stdout
+    assert "1 NaN in the first; 2 NaN in the second; 1 infinite in the second" in printed
+    assert diff({"t": np.zeros(2)}, {"t": np.ones(2)})["tensors"][0]["relative_difference"] is None
+
+
+def test_untying_is_a_difference_and_the_order_of_names_is_none(diff):
+    w, empty = np.ones(2), np.ones(0)
+    report = diff({"a": w, "b": w}, {"a": w, "b": w.copy()})
+    assert report["ties"] == [{"name": "b", "first": "tied to a", "second": "not tied"}]
+    assert diff({"a": w, "b": w}, {"a": w, "b": w.copy()}, "--tensors-only", status=0)["same"]
+    assert not fbmodel.diff(
+        {"a": w, "b": w, "c": empty, "d": empty}, {"d": np.ones(0), "c": empty, "b": w, "a": w}
+    )
+
+
+def test_a_long_value_is_shown_where_it_differs(cli, diff):
+    models = [fbmodel.Model({}, metadata={"text": "a" * 300 + word + "z" * 300}) for word in ("old", "new")]
+    assert diff(*models)["metadata"][0]["second"] == f'"{models[1].metadata["text"]}"'
+    row = cli.lines("diff", "a.fbm", "b.fbm", status=1)[4]
+    assert ("aoldz" in row, "anewz" in row, len(row) < 200) == (True, True, True)
+    assert models[1].metadata["text"] in cli("diff", "a.fbm", "b.fbm", "--all", status=1).stdout
+
+
 def test_tolerance(diff):
     first, second = {"t": np.array([1.0, 2.0])}, {"t": np.array([1.25, 2.5])}
     assert diff(first, second, "--tolerance", 0.3)["tensors"][0]["differing"] == 1
@@ -82,7 +114,7 @@ def test_large_tensors_are_compared_in_chunks():
     found = distance(first, second.T, 0, done.append)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (found, sum(done)) == ((1, 3), first.nbytes)
+    assert (found[:2], sum(done)) == ((1, 3), first.nbytes)
     assert peak < first.nbytes / 4
 
 

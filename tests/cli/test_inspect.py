@@ -105,7 +105,7 @@ def test_an_overlay_shows_what_it_borrows(cli, network):
     cli("edit", network, "--set", "k=v", "--base", network, "-o", "edited.fbm")
     cli("convert", "edited.fbm", "tuned.fbm", "--base", network)
     lines, report = cli.lines("inspect", "tuned.fbm"), cli.json("inspect", "tuned.fbm")
-    assert "base m.fbm, which lends 24 B: 1 of 1 tensor" in lines
+    assert "base m.fbm, from which it borrows 24 B: 1 of 1 tensor" in lines
     assert "fc.weight float32 [3, 2] 24 B borrowed" in lines
     assert (report["base"]["borrowed_bytes"], report["tensors"][0]["borrowed"]) == (24, True)
     assert report["file_bytes"] == Path("tuned.fbm").stat().st_size

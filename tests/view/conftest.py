@@ -76,6 +76,23 @@ class Page:
             .split()[0]
         )
 
+    def trail(self):
+        return self.texts(".trail > *")
+
+    def selected(self):
+        return self.texts(".box.selected .title")
+
+    def go(self, address):
+        self.run("location.hash = arguments[0]", address)
+        self.settle()
+
+    def back(self):
+        self.driver.back()
+        self.settle()
+
+    def choose(self, label):
+        self.click("option", label)
+
     def settle(self):
         self.driver.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
 
@@ -87,6 +104,7 @@ def page(_driver, tmp_path, monkeypatch):
     _driver.get("about:blank")
     _driver.get_log("performance"), _driver.get_log("browser")
     _driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    _driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": ""})
     yield (opened := Page(_driver, tmp_path))
     assert _driver.get_log("browser") == []
     events = [json.loads(entry["message"])["message"] for entry in _driver.get_log("performance")]

@@ -14,8 +14,8 @@ import fbmodel
 from fbmodel.cli import main
 from fbmodel.inspection.statistics import statistics
 from fbmodel.inspection.view.content import content
-from fbmodel.inspection.view.grouping import MOST_BOXES, grouped
-from fbmodel.inspection.view.provenance import Scope
+from fbmodel.inspection.view.grouping import MOST_BOXES, NodeRow, grouped
+from fbmodel.inspection.view.scopes import Scope
 from fbmodel.storage.urls import without_credentials
 from tests.models import blocks_model, tensor_of
 from tests.support import optional
@@ -79,11 +79,38 @@ def test_layers_that_are_alike_are_kept_once(tmp_path):
     )
 
 
+def grouped_chain(paths):
+    nodes = [NodeRow(0, "", (n,), (n + 1,)) for n in range(len(paths))]
+    return grouped(nodes, paths, [False] * len(paths), {})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_level_has_a_loop_however_the_scopes_are_mixed(seed):
+    random = np.random.default_rng(seed)
+    nodes = [NodeRow(0, "", tuple(random.integers(n + 1, size=2).tolist()), (n + 1,)) for n in range(300)]
+    paths = [tuple(Scope(str(n)) for n in random.integers(3, size=random.integers(3))) for _ in nodes]
+    groups = grouped(nodes, paths, (random.random(300) < 0.1).tolist(), {})
+
+    def inside(member):
+        return [member] if member >= 0 else [n for inner in groups[~member].members for n in inside(inner)]
+
+    assert sorted(inside(-len(groups))) == list(range(300))
+    for group in groups:
+        places = {n: place for place, member in enumerate(group.members) for n in inside(member)}
+        assert all(places.get(value - 1, 0) <= places[n] for n in places for value in nodes[n].inputs)
+
+
+def test_a_call_stays_one_box_when_its_nodes_lie_apart():
+    nodes = [NodeRow(0, "", (0,), (1,)), NodeRow(1, "", (0,), (2,)), NodeRow(2, "", (1, 2), (3,))]
+    groups = grouped(nodes, [(Scope("a"),), (), (Scope("a"),)], [False] * 3, {})
+    assert [(group.name, group.members) for group in groups] == [("a", (0, 2)), ("", (1, ~0))]
+
+
 @pytest.mark.parametrize("depth", [0, 1, 3])
 def test_each_node_is_in_one_group_and_no_group_is_large(depth):
     count = 7000
     paths = [tuple(Scope(str(n // 3**level)) for level in range(depth, 0, -1)) for n in range(count)]
-    groups = grouped(paths, [[n] for n in range(count)], [[n + 1] for n in range(count)], [False] * count)
+    groups = grouped_chain(paths)
     members = [member for group in groups for member in group.members]
     assert sorted(members) == list(range(1 - len(groups), count))
     assert max(len(group.members) for group in groups) <= MOST_BOXES
@@ -91,9 +118,7 @@ def test_each_node_is_in_one_group_and_no_group_is_large(depth):
 
 def test_a_node_without_a_scope_goes_with_its_neighbours():
     inner, other = (Scope("a"), Scope("b")), (Scope("c"),)
-    groups = grouped(
-        [inner, None, inner, None, other], [[n] for n in range(5)], [[n + 1] for n in range(5)], [False] * 5
-    )
+    groups = grouped_chain([inner, None, inner, None, other])
     assert [(group.name, group.members) for group in groups] == [
         ("a.b", (0, 1, 2)),
         ("c", (4,)),

@@ -157,7 +157,7 @@ def test_statistics_flag_nan_and_infinity(page):
     page.open(saved({"fine": np.arange(5.0), "broken": broken, "words": np.array(["a"])}), "--stats")
     page.click(".notice a", "1 tensor")
     assert page.texts("tbody tr") == ["broken float32 [5] 20 B 1 3 2 1 2 NaN1 infinite"]
-    page.search(" ")
+    page.choose("All tensors")
     assert (len(page.texts(".histogram")), page.texts("tbody tr")[2].split()[-1]) == (2, "text")
 
 
@@ -168,7 +168,7 @@ def test_two_models_are_compared_on_one_tree(page):
     page.open(saved(before, "a.fbm", metadata={"rev": 1}), saved(after, "b.fbm", metadata={"rev": 2}))
     assert page.texts("h2")[0] == "Tensors: 1 changed, 1 removed, 1 equal"
     rows = page.texts("[role=treegrid] tbody tr")
-    assert "weight float32[2, 2] 25% of values, by up to 0.5 0.5" in rows
+    assert "weight float32[2, 2] 25% of values, by up to 0.5 0.5 11.8%" in rows
     assert ("old float64[1] removed" in rows, any(row.startswith("0 ") for row in rows)) == (True, False)
     assert "rev 1 2" in page.text(".cards")
     page.click("input[type=checkbox]")
@@ -360,10 +360,12 @@ def test_a_branch_shows_what_it_reads_from_outside_and_its_constants_are_examine
     page.tab("Graph")
     assert page.texts(".box:has(.changed) .title") == ["If"]
     page.enter("If")
-    assert "Inputs 1 flag bool[] Read by its graphs 2 x float32[20] w float32[20]" in page.text(".details")
+    assert "flag bool[] from input flag Read by its graphs 2 x float32[20] from input x w float32[20]" in page.text(
+        ".details"
+    )
     page.press("ENTER", "ENTER")
     assert (page.texts(".box.input .line"), page.texts(".box.weighted .line")[0]) == (
-        ["float32[20]"],
+        ["float32[20]", "from input x"],
         "w float32[20]",
     )
     assert page.texts(".box:has(.changed) .title") == ["Add"]

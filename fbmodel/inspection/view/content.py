@@ -1,32 +1,30 @@
 """All that a page shows of one model, or of two, as plain data."""
 
-import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
-
 from fbmodel.formats.origin import Origin
 from fbmodel.formats.progress import Meter
-from fbmodel.inspection.comparison import DiffResult, diff
-from fbmodel.inspection.facts import facts, plan_words
+from fbmodel.inspection.changes import excerpts
+from fbmodel.inspection.comparison import OTHER_PARTS, DiffResult, diff
+from fbmodel.inspection.facts import describe_plan, facts
 from fbmodel.inspection.statistics import Statistics, statistics
 from fbmodel.inspection.summary import Inventory, borrowed_names, overview
 from fbmodel.inspection.tree import modules_by_path
-from fbmodel.inspection.values import finite, plain
+from fbmodel.inspection.values import finite
 from fbmodel.inspection.view.constants import constants_of
-from fbmodel.inspection.view.drawings import Drawings
+from fbmodel.inspection.view.file_sizes import reduced_sizes
+from fbmodel.inspection.view.graph_tables import GraphTables
+from fbmodel.inspection.view.texts import MOST_TEXT_BYTES, asset_texts, chat_templates, metadata_text
 from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Use
+from fbmodel.ir.stored import extent_among
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
 from fbmodel.options import Progress
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage.in_use import using_files
-from fbmodel.wording import size
 
-_FETCHED_VALUE_BYTES = 64 << 10
-_VALUE_CHARACTERS = 8000
 _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
 
@@ -34,15 +32,15 @@ _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | None = None) -> dict[str, Any]:
     """Of one model or two. Only `stats` and a comparison read weights."""
     constants = [constants_of(loaded.model) for loaded in models]
-    drawings = Drawings(constants)
+    tables = GraphTables(constants)
     described = [
-        {"name": name} | _model(loaded.model, loaded.origin, own, drawings, stats, progress)
+        {"name": name} | _model(loaded.model, loaded.origin, own, tables, stats, progress)
         for name, loaded, own in zip(_names(models), models, constants, strict=True)
     ]
     changes = None
     if len(models) > 1:
         changes = _changes(diff(*models, progress=progress), diff(*constants, tensors_only=True))
-    return {"models": described, "changes": changes, "graphs": drawings.graphs, "words": list(drawings.words)}
+    return {"models": described, "changes": changes, "graphs": tables.graphs, "strings": list(tables.strings)}
 
 
 def _names(models: Sequence[LoadResult]) -> list[str]:
@@ -60,17 +58,25 @@ def _model(
     model: Model,
     origin: Origin,
     constants: Mapping[str, AnyTensor],
-    drawings: Drawings,
+    tables: GraphTables,
     stats: bool,
     progress: Progress | None,
 ) -> dict[str, Any]:
     named = Inventory(model.tensors.entries())
-    report, functions = overview(model, origin, named, try_fit=False), drawings.functions_of(model)
+    report, functions = overview(model, origin, named, try_fit=False), tables.functions_of(model)
     shown = Inventory([*named.tensors.items(), *constants.items()]) if constants else named
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())
+    texts = dict(asset_texts(model))
     marks = _marks(origin, shown.tensors, constants)
     rows = [
-        (name, drawings.word(str(dtype)), shape, nbytes, shown.tied_to(name), drawings.word(marks[name]))
+        (
+            name,
+            tables.string_id(str(dtype)),
+            shape,
+            nbytes,
+            shown.tied_to(name),
+            tables.string_id(marks[name]),
+        )
         for name, (dtype, shape, nbytes) in shown.infos.items()
     ]
     return {
@@ -80,24 +86,29 @@ def _model(
             for key in ("file_bytes", "parameters", "tensor_count", "node_count", "inputs", "outputs")
         },
         "operators": list(report["operators"].items()),
-        "plans": [(plan["method"], *plan_words(plan)) for plan in report["plans"]],
-        "metadata": [(key, _value(model, key)) for key in model.metadata],
-        "assets": [(asset, nbytes, asset in borrowed_assets) for asset, nbytes in report["assets"].items()],
+        "plans": [(plan["method"], *describe_plan(plan)) for plan in report["plans"]],
+        "metadata": [(key, metadata_text(model, key)) for key in model.metadata],
+        "assets": [
+            (name, n, name in borrowed_assets, texts.get(name)) for name, n in report["assets"].items()
+        ],
+        "chat_templates": list(chat_templates(model)),
+        "reduced_sizes": list(reduced_sizes(model, origin, named)),
         "modules": [
-            (path, drawings.word(module.class_name), drawings.methods_of(module, functions))
+            (path, tables.string_id(module.class_name), tables.methods_of(module, functions))
             for path, module in modules_by_path(model.module).items()
         ],
-        "functions": [
-            (function.name, drawings.add(function.graph, functions)) for function in model.functions
-        ],
+        "functions": [(function.name, tables.add(function.graph, functions)) for function in model.functions],
         "tensors": rows,
         "statistics": _statistics(origin, shown, progress) if stats else None,
     }
 
 
-def _marks(origin: Origin, tensors: Mapping[str, AnyTensor], constants: Container[str]) -> dict[str, str]:
+def _marks(
+    origin: Origin, tensors: Mapping[str, AnyTensor], constants: Mapping[str, AnyTensor]
+) -> dict[str, str]:
     """For each tensor, the words that the page explains, with spaces between them."""
-    borrowed = borrowed_names(origin)
+    borrowed, bases = borrowed_names(origin), origin.files[len(origin.own_files) :]
+    borrowed |= {name for name, tensor in constants.items() if extent_among(bases, tensor)}
     uses: dict[object, str] = {}
     for weight in (weight for plan in origin.contents.plans(None) for weight in plan.weights):
         if uses.get(key := identity_of(weight.tensor)) != "packed":
@@ -108,18 +119,6 @@ def _marks(origin: Origin, tensors: Mapping[str, AnyTensor], constants: Containe
         + (uses.get(identity_of(tensor), "") if uses else "")
         for name, tensor in tensors.items()
     }
-
-
-def _value(model: Model, key: str) -> str:
-    if (nbytes := model.metadata.nbytes(key)) > _FETCHED_VALUE_BYTES:
-        return f"({size(nbytes)}, not shown)"
-    value = model.metadata[key]
-    text = (
-        str(value) if isinstance(value, str | np.floating) else json.dumps(plain(value), ensure_ascii=False)
-    )
-    return (
-        text if len(text) <= _VALUE_CHARACTERS else f"{text[:_VALUE_CHARACTERS]}... ({size(nbytes)} in all)"
-    )
 
 
 def _statistics(origin: Origin, held: Inventory, progress: Progress | None) -> list[Any]:
@@ -140,7 +139,7 @@ def _compact(found: Statistics | str) -> Any:
     bars = "".join(_HISTOGRAM_DIGITS[max(round(top * (n / tallest) ** 0.5), n > 0)] for n in found.histogram)
     numbers = (found.least, found.greatest, found.mean, found.deviation)
     return (
-        *(None if n is None else finite(float(f"{n:.6g}")) for n in numbers),
+        *(None if n is None else finite(float(f"{n:.9g}")) for n in numbers),
         found.nans,
         found.infinities,
         bars,
@@ -148,11 +147,10 @@ def _compact(found: Statistics | str) -> Any:
 
 
 def _changes(found: DiffResult, of_constants: DiffResult) -> dict[str, Any]:
-    parts = ("graph", "modules", "metadata", "assets", "plans")
     return {
-        "tensors": [
-            (*change[:-1], finite(change.largest_difference))
-            for change in found.tensors + of_constants.tensors
+        "tensors": finite(found.tensors + of_constants.tensors),
+        "others": [
+            (part, [excerpts(change, MOST_TEXT_BYTES) for change in getattr(found, part)])
+            for part in OTHER_PARTS
         ],
-        "others": [(part, getattr(found, part)) for part in parts],
     }

@@ -14,8 +14,8 @@ from fbmodel.wording import inert
 _STATIC = Path(__file__).with_name("static")
 # They share one scope, and the last starts the page.
 _SCRIPTS = (
-    *("elements", "words", "summary", "tree", "sizes", "tensors", "changes"),
-    *("level", "boxes", "edges", "canvas", "finding", "graph", "main"),
+    *("elements", "format", "summary", "tree", "sizes", "tensors", "changes"),
+    *("level", "boxes", "edges", "canvas", "links", "search", "details", "graph", "main"),
 )
 _CREDIT = "/* Graph layout: dagre, by Chris Pettitt, as kept in Netron by Lutz Roeder. MIT licence. */"
 

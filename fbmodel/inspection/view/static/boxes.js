@@ -2,96 +2,70 @@
 
 const MERGED_ENDS = 4;
 const MOST_ENDS = 100;
-const SHAPE_OPERATORS = new Set([
-  "Cast",
-  "Concat",
-  "Expand",
-  "Flatten",
-  "Identity",
-  "Reshape",
-  "Shape",
-  "Slice",
-  "Split",
-  "Squeeze",
-  "Transpose",
-  "Unsqueeze",
-]);
+const SHAPE_OPERATORS = new Set(
+  "Cast Concat Expand Flatten Identity Reshape Shape Slice Split Squeeze Transpose Unsqueeze".split(" "),
+);
 
-function boxFor(level, item) {
-  const nodes = nodesIn(level.graph, item);
-  const weights = weightsOf(level, nodes);
-  const changed = weights.some((tensor) => tensor.change) || reachesChangedConstant(level, nodes);
-  if (item.members && nodes.length > 1) {
-    const bytes = weights.reduce((sum, tensor) => sum + tensor.bytes, 0);
-    const used = [...new Set(nodes.slice(0, 100).map((node) => shortClass(node.op)))].sort(
-      (a, b) => SHAPE_OPERATORS.has(a) - SHAPE_OPERATORS.has(b),
-    );
-    const sample = item.name ? item.kind : used.slice(0, 3).join(", ") + (used.length > 3 ? ", …" : "");
-    const lines = [sample, [counted(nodes.length, "node"), bytes && size(bytes)].filter(Boolean).join(" · ")];
-    return {
-      nodes,
-      kind: item.name ? "module" : "run",
-      title: groupName(level.graph, item),
-      lines,
-      changed,
-      opens: `g${item.number}`,
-    };
-  }
-  const [node] = nodes;
-  const inner = node.targets.length === 1 && callee(level, node.targets[0]);
-  const opens = inner ? `n${node.number}.0` : null;
-  if (inner && node.targets[0][0] === "method") {
-    const branch = node.targets[0][1] ? branchAt(level.model, inner.path) : null;
-    const lines = [
-      [shortClass(inner.kind), branch?.bytes ? size(branch.bytes) : branch?.tiedBytes && "tied"]
-        .filter(Boolean)
-        .join(" · "),
-    ];
-    return {
-      nodes,
-      node,
-      kind: "module",
-      title: inner.label,
-      lines,
-      changed: changed || branch?.changed > 0,
-      opens,
-    };
-  }
-  const branches = node.targets.length > 1 ? node.targets.map(([, name]) => name).join(", ") : "";
-  const lines = [
-    item.members ? item.name : "",
-    branches,
-    ...weights.slice(0, 3).map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`),
+// `steps` lead into it, and `opens` is the one that a click takes.
+function boxFor(level, member) {
+  const nodes = nodesIn(level.graph, member);
+  if (nodes.length === 1) return nodeBox(level, nodes[0], member.members ? member.name : "");
+  const used = [...new Set(nodes.slice(0, 100).map((node) => shortClass(node.op)))].sort(
+    (a, b) => SHAPE_OPERATORS.has(a) - SHAPE_OPERATORS.has(b),
+  );
+  const sample = member.name ? member.kind : used.slice(0, 3).join(", ") + (used.length > 3 ? ", …" : "");
+  const [key, title, lines] = [
+    `g${member.number}`,
+    groupName(level.graph, member),
+    [sample, counted(nodes.length, "node")],
   ];
-  const kind = inner
-    ? "module"
-    : weights.length
-      ? "weighted"
-      : SHAPE_OPERATORS.has(node.op)
-        ? "shaping"
-        : "operator";
-  const title = inner && node.targets[0][0] === "function" ? inner.label : shortClass(node.op);
-  return {nodes, node, kind, title, lines, changed, opens};
+  return {level, key, nodes, kind: member.name ? "module" : "run", title, lines, steps: [key], opens: key};
+}
+
+// `scope` names the module of a flat graph in which the node is alone.
+function nodeBox(level, node, scope) {
+  const key = `n${node.number}`;
+  const steps = node.targets.map((_, choice) => `${key}.${choice}`);
+  const inner = steps.length === 1 && callee(level, node.targets[0]);
+  const weights = weightsOf(level, node);
+  const shown = weights
+    .slice(0, 3)
+    .map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`);
+  const called = inner && node.targets[0][0];
+  const graphs = steps.length > 1 ? node.targets.map(([, name]) => name).join(", ") : "";
+  return {
+    ...{level, key, node, steps, nodes: [node], opens: inner ? steps[0] : null},
+    kind: inner
+      ? "module"
+      : weights.length
+        ? "weighted"
+        : SHAPE_OPERATORS.has(node.op)
+          ? "shaping"
+          : "operator",
+    title: inner && called !== "graph" ? inner.label : shortClass(node.op),
+    lines: inner ? [scope, called === "method" ? shortClass(inner.kind) : ""] : [scope, graphs, ...shown],
+  };
 }
 
 // A value as the ends of a level show it. Where a trace had no name for one, the caller's is better.
 function renamed(level, value) {
-  const {graph, call} = level;
-  const [taken, given] = graph.places;
-  const isUndefined = !value.maker && value.slot === null && !value.text && !taken.has(value.number);
+  const [taken, given] = level.graph.places.map((places) => places.has(value.number));
+  const isUndefined = !value.maker && value.slot === null && !value.text && !taken;
   const type = isUndefined ? "(undefined)" : (tensorOf(level, value)?.type ?? (value.text || value.type));
-  const number = call?.node.inputs[taken.get(value.number)] ?? call?.node.outputs[given.get(value.number)];
-  const outer =
-    /^(input|extra_output)(_\d+)?$/.test(value.name) &&
-    call?.node.targets[0][0] === "method" &&
-    call.level.graph.values[number];
-  return {...value, type, name: outer ? renamed(call.level, outer).name : value.name};
+  const isUnnamed = level.caller && (taken || given) && /^(input|extra_output)(_\d+)?$/.test(value.name);
+  const outer = isUnnamed && passedAs(level, value, taken ? 0 : 1);
+  return {...value, type, name: outer ? renamed(level.caller.level, outer).name : value.name};
 }
 
 function boxesAndEdges(level) {
   const {graph, group} = level;
   const inner = group.members.map((member) => boxFor(level, memberOf(graph, member)));
-  const homes = new Map(inner.flatMap((box) => box.nodes.map((node) => [node, box])));
+  for (const box of inner) {
+    box.weights = weightsReached(level, box.nodes);
+    box.changed = box.weights.some((tensor) => tensor.change);
+    if (box.opens) box.lines.push(facts(box.lines.pop(), sizeOfWeights(box.weights)));
+  }
+  const boxOfNode = new Map(inner.flatMap((box) => box.nodes.map((node) => [node, box])));
   const flows = new Map();
   const flow = (number) =>
     flows.get(number) ??
@@ -99,22 +73,22 @@ function boxesAndEdges(level) {
   const results = new Set(graph.outputs);
   if (!group.parent)
     for (const number of [...graph.inputs, ...graph.outputs]) flow(number).leaves = results.has(number);
-  for (const [node, box] of homes) {
+  for (const [node, box] of boxOfNode) {
     for (const number of node.inputs) {
       const value = graph.values[number];
-      if (value && value.slot === null && !value.text && homes.get(value.maker) !== box)
+      if (value && value.slot === null && !value.text && boxOfNode.get(value.maker) !== box)
         flow(number).readers.add(box);
     }
     for (const number of node.outputs) {
       if (
         number >= 0 &&
-        (results.has(number) || graph.values[number].readers.some((reader) => !homes.has(reader)))
+        (results.has(number) || graph.values[number].readers.some((reader) => !boxOfNode.has(reader)))
       )
         flow(number).leaves = true;
     }
   }
   const all = [...flows.values()];
-  for (const one of all) one.source = homes.get(one.value.maker);
+  for (const one of all) one.source = boxOfNode.get(one.value.maker);
   const places = new Map(inner.map((box, place) => [box, place]));
   const inputs = endBoxes(
     all.filter((one) => !one.source && one.value.slot === null && !one.value.text),
@@ -128,6 +102,10 @@ function boxesAndEdges(level) {
     (one) => places.get(one.source),
   );
   for (const box of outputs) for (const one of box.flows) one.readers.add(box);
+  labelEnds(
+    level,
+    [...inputs, ...outputs].filter((box) => box.values.length === 1),
+  );
   return {
     boxes: [...inputs, ...inner, ...outputs],
     edges: edgesOf(
@@ -135,6 +113,21 @@ function boxesAndEdges(level) {
       places,
     ),
   };
+}
+
+// Each says where it leads. Those that would look alike show more of their names, or else their kinds.
+function labelEnds(level, boxes) {
+  for (const box of level.above ? boxes : []) {
+    const side = ENDS.indexOf(box.kind);
+    const titles = outerNeighbours(level, box.values[0], side).map(({title}) => title);
+    if (titles.length) box.lines.push(`${DIRECTIONS[side]} ${firstOf(titles)}`);
+  }
+  for (const alike of Map.groupBy(boxes, (box) => box.title).values()) {
+    const names = alike.map((box) => box.values[0].name.split("/"));
+    const start = names[0].findIndex((part, place) => names.some((other) => other[place] !== part));
+    for (const [place, box] of alike.length > 1 ? alike.entries() : [])
+      box.title = start < 0 ? `${box.title} (${box.kind})` : names[place].slice(start).join("/");
+  }
 }
 
 // Many values of one family, such as a decoder's cache, share a box. So do many that go the same way.
@@ -151,6 +144,6 @@ function endBoxes(flows, kind, way) {
       values.length > 1
         ? [counted(values.length, kind), `${withoutScope(values[0].name)}, …`]
         : [withoutScope(values[0].name), values[0].type];
-    return {kind, flows: same, values, title, lines: [line]};
+    return {kind, key: kind + values[0].number, flows: same, values, title, lines: [line]};
   });
 }

@@ -23,9 +23,7 @@ function shapeOf(type) {
 
 function placeBoxes(boxes, edges) {
   boxes.forEach((box, place) => {
-    const also = (verb, names) =>
-      names &&
-      `also ${verb} ${names.slice(0, 2).join(", ")}${names.length > 2 ? ` +${names.length - 2}` : ""}`;
+    const also = (verb, names) => names && `also ${verb} ${firstOf(names)}`;
     box.shown = [box.title, ...box.lines, also("takes", box.takes), also("gives", box.gives)]
       .filter((line, row) => line || !row)
       .map((line) => shortened(line, MOST_CHARACTERS));
@@ -82,6 +80,16 @@ function boxElement(box) {
   );
 }
 
+function edgeElement(edge) {
+  const values = edge.values.slice(0, 12).map((value) => `${value.name} ${value.type}`);
+  return el(
+    "g.edge",
+    el("title", multiline(values.join("\n"))),
+    el("path", {d: curveThrough(edge.points), "marker-end": "url(#arrow)"}),
+    edge.label && el("text", {x: edge.x, y: edge.y + 4}, edge.label),
+  );
+}
+
 // Where to look first: among the modules and weighted operators above `bottom`, or else at the highest box.
 function middleOf(boxes, bottom) {
   const xs = boxes
@@ -106,6 +114,7 @@ function drawCanvas(boxes, edges) {
     [xs, left],
     [ys, top],
   ].map(([numbers, start]) => numbers.reduce((a, b) => Math.max(a, b)) + MARGIN - start);
+  const arrow = {id: "arrow", viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8};
   const picture = el(
     "svg",
     {viewBox: `${left} ${top} ${width} ${height}`, role: "group", "aria-label": "Graph"},
@@ -113,34 +122,11 @@ function drawCanvas(boxes, edges) {
       "defs",
       el(
         "marker",
-        {
-          id: "arrow",
-          viewBox: "0 0 8 8",
-          refX: 7.5,
-          refY: 4,
-          markerWidth: 8,
-          markerHeight: 8,
-          markerUnits: "userSpaceOnUse",
-          orient: "auto",
-        },
+        {...arrow, markerUnits: "userSpaceOnUse", orient: "auto"},
         el("path", {d: "M0 .8L8 4L0 7.2z"}),
       ),
     ),
-    edges.map(
-      (edge) =>
-        (edge.element = el(
-          "g.edge",
-          el(
-            "title",
-            edge.values
-              .slice(0, 12)
-              .map((value) => `${value.name} ${value.type}`)
-              .join("\n"),
-          ),
-          el("path", {d: curveThrough(edge.points), "marker-end": "url(#arrow)"}),
-          edge.label ? el("text", {x: edge.x, y: edge.y + 4}, edge.label) : null,
-        )),
-    ),
+    edges.map((edge) => (edge.element = edgeElement(edge))),
     boxes.map((box) => (box.element = boxElement(box))),
   );
   const pane = el("div.canvas", {tabindex: -1}, picture);
@@ -169,10 +155,14 @@ function drawCanvas(boxes, edges) {
     pane,
     zoom: (factor) => setScale(scale * factor),
     fit: () => setScale(Math.min(1, (pane.offsetWidth - 2) / width, (pane.offsetHeight - 2) / height)),
-    // As wide as the pane, unless that could not be read.
-    start: () => {
-      setScale(Math.max(0.7, Math.min(1, (pane.clientWidth - 16) / width)));
-      pane.scrollTo((middleOf(boxes, top + pane.clientHeight / scale) - left) * scale - pane.clientWidth / 2, 0);
+    view: () => [scale, pane.scrollLeft, pane.scrollTop],
+    // From an earlier `view`, or else as wide as the pane, unless that could not be read.
+    start: ([earlier, x, y = 0] = []) => {
+      setScale(earlier ?? Math.max(0.7, Math.min(1, (pane.clientWidth - 16) / width)));
+      pane.scrollTo(
+        x ?? (middleOf(boxes, top + pane.clientHeight / scale) - left) * scale - pane.clientWidth / 2,
+        y,
+      );
     },
   };
 }

@@ -9,15 +9,57 @@ function changeText(tensor) {
   const retyped =
     change.first === change.second ? null : el("div.type", `${change.first} → ${change.second}`);
   if (change.differing === null) return retyped ?? "contents differ";
-  const gap = change.largest
-    ? change.largest === Infinity
-      ? ", some NaN or infinite"
-      : `, by up to ${decimal(change.largest)}`
-    : "";
+  const gap = change.largest > 0 && change.largest < Infinity ? `, by up to ${decimal(change.largest)}` : "";
+  const flags = Object.entries({NaN: change.nans, infinite: change.infinities}).map(([kind, counts]) =>
+    counts.map(
+      (n, side) =>
+        n > 0 && [" ", mark("flagged", `${count(n)} ${kind} in ${shortened(content.models[side].name, 32)}`)],
+    ),
+  );
   return [
     retyped,
     change.differing ? `${percent(change.differing, tensor.elements)} of values${gap}` : "equal values",
+    flags,
   ];
+}
+
+// A text with the part that differs from `other` marked.
+function marked(tag, text, other) {
+  const [own, others] = [[...text], [...other]];
+  const most = Math.min(own.length, others.length);
+  let [start, end] = [0, 0];
+  while (start < most && own[start] === others[start]) start++;
+  while (start + end < most && own.at(-1 - end) === others.at(-1 - end)) end++;
+  const part = (...range) => multiline(own.slice(...range).join(""));
+  return [part(0, start), el(tag, part(start, own.length - end)), part(own.length - end)];
+}
+
+// Long values and text assets are folded, each under its model's name.
+function changeCell(part, [name, ...shown]) {
+  const [before, after] = shown;
+  const texts = content.models.map((model, side) =>
+    part === "assets" ? model.assets.find(([asset]) => asset === name)?.[3] : unquoted(shown[side]),
+  );
+  const isLong = part !== "assets" && texts.some((text) => text?.length > 120);
+  const whole = (tag, side) =>
+    texts[side] && folded(content.models[side].name, marked(tag, texts[side], texts[1 - side] ?? ""));
+  return el(
+    "td.wrap",
+    before === null ? mark("added") : !isLong && el("del", before),
+    " ",
+    after === null ? mark("removed") : !isLong && el("ins", after),
+    before === after && el("span.dim", " (contents differ)"),
+    (isLong || part === "assets") && ["del", "ins"].map(whole),
+  );
+}
+
+// A string of metadata comes as JSON, in which its lines cannot be read.
+function unquoted(text) {
+  try {
+    return text.startsWith('"') ? JSON.parse(text) : text;
+  } catch {
+    return text;
+  }
 }
 
 function tally(branch) {
@@ -33,23 +75,13 @@ function changesView() {
   const root = (content.changeTree ??= buildTree(
     [...second.tensors, ...removed],
     new Map([...first.modules, ...second.modules]),
-    new Map(content.models.flatMap((model) => [...homesOfLooseTensors(model)])),
+    new Map(content.models.flatMap((model) => [...inferredPaths(model)])),
   ));
   const others = content.changes.others.map(([part, changes]) =>
-    listing(part[0].toUpperCase() + part.slice(1), changes, ([name, before, after]) => [
-      el("td.name", dotted(name)),
-      el(
-        "td.wrap",
-        before === null ? mark("added") : el("del", before),
-        " ",
-        after === null ? mark("removed") : el("ins", after),
-        before === after ? el("span.dim", " (contents differ)") : null,
-      ),
+    listing(capitalized(part), changes, (change) => [
+      el("td.name", dotted(change[0])),
+      changeCell(part, change),
     ]),
-  );
-  const widest = content.changes.tensors.reduce(
-    (most, change) => (Number.isFinite(change[4]) ? Math.max(most, change[4]) : most),
-    0,
   );
   const cells = (branch) => [
     el(
@@ -61,7 +93,8 @@ function changesView() {
           : el("span.dim", branch.tensors ? "equal" : ""),
     ),
     el("td.number", branch.largest ? decimal(branch.largest) : ""),
-    el("td.share", bar([[branch.largest === Infinity ? 1 : branch.largest / widest, "changed"]])),
+    el("td.number", branch.relative ? `${decimal(100 * branch.relative)}%` : ""),
+    el("td.share", bar([[branch.relative / root.relative, "changed"]])),
   ];
   const table = el("div");
   const draw = () => {
@@ -69,9 +102,15 @@ function changesView() {
       el("th", "Module"),
       el("th", "Changed"),
       el("th.number", "Largest difference"),
+      el(
+        "th.number",
+        {title: "The norm of the difference over that of the first. A module has its largest."},
+        "Relative",
+      ),
       el("th.share"),
     ];
-    const shown = (branch) => orderedChildren(branch).filter((child) => child.changed || treeState.showsEqual);
+    const shown = (branch) =>
+      orderedChildren(branch).filter((child) => child.changed || treeState.showsEqual);
     fill(table, treeTable(root, second, headings, shown, cells));
   };
   draw();

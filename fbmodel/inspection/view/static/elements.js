@@ -1,12 +1,18 @@
 // Every element is made here. Text goes in as text, and never as markup.
 
 const SVG_TAGS = new Set(["svg", "g", "rect", "path", "text", "title", "defs", "marker"]);
-// Control characters, and those that would reorder or hide the text around them.
-const UNSEEN = /[^\P{Cc}\n\t]|[\p{Cf}\p{Cs}\u2028\u2029]/gu;
+// Control characters, and those that would reorder or hide text. Emoji and some scripts need their joiners.
+const UNSEEN = /(?!(?<=[^\p{ASCII}\p{C}])\p{Join_Control})[\p{Cc}\p{Cf}\p{Cs}\u2028\u2029]/gu;
+const ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"};
 const ROWS_AT_ONCE = 200;
 
 function visible(text) {
-  return String(text).replace(UNSEEN, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
+  return String(text).replace(UNSEEN, (c) => ESCAPES[c] ?? `\\u{${c.codePointAt(0).toString(16)}}`);
+}
+
+// A text that keeps its lines and tabs.
+function multiline(text) {
+  return new Text(text.replaceAll("\r\n", "\n").replace(/[^\n\t]+/g, visible));
 }
 
 // el("td.number", {title: "x", onclick: f}, children...). The attributes may be left out.

@@ -1,17 +1,18 @@
 // The Graph tab: a way back, the picture of one level, and the details of what is selected.
 
 const LISTED_METHODS = 2000;
-// Set before going to another level: which of its boxes to start on.
-let arrival = null;
-let lastSteps = [];
+// By each level's address: its selection, zoom and scrolling when it was left.
+const leftLevels = new Map();
 
+// A last step such as "@n5" names the box to start on.
 function graphView(model, steps) {
-  const levels = levelsAt(model, steps);
-  const level = levels.at(-1);
-  const linkTo = (...path) => address("graph", model.side, ...path);
+  const level = levelAt(model, steps);
+  const [levels, here] = [levelsDownTo(level), graphAddress(level)];
   const {boxes, edges} = boxesAndEdges(level);
   const canvas = drawCanvas(boxes, edges);
   const panel = el("aside.details", {"aria-label": "Details", tabindex: 0});
+  const boxOf = (key) =>
+    boxes.find((box) => box.key === key || box.values?.some((v) => box.kind + v.number === key));
   let selected = null;
   const select = (box) => {
     selected = box;
@@ -20,88 +21,79 @@ function graphView(model, steps) {
       other.element.tabIndex = other === (box ?? boxes[0]) ? 0 : -1;
     }
     for (const edge of edges) edge.element.classList.toggle("selected", edge.from === box || edge.to === box);
-    fill(panel, box ? boxDetails(level, box, linkTo) : levelDetails(level, linkTo));
+    fillPanel(panel, box ? boxDetails(level, box) : levelDetails(level));
   };
-  const open = (box) => box?.opens && location.assign(linkTo(...level.steps, box.opens));
-  const goUp = () => levels.length > 1 && location.assign(linkTo(...levels.at(-2).steps));
+  const reveal = (box, where = "center") => {
+    box?.element.focus({preventScroll: true});
+    box?.element.scrollIntoView({block: where, inline: where});
+    if (box && box !== selected) select(box);
+  };
+  const open = (box) => box?.opens && location.assign(graphAddress(level, box.opens));
+  const canGoBack = level.above || history.state?.isChosen;
+  const goBack = () =>
+    level.above ? location.assign(graphAddress(level.above)) : canGoBack && history.back();
   for (const box of boxes) {
     box.element.addEventListener("focus", () => select(box));
-    box.element.addEventListener("click", () => open(box));
+    box.element.addEventListener("click", ({detail}) => detail > 1 || open(box));
+    box.element.addEventListener("keyup", ({key}) => key === "Tab" && reveal(box, "nearest"));
   }
-  const reading = boxes.toSorted((a, b) => a.y - b.y || a.x - b.x);
-  const move = (by) =>
-    reading[
-      Math.max(0, Math.min(selected ? reading.indexOf(selected) + by : 0, reading.length - 1))
-    ]?.element.focus();
-  const follow = (near, far, by) => {
-    const next = edges.filter((edge) => edge[near] === selected).map((edge) => edge[far]);
-    if (next.length)
-      next
-        .reduce((a, b) => (Math.abs(b.y - selected.y) < Math.abs(a.y - selected.y) ? b : a))
-        .element.focus();
-    else move(by);
-  };
-  // A node with several graphs lists them in the panel.
+  // The second click of a double click lands on the level that the first one opened.
+  canvas.pane.addEventListener("mousedown", (event) => event.detail > 1 && event.preventDefault());
+  canvas.pane.addEventListener(
+    "click",
+    ({target, detail}) => detail > 1 || target.closest(".box") || select(null),
+  );
+  panel.addEventListener("click", (event) => {
+    const [place, key] = event.target.closest("a")?.hash.split("/@") ?? [];
+    if (place !== here) return;
+    event.preventDefault();
+    reveal(boxOf(key));
+  });
+  // A node with several graphs lists them in the panel, and an input or output lists where it leads.
   const enter = () => (selected?.opens ? open(selected) : panel.querySelector("a")?.focus());
   canvas.pane.addEventListener("keydown", (event) => handleKey(event, {Enter: enter, " ": enter}));
-  canvas.pane.addEventListener("click", (event) => event.target.closest(".box") || select(null));
   const [zoomIn, zoomOut] = [() => canvas.zoom(1.25), () => canvas.zoom(0.8)];
+  const move = (by, ends) => () => reveal(nextBox(boxes, edges, selected, by, ends), "nearest");
   pageKeys = {
-    Escape: goUp,
-    Backspace: goUp,
-    "+": zoomIn,
-    "=": zoomIn,
-    "-": zoomOut,
-    0: canvas.fit,
-    ArrowDown: () => follow("from", "to", 1),
-    ArrowUp: () => follow("to", "from", -1),
-    ArrowRight: () => move(1),
-    ArrowLeft: () => move(-1),
+    ...{Escape: goBack, Backspace: goBack, "+": zoomIn, "=": zoomIn, "-": zoomOut, 0: canvas.fit},
+    ...{
+      ArrowDown: move(1, ["from", "to"]),
+      ArrowUp: move(-1, ["to", "from"]),
+      ArrowRight: move(1),
+      ArrowLeft: move(-1),
+    },
   };
-  const reveal = (box) => {
-    box.element.focus({preventScroll: true});
-    box.element.scrollIntoView({block: "center", inline: "center"});
-    select(box);
-  };
-  const choose = (node, href) =>
-    href === location.hash ? reveal(boxes.find((box) => box.node === node)) : (arrival = node);
-  const search = nodeSearch(
-    panel,
-    (query) => foundNodes(levels[0], query, linkTo, choose),
-    () => select(null),
-  );
   stepsIn = (other) => (other === model ? level.steps : stepsLike(levels, other));
-  const wanted = arrival;
-  const leftStep = level.steps.every((step, place) => step === lastSteps[place])
-    ? lastSteps[level.steps.length]
-    : undefined;
-  [arrival, lastSteps, model.shownSteps] = [null, level.steps, level.steps];
-  select(null);
+  const cameFrom =
+    model.shownLevel &&
+    levelsDownTo(model.shownLevel).find(({above}) => above && graphAddress(above) === here);
+  model.shownLevel = level;
+  beforeLeaving = () => leftLevels.set(here, {key: selected?.key, view: canvas.view()});
   afterShowing = (hadFocus) => {
-    canvas.start();
-    const box = boxes.find((box) =>
-      wanted
-        ? box.node === wanted
-        : leftStep && (box.opens === leftStep || leftStep.startsWith(`n${box.node?.number}.`)),
-    );
-    if (box) reveal(box);
-    else if (hadFocus) canvas.pane.focus();
+    const left = leftLevels.get(here);
+    const named = boxOf(steps.at(-1)?.split("@")[1]);
+    const box = named ?? boxOf(cameFrom?.steps.at(-1).split(".")[0] ?? left?.key);
+    // On a later return, the place that was left then should win over this box.
+    if (named) history.replaceState(history.state, "", here);
+    canvas.start(left?.view);
+    select(box);
+    if (box && (named || box.key !== left?.key)) reveal(box);
+    else if (hadFocus) (box?.element ?? canvas.pane).focus({preventScroll: true});
   };
+  const trail = levels.map((above) =>
+    el(
+      above === level ? "strong" : "a",
+      {href: above === level ? null : graphAddress(above)},
+      shortened(above.label, 40),
+    ),
+  );
   return [
     el(
       "div.toolbar",
-      el("button.back", {onclick: goUp, disabled: levels.length > 1 ? null : "", title: "Escape"}, "← Back"),
-      el(
-        "nav.trail",
-        {"aria-label": "Levels"},
-        levels.map((above) =>
-          above === level
-            ? el("strong", shortened(above.label, 40))
-            : el("a", {href: linkTo(...above.steps)}, shortened(above.label, 40)),
-        ),
-      ),
-      methodChoice(model, levels[0].steps[0], linkTo),
-      search,
+      el("button.back", {onclick: goBack, disabled: canGoBack ? null : "", title: "Escape"}, "← Back"),
+      el("nav.trail", {"aria-label": "Levels"}, trail),
+      methodChoice(model, level.method.number),
+      graphSearch(panel, levels[0], () => select(null)),
       el(
         "span.zoom",
         el("button", {onclick: zoomOut, "aria-label": "Zoom out"}, "−"),
@@ -113,102 +105,33 @@ function graphView(model, steps) {
   ];
 }
 
-// Choosing does not leave the list, since arrow keys choose each entry on their way.
-function methodChoice(model, current, linkTo) {
+// The nearest box along an edge from its `near` end to its `far` one, or else the next in reading order.
+function nextBox(boxes, edges, box, by, [near, far] = []) {
+  const linked = edges.filter((edge) => near && edge[near] === box).map((edge) => edge[far]);
+  const [nearest] = linked.sort((a, b) => Math.abs(a.y - box.y) - Math.abs(b.y - box.y));
+  const reading = boxes.toSorted((a, b) => a.y - b.y || a.x - b.x);
+  return nearest ?? reading[box ? reading.indexOf(box) + by : 0];
+}
+
+// Keys choose each entry on their way, so their choices make one step of the history.
+function methodChoice(model, current) {
   if (model.methods.length < 2) return null;
-  const listed = model.methods.filter(
-    (method) => method.number < LISTED_METHODS || method.number === current,
-  );
-  const choice = el(
-    "select",
-    {id: "method", "aria-label": "Method", onchange: () => location.assign(linkTo(choice.value))},
-    listed.map((method) => el("option", {value: method.number}, shortened(method.label, 80))),
-  );
-  choice.value = current;
-  return choice;
-}
-
-function valueCells(level, value) {
-  if (!value) return el("td.dim", "(absent)");
-  const tensor = tensorOf(level, value);
-  const what = tensor ? `${tensor.type}, ${size(tensor.bytes)}` : value.text || value.type;
-  return el(
-    "td.wrap",
-    el("div.name", dotted(tensor?.name ?? renamed(level, value).name)),
-    what ? el("div.type", what) : null,
-    tensor ? tensorMarks(tensor) : null,
-    tensor?.change ? el("div", changeText(tensor)) : null,
-  );
-}
-
-function nodeDetails(level, node, linkTo) {
-  const values = (title, numbers) =>
-    listing(title, numbers, (number) => valueCells(level, level.graph.values[number]));
-  return [
-    node.name ? el("p.name", node.name) : null,
-    node.source ? el("p.source", el("span.dim", "Source "), dotted(node.source)) : null,
-    node.targets.length > 1
-      ? listing("Graphs", [...node.targets.entries()], ([choice, [, name]]) =>
-          el("td", el("a", {href: linkTo(...level.steps, `n${node.number}.${choice}`)}, name)),
-        )
-      : null,
-    listing("Attributes", node.attributes, ([name, value]) => [
-      el("td.name", name),
-      el("td.wrap.type", value),
-    ]),
-    values("Inputs", node.inputs.slice(0, node.ownInputs)),
-    values("Read by its graphs", node.inputs.slice(node.ownInputs)),
-    values("Outputs", node.outputs),
-  ];
-}
-
-function groupDetails(level, nodes) {
-  const uses = [...Map.groupBy(nodes, (node) => shortClass(node.op))].sort(
-    (a, b) => b[1].length - a[1].length,
-  );
-  return [
-    listing(
-      "Operators",
-      uses,
-      ([name, same]) => [el("td.name", name), el("td.number", count(same.length))],
-      8,
-    ),
-    listing(
-      "Weights",
-      weightsOf(level, nodes),
-      (tensor) => valueCells({...level, path: ""}, {slot: tensor.name}),
-      6,
-    ),
-  ];
-}
-
-function boxDetails(level, box, linkTo) {
-  if (box.values)
-    return listing(
-      box.kind === "input" ? "Inputs" : "Outputs",
-      box.values,
-      (value) => valueCells(level, value),
-      50,
+  const listed = model.methods.filter(({number}) => number < LISTED_METHODS || number === current);
+  let isByKey = false;
+  const onchange = ({target}) => {
+    const place = address("graph", model.side, target.value);
+    history[isByKey && history.state?.isByKey ? "replaceState" : "pushState"](
+      {isChosen: true, isByKey},
+      "",
+      place,
     );
-  return [
-    el("h2.wrap", box.node && box.kind !== "module" ? box.node.op : box.title),
-    box.kind === "module" || !box.node ? el("p.dim", box.lines.filter(Boolean).join(" · ")) : null,
-    box.node ? nodeDetails(level, box.node, linkTo) : groupDetails(level, box.nodes),
-  ];
-}
-
-function levelDetails(level, linkTo) {
-  const nodes = nodesIn(level.graph, level.group);
-  const branch = level.group.parent ? null : branchAt(level.model, level.path);
-  const facts = [shortClass(level.kind), counted(nodes.length, "node"), branch?.bytes && size(branch.bytes)];
-  const isCall = !level.group.parent && level.call?.node.targets.length === 1;
-  return [
-    el("h2.wrap", level.group.parent ? level.label : level.path || level.label),
-    el("p.dim", facts.filter(Boolean).join(" · ")),
-    isCall ? nodeDetails(level.call.level, level.call.node, linkTo) : groupDetails(level, nodes),
-    el(
-      "p.dim.help",
-      "Click a box with › to open it, and any other for its details. Arrow keys move, Enter opens and Escape goes back.",
+    show();
+  };
+  return el(
+    "select",
+    {id: "method", "aria-label": "Method", onchange, onkeydown: () => (isByKey = true)},
+    listed.map(({number, label}) =>
+      el("option", {value: number, selected: number === current ? "" : null}, shortened(label, 80)),
     ),
-  ];
+  );
 }

@@ -1,7 +1,7 @@
 // One level of a graph, and how an address leads there.
 
 function graphAt(number) {
-  const word = (place) => content.words[place ?? 0];
+  const stringAt = (place) => content.strings[place ?? 0];
   if (Array.isArray(content.graphs[number])) {
     const [values, inputs, outputs, nodes, groups] = content.graphs[number];
     const graph = (content.graphs[number] = {
@@ -11,23 +11,23 @@ function graphAt(number) {
       values: values.map(([name, type, slot = null, text], number) => ({
         name,
         number,
-        type: word(type),
+        type: stringAt(type),
         slot,
-        text: word(text),
+        text: stringAt(text),
         readers: [],
       })),
       nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets, ownInputs], number) => ({
-        op: word(op),
+        op: stringAt(op),
         name,
         inputs,
         outputs,
-        attributes: attributes.map((pair) => pair.map(word)),
-        source: word(source),
+        attributes: attributes.map((pair) => pair.map(stringAt)),
+        source: stringAt(source),
         targets,
         ownInputs,
         number,
       })),
-      groups: groups.map(([name, kind, members], number) => ({name, kind: word(kind), members, number})),
+      groups: groups.map(([name, kind, members], number) => ({name, kind: stringAt(kind), members, number})),
     });
     for (const node of graph.nodes) {
       for (const value of node.inputs) graph.values[value]?.readers.push(node);
@@ -49,49 +49,89 @@ function nodesIn(graph, item) {
     : [item];
 }
 
-// A level is a group of a graph, with the module whose slots that graph reads.
-function topLevel(model, label, number, path, kind, steps, call = null) {
-  const graph = graphAt(number);
-  return {model, label, graph, group: graph.groups.at(-1), path, kind, steps, call};
+// The member of a group in which a node lies, if it does.
+function memberHolding(group, node) {
+  let member = node;
+  while (member && member.parent !== group) member = member.parent;
+  return member;
 }
 
+function groupPath(group) {
+  return group ? (group.path ??= joined(groupPath(group.parent), group.name)) : "";
+}
+
+// A level is a group of a graph, with the `path` of the module whose slots that graph reads.
+// It was opened from the level `above`, and its `caller` is the node that opens into its graph.
+function methodLevel(model, method) {
+  const graph = graphAt(method.graph);
+  return {...method, model, method, graph, group: graph.groups.at(-1), steps: [method.number]};
+}
+
+// The level that one of a node's targets opens, without the way there.
 function callee(level, [kind, first, second]) {
-  if (kind === "graph") return {label: first, graph: second, path: level.path, kind: ""};
-  if (kind === "function") {
-    const [name, graph] = level.model.functions[first];
-    return {label: name, graph, path: "", kind: "function"};
-  }
-  const module = level.model.modules.get(joined(level.path, first));
+  const {model} = level;
+  if (kind === "graph") return methodLevel(model, {...level.method, label: first, graph: second, kind: ""});
+  if (kind === "function") return methodLevel(model, model.functions[first]);
+  const method = model.modules.get(joined(level.path, first))?.methods.get(second);
   const label = second === "forward" ? first || second : joined(first, `${second}()`);
-  return module?.methods.has(second)
-    ? {label, graph: module.methods.get(second), path: module.path, kind: module.kind}
-    : null;
+  return method && {...methodLevel(model, method), label};
 }
 
 // A step is "g3" for a group, or "n5.0" for what a node opens into.
 function stepInto(level, step) {
-  const [, group, node, choice] = /^(?:g(\d+)|n(\d+)\.(\d+))$/.exec(step) ?? [];
-  const steps = [...level.steps, step];
-  if (level.graph.groups[group]?.parent === level.group) {
-    const inner = level.graph.groups[group];
-    return {...level, label: groupName(level.graph, inner), group: inner, kind: inner.kind, steps};
-  }
-  const call = level.graph.nodes[node];
-  const found = call?.targets[choice] && callee(level, call.targets[choice]);
-  return found
-    ? topLevel(level.model, found.label, found.graph, found.path, found.kind, steps, {level, node: call})
-    : null;
+  const [, groupNumber, nodeNumber, choice] = /^(?:g(\d+)|n(\d+)\.(\d+))$/.exec(step) ?? [];
+  const [group, node] = [level.graph.groups[groupNumber], level.graph.nodes[nodeNumber]];
+  const way = {above: level, steps: [...level.steps, step]};
+  if (group?.parent === level.group)
+    return {...level, ...way, group, label: groupName(level.graph, group), kind: group.kind};
+  const inner =
+    memberHolding(level.group, node) && node.targets[choice] && callee(level, node.targets[choice]);
+  return inner && {...inner, ...way, caller: {level, node}};
 }
 
-// The levels from a method down to where the steps lead, as far as they do.
-function levelsAt(model, [number, ...steps]) {
-  const method = model.methods[number] ?? model.methods[0];
-  const levels = [topLevel(model, method.label, method.graph, method.path, method.kind, [method.number])];
-  for (const step of steps) {
-    const next = stepInto(levels.at(-1), step);
-    if (!next) break;
-    levels.push(next);
+// The level at which a node of this level is drawn.
+function levelShowing(level, node) {
+  const member = memberHolding(level.group, node);
+  return nodesIn(level.graph, member).length > 1
+    ? levelShowing(stepInto(level, `g${member.number}`), node)
+    : level;
+}
+
+// A submodule's method where the model first calls it, so that there are levels above it to go back to.
+function firstCall(model, wanted) {
+  const tops = [...(model.modules.get("")?.methods.values() ?? [])];
+  const reached = new Map(tops.map((method) => [method, methodLevel(model, method)]));
+  for (const level of reached.values()) {
+    if (level.method === wanted) return level;
+    for (const node of level.graph.nodes) {
+      node.targets.forEach((target, choice) => {
+        const inner = callee(level, target);
+        if (
+          inner &&
+          !reached.has(inner.method) &&
+          `${wanted.path}.`.startsWith(inner.path && `${inner.path}.`)
+        )
+          reached.set(inner.method, stepInto(levelShowing(level, node), `n${node.number}.${choice}`));
+      });
+    }
   }
+  return methodLevel(model, wanted);
+}
+
+// Where the steps lead from a method, as far as they do.
+function levelAt(model, [number, ...steps]) {
+  let level = firstCall(model, model.methods[Number(number)] ?? model.methods[0]);
+  for (const step of steps) {
+    const inner = stepInto(level, step);
+    if (!inner) break;
+    level = inner;
+  }
+  return level;
+}
+
+function levelsDownTo(level) {
+  const levels = [];
+  for (; level; level = level.above) levels.unshift(level);
   return levels;
 }
 
@@ -110,52 +150,49 @@ function tensorOf(level, value) {
     : undefined;
 }
 
-function weightsOf(level, nodes) {
-  const tensors = nodes.flatMap((node) =>
-    node.inputs.map((value) => tensorOf(level, level.graph.values[value])),
-  );
-  return [...new Set(tensors.filter(Boolean))];
+function weightsOf(level, node) {
+  return node.inputs.map((value) => tensorOf(level, level.graph.values[value])).filter(Boolean);
 }
 
-// Constants belong to no module, so they are looked for in all that the nodes open into.
-function reachesChangedConstant(top, ownNodes) {
-  if (!treeOf(top.model).branches.get("(constants)")?.changed) return false;
+// What the nodes read, and all that they open into.
+function weightsReached(top, ownNodes) {
+  const weights = new Set();
   const reached = new Map([["", [top, ownNodes]]]);
   for (const [level, nodes] of reached.values()) {
-    if (weightsOf(level, nodes).some((tensor) => tensor.change && isConstant(tensor))) return true;
-    for (const target of nodes.flatMap((node) => node.targets)) {
-      const found = callee(level, target);
-      if (!found) continue;
-      const inner = {model: top.model, graph: graphAt(found.graph), path: found.path};
-      reached.set(`${found.graph} ${found.path}`, [inner, inner.graph.nodes]);
+    for (const node of nodes) {
+      for (const tensor of weightsOf(level, node)) weights.add(tensor);
+      for (const inner of node.targets.map((target) => callee(level, target)))
+        if (inner) reached.set(`${inner.method.graph} ${inner.path}`, [inner, inner.graph.nodes]);
     }
   }
-  return false;
+  return [...weights];
+}
+
+function sizeOfWeights(weights) {
+  const distinct = new Map(weights.map((tensor) => [tensor.tiedTo ?? tensor.name, tensor.bytes]));
+  return distinct.size ? size(sum(distinct.values())) : "";
 }
 
 // Exporters leave most matrices of a flat graph without a path, so each gets that of the node that reads it.
-function homesOfLooseTensors(model) {
-  const homes = new Map();
+function inferredPaths(model) {
+  const paths = new Map();
   const isLoose = (name) => !name.includes(".");
   if (model.modules.size > 1 || !model.methods.length || !model.tensors.some(({name}) => isLoose(name)))
-    return homes;
-  const pathOf = (group) => (group ? (group.path ??= joined(pathOf(group.parent), group.name)) : "");
+    return paths;
   for (const {slot, readers} of graphAt(model.methods[0].graph).values)
-    if (slot !== null && isLoose(slot)) homes.set(slot, pathOf(readers[0]?.parent));
-  return homes;
+    if (slot !== null && isLoose(slot)) paths.set(slot, groupPath(readers[0]?.parent));
+  return paths;
 }
 
 // Where the levels of another model lead in this one, as far as their names agree.
 function stepsLike(levels, model) {
   const method = model.methods.find(({label}) => label === levels[0].label);
   if (!method) return [];
-  let [level] = levelsAt(model, [method.number]);
-  for (const {label} of levels.slice(1)) {
+  let level = levelAt(model, [method.number]);
+  for (const {label, steps} of levels.slice(1)) {
     const boxes = level.group.members.map((member) => boxFor(level, memberOf(level.graph, member)));
-    const next = boxes
-      .filter((box) => box.opens)
-      .map((box) => stepInto(level, box.opens))
-      .find((inner) => inner.label === label);
+    const ways = [steps.at(-1), ...boxes.flatMap((box) => box.steps)];
+    const next = ways.map((step) => stepInto(level, step)).find((inner) => inner?.label === label);
     if (!next) break;
     level = next;
   }

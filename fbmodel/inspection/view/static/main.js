@@ -1,9 +1,13 @@
 // Reads the content, and shows the tab that the address names: #TAB/MODEL/STEPS...
 
 const content = JSON.parse(document.getElementById("content").textContent);
+const MOST_PRINTED_ROWS = 5000;
+// How far each tab was scrolled when it was left.
+const scrolled = new Map();
 // A tab may set these as it is built.
 let pageKeys = {};
 let afterShowing = null;
+let beforeLeaving = null;
 let stepsIn = null;
 
 function address(...parts) {
@@ -22,24 +26,29 @@ function numeric(value) {
 }
 
 function readTensors(model, changes) {
-  return model.tensors.map(([name, dtypeWord, shape, bytes, tiedTo, marksWord], place) => {
+  const reduced = new Map(model.reduced_sizes.map(([name, ...rest]) => [name, rest]));
+  return model.tensors.map(([name, dtypeId, shape, bytes, tiedTo, marksId], place) => {
     const found = model.statistics?.[place];
     const [least, greatest, mean, deviation, nans, infinities, bars] = Array.isArray(found) ? found : [];
-    const flagged = nans + infinities > 0;
-    const dtype = content.words[dtypeWord];
+    const [stored = bytes, reason] = reduced.get(name) ?? [];
+    const dtype = content.strings[dtypeId];
+    const marks = [
+      nans + infinities > 0 && "flagged",
+      tiedTo !== null && "tied",
+      reason,
+      ...content.strings[marksId].split(" "),
+    ];
     return {
       name,
       dtype,
       shape,
       bytes,
       tiedTo,
-      flagged,
+      stored: tiedTo !== null || marks.includes("borrowed") ? 0 : stored,
       change: changes.get(name),
       type: `${dtype}[${shape.join(", ")}]`,
       elements: shape.reduce((product, length) => product * length, 1),
-      marks: [flagged && "flagged", tiedTo !== null && "tied", ...content.words[marksWord].split(" ")].filter(
-        Boolean,
-      ),
+      marks: marks.filter(Boolean),
       ...(Array.isArray(found)
         ? {stats: {least, greatest, mean, deviation: numeric(deviation), nans, infinities, bars}}
         : {noStats: found}),
@@ -49,35 +58,25 @@ function readTensors(model, changes) {
 
 function readModel(model, side, changes) {
   const tensors = readTensors(model, changes);
-  const modules = model.modules.map(([path, kind, methods]) => ({
-    path,
-    kind: content.words[kind],
-    methods: new Map(methods),
-  }));
-  const methods = [
-    ...modules.flatMap(({path, kind, methods}) =>
-      [...methods]
-        .sort(([a], [b]) => (b === "forward") - (a === "forward"))
-        .map(([name, graph]) => ({label: joined(path, name), graph, path, kind})),
-    ),
-    ...model.functions.map(([label, graph]) => ({label, graph, path: null, kind: "function"})),
-  ].map((method, number) => ({...method, number}));
-  const methodsByPath = new Map(
-    methods
-      .filter((method) => method.path !== null)
-      .reverse()
-      .map((method) => [method.path, method]),
-  );
-  for (const method of methods) method.path ??= "";
+  const methods = [];
+  const added = (method) => {
+    methods.push({...method, number: methods.length});
+    return methods.at(-1);
+  };
+  const modules = model.modules.map(([path, kindId, own]) => {
+    const kind = content.strings[kindId];
+    own.sort(([a], [b]) => (b === "forward") - (a === "forward"));
+    const named = own.map(([name, graph]) => [name, added({label: joined(path, name), graph, path, kind})]);
+    return [path, {path, kind, methods: new Map(named)}];
+  });
   return {
     ...model,
     side,
     tensors,
     methods,
-    methodsByPath,
-    shownSteps: [],
     tensorsByName: new Map(tensors.map((tensor) => [tensor.name, tensor])),
-    modules: new Map(modules.map((module) => [module.path, module])),
+    modules: new Map(modules),
+    functions: model.functions.map(([label, graph]) => added({label, graph, path: "", kind: "function"})),
   };
 }
 
@@ -109,57 +108,69 @@ function show() {
   const hadFocus = main.contains(focused);
   const link = (id, href, isCurrent, text) =>
     el("a", {id, href, "aria-current": isCurrent ? "page" : null, title: text}, text);
-  const choosesModel = content.changes && tab !== "changes";
-  [pageKeys, afterShowing, stepsIn] = [{}, null, () => []];
+  const modelLink = (other) =>
+    link(
+      `model-${other.side}`,
+      address(tab, other.side, ...stepsIn(other)),
+      other === model,
+      shortened(other.name, 40),
+    );
+  const tabLink = (name) => {
+    const href =
+      name === "graph" && model.shownLevel ? graphAddress(model.shownLevel) : address(name, model.side);
+    return link(`tab-${name}`, href, name === tab, capitalized(name));
+  };
+  beforeLeaving?.();
+  pageKeys = {};
+  stepsIn = () => [];
+  beforeLeaving = () => scrolled.set(address(tab, model.side), main.querySelector(".scroll").scrollTop);
+  afterShowing = () => main.querySelector(".scroll").scrollTo(0, scrolled.get(address(tab, model.side)));
   fill(main, tabs.get(tab)(model, steps));
   fill(
     header,
-    choosesModel
-      ? el(
-          "nav.models",
-          {"aria-label": "Models"},
-          content.models.map((other) =>
-            link(
-              `model-${other.side}`,
-              address(tab, other.side, ...stepsIn(other)),
-              other === model,
-              shortened(other.name, 40),
-            ),
-          ),
-        )
+    content.changes && tab !== "changes"
+      ? el("nav.models", {"aria-label": "Models"}, content.models.map(modelLink))
       : el("h1", content.models.map((other) => shortened(other.name, 60)).join(" → ")),
-    el(
-      "nav.tabs",
-      {"aria-label": "Tabs"},
-      [...tabs.keys()].map((name) =>
-        link(
-          `tab-${name}`,
-          address(name, model.side, ...(name === "graph" ? model.shownSteps : [])),
-          name === tab,
-          name[0].toUpperCase() + name.slice(1),
-        ),
-      ),
-    ),
+    el("nav.tabs", {"aria-label": "Tabs"}, [...tabs.keys()].map(tabLink)),
   );
-  afterShowing?.(hadFocus);
+  afterShowing(hadFocus);
   if (focused.id) document.getElementById(focused.id)?.focus();
+}
+
+// Paper has no button to press.
+function showMoreRows() {
+  while (document.querySelector(".more") && document.querySelectorAll("tr").length < MOST_PRINTED_ROWS)
+    document.querySelector(".more button").click();
 }
 
 const tensorChanges = new Map(
   (content.changes?.tensors ?? []).map((change) => {
-    const [name, first, second, differing, largest] = change;
+    const [name, first, second, differing, largest, relative, nans, infinities] = change;
     const verb = first === null ? "added" : second === null ? "removed" : "changed";
-    return [name, {first, second, differing, largest: numeric(largest), verb}];
+    return [
+      name,
+      {
+        first,
+        second,
+        differing,
+        largest: numeric(largest),
+        relative: numeric(relative),
+        nans,
+        infinities,
+        verb,
+      },
+    ];
   }),
 );
 content.models = content.models.map((model, side) => readModel(model, side, tensorChanges));
 addEventListener("hashchange", show);
+addEventListener("beforeprint", showMoreRows);
 addEventListener("keydown", (event) => {
   if (event.target.matches("input[type=search]"))
     return handleKey(event, {Escape: () => event.target.blur()});
   if (
     event.defaultPrevented ||
-    event.target.matches("select") ||
+    (event.target.matches("select") && event.key !== "Escape") ||
     (event.target.closest("aside") && event.key.startsWith("Arrow"))
   )
     return;

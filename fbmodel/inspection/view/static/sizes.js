@@ -3,6 +3,8 @@
 const HUES = 6;
 const MARKS = {
   tied: "the same bytes as another tensor, counted once",
+  shared: "some or all of its bytes are counted with another tensor, or repeat",
+  compressed: "takes less in the file than in memory",
   constant: "lies in a graph, and has no name of its own",
   borrowed: "lies in the base file",
   prepared: "the engine reads it where it lies",
@@ -16,23 +18,32 @@ function marksOf(branch) {
   );
 }
 
+// The parts of the model's own files, each as [label, bytes, hue].
+function partsOfFile(model, hues) {
+  const byDtype = Map.groupBy(model.tensors, (tensor) => tensor.dtype);
+  const parts = [
+    ...[...hues].map(([dtype, hue]) => [dtype, sum(byDtype.get(dtype).map((tensor) => tensor.stored)), hue]),
+    ["assets", sum(model.assets.map(([, bytes, isBorrowed]) => (isBorrowed ? 0 : bytes))), "assets"],
+  ];
+  // ONNX can store integers in fewer bytes than their type has, and NPZ can compress text.
+  const rest = model.file_bytes - sum(parts.map(([, bytes]) => bytes));
+  return [...parts, [rest < 0 ? "saved by encoding" : "all else", rest, "rest"]].filter(([, bytes]) => bytes);
+}
+
 function sizesView(model) {
   const root = treeOf(model);
   const dtypes = [...root.dtypes].sort((a, b) => b[1] - a[1]);
   const hues = new Map(dtypes.map(([dtype], place) => [dtype, `hue${Math.min(place, HUES - 1)}`]));
-  const sum = (items, bytes) => items.reduce((total, item) => total + bytes(item), 0);
-  const assets = sum(model.assets, ([, bytes]) => bytes);
-  const borrowed =
-    sum(model.assets, ([, bytes, lent]) => bytes * lent) +
-    sum(model.tensors, (tensor) =>
-      tensor.tiedTo === null && tensor.marks.includes("borrowed") ? tensor.bytes : 0,
-    );
-  const parts = [
-    ...dtypes.map(([dtype, bytes]) => [dtype, bytes, hues.get(dtype)]),
-    ["assets", assets, "assets"],
-    ["all else", model.file_bytes + borrowed - root.bytes - assets, "rest"],
-  ].filter(([, bytes]) => bytes > 0);
-  const whole = sum(parts, ([, bytes]) => bytes);
+  const parts = partsOfFile(model, hues);
+  const borrowed = sum([
+    ...model.assets.map(([, bytes, isBorrowed]) => bytes * isBorrowed),
+    ...model.tensors.map(({tiedTo, marks, bytes}) =>
+      tiedTo === null && marks.includes("borrowed") ? bytes : 0,
+    ),
+  ]);
+  const exact = (bytes) =>
+    el("span.dim", {title: `${count(bytes)} bytes`}, bytes < 0 ? `−${size(-bytes)}` : size(bytes));
+  const hasFileColumn = root.stored !== root.bytes;
   const cells = (branch) => [
     el("td.number.optional", branch.elements ? amount(branch.elements) : ""),
     el(
@@ -43,6 +54,7 @@ function sizesView(model) {
           ? el("span.dim", `(${size(branch.tiedBytes)})`)
           : "",
     ),
+    hasFileColumn && el("td.number", branch.tensors ? size(branch.stored) : ""),
     el("td.number.dim.optional", branch.bytes ? percent(branch.bytes, root.bytes) : ""),
     el(
       "td.share",
@@ -57,6 +69,7 @@ function sizesView(model) {
     el("th", "Module"),
     el("th.number.optional", "Parameters"),
     el("th.number", "Size"),
+    hasFileColumn && el("th.number", "On disk"),
     el("th.number.optional", "Share"),
     el("th.share", "By dtype"),
     el("th.marks", "Notes"),
@@ -66,20 +79,17 @@ function sizesView(model) {
     "div.scroll",
     el(
       "section.card.whole",
-      bar(parts.map(([label, bytes, hue]) => [bytes / whole, hue, label])),
+      el("h2", "On disk ", exact(model.file_bytes)),
+      bar(parts.map(([label, bytes, hue]) => [bytes / model.file_bytes, hue, label])),
       el(
         "p.legend",
-        parts.map(([label, bytes, hue]) =>
-          el("span", el(`i.${hue}`), `${label} `, el("span.dim", size(bytes))),
-        ),
+        parts.map(([label, bytes, hue]) => el("span", el(`i.${hue}`), `${label} `, exact(bytes))),
       ),
-      borrowed ? el("p.dim", `${size(borrowed)} of this is borrowed, and lies in the base.`) : null,
-      explained.length
-        ? el(
-            "p.legend",
-            explained.map(([kind, meaning]) => el("span", mark(kind), el("span.dim", meaning))),
-          )
-        : null,
+      borrowed > 0 && el("p.dim", `Another ${size(borrowed)} is borrowed, and lies in the base.`),
+      el(
+        "p.legend",
+        explained.map(([kind, meaning]) => el("span", mark(kind), el("span.dim", meaning))),
+      ),
     ),
     el("section.card", treeTable(root, model, headings, orderedChildren, cells)),
   );

@@ -3,6 +3,7 @@
 function summaryView(model) {
   const figure = (value, label) => el("div.figure", el("strong", value), el("span.dim", label));
   const typed = (value) => [el("td.name", value.name), el("td.type", value.type ?? "?")];
+  const fact = ([label, text]) => el("tr", el("th.dim", {scope: "row"}, label), el("td.wrap", text));
   const mostUsed = model.operators[0]?.[1];
   return el(
     "div.scroll",
@@ -16,19 +17,7 @@ function summaryView(model) {
     flaggedNotice(model),
     el(
       "div.cards",
-      el(
-        "section.card",
-        el("h2", "File"),
-        el(
-          "table",
-          el(
-            "tbody",
-            model.facts.map(([label, text]) =>
-              el("tr", el("th.dim", {scope: "row"}, label), el("td.wrap", text)),
-            ),
-          ),
-        ),
-      ),
+      el("section.card", el("h2", "File"), el("table", el("tbody", model.facts.map(fact)))),
       listing("Inputs", model.inputs, typed, 8),
       listing("Outputs", model.outputs, typed, 8),
       listing("Prepared for", model.plans, ([method, platform, note]) => [
@@ -41,10 +30,14 @@ function summaryView(model) {
         ([key, value]) => [el("td.name", dotted(key)), el("td.wrap", longText(value))],
         40,
       ),
-      listing("Assets", model.assets, ([name, bytes, borrowed]) => [
-        el("td.name", name, borrowed ? mark("borrowed") : null),
-        el("td.number", size(bytes)),
-      ]),
+      listing("Chat templates", model.chat_templates, ([name, text]) =>
+        el("td.wrap", folded(name, multiline(text))),
+      ),
+      listing("Assets", model.assets, ([name, bytes, isBorrowed, text]) => {
+        const label = [el("span.name", name), " ", isBorrowed && mark("borrowed")];
+        const shown = text === null ? [label, el("span.dim", "not shown")] : folded(label, multiline(text));
+        return [el("td.wrap", shown), el("td.number", size(bytes))];
+      }),
       listing("Operators", model.operators, ([name, uses]) => [
         el("td.name", name),
         el("td.number", count(uses)),
@@ -54,19 +47,19 @@ function summaryView(model) {
   );
 }
 
+function folded(label, ...text) {
+  return el("details", el("summary", label), el("pre", text));
+}
+
 function longText(text) {
   if (text.length <= 120 && !text.includes("\n")) return text === "" ? el("span.dim", "(empty)") : text;
-  return el("details", el("summary", `${text.slice(0, 48).toWellFormed()}…`), el("pre", text));
+  return folded(`${text.trimStart().split(/\r?\n/, 1)[0].slice(0, 48).toWellFormed()}…`, multiline(text));
 }
 
 function flaggedNotice(model) {
-  const flagged = model.tensors.filter((tensor) => tensor.flagged).length;
+  const flagged = model.tensors.filter((tensor) => tensor.marks.includes("flagged")).length;
   if (!flagged) return null;
-  const link = {
-    href: address("tensors", model.side),
-    onclick: () => {
-      tableState.query = "flagged";
-    },
-  };
+  const onclick = () => Object.assign(tableState, {query: "", filter: "NaN or infinity"});
+  const link = {href: address("tensors", model.side), onclick};
   return el("p.notice", "NaN or infinity in ", el("a", link, counted(flagged, "tensor")), ".");
 }

@@ -1,6 +1,12 @@
 // The Tensors tab.
 
-const tableState = {query: "", column: null, descending: false};
+const tableState = {query: "", filter: "", column: null, descending: false};
+
+// The names of the filters that a tensor passes.
+function filtersOf({marks, stats, change}) {
+  const named = marks.map((kind) => (kind === "flagged" ? "NaN or infinity" : kind));
+  return [...named, stats?.nans && "NaN", stats?.infinities && "infinity", change?.verb].filter(Boolean);
+}
 
 function flags({stats}) {
   return [
@@ -47,41 +53,36 @@ function tensorColumns(model) {
     key: (t) => t.stats?.[field] ?? null,
     cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats)),
   });
+  const statistics = [
+    figure("Min", "least"),
+    figure("Max", "greatest"),
+    figure("Mean", "mean", ".optional"),
+    figure("Std", "deviation", ".optional"),
+    {
+      title: "Histogram",
+      kind: "plain",
+      cell: (t) => (t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats)),
+    },
+  ];
   return [
-    {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => [dotted(t.name), el("div.narrow", flags(t))]},
+    {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => [t.name, el("div.narrow", flags(t))]},
     {title: "Dtype", kind: "type", key: (t) => t.dtype, cell: (t) => t.dtype},
     {title: "Shape", kind: "type", key: (t) => t.elements, cell: (t) => `[${t.shape.join(", ")}]`},
     {title: "Size", kind: "number", key: (t) => t.bytes, cell: (t) => size(t.bytes)},
-    ...(model.statistics
-      ? [
-          figure("Min", "least"),
-          figure("Max", "greatest"),
-          figure("Mean", "mean", ".optional"),
-          figure("Std", "deviation", ".optional"),
-          {
-            title: "Histogram",
-            kind: "plain",
-            cell: (t) => (t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats)),
-          },
-        ]
-      : []),
-    ...(content.changes
-      ? [
-          {
-            title: "Change",
-            kind: "plain",
-            key: (t) => (t.change ? (t.change.largest ?? 0) : null),
-            cell: (t) => changeText(t),
-          },
-        ]
-      : []),
+    ...(model.statistics ? statistics : []),
+    content.changes && {
+      title: "Change",
+      kind: "plain",
+      key: (t) => (t.change ? (t.change.relative ?? 0) : null),
+      cell: changeText,
+    },
     {
       title: "Notes",
       kind: "marks",
-      key: (t) => (t.marks.length ? t.marks.length + 9 * t.flagged : null),
+      key: (t) => t.marks.length + 9 * t.marks.includes("flagged") || null,
       cell: tensorMarks,
     },
-  ];
+  ].filter(Boolean);
 }
 
 function sortedTensors(tensors, column, descending) {
@@ -93,36 +94,33 @@ function sortedTensors(tensors, column, descending) {
   return keyed.map(([, tensor]) => tensor);
 }
 
-function searchText(tensor) {
-  const faults = [tensor.stats?.nans ? "nan" : "", tensor.stats?.infinities ? "infinity infinite" : ""];
-  return (tensor.searched ??= [
-    tensor.name,
-    tensor.type,
-    ...tensor.marks,
-    ...faults,
-    tensor.change?.verb ?? "",
-  ].join(" "));
-}
-
 function tensorsView(model) {
   const columns = tensorColumns(model);
   const [body, status] = [el("tbody"), el("span.dim", {role: "status"})];
+  const filters = new Set(model.tensors.flatMap(filtersOf));
+  const onchange = () => {
+    tableState.filter = choice.value;
+    filter();
+  };
+  const option = (name) =>
+    el("option", {value: name, selected: name === tableState.filter ? "" : null}, name || "All tensors");
+  const choice = el(
+    "select",
+    {"aria-label": "Filter", onchange},
+    ["", ...[...filters].sort(collator.compare)].map(option),
+  );
   let sorted;
   const filter = () => {
     const matches = matcher(tableState.query);
-    const found = sorted.filter((tensor) => matches(searchText(tensor)));
-    const bytes = found.reduce((sum, tensor) => sum + (tensor.tiedTo === null ? tensor.bytes : 0), 0);
+    const passes = (tensor) => !choice.value || filtersOf(tensor).includes(choice.value);
+    const found = sorted.filter((tensor) => passes(tensor) && matches(`${tensor.name} ${tensor.type}`));
     const total = counted(sorted.length, "tensor");
     fill(
       status,
-      `${found.length === sorted.length ? total : `${count(found.length)} of ${total}`}, ${size(bytes)}`,
+      `${found.length === sorted.length ? total : `${count(found.length)} of ${total}`}, ${sizeOfWeights(found) || size(0)}`,
     );
-    appendRows(fill(body), found, (tensor) =>
-      el(
-        "tr",
-        columns.map((column) => el(`td.${column.kind}`, column.cell(tensor))),
-      ),
-    );
+    const cells = (tensor) => columns.map((column) => el(`td.${column.kind}`, column.cell(tensor)));
+    appendRows(fill(body), found, (tensor) => el("tr", cells(tensor)));
   };
   const sort = () => {
     const column = columns.find(({title}) => title === tableState.column);
@@ -142,15 +140,15 @@ function tensorsView(model) {
     return el(kind.startsWith("number") ? `th.${kind}` : "th", key ? el("button", {onclick}, title) : title);
   });
   sort();
-  const search = searchBox("Search names, dtypes, shapes and notes", tableState.query, (query) => {
+  const search = searchBox("Search names, dtypes and shapes", tableState.query, (query) => {
     tableState.query = query;
     filter();
   });
   const hint = model.statistics
     ? null
-    : el("span.dim.optional.hint", "For ranges and histograms, make the page with --stats.");
+    : el("span.dim.optional.hint", "For ranges, histograms and NaN, make the page with --stats.");
   return [
-    el("div.toolbar", search, status, hint),
+    el("div.toolbar", search, filters.size > 0 && choice, status, hint),
     el("div.scroll.flush", {tabindex: 0}, el("table.rows", el("thead", el("tr", headings)), body)),
   ];
 }

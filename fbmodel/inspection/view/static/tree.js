@@ -4,7 +4,7 @@ const MOST_LEVELS = 64;
 const collator = new Intl.Collator("en", {numeric: true});
 
 // Where a file has no modules, the dots in its tensors' names imply them. Tied bytes count once.
-function buildTree(tensors, modules, homes) {
+function buildTree(tensors, modules, inferred) {
   const branch = (name, path, parent) => ({
     name,
     path,
@@ -17,9 +17,11 @@ function buildTree(tensors, modules, homes) {
     elements: 0,
     bytes: 0,
     tiedBytes: 0,
+    stored: 0,
     changed: 0,
     verbs: new Map(),
-    largest: null,
+    largest: 0,
+    relative: 0,
   });
   const root = branch("", "", null);
   const descend = (names) =>
@@ -33,7 +35,7 @@ function buildTree(tensors, modules, homes) {
     }, root);
   for (const module of modules.values()) descend(module.path ? levelsOf(module.path) : []).module = module;
   for (const tensor of tensors) {
-    const names = levelsOf(joined(homes.get(tensor.name), tensor.name));
+    const names = levelsOf(joined(inferred.get(tensor.name), tensor.name));
     const leaf = {...branch(names.pop(), tensor.name, descend(names)), tensor};
     leaf.parent.children.push(leaf);
     for (let above = leaf; above; above = above.parent) addTensor(above, tensor);
@@ -48,15 +50,12 @@ function levelsOf(path) {
     : names;
 }
 
-function isConstant(tensor) {
-  return tensor.marks.includes("constant");
-}
-
 function addTensor(branch, tensor) {
   const add = (totals, key, number) => totals.set(key, (totals.get(key) ?? 0) + number);
   branch.tensors += 1;
+  branch.stored += tensor.stored;
   if (tensor.tiedTo === null) {
-    if (!isConstant(tensor)) branch.elements += tensor.elements;
+    if (!tensor.marks.includes("constant")) branch.elements += tensor.elements;
     branch.bytes += tensor.bytes;
     add(branch.dtypes, tensor.dtype, tensor.bytes);
   } else {
@@ -66,7 +65,8 @@ function addTensor(branch, tensor) {
   if (tensor.change) {
     branch.changed += 1;
     add(branch.verbs, tensor.change.verb, 1);
-    if (tensor.change.largest !== null) branch.largest = Math.max(branch.largest ?? 0, tensor.change.largest);
+    for (const figure of ["largest", "relative"])
+      branch[figure] = Math.max(branch[figure], tensor.change[figure]);
   }
 }
 
@@ -78,11 +78,7 @@ function orderedChildren(branch) {
 }
 
 function treeOf(model) {
-  return (model.tree ??= buildTree(model.tensors, model.modules, homesOfLooseTensors(model)));
-}
-
-function branchAt(model, path) {
-  return (path ? levelsOf(path) : []).reduce((branch, name) => branch?.branches.get(name), treeOf(model));
+  return (model.tree ??= buildTree(model.tensors, model.modules, inferredPaths(model)));
 }
 
 // A table whose rows open. `childrenOf` chooses and orders the rows, and `cells` fills all but the first column.
@@ -111,7 +107,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
       name += `.${branch.name}`;
     }
     const children = childrenOf(branch);
-    const method = model.methodsByPath.get(branch.tensor ? null : branch.path);
+    const [method] = (branch.module && model.modules.get(branch.path)?.methods.values()) ?? [];
     const kind = branch.tensor ? branch.tensor.type : shortClass(branch.module?.kind ?? "");
     const row = el(
       "tr",

@@ -20,7 +20,7 @@ class Scope(NamedTuple):
     kind: str = ""
 
 
-def provenance(node: Node) -> tuple[tuple[Scope, ...] | None, str]:
+def scopes_and_source(node: Node) -> tuple[tuple[Scope, ...] | None, str]:
     """The modules that the node lay in, outermost first, or None if nothing tells. And its source line."""
     notes = _notes(node.onnx_extra) if node.onnx_extra else {}
     source = node.source_location or _source(notes.get("pkg.torch.onnx.stack_trace", ""))

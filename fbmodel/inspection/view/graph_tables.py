@@ -1,6 +1,6 @@
 """Graphs in the form that the page draws. Those that are alike, such as a model's layers, are kept once.
 
-A graph is its values, inputs, outputs, nodes and groups. Texts that repeat are positions in `words`.
+A graph is its values, inputs, outputs, nodes and groups. Texts that repeat are positions in `strings`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,8 @@ import numpy as np
 
 from fbmodel.inspection.summary import operator_name
 from fbmodel.inspection.view.constants import SHOWN_ELEMENTS
-from fbmodel.inspection.view.grouping import grouped
-from fbmodel.inspection.view.provenance import provenance
+from fbmodel.inspection.view.grouping import NodeRow, grouped
+from fbmodel.inspection.view.scopes import scopes_and_source
 from fbmodel.ir.attributes import Attribute, AttributeKind
 from fbmodel.ir.graph import CALL_FUNCTION, ONNX_DOMAINS, Graph, Node
 from fbmodel.ir.model import Model
@@ -41,24 +41,11 @@ class _Value(NamedTuple):
         return self.slot is not None or bool(self.text)
 
 
-class _Node(NamedTuple):
-    """After its `own_inputs`, `inputs` has what its graphs read from outside. An absent value is -1."""
-
-    operator: int
-    name: str
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    attributes: tuple[tuple[int, int], ...]
-    source: int
-    targets: tuple[tuple[Any, ...], ...]
-    own_inputs: int
-
-
-class Drawings:
+class GraphTables:
     def __init__(self, constants: Iterable[Mapping[str, AnyTensor]]) -> None:
         """`constants` has each model's, under their names in its table."""
         self._listed = {id(tensor): name for named in constants for name, tensor in named.items()}
-        self.words: dict[str, int] = {"": 0}
+        self.strings: dict[str, int] = {"": 0}
         self._graphs: dict[tuple[Any, ...], int] = {}
         self._seen: dict[Graph, int] = {}
 
@@ -66,10 +53,10 @@ class Drawings:
     def graphs(self) -> list[tuple[Any, ...]]:
         return list(self._graphs)
 
-    def word(self, text: str) -> int:
+    def string_id(self, text: str) -> int:
         if len(text) > _TEXT_CHARACTERS:
             text = text[:_TEXT_CHARACTERS] + "..."
-        return self.words.setdefault(text, len(self.words))
+        return self.strings.setdefault(text, len(self.strings))
 
     @staticmethod
     def functions_of(model: Model) -> Functions:
@@ -84,11 +71,11 @@ class Drawings:
         """Its position in `graphs`. A nested graph reads the `outer` values too."""
         if graph not in self._seen:
             self._seen[graph] = self._graphs.setdefault(
-                self._drawn(graph, functions, outer), len(self._graphs)
+                self._table(graph, functions, outer), len(self._graphs)
             )
         return self._seen[graph]
 
-    def _drawn(
+    def _table(
         self, graph: Graph, functions: Functions, outer: Mapping[str, _Value] | None
     ) -> tuple[Any, ...]:
         taken = [] if outer is None else free_names(graph)
@@ -103,31 +90,39 @@ class Drawings:
         inputs = [
             name for name in (*(value.name for value in graph.inputs), *taken) if not values[name].is_fixed
         ]
-        nodes, paths, stand_out = list[_Node](), [], []
+        nodes, paths, is_prominent = list[NodeRow](), [], []
         for node in (node for node in graph.nodes if _constant_of(node) is None):
-            (path, source), targets = provenance(node), self._targets(node, functions, values)
+            (path, source), targets = scopes_and_source(node), self._targets(node, functions, values)
             captured = dict.fromkeys(name for nested in node.subgraphs() for name in free_names(nested))
             attributes = tuple(
-                (self.word(key), self.word(_attribute(a))) for key, a in node.attributes.items()
+                (self.string_id(key), self.string_id(_attribute(a))) for key, a in node.attributes.items()
             )
             read, made = numbered([*node.inputs, *captured]), numbered(node.outputs)
-            operator = self.word(operator_name(node))
+            operator = self.string_id(operator_name(node))
             nodes.append(
-                _Node(
-                    operator, node.name, read, made, attributes, self.word(source), targets, len(node.inputs)
+                NodeRow(
+                    operator,
+                    node.name,
+                    read,
+                    made,
+                    attributes,
+                    self.string_id(source),
+                    targets,
+                    len(node.inputs),
                 )
             )
             paths.append(path)
-            stand_out.append(
+            is_prominent.append(
                 bool(targets) or node.domain not in ONNX_DOMAINS or node.op_type in _MAIN_OPERATORS
             )
         ends = numbered(inputs), numbered(value.name for value in graph.outputs)
-        groups = grouped(paths, [node.inputs for node in nodes], [node.outputs for node in nodes], stand_out)
+        slots = {numbers[name]: value.slot for name, value in values.items() if value.slot is not None}
+        groups = grouped(nodes, paths, is_prominent, slots)
         return (
             tuple(values.get(name, (name,)) for name in numbers),
             *ends,
             tuple(nodes),
-            tuple((label, self.word(kind), members) for label, kind, members in groups),
+            tuple((label, self.string_id(kind), members) for label, kind, members in groups),
         )
 
     def _described_values(self, graph: Graph) -> dict[str, _Value]:
@@ -135,7 +130,7 @@ class Drawings:
         values: dict[str, _Value] = {}
         for value in typed:
             if value.type or value.name not in values:
-                values[value.name] = _Value(value.name, self.word(str(value.type or "")))
+                values[value.name] = _Value(value.name, self.string_id(str(value.type or "")))
         for bound in graph.initializers:
             if bound.slot is None:
                 values[bound.name] = self._constant(bound.name, bound.tensor, _tensor(bound.tensor))
@@ -147,7 +142,7 @@ class Drawings:
 
     def _constant(self, name: str, held: object, text: str) -> _Value:
         tensor = held.values if isinstance(held, SparseTensor) else held
-        return _Value(name, slot=self._listed.get(id(tensor)), text=self.word(text))
+        return _Value(name, slot=self._listed.get(id(tensor)), text=self.string_id(text))
 
     def _targets(
         self, node: Node, functions: Functions, values: Mapping[str, _Value]

@@ -16,10 +16,13 @@ _CHUNK_ELEMENTS = 1 << 18
 
 
 class Distance(NamedTuple):
-    """How many elements differ, and by how much at most. None stands for what cannot be measured."""
+    """The figures of a `TensorChange`."""
 
-    differing: int | None
-    largest: float | None
+    differing: int | None = None
+    largest: float | None = None
+    relative: float | None = None
+    nans: tuple[int, int] = (0, 0)
+    infinities: tuple[int, int] = (0, 0)
 
 
 def distance(first: Tensor, second: Tensor, tolerance: float, advance: Callable[[int], None]) -> Distance:
@@ -27,22 +30,36 @@ def distance(first: Tensor, second: Tensor, tolerance: float, advance: Callable[
     dtypes = info_of(first).dtype, info_of(second).dtype
     if DType.STRING in dtypes:
         advance(info_of(first).nbytes)
-        if dtypes[0] is not dtypes[1]:
-            return Distance(None, None)
-        return Distance(int(np.count_nonzero(to_array(first) != to_array(second))), None)
-    differing, largest = 0, 0.0
+        is_text = dtypes[0] is dtypes[1]
+        return Distance(int(np.count_nonzero(to_array(first) != to_array(second))) if is_text else None)
+    pairs = zip(chunks(first), chunks(second), strict=True)
+    if dtypes[0] is dtypes[1] and all(np.array_equal(*map(stored_bytes, pair)) for pair in pairs):
+        advance(info_of(first).nbytes)
+        return Distance(0, 0.0, 0.0)
+    differing, largest, gap_norm, norm, counts = 0, 0.0, 0.0, 0.0, np.zeros((2, 2), int)
     for ours, theirs in zip(chunks(first), chunks(second), strict=True):
         advance(info_of(ours).nbytes)
-        if dtypes[0] is dtypes[1] and np.array_equal(stored_bytes(ours), stored_bytes(theirs)):
-            continue
         try:
-            gaps = _gaps(to_array(ours), to_array(theirs))
+            arrays = to_array(ours), to_array(theirs)
         except (MissingDependencyError, UnsupportedFormatError):
             # Blocks that cannot be dequantized here are still known to differ.
-            return Distance(None, None)
+            return Distance()
+        gaps, values = _gaps(*arrays), arrays[0]
         differing += int(np.count_nonzero(gaps > tolerance))
         largest = max(largest, float(gaps.max()))
-    return Distance(differing, largest)
+        if not (are_finite := np.isfinite(values) & np.isfinite(arrays[1])).all():
+            counts += [[np.count_nonzero(test(array)) for array in arrays] for test in (np.isnan, np.isinf)]
+            gaps, values = gaps[are_finite], values[are_finite]
+        gap_norm, norm = math.hypot(gap_norm, _norm(gaps)), math.hypot(norm, _norm(values))
+    relative = gap_norm / norm if 0 < norm < math.inf else None
+    return Distance(differing, largest, relative, *map(tuple, counts.tolist()))
+
+
+def _norm(values: NDArray[Any]) -> float:
+    with np.errstate(all="ignore"):
+        return float(
+            np.linalg.norm(values.astype(complex if values.dtype.kind == "c" else float, copy=False))
+        )
 
 
 def _gaps(first: NDArray[Any], second: NDArray[Any]) -> NDArray[Any]:

@@ -22,13 +22,14 @@ function amount(number) {
   return scaled(number, ["", "K", "M", "B", "T"]);
 }
 
+// Every digit is true: whole digits are never rounded to zeros, and a rounded number keeps its last zeros.
 function decimal(number, digits = 3) {
   if (number === null || number === undefined) return "";
   if (!Number.isFinite(number)) return "infinite";
-  if (Number.isInteger(number) && Math.abs(number) < 1e6) return String(number);
-  return Math.abs(number) < 1e-3 || Math.abs(number) >= 1e6
-    ? number.toExponential(digits - 1)
-    : String(+number.toPrecision(digits));
+  const magnitude = Math.abs(number);
+  if (number && (magnitude < 1e-3 || magnitude >= 1e6)) return number.toExponential(digits - 1);
+  const text = magnitude >= 10 ** (digits - 1) ? number.toFixed(0) : number.toPrecision(digits);
+  return Number(text) === number ? String(number) : text;
 }
 
 function percent(part, whole) {
@@ -51,6 +52,22 @@ function withoutScope(name) {
 
 function joined(outer, inner) {
   return outer && inner ? `${outer}.${inner}` : outer || inner;
+}
+
+function facts(...parts) {
+  return parts.filter(Boolean).join(" · ");
+}
+
+function firstOf(names) {
+  return `${names.slice(0, 2).join(", ")}${names.length > 2 ? ` +${names.length - 2}` : ""}`;
+}
+
+function capitalized(text) {
+  return text[0].toUpperCase() + text.slice(1);
+}
+
+function sum(numbers) {
+  return [...numbers].reduce((total, number) => total + number, 0);
 }
 
 function shortClass(name) {

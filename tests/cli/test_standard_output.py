@@ -1,0 +1,45 @@
+"""A target of "-" is standard output, and never a file of that name."""
+
+import os
+import subprocess
+
+import pytest
+
+import fbmodel
+from tests.cli.test_main import COMMAND, ENVIRONMENT
+from tests.support import WINDOWS, optional
+
+pytestmark = pytest.mark.skipif(WINDOWS, reason="Windows has no /dev/stdout")
+
+
+def printed(command):
+    done = subprocess.run([*COMMAND, *command.split()], env=ENVIRONMENT, capture_output=True, check=True)
+    assert (os.listdir(), b"Wrote" in done.stderr) == (["m.fbm"], True)
+    return done.stdout
+
+
+def test_a_page(network):
+    optional("netron")
+    page = printed("view m.fbm -o -")
+    assert (page[:15], page.rstrip()[-7:]) == (b"<!doctype html>", b"</html>")
+
+
+@pytest.mark.parametrize(
+    ("command", "names"),
+    [
+        ("convert m.fbm -", ["fc.weight"]),
+        ("edit m.fbm --set a=b -o -", ["fc.weight"]),
+        ("run m.fbm --save -", ["y", "z"]),
+    ],
+)
+def test_a_model(network, command, names):
+    if command.startswith("run"):
+        optional("onnxruntime")
+    assert list(fbmodel.load(printed(command)).tensors) == names
+
+
+@pytest.mark.parametrize("command", ["view m.fbm -o -", "build folder -", "extract m.fbm -"])
+def test_neither_a_terminal_nor_a_folder_is_written_to(cli, network, monkeypatch, command):
+    monkeypatch.setattr(os, "isatty", lambda descriptor: True)
+    assert "name " in cli.error(*command.split(), status=2)
+    assert os.listdir() == ["m.fbm"]
