@@ -21,6 +21,7 @@ from fbmodel.cli.output import (
 )
 from fbmodel.inspection.facts import describe_plan, facts
 from fbmodel.inspection.summary import summarize
+from fbmodel.inspection.tree import empty_branch
 from fbmodel.ir.model import find_method
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.serializer.opening import open_model
@@ -227,8 +228,7 @@ def _own_tensors(branch: Report) -> list[list[Report]]:
         figure: branch[figure] - sum(child[figure] for child in branch["children"])
         for figure in ("tensors", "parameters", "bytes")
     }
-    leaf = {"class_name": "", "optimize": True, "methods": [], "children": []}
-    return [[{"name": f"({counted(own['tensors'], 'tensor')})", **leaf, **own}]] if own["tensors"] else []
+    return [[empty_branch(f"({counted(own['tensors'], 'tensor')})") | own]] if own["tensors"] else []
 
 
 def _runs(branches: list[Report]) -> list[list[Report]]:

@@ -33,7 +33,7 @@ def distance(first: Tensor, second: Tensor, tolerance: float, advance: Callable[
         is_text = dtypes[0] is dtypes[1]
         return Distance(int(np.count_nonzero(to_array(first) != to_array(second))) if is_text else None)
     pairs = zip(chunks(first), chunks(second), strict=True)
-    if dtypes[0] is dtypes[1] and all(np.array_equal(*map(stored_bytes, pair)) for pair in pairs):
+    if dtypes[0] is dtypes[1] and all(np.array_equal(stored_bytes(a), stored_bytes(b)) for a, b in pairs):
         advance(info_of(first).nbytes)
         return Distance(0, 0.0, 0.0)
     differing, largest, gap_norm, norm, counts = 0, 0.0, 0.0, 0.0, np.zeros((2, 2), int)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from fbmodel.ir.graph import Graph
@@ -13,46 +12,34 @@ from fbmodel.ir.tensors import TensorInfo
 _MAX_LEVELS = 64
 
 
-@dataclass
-class _Branch:
-    name: str
-    class_name: str = ""
-    optimize: bool = True
-    methods: list[str] = field(default_factory=list)
-    tensors: int = 0
-    parameters: int = 0
-    bytes: int = 0
-    children: list["_Branch"] = field(default_factory=list)
+def empty_branch(name: str) -> dict[str, Any]:
+    module = {"name": name, "class_name": "", "optimize": True, "methods": []}
+    return module | {"tensors": 0, "parameters": 0, "bytes": 0, "children": []}
 
 
 def module_tree(root: Module | None, tensors: Mapping[str, TensorInfo]) -> dict[str, Any]:
     """Nested dicts. A branch's figures cover all below it, and a tied tensor counts under each name."""
-    top = _Branch("")
-    known: dict[tuple[int, str], _Branch] = {}
+    top = empty_branch("")
+    known: dict[tuple[int, str], dict[str, Any]] = {}
 
-    def descend(names: list[str]) -> Iterator[_Branch]:
+    def descend(names: list[str]) -> Iterator[dict[str, Any]]:
         yield (branch := top)
         for name in names:
             if (child := known.get((id(branch), name))) is None:
-                child = known[id(branch), name] = _Branch(name)
-                branch.children.append(child)
+                child = known[id(branch), name] = empty_branch(name)
+                branch["children"].append(child)
             yield (branch := child)
 
     for path, module in modules_by_path(root).items():
         *_, branch = descend(path.split(".", _MAX_LEVELS) if path else [])
-        branch.class_name, branch.optimize = module.class_name, module.optimize
-        branch.methods = list(module.methods)
+        branch.update(class_name=module.class_name, optimize=module.optimize, methods=list(module.methods))
     for name, info in tensors.items():
         parameters = math.prod(info.shape)
         for branch in descend(name.split(".", _MAX_LEVELS)[:-1]):
-            branch.tensors += 1
-            branch.parameters += parameters
-            branch.bytes += info.nbytes
-    return _as_dict(top)
-
-
-def _as_dict(branch: _Branch) -> dict[str, Any]:
-    return vars(branch) | {"children": [_as_dict(child) for child in branch.children]}
+            branch["tensors"] += 1
+            branch["parameters"] += parameters
+            branch["bytes"] += info.nbytes
+    return top
 
 
 def modules_by_path(root: Module | None) -> dict[str, Module]:

@@ -17,7 +17,6 @@ from fbmodel.inspection.view.constants import constants_of
 from fbmodel.inspection.view.file_sizes import reduced_sizes
 from fbmodel.inspection.view.graph_tables import GraphTables
 from fbmodel.inspection.view.texts import MOST_TEXT_BYTES, asset_texts, chat_templates, metadata_text
-from fbmodel.ir.model import Model
 from fbmodel.ir.plan import Use
 from fbmodel.ir.stored import extent_among
 from fbmodel.ir.tensors import AnyTensor, identity_of, resolve
@@ -27,6 +26,8 @@ from fbmodel.storage.in_use import using_files
 
 _HISTOGRAM_DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 
+Tensors = Mapping[str, AnyTensor]
+
 
 @using_files
 def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | None = None) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def content(models: Sequence[LoadResult], *, stats: bool, progress: Progress | N
     constants = [constants_of(loaded.model) for loaded in models]
     tables = GraphTables(constants)
     described = [
-        {"name": name} | _model(loaded.model, loaded.origin, own, tables, stats, progress)
+        {"name": name} | _model(loaded, own, tables, stats, progress)
         for name, loaded, own in zip(_names(models), models, constants, strict=True)
     ]
     changes = None
@@ -55,28 +56,18 @@ def _names(models: Sequence[LoadResult]) -> list[str]:
 
 
 def _model(
-    model: Model,
-    origin: Origin,
-    constants: Mapping[str, AnyTensor],
-    tables: GraphTables,
-    stats: bool,
-    progress: Progress | None,
+    loaded: LoadResult, constants: Tensors, tables: GraphTables, stats: bool, progress: Progress | None
 ) -> dict[str, Any]:
+    model, origin = loaded.model, loaded.origin
     named = Inventory(model.tensors.entries())
     report, functions = overview(model, origin, named, try_fit=False), tables.functions_of(model)
     shown = Inventory([*named.tensors.items(), *constants.items()]) if constants else named
     borrowed_assets = set(report["base"]["borrowed_assets"] if report["base"] else ())
     texts = dict(asset_texts(model))
     marks = _marks(origin, shown.tensors, constants)
+    string_id = tables.string_id
     rows = [
-        (
-            name,
-            tables.string_id(str(dtype)),
-            shape,
-            nbytes,
-            shown.tied_to(name),
-            tables.string_id(marks[name]),
-        )
+        (name, string_id(str(dtype)), shape, nbytes, shown.tied_to(name), string_id(marks[name]))
         for name, (dtype, shape, nbytes) in shown.infos.items()
     ]
     return {
@@ -85,6 +76,7 @@ def _model(
             key: report[key]
             for key in ("file_bytes", "parameters", "tensor_count", "node_count", "inputs", "outputs")
         },
+        "borrowed_bytes": report["base"] and report["base"]["borrowed_bytes"],
         "operators": list(report["operators"].items()),
         "plans": [(plan["method"], *describe_plan(plan)) for plan in report["plans"]],
         "metadata": [(key, metadata_text(model, key)) for key in model.metadata],
@@ -94,7 +86,7 @@ def _model(
         "chat_templates": list(chat_templates(model)),
         "reduced_sizes": list(reduced_sizes(model, origin, named)),
         "modules": [
-            (path, tables.string_id(module.class_name), tables.methods_of(module, functions))
+            (path, string_id(module.class_name), tables.methods_of(module, functions))
             for path, module in modules_by_path(model.module).items()
         ],
         "functions": [(function.name, tables.add(function.graph, functions)) for function in model.functions],
@@ -103,9 +95,7 @@ def _model(
     }
 
 
-def _marks(
-    origin: Origin, tensors: Mapping[str, AnyTensor], constants: Mapping[str, AnyTensor]
-) -> dict[str, str]:
+def _marks(origin: Origin, tensors: Tensors, constants: Tensors) -> dict[str, str]:
     """For each tensor, the words that the page explains, with spaces between them."""
     borrowed, bases = borrowed_names(origin), origin.files[len(origin.own_files) :]
     borrowed |= {name for name, tensor in constants.items() if extent_among(bases, tensor)}

@@ -99,18 +99,8 @@ class GraphTables:
             )
             read, made = numbered([*node.inputs, *captured]), numbered(node.outputs)
             operator = self.string_id(operator_name(node))
-            nodes.append(
-                NodeRow(
-                    operator,
-                    node.name,
-                    read,
-                    made,
-                    attributes,
-                    self.string_id(source),
-                    targets,
-                    len(node.inputs),
-                )
-            )
+            notes = attributes, self.string_id(source), targets
+            nodes.append(NodeRow(operator, node.name, read, made, *notes, len(node.inputs)))
             paths.append(path)
             is_prominent.append(
                 bool(targets) or node.domain not in ONNX_DOMAINS or node.op_type in _MAIN_OPERATORS

@@ -102,14 +102,14 @@ def _calls(
     for number in members:
         if len(paths[number]) > depth:
             by_scope.setdefault(paths[number][depth], []).append(number)
-    calls = {}
+    calls: dict[int, tuple[Scope, int]] = {}
     for scope, own in by_scope.items():
-        steps = [
-            ([slots[v] for v in nodes[n].inputs if v in slots], nodes[n].operator, paths[n]) for n in own
-        ]
-        may_repeat = own[-1] - own[0] >= len(own) or any(weights for weights, _, _ in steps)
-        periods = (n for n in range(1, len(own) // 2 + 1) if may_repeat and len(own) % n == 0)
-        period = next((n for n in periods if steps[n:] == steps[:-n]), len(own))
+        weights = [slots[value] for n in own for value in nodes[n].inputs if value in slots]
+        period = len(own)
+        if len(set(weights)) < len(weights) if weights else own[-1] - own[0] >= len(own):
+            steps = [(nodes[n].operator, paths[n], *map(slots.get, nodes[n].inputs)) for n in own]
+            divisors = (n for n in range(1, len(own) + 1) if len(own) % n == 0)
+            period = next(n for n in divisors if steps[n:] == steps[:-n])
         calls |= {number: (scope, place // period) for place, number in enumerate(own)}
     return calls
 
@@ -118,6 +118,9 @@ def _without_loops(
     members: list[int], calls: Mapping[int, tuple[Scope, int]], nodes: Sequence[NodeRow]
 ) -> list[_Box]:
     """A node that needs what its module's box has led to belongs to another call, and starts a new box."""
+    runs = [(call, list(run)) for call, run in itertools.groupby(members, lambda n: calls.get(n, n))]
+    if len(runs) == len(dict(runs)):  # No call is interrupted, as is usual.
+        return [_Box(call[0] if isinstance(call, tuple) else None, 0, run) for call, run in runs]
     boxes, latest, makers = list[_Box](), dict[object, _Box](), dict[int, _Box]()
     places = itertools.count()
     for number in members:

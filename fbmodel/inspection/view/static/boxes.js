@@ -14,11 +14,8 @@ function boxFor(level, member) {
     (a, b) => SHAPE_OPERATORS.has(a) - SHAPE_OPERATORS.has(b),
   );
   const sample = member.name ? member.kind : used.slice(0, 3).join(", ") + (used.length > 3 ? ", …" : "");
-  const [key, title, lines] = [
-    `g${member.number}`,
-    groupName(level.graph, member),
-    [sample, counted(nodes.length, "node")],
-  ];
+  const [key, title] = [`g${member.number}`, groupName(level.graph, member)];
+  const lines = [sample, counted(nodes.length, "node")];
   return {level, key, nodes, kind: member.name ? "module" : "run", title, lines, steps: [key], opens: key};
 }
 
@@ -26,31 +23,29 @@ function boxFor(level, member) {
 function nodeBox(level, node, scope) {
   const key = `n${node.number}`;
   const steps = node.targets.map((_, choice) => `${key}.${choice}`);
+  const box = {level, key, node, steps, nodes: [node], title: shortClass(node.op)};
   const inner = steps.length === 1 && callee(level, node.targets[0]);
-  const weights = weightsOf(level, node);
-  const shown = weights
-    .slice(0, 3)
-    .map((tensor) => `${shortened(shortClass(tensor.name), 20)} ${tensor.type}`);
-  const called = inner && node.targets[0][0];
+  if (inner) {
+    const [[called]] = node.targets;
+    const lines = [scope, called === "method" ? shortClass(inner.kind) : ""];
+    return {
+      ...box,
+      kind: "module",
+      title: called === "graph" ? box.title : inner.label,
+      lines,
+      opens: steps[0],
+    };
+  }
+  const weights = weightsOf(level, node).map(({name, type}) => `${shortened(shortClass(name), 20)} ${type}`);
   const graphs = steps.length > 1 ? node.targets.map(([, name]) => name).join(", ") : "";
-  return {
-    ...{level, key, node, steps, nodes: [node], opens: inner ? steps[0] : null},
-    kind: inner
-      ? "module"
-      : weights.length
-        ? "weighted"
-        : SHAPE_OPERATORS.has(node.op)
-          ? "shaping"
-          : "operator",
-    title: inner && called !== "graph" ? inner.label : shortClass(node.op),
-    lines: inner ? [scope, called === "method" ? shortClass(inner.kind) : ""] : [scope, graphs, ...shown],
-  };
+  const kind = weights.length ? "weighted" : SHAPE_OPERATORS.has(node.op) ? "shaping" : "operator";
+  return {...box, kind, lines: [scope, graphs, ...weights.slice(0, 3)]};
 }
 
 // A value as the ends of a level show it. Where a trace had no name for one, the caller's is better.
 function renamed(level, value) {
   const [taken, given] = level.graph.places.map((places) => places.has(value.number));
-  const isUndefined = !value.maker && value.slot === null && !value.text && !taken;
+  const isUndefined = !value.maker && !value.isFixed && !taken;
   const type = isUndefined ? "(undefined)" : (tensorOf(level, value)?.type ?? (value.text || value.type));
   const isUnnamed = level.caller && (taken || given) && /^(input|extra_output)(_\d+)?$/.test(value.name);
   const outer = isUnnamed && passedAs(level, value, taken ? 0 : 1);
@@ -74,24 +69,17 @@ function boxesAndEdges(level) {
   if (!group.parent)
     for (const number of [...graph.inputs, ...graph.outputs]) flow(number).leaves = results.has(number);
   for (const [node, box] of boxOfNode) {
-    for (const number of node.inputs) {
-      const value = graph.values[number];
-      if (value && value.slot === null && !value.text && boxOfNode.get(value.maker) !== box)
-        flow(number).readers.add(box);
-    }
-    for (const number of node.outputs) {
-      if (
-        number >= 0 &&
-        (results.has(number) || graph.values[number].readers.some((reader) => !boxOfNode.has(reader)))
-      )
-        flow(number).leaves = true;
-    }
+    for (const value of node.inputs.map((number) => graph.values[number]))
+      if (value && !value.isFixed && boxOfNode.get(value.maker) !== box) flow(value.number).readers.add(box);
+    for (const value of node.outputs.map((number) => graph.values[number]))
+      if (value && (results.has(value.number) || value.readers.some((reader) => !boxOfNode.has(reader))))
+        flow(value.number).leaves = true;
   }
   const all = [...flows.values()];
   for (const one of all) one.source = boxOfNode.get(one.value.maker);
   const places = new Map(inner.map((box, place) => [box, place]));
   const inputs = endBoxes(
-    all.filter((one) => !one.source && one.value.slot === null && !one.value.text),
+    all.filter((one) => !one.source && !one.value.isFixed),
     "input",
     (one) => [...one.readers].map((box) => places.get(box)).join(),
   );
@@ -102,21 +90,13 @@ function boxesAndEdges(level) {
     (one) => places.get(one.source),
   );
   for (const box of outputs) for (const one of box.flows) one.readers.add(box);
-  labelEnds(
-    level,
-    [...inputs, ...outputs].filter((box) => box.values.length === 1),
-  );
-  return {
-    boxes: [...inputs, ...inner, ...outputs],
-    edges: edgesOf(
-      all.filter((one) => one.source),
-      places,
-    ),
-  };
+  labelEnds(level, [...inputs, ...outputs]);
+  return {boxes: [...inputs, ...inner, ...outputs], edges: edgesOf(all, places)};
 }
 
 // Each says where it leads. Those that would look alike show more of their names, or else their kinds.
-function labelEnds(level, boxes) {
+function labelEnds(level, ends) {
+  const boxes = ends.filter((box) => box.values.length === 1);
   for (const box of level.above ? boxes : []) {
     const side = ENDS.indexOf(box.kind);
     const titles = outerNeighbours(level, box.values[0], side).map(({title}) => title);

@@ -12,13 +12,8 @@ function textWidth(text, font) {
 
 // A size that is a long formula is left to the details.
 function shapeOf(type) {
-  return (
-    /\[(.*)\]$/
-      .exec(type)?.[1]
-      .split(", ")
-      .map((length) => (length.length > 16 ? "…" : length))
-      .join(" × ") ?? ""
-  );
+  const lengths = /\[(.*)\]$/.exec(type)?.[1].split(", ") ?? [];
+  return lengths.map((length) => (length.length > 16 ? "…" : length)).join(" × ");
 }
 
 function placeBoxes(boxes, edges) {
@@ -57,26 +52,19 @@ function curveThrough([first, ...rest]) {
 
 function boxElement(box) {
   const {width, height} = box;
-  const label = [box.title, ...box.lines, box.changed && "changed", box.opens && "opens"]
-    .filter(Boolean)
-    .join(", ");
+  const label = [box.title, ...box.lines, box.changed && "changed", box.opens && "opens"].filter(Boolean);
+  const transform = `translate(${box.x - width / 2} ${box.y - height / 2})`;
   const middle = width / 2 - (box.opens ? 7 : 0);
   return el(
     `g.box.${box.kind}`,
-    {
-      transform: `translate(${box.x - width / 2} ${box.y - height / 2})`,
-      tabindex: -1,
-      role: "button",
-      "aria-label": label,
-    },
+    {transform, tabindex: -1, role: "button", "aria-label": label.join(", ")},
     el("rect", {width, height, rx: box.values ? 15 : 6}),
     box.shown.map((line, row) =>
       el(row ? "text.line" : "text.title", {x: middle, y: 19.5 + row * LINE_HEIGHT}, line),
     ),
     box.opens ? el("path.chevron", {d: `M${width - 17} ${height / 2 - 5}l5 5l-5 5`}) : null,
-    box.changed
-      ? el("rect.changed", {x: -5, y: -5, width: 11, height: 11, rx: 6}, el("title", "Its weights changed"))
-      : null,
+    box.changed &&
+      el("rect.changed", {x: -5, y: -5, width: 11, height: 11, rx: 6}, el("title", "Its weights changed")),
   );
 }
 
@@ -102,34 +90,20 @@ function middleOf(boxes, bottom) {
 // Gives each box and edge its `element`, and returns the scrolling pane with a way to zoom it.
 function drawCanvas(boxes, edges) {
   placeBoxes(boxes, edges);
-  const xs = [0],
-    ys = [0];
-  for (const {x, y, width, height} of [...boxes, ...edges.filter((edge) => edge.label)]) {
-    xs.push(x - width / 2, x + width / 2);
-    ys.push(y - height / 2, y + height / 2);
-  }
-  for (const edge of edges) for (const {x} of edge.points) xs.push(x);
-  const [left, top] = [xs, ys].map((numbers) => numbers.reduce((a, b) => Math.min(a, b)) - MARGIN);
-  const [width, height] = [
-    [xs, left],
-    [ys, top],
-  ].map(([numbers, start]) => numbers.reduce((a, b) => Math.max(a, b)) + MARGIN - start);
   const arrow = {id: "arrow", viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8};
   const picture = el(
     "svg",
-    {viewBox: `${left} ${top} ${width} ${height}`, role: "group", "aria-label": "Graph"},
+    {role: "group", "aria-label": "Graph"},
     el(
-      "defs",
-      el(
-        "marker",
-        {...arrow, markerUnits: "userSpaceOnUse", orient: "auto"},
-        el("path", {d: "M0 .8L8 4L0 7.2z"}),
-      ),
+      "marker",
+      {...arrow, markerUnits: "userSpaceOnUse", orient: "auto"},
+      el("path", {d: "M0 .8L8 4L0 7.2z"}),
     ),
     edges.map((edge) => (edge.element = edgeElement(edge))),
     boxes.map((box) => (box.element = boxElement(box))),
   );
   const pane = el("div.canvas", {tabindex: -1}, picture);
+  let width, height;
   let scale = 1;
   const setScale = (wanted) => {
     const middle = (scrolled, shown) => (scrolled + shown / 2) / scale;
@@ -138,15 +112,11 @@ function drawCanvas(boxes, edges) {
     Object.assign(picture.style, {width: `${width * scale}px`, height: `${height * scale}px`});
     pane.scrollTo(x * scale - pane.clientWidth / 2, y * scale - pane.clientHeight / 2);
   };
-  pane.addEventListener(
-    "wheel",
-    (event) => {
-      if (!event.ctrlKey) return;
-      event.preventDefault();
-      setScale(scale * Math.exp(-Math.max(-25, Math.min(event.deltaY, 25)) / 100));
-    },
-    {passive: false},
-  );
+  pane.addEventListener("wheel", (event) => {
+    if (!event.ctrlKey) return;
+    event.preventDefault();
+    setScale(scale * Math.exp(-Math.max(-25, Math.min(event.deltaY, 25)) / 100));
+  });
   pane.addEventListener("pointermove", (event) => {
     if (event.pointerType === "mouse" && event.buttons === 1 && !event.target.closest(".box"))
       pane.scrollBy(-event.movementX, -event.movementY);
@@ -156,13 +126,14 @@ function drawCanvas(boxes, edges) {
     zoom: (factor) => setScale(scale * factor),
     fit: () => setScale(Math.min(1, (pane.offsetWidth - 2) / width, (pane.offsetHeight - 2) / height)),
     view: () => [scale, pane.scrollLeft, pane.scrollTop],
-    // From an earlier `view`, or else as wide as the pane, unless that could not be read.
+    // Once it is in the page: from an earlier `view`, or else as wide as the pane, unless that could not be read.
     start: ([earlier, x, y = 0] = []) => {
+      const drawn = picture.getBBox();
+      [width, height] = [drawn.width + 2 * MARGIN, drawn.height + 2 * MARGIN];
+      picture.setAttribute("viewBox", `${drawn.x - MARGIN} ${drawn.y - MARGIN} ${width} ${height}`);
       setScale(earlier ?? Math.max(0.7, Math.min(1, (pane.clientWidth - 16) / width)));
-      pane.scrollTo(
-        x ?? (middleOf(boxes, top + pane.clientHeight / scale) - left) * scale - pane.clientWidth / 2,
-        y,
-      );
+      const middle = middleOf(boxes, drawn.y + pane.clientHeight / scale) - drawn.x + MARGIN;
+      pane.scrollTo(x ?? middle * scale - pane.clientWidth / 2, y);
     },
   };
 }

@@ -1,6 +1,6 @@
 // The Changes tab, for two models.
 
-const treeState = {showsEqual: false};
+let showsEqual = false;
 
 function changeText(tensor) {
   const change = tensor.change;
@@ -10,17 +10,12 @@ function changeText(tensor) {
     change.first === change.second ? null : el("div.type", `${change.first} → ${change.second}`);
   if (change.differing === null) return retyped ?? "contents differ";
   const gap = change.largest > 0 && change.largest < Infinity ? `, by up to ${decimal(change.largest)}` : "";
-  const flags = Object.entries({NaN: change.nans, infinite: change.infinities}).map(([kind, counts]) =>
-    counts.map(
-      (n, side) =>
-        n > 0 && [" ", mark("flagged", `${count(n)} ${kind} in ${shortened(content.models[side].name, 32)}`)],
-    ),
-  );
-  return [
-    retyped,
-    change.differing ? `${percent(change.differing, tensor.elements)} of values${gap}` : "equal values",
-    flags,
-  ];
+  const flag = (kind) => (n, side) =>
+    n > 0 && [" ", mark("flagged", `${count(n)} ${kind} in ${shortened(content.models[side].name, 32)}`)];
+  const share = change.differing
+    ? `${percent(change.differing, tensor.elements)} of values${gap}`
+    : "equal values";
+  return [retyped, share, change.nans.map(flag("NaN")), change.infinities.map(flag("infinite"))];
 }
 
 // A text with the part that differs from `other` marked.
@@ -63,6 +58,7 @@ function unquoted(text) {
 }
 
 function tally(branch) {
+  if (!branch.changed) return el("span.dim", branch.tensors ? "equal" : "");
   const parts = ["changed", "added", "removed"]
     .filter((verb) => branch.verbs.has(verb))
     .map((verb) => `${count(branch.verbs.get(verb))} ${verb}`);
@@ -84,44 +80,29 @@ function changesView() {
     ]),
   );
   const cells = (branch) => [
-    el(
-      "td.plain",
-      branch.tensor
-        ? changeText(branch.tensor)
-        : branch.changed
-          ? tally(branch)
-          : el("span.dim", branch.tensors ? "equal" : ""),
-    ),
+    el("td.plain", branch.tensor ? changeText(branch.tensor) : tally(branch)),
     el("td.number", branch.largest ? decimal(branch.largest) : ""),
     el("td.number", branch.relative ? `${decimal(100 * branch.relative)}%` : ""),
     el("td.share", bar([[branch.relative / root.relative, "changed"]])),
   ];
-  const table = el("div");
-  const draw = () => {
-    const headings = [
-      el("th", "Module"),
-      el("th", "Changed"),
-      el("th.number", "Largest difference"),
-      el(
-        "th.number",
-        {title: "The norm of the difference over that of the first. A module has its largest."},
-        "Relative",
-      ),
-      el("th.share"),
-    ];
-    const shown = (branch) =>
-      orderedChildren(branch).filter((child) => child.changed || treeState.showsEqual);
-    fill(table, treeTable(root, second, headings, shown, cells));
+  const relative = {title: "The norm of the difference over that of the first. A module has its largest."};
+  const headings = [
+    el("th", "Module"),
+    el("th", "Changed"),
+    el("th.number", "Largest difference"),
+    el("th.number", relative, "Relative"),
+    el("th.share"),
+  ];
+  const shown = (branch) => orderedChildren(branch).filter((child) => child.changed || showsEqual);
+  const onchange = ({target}) => {
+    showsEqual = target.checked;
+    show();
   };
-  draw();
-  const choice = el("input", {
-    type: "checkbox",
-    onchange: () => {
-      treeState.showsEqual = choice.checked;
-      draw();
-    },
-  });
-  choice.checked = treeState.showsEqual;
+  const choice = el(
+    "label.dim",
+    el("input", {id: "equal", type: "checkbox", checked: showsEqual, onchange}),
+    " Show what is equal too",
+  );
   const sharesNames =
     !first.tensors.length || !second.tensors.length || removed.length < first.tensors.length;
   const verdict = root.changed
@@ -137,7 +118,7 @@ function changesView() {
       el("p.wrap", "From ", el("del", first.name), " to ", el("ins", second.name), "."),
       sharesNames ? null : el("p", "Tensors are matched by name, and these two have no name in common."),
     ),
-    root.changed ? el("section.card", el("label.dim", choice, " Show what is equal too"), table) : null,
+    root.changed > 0 && el("section.card", choice, treeTable(root, second, headings, shown, cells)),
     el("div.cards", others),
   );
 }

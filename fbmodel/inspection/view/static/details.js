@@ -20,18 +20,11 @@ function valueCell(level, value, sides, own) {
   if (tensor) return el("td.wrap", tensorDetails(tensor));
   const links = sides.map((side) => {
     const boxes = neighbours(level, value, side).filter((box) => box.level !== level || box.key !== own?.key);
-    const listed = boxes.map((box, place) => [
-      place ? ", " : `${DIRECTIONS[side]} `,
-      boxLink(box, box.title),
-    ]);
-    return el("div.dim.links", listed);
+    const link = (box, place) => [place ? ", " : `${DIRECTIONS[side]} `, boxLink(box, box.title)];
+    return el("div.dim.links", boxes.map(link));
   });
-  return el(
-    "td.wrap",
-    el("div.name", dotted(renamed(level, value).name)),
-    el("div.type", value.text || value.type),
-    links,
-  );
+  const {name, type} = renamed(level, value);
+  return el("td.wrap", el("div.name", dotted(name)), el("div.type", type), links);
 }
 
 function nodeDetails(level, node) {
@@ -58,26 +51,17 @@ function groupDetails(nodes, weights) {
   const uses = [...Map.groupBy(nodes, (node) => shortClass(node.op))].sort(
     (a, b) => b[1].length - a[1].length,
   );
+  const cells = ([name, same]) => [el("td.name", name), el("td.number", count(same.length))];
   return [
-    listing(
-      "Operators",
-      uses,
-      ([name, same]) => [el("td.name", name), el("td.number", count(same.length))],
-      8,
-    ),
+    listing("Operators", uses, cells, 8),
     listing("Weights", weights, (tensor) => el("td.wrap", tensorDetails(tensor)), 6),
   ];
 }
 
 function boxDetails(level, box) {
   const sides = box.kind === "input" ? [0, 1] : [1, 0];
-  if (box.values)
-    return listing(
-      capitalized(`${box.kind}s`),
-      box.values,
-      (value) => valueCell(level, value, sides, box),
-      50,
-    );
+  const cell = (value) => valueCell(level, value, sides, box);
+  if (box.values) return listing(capitalized(`${box.kind}s`), box.values, cell, 50);
   return [
     el("h2.wrap", box.node && box.kind !== "module" ? box.node.op : box.title),
     (box.kind === "module" || !box.node) && el("p.dim", facts(...box.lines)),

@@ -22,7 +22,7 @@ function edgesOf(flows, places) {
 // One for each pair of boxes that a value joins. Of many that leave a box, the first is always needed.
 function possibleEdges(flows, places) {
   const leaving = new Map();
-  for (const {value, source, readers} of flows) {
+  for (const {value, source, readers} of flows.filter((flow) => flow.source)) {
     const edges = leaving.get(source) ?? leaving.set(source, new Map()).get(source);
     const isNarrow = readers.size <= MOST_READERS && !(source.flows?.length > MOST_READERS);
     for (const to of readers) {

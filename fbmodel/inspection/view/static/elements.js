@@ -1,6 +1,6 @@
 // Every element is made here. Text goes in as text, and never as markup.
 
-const SVG_TAGS = new Set(["svg", "g", "rect", "path", "text", "title", "defs", "marker"]);
+const SVG_TAGS = new Set(["svg", "g", "rect", "path", "text", "title", "marker"]);
 // Control characters, and those that would reorder or hide text. Emoji and some scripts need their joiners.
 const UNSEEN = /(?!(?<=[^\p{ASCII}\p{C}])\p{Join_Control})[\p{Cc}\p{Cf}\p{Cs}\u2028\u2029]/gu;
 const ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"};
@@ -26,7 +26,7 @@ function el(selector, ...children) {
     for (const [name, value] of Object.entries(children.shift())) {
       if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
       else if (name === "style") Object.assign(element.style, value);
-      else if (value !== null && value !== undefined) element.setAttribute(name, visible(value));
+      else if (value || value === 0) element.setAttribute(name, visible(value));
     }
   }
   return fill(element, children);
@@ -41,35 +41,29 @@ function fill(element, ...children) {
   return element;
 }
 
-// Appends rows a few at a time, so that a long list costs no more than a short one.
-function appendRows(body, items, row, atOnce = ROWS_AT_ONCE, from = 0) {
+// The first rows and a button for more, so that a long list costs no more than a short one.
+function pagedRows(items, row, atOnce = ROWS_AT_ONCE, from = 0) {
   const rows = items.slice(from, from + atOnce).map(row);
-  body.append(...rows);
   const left = items.length - from - atOnce;
-  if (left > 0) {
-    const more = moreRow(left, () => {
-      more.remove();
-      focusRow(appendRows(body, items, row, ROWS_AT_ONCE, from + atOnce)[0]);
-    });
-    body.append(more);
-  }
-  return rows;
-}
-
-function moreRow(left, onclick) {
-  return el("tr.more", el("td", {colspan: 99}, el("button", {onclick}, `Show more (${count(left)} left)`)));
-}
-
-function focusRow(row) {
-  row.tabIndex = -1;
-  (row.querySelector("a") ?? row).focus();
+  if (left <= 0) return rows;
+  const onclick = () => {
+    const [first, ...rest] = pagedRows(items, row, ROWS_AT_ONCE, from + atOnce);
+    more.replaceWith(first, ...rest);
+    first.tabIndex = -1;
+    (first.querySelector("a:not(.draw)") ?? first).focus();
+  };
+  const button = el("button", {onclick}, `Show more (${count(left)} left)`);
+  const more = el("tr.more", {"aria-level": rows[0].ariaLevel}, el("td", {colspan: 99}, button));
+  return [...rows, more];
 }
 
 // A heading and a table of `items`, or nothing if there are none.
 function listing(title, items, cells, atOnce = 12) {
   if (!items.length) return null;
-  const body = el("tbody");
-  appendRows(body, items, (item) => el("tr", cells(item)), items.length <= atOnce + 2 ? atOnce + 2 : atOnce);
+  const body = el(
+    "tbody",
+    pagedRows(items, (item) => el("tr", cells(item)), items.length <= atOnce + 2 ? atOnce + 2 : atOnce),
+  );
   return el("section.card", el("h2", title, " ", el("span.dim", count(items.length))), el("table", body));
 }
 
@@ -98,6 +92,12 @@ function searchBox(label, value, changed) {
   const input = el("input", {...attributes, oninput: () => changed(input.value)});
   input.value = value;
   return input;
+}
+
+// `options` are [value, label].
+function dropdown(attributes, options, chosen) {
+  const option = ([value, label]) => el("option", {value, selected: value === chosen}, label);
+  return el("select", attributes, options.map(option));
 }
 
 // Whether a text holds every word of the query.

@@ -1,8 +1,6 @@
 // Numbers and names as text for people.
 
-function count(number) {
-  return number.toLocaleString("en");
-}
+const count = new Intl.NumberFormat("en").format;
 
 function counted(number, noun) {
   return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;

@@ -13,7 +13,7 @@ function graphView(model, steps) {
   const panel = el("aside.details", {"aria-label": "Details", tabindex: 0});
   const boxOf = (key) =>
     boxes.find((box) => box.key === key || box.values?.some((v) => box.kind + v.number === key));
-  let selected = null;
+  let selected;
   const select = (box) => {
     selected = box;
     for (const other of boxes) {
@@ -41,7 +41,7 @@ function graphView(model, steps) {
   canvas.pane.addEventListener("mousedown", (event) => event.detail > 1 && event.preventDefault());
   canvas.pane.addEventListener(
     "click",
-    ({target, detail}) => detail > 1 || target.closest(".box") || select(null),
+    (event) => event.detail > 1 || event.target.closest(".box") || select(),
   );
   panel.addEventListener("click", (event) => {
     const [place, key] = event.target.closest("a")?.hash.split("/@") ?? [];
@@ -54,14 +54,15 @@ function graphView(model, steps) {
   canvas.pane.addEventListener("keydown", (event) => handleKey(event, {Enter: enter, " ": enter}));
   const [zoomIn, zoomOut] = [() => canvas.zoom(1.25), () => canvas.zoom(0.8)];
   const move = (by, ends) => () => reveal(nextBox(boxes, edges, selected, by, ends), "nearest");
+  const vertical = {ArrowDown: move(1, ["from", "to"]), ArrowUp: move(-1, ["to", "from"])};
+  const zooms = {"+": zoomIn, "=": zoomIn, "-": zoomOut, 0: canvas.fit};
   pageKeys = {
-    ...{Escape: goBack, Backspace: goBack, "+": zoomIn, "=": zoomIn, "-": zoomOut, 0: canvas.fit},
-    ...{
-      ArrowDown: move(1, ["from", "to"]),
-      ArrowUp: move(-1, ["to", "from"]),
-      ArrowRight: move(1),
-      ArrowLeft: move(-1),
-    },
+    ...vertical,
+    ArrowRight: move(1),
+    ArrowLeft: move(-1),
+    ...zooms,
+    Escape: goBack,
+    Backspace: goBack,
   };
   stepsIn = (other) => (other === model ? level.steps : stepsLike(levels, other));
   const cameFrom =
@@ -80,20 +81,16 @@ function graphView(model, steps) {
     if (box && (named || box.key !== left?.key)) reveal(box);
     else if (hadFocus) (box?.element ?? canvas.pane).focus({preventScroll: true});
   };
-  const trail = levels.map((above) =>
-    el(
-      above === level ? "strong" : "a",
-      {href: above === level ? null : graphAddress(above)},
-      shortened(above.label, 40),
-    ),
-  );
+  const trail = levels
+    .slice(0, -1)
+    .map((above) => el("a", {href: graphAddress(above)}, shortened(above.label, 40)));
   return [
     el(
       "div.toolbar",
-      el("button.back", {onclick: goBack, disabled: canGoBack ? null : "", title: "Escape"}, "← Back"),
-      el("nav.trail", {"aria-label": "Levels"}, trail),
+      el("button.back", {onclick: goBack, disabled: !canGoBack, title: "Escape"}, "← Back"),
+      el("nav.trail", {"aria-label": "Levels"}, trail, el("strong", shortened(level.label, 40))),
       methodChoice(model, level.method.number),
-      graphSearch(panel, levels[0], () => select(null)),
+      graphSearch(panel, levels[0], select),
       el(
         "span.zoom",
         el("button", {onclick: zoomOut, "aria-label": "Zoom out"}, "−"),
@@ -119,19 +116,14 @@ function methodChoice(model, current) {
   const listed = model.methods.filter(({number}) => number < LISTED_METHODS || number === current);
   let isByKey = false;
   const onchange = ({target}) => {
-    const place = address("graph", model.side, target.value);
-    history[isByKey && history.state?.isByKey ? "replaceState" : "pushState"](
-      {isChosen: true, isByKey},
-      "",
-      place,
-    );
+    const record = isByKey && history.state?.isByKey ? "replaceState" : "pushState";
+    history[record]({isChosen: true, isByKey}, "", address("graph", model.side, target.value));
     show();
   };
-  return el(
-    "select",
+  const options = listed.map(({number, label}) => [number, shortened(label, 80)]);
+  return dropdown(
     {id: "method", "aria-label": "Method", onchange, onkeydown: () => (isByKey = true)},
-    listed.map(({number, label}) =>
-      el("option", {value: number, selected: number === current ? "" : null}, shortened(label, 80)),
-    ),
+    options,
+    current,
   );
 }

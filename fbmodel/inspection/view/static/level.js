@@ -14,6 +14,7 @@ function graphAt(number) {
         type: stringAt(type),
         slot,
         text: stringAt(text),
+        isFixed: slot !== null || text > 0,
         readers: [],
       })),
       nodes: nodes.map(([op, name, inputs, outputs, attributes, source, targets, ownInputs], number) => ({
@@ -160,12 +161,14 @@ function weightsReached(top, ownNodes) {
   const reached = new Map([["", [top, ownNodes]]]);
   for (const [level, nodes] of reached.values()) {
     for (const node of nodes) {
-      for (const tensor of weightsOf(level, node)) weights.add(tensor);
-      for (const inner of node.targets.map((target) => callee(level, target)))
+      for (const value of node.inputs) weights.add(tensorOf(level, level.graph.values[value]));
+      for (const target of node.targets) {
+        const inner = callee(level, target);
         if (inner) reached.set(`${inner.method.graph} ${inner.path}`, [inner, inner.graph.nodes]);
+      }
     }
   }
-  return [...weights];
+  return [...weights].filter(Boolean);
 }
 
 function sizeOfWeights(weights) {

@@ -32,12 +32,8 @@ function readTensors(model, changes) {
     const [least, greatest, mean, deviation, nans, infinities, bars] = Array.isArray(found) ? found : [];
     const [stored = bytes, reason] = reduced.get(name) ?? [];
     const dtype = content.strings[dtypeId];
-    const marks = [
-      nans + infinities > 0 && "flagged",
-      tiedTo !== null && "tied",
-      reason,
-      ...content.strings[marksId].split(" "),
-    ];
+    const marks = [nans + infinities > 0 && "flagged", tiedTo !== null && "tied", reason];
+    marks.push(...content.strings[marksId].split(" "));
     return {
       name,
       dtype,
@@ -81,15 +77,9 @@ function readModel(model, side, changes) {
 }
 
 function tabsOf(model) {
-  return new Map(
-    [
-      content.changes && ["changes", changesView],
-      ["summary", summaryView],
-      ["sizes", sizesView],
-      model.methods.length && ["graph", graphView],
-      ["tensors", tensorsView],
-    ].filter(Boolean),
-  );
+  const views = {changes: content.changes && changesView, summary: summaryView, sizes: sizesView};
+  Object.assign(views, {graph: model.methods.length && graphView, tensors: tensorsView});
+  return new Map(Object.entries(views).filter(([, view]) => view));
 }
 
 function focusSearch() {
@@ -107,14 +97,11 @@ function show() {
   const focused = document.activeElement;
   const hadFocus = main.contains(focused);
   const link = (id, href, isCurrent, text) =>
-    el("a", {id, href, "aria-current": isCurrent ? "page" : null, title: text}, text);
-  const modelLink = (other) =>
-    link(
-      `model-${other.side}`,
-      address(tab, other.side, ...stepsIn(other)),
-      other === model,
-      shortened(other.name, 40),
-    );
+    el("a", {id, href, "aria-current": isCurrent && "page", title: text}, text);
+  const modelLink = (other) => {
+    const href = address(tab, other.side, ...stepsIn(other));
+    return link(`model-${other.side}`, href, other === model, shortened(other.name, 40));
+  };
   const tabLink = (name) => {
     const href =
       name === "graph" && model.shownLevel ? graphAddress(model.shownLevel) : address(name, model.side);
@@ -143,25 +130,13 @@ function showMoreRows() {
     document.querySelector(".more button").click();
 }
 
-const tensorChanges = new Map(
-  (content.changes?.tensors ?? []).map((change) => {
-    const [name, first, second, differing, largest, relative, nans, infinities] = change;
-    const verb = first === null ? "added" : second === null ? "removed" : "changed";
-    return [
-      name,
-      {
-        first,
-        second,
-        differing,
-        largest: numeric(largest),
-        relative: numeric(relative),
-        nans,
-        infinities,
-        verb,
-      },
-    ];
-  }),
-);
+function readChange([name, first, second, differing, gap, ratio, nans, infinities]) {
+  const verb = first === null ? "added" : second === null ? "removed" : "changed";
+  const [largest, relative] = [gap, ratio].map(numeric);
+  return [name, {first, second, differing, largest, relative, nans, infinities, verb}];
+}
+
+const tensorChanges = new Map(content.changes?.tensors.map(readChange));
 content.models = content.models.map((model, side) => readModel(model, side, tensorChanges));
 addEventListener("hashchange", show);
 addEventListener("beforeprint", showMoreRows);

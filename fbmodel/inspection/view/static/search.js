@@ -4,39 +4,19 @@ const MOST_SEARCHED = 300000;
 // It outlasts a level, so that one result after another can be visited.
 let graphQuery = "";
 
-// What a level draws, each with its dotted `path` and the `text` that finds it.
-function entriesOf(level) {
-  const {graph, group} = level;
-  const prefix = joined(level.path, groupPath(group));
-  const inner = group.members.map((number) => {
-    const member = memberOf(graph, number);
-    const {key, node, title, lines, steps} = boxFor(level, member);
-    const made = node?.outputs.map((value) => graph.values[value]?.name) ?? [];
-    const path = joined(
-      prefix,
-      member.name && member.members ? member.name : steps.length ? title : node.name || made[0] || "",
-    );
-    const read = node?.inputs.map((value) => tensorOf(level, graph.values[value])?.name);
-    return {
-      level,
-      key,
-      title,
-      steps,
-      path,
-      text: `${path} ${title} ${lines} ${node ? [node.op, node.name, made, read] : ""}`,
-    };
-  });
-  const ends = (group.parent ? [] : [graph.inputs, graph.outputs]).flatMap((numbers, side) =>
-    numbers.map((number) => {
-      const {name, type} = renamed(level, graph.values[number]);
-      const path = `${ENDS[side]} of ${prefix || level.label}`;
-      return {level, key: ENDS[side] + number, title: name, steps: [], path, text: `${name} ${type}`};
-    }),
-  );
-  return [...ends, ...inner];
+// What finds a node, besides the path to it.
+function nodeText(level, node) {
+  let text = `${node.name} ${node.op}`;
+  for (const number of node.outputs) text += ` ${level.graph.values[number]?.name ?? ""}`;
+  for (const {name, type} of weightsOf(level, node)) text += ` ${name} ${type}`;
+  return text;
 }
 
-// The nearest first. A graph that calls itself is followed once.
+function placeOf(level) {
+  return joined(level.path, groupPath(level.group));
+}
+
+// Each member and each end of a graph, the nearest first. A graph that calls itself is followed once.
 function searchIndex(top) {
   const entries = [];
   const waiting = [top];
@@ -44,22 +24,42 @@ function searchIndex(top) {
     level && ((level.group === inner.group && level.path === inner.path) || isWithin(inner, level.above));
   for (const level of waiting) {
     if (entries.length > MOST_SEARCHED) break;
-    for (const entry of entriesOf(level)) {
-      entries.push(entry);
-      for (const inner of entry.steps.map((step) => stepInto(level, step)))
+    const {graph, group} = level;
+    for (const kind of group.parent ? [] : ENDS) {
+      for (const {name, type, number} of graph[`${kind}s`].map((end) => renamed(level, graph.values[end])))
+        entries.push({level, key: kind + number, title: name, text: `${name} ${type}`});
+    }
+    const place = placeOf(level);
+    for (const member of group.members.map((number) => memberOf(graph, number))) {
+      // A graph may have very many plain nodes, so those become boxes only if they are listed.
+      const box = (member.members || member.targets.length > 0) && boxFor(level, member);
+      const shown =
+        box && `${member.name && joined(place, member.name)} ${joined(place, box.title)} ${box.lines}`;
+      const text = box
+        ? `${shown} ${box.node ? nodeText(level, box.node) : ""}`
+        : joined(place, nodeText(level, member));
+      entries.push({level, member, text});
+      for (const step of box.steps ?? []) {
+        const inner = stepInto(level, step);
         if (inner && !isWithin(inner, level)) waiting.push(inner);
+      }
     }
   }
   return entries;
+}
+
+function resultCell(entry) {
+  const box = entry.member ? boxFor(entry.level, entry.member) : entry;
+  const path = joined(placeOf(entry.level), box.opens ? box.title : entry.member?.name);
+  return el("td.wrap", boxLink(box, box.title, " ", el("span.dim", dotted(path ?? ""))));
 }
 
 function searchResults(top) {
   const entries = (top.method.searchIndex ??= searchIndex(top));
   const matches = matcher(graphQuery);
   const found = entries.filter((entry) => matches(entry.text));
-  const row = (entry) => el("td.wrap", boxLink(entry, entry.title, " ", el("span.dim", dotted(entry.path))));
   return [
-    listing("Found", found, row, 50) ?? el("p.dim", "Nothing matches."),
+    listing("Found", found, resultCell, 50) ?? el("p.dim", "Nothing matches."),
     entries.length > MOST_SEARCHED &&
       el("p.dim", `Only the nearest ${count(entries.length)} boxes were searched.`),
   ];

@@ -35,12 +35,6 @@ function sizesView(model) {
   const dtypes = [...root.dtypes].sort((a, b) => b[1] - a[1]);
   const hues = new Map(dtypes.map(([dtype], place) => [dtype, `hue${Math.min(place, HUES - 1)}`]));
   const parts = partsOfFile(model, hues);
-  const borrowed = sum([
-    ...model.assets.map(([, bytes, isBorrowed]) => bytes * isBorrowed),
-    ...model.tensors.map(({tiedTo, marks, bytes}) =>
-      tiedTo === null && marks.includes("borrowed") ? bytes : 0,
-    ),
-  ]);
   const exact = (bytes) =>
     el("span.dim", {title: `${count(bytes)} bytes`}, bytes < 0 ? `−${size(-bytes)}` : size(bytes));
   const hasFileColumn = root.stored !== root.bytes;
@@ -50,9 +44,7 @@ function sizesView(model) {
       "td.number",
       branch.bytes
         ? size(branch.bytes)
-        : branch.tiedBytes
-          ? el("span.dim", `(${size(branch.tiedBytes)})`)
-          : "",
+        : branch.tiedBytes > 0 && el("span.dim", `(${size(branch.tiedBytes)})`),
     ),
     hasFileColumn && el("td.number", branch.tensors ? size(branch.stored) : ""),
     el("td.number.dim.optional", branch.bytes ? percent(branch.bytes, root.bytes) : ""),
@@ -85,7 +77,8 @@ function sizesView(model) {
         "p.legend",
         parts.map(([label, bytes, hue]) => el("span", el(`i.${hue}`), `${label} `, exact(bytes))),
       ),
-      borrowed > 0 && el("p.dim", `Another ${size(borrowed)} is borrowed, and lies in the base.`),
+      model.borrowed_bytes > 0 &&
+        el("p.dim", `Another ${size(model.borrowed_bytes)} is borrowed, and lies in the base.`),
       el(
         "p.legend",
         explained.map(([kind, meaning]) => el("span", mark(kind), el("span.dim", meaning))),

@@ -1,6 +1,7 @@
 // The Tensors tab.
 
-const tableState = {query: "", filter: "", column: null, descending: false};
+const ALL = "All tensors";
+const tableState = {query: "", filter: ALL, column: null, descending: false};
 
 // The names of the filters that a tensor passes.
 function filtersOf({marks, stats, change}) {
@@ -46,42 +47,31 @@ function digitsFor(stats) {
   return closeness > 10 ? 6 : 3;
 }
 
+// A column with a `key` can be sorted by it.
 function tensorColumns(model) {
-  const figure = (title, field, kind = "") => ({
-    title,
-    kind: `number${kind}`,
-    key: (t) => t.stats?.[field] ?? null,
-    cell: (t) => decimal(t.stats?.[field], field === "deviation" ? 3 : digitsFor(t.stats)),
-  });
+  const column = (title, kind, key, cell = key) => ({title, kind, key, cell});
+  const figure = (title, field, kind) => {
+    const key = (t) => t.stats?.[field] ?? null;
+    return column(title, kind, key, (t) => decimal(key(t), field === "deviation" ? 3 : digitsFor(t.stats)));
+  };
   const statistics = [
-    figure("Min", "least"),
-    figure("Max", "greatest"),
-    figure("Mean", "mean", ".optional"),
-    figure("Std", "deviation", ".optional"),
-    {
-      title: "Histogram",
-      kind: "plain",
-      cell: (t) => (t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats)),
-    },
+    figure("Min", "least", "number"),
+    figure("Max", "greatest", "number"),
+    figure("Mean", "mean", "number.optional"),
+    figure("Std", "deviation", "number.optional"),
+    column("Histogram", "plain", null, (t) =>
+      t.stats?.bars ? histogram(t.stats) : el("span.dim", t.noStats),
+    ),
   ];
   return [
     {title: "Name", kind: "name", key: (t) => t.name, cell: (t) => [t.name, el("div.narrow", flags(t))]},
-    {title: "Dtype", kind: "type", key: (t) => t.dtype, cell: (t) => t.dtype},
+    column("Dtype", "type", (t) => t.dtype),
     {title: "Shape", kind: "type", key: (t) => t.elements, cell: (t) => `[${t.shape.join(", ")}]`},
     {title: "Size", kind: "number", key: (t) => t.bytes, cell: (t) => size(t.bytes)},
     ...(model.statistics ? statistics : []),
-    content.changes && {
-      title: "Change",
-      kind: "plain",
-      key: (t) => (t.change ? (t.change.relative ?? 0) : null),
-      cell: changeText,
-    },
-    {
-      title: "Notes",
-      kind: "marks",
-      key: (t) => t.marks.length + 9 * t.marks.includes("flagged") || null,
-      cell: tensorMarks,
-    },
+    content.changes &&
+      column("Change", "plain", (t) => (t.change ? (t.change.relative ?? 0) : null), changeText),
+    column("Notes", "marks", (t) => t.marks.length + 9 * t.marks.includes("flagged") || null, tensorMarks),
   ].filter(Boolean);
 }
 
@@ -98,29 +88,22 @@ function tensorsView(model) {
   const columns = tensorColumns(model);
   const [body, status] = [el("tbody"), el("span.dim", {role: "status"})];
   const filters = new Set(model.tensors.flatMap(filtersOf));
-  const onchange = () => {
-    tableState.filter = choice.value;
-    filter();
-  };
-  const option = (name) =>
-    el("option", {value: name, selected: name === tableState.filter ? "" : null}, name || "All tensors");
-  const choice = el(
-    "select",
-    {"aria-label": "Filter", onchange},
-    ["", ...[...filters].sort(collator.compare)].map(option),
-  );
+  const options = [ALL, ...[...filters].sort(collator.compare)].map((name) => [name, name]);
+  const onchange = () => filter({filter: choice.value});
+  const choice = dropdown({"aria-label": "Filter", onchange}, options, tableState.filter);
   let sorted;
-  const filter = () => {
+  const filter = (changed) => {
+    Object.assign(tableState, changed);
     const matches = matcher(tableState.query);
-    const passes = (tensor) => !choice.value || filtersOf(tensor).includes(choice.value);
+    const passes = (tensor) => choice.value === ALL || filtersOf(tensor).includes(choice.value);
     const found = sorted.filter((tensor) => passes(tensor) && matches(`${tensor.name} ${tensor.type}`));
-    const total = counted(sorted.length, "tensor");
-    fill(
-      status,
-      `${found.length === sorted.length ? total : `${count(found.length)} of ${total}`}, ${sizeOfWeights(found) || size(0)}`,
-    );
+    const share = found.length === sorted.length ? "" : `${count(found.length)} of `;
+    fill(status, `${share}${counted(sorted.length, "tensor")}, ${sizeOfWeights(found) || size(0)}`);
     const cells = (tensor) => columns.map((column) => el(`td.${column.kind}`, column.cell(tensor)));
-    appendRows(fill(body), found, (tensor) => el("tr", cells(tensor)));
+    fill(
+      body,
+      pagedRows(found, (tensor) => el("tr", cells(tensor))),
+    );
   };
   const sort = () => {
     const column = columns.find(({title}) => title === tableState.column);
@@ -140,15 +123,10 @@ function tensorsView(model) {
     return el(kind.startsWith("number") ? `th.${kind}` : "th", key ? el("button", {onclick}, title) : title);
   });
   sort();
-  const search = searchBox("Search names, dtypes and shapes", tableState.query, (query) => {
-    tableState.query = query;
-    filter();
-  });
-  const hint = model.statistics
-    ? null
-    : el("span.dim.optional.hint", "For ranges, histograms and NaN, make the page with --stats.");
+  const search = searchBox("Search names, dtypes and shapes", tableState.query, (query) => filter({query}));
+  const hint = el("span.dim.optional.hint", "For ranges, histograms and NaN, make the page with --stats.");
   return [
-    el("div.toolbar", search, filters.size > 0 && choice, status, hint),
+    el("div.toolbar", search, filters.size > 0 && choice, status, !model.statistics && hint),
     el("div.scroll.flush", {tabindex: 0}, el("table.rows", el("thead", el("tr", headings)), body)),
   ];
 }

@@ -85,20 +85,7 @@ function treeOf(model) {
 function treeTable(root, model, headings, childrenOf, cells) {
   const body = el("tbody");
   const entries = new WeakMap();
-  const rowsFor = (children, depth, from = 0) => {
-    const rows = children.slice(from, from + ROWS_AT_ONCE).map((child) => rowFor(child, depth));
-    const left = children.length - from - ROWS_AT_ONCE;
-    if (left > 0) {
-      const more = moreRow(left, () => {
-        const next = rowsFor(children, depth, from + ROWS_AT_ONCE);
-        more.replaceWith(...next);
-        next[0].focus();
-      });
-      entries.set(more, {depth});
-      rows.push(more);
-    }
-    return rows;
-  };
+  const depthOf = (row) => Number(row?.ariaLevel);
   const rowFor = (branch, depth) => {
     let name = branch.name;
     // A name that only leads to one other is no level of its own.
@@ -119,27 +106,26 @@ function treeTable(root, model, headings, childrenOf, cells) {
         " ",
         el("span.type.optional", kind),
         " ",
-        method
-          ? el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph")
-          : null,
+        method &&
+          el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph"),
       ),
       cells(branch),
     );
-    entries.set(row, {depth, children, branch});
+    entries.set(row, {children, branch});
     return row;
   };
   const setOpen = (row, open) => {
-    const {depth, children, branch} = entries.get(row);
+    const {children, branch} = entries.get(row) ?? {};
     if (!children?.length || String(open) === row.ariaExpanded) return [];
     row.ariaExpanded = String(open);
     branch.open = open;
     if (!open) {
-      while (entries.get(row.nextSibling)?.depth > depth) row.nextSibling.remove();
+      while (depthOf(row.nextSibling) > depthOf(row)) row.nextSibling.remove();
       return [];
     }
-    const rows = rowsFor(children, depth + 1);
+    const rows = pagedRows(children, (child) => rowFor(child, depthOf(row)));
     row.after(...rows);
-    for (const child of rows) if (entries.get(child).branch?.open) setOpen(child, true);
+    for (const child of rows) if (entries.get(child)?.branch.open) setOpen(child, true);
     return rows;
   };
   body.addEventListener("click", (event) => {
@@ -148,7 +134,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
       setOpen(row, row.ariaExpanded === "false");
   });
   body.addEventListener("focusin", (event) => {
-    const row = event.target.closest("tr[aria-level]");
+    const row = event.target.closest("tr:not(.more)");
     if (!row) return;
     for (const stop of body.querySelectorAll("[tabindex='0']")) stop.tabIndex = -1;
     for (const stop of [row, ...row.querySelectorAll("a")]) stop.tabIndex = 0;
@@ -158,7 +144,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
     const focus = (other) => (other?.querySelector("button") ?? other)?.focus();
     const toParent = () => {
       let above = row;
-      while (above && entries.get(above).depth >= entries.get(row).depth) above = above.previousSibling;
+      while (depthOf(above) >= depthOf(row)) above = above.previousSibling;
       focus(above);
     };
     const toggle = () => setOpen(row, row.ariaExpanded === "false");
