@@ -148,7 +148,7 @@ def _tie_changes(first: Model, second: Model) -> list[Change]:
     ours, theirs = (Inventory((name, side[name]) for name in common) for side in sides)
     owners = ((name, (ours.tied_to(name), theirs.tied_to(name))) for name in common)
     return [
-        Change(name, *("not tied" if owner is None else f"tied to {owner}" for owner in pair))
+        Change(name, *("not tied" if owner is None else f"tied to {owner:.200}" for owner in pair))
         for name, pair in owners
         if pair[0] != pair[1]
     ]

@@ -12,6 +12,7 @@ from fbmodel.ir.names import NameSource
 from fbmodel.ir.tensors import AnyTensor, SparseTensor
 
 # A smaller one is a shape or a factor, and is shown with the node that reads it.
+# It gets no statistics, since a mask's infinity is ordinary.
 SHOWN_ELEMENTS = 8
 
 

@@ -1,5 +1,6 @@
 // The Graph tab: a way back, the picture of one level, and the details of what is selected.
 
+// The Sizes tab links to those of every module.
 const LISTED_METHODS = 2000;
 // By each level's address: its selection, zoom and scrolling when it was left.
 const leftLevels = new Map();

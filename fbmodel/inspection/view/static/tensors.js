@@ -88,6 +88,7 @@ function tensorsView(model) {
   const columns = tensorColumns(model);
   const [body, status] = [el("tbody"), el("span.dim", {role: "status"})];
   const filters = new Set(model.tensors.flatMap(filtersOf));
+  if (model.statistics) filters.add("NaN").add("NaN or infinity");
   const options = [ALL, ...[...filters].sort(collator.compare)].map((name) => [name, name]);
   const onchange = () => filter({filter: choice.value});
   const choice = dropdown({"aria-label": "Filter", onchange}, options, tableState.filter);
