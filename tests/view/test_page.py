@@ -360,8 +360,9 @@ def test_a_branch_shows_what_it_reads_from_outside_and_its_constants_are_examine
     page.tab("Graph")
     assert page.texts(".box:has(.changed) .title") == ["If"]
     page.enter("If")
-    assert "flag bool[] from input flag Read by its graphs 2 x float32[20] from input x w float32[20]" in page.text(
-        ".details"
+    assert (
+        "flag bool[] from input flag Read by its graphs 2 x float32[20] from input x w float32[20]"
+        in page.text(".details")
     )
     page.press("ENTER", "ENTER")
     assert (page.texts(".box.input .line"), page.texts(".box.weighted .line")[0]) == (
