@@ -55,7 +55,7 @@ def grouped(
     slots: Mapping[int, str],
 ) -> list[Group]:
     """`known` has each node's scopes, and `slots` each weight's name. The last group is the whole graph."""
-    paths = _with_inferred_scopes(known, nodes) if any(known) else [()] * len(nodes)
+    paths = _with_inferred_scopes(known, nodes) if any(known) and None in known else [p or () for p in known]
     groups: list[Group] = []
 
     def added(scope: Scope, members: Sequence[int]) -> int:

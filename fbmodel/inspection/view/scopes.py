@@ -1,5 +1,6 @@
 """Where in the original program a node came from, as far as its exporter left word."""
 
+import functools
 import itertools
 import re
 from typing import NamedTuple
@@ -29,15 +30,17 @@ def scopes_and_source(node: Node) -> tuple[tuple[Scope, ...] | None, str]:
     elif namespace := notes.get("namespace"):
         scopes = _of_torch(namespace)
     elif "/" in node.name or "." in node.name:
-        scopes = _of_name(node.name)
+        separator = "/" if "/" in node.name else "."
+        scopes = _of_path(node.name.rpartition(separator)[0], separator)
     else:
         return None, source
     return tuple(scope for scope in scopes[:_MOST_LEVELS] if scope.name), source
 
 
-def _of_name(name: str) -> list[Scope]:
+@functools.lru_cache(maxsize=64)
+def _of_path(path: str, separator: str) -> list[Scope]:
     """PyTorch's tracing exporter repeats a Sequential's name in each of its layers: "/fc/fc.0/MatMul"."""
-    parts = name.split("/" if "/" in name else ".")[:-1]
+    parts = path.split(separator)
     return [Scope(part.removeprefix(f"{outer}.")) for outer, part in itertools.pairwise(["", *parts])]
 
 
