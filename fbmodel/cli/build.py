@@ -27,6 +27,7 @@ from fbmodel.cli.output import (
     step_reporter,
 )
 from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
+from fbmodel.cli.targets import file_target
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.serializer.overlays import base_for
@@ -39,7 +40,7 @@ _REPORTED = ("task", "source", "revision", "license", "adapter", "quantization",
 
 @click.command("build")
 @click.argument("source", type=LOCATION)
-@click.argument("target", type=LOCATION)
+@click.argument("target", type=LOCATION, callback=file_target)
 @click.option("--task", metavar="NAME", help="By the hub's name, if not the checkpoint's own.")
 @click.option("--revision", metavar="NAME", help="A branch, tag or commit on the hub.")
 @prepare_option

@@ -28,6 +28,7 @@ from fbmodel.cli.output import (
     reporting_beside,
 )
 from fbmodel.cli.shrinking import check_shrinking, keep_option, measure_option, texts_option
+from fbmodel.cli.targets import file_target
 from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
@@ -53,7 +54,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 
 @click.command("convert")
 @click.argument("source", type=LOCATION)
-@click.argument("target", type=LOCATION)
+@click.argument("target", type=LOCATION, callback=file_target)
 @click.option("--format", type=click.Choice(_WRITABLE), help="The format to write, whatever the suffix.")
 @allow_loss_option
 @click.option(

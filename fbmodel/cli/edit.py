@@ -19,6 +19,7 @@ from fbmodel.cli.output import (
     progress_bar,
     reporting_beside,
 )
+from fbmodel.cli.targets import file_target
 from fbmodel.editing.edit import edit
 from fbmodel.options import Limits
 from fbmodel.storage.provenance import deriving_from, statuses_of
@@ -52,7 +53,9 @@ Pairs = tuple[tuple[str, Any], ...]
     help="Store a file as an asset.",
 )
 @click.option("--remove-asset", "names", multiple=True, metavar="NAME", help="Remove an asset.")
-@click.option("-o", "--output", type=LOCATION, help="Write here, and leave MODEL as it is.")
+@click.option(
+    "-o", "--output", type=LOCATION, callback=file_target, help="Write here, and leave MODEL as it is."
+)
 @base_option
 @allow_loss_option
 @limits_option

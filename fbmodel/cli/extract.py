@@ -6,6 +6,7 @@ import click
 
 from fbmodel.cli.arguments import limits_option
 from fbmodel.cli.output import LOCATION, Styled, json_option, print_json, print_line, print_table
+from fbmodel.cli.targets import folder_target
 from fbmodel.editing.extract import extract
 from fbmodel.options import Limits
 from fbmodel.wording import size
@@ -13,7 +14,7 @@ from fbmodel.wording import size
 
 @click.command("extract")
 @click.argument("model", type=LOCATION)
-@click.argument("folder", type=LOCATION)
+@click.argument("folder", type=LOCATION, callback=folder_target)
 @click.argument("names", nargs=-1)
 @click.option("--force", is_flag=True, help="Replace files that are there already.")
 @limits_option

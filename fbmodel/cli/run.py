@@ -9,6 +9,7 @@ import click
 from fbmodel.api import load
 from fbmodel.cli.arguments import Assignment, key_option, limits_option, whole_number
 from fbmodel.cli.output import LOCATION, json_option
+from fbmodel.cli.targets import file_target
 from fbmodel.options import Limits
 
 
@@ -53,7 +54,12 @@ from fbmodel.options import Limits
     "--output", "outputs", multiple=True, metavar="NAME", help="Compute just this output. Repeatable."
 )
 @click.option(
-    "--save", "target", type=LOCATION, metavar="FILE", help="Save the outputs, as .npz for example."
+    "--save",
+    "target",
+    type=LOCATION,
+    callback=file_target,
+    metavar="FILE",
+    help="Save the outputs, as .npz for example.",
 )
 @click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to run.")
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads for each operator.")

@@ -15,6 +15,7 @@ from fbmodel.ir.model import Model
 from fbmodel.ir.tensors import identity_of
 from fbmodel.serializer.result import LoadResult
 from fbmodel.storage import Source
+from fbmodel.storage.urls import is_url
 from fbmodel.text.settings import GENERATION
 from fbmodel.torch.file_hook import watch_files
 from fbmodel.torch.weights import Weights
@@ -43,10 +44,17 @@ def from_pretrained(file: Source | LoadResult | Model, cls: Any = None, **option
         None, config=config, state_dict=weights, **options
     )
     module = network[0] if isinstance(network, tuple) else network
+    # An adapter records this as its base, and transformers has made it "None".
+    module.name_or_path = module.config.name_or_path = "" if isinstance(source, Model) else _place_of(source)
     watch_files(module, stored.viewed_files())
     if GENERATION in model.assets and module.can_generate() and "generation_config" not in options:
         module.generation_config = transformers.GenerationConfig.from_dict(generation)
     return network
+
+
+def _place_of(loaded: LoadResult) -> str:
+    file = loaded.origin.source
+    return loaded.origin.folder or file.path or (file.name if is_url(file.name) else "")
 
 
 def _as_weights(source: LoadResult | Model, model: Model, chosen: Tensors) -> Weights:

@@ -303,7 +303,10 @@ def test_the_commands_take_it_like_any_overlay(tmp_path, monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             main(command.split())
         assert not ended.value.code, capsys.readouterr().err
-    assert "model.safetensors.index.json, which lends 52.6 kB: 3 of 4 tensors" in capsys.readouterr().out
+    assert (
+        "model.safetensors.index.json, from which it borrows 52.6 kB: 3 of 4 tensors"
+        in capsys.readouterr().out
+    )
     assert "model.safetensors.index.json" in (tmp_path / "page.html").read_text("utf-8")
 
 

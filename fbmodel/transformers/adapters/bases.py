@@ -43,6 +43,10 @@ def base_of(
     adapter: Adapter, base: str | None, task: Task | None, opened: Opener, built: Builder
 ) -> tuple[Model, str]:
     """Also its name, for messages."""
+    named = adapter.config.base
+    # One that was trained on `from_pretrained(file)` names that file. Only a local adapter may.
+    if base is None and not adapter.checkpoint.revision and os.path.isfile(named):
+        base = named if file_kind(named) == BUILT else None
     base = base and local_path(base)
     if base is not None and file_kind(base) == BUILT:
         model, name = load(base).model, without_credentials(base)
@@ -191,7 +195,7 @@ def _second_adapter(adapter: Adapter, base: str) -> ValidationError:
 def _check_name(adapter: Adapter, model: Model, name: str) -> None:
     """A model and its instruct version have the same shapes, and only their names tell them apart."""
     named, source = adapter.config.base, str(model.metadata.get("source", ""))
-    if _plain(named) in ("", _plain(source)):
+    if _plain(named) in ("", _plain(source), _plain(name)):
         return
     problem = f"{adapter.name}: was trained on {without_credentials(named):.200}, and {name} is {source:.200}"
     # Anyone may give a folder any name, but on the hub another name is another model.
