@@ -10,6 +10,7 @@ from fbmodel.api import save
 from fbmodel.cli import output
 from fbmodel.cli.arguments import allow_loss_option, base_option, prepare_option
 from fbmodel.cli.shrinking import shrinking_options
+from fbmodel.cli.targets import file_target
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat
 from fbmodel.serializer.dumper import GraphDumper
 from fbmodel.serializer.overlays import base_for
@@ -22,7 +23,7 @@ _REPORTED = ("task", "source", "revision", "license", "adapter", "quantization",
 
 @click.command("build")
 @click.argument("source", type=output.LOCATION)
-@click.argument("target", type=output.LOCATION)
+@click.argument("target", type=output.LOCATION, callback=file_target)
 @click.option("--task", metavar="NAME", help="As the hub names it. By default the checkpoint's own.")
 @click.option("--revision", metavar="NAME", help="A branch, tag or commit on the hub.")
 @prepare_option

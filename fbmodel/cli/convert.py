@@ -8,6 +8,7 @@ import click
 from fbmodel.api import _load_to_convert, convert, save
 from fbmodel.cli import arguments, output
 from fbmodel.cli.shrinking import shrinking_options
+from fbmodel.cli.targets import file_target
 from fbmodel.formats.registry import format_for_name, writable_formats
 from fbmodel.options import GraphDumpConfig, GraphDumpFormat, Limits, for_rewriting
 from fbmodel.serializer.dumper import DumpResult
@@ -33,7 +34,7 @@ def _checked_alignment(ctx: click.Context, param: click.Parameter, alignment: in
 
 @click.command("convert")
 @click.argument("source", type=output.LOCATION)
-@click.argument("target", type=output.LOCATION)
+@click.argument("target", type=output.LOCATION, callback=file_target)
 @click.option("--format", type=click.Choice(_WRITABLE), help="The format to write, whatever the suffix.")
 @arguments.allow_loss_option
 @arguments.repeatable("--outputs", "outputs", "NAME", "Keep only what this output needs.")

@@ -10,6 +10,7 @@ import click
 from fbmodel.cli import output
 from fbmodel.cli.arguments import Assignment, allow_loss_option, base_option, limits_option, repeatable
 from fbmodel.cli.output import Styled
+from fbmodel.cli.targets import file_target
 from fbmodel.editing.edit import edit
 from fbmodel.storage.permissions import deriving_from
 from fbmodel.storage.provenance import statuses_of
@@ -27,7 +28,14 @@ Pairs = tuple[tuple[str, Any], ...]
 @repeatable("--remove", "keys", "KEY", "Remove metadata.")
 @repeatable("--set-asset", "files", "NAME=FILE", "Store a file as an asset.", type=Assignment())
 @repeatable("--remove-asset", "names", "NAME", "Remove an asset.")
-@click.option("-o", "--output", "copy", type=output.LOCATION, help="Write here, in the format of its suffix.")
+@click.option(
+    "-o",
+    "--output",
+    "copy",
+    type=output.LOCATION,
+    callback=file_target,
+    help="Write here, in the format of its suffix.",
+)
 @base_option
 @allow_loss_option
 @limits_option

@@ -19,8 +19,9 @@ from fbmodel.cli.output import (
     print_line,
     print_table,
 )
-from fbmodel.inspection.facts import facts, plan_words
+from fbmodel.inspection.facts import describe_plan, facts
 from fbmodel.inspection.summary import summarize
+from fbmodel.inspection.tree import empty_branch
 from fbmodel.ir.model import find_method
 from fbmodel.options import GraphLoadConfig, Limits
 from fbmodel.serializer.opening import open_model
@@ -155,7 +156,7 @@ def _asset_rows(report: Report) -> list[Row]:
 
 
 def _plan_row(plan: Report) -> Row:
-    platform, how = plan_words(plan)
+    platform, how = describe_plan(plan)
     if plan["fits"]:
         fit = Styled("fits here", "green")
     else:
@@ -227,8 +228,7 @@ def _own_tensors(branch: Report) -> list[list[Report]]:
         figure: branch[figure] - sum(child[figure] for child in branch["children"])
         for figure in ("tensors", "parameters", "bytes")
     }
-    leaf = {"class_name": "", "optimize": True, "methods": [], "children": []}
-    return [[{"name": f"({counted(own['tensors'], 'tensor')})", **leaf, **own}]] if own["tensors"] else []
+    return [[empty_branch(f"({counted(own['tensors'], 'tensor')})") | own]] if own["tensors"] else []
 
 
 def _runs(branches: list[Report]) -> list[list[Report]]:

@@ -9,6 +9,7 @@ import click
 from fbmodel.api import load
 from fbmodel.cli.arguments import Assignment, key_option, limits_option, repeatable, whole_number
 from fbmodel.cli.output import LOCATION, json_option
+from fbmodel.cli.targets import file_target
 from fbmodel.options import Limits
 
 
@@ -28,7 +29,12 @@ from fbmodel.options import Limits
 @click.option("--seed", default=0, type=click.IntRange(min=0), metavar="N", help="Seeds sampling and inputs.")
 @repeatable("--output", "outputs", "NAME", "Compute just this output.")
 @click.option(
-    "--save", "target", type=LOCATION, metavar="FILE", help="Save the outputs, as .npz for example."
+    "--save",
+    "target",
+    type=LOCATION,
+    callback=file_target,
+    metavar="FILE",
+    help="Save the outputs, as .npz for example.",
 )
 @click.option("--method", default="forward", show_default=True, metavar="PATH", help="The method to run.")
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="Threads for each operator.")

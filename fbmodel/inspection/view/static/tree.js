@@ -4,7 +4,7 @@ const MOST_LEVELS = 64;
 const collator = new Intl.Collator("en", {numeric: true});
 
 // Where a file has no modules, the dots in its tensors' names imply them. Tied bytes count once.
-function buildTree(tensors, modules, homes) {
+function buildTree(tensors, modules, inferred) {
   const branch = (name, path, parent) => ({
     name,
     path,
@@ -17,9 +17,11 @@ function buildTree(tensors, modules, homes) {
     elements: 0,
     bytes: 0,
     tiedBytes: 0,
+    stored: 0,
     changed: 0,
     verbs: new Map(),
-    largest: null,
+    largest: 0,
+    relative: 0,
   });
   const root = branch("", "", null);
   const descend = (names) =>
@@ -33,7 +35,7 @@ function buildTree(tensors, modules, homes) {
     }, root);
   for (const module of modules.values()) descend(module.path ? levelsOf(module.path) : []).module = module;
   for (const tensor of tensors) {
-    const names = levelsOf(joined(homes.get(tensor.name), tensor.name));
+    const names = levelsOf(joined(inferred.get(tensor.name), tensor.name));
     const leaf = {...branch(names.pop(), tensor.name, descend(names)), tensor};
     leaf.parent.children.push(leaf);
     for (let above = leaf; above; above = above.parent) addTensor(above, tensor);
@@ -48,15 +50,12 @@ function levelsOf(path) {
     : names;
 }
 
-function isConstant(tensor) {
-  return tensor.marks.includes("constant");
-}
-
 function addTensor(branch, tensor) {
   const add = (totals, key, number) => totals.set(key, (totals.get(key) ?? 0) + number);
   branch.tensors += 1;
+  branch.stored += tensor.stored;
   if (tensor.tiedTo === null) {
-    if (!isConstant(tensor)) branch.elements += tensor.elements;
+    if (!tensor.marks.includes("constant")) branch.elements += tensor.elements;
     branch.bytes += tensor.bytes;
     add(branch.dtypes, tensor.dtype, tensor.bytes);
   } else {
@@ -66,7 +65,8 @@ function addTensor(branch, tensor) {
   if (tensor.change) {
     branch.changed += 1;
     add(branch.verbs, tensor.change.verb, 1);
-    if (tensor.change.largest !== null) branch.largest = Math.max(branch.largest ?? 0, tensor.change.largest);
+    for (const figure of ["largest", "relative"])
+      branch[figure] = Math.max(branch[figure], tensor.change[figure]);
   }
 }
 
@@ -78,31 +78,14 @@ function orderedChildren(branch) {
 }
 
 function treeOf(model) {
-  return (model.tree ??= buildTree(model.tensors, model.modules, homesOfLooseTensors(model)));
-}
-
-function branchAt(model, path) {
-  return (path ? levelsOf(path) : []).reduce((branch, name) => branch?.branches.get(name), treeOf(model));
+  return (model.tree ??= buildTree(model.tensors, model.modules, inferredPaths(model)));
 }
 
 // A table whose rows open. `childrenOf` chooses and orders the rows, and `cells` fills all but the first column.
 function treeTable(root, model, headings, childrenOf, cells) {
   const body = el("tbody");
   const entries = new WeakMap();
-  const rowsFor = (children, depth, from = 0) => {
-    const rows = children.slice(from, from + ROWS_AT_ONCE).map((child) => rowFor(child, depth));
-    const left = children.length - from - ROWS_AT_ONCE;
-    if (left > 0) {
-      const more = moreRow(left, () => {
-        const next = rowsFor(children, depth, from + ROWS_AT_ONCE);
-        more.replaceWith(...next);
-        next[0].focus();
-      });
-      entries.set(more, {depth});
-      rows.push(more);
-    }
-    return rows;
-  };
+  const depthOf = (row) => Number(row?.ariaLevel);
   const rowFor = (branch, depth) => {
     let name = branch.name;
     // A name that only leads to one other is no level of its own.
@@ -111,7 +94,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
       name += `.${branch.name}`;
     }
     const children = childrenOf(branch);
-    const method = model.methodsByPath.get(branch.tensor ? null : branch.path);
+    const [method] = (branch.module && model.modules.get(branch.path)?.methods.values()) ?? [];
     const kind = branch.tensor ? branch.tensor.type : shortClass(branch.module?.kind ?? "");
     const row = el(
       "tr",
@@ -123,27 +106,26 @@ function treeTable(root, model, headings, childrenOf, cells) {
         " ",
         el("span.type.optional", kind),
         " ",
-        method
-          ? el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph")
-          : null,
+        method &&
+          el("a.draw.optional", {href: address("graph", model.side, method.number), tabindex: -1}, "graph"),
       ),
       cells(branch),
     );
-    entries.set(row, {depth, children, branch});
+    entries.set(row, {children, branch});
     return row;
   };
   const setOpen = (row, open) => {
-    const {depth, children, branch} = entries.get(row);
+    const {children, branch} = entries.get(row) ?? {};
     if (!children?.length || String(open) === row.ariaExpanded) return [];
     row.ariaExpanded = String(open);
     branch.open = open;
     if (!open) {
-      while (entries.get(row.nextSibling)?.depth > depth) row.nextSibling.remove();
+      while (depthOf(row.nextSibling) > depthOf(row)) row.nextSibling.remove();
       return [];
     }
-    const rows = rowsFor(children, depth + 1);
+    const rows = pagedRows(children, (child) => rowFor(child, depthOf(row)));
     row.after(...rows);
-    for (const child of rows) if (entries.get(child).branch?.open) setOpen(child, true);
+    for (const child of rows) if (entries.get(child)?.branch.open) setOpen(child, true);
     return rows;
   };
   body.addEventListener("click", (event) => {
@@ -152,7 +134,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
       setOpen(row, row.ariaExpanded === "false");
   });
   body.addEventListener("focusin", (event) => {
-    const row = event.target.closest("tr[aria-level]");
+    const row = event.target.closest("tr:not(.more)");
     if (!row) return;
     for (const stop of body.querySelectorAll("[tabindex='0']")) stop.tabIndex = -1;
     for (const stop of [row, ...row.querySelectorAll("a")]) stop.tabIndex = 0;
@@ -162,7 +144,7 @@ function treeTable(root, model, headings, childrenOf, cells) {
     const focus = (other) => (other?.querySelector("button") ?? other)?.focus();
     const toParent = () => {
       let above = row;
-      while (above && entries.get(above).depth >= entries.get(row).depth) above = above.previousSibling;
+      while (depthOf(above) >= depthOf(row)) above = above.previousSibling;
       focus(above);
     };
     const toggle = () => setOpen(row, row.ariaExpanded === "false");
