@@ -1,6 +1,7 @@
 """Bring a remote file into the cache, once. Its entry is an .fbm file whose one tensor is those bytes."""
 
 import contextlib
+import mmap
 import os
 from collections.abc import Callable
 from typing import IO
@@ -28,11 +29,12 @@ def download(file: RemoteInputFile, content_hash: str | None, check: Check | Non
     if file.has_copy or not file.size or not (state := remote_state(file, content_hash)):
         return None
     key = Key(cache.path_for(cache.DOWNLOAD, file.place), state, {"source": file.name})
+    copy = None
+    # The error must go before a fetch, since it keeps the old entry mapped, and Windows could not remove it.
+    with contextlib.suppress(CacheError, OSError):
+        copy = _open_entry(key, file)
     try:
-        try:
-            copy = _open_entry(key, file)
-        except (CacheError, OSError):
-            copy = _fetch(key, file, check)
+        copy = copy or _fetch(key, file, check)
     except (CacheError, OSError) as error:
         cache.logger().warning("%s: is not kept in the cache, because %s", file.name, str(error))
         return None
@@ -43,7 +45,8 @@ def download(file: RemoteInputFile, content_hash: str | None, check: Check | Non
 def _fetch(key: Key, file: RemoteInputFile, check: Check | None) -> InputFile:
     data = StreamedTensor("uint8", [file.size], lambda: file.chunks(0, file.size))
     entry = Model({"data": data}, metadata={"state": key.state, "description": key.description})
-    writer, target = FileWriter(entry, GraphDumpConfig()), OutputFile(key.path)
+    # The copy starts on a page, so that its tensors are aligned as in a mapping of the file itself.
+    writer, target = FileWriter(entry, GraphDumpConfig(alignment=mmap.PAGESIZE)), OutputFile(key.path)
     cache_space.check_room(writer.size)
     if check is not None:
         target.review = lambda stream: check(_copy_in(stream, key, file, verify=False))

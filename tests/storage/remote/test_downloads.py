@@ -1,5 +1,8 @@
 """Compiling and prefetching a remote model, which go through the cache."""
 
+import gc
+import os
+
 import numpy as np
 import pytest
 
@@ -135,3 +138,28 @@ def test_a_loaded_model_never_runs_the_entry_of_the_file_that_replaced_it(site):
     assert old.content_hash == expected
     with pytest.raises(fbmodel.SerializationError, match="changed"):
         old.graph_compile()
+
+
+def test_a_stale_copy_is_unmapped_before_it_is_replaced(site, monkeypatch):
+    """Windows removes no file that is mapped."""
+    save_large(site.folder / "m.fbm", 2)
+    fbmodel.load(f"{site.url}/m.fbm").prefetch()
+    gc.collect()
+    save_large(site.folder / "m.fbm", 3)
+    [entry], unlink, was_mapped = cache_files(), os.unlink, []
+
+    def watched_unlink(path, **options):
+        if os.fspath(path) == str(entry):
+            was_mapped.append(cache_is_mapped())
+        unlink(path, **options)
+
+    monkeypatch.setattr(os, "unlink", watched_unlink)
+    fbmodel.load(f"{site.url}/m.fbm").prefetch()
+    assert was_mapped == [False]
+
+
+def test_a_downloaded_tensor_is_as_aligned_as_in_its_file(site):
+    fbmodel.save({"w": np.ones(100_000, np.uint8)}, site.folder / "m.fbm", alignment=4096)
+    loaded = fbmodel.load(f"{site.url}/m.fbm")
+    loaded.prefetch()
+    assert (loaded.tensors["w"].ctypes.data % 4096, cache_is_mapped()) == (0, True)
