@@ -103,3 +103,4 @@ def _place(empty: list[EmptyTensor], data: HashingWriter | None, location: str, 
         mark_external(proto, location, data.tell(), info_of(tensor).nbytes)
         for chunk in meter.chunks(tensor):
             data.write(chunk.data)
+            del chunk  # Or it would keep all of a lazy tensor in memory while the next is computed.

@@ -1,6 +1,7 @@
 """Our writer does without onnx, so onnx has to read in its bytes what we meant."""
 
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -237,3 +238,18 @@ def test_a_direct_compile_and_folding_need_no_onnx(python):
         print([node.op_type for node in folded.module["forward"].graph.nodes])
     """)
     assert printed.splitlines() == ["[[6. 6.]]", "['Add']"]
+
+
+def test_external_data_is_written_with_one_lazy_tensor_in_memory(tmp_path):
+    made, alive = [], []
+
+    def read():
+        alive.append(sum(earlier() is not None for earlier in made))
+        made.append(weakref.ref(array := np.ones(1024, np.float32)))
+        return array
+
+    g = fbmodel.GraphBuilder()
+    weights = [g.parameter(name, fbmodel.LazyTensor("float32", [1024], read)) for name in "abc"]
+    g.output(g.Sum(*weights), "y", "float32", [1024])
+    fbmodel.save(g.model(), tmp_path / "m.onnx", external_data=True)
+    assert alive == [0, 0, 0]
