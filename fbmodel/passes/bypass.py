@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from fbmodel.errors import ValidationError
-from fbmodel.ir.editor import all_nodes
+from fbmodel.ir.editor import GraphEditor, all_nodes
 from fbmodel.ir.graph import OWN_DOMAIN, SET_GRAD, Graph, Node
 from fbmodel.ir.model import Model, map_graphs, top_graphs
 from fbmodel.ir.names import rename, used_names, without_shadowing
@@ -36,21 +36,25 @@ def _holds(graph: Graph, selected: Callable[[Node], bool]) -> bool:
 def _bypass(graph: Graph, selected: Callable[[Node], bool]) -> Graph:
     outputs = {value.name for value in graph.outputs}
     used = outputs.union(*map(used_names, graph.nodes))
-    kept: list[Node] = []
+    editor = GraphEditor(graph)
     exits: list[tuple[int, Node]] = []
     aliases: dict[str, str] = {}
-    for node in graph.nodes:
+
+    def bypassed(node: Node) -> Node | None:
         if not selected(node):
-            kept.append(node.map_subgraphs(lambda nested: _bypass(nested, selected)))
-        elif not node.inputs or node.inputs[0] is None or used.intersection(node.outputs[1:]):
+            return node.map_subgraphs(lambda nested: _bypass(nested, selected))
+        if not node.inputs or node.inputs[0] is None or used.intersection(node.outputs[1:]):
             raise ValidationError(
                 f"cannot bypass a node without an input, or with two results in use: {node}"
             )
-        elif node.outputs and node.outputs[0] in outputs:
-            exits.append((len(kept), node))
-            kept.append(identity(node.inputs[0], str(node.outputs[0]), node))
-        elif node.outputs and node.outputs[0] is not None:
+        if node.outputs and node.outputs[0] in outputs:
+            exits.append((len(editor.nodes), node))
+            return identity(node.inputs[0], str(node.outputs[0]), node)
+        if node.outputs and node.outputs[0] is not None:
             aliases[node.outputs[0]] = node.inputs[0]
+        return None
+
+    kept = editor.rewrite(bypassed).nodes
     _shorten_chains(aliases)
 
     # Where an output was merely copied from another node's result, that node can write it directly.

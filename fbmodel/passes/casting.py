@@ -87,17 +87,16 @@ def _widened(model: Model) -> Model:
             return attribute._replace(value=DType.FLOAT32.value)
         return attribute
 
+    def wide_node(node: Node) -> Node:
+        return node._replace(
+            attributes=Attributes({k: wide_attribute(k, a) for k, a in node.attributes.items()})
+        )
+
     def wide_graph(module: Module | None, graph: Graph) -> Graph:
         tensors = {bound.name: tensor_of(bound, module) for bound in graph.initializers}
         weights = {name for name, t in tensors.items() if t is not None and info_of(t).dtype in NARROW}
-        nodes = [
-            node._replace(
-                attributes=Attributes({k: wide_attribute(k, a) for k, a in node.attributes.items()})
-            )
-            for node in graph.nodes
-        ]
+        graph = GraphEditor(graph).rewrite(wide_node)
         graph = graph.replace(
-            nodes=nodes,
             initializers=[bound._replace(tensor=wide(bound.tensor)) for bound in graph.initializers],
             **{part: map(wide_value, getattr(graph, part)) for part in ("inputs", "outputs", "value_info")},
         )
