@@ -157,6 +157,9 @@ def export_onnx(
 ) -> Any:
     """One method of a model as an ONNX ModelProto, with its calls inlined.
 
+    A node's scope becomes its metadata `fbmodel.scope`. Its source location becomes its doc string, if it has
+    none. A method's state becomes plain inputs and outputs.
+
     With `defer_weights`, returns the proto and its weights by name. The proto then marks each weight as
     external data whose location is its name.
     """

@@ -21,8 +21,9 @@ _MODES = get_args(Mode)
 
 
 class GraphDumpFormat(enum.Enum):
-    """A file format that fbmodel reads. All but `PYTORCH` can be written too. Its value, a string, also
-    serves.
+    """A file format that fbmodel reads. All but `PYTORCH` can be written too.
+
+    Wherever a format is asked for, you may give a member's value instead, such as "gguf".
 
     GGUF metadata loads as numpy scalars and arrays, `bool`, `str` (`bytes` if it is not UTF-8) and lists. A
     Python `int` is written there as uint32 if it fits. A `float` becomes float32 under llama.cpp's keys.
@@ -94,7 +95,7 @@ class GraphDumpConfig:
     - `allow_loss` accepts a format that cannot hold it all, and the loss of what only the replaced file has.
     - `external_data` puts ONNX weights in a second file. By default that happens past 2 GiB.
     - `limits` makes the writer refuse what a reader with those limits would.
-    - `prepare` stores a plan for each method of an .fbm file, which then starts sooner.
+    - `prepare` stores a plan for each root method of an .fbm file, which then starts sooner.
     - `base` is the path or URL of a model. The dump is then an overlay, and holds only what that lacks.
     - `max_shard_size` is in bytes, for a target that is a shard index or a folder.
     """

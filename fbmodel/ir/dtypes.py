@@ -149,7 +149,7 @@ class DType(enum.Enum):
             return np.dtype(np.float32)
         if self.is_native:
             return np.dtype(str(self))
-        import ml_dtypes  # Slow to import, so only on need.
+        import ml_dtypes  # Slow to import, so only on first use.
 
         scalar: type[np.generic] = getattr(ml_dtypes, str(self))
         return np.dtype(scalar)

@@ -103,7 +103,7 @@ class Node(NamedTuple):
 
 
 class GraphBody(NamedTuple):
-    """The part of a graph that grows with the model, and that a file decodes only on need."""
+    """The part of a graph that grows with the model, and that a file decodes only on first use."""
 
     nodes: tuple[Node, ...]
     initializers: tuple[Initializer, ...]

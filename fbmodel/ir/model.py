@@ -114,7 +114,10 @@ class Model:
 
     @property
     def metadata(self) -> LazyDict[Any]:
-        """A dict of strings, bytes, numbers, None and arrays, and of lists, tuples and dicts of those."""
+        """A dict of strings, bytes, numbers, None and arrays, and of lists, tuples and dicts of those.
+
+        Each keeps its type in an .fbm file, except that numpy's text and bytes come back as `StringDType`.
+        """
         return self._metadata
 
     @property

@@ -31,7 +31,11 @@ _BYTE, _FLOAT = np.dtype(np.uint8), np.dtype("<f4")
 
 
 class TensorSlice:
-    """Index it as an array, with integers, slices, None and `...`. A packed tensor gives a `PackedTensor`."""
+    """Index it as an array, with integers, slices, None and `...`. A packed tensor gives a `PackedTensor`.
+
+    A quantized tensor's last axis can be cut only between blocks. A compressed or lazy tensor is read whole
+    for each slice. Remote ranges within 64 KiB of each other are fetched together.
+    """
 
     def __init__(self, tensor: AnyTensor) -> None:
         self._tensor = tensor

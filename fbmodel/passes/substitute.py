@@ -42,7 +42,8 @@ def substitute_calls(
     calling node into another. Such a function is replaced rather than inlined. None removes the one default
     entry, which turns `torch.nn.functional.interpolate` into Resize of opset 18. That call takes `(input,
     size, scale_factor)`, and the attributes `mode`, `align_corners`, `antialias` and `spatial_dims`. Resize
-    differs from PyTorch when both `antialias` and `align_corners` are set.
+    differs from PyTorch when both `antialias` and `align_corners` are set. ONNX Runtime fails on a 2-D call
+    whose input comes from a channels-last Transpose, unless that is flattened and reshaped, as in a capture.
     """
     validate(model, limits=limits)
     return with_method(model, method, inlined_graph(model, method, substitutions, limits))

@@ -14,7 +14,7 @@ from fbmodel.runtime.request import CompileRequest
 from fbmodel.runtime.starting import start
 from fbmodel.storage.in_use import FilesInUse, using_files
 
-# The cache and the lowering are imported on need: a worker that runs a prepared file should start quickly.
+# The cache and the lowering are imported on first use, so that a prepared file starts quickly.
 
 
 def compile_model(

@@ -29,12 +29,12 @@ def build_entry(
         raise CacheError(str(error)) from error
     plan = plan._replace(weights=tuple(map(_as_view, plan.weights)))
     empty = Model(metadata={"state": key.state, "description": key.description})
-    draft = FileWriter(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileBorrower(bases))
-    check_room(draft.size)
+    writer = FileWriter(empty, GraphDumpConfig(durable=True, limits=NO_LIMITS), [plan], FileBorrower(bases))
+    check_room(writer.size)
     with contextlib.suppress(FileNotFoundError):
         os.unlink(key.path)  # It may be anything by now, and must not pass on its permissions.
     with deriving_from({file.place: file._status for file in bases if file._status}):
-        draft.write(OutputFile(key.path))
+        writer.write(OutputFile(key.path))
 
 
 def _as_view(weight: PlanWeight) -> PlanWeight:

@@ -79,7 +79,7 @@ def lowered_plan(model: Model, request: CompileRequest, limits: Limits) -> Plan:
     with collector_paused():
         plan = lower(model, request, limits).as_plan(request.method)
     if plan.finished:
-        import logging  # Slow to import, so only on need.
+        import logging  # Slow to import, so only on first use.
 
         logging.getLogger("fbmodel").warning(
             "%s runs a module with optimize=False, so the engine rewrites none of it", request.method

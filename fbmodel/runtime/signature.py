@@ -108,7 +108,7 @@ def _checked(name: str, expected: "ValueType | None", given: Any) -> Any:
 
 def _checked_container(name: str, expected: "ValueType | None", given: Any) -> Any:
     """The engine would convert what is in one by itself, whether or not it fits."""
-    from fbmodel.ir.types import MapType, OptionalType, SequenceType  # Slow to import, so only on need.
+    from fbmodel.ir.types import MapType, OptionalType, SequenceType  # Rare, and slow to import.
 
     if isinstance(expected, OptionalType) and given is not None:
         return _checked(name, expected.element, given)

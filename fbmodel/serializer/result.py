@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 class LoadResult:
     """A loaded model, and a context manager. Many threads may read it, and so may forked children.
 
-    It pickles as its path and content hash, unless it was changed, opened with "cow", or is not a local file.
+    It pickles as its path and content hash. Pickling is refused if it was changed, was opened with "cow", or
+    is not a local file.
     """
 
     def __init__(self, model: Model, origin: Origin) -> None:
@@ -60,7 +61,10 @@ class LoadResult:
 
     @property
     def tensors(self) -> TensorMap:
-        """The tensors by name, as a read-only mapping. Each is a view that is made when it is asked for."""
+        """The tensors by name, as a read-only mapping. Each is a view that is made when it is asked for.
+
+        Compressed, big-endian and interleaved tensors cannot be viewed, so reading one makes a new array.
+        """
         model, origin = self._opened()
         origin.source.watch.confirm_if_due()
         return model.tensors
@@ -143,7 +147,10 @@ class LoadResult:
     ) -> bool:
         """Save a method's plan in the cache, unless the file has one that fits or that was done already.
 
-        `graph_compile` then starts sooner. Returns False, and logs why, if the cache cannot hold the plan.
+        `graph_compile` then starts sooner with the same `method` and `outputs`. Raises if the model is
+        damaged or cannot be compiled. Returns False, and logs why, if the cache cannot hold the plan. That
+        includes a model that was changed, loaded from a buffer, or opened with "cow" or a `key`, and any
+        provider but the CPU's.
         """
         from fbmodel.runtime.caching import warn_unprepared
         from fbmodel.runtime.compiling import compile_ahead

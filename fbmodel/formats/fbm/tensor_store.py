@@ -49,7 +49,7 @@ class TensorStore:
         "borrowed",
         "count",
         "index",
-    )  # fmt: skip
+    )
 
     def __init__(self, index: Index, verify: bool) -> None:
         self.index = index

@@ -44,9 +44,8 @@ def shortfall(source: InputFile) -> Fault | None:
     except TruncatedFileError:
         return cut_short(source, walk.needed, exact=False)
     except FbmodelError:
-        return reencoding_fault(
-            source
-        )  # The header is damaged, or past the bounds, so its size stays unknown.
+        # The header is damaged, or past the bounds, so its size stays unknown.
+        return reencoding_fault(source)
     if source.size < needed:
         return cut_short(source, padded)
     return reencoding_fault(source) if source.size > padded else None
