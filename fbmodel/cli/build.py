@@ -44,7 +44,8 @@ def command(
     """Write the model SOURCE to TARGET with all that it needs to run.
 
     SOURCE is a name on the hub, a checkpoint's folder, a GGUF file, a built file or a PEFT adapter. It is
-    checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run.
+    checked against PyTorch first, and nothing is written if they differ. No code from SOURCE is run. An
+    adapter goes onto --base, or else onto the hub model that it names. A local one may name a local folder.
 
     JSON has target, the fields of DumpResult, and whichever the model has of task, source, revision, license,
     adapter, quantization, cast and drift.

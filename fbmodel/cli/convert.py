@@ -85,6 +85,10 @@ def command(
     .npz, and otherwise .fbm. NAME.safetensors.index.json gives shards, and FOLDER/ a new hub-style
     folder with the assets. SOURCE's plans are dropped unless --prepare makes new ones.
 
+    Without --allow-loss, TARGET may not be a base that would lose what its overlays borrow, or a shard or the
+    external data of another model. Nor may it be SOURCE itself with --quantize, a --dtype that rounds,
+    --outputs, --optimize or --strip. A symbolic link is followed, unless it leads to a blob in a hub cache.
+
     JSON has source, target, format and the fields of DumpResult. With --dtype or --quantize, changes says
     what was changed and left, and drift says how far the answers moved.
     """

@@ -64,8 +64,9 @@ def command(
 
     An .npy file without a NAME fills the next input. Required inputs that are not given are generated: masks
     and booleans are ones, floats are normal, positions count up, token types are zeros, other integers are 0
-    or 1, and strings are "text". --save writes a sequence as NAME.0, NAME.1 and so on. JSON has path, inputs,
-    outputs, compile_seconds, run_seconds and saved. Each array has name, dtype, shape, min, max, mean and
+    or 1, and strings are "text". --save writes a sequence as NAME.0, NAME.1 and so on. It replaces only a
+    file of this model's outputs, or an .npy file that is no input. JSON has path, inputs, outputs,
+    compile_seconds, run_seconds and saved. Each array has name, dtype, shape, min, max, mean and
     first_values, and an input says whether it was generated.
 
     With --text, --image or --audio, a model from `fbmodel build` does its task for each. One that ranks, or

@@ -122,6 +122,9 @@ def command(
     Every model answers the Open Inference Protocol, over REST and gRPC, and built models answer the routes
     under /v1 too. A model is compiled on its first request, and again when its file is replaced.
 
+    API keys come from --api-key-file and FBMODEL_API_KEY, and are read once. Without one, anyone who reaches
+    a port can use every model.
+
     The limits are for each worker, and a number in parentheses is the HTTP status beyond one. "memory" is the
     machine's or container's, divided by the workers. Headers may have 64 KiB, an inference request 1 MiB of
     JSON beside its data, and a chat 100,000 messages and a million commas and brackets (400). Values may take

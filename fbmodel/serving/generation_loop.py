@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Beside other models, a piece of a prompt should end well within a turn.
-_PIECE_SECONDS = 0.6 * LONGEST_TURN
-# A smaller piece would take nearly as long, to read the weights.
-_LEAST_PIECE = 16
+# Beside other models, a chunk of a prompt should end well within a turn.
+_CHUNK_SECONDS = 0.6 * LONGEST_TURN
+# A smaller chunk would take nearly as long, to read the weights.
+_LEAST_CHUNK = 16
 
 
 class _Request(Pending):
@@ -38,7 +38,8 @@ class GenerationLoop:
     """A generation begins only when the steps have room for it, so one that waits costs them nothing."""
 
     def __init__(self, steps: "StepScheduler", queue: ModelQueue) -> None:
-        self._steps, self._queue, queue.generation_loops[steps] = steps, queue, self
+        self._steps, self._queue = steps, queue
+        queue.generation_loops[steps] = self
         steps.most_at_once = queue.limits.max_runs or steps.most_at_once
         self._loop = asyncio.get_running_loop()
         self._waiting: collections.OrderedDict[_Request, None] = collections.OrderedDict()
@@ -47,7 +48,7 @@ class GenerationLoop:
         self._outputs: collections.deque[tuple[_Request, Generation]] = collections.deque()
         self._is_delivery_due = False
         self._step: tuple[Sequence[Job], Stopper] | None = None
-        self._piece = 2 * _LEAST_PIECE
+        self._chunk = 2 * _LEAST_CHUNK
 
     async def generate(
         self, generations: Sequence["Generation"], on_output: Callable[[], object] | None
@@ -109,7 +110,7 @@ class GenerationLoop:
 
     def _take_steps(self) -> None:
         self._steps.take_step = self._take_step
-        self._size_pieces()
+        self._size_chunks()
         try:
             self._steps.run_until(lambda: self._steps.is_idle)
         finally:
@@ -130,16 +131,16 @@ class GenerationLoop:
             raise self._queue.explained(error)  # noqa: B904
         finally:
             self._step = None
-        self._size_pieces(min(getattr(jobs[0], "unread", 0), self._steps.most_read))
+        self._size_chunks(min(getattr(jobs[0], "unread", 0), self._steps.most_read))
         return result
 
-    def _size_pieces(self, just_read: int = 0) -> None:
+    def _size_chunks(self, just_read: int = 0) -> None:
         """A run that outlasts its turn goes on beside the others, which then take many times as long."""
         account = self._queue.account
-        if just_read >= _LEAST_PIECE and account.last_run:
-            fitting = int(just_read * _PIECE_SECONDS / account.last_run)
-            self._piece = min(max(fitting, _LEAST_PIECE), PREFILL_CHUNK)
-        self._steps.most_read = self._piece if account.is_contended else PREFILL_CHUNK
+        if just_read >= _LEAST_CHUNK and account.last_run:
+            fitting = int(just_read * _CHUNK_SECONDS / account.last_run)
+            self._chunk = min(max(fitting, _LEAST_CHUNK), PREFILL_CHUNK)
+        self._steps.most_read = self._chunk if account.is_contended else PREFILL_CHUNK
 
     def _stop_if_unwanted(self) -> None:
         if (step := self._step) and all(job.is_cancelled for job in step[0]):

@@ -77,13 +77,12 @@ class AdmittedRequest:
     ) -> None:
         """Returns once all are over. The first error, which may be that of `on_output`, cancels the others.
 
-        `on_output` is called on the event loop when any has new pieces, or has ended.
+        `on_output` is called on the event loop when any has new outputs, or has ended.
         """
         if generations:
             steps = self.model._generator.steps
-            await (self._queue.generation_loops.get(steps) or GenerationLoop(steps, self._queue)).generate(
-                generations, on_output
-            )
+            loop = self._queue.generation_loops.get(steps) or GenerationLoop(steps, self._queue)
+            await loop.generate(generations, on_output)
 
 
 class Scheduler:
@@ -142,8 +141,8 @@ class Scheduler:
 
     def _has_none_but(self, full: set[str]) -> bool:
         names = self.store.names()
-        health = (self.health.of(name) for name in names if name not in full)
-        return bool(names) and all(fault and not fault.version for fault in health)
+        faults = (self.health.of(name) for name in names if name not in full)
+        return bool(names) and all(fault and not fault.version for fault in faults)
 
     async def _loaded(self, name: str, target: Target) -> Any:
         """All who wait for one model share a thread, and leave the others to other models."""

@@ -170,15 +170,58 @@ class TextModel(BuiltModel):
         prompt: str | Sequence[Mapping[str, Any]],
         max_tokens: int | None = None,
         temperature: float | None = None,
-        **options: Any,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+        schema: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        template_variables: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        **settings: Any,
     ) -> str:
-        """Return the whole text that `stream` would yield, for the same arguments.
+        """Return the text that continues a string, or the reply to a list of messages.
 
-        With `tools` it is a `Reply`, which also has the model's calls.
+        Messages go through the chat template, which also gets the `template_variables`. The text ends at an
+        end token, before a `stop` string, after `max_tokens`, or where the model's context ends. A
+        `temperature` above 0 samples, from the `top_k` likeliest tokens (0 for all) and the fewest that have
+        the probability `top_p`. The same `seed` gives the same text. Only calls with the same `cache_salt`
+        share cached prompts.
+
+        `settings` are those of generation_config.json, such as `num_beams`. `task` names one of the
+        `task_specific_params` of config.json, such as T5's "summarization". What is None is as the checkpoint
+        sets it. If that is silent too, nothing is sampled, `max_tokens` is 256 and `top_k` is 50.
+
+        `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat API. With `tools`, the string
+        also has the model's calls. A reply that is cut short inside a call or its reasoning raises
+        `ValidationError`. `stop` ends only free text, and is an error inside a schema's JSON.
+
+        With a JSON `schema`, the text satisfies it unless it is cut short. Properties come in the schema's
+        order, and an object that lists them gets no others unless `additionalProperties` allows that. These
+        keywords are enforced, and any other that restricts a value is refused by name:
+
+        - `type`, `enum`, `const`, `anyOf`, `allOf`, a local `$ref`, and a `oneOf` whose options exclude one
+          another by a type or a tag;
+        - `properties`, `required`, `additionalProperties`, `patternProperties` that do not overlap, and in
+          simple cases `minProperties` and `maxProperties`;
+        - `items`, `prefixItems`, `additionalItems`, `minItems` and `maxItems`;
+        - `minLength`, `maxLength`, a `pattern` without look-around or back references, and the formats
+          date-time, date, time, duration, email, hostname, ipv4, ipv6, uri and uuid;
+        - `minimum`, `maximum`, `exclusiveMinimum`, `exclusiveMaximum` and `multipleOf`.
+
+        A schema may have 1,048,576 characters, 10,000 parts, 100 levels and 1,000 properties in an object. An
+        array with a bound gets at most 2,000 items. A call's tools, of which there may be 512, share these
+        limits. A schema that would take over about a second to compile is refused too.
         """
         self._require("generate")
-        chunks: list[Any] = list(self.stream(prompt, max_tokens, temperature, **options))
-        if options.get("tools") is None:
+        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop, "schema": schema}
+        settings |= {"tools": tools, "tool_choice": tool_choice, "parallel_tool_calls": parallel_tool_calls}
+        settings |= {"template_variables": template_variables, "cache_salt": cache_salt}
+        chunks: list[Any] = list(self.stream(prompt, max_tokens, temperature, **settings))
+        if tools is None:
             return "".join(chunks)
         from fbmodel.text.replies import Reply
 
@@ -202,23 +245,9 @@ class TextModel(BuiltModel):
         cache_salt: str | None = None,
         **settings: Any,
     ) -> Iterator[str]:
-        """Yield the new text in chunks of whole characters. With beams, they come when the search is over.
+        """Yield what `generate` returns for the same arguments, in chunks of whole characters.
 
-        `prompt` is a string to continue, or a list of messages for the chat template, which also gets the
-        `template_variables`. The text ends at an end token, before a `stop` string, after `max_tokens`, or
-        where the model's context ends. A `temperature` above 0 samples, from the `top_k` likeliest tokens
-        (0 for all) and the fewest that have the probability `top_p`. The same `seed` gives the same text.
-
-        `settings` are those of generation_config.json, such as `num_beams`. `task` names one of the
-        `task_specific_params` of config.json, such as T5's "summarization". What is None is as the checkpoint
-        sets it. If that is silent too, nothing is sampled, `max_tokens` is 256 and `top_k` is 50.
-
-        With a JSON `schema`, the text satisfies it unless it is cut short. Properties come in the schema's
-        order. `tools`, `tool_choice` and `parallel_tool_calls` are as in OpenAI's chat API. With `tools`,
-        each chunk is a `Reply`, and the last has the calls. A reply that is cut short inside a call or its
-        reasoning raises `ValidationError`. `stop` then only ends free text, and is an error inside JSON.
-
-        Only calls with the same `cache_salt` share cached prompts.
+        With beams, they come when the search is over. With `tools`, the last chunk has the calls and no text.
         """
         self._require("stream")
         if not isinstance(cache_salt, str | None):

@@ -65,15 +65,28 @@ def build(
 
     `source` is a name on the hub, a folder, a GGUF file's path or URL, a built file, or a PEFT adapter. No
     code from it is run. `revision` is a branch, tag or commit on the hub. `task` is named as on the hub, and
-    is by default the checkpoint's own. An adapter goes onto `base`, or else onto the weights in its own local
-    folder, or else onto the model that it names. A built file keeps what you have added to it.
+    is by default the checkpoint's own. A built file keeps what you have added to it.
+
+    An adapter goes onto `base`, or else onto the weights in its own local folder, or else onto the model that
+    it names. It may name a model on the hub, and never a file or a URL. An adapter in a local folder may also
+    name another folder, whose weights then go into the result. So give `base` for a stranger's adapter.
 
     The weights are read-only views of the source, so save the model before you overwrite that. `dtype`,
     `quantize` and `keep` go to `passes.cast` and `passes.quantize`. With `measure`, the metadata "drift" says
     what they cost, on `texts` if you give those. `progress` is called with a line of text for each step.
 
     The build fails if an output differs from PyTorch's by more than 0.0002 of the largest one, on texts of
-    up to 512 tokens, or 300 for generation. It also fails on a setting that the file could not follow.
+    up to 512 tokens, or 300 for generation.
+
+    - sentence-transformers' stages may be `Pooling`, `Dense`, `LayerNorm`, `Normalize`, `Dropout` and
+      `LogitScore`.
+    - The image processor may be that of BEiT, BiT, CLIP, ConvNeXt, DeiT, DINOv3, EfficientNet, LeViT,
+      MobileNet V1 or V2, MobileViT, PoolFormer, PVT, SegFormer, SigLIP or ViT, or timm's `pretrained_cfg`.
+      ResNet, Swin, DINOv2 and most others use one of those. It must give pictures of one size.
+    - A setting that is unknown or cannot be followed stops the build, and the error names it. Examples are
+      `penalty_alpha`, `num_beam_groups`, `force_words_ids`, `guidance_scale`, a quantized cache, a
+      tokenizer's `split_special_tokens`, a processor's `do_pad`, and Whisper's `condition_on_prev_tokens`,
+      `logprob_threshold` and `no_speech_threshold`.
     """
     report, asked = progress or (lambda step: None), None if task is None else as_task(task)
     if dtype not in (None, *CAST_DTYPES) or quantize not in (None, *QUANTIZED_BITS):

@@ -43,6 +43,14 @@ def test_it_gives_the_answers_that_the_pipeline_gave(model):
         assert list(pool.map(answer, CASES)) == [case["text"] for case in CASES]
 
 
+def test_beams_after_an_encoder_keep_their_answer_when_the_kv_cache_grows(model, monkeypatch):
+    monkeypatch.setattr("fbmodel.text.decoding._LEAST_CAPACITY", 1)
+    assert model._transcriber._in_place
+    assert model._transcriber._config["num_beams"] > 1
+    case = CASES[0]
+    assert model.transcribe((warble(case["seconds"]), 16000), case["language"]) == case["text"]
+
+
 def test_a_transcript_says_what_the_server_needs(model):
     transcript = model._transcript((warble(5.3), 16000), "German")
     assert transcript[1:4] == ("de", "german", 5.3)

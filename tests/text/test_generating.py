@@ -1,5 +1,6 @@
 """Generation's text, arguments and stops, which need no PyTorch."""
 
+import inspect
 import json
 import random
 from types import SimpleNamespace
@@ -33,6 +34,12 @@ def chat():
 
 def streamed(backend, tokens, *arguments):
     return "".join(pieces_of(Detokenizer(backend, SPECIAL_IDS, *arguments), tokens))
+
+
+def test_generate_shows_the_arguments_of_stream_and_refuses_a_misspelled_one(chat):
+    assert inspect.signature(chat.generate).parameters == inspect.signature(chat.stream).parameters
+    with pytest.raises(TypeError, match="no setting 'shema'"):
+        chat.generate("Hello", shema={"type": "object"})
 
 
 @pytest.mark.parametrize("kind", ["bytes", "fallback", "unigram", "wordpiece", "suffix"])

@@ -274,10 +274,8 @@ def test_every_tensor_is_used_or_the_build_fails(place, adapter, extra, message)
 def test_a_wrong_edit_is_found_at_build_time(place, monkeypatch):
     from fbmodel.transformers.adapters.methods import MethodEditor
 
-    add = MethodEditor._add
-    monkeypatch.setattr(
-        MethodEditor, "_add", lambda d, op, *a, **k: add(d, op.replace("Add", "Sub"), *a, **k)
-    )
+    add = MethodEditor.add
+    monkeypatch.setattr(MethodEditor, "add", lambda d, op, *a, **k: add(d, op.replace("Add", "Sub"), *a, **k))
     with pytest.raises(UnsupportedFormatError, match="other numbers than numpy"):
         build(place / "qv", base=place / "chat.fbm")
 

@@ -65,7 +65,7 @@ class Decoder:
     def step(self, kv: KVCache, ids: NDArray[np.int64], lengths: Sequence[int], whole: int) -> Logits:
         """Add `ids` to the first rows of `kv`, which have `lengths`, and give the logits that follow.
 
-        `whole` is how long the longest will be once all its cached tokens are read.
+        `whole` is how long the longest will be once all the tokens that it has so far are read.
         """
         inputs = self.inputs(ids, past := max(lengths), whole)
         if len(lengths) > 1:

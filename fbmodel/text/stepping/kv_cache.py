@@ -30,7 +30,7 @@ class KVCache:
     def __init__(
         self, layout: Layout, rows: int, capacity: int, reservation: Reservation | None = None
     ) -> None:
-        self.rows, self.capacity, self._reserve = rows, capacity, reservation
+        self.rows, self.capacity, self._reservation = rows, capacity, reservation
         self.nbytes, offset = rows * capacity * token_bytes(layout), 0
         # numpy asks for huge pages, and every step reads all of these. A graph may read the unused part too.
         memory = _in_small_pages(self.nbytes) if reservation and rows > 1 else np.zeros(self.nbytes, np.uint8)

@@ -41,10 +41,6 @@ _AFFIXES = re.compile(r"^meta-|-(hf|gguf|unsloth|bnb|[48]bit|b?f(p?16|p?32)|i?q\
 
 def base_of(adapter: Adapter, base: str | None, task: Task | None, built: Builder) -> tuple[Model, str]:
     """Also its name, for messages."""
-    named = adapter.config.base
-    # One that was trained on `from_pretrained(file)` names that file. Only a local adapter may.
-    if base is None and not adapter.checkpoint.revision and os.path.isfile(named):
-        base = named if file_kind(named) == BUILT else None
     base = base and local_path(base)
     if base is not None and file_kind(base) == BUILT:
         model, name = load(base).model, without_credentials(base)
@@ -89,8 +85,9 @@ def _opened_base(adapter: Adapter, base: str | None, stack: contextlib.ExitStack
     if not (named := adapter.config.base):
         raise ValidationError(f"{adapter.name}: its {CONFIG} names no base; give one with base= (--base)")
     try:
-        # A stranger's adapter must not bring a private folder's weights into the file, nor call a server.
-        if is_url(named) or (adapter.checkpoint.revision and not _is_on_hub(named)):
+        # A stranger's adapter must not bring a private model into the file, nor call a server. One that
+        # was downloaded into a folder looks like the user's own, so no adapter may name a file.
+        if is_url(named) or os.path.isfile(named) or (adapter.checkpoint.revision and not _is_on_hub(named)):
             raise ValidationError("an adapter may name only a model on the hub, or a local one a folder")
         revision = None if os.path.exists(named) else adapter.config.revision
         return stack.enter_context(open_checkpoint(named, revision, file_kind(named, revision)))

@@ -30,7 +30,7 @@ def read(kind, **fields):
 
 def meaning(kind, **fields):
     asked = read(kind, **fields)
-    return asked.prompts(), asked.extras(), asked.settings([2]), asked.seed_of(0)
+    return asked.prompts(), asked.options(), asked.settings([2]), asked.seed_of(0)
 
 
 def fields_of(name):
@@ -166,7 +166,7 @@ def test_a_refusal_inside_a_parameter_names_both(fields, words):
 def test_a_schema_may_have_many_strings_but_not_millions_of_values():
     many = {"enum": [str(number) for number in range(5000)]}
     assert (
-        read(chats.ChatRequest, response_format={"type": "json_object", "schema": many}).extras().schema
+        read(chats.ChatRequest, response_format={"type": "json_object", "schema": many}).options().schema
         == many
     )
     with pytest.raises(BadRequest, match="shorten it"):

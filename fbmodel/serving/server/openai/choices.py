@@ -21,7 +21,7 @@ Reason = Literal["stop", "length", "tool_calls"]
 # Each generation has its own lists of its prompt's tokens, so only so many are made at a time.
 _MOST_CHOICES, _MOST_TOKENS, _STARTED_AT_ONCE = 64, 1 << 18, 16
 # Passing on a piece takes about as long as encoding this many bytes.
-_BYTES_PER_PIECE = 256
+_BYTES_PER_OUTPUT = 256
 
 
 class ReasoningDelta(NamedTuple):
@@ -64,20 +64,20 @@ class _Choice:
 
     def parts(self, text: str | None) -> Parts:
         """What the text of a piece brings, or with None the end."""
-        if (reader := self.generation.parser) is None:
+        if (parser := self.generation.parser) is None:
             return [text] if text else []
-        self.reasoning_tokens += text is not None and reader.part is ReplyPart.REASONING
-        parts = reader.finish() if text is None else reader.add(text)
-        self.has_called = reader.calls > 0
-        reasoning, self._reasoning_sent = reader.reasoning[self._reasoning_sent :], len(reader.reasoning)
+        self.reasoning_tokens += text is not None and parser.part is ReplyPart.REASONING
+        parts = parser.finish() if text is None else parser.add(text)
+        self.has_called = parser.calls > 0
+        reasoning, self._reasoning_sent = parser.reasoning[self._reasoning_sent :], len(parser.reasoning)
         return [ReasoningDelta(reasoning), *parts] if reasoning else parts
 
 
 class Choices:
     def __init__(self, params: GenerationRequest, owner: Hashable) -> None:
-        self._asked, self._extras = params, params.extras()._replace(owner=owner)
-        params.check_can_end(self._extras)
-        self.has_logprobs = self._extras.top_logprobs is not None
+        self._params, self._options = params, params.options()._replace(owner=owner)
+        params.check_can_end(self._options)
+        self.has_logprobs = self._options.top_logprobs is not None
         self._group: list[_Choice] = []
         self._has_begun = False
 
@@ -87,11 +87,11 @@ class Choices:
             return answer.finish(await self._generate(gateway, admitted, answer))
         except BadArgument as error:
             kind = ContextExceeded if isinstance(error, PromptTooLong) else BadRequest
-            raise kind(str(error), self._asked.NAMES.get(error.argument, error.argument)) from None
+            raise kind(str(error), self._params.NAMES.get(error.argument, error.argument)) from None
 
     async def _generate(self, gateway: Gateway, admitted: AdmittedRequest, answer: Answer) -> Usage:
         generator: Generator = admitted.model._generator
-        params, each = self._asked, self._asked.choices_per_prompt()
+        params, each = self._params, self._params.choices_per_prompt()
         check_count(admitted, count := params.prompt_count() * each, "prompt")
         groups, usage, done = self._groups(generator), Usage(), 0
 
@@ -103,7 +103,7 @@ class Choices:
             generations = [choice.generation for choice in self._group]
             # Plain text can wait for the end, and spare the event loop a turn for each token.
             await admitted.generate(generations, pass_on if params.stream or self.has_logprobs else None)
-            await gateway.offload(_BYTES_PER_PIECE * sum(len(one.outputs) for one in generations), pass_on)
+            await gateway.offload(_BYTES_PER_OUTPUT * sum(len(one.outputs) for one in generations), pass_on)
             firsts = [choice.generation for choice in self._group if not choice.index % each]
             usage = Usage(
                 usage.prompt + sum(one.prompt_tokens for one in firsts),
@@ -116,14 +116,14 @@ class Choices:
 
     def _groups(self, generator: Generator) -> Iterator[list[_Choice]]:
         """This renders and tokenizes, and so is for a thread."""
-        params, each, numbers = self._asked, self._asked.choices_per_prompt(), itertools.count()
+        params, each, numbers = self._params, self._params.choices_per_prompt(), itertools.count()
         settings = params.settings(generator.config["eos_token_id"])
         if self.has_logprobs:
             generator.token_bytes(0)  # The first call reads the vocabulary.
         group: list[_Choice] = []
         for prompt, first in itertools.product(params.prompts(), range(0, each, _STARTED_AT_ONCE)):
             seeds = [params.seed_of(n) for n in range(first, min(first + _STARTED_AT_ONCE, each))]
-            started = generator.start_many(prompt, self._extras, seeds, **settings)
+            started = generator.start_many(prompt, self._options, seeds, **settings)
             group += (_Choice(next(numbers), prompt, generation) for generation in started)
             if len(group) >= _MOST_CHOICES or sum(c.generation.prompt_tokens for c in group) >= _MOST_TOKENS:
                 yield group
@@ -141,8 +141,8 @@ class Choices:
                 for other in self._group:
                     answer.begin(other.index, other.prompt)
             while generation.outputs:
-                text, token, chances = generation.outputs.popleft()
-                chosen = Token.of(token, chances, token_bytes) if chances and token is not None else None
+                text, token, logprobs = generation.outputs.popleft()
+                chosen = Token.of(token, logprobs, token_bytes) if logprobs and token is not None else None
                 if (parts := choice.parts(text)) or chosen:
                     answer.add(choice.index, parts, chosen)
             if ends:

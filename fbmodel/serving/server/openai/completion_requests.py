@@ -60,9 +60,9 @@ class ChoicesRequest(GenerationRequest, kw_only=True):
             raise BadRequest(f"{' and '.join(given)} differ; give only one", next(iter(given)))
         return next(iter(given.values()), None)
 
-    def extras(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         schema = self.response_format.to_follow() if self.response_format else None
-        return super().extras()._replace(schema=schema)
+        return super().options()._replace(schema=schema)
 
 
 class CompletionRequest(ChoicesRequest, kw_only=True):
@@ -85,13 +85,13 @@ class CompletionRequest(ChoicesRequest, kw_only=True):
     def prompt_count(self) -> int:
         return len(self.prompts())
 
-    def extras(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         count = None if self.logprobs is None or self.logprobs is False else int(self.logprobs)
         if self.echo and count is not None:
             raise BadRequest(
                 "a prompt's own log probabilities are not given; leave out echo or logprobs", "echo"
             )
-        return super().extras()._replace(default_tokens=_COMPLETION_TOKENS, top_logprobs=count)
+        return super().options()._replace(default_tokens=_COMPLETION_TOKENS, top_logprobs=count)
 
 
 class Function(Strict):
@@ -212,13 +212,13 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     def prompts(self) -> Sequence[list[Json]]:
         return [[message.for_template() for message in self.messages]]
 
-    def extras(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         if self.top_logprobs and not self.logprobs:
             raise BadRequest("top_logprobs needs logprobs: true", "top_logprobs")
         tools = [conversations.function(tool.function.name, tool.function) for tool in self.tools or ()]
         choice = self.tool_choice.chosen() if isinstance(self.tool_choice, Strict) else self.tool_choice
-        extras = conversations.with_tools(super().extras(), tools, choice, self.parallel_tool_calls)
-        return extras._replace(
+        options = conversations.with_tools(super().options(), tools, choice, self.parallel_tool_calls)
+        return options._replace(
             top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             template_variables=conversations.variables(
                 self.chat_template_kwargs, self.reasoning_effort, "reasoning_effort"

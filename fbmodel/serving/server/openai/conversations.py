@@ -84,14 +84,14 @@ def function(name: str, described: object = None) -> Json:
 
 
 def with_tools(
-    extras: GenerationOptions,
+    options: GenerationOptions,
     tools: list[Json],
     choice: str | Json | Allowed | None,
     is_parallel: bool | None,
 ) -> GenerationOptions:
     if isinstance(choice, Allowed):
         tools, choice = _only(tools, choice.names), choice.mode
-    return extras._replace(tools=tools or None, tool_choice=choice, parallel_tool_calls=is_parallel)
+    return options._replace(tools=tools or None, tool_choice=choice, parallel_tool_calls=is_parallel)
 
 
 def _only(tools: list[Json], names: set[str]) -> list[Json]:

@@ -101,7 +101,7 @@ class GenerationRequest(TextRequest, kw_only=True):
         """To other servers, -1 is no seed."""
         return None if self.seed is None or self.seed == -1 else (self.seed + choice) % 2**64
 
-    def extras(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         return GenerationOptions(NO_LIMIT, self.logit_bias, self.presence_penalty, self.frequency_penalty)
 
     def settings(self, end_tokens: Sequence[int]) -> Json:
@@ -115,8 +115,8 @@ class GenerationRequest(TextRequest, kw_only=True):
             given["eos_token_id"] = [*(() if self.ignore_eos else end_tokens), *(self.stop_token_ids or ())]
         return given
 
-    def check_can_end(self, extras: GenerationOptions) -> None:
-        is_guided = extras.schema is not None or (extras.tools and extras.tool_choice != "none")
+    def check_can_end(self, options: GenerationOptions) -> None:
+        is_guided = options.schema is not None or (options.tools and options.tool_choice != "none")
         for name in ("ignore_eos", "min_tokens"):
             if is_guided and getattr(self, name):
                 raise BadRequest(f"JSON and calls of tools must be able to end; leave out {name}", name)

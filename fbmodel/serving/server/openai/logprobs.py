@@ -24,9 +24,9 @@ class Token(NamedTuple):
     likeliest: Sequence["Token"] = ()
 
     @classmethod
-    def of(cls, token: int, chances: Logprobs, token_bytes: Callable[[int], bytes]) -> "Token":
-        others = [cls(token_bytes(n), max(value, _IMPOSSIBLE)) for n, value in chances.likeliest.items()]
-        return cls(token_bytes(token), max(chances.chosen, _IMPOSSIBLE), others)
+    def of(cls, token: int, logprobs: Logprobs, token_bytes: Callable[[int], bytes]) -> "Token":
+        others = [cls(token_bytes(n), max(value, _IMPOSSIBLE)) for n, value in logprobs.likeliest.items()]
+        return cls(token_bytes(token), max(logprobs.chosen, _IMPOSSIBLE), others)
 
     @property
     def text(self) -> str:

@@ -213,16 +213,16 @@ class ResponseRequest(GenerationRequest, kw_only=True):
             messages.insert(0, conversations.message("system", self.instructions))
         return [messages]
 
-    def extras(self) -> GenerationOptions:
+    def options(self) -> GenerationOptions:
         tools = [conversations.function(tool.name, tool) for tool in self.tools or ()]
         choice = self.tool_choice.chosen() if isinstance(self.tool_choice, Strict) else self.tool_choice
         form = (self.text and self.text.format) or Format("text")
-        has_chances = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         effort = self.reasoning.effort if self.reasoning else None
-        extras = conversations.with_tools(super().extras(), tools, choice, self.parallel_tool_calls)
-        return extras._replace(
+        options = conversations.with_tools(super().options(), tools, choice, self.parallel_tool_calls)
+        return options._replace(
             schema=ANY_OBJECT if form.type == "json_object" else form.schema,
-            top_logprobs=(self.top_logprobs or 0) if has_chances else None,
+            top_logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             template_variables=conversations.variables(self.chat_template_kwargs, effort, "reasoning"),
         )
 
