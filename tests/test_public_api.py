@@ -44,6 +44,11 @@ def test_every_option_has_help():
 
 
 @pytest.mark.heavy
+def test_the_reference_shows_the_servers_defaults():
+    [serve] = (context for context in reference.commands() if context.info_name == "serve")
+    assert "[default: 64MiB]" in " ".join(serve.get_help().split())
+
+
 def test_the_reference_is_up_to_date():
     for package in NEEDS.values():
         optional(package)

@@ -143,7 +143,7 @@ def commands() -> Iterator[click.Context]:
     root = click.Context(main, info_name="fbmodel", terminal_width=110, max_content_width=110)
     for name in main.list_commands(root):
         if command := main.get_command(root, name):
-            yield click.Context(command, parent=root, info_name=name)
+            yield click.Context(command, parent=root, info_name=name, **command.context_settings)
 
 
 def _commands_page() -> str:
