@@ -179,6 +179,30 @@ def test_tab_goes_on_from_the_selected_box_and_comes_round_to_it(page):
     assert ("op24" in page.text(".details"), page.run(IS_ON_SCREEN)) == (True, True)
 
 
+def test_tab_reaches_the_results_of_a_search_and_the_panel_of_a_level(page):
+    def tab_to(selector):
+        for _ in range(8):
+            page.press("TAB")
+            if page.run("return document.activeElement.matches(arguments[0])", selector):
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    graph_of(page, calling("act", "fc", "Neg"))
+    tab_to("aside")
+    assert (page.text("aside h2"), page.selected()) == ("forward", [])
+    # At first nothing is selected, and then the result before is.
+    for query, title in (("swish", "act"), ("dense", "fc"), ("dense", "fc")):
+        page.press("/", query)
+        tab_to("aside a")
+        assert page.text("aside h2") == "Found 1"
+        page.press("ENTER")
+        assert (page.selected(), page.text("aside h2")) == ([title], title)
+    page.enter("Neg")
+    page.press("/")
+    page.enter("Neg")
+    assert page.text("aside h2") == "Neg"
+
+
 def test_any_address_gives_a_page(page):
     page.open(saved(blocks_model()))
     odd = (

@@ -93,7 +93,6 @@ function drawCanvas(boxes, edges) {
   const arrow = {id: "arrow", viewBox: "0 0 8 8", refX: 7.5, refY: 4, markerWidth: 8, markerHeight: 8};
   const picture = el(
     "svg",
-    {role: "group", "aria-label": "Graph"},
     el(
       "marker",
       {...arrow, markerUnits: "userSpaceOnUse", orient: "auto"},
@@ -102,7 +101,7 @@ function drawCanvas(boxes, edges) {
     edges.map((edge) => (edge.element = edgeElement(edge))),
     boxes.map((box) => (box.element = boxElement(box))),
   );
-  const pane = el("div.canvas", {tabindex: -1}, picture);
+  const pane = el("div.canvas", {role: "group", "aria-label": "Graph"}, picture);
   let width, height;
   let scale = 1;
   const setScale = (wanted) => {

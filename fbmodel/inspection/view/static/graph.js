@@ -19,24 +19,29 @@ function graphView(model, steps) {
     selected = box;
     for (const other of boxes) {
       other.element.classList.toggle("selected", other === box);
-      other.element.tabIndex = other === (box ?? boxes[0]) ? 0 : -1;
+      other.element.tabIndex = other === box ? 0 : -1;
     }
+    // Tab passes through the picture without choosing a box, which would empty the panel that it leads to.
+    canvas.pane.tabIndex = box ? -1 : 0;
     for (const edge of edges) edge.element.classList.toggle("selected", edge.from === box || edge.to === box);
     fillPanel(panel, box ? boxDetails(level, box) : levelDetails(level));
   };
+  const bringOnScreen = (box, where) => box.element.scrollIntoView({block: where, inline: where});
   const reveal = (box, where = "center") => {
-    box?.element.focus({preventScroll: true});
-    box?.element.scrollIntoView({block: where, inline: where});
-    if (box && box !== selected) select(box);
+    if (!box) return;
+    select(box);
+    box.element.focus({preventScroll: true});
+    bringOnScreen(box, where);
   };
   const open = (box) => box?.opens && location.assign(graphAddress(level, box.opens));
   const canGoBack = level.above || history.state?.isChosen;
   const goBack = () =>
     level.above ? location.assign(graphAddress(level.above)) : canGoBack && history.back();
   for (const box of boxes) {
-    box.element.addEventListener("focus", () => select(box));
+    box.element.addEventListener("focus", () => box === selected || select(box));
+    box.element.addEventListener("mousedown", ({detail}) => detail > 1 || select(box));
     box.element.addEventListener("click", ({detail}) => detail > 1 || open(box));
-    box.element.addEventListener("keyup", ({key}) => key === "Tab" && reveal(box, "nearest"));
+    box.element.addEventListener("keyup", ({key}) => key === "Tab" && bringOnScreen(box, "nearest"));
   }
   // The second click of a double click lands on the level that the first one opened.
   canvas.pane.addEventListener("mousedown", (event) => event.detail > 1 && event.preventDefault());
