@@ -64,17 +64,19 @@ def command(
     limits: Limits,
     as_json: bool,
 ) -> None:
-    """Compare two models: tensors, graphs, modules, metadata, assets and plans. Their formats need not match.
+    """Compare two models of any formats: their tensors, ties, graphs, modules, metadata, assets and plans.
 
     Tensors are matched by name, across dtypes, and NaN equals NaN. In graphs the order of nodes counts, but
-    inner names and source locations do not. JSON has first, second, same, equal_tensors, largest_difference
-    and a list for each part. A change has name, first and second, and a tensor's also has differing and
-    largest_difference.
+    inner names and source locations do not.
+
+    JSON has first, second, same, equal_tensors, largest_difference, and the lists tensors, ties, graph,
+    modules, metadata, assets and plans. With --tensors-only it has just the first list. A change has name,
+    first and second. A tensor's also has differing, largest_difference, relative_difference, nans and
+    infinities, which fbmodel.DiffResult explains.
 
     With --answers, say how far the answers of SECOND are from those of FIRST. JSON then has first, second,
-    same, distance and the fields of fbmodel.text.compare's result.
-
-    With --json, the report has first, second, and the members of `fbmodel.DiffResult`.
+    same, distance, count, inputs, kl, top1, perplexity, cosine, least_cosine, order and gap, as
+    fbmodel.text.compare gives them.
 
     Exits with 0 if they are the same and with 1 if they differ.
     """

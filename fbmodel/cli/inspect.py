@@ -77,7 +77,8 @@ def command(
     tensor_bytes, dtypes, node_count, opsets, functions, inputs, outputs, operators, modules, tensors,
     metadata, large_metadata, assets, unsafe_names, base, kernel and plans. A tensor has name, dtype, shape,
     bytes, tied_to and borrowed. An overlay's base has path, content_hash, borrowed_bytes, borrowed_tensors
-    and borrowed_assets. kernel has the path that would run here, or the reason why none would.
+    and borrowed_assets. kernel has the path that would run here, or the reason why none would. With --graph,
+    JSON has only path, method and graph, which is a list of lines.
 
     A plan has method, engine_version, machine, block, lowering and kernel, which say what it is for. fits and
     reason say whether it runs here, and fits is null without ONNX Runtime. finished is false if the engine

@@ -41,8 +41,14 @@ from fbmodel.wording import size
 def command(model: str, other: str | None, output: str | None, stats: bool, limits: Limits) -> None:
     """Show MODEL in the browser: its summary, sizes, graphs and tensors. With OTHER, also what changed.
 
-    The page is one file that makes no request. It holds names, metadata and small text assets, and no
-    weights. Without -o it stays in the temporary folder.
+    The page is one file that makes no request. Without -o it stays in the temporary folder. It holds no
+    weights. It holds names, shapes, the file's hash, the nodes' attributes and source locations, constants of
+    up to eight numbers, and chat templates. It also holds each metadata value of up to 64 KiB, and the text
+    of at most 32 assets of up to that size. With OTHER, it holds the modules' settings that changed, and
+    64 KiB of a larger metadata value that did.
+
+    --stats and OTHER read the weights, and check their checksums. Larger constants are listed and compared
+    with the tensors, under (constants), but are not counted as parameters.
     """
     if output is not None and (os.path.isdir(output) or format_for_name(output)):
         raise click.UsageError(f"{output} names a folder or a model; name an .html file")
