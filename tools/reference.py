@@ -18,7 +18,7 @@ from fbmodel.cli import main
 
 FOLDER = Path(__file__).parent.parent / "docs/reference"
 MODULES = ("", ".passes", ".text", ".vision", ".speech", ".transformers", ".torch", ".serving")
-# Users get these from a call and never import them. Each is shown under the expression that gives one.
+# Users get these from a call and never import them. Each is pinned under the expression that gives one.
 RETURNED = {
     "fbmodel": {
         "Model.tensors": "fbmodel.ir.tensor_map.TensorMap",
@@ -48,7 +48,7 @@ INTERNAL = {
     "Node": {"map_subgraphs"},
     "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential"},
     "Slot": {"tensor"},
-    "TensorMap": {"entries", "entry"},
+    "TensorMap": {"entries", "entry", "items", "values"},
 }
 # Only fbmodel makes these.
 NOT_CONSTRUCTED = {
@@ -125,17 +125,20 @@ def undocumented(module_name: str) -> Iterator[str]:
 def _python_page(module_name: str) -> str:
     parts = [f"# `{module_name}`", _doc(importlib.import_module(module_name))]
     for entry in entries(module_name):
-        prefix = module_name + "."
-        parts.append(f"## {entry.name.removeprefix(prefix)}")
-        if entry.signature.startswith(" <"):
-            parts.append(f"It derives from `{entry.signature[3:]}`.")
+        returned = RETURNED.get(module_name, {}).get(entry.name)
+        title = (returned or entry.name).rpartition(".")[2]
+        parts.append(f"## {title}")
+        if returned:
+            parts.append(f"You get it from `{entry.name}`, and never import it.")
+        elif entry.signature.startswith(" <"):
+            parts.append(f"It derives from `{entry.signature[3:].replace(', ', '` and `')}`.")
         elif entry.signature:
             parts.append(f"`{entry.name}{entry.signature}`")
         parts.append(entry.doc or "")
         if values := [m.name.rpartition(".")[2] for m in entry.members if m.signature.startswith(" =")]:
             parts.append(f"Its members are {', '.join(f'`{value}`' for value in values)}.")
         for member in (member for member in entry.members if member.doc):
-            parts += [f"### `{member.name.removeprefix(prefix)}{member.signature}`", member.doc or ""]
+            parts += [f"### `{title}{member.name.removeprefix(entry.name)}{member.signature}`", member.doc]
     return "\n\n".join(parts)
 
 
