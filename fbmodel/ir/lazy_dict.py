@@ -19,7 +19,7 @@ class Deferred(NamedTuple):
 
 
 class LazyDict(MutableMapping[str, T], Generic[T]):
-    """A dict whose `Deferred` values are produced when first asked for. It knows whether it was changed."""
+    """A dict that reads each value when it is first asked for. A model's metadata and its assets are such."""
 
     def __init__(self, items: Mapping[str, Any] | None = None) -> None:
         self._items: dict[str, Any] = {}

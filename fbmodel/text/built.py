@@ -79,7 +79,7 @@ class BuiltModel:
 
     @property
     def task(self) -> str:
-        """The task that the file was built for, by its name on the hub, such as "text-generation"."""
+        """The task that the file was built for, by its name on the hub."""
         return self._settings.task.value
 
     def _require(self, call: str) -> None:
