@@ -2,8 +2,9 @@
 
 - `python` examples share one interpreter. One whose first line is like `# ship.py` is saved as that file.
 - `sh` examples share one shell, and each command has to succeed.
-- `console` examples run the lines that begin with `$ `, and the other lines have to be printed. There, and
-  in the comment after a `print(...)` on its line, "..." stands for any text.
+- `console` examples run the lines that begin with `$ `. Each has to print the lines below it, in that order.
+  It has to succeed too, unless those lines show an error or it is one that reports a finding with 1.
+- The comment after a `print(...)` on its line has to be printed. In all shown lines, "..." is any text.
 - An example whose first line begins with `# Not run by the tests:` goes on to say why.
 """
 
@@ -17,7 +18,7 @@ from tests.support import ROOT, shell
 
 EXAMPLE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 RUN, NOT_RUN = ("python", "sh", "console"), "# Not run by the tests: "
-DONE = "-- end of example --"
+DONE, EXIT = "-- end of example --", "exit-code="
 
 
 def examples(page):
@@ -31,10 +32,10 @@ def follow(page, folder):
 
 
 def _assert_shown(shown, printed):
-    lines = [" ".join(line.split()) for line in printed.splitlines()]
+    unread = (" ".join(line.split()) for line in printed.splitlines())
     for line in shown:
         pattern = ".*".join(re.escape(part) for part in " ".join(line.split()).split("..."))
-        assert any(re.fullmatch(pattern, found) for found in lines), f"the page shows {line!r}"
+        assert any(re.fullmatch(pattern, found) for found in unread), f"the page shows {line!r}"
 
 
 def _in_shell(bash, commands):
@@ -46,6 +47,16 @@ def _in_shell(bash, commands):
         print(line, end="")
         printed += line
     raise AssertionError(f"one of these failed: {commands}")
+
+
+def _in_console(bash, command, *shown):
+    printed = _in_shell(bash, [f"code=0; {{ {command}\n}} </dev/null || code=$?; echo; echo {EXIT}$code"])
+    # A server that runs in the background may write before or after that line.
+    code = re.findall(rf"{EXIT}(\d+)", printed)[-1]
+    _assert_shown(shown, printed)
+    found_something = code == "1" and command.startswith(("fbmodel diff", "fbmodel identify"))
+    shows_an_error = any(line.startswith("error:") for line in shown)
+    assert (code != "0" and not found_something) == shows_an_error, f"{command} exited with {code}"
 
 
 def _in_python(text, names):
@@ -70,9 +81,8 @@ def _follow_here(page):
         if kind == "sh":
             _in_shell(bash, ["{", *lines, "} </dev/null"])
         elif kind == "console":
-            # Some of these report a finding by their exit code.
-            commands = [f"{{ {line[2:]}\n}} </dev/null || true; echo" for line in lines if line[:2] == "$ "]
-            _assert_shown([line for line in lines if line[:2] != "$ "], _in_shell(bash, commands))
+            for exchange in re.split(r"^\$ ", text, flags=re.M)[1:]:
+                _in_console(bash, *exchange.splitlines())
         elif file := re.fullmatch(r"# (\S+\.py)", lines[0]):
             Path(file[1]).write_text(text)
         else:

@@ -34,7 +34,7 @@ def test_text(tmp_path):
 
     printed = follow("docs/text.md", tmp_path)
 
-    [entities] = fbmodel.text.TextModel(golden("entities"), 1).entities("Marta Kowalczyk moved to Geneva.")
+    [entities] = fbmodel.text.TextModel(golden("entities"), 1).entities("Marie Curie moved to Paris.")
     assert entities
     assert all(f"{entity.label} {entity.text} 0." in printed for entity in entities)
 
@@ -51,7 +51,8 @@ def test_generating(tmp_path):
     model.assets["chat_template.jinja"] = template(TAGGED).encode()
     settings = {"eos_token_id": 2, "sequence_bias": biases, "max_new_tokens": 100}
     model.assets["generation_config.json"] = json.dumps(settings).encode()
-    fbmodel.save(model, tmp_path / "chat.fbm")
+    for name in ("chat", "agent"):
+        fbmodel.save(model, tmp_path / f"{name}.fbm")
 
     # The first answer, then the streamed one on a line with the last.
     assert follow("docs/generating.md", tmp_path).splitlines()[-2:] == ['"' * 50, '"' * 150]
