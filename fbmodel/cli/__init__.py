@@ -24,7 +24,7 @@ _COMMANDS = {
     "edit": "Set or remove metadata and assets.",
     "extract": "Write a model's assets to a folder.",
     "run": "Run a model once, on text, arrays or generated inputs.",
-    "prepare": "Compile models ahead, so that workers share their weights.",
+    "prepare": "Save plans in the cache, so that models start sooner.",
     "serve": "Serve a model or a folder of them, over REST and gRPC.",
     "cache": "List or clear the cache.",
 }

@@ -13,7 +13,7 @@ from fbmodel.runtime.signature import Signature
 
 
 class Sequence:
-    """Independent of all others. Get one from `Executable.start`, and use it from one thread at a time."""
+    """A series of calls with a state of its own. Use it from one thread at a time."""
 
     def __init__(self, run: Callable[[Mapping[str, Any]], dict[str, Any]], signature: Signature) -> None:
         self._run, self._signature = run, signature
