@@ -112,7 +112,7 @@ def _load_to_convert(source: Source, target: Target, limits: Limits, allow_loss:
         if not allow_loss or (own_part := salvaged(source, target, limits)) is None:
             raise
         return own_part
-    loaded._provenance().is_rewrite = True
+    loaded.provenance().is_rewrite = True
     return loaded
 
 

@@ -43,7 +43,7 @@ INTERNAL = {
     | {"expecting", "own", "serves_parts", "watch", "with_sibling"},
     "LazyDict": {"modified"},
     "Limits": {"check"},
-    "LoadResult": {"origin"},
+    "LoadResult": {"origin", "provenance"},
     "Module": {"contents"},
     "Node": {"map_subgraphs"},
     "OutputFile": {"companion", "has_folder", "path_in_folder", "seekable", "sequential"},

@@ -48,7 +48,7 @@ def run_once(
         compile_seconds = time.perf_counter() - start
         if target is not None:
             check_replaceable(target, loaded.model, outputs, files)
-        sources = loaded._provenance().sources()
+        sources = loaded.provenance().sources()
         given = read_inputs(files, executable.inputs, limits)
         inputs = given | generate_inputs(executable.inputs, given, dict(sizes), seed)
         start = time.perf_counter()

@@ -100,7 +100,7 @@ def _typed(loaded: LoadResult, assigned: Mapping[str, Any], removed: list[str]) 
 
 
 def _rewrite(loaded: LoadResult, output: Target | None, config: GraphDumpConfig) -> DumpResult:
-    loaded._provenance().is_rewrite = True
+    loaded.provenance().is_rewrite = True
     origin = loaded.origin
     is_in_place = output is None or is_same_place(OutputFile(output).path or "", origin.source.place)
     target = OutputFile(_own_place(origin) if output is None else output)

@@ -41,7 +41,7 @@ class LoadResult:
     @property
     def model(self) -> Model:
         """The whole `Model`, which passes take."""
-        self._provenance()
+        self.provenance()
         return self._opened()[0]
 
     @property
@@ -192,7 +192,7 @@ class LoadResult:
         config = dataclasses.replace(config, base=base and base.source.place, key=key)
         return _reopened, (origin.folder or origin.source.path, origin.format, config, self._version())
 
-    def _provenance(self) -> Provenance:
+    def provenance(self) -> Provenance:
         """The model gets it when it is first handed out, which keeps this out of the time to open a file."""
         model, origin = self._opened()
         if model._provenance is None:

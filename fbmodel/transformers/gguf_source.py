@@ -70,7 +70,7 @@ def gguf_checkpoint(source: str | os.PathLike[str], revision: str | None = None)
             amend=weights.amend,
             tokenizer=tokenizer,
             facts={"source_format": "gguf", "license": terms},
-            files=loaded._provenance().sources(),
+            files=loaded.provenance().sources(),
         )
 
 
