@@ -163,10 +163,11 @@ class _ProtoReader:
         if extra and proto.metadata_props and proto.metadata_props[-1].key == SCOPE_KEY:
             rest = onnx.NodeProto.FromString(extra)
             scope, extra = text(rest.metadata_props.pop().value), rest.SerializeToString()
+        # A slice of a repeated field is much quicker than iterating over it.
         return Node(
             text(proto.op_type),
-            tuple([text(name) or None for name in proto.input]),
-            tuple([text(name) or None for name in proto.output]),
+            tuple([text(name) or None for name in proto.input[:]]),
+            tuple([text(name) or None for name in proto.output[:]]),
             self._attributes(proto.attribute),
             text(proto.domain),
             text(proto.name),

@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from fbmodel.serving.model_queue import BATCH_TOKENS, Work
 from fbmodel.serving.scheduler import AdmittedRequest
 from fbmodel.serving.served import FORWARD, ServedModel
 from fbmodel.serving.store import log
-from fbmodel.text.encoding import Encoder
+from fbmodel.text.encoding import Encoder, ModelInput
 from fbmodel.text.model import Rows, TextModel
 from fbmodel.text.preprocessing import Prompt
 from fbmodel.text.settings import Settings, Task, built_task
@@ -37,11 +37,6 @@ _ONE_ROW_FOR_A_TEXT = (Task.EMBEDDING, Task.CLASSIFICATION, Task.RANKING)
 _CHARACTERS_PER_TOKEN = 4
 # So a batch has 16 MiB of pixels or features.
 _BYTES_PER_TOKEN = 4096
-
-
-class _Tokens(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
 
 
 class _BatchPolicy:
@@ -234,7 +229,7 @@ def _stacked(policy: _BatchPolicy, model: ServedModel, requests: list[Inputs]) -
 
 def _padded(encoder: Encoder, model: ServedModel, requests: list[Inputs]) -> list[Outputs]:
     texts = [
-        _Tokens(ids[:length].tolist(), types[:length].tolist())
+        ModelInput(ids[:length].tolist(), types[:length].tolist())
         for inputs in requests
         for ids, types, length in zip(
             inputs["input_ids"],
