@@ -143,7 +143,9 @@ def _python_page(module_name: str) -> str:
 
 
 def commands() -> Iterator[click.Context]:
-    root = click.Context(main, info_name="fbmodel", terminal_width=110, max_content_width=110)
+    root = click.Context(
+        main, info_name="fbmodel", terminal_width=110, max_content_width=110, **main.context_settings
+    )
     for name in main.list_commands(root):
         if command := main.get_command(root, name):
             yield click.Context(command, parent=root, info_name=name, **command.context_settings)
