@@ -9,7 +9,6 @@ from tests.support import ROOT, optional
 from tools import reference
 
 PINNED = ROOT / "tests/public_api.txt"
-MODULES = [f"fbmodel{part}" for part in reference.MODULES]
 NEEDS = {"fbmodel.torch": "torch", "fbmodel.transformers": "transformers", "fbmodel.vision": "PIL"}
 
 
@@ -25,14 +24,14 @@ def surface(section):
     return sorted(entry.name + entry.signature for entry in entries)
 
 
-@pytest.mark.parametrize("section", [*MODULES, "commands"])
+@pytest.mark.parametrize("section", [*reference.MODULES, "commands"])
 def test_the_public_surface_is_the_pinned_one(section):
     pinned = PINNED.read_text().splitlines()
     start = pinned.index(f"# {section}") + 1
     assert surface(section) == pinned[start : pinned.index("", start)]
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", reference.MODULES)
 def test_every_public_name_is_documented(module):
     optional(NEEDS.get(module, module))
     assert list(reference.undocumented(module)) == []
@@ -43,12 +42,12 @@ def test_every_option_has_help():
     assert [option.opts for option in options if not option.help] == []
 
 
-@pytest.mark.heavy
 def test_the_reference_shows_the_servers_defaults():
     [serve] = (context for context in reference.commands() if context.info_name == "serve")
     assert "[default: 64MiB]" in " ".join(serve.get_help().split())
 
 
+@pytest.mark.heavy
 def test_the_reference_is_up_to_date():
     for package in NEEDS.values():
         optional(package)
@@ -57,5 +56,5 @@ def test_the_reference_is_up_to_date():
 
 
 if __name__ == "__main__":
-    sections = ["\n".join([f"# {name}", *surface(name), "", ""]) for name in (*MODULES, "commands")]
+    sections = ["\n".join([f"# {name}", *surface(name), "", ""]) for name in (*reference.MODULES, "commands")]
     PINNED.write_text("".join(sections))

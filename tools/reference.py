@@ -17,7 +17,10 @@ import fbmodel
 from fbmodel.cli import main
 
 FOLDER = Path(__file__).parent.parent / "docs/reference"
-MODULES = ("", ".passes", ".text", ".vision", ".speech", ".transformers", ".torch", ".serving")
+MODULES = (
+    *("fbmodel", "fbmodel.passes", "fbmodel.text", "fbmodel.vision", "fbmodel.speech"),
+    *("fbmodel.transformers", "fbmodel.torch", "fbmodel.serving"),
+)
 # Users get these from a call and never import them. Each is pinned under the expression that gives one.
 RETURNED = {
     "fbmodel": {
@@ -157,7 +160,7 @@ def _commands_page() -> str:
 
 
 def pages() -> dict[Path, str]:
-    texts = {f"fbmodel{part}": _python_page(f"fbmodel{part}") for part in MODULES}
+    texts = {module: _python_page(module) for module in MODULES}
     texts["commands"] = _commands_page()
     notice = "<!-- Made from the source by `python -m tools.reference`. -->"
     return {FOLDER / f"{name}.md": f"{notice}\n\n{text}\n" for name, text in texts.items()}

@@ -9,7 +9,6 @@
 """
 
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +27,8 @@ def examples(page):
 
 def follow(page, folder):
     """Returns all that was printed. A server that the page starts gets a free port in place of 8000."""
-    return shell(f'"{sys.executable}" -u -m tests.docs.following "{ROOT / page}"', folder)
+    # `shell` turns this 8000 into a free port.
+    return shell(f'"{sys.executable}" -u -m tests.docs.following "{ROOT / page}" 8000', folder)
 
 
 def _assert_shown(shown, printed):
@@ -71,9 +71,7 @@ def _in_python(text, names):
     _assert_shown(re.findall(r"^\s*print\(.*\) +# (.*)", text, re.M), "\n".join(printed))
 
 
-def _follow_here(page):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
+def _follow_here(page, port):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     bash, names = subprocess.Popen(["bash", "-e"], text=True, **pipes), {"__name__": "__main__"}
     for kind, example in examples(page):
@@ -90,4 +88,4 @@ def _follow_here(page):
 
 
 if __name__ == "__main__":
-    _follow_here(Path(sys.argv[1]))
+    _follow_here(Path(sys.argv[1]), sys.argv[2])
